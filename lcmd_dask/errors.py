@@ -1,5 +1,9 @@
-"""The one error that users are meant to see."""
+"""The errors that users are meant to see."""
 
 
 class LcmdError(ValueError):
     """Bad input or an impossible request. The message is one line that names the cause."""
+
+
+class TransientError(LcmdError):
+    """Nothing needs mending: the same request may well succeed later."""

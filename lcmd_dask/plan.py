@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 
 from lcmd_dask.compute.resources import Capacity
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.limits import MIB, size_text
 from lcmd_dask.measures.measure import LIST_METRIC, Measure
 from lcmd_dask.settings import FEWEST_CANDIDATES, MOST_CANDIDATES, MOST_TOP, Settings
 from lcmd_dask.spans import power_of_two
-
-MIB = 1 << 20
 
 _EXACT_UP_TO = 5000
 _COSTLY_EXACT_UP_TO = 2000
@@ -28,10 +27,6 @@ _DECODING = 160 * MIB
 # Dask restarts a worker at this share of its limit.
 _USABLE = 0.95
 _SMALLEST_HALO, _LARGEST_HALO = 32 * MIB, 160 * MIB
-
-
-def size_text(size: float) -> str:
-    return f"{size / MIB:,.0f} MiB" if size < 2048 * MIB else f"{size / 1024 / MIB:,.1f} GiB"
 
 
 def list_width(shown: int, others: int) -> int:

@@ -15,11 +15,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+from obstore.exceptions import (
+    AlreadyExistsError,
+    BaseError,
+    InvalidPathError,
+    PermissionDeniedError,
+    PreconditionError,
+)
 from obstore.store import S3Store
 
 from lcmd_dask import s3
-from lcmd_dask.errors import LcmdError
+from lcmd_dask.errors import LcmdError, TransientError
 
 Location = str | os.PathLike[str]
 
@@ -29,10 +35,17 @@ PROBE = ".probe-"
 _TEMPORARY = re.compile(r"#[0-9a-f]{32}$")
 _FLUSHES_AT_ONCE = 32
 _READ_AHEAD = 1 << 20
+_CANNOT_FLUSH = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
+# What a shared disk answers while its server is away.
+_OUTAGES = (errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENOTCONN)
 
 
 class MissingError(LcmdError):
     """There is no such file or object."""
+
+
+class RefusedError(LcmdError):
+    """The file may be there, but this job is not given it."""
 
 
 class ExistsError(LcmdError):
@@ -57,6 +70,12 @@ def absolute(location: Location) -> str:
     if not text.removeprefix("s3://").strip("/"):
         raise LcmdError(f"{text}: names no bucket")
     return text.rstrip("/")
+
+
+def names_in(location: Location) -> list[str]:
+    """What a folder holds; nothing, for a file."""
+    folder = Folder.at(location)
+    return [] if folder.is_file() else folder.names()
 
 
 def is_temporary(key: str) -> bool:
@@ -104,7 +123,20 @@ class Folder:
             if absent and action == "read":
                 raise MissingError(f"{name}: no such file") from error
             cause = getattr(error, "strerror", None) or cause
-            raise LcmdError(f"{name}: cannot {action}: {cause}") from error
+            raise error_kind(error)(f"{name}: cannot {action}: {cause}") from error
+
+    def is_file(self) -> bool:
+        """Whether the URL names a file and not a folder. Telling needs no right to list."""
+        if self.local:
+            return self.local.is_file()
+        if not s3.is_addressable(self.url.removeprefix("s3://").partition("/")[2]):
+            return False
+        try:
+            folder, key = Folder.holding(self.url)
+            # Some tools mark a folder with an empty object of its name.
+            return folder.size(key) > 0
+        except (MissingError, RefusedError):
+            return False
 
     def get(self, key: str) -> memoryview:
         with self.explaining("read", key):
@@ -188,9 +220,10 @@ class Folder:
                 list(pool.map(_flush, (f"{self.url}/{key}" for key in keys)))
 
     def get_json(self, key: str) -> Any:
+        data = bytes(self.get(key))
         try:
-            return json.loads(bytes(self.get(key)))
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            return json.loads(data)
+        except (ValueError, RecursionError) as error:
             raise LcmdError(f"{self.url}/{key}: damaged: {error}") from error
 
     def put_json(self, key: str, value: Any, *, exclusive: bool = False) -> None:
@@ -204,21 +237,38 @@ class Folder:
                     return sorted(os.listdir(self.local / prefix))  # noqa: PTH208
                 except (FileNotFoundError, NotADirectoryError):
                     return []
-            listing = self.objects.list_with_delimiter(prefix or None)
-            paths = [*listing["common_prefixes"], *(item["path"] for item in listing["objects"])]
-            return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
+            try:
+                listing = self.objects.list_with_delimiter(prefix or None)
+                paths = [
+                    *listing["common_prefixes"],
+                    *(each["path"] for each in listing["objects"]),
+                ]
+            except InvalidPathError:
+                paths = [file.key for file in self.files(prefix)]
+            # The console's folders are keys too, which are listed under the folder's own path.
+            inside = (path[len(prefix) :].lstrip("/") for path in paths)
+            return sorted({path.partition("/")[0] for path in inside if path})
 
     def files(self, prefix: str = "") -> Iterator[FileInfo]:
         """Every file at any depth under a prefix, in no set order. Keys include the prefix."""
         with self.explaining("list", prefix):
             if not self.local:
-                for page in self.objects.list(prefix or None, chunk_size=1000):
-                    yield from map(_object_info, page)
+                yield from (file for file in self._objects_under(prefix) if file.key != prefix)
                 return
             for parent, _, names in os.walk(self.local / prefix, onerror=_raise_unless_gone):
                 for path in (Path(parent, name) for name in names):
                     with suppress(FileNotFoundError):
                         yield _file_info(path.relative_to(self.url).as_posix(), path.stat())
+
+    def _objects_under(self, prefix: str) -> Iterator[FileInfo]:
+        seen = set[str]()
+        try:
+            for page in self.objects.list(prefix or None, chunk_size=1000):
+                seen.update(item["path"] for item in page)
+                yield from map(_object_info, page)
+        except InvalidPathError:
+            listed = map(_object_info, s3.list_any_keys(self.url, prefix))
+            yield from (file for file in listed if file.key not in seen)
 
     def remove(self, *keys: str) -> None:
         """Delete files, if they are there."""
@@ -273,6 +323,14 @@ class _ObjectFile(io.RawIOBase):
         return len(data)
 
 
+def error_kind(error: Exception) -> type[LcmdError]:
+    """What to raise for a failure of the disk or the service."""
+    if isinstance(error, PermissionError | PermissionDeniedError):
+        return RefusedError
+    passing = error.errno in _OUTAGES if isinstance(error, OSError) else False
+    return TransientError if passing or s3.may_pass(error) else LcmdError
+
+
 def _file_info(key: str, status: os.stat_result) -> FileInfo:
     return FileInfo(key, status.st_size, str(status.st_mtime_ns))
 
@@ -290,7 +348,7 @@ def _create(path: Path, temporary: Path) -> None:
     try:
         path.hardlink_to(temporary)
     except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOTSUP):
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
             raise
         # exFAT and some shares have no hard links. There the store's lock alone keeps order.
         if path.exists():
@@ -302,5 +360,9 @@ def _flush(path: Location) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # SMB, FUSE and virtual machines' shares flush files only.
+        if error.errno not in _CANNOT_FLUSH or not Path(path).is_dir():
+            raise
     finally:
         os.close(descriptor)

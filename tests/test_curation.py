@@ -96,3 +96,22 @@ def test_the_commands_print_or_write(lcmd, tmp_path):
     assert lcmd("outliers", store, "--top", 1)[1].split()[2] in OUTLIERS
     assert "--threshold 1.5" in lcmd("duplicates", store, "--threshold", 1.5)[2]
     assert "must end in" in lcmd("outliers", store, "--out", "outliers.xls")[2]
+
+
+@pytest.mark.parametrize("matrix", [False, True])
+def test_short_lists_and_a_removal_change_nothing(tmp_path, matrix):
+    lcmd_dask.index(cdist(PLANTED, PLANTED) if matrix else PLANTED, tmp_path, top=5)
+    index = lcmd_dask.update(tmp_path, remove=["77"])
+    assert groups(index.duplicates()) == GROUPS
+    assert set(index.outliers()["item"].to_pylist()) == OUTLIERS
+    before, after = (
+        each.outliers(top=2)["score"] for each in (lcmd_dask.Index(tmp_path, generation=1), index)
+    )
+    np.testing.assert_allclose(after, before, rtol=0.02)
+
+
+def test_lists_that_removals_have_thinned_still_serve(tmp_path):
+    lcmd_dask.index(cdist(PLANTED, PLANTED), tmp_path, top=5)
+    index = lcmd_dask.update(tmp_path, remove=range(12, 400), force=True)
+    assert groups(index.duplicates()) == GROUPS
+    assert index.outliers(top=2)["score"].to_numpy().max() < 100

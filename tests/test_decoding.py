@@ -1,6 +1,8 @@
 import io
 import struct
+import warnings
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -108,3 +110,19 @@ def test_a_damaged_byte_gives_pixels_or_a_reason(kind, at, value):
         assert decode(bytes(data)).shape[2] == 4
     except UnusableImage as error:
         assert "\n" not in str(error)
+
+
+def test_threads_that_decode_leave_the_callers_warnings_alone():
+    Image.fromarray(np.zeros((600, 600, 3), np.uint8)).save(file := io.BytesIO(), "png")
+    before = list(warnings.filters)
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(10):
+            list(pool.map(decode, [file.getvalue()] * 8))
+            assert warnings.filters == before
+
+
+@pytest.mark.filterwarnings("error")
+def test_pillows_warnings_do_not_skip_an_image(monkeypatch):
+    Image.new("RGB", (12, 12)).save(file := io.BytesIO(), "png")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    assert decode(file.getvalue()).shape == (12, 12, 4)

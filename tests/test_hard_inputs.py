@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import zarr
 from samples import assert_same_lists, assert_well_formed, blobs, overlap
 from scipy.spatial.distance import cdist
 
@@ -142,3 +143,21 @@ def test_very_wide_vectors_are_searched_through_a_sketch(build):
 def test_bad_options_are_refused(build, options, message):
     with pytest.raises(LcmdError, match=message):
         build(X, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "key", "rows"),
+    [
+        ({"chunks": (10, 8)}, "c/2/0", "20 to 29"),
+        ({"chunks": (20, 3)}, "c/2/2", "40 to 44"),
+        ({"chunks": (10, 8), "zarr_format": 2}, "0.0", "0 to 9"),
+        ({"chunks": (5, 8), "shards": (20, 8)}, "c/1/0", "20 to 39"),
+    ],
+)
+def test_a_zarr_that_lacks_a_chunk_is_a_warning(build, tmp_path, caplog, options, key, rows):
+    zarr.create_array(tmp_path / "g.zarr", name="a", data=blobs(45)[0], **options)
+    build(path := tmp_path / "g.zarr/a")
+    assert "lacks" not in caplog.text
+    (path / key).unlink()
+    build(path), build(zarr.open_group(path.parent)["a"])
+    assert caplog.text.count(f"lacks chunks in rows {rows}, which are read as 0") == 2

@@ -10,8 +10,9 @@ import lcmd_dask
 
 PACKAGE = Path(lcmd_dask.__file__).parent
 LAYERS = [
-    {"errors"},
-    {"spans", "settings"},
+    {"errors", "release"},
+    {"spans", "limits"},
+    {"settings"},
     {"kernels", "s3"},
     {"measures", "storage"},
     {"store", "inputs"},

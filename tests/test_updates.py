@@ -3,6 +3,8 @@
 import shutil
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from samples import assert_same_lists, assert_well_formed, blobs, files_under, overlap, sheet
 from scipy.spatial.distance import cdist
@@ -173,3 +175,71 @@ def test_the_command_with_workers_matches_threads(lcmd, build, tmp_path):
     assert code == 0 and "updated to 1,098 items (200 added, 0 changed, 2 removed)" in out
     assert_same_lists(Index(store), update(tmp_path / "copy", add=X[900:1100], remove=[3, 5]))
     assert "nothing has changed" in lcmd("update", store, "--remove", tmp_path / "gone.txt")[1]
+
+
+def exact_recall(index, vectors, rows):
+    """Of the stored neighbour lists of some items."""
+    contents = index._contents
+    ids = contents["ids"].read().astype(int)
+    found = ids[contents["neighbour_rows"].take(contents.rows_of(map(str, rows)))[:, :100]]
+    return overlap(np.argsort(cdist(vectors[rows], vectors), axis=1)[:, 1:101], found)
+
+
+@pytest.mark.parametrize("batches", [[300], [30] * 4, [2800]], ids=str)
+def test_a_new_class_that_scatters_over_the_cells_finds_itself(build, batches):
+    random = np.random.default_rng(0)
+    centres = np.linalg.qr(random.normal(size=(128, 128)))[0] * 12
+    classes = np.r_[np.arange(10_000) % 80, [80] * sum(batches)]
+    vectors = (centres[classes] + random.normal(size=(len(classes), 128))).astype(np.float32)
+    store = store_of(build(vectors[:10_000]))
+    for rows in np.split(vectors[10_000:], np.cumsum(batches)[:-1]):
+        index = update(store, add=rows)
+    search, last = index.info()["search"], np.arange(len(vectors))[-batches[-1] :][:100]
+    assert not change(index)[3] and (recall := exact_recall(index, vectors, last)) > 0.95
+    assert search["added_recall"] == pytest.approx(recall, abs=0.03)
+    whole = exact_recall(index, vectors, np.arange(0, len(vectors), 40))
+    assert search["recall"] == pytest.approx(whole, abs=0.03)
+    query = centres[80] + random.normal(size=128)
+    nearest = np.argmin(cdist([query], vectors))
+    assert str(nearest) in index.query(query).items[0]
+
+
+def test_a_poor_recall_of_new_items_is_shown(build, caplog, lcmd):
+    vectors = np.random.default_rng(0).normal(size=(8200, 64)).astype(np.float32)
+    vectors[:8000] += 20 * np.eye(64, dtype=np.float32)[np.arange(8000) % 64]
+    index = update(store_of(build(vectors[:8000])), add=vectors[8000:8020] * 30)
+    recall = exact_recall(
+        index, np.vstack([vectors[:8000], vectors[8000:8020] * 30]), np.arange(8000, 8020)
+    )
+    shown = index.info()["search"]["added_recall"]
+    assert shown == pytest.approx(recall, abs=0.01) and shown < 0.9
+    assert f"{shown:.3f} for the new items" in caplog.text
+    assert f"{shown:.3f} for the items added last" in lcmd("info", store_of(index))[1]
+
+
+@pytest.mark.parametrize("name", ["gone.txt", "gone.csv", "header.csv", "gone.parquet", "gone.npy"])
+def test_an_empty_list_removes_nothing(build, tmp_path, name):
+    (tmp_path / name).write_text("id\n" if name == "header.csv" else "")
+    if name.endswith(".npy"):
+        np.save(tmp_path / name, np.array([], str))
+    if name.endswith(".parquet"):
+        pq.write_table(pa.table({"id": pa.array([], pa.string())}), tmp_path / name)
+    store = store_of(build(X[:50]))
+    assert update(store, remove=tmp_path / name).info()["generation"] == 1
+    assert change(update(store, add=X[50:52], remove=tmp_path / name))[:3] == (2, 0, 0)
+
+
+@pytest.mark.parametrize("name", ["new.npy", "new.csv", "header.csv", "new.parquet"])
+def test_an_empty_list_adds_nothing(build, tmp_path, name):
+    (tmp_path / name).write_text("id,a,b\n" if name == "header.csv" else "")
+    if name.endswith(".npy"):
+        np.save(tmp_path / name, X[:0])
+    if name.endswith(".parquet"):
+        pq.write_table(pa.table({"id": ["a"], "v": [X[0]]})[:0], tmp_path / name)
+    store = store_of(build(X[:50], ids=IDS[:50]))
+    np.save(tmp_path / "one.npy", IDS[:1].astype(str))
+    assert change(update(store, add=tmp_path / name, remove=tmp_path / "one.npy"))[:3] == (0, 0, 1)
+    with pytest.raises(LcmdError, match=name):
+        update(store, tmp_path / name)
+    with pytest.raises(LcmdError, match=name):
+        update(store_of(build([X[:50], X[:50]])), add=[tmp_path / name, X[50:52]])

@@ -18,6 +18,13 @@ spec:
         - name: scheduler
           image: &image lcmd-dask:0.1.0
           args: [dask, scheduler, --protocol, tls, --port, "8786", --dashboard-address, ":8787"]
+          env:
+            # The operator retires workers through the API, which Dask leaves off by default.
+            - name: DASK_DISTRIBUTED__SCHEDULER__HTTP__ROUTES
+              value: >-
+                ["distributed.http.scheduler.api", "distributed.http.scheduler.prometheus",
+                "distributed.http.scheduler.info", "distributed.http.scheduler.json",
+                "distributed.http.health", "distributed.http.statics"]
           ports:
             - { name: tcp-comm, containerPort: 8786, protocol: TCP }
             - { name: http-dashboard, containerPort: 8787, protocol: TCP }

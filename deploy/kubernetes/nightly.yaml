@@ -30,7 +30,8 @@ spec:
   jobTemplate:
     spec:
       activeDeadlineSeconds: 72000
-      # A rerun resumes.  It cures a busy store (3), a lost cluster (4) or a crash, but not bad input.
+      # A rerun resumes.  It cures a busy store (3), a lost cluster (4), an outage (6) or a crash,
+      # but not bad input.
       backoffLimit: 4
       podFailurePolicy:
         rules:

@@ -1,5 +1,6 @@
 """Open queries or new items as measures of an existing store."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,12 +18,16 @@ from lcmd_dask.inputs.collection import (
     require_images,
     with_images,
 )
+from lcmd_dask.inputs.files import EmptyError
 from lcmd_dask.inputs.images import ImageFiles, is_images, is_table, open_images
+from lcmd_dask.inputs.opening import open_source
 from lcmd_dask.inputs.sources import is_location
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.storage import Location, absolute
 from lcmd_dask.store.contents import Contents
 from lcmd_dask.store.images import PATHS
+
+log = logging.getLogger(__name__)
 
 
 def _one_each(inputs: Any, names: Sequence[str]) -> dict[str, Any]:
@@ -47,9 +52,7 @@ def _one_each(inputs: Any, names: Sequence[str]) -> dict[str, Any]:
     return dict(zip(names, values.values(), strict=True))
 
 
-def _as_stored(
-    collection: Collection, measures: Sequence[Measure], columns: int | None
-) -> Collection:
+def _fitted(collection: Collection, measures: Sequence[Measure], columns: int | None) -> Collection:
     """The collection with the fitted measures. A matrix must have `columns`, if that is given."""
     inputs = []
     for each, measure in zip(collection.inputs, measures, strict=True):
@@ -65,6 +68,13 @@ def _as_stored(
             )
         inputs.append(replace(each, measure=replace(measure, width=width)))
     return replace(collection, inputs=inputs)
+
+
+def as_stored(collection: Collection, contents: Contents) -> Collection:
+    """A collection that was opened as for a build, with the measures of a store that is like it."""
+    collection = _fitted(collection, [m for m in contents.measures if not m.of_images], None)
+    of_images = [measure for measure in contents.measures if measure.of_images]
+    return collection.measuring(of_images) if of_images else collection
 
 
 def _split(contents: Contents, inputs: Any) -> tuple[list[Location], Any]:
@@ -124,7 +134,10 @@ def open_items(
     collection = None
     if values := _one_each(inputs, [measure.name for measure in measures]):
         metrics = {measure.name: measure.metric for measure in measures}
-        collection = _as_stored(open_vectors(values, metrics, ids, not images), measures, None)
+        collection = open_vectors(values, metrics, ids, not images)
+        if not (collection.count or images):
+            raise EmptyError(f"{collection.origin}: has no rows")
+        collection = _fitted(collection, measures, None)
     if not images:
         assert collection
         return collection
@@ -133,6 +146,24 @@ def open_items(
     folder = "" if whole else contents.record["image_folder"]
     files = _joined([_added_files(location, folder) for location in images])
     return _beside_images(contents, collection, files, strict)
+
+
+def _is_empty(name: str, value: Any) -> bool:
+    try:
+        return not is_images(value) and not open_source(value, name).shape[0]
+    except EmptyError:
+        return True
+
+
+def open_additions(contents: Contents, inputs: Any, ids: Ids, strict: bool) -> Collection | None:
+    """Items to add to a store; None on a night that has none."""
+    try:
+        return open_items(contents, inputs, ids, whole=False, strict=strict)
+    except EmptyError as error:
+        if not all(_is_empty(*each) for each in named(inputs).items()):
+            raise
+        log.warning(f"{error}, so nothing is added")
+        return None
 
 
 def _as_rows(value: Any) -> Any:
@@ -175,7 +206,7 @@ def open_queries(contents: Contents, inputs: Any, ids: Ids = None) -> Collection
         raise LcmdError("no queries were given")
     # Rows of distances are read as vectors are: they need not be square.
     collection = open_vectors(values, {ALL: "euclidean"}, ids, alone=True)
-    collection = _as_stored(collection, measures, contents.record["items"])
+    collection = _fitted(collection, measures, contents.record["items"])
     return (
         _beside_images(contents, collection, _query_files(images, None)) if images else collection
     )

@@ -9,12 +9,13 @@ from lcmd_dask.api.reader import Index
 from lcmd_dask.compute.resources import Capacity, Resources
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.collection import Collection, Ids, check_names, open_collection
-from lcmd_dask.plan import Plan, make_plan, size_text
+from lcmd_dask.limits import size_text
+from lcmd_dask.plan import Plan, make_plan
 from lcmd_dask.settings import Settings
 from lcmd_dask.stages.build import build, require_items
 from lcmd_dask.storage import Folder, Location
 from lcmd_dask.store.draft import unfinished_bytes
-from lcmd_dask.store.generations import require_writable
+from lcmd_dask.store.generations import newest_number, require_writable
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -24,19 +25,24 @@ log = logging.getLogger(__name__)
 Weights = Mapping[str, float] | Sequence[float] | None
 
 
+def check_weights(collection: Collection, weights: Mapping[str, float]) -> None:
+    names = [measure.name for measure in collection.measures]
+    check_names("--weight", weights, names)
+    if not any(weights.get(name, 1) for name in names):
+        raise LcmdError("--weight: every measure has weight 0")
+
+
 def _settings(collection: Collection, weights: Weights, options: Mapping[str, Any]) -> Settings:
     names = [measure.name for measure in collection.measures]
     if weights is not None and not isinstance(weights, Mapping):
         if len(weights) != len(names):
             raise LcmdError(f"{len(weights)} weights were given for {len(names)} measures")
         weights = dict(zip(names, weights, strict=True))
-    check_names("--weight", weights or {}, names)
-    if weights and not any(weights.get(name, 1) for name in names):
-        raise LcmdError("--weight: every measure has weight 0")
+    check_weights(collection, weights or {})
     return Settings(weights=weights or {}, **options)
 
 
-def _checked_plan(
+def checked_plan(
     collection: Collection, folder: Folder, settings: Settings, capacity: Capacity
 ) -> Plan:
     require_writable(folder)
@@ -73,7 +79,7 @@ def dry_run(
     collection = open_collection(inputs, metric, ids, measures, strict)
     settings = _settings(collection, weights, options)
     with Resources(client, workers, memory_limit).connect() as available:
-        return _checked_plan(collection, Folder.at(out), settings, available.capacity)
+        return checked_plan(collection, Folder.at(out), settings, available.capacity)
 
 
 def index(
@@ -128,10 +134,14 @@ def index(
     Luo, Shen, Zhang, van den Hengel, "Shape Similarity Analysis by Self-Tuning Locally
     Constrained Mixed-Diffusion", IEEE Transactions on Multimedia, 2012.
     """
-    collection, folder = open_collection(inputs, metric, ids, measures, strict), Folder.at(out)
+    require_writable(folder := Folder.at(out))
+    after, collection = (
+        newest_number(folder),
+        open_collection(inputs, metric, ids, measures, strict),
+    )
     settings = _settings(collection, weights, options)
     with Resources(client, workers, memory_limit, performance_report).connect() as available:
-        _checked_plan(collection, folder, settings, available.capacity)
+        checked_plan(collection, folder, settings, available.capacity)
         runner = available.start(reads=collection.reads, writes=folder)
-        number = build(runner, collection, folder, settings, available.capacity)
+        number = build(runner, collection, folder, settings, available.capacity, after)
     return Index(out, generation=number)

@@ -11,6 +11,7 @@ from lcmd_dask.compute.resources import Resources
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.collection import Collection, named, open_collection
 from lcmd_dask.inputs.sources import is_location
+from lcmd_dask.plan import make_plan
 from lcmd_dask.settings import Settings
 from lcmd_dask.stages.clustering.keeping import keep
 from lcmd_dask.stages.clustering.models import Model
@@ -49,8 +50,9 @@ def _through_a_store(collection: Collection, request: Request, resources: Resour
     settings = Settings(preset=request.preset, seed=request.seed)
     with tempfile.TemporaryDirectory(prefix="lcmd-") as scratch, resources.connect() as available:
         folder = Folder.at(scratch)
+        make_plan(count, collection.measures, settings, available.capacity)
         runner = available.start(reads=collection.reads, writes=folder)
-        build(runner, collection, folder, settings, available.capacity)
+        build(runner, collection, folder, settings, available.capacity, after=0)
         contents = Contents.open(folder)
         return Clustering.of_store(contents, cluster_store(runner, contents, request, origin))
 
@@ -110,9 +112,10 @@ def cluster(
         }
         for flag in filter(given.get, given):
             raise LcmdError(f"{contents.folder.url}: is a store, and {flag} is only for inputs")
+        newest = Contents.open(contents.folder) if isinstance(inputs, Index) else contents
         with running(resources, [contents.folder.url]) as runner:
             found = cluster_store(runner, contents, request)
-        keep(contents, found)
+        keep(contents, found, newest)
         return Clustering.of_store(contents, found)
 
     collection = open_collection(inputs, metric, ids, measures, strict)

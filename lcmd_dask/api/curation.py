@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from numbers import Integral
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -11,6 +10,7 @@ from lcmd_dask.compute.resources import Resources
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.writing import check_table_name, write_table
+from lcmd_dask.limits import is_finite, whole_number
 from lcmd_dask.spans import power_of_two, spans
 from lcmd_dask.stages.curation import FAR_OUT, find_duplicates, score_outliers
 from lcmd_dask.storage import Location
@@ -53,7 +53,7 @@ def duplicates(
     images are compared pixel by pixel, and other items need a ratio that is unlikely by chance;
     a `threshold` on the ratio takes the place of both.
     """
-    if threshold is not None and not 0 <= threshold < 1:
+    if threshold is not None and not (is_finite(threshold) and 0 <= threshold < 1):
         raise LcmdError(f"--threshold {threshold}: give a number from 0 to below 1")
     with _passing_over(contents, file, client) as (runner, runs):
         found = find_duplicates(runner, contents, runs, threshold)
@@ -72,8 +72,8 @@ def outliers(
     `score` is 0 for an ordinary item, and 1 for one whose 10th neighbour is about as far as any
     item. The table has the items above 1, or else the `top` highest, the farthest out first.
     """
-    if top is not None and (not isinstance(top, Integral) or top < 1):
-        raise LcmdError(f"--top {top}: give a whole number of 1 or more")
+    if top is not None:
+        whole_number("--top", top, 1)
     with _passing_over(contents, file, client) as (runner, runs):
         rows, scores = score_outliers(runner, contents, runs)
     count = top or int((scores > FAR_OUT).sum())

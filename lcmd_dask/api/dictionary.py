@@ -10,6 +10,7 @@ from lcmd_dask.compute.resources import Resources
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.opening import open_source
 from lcmd_dask.kernels.clustering.words import nearest_words
+from lcmd_dask.limits import check_memory
 from lcmd_dask.measures.measure import check_values
 from lcmd_dask.settings import Settings
 from lcmd_dask.stages.clustering.dictionary import fit_words
@@ -27,6 +28,7 @@ class Dictionary:
 
     def __init__(self, words: Any) -> None:
         source = open_source(words, "words")
+        check_memory(source.origin, source.shape[0], 12 * source.shape[1], "give fewer words")
         self.words = source.read(range(len(Vectors.plain(source)))).astype(np.float32)
         check_values("euclidean", self.words, source.origin)
 
@@ -54,16 +56,17 @@ class Dictionary:
         """
         source = open_source(descriptors, "descriptors")
         count, width = self.words.shape
-        if not 1 <= nearest <= count:
+        if nearest not in range(1, count + 1):
             raise LcmdError(f"nearest must be from 1 to the number of words, {count}")
         if source.shape[1] != width:
             raise LcmdError(
                 f"{source.origin}: has vectors of width {source.shape[1]}, "
                 f"but the words have width {width}"
             )
-        search = partial(nearest_words, words=self.words, count=nearest)
+        search = partial(nearest_words, words=self.words, count=int(nearest))
         if not source.shape[0]:
             return search(np.empty((0, width), np.float32))
+        check_memory(source.origin, source.shape[0], 16 * nearest, "assign them in batches")
         with running(Resources(), ()) as runner:
             parts = Vectors.plain(source).map(runner, "assign", search)
         numbers, distances = map(np.concatenate, zip(*parts, strict=True))

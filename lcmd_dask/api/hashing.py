@@ -4,8 +4,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from threadpoolctl import threadpool_limits
-
 from lcmd_dask.api.partition import Clustering
 from lcmd_dask.compute.resources import Resources
 from lcmd_dask.compute.runner import Runner
@@ -21,8 +19,7 @@ from lcmd_dask.storage import Location
 
 @contextmanager
 def running(resources: Resources, reads: Iterable[Location]) -> Iterator[Runner]:
-    # One BLAS thread here too: more would compete with the tasks, and could round differently.
-    with resources.connect() as available, threadpool_limits(1):
+    with resources.connect() as available:
         yield available.start(reads=reads)
 
 

@@ -1,16 +1,16 @@
 """Looking after a store: list its generations, verify them, go back to one, delete old ones."""
 
 from datetime import timedelta
-from numbers import Integral
 from typing import Any
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.storage import Folder, Location
+from lcmd_dask.limits import is_finite, whole_number
+from lcmd_dask.storage import Folder, Location, MissingError
 from lcmd_dask.store import history
 from lcmd_dask.store.arrays import Array, DamageError
 from lcmd_dask.store.clusters import TABLES as CLUSTER_TABLES
-from lcmd_dask.store.draft import RESTORED
-from lcmd_dask.store.generations import Generation, generation_path, published_numbers
+from lcmd_dask.store.draft import RESTORED, has_journal
+from lcmd_dask.store.generations import Generation, generation_path, published_numbers, runs
 from lcmd_dask.store.integrity import faults, pieces
 
 _MOST_DAYS = 100_000
@@ -49,6 +49,15 @@ def generations(store: Location) -> list[dict[str, Any]]:
     return listed
 
 
+def _emptied(folder: Folder, number: int) -> list[int]:
+    """The number, if its generation's folder is left empty and no run was about to fill it."""
+    path = generation_path(number)
+    if not (folder.local and (folder.local / path).is_dir()) or folder.names(path):
+        return []
+    cut_short = any(n == number and has_journal(folder, run) for run, n in runs(folder).items())
+    return [] if cut_short else [number]
+
+
 def verify(store: Location, *, generation: int | None = None) -> dict[str, Any]:
     """Read every file that the generations need, or one of them does, and check it.
 
@@ -57,14 +66,17 @@ def verify(store: Location, *, generation: int | None = None) -> dict[str, Any]:
     """
     folder = Folder.at(store)
     numbers = published_numbers(folder, generation)
+    if generation is None:
+        numbers += _emptied(folder, numbers[-1] + 1)
     found, users = [], dict[Array, list[int]]()
     for number in numbers:
         try:
             for part in Generation.read(folder, number).parts():
                 users.setdefault(part, []).append(number)
-        except DamageError:
+        except DamageError as error:
+            problem = "missing" if isinstance(error.__cause__, MissingError) else "damaged"
             found.append(
-                (f"{generation_path(number)}/zarr.json", "the record is damaged", [number])
+                (f"{generation_path(number)}/zarr.json", f"the record is {problem}", [number])
             )
     needed = pieces(users)
     harmed = {key: (problem, set[int]()) for key, problem in faults(needed)}
@@ -97,9 +109,8 @@ def prune(
     readers that have it open. `unfinished` also deletes what an interrupted job has done, which
     then cannot resume. Returns the generations that were `removed`, and `freed_bytes`.
     """
-    if not isinstance(keep, Integral) or keep < 1:
-        raise LcmdError(f"--keep {keep}: give a whole number of 1 or more")
-    if not 0 <= keep_days <= _MOST_DAYS:
+    keep = whole_number("--keep", keep, 1)
+    if not (is_finite(keep_days) and 0 <= keep_days <= _MOST_DAYS):
         raise LcmdError(f"--keep-days {keep_days}: give a number from 0 to {_MOST_DAYS:,}")
     removed, freed = history.prune(Folder.at(store), keep, timedelta(days=keep_days), unfinished)
     return {"removed": removed, "freed_bytes": freed}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lcmd_dask.api.arrivals import open_queries
-from lcmd_dask.errors import LcmdError
+from lcmd_dask.limits import check_memory, whole_number
 from lcmd_dask.plan import list_width
 from lcmd_dask.settings import MOST_TOP
 from lcmd_dask.stages.living.arriving import read_queries
@@ -30,11 +30,14 @@ class Searcher:
     def query(self, inputs: Any, ids: Any, top: int | None) -> tuple[np.ndarray, ...]:
         """The queries' ids, and a row of items' ids and of scores for each."""
         contents, items = self._contents, self._contents.record["items"]
-        top = min(contents.settings.top if top is None else top, items)
-        if not 1 <= top <= MOST_TOP:
-            raise LcmdError(f"--top {top}: give a whole number from 1 to {MOST_TOP:,}")
+        top = contents.settings.top if top is None else whole_number("--top", top, 1)
+        top = whole_number("--top", min(top, items), 1, MOST_TOP)
         width = list_width(max(top, contents.record["plan"]["checked"]), items)
-        queries = read_queries(contents, open_queries(contents, inputs, ids))
+        collection = open_queries(contents, inputs, ids)
+        # A query's vectors in float64 and float32, its id, and its results.
+        query_bytes = sum(12 * measure.width for measure in collection.measures) + 64 + 12 * top
+        check_memory(collection.origin, collection.count, query_bytes, "query in smaller batches")
+        queries = read_queries(contents, collection)
         found = np.empty((len(queries.ids), top), object)
         scores = np.empty(found.shape, np.float32)
         for batch in batches(len(found), width):

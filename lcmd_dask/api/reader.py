@@ -8,6 +8,7 @@ import numpy as np
 
 from lcmd_dask.api.matches import Matches
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.limits import whole_number
 from lcmd_dask.storage import Folder, Location
 from lcmd_dask.store.arrays import Table
 from lcmd_dask.store.contents import MATRICES, Contents
@@ -49,7 +50,7 @@ class Index:
 
     def info(self) -> dict[str, Any]:
         """The settings, the measures with their weights, the neighbourhoods and the costs."""
-        record = {k: v for k, v in self._contents.record.items() if k != "tables"}
+        record = {k: v for k, v in self._contents.record.items() if k not in ("tables", "spared")}
         shown = ("name", "metric", "width", "weight", "missing", "model")
         record["measures"] = [{key: m[key] for key in shown} for m in record["measures"]]
         return {"store": self._contents.folder.url, "generation": self._contents.number, **record}
@@ -88,8 +89,8 @@ class Index:
     def lookup(self, ids: Iterable[Any] | str | int, *, top: int | None = None) -> Matches:
         """The stored lists of indexed items."""
         contents = self._contents
-        if top is not None and top < 1:
-            raise LcmdError(f"--top {top}: give a whole number of 1 or more")
+        if top is not None:
+            whole_number("--top", top, 1)
         wanted = [ids] if isinstance(ids, str) or not isinstance(ids, Iterable) else ids
         queries = np.array([str(item) for item in wanted], object)
         rows = contents.rows_of(queries)

@@ -1,43 +1,48 @@
 """`run`: bring a store up to date as a job file says, and write what it asks for."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 import dask
 import numpy as np
 
-from lcmd_dask.api.building import index
+from lcmd_dask.api.arrivals import as_stored
+from lcmd_dask.api.building import check_weights, checked_plan
 from lcmd_dask.api.maintenance import prune
 from lcmd_dask.api.reader import Index
-from lcmd_dask.api.updating import update
 from lcmd_dask.compute.faults import WAIT_SETTING
-from lcmd_dask.compute.resources import Resources
+from lcmd_dask.compute.resources import Capacity, Resources, Workers
 from lcmd_dask.compute.slurm import slurm_workers
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.collection import Collection, open_collection
-from lcmd_dask.job import schema
+from lcmd_dask.job.comparing import difference
 from lcmd_dask.job.reading import JobFile
-from lcmd_dask.job.schema import Job
+from lcmd_dask.job.schema import Clustering, Job
 from lcmd_dask.job.summary import Summary, recording, saving
-from lcmd_dask.measures.measure import Measure
 from lcmd_dask.settings import Settings
+from lcmd_dask.stages.build import build
+from lcmd_dask.stages.clustering.keeping import Keeper
+from lcmd_dask.stages.clustering.request import Request
+from lcmd_dask.stages.living.changes import check_offer
+from lcmd_dask.stages.living.renewal import Renewal
 from lcmd_dask.storage import Folder, Location
+from lcmd_dask.store.clusters import without_clusters
 from lcmd_dask.store.contents import Contents
-from lcmd_dask.store.generations import generation_numbers, require_writable
+from lcmd_dask.store.draft import building_on
+from lcmd_dask.store.generations import newest_number, require_writable
 
 if TYPE_CHECKING:
     from distributed import Client
 
-    from lcmd_dask.api.partition import Clustering
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def _job_client(job: Job) -> Iterator["Client | None"]:
+def _job_workers(job: Job) -> Iterator[Workers]:
     """One cluster for all the steps of the job."""
     cluster, report = job.cluster, job.outputs.performance_report
     with ExitStack() as stack:
@@ -49,85 +54,98 @@ def _job_client(job: Job) -> Iterator["Client | None"]:
                 slurm_workers(**cluster.slurm.model_dump(), dashboard=cluster.dashboard)
             )
         where = Resources(client, cluster.workers, cluster.memory_limit, report, cluster.dashboard)
-        yield stack.enter_context(where.connect()).start().client
+        yield stack.enter_context(where.connect())
 
 
-def _options(job: Job) -> dict[str, Any]:
-    return job.settings.model_dump(exclude_none=True) | {"weights": job.measures.weights or {}}
+@dataclass(frozen=True)
+class _Start:
+    """The store and the inputs as a run finds them. With a `reason`, an update will not do."""
+
+    folder: Folder
+    last: Contents | None
+    collection: Collection
+    settings: Settings
+    reason: str | None
+
+    @classmethod
+    def of(cls, job: Job, force: bool) -> "_Start":
+        require_writable(folder := Folder.at(job.store))
+        last = Contents.open(folder) if newest_number(folder) else None
+        measures = job.measures
+        collection = open_collection(
+            job.inputs, measures.metric, job.ids, measures.images or None, measures.strict
+        )
+        # Weights may name image measures that the store has and this host would not choose.
+        settings = Settings(
+            weights=measures.weights or {}, **job.settings.model_dump(exclude_none=True)
+        )
+        reason = difference(job, collection, settings, last) if last else None
+        if reason or not last:
+            check_weights(collection, settings.weights)
+        if last and reason and not force and 2 * collection.count < last.record["items"]:
+            raise LcmdError(
+                f"{collection.origin}: has {collection.count:,} items and the store has "
+                f"{last.record['items']:,}; to drop more than half, use --force"
+            )
+        return cls(folder, last, collection, settings, reason)
+
+    @property
+    def generation(self) -> int:
+        return self.last.number if self.last else 0
+
+    def still_holds(self) -> bool:
+        stamps = (stamp for each in self.collection.inputs for stamp in each.source.stamps)
+        return newest_number(self.folder) == self.generation and all(s.holds() for s in stamps)
 
 
-def _identities(measures: Sequence[Measure], by_name: bool) -> list[tuple[Any, ...]]:
-    """What an update cannot change. A job that names no image measures keeps the store's."""
-    identities = [
-        (m.name, m.metric, m.model, m.is_described and m.width)
-        if by_name or not m.of_images
-        else ()
-        for m in measures
-    ]
-    return list(dict.fromkeys(identities))
+def _clustering(job: Job) -> Request | None:
+    if not (job.clustering or job.outputs.clusters):
+        return None
+    asked = job.clustering or Clustering()
+    return Request(asked.clusters, asked.method, seed=job.settings.seed or 0)
 
 
-def _difference(job: Job, collection: Collection, last: Contents) -> str | None:
-    """Why the store is not what the job describes, if it is not."""
-    wanted, stored = asdict(Settings(**_options(job))), last.record["settings"]
-    if names := [name for name, value in wanted.items() if stored.get(name) != value]:
-        return f"the settings differ from the store's: {', '.join(names)}"
-    by_name = bool(job.measures.images)
-    if _identities(collection.measures, by_name) != _identities(last.measures, by_name):
-        return "the measures differ from the store's"
-    return None
-
-
-def _reading(job: Job) -> dict[str, Any]:
-    """How the inputs are to be read."""
-    measures = job.measures
-    images = measures.images or None
-    return {
-        "metric": measures.metric,
-        "ids": job.ids,
-        "measures": images,
-        "strict": measures.strict,
-    }
-
-
-def _update(job: Job, client: "Client | None", last: int, force: bool, summary: Summary) -> Index:
-    updated = update(
-        job.store, job.inputs, ids=job.ids, strict=job.measures.strict, force=force, client=client
-    )
-    info = updated.info()
-    if info["generation"] == last:
+def _publish(
+    start: _Start, keeper: Keeper, capacity: Capacity, force: bool, summary: Summary
+) -> Index:
+    """The run's one generation, which has the index and its clusters; or else the last one."""
+    runner, last, folder = keeper.runner, start.last, start.folder
+    if last and not start.reason:
+        collection = as_stored(start.collection, last)
+        check_offer(last, collection, capacity)
+        number = Renewal(runner, capacity, last, collection, force, keeper).run(whole=True)
+    else:
+        if start.reason:
+            log.info(f"rebuilding, because {start.reason}")
+        checked_plan(start.collection, folder, start.settings, capacity)
+        number = build(
+            runner,
+            start.collection,
+            folder,
+            start.settings,
+            capacity,
+            start.generation,
+            keeper.with_clusters,
+        )
+    current = Index(folder.url, generation=number)
+    if not last or start.reason:
+        summary.action, summary.reason = "rebuilt" if last else "built", start.reason
+    elif without_clusters(current._contents).tables == without_clusters(last).tables:
         summary.action, summary.added, summary.changed, summary.removed = "unchanged", 0, 0, 0
-        return updated
-    change = info["change"]
-    summary.action, summary.reason = "rebuilt" if change["rebuilt"] else "updated", change["reason"]
-    summary.added, summary.changed = change["added"], change["changed"]
-    summary.removed = change["removed"]
-    return updated
+    else:
+        summary.note_change(current.info()["change"])
+    summary.note_index(current.info())
+    return current
 
 
-def _clusters(job: Job, current: Index, client: "Client | None") -> "Clustering":
-    """Clusters that the store keeps, and updates have extended, will do if they are as asked."""
-    from lcmd_dask.api.clustering import cluster
-
-    asked, seed = job.clustering or schema.Clustering(), job.settings.seed or 0
-    made, kept = current.info().get("clustering"), current.clusters()
-    if made and kept:
-        count = None if made["suggested"] else made["count"]
-        if (made["method"], made["seed"], count) == (asked.method, seed, asked.clusters):
-            return kept
-    return cluster(current, asked.clusters, method=asked.method, seed=seed, client=client)
-
-
-def _make_outputs(job: Job, current: Index, client: "Client | None", summary: Summary) -> None:
+def _make_outputs(job: Job, current: Index, keeper: Keeper, summary: Summary) -> None:
     writers: dict[str, Callable[[str], None]] = {}
-    if job.clustering or job.outputs.clusters:
-        found = _clusters(job, current, client)
-        current, writers["clusters"] = Index(job.store), found.export
-        summary.generation = current.info()["generation"]
-        summary.clusters = len(np.unique(found.labels))
+    if keeper.asked and not keeper.failure and (found := current.clusters()):
+        writers["clusters"], summary.clusters = found.export, len(np.unique(found.labels))
     if job.labels:
         summary.evaluation = current.evaluate(job.labels)
     writers["export"] = current.export
+    client = keeper.runner.client
     writers["report"] = lambda file: current.report(file, labels=job.labels, client=client)
     for key, write in writers.items():
         if file := getattr(job.outputs, key):
@@ -136,30 +154,19 @@ def _make_outputs(job: Job, current: Index, client: "Client | None", summary: Su
 
 
 def _carry_out(job: Job, force: bool, summary: Summary) -> None:
-    folder = Folder.at(job.store)
-    summary.store = folder.url
+    summary.store = Folder.at(job.store).url
     # All that can be refused is, before a cluster is asked for.
-    require_writable(folder)
-    collection = open_collection(job.inputs, **_reading(job))
-    last = Contents.open(folder) if generation_numbers(folder) else None
-    reason = _difference(job, collection, last) if last else None
-    if last and reason and not force and 2 * collection.count < last.record["items"]:
-        raise LcmdError(
-            f"{collection.origin}: has {collection.count:,} items and the store has "
-            f"{last.record['items']:,}; to drop more than half, use --force"
-        )
-    del collection
-
-    with _job_client(job) as client:
-        if last and not reason:
-            current = _update(job, client, last.number, force, summary)
-        else:
-            if reason:
-                log.info(f"rebuilding, because {reason}")
-            current = index(job.inputs, job.store, client=client, **_reading(job), **_options(job))
-            summary.action, summary.reason = "rebuilt" if last else "built", reason
-        summary.note_index(current.info())
-        _make_outputs(job, current, client, summary)
+    start = _Start.of(job, force)
+    with _job_workers(job) as available:
+        runner = available.start(reads=start.collection.reads, writes=start.folder)
+        # The wait for a cluster can take hours.
+        start = start if start.still_holds() else _Start.of(job, force)
+        keeper = Keeper(runner, start.last, _clustering(job))
+        current = _publish(start, keeper, available.capacity, force, summary)
+        with building_on(current._contents):
+            _make_outputs(job, current, keeper, summary)
+    if keeper.failure:
+        raise keeper.failure
     if job.retention:
         summary.pruned = prune(job.store, **job.retention.model_dump())["removed"]
 

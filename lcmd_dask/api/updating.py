@@ -1,23 +1,35 @@
 """`update`: bring a store up to date with its collection."""
 
+import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from lcmd_dask.api.arrivals import open_items
+from lcmd_dask.api.arrivals import open_additions, open_items
 from lcmd_dask.api.reader import Index
 from lcmd_dask.compute.resources import Resources
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.inputs.files import EmptyError
 from lcmd_dask.inputs.sources import is_location
 from lcmd_dask.inputs.tables import read_ids
-from lcmd_dask.stages.living.changes import find_changes
+from lcmd_dask.stages.clustering.keeping import Keeper
+from lcmd_dask.stages.living.changes import check_offer
 from lcmd_dask.stages.living.renewal import Renewal
 from lcmd_dask.storage import Folder, Location
 from lcmd_dask.store.contents import Contents
 
 if TYPE_CHECKING:
     from distributed import Client
+
+log = logging.getLogger(__name__)
+
+
+def _ids_to_remove(remove: Any) -> list[str]:
+    listed: Any = () if remove is None else remove
+    try:
+        listed = read_ids(listed) if is_location(listed) else listed
+    except EmptyError:
+        listed = ()
+    return [str(item) for item in listed]
 
 
 def update(
@@ -63,15 +75,19 @@ def update(
             f"{store}: was made from a matrix or neighbour lists, so items cannot be added alone: "
             "give the whole collection"
         )
-    offered = inputs if whole else add
-    collection = (
-        None if offered is None else open_items(base, offered, ids, whole=whole, strict=strict)
-    )
-    listed: Any = () if remove is None else remove
-    listed = read_ids(listed) if is_location(listed) else listed
-    unwanted = np.array([str(item) for item in listed], object)
+    collection = None
+    if whole:
+        collection = open_items(base, inputs, ids, strict=strict)
+    elif add is not None:
+        collection = open_additions(base, add, ids, strict)
+    unwanted = _ids_to_remove(remove)
     with Resources(client, workers, memory_limit, performance_report).connect() as available:
+        if collection:
+            check_offer(base, collection, available.capacity)
         runner = available.start(reads=collection.reads if collection else (), writes=base.folder)
-        changes = find_changes(runner, base, collection, whole, unwanted)
-        number = Renewal(runner, available.capacity, base, collection, force).publish(changes)
+        keeper = Keeper(runner, base)
+        renewal = Renewal(runner, available.capacity, base, collection, force, keeper)
+        number = renewal.run(whole, unwanted)
+    if keeper.failure:
+        log.warning(f"{store}: has lost its clusters, as clustering failed: {keeper.failure}")
     return Index(store, generation=number)

@@ -2,7 +2,9 @@
 
 import atexit
 import gc
+import platform
 import sys
+from typing import Annotated
 
 import typer
 
@@ -21,6 +23,25 @@ app = typer.Typer(
 for module in (indexing, results, living, clustering, reporting, operations):
     for command in module.COMMANDS:
         app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"lcmd-dask {version('lcmd-dask')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+    ] = False,
+) -> None:
+    if platform.system() == "Windows":
+        raise LcmdError("Windows is not supported: install and run lcmd-dask in WSL")
 
 
 def main() -> None:

@@ -31,7 +31,8 @@ def run(
     """Build or update a store as a job file says, and print a JSON summary.
 
     Exit codes: 0 done, 1 failed, 2 invalid job file, 3 store busy, 4 cluster failed, 5 index up
-    to date but a later step failed.
+    to date but a later step failed, 6 storage unavailable or an input changing. After 3, 4 and 6,
+    try again.
     """
     from lcmd_dask.api.running import run_into
     from lcmd_dask.job.reading import JobFile

@@ -14,7 +14,8 @@ def _stop(number: int, _: object) -> None:
 @contextmanager
 def owning_process() -> Iterator[None]:
     """Unwind on SIGTERM and SIGHUP as on Ctrl-C, so that workers stop and the lock is freed."""
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    stopping = (number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP"))
+    numbers = [number for number in stopping if signal.getsignal(number) == signal.SIG_DFL]
     for number in numbers:
         signal.signal(number, _stop)
     forking.template_modules = ["lcmd_dask.commands", "lcmd_dask.stages.build"]

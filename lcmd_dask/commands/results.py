@@ -81,6 +81,8 @@ def _info_text(info: dict[str, Any]) -> str:
     ]
     if search:
         lines.append(f"neighbour recall@{search['recall_at']}: {search['recall']:.3f}")
+        if "added_recall" in search:
+            lines[-1] += f", and {search['added_recall']:.3f} for the items added last"
     if change := info.get("change"):
         done = f"rebuilt, because {change['reason']}" if change["rebuilt"] else "updated"
         lines.append(

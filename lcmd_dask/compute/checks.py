@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from lcmd_dask.compute.faults import ClusterError
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.release import kernels_digest
 from lcmd_dask.storage import PROBE, Folder, Location, MissingError, absolute
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def _sighting(url: str) -> str:
     """How a file or folder looks from this process."""
     folder = Folder(url)
     on_disk = folder.local and folder.local.is_dir()
-    if (on_disk or not folder.local) and any(folder.files()):
+    if (on_disk or not folder.local) and not folder.is_file() and any(folder.files()):
         return "a folder with files"
     if on_disk:
         return "a folder with no files"
@@ -37,9 +38,10 @@ def _sighting(url: str) -> str:
 
 @dataclass(frozen=True)
 class Needs:
-    """The packages' versions and the inputs as the client has them, and its mark in the store."""
+    """The code and the inputs as the client has them, and its mark in the store."""
 
     versions: tuple[tuple[str, str], ...]
+    kernels: str
     inputs: tuple[tuple[str, str], ...]
     store: Folder | None
     probe: str
@@ -48,6 +50,8 @@ class Needs:
         for package, wanted in self.versions:
             if (found := version(package)) != wanted:
                 return _version_fault(package, found, wanted)
+        if kernels_digest() != self.kernels:
+            return "has another build of lcmd-dask than this host: install the same everywhere"
         for url, wanted in self.inputs:
             if (found := _sighting(url)) != wanted:
                 return f"cannot see the input {url}: it finds {found}, and this host {wanted}"
@@ -123,7 +127,8 @@ def checked(client: "Client", reads: Iterable[Location], writes: Folder | None) 
     versions = {package: version(package) for package in _PACKAGES}
     _check_versions(client, versions)
     inputs = tuple((url, _sighting(url)) for url in map(absolute, reads))
-    needs = Needs(tuple(versions.items()), inputs, writes, f"{PROBE}{uuid.uuid4().hex}")
+    probe = f"{PROBE}{uuid.uuid4().hex}"
+    needs = Needs(tuple(versions.items()), kernels_digest(), inputs, writes, probe)
     with _marking(writes, needs.probe) if writes else nullcontext():
         # A worker that dies meanwhile is no reason to stop.
         answers = client.run(_lack_off_the_loop, needs, on_error="ignore")

@@ -1,16 +1,18 @@
 """A cluster that loses its workers or its scheduler, as one line."""
 
 import logging
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 import dask
 from dask.utils import parse_timedelta
 
-from lcmd_dask.errors import LcmdError
+from lcmd_dask.errors import TransientError
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -18,10 +20,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 WAIT_SETTING = "lcmd.wait"
+# Where a job has asked for its own workers: says why none can come any more, if that is so.
+why_none_can_come: ContextVar[Callable[[], str]] = ContextVar("why_none_can_come", default=str)
 _RESUME = "run the command again, and it resumes"
 
 
-class ClusterError(LcmdError):
+class ClusterError(TransientError):
     """The scheduler or the workers are at fault, not the request."""
 
 
@@ -56,15 +60,21 @@ def explaining_faults(client: "Client", doing: str) -> Iterator[None]:
 
 def wait_for_a_worker(client: "Client") -> None:
     """Return at once if the scheduler has a worker; else when it has one, or give up."""
+    require_scheduler(client)
+    if client.nthreads():
+        return
     wait = dask.config.get(WAIT_SETTING, "10 minutes")
-    deadline, announced = time.monotonic() + parse_timedelta(wait), False
-    while True:
-        require_scheduler(client)
-        if client.nthreads():
-            return
-        if time.monotonic() > deadline:
-            raise ClusterError(f"the scheduler had no worker for {wait}: start some, {_RESUME}")
-        if not announced:
-            log.info(f"waiting up to {wait} for a worker")
-            announced = True
-        time.sleep(0.2)
+    deadline = time.monotonic() + parse_timedelta(wait)
+    log.info(f"waiting up to {wait} for a worker")
+    # An adaptive cluster starts a worker only for a task that is waiting.
+    demand = client.submit(os.getpid, pure=False)
+    try:
+        while not client.nthreads():
+            if time.monotonic() > deadline:
+                raise ClusterError(f"the scheduler had no worker for {wait}: start some, {_RESUME}")
+            if reason := why_none_can_come.get()():
+                raise ClusterError(f"{reason}: {_RESUME}")
+            time.sleep(0.2)
+            require_scheduler(client)
+    finally:
+        demand.release()

@@ -6,20 +6,24 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import psutil
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
+from lcmd_dask.compute.blas import one_blas_thread
 from lcmd_dask.compute.checks import checked
 from lcmd_dask.compute.clusters import connected_to, local_workers
 from lcmd_dask.compute.faults import explaining_faults, wait_for_a_worker
 from lcmd_dask.compute.performance import check_report, saving_report
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.kernels.cache import announce_if_empty
+from lcmd_dask.limits import host_memory, whole_number
 from lcmd_dask.storage import Folder, Location
 
 if TYPE_CHECKING:
     from distributed import Client
+
+_IDLE_WORKER = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -52,8 +56,8 @@ class Resources:
                 "--workers and --memory-limit are for local workers: "
                 "a scheduler's workers are sized where they are started"
             )
-        if self.workers is not None and self.workers < 1:
-            raise LcmdError(f"--workers must be at least 1, not {self.workers}")
+        if self.workers is not None:
+            whole_number("--workers", self.workers, 1, max(host_memory() // _IDLE_WORKER, 1))
 
     @property
     def _starts_processes(self) -> bool:
@@ -61,16 +65,13 @@ class Resources:
 
     def _local_capacity(self) -> Capacity:
         if not self._starts_processes:
-            return Capacity(1, CPU_COUNT, psutil.virtual_memory().total)
+            return Capacity(1, CPU_COUNT, host_memory())
         workers = self.workers or CPU_COUNT
         if self.memory_limit is None:
-            from distributed.system import MEMORY_LIMIT
-
-            # Unlike the machine's total, this heeds a container's limit.
-            return Capacity(workers, 1, MEMORY_LIMIT // workers)
+            return Capacity(workers, 1, host_memory() // workers)
         try:
             return Capacity(workers, 1, parse_bytes(self.memory_limit))
-        except ValueError:
+        except (ValueError, OverflowError):
             message = f"--memory-limit {self.memory_limit!r} is not a size such as 4GiB"
             raise LcmdError(message) from None
 
@@ -88,6 +89,7 @@ class Resources:
     def connect(self) -> Iterator["Workers"]:
         """Learn what there is to run on. Local processes start only when they are asked for."""
         with ExitStack() as stack:
+            stack.enter_context(one_blas_thread())
             client = self._given_client(stack)
             capacity = _cluster_capacity(client) if client else self._local_capacity()
             if self.performance_report is not None:
@@ -123,6 +125,7 @@ class Workers:
         """
         resources, enter, needs = self._resources, self._stack.enter_context, None
         if resources._starts_processes:
+            announce_if_empty()
             workers, memory = self.capacity.workers, self.capacity.memory
             self._client = self._client or enter(
                 local_workers(workers, memory, resources.dashboard)

@@ -17,8 +17,8 @@ import dask.threaded
 import psutil
 from dask.callbacks import Callback
 from dask.delayed import Delayed
-from threadpoolctl import threadpool_limits
 
+from lcmd_dask.compute.blas import one_blas_thread
 from lcmd_dask.compute.checks import Needs, lack
 from lcmd_dask.compute.faults import (
     ClusterError,
@@ -96,7 +96,7 @@ def _run_task(
 
         return ClusterError(f"worker {get_worker().address} {fault}")
     try:
-        with _watching_memory() as peak:
+        with _watching_memory() as peak, one_blas_thread():
             result = call(*computed)
         if journal:
             journal.note(number, result)
@@ -180,7 +180,7 @@ class Runner:
                 collect(key, outcome)
 
         # Leaving the pool waits for running tasks, so none writes on after an error.
-        with threadpool_limits(1), ThreadPoolExecutor(self.threads) as pool:
+        with one_blas_thread(), ThreadPoolExecutor(self.threads) as pool:
             callbacks = [Callback(posttask=after)._callback]
             # By function, because naming a scheduler makes Dask import `distributed`.
             get = dask.threaded.get

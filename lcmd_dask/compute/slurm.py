@@ -5,14 +5,16 @@ import re
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lcmd_dask.compute.clusters import scheduler_options
-from lcmd_dask.compute.faults import ClusterError
+from lcmd_dask.compute.faults import ClusterError, why_none_can_come
 from lcmd_dask.compute.forking import WORKER_ENVIRONMENT
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.storage import Folder
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# squeue's manual asks not to call it in a tight loop.
+_SECONDS_BETWEEN_LOOKS = 10
 # As for local workers: there is nothing to spill.
 _ENVIRONMENT = WORKER_ENVIRONMENT | {
     f"DASK_DISTRIBUTED__WORKER__MEMORY__{step}": "False" for step in ("TARGET", "SPILL", "PAUSE")
@@ -45,6 +49,42 @@ def _check_request(script: str) -> None:
     trial = subprocess.run(["sbatch", "--test-only"], input=script, capture_output=True, text=True)
     if trial.returncode:
         raise ClusterError(f"Slurm refuses the jobs: {'; '.join(trial.stderr.splitlines())}")
+
+
+def _submit(cluster: Any, jobs: int) -> list[str]:
+    """The ids of so many new jobs."""
+
+    async def scale() -> None:
+        cluster.scale(jobs=jobs)
+        await cluster
+
+    try:
+        cluster.sync(scale)
+    except RuntimeError as error:
+        raise ClusterError(f"Slurm refuses the jobs: {' '.join(str(error).split())}") from error
+    return [job.job_id for job in cluster.workers.values()]
+
+
+@dataclass
+class _QueueWatch:
+    """Jobs that have ended are not replaced, so there is nothing to wait for after the last."""
+
+    ids: list[str]
+    folder: str
+    next_look: float = 0
+
+    def why_none_can_come(self) -> str:
+        if time.monotonic() < self.next_look:
+            return ""
+        self.next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        command = ["squeue", "--noheader", "--format=%i", f"--jobs={','.join(self.ids)}"]
+        reply = subprocess.run(command, capture_output=True, text=True)
+        # It refuses a lone job that it has forgotten. Any other failure tells nothing.
+        if reply.stdout.strip() or (reply.returncode and "Invalid job id" not in reply.stderr):
+            return ""
+        return (
+            f"all of Slurm's jobs have ended, at their walltime or as the logs in {self.folder} say"
+        )
 
 
 @contextmanager
@@ -112,6 +152,10 @@ def slurm_workers(
             raise ClusterError(f"cannot start the scheduler: {error}".splitlines()[0]) from error
         with cluster, Client(cluster, set_as_default=False) as client:
             _check_request(cluster.job_script())
-            cluster.scale(jobs=jobs)
+            queue_watch = _QueueWatch(_submit(cluster, jobs), folder)
             log.info(f"asked Slurm for {jobs} × {cores} cores; the workers log to {folder}")
-            yield client
+            token = why_none_can_come.set(queue_watch.why_none_can_come)
+            try:
+                yield client
+            finally:
+                why_none_can_come.reset(token)

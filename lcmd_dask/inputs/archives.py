@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,14 @@ import numpy as np
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.files import on_disk, suffix
 from lcmd_dask.inputs.headings import ITEM_HEADINGS, plain
-from lcmd_dask.inputs.sources import ArraySource, check_width, npy_header, spooled, wrap_array
+from lcmd_dask.inputs.sources import ArraySource, check_shape, npy_header, spooled, wrap_array
+from lcmd_dask.limits import check_memory
 from lcmd_dask.spans import spans
 from lcmd_dask.storage import Location
 
 _ARCHIVE = re.compile(r"(.*\.(?:npz|mat))(?::([^/]+))?", re.I | re.S)
 _CELLS_AT_ONCE = 1 << 22
+_BYTES_A_TEXT = 128
 
 
 @dataclass(frozen=True)
@@ -163,6 +166,10 @@ def _picked(file: str, name: str | None, members: dict[str, _Member], fit: list[
     raise LcmdError(f"{file}: has {lacking}; it holds {held}")
 
 
+def _check_texts(origin: str, shape: tuple[int, ...]) -> None:
+    check_memory(origin, prod(shape), _BYTES_A_TEXT, "is its shape right?")
+
+
 def _texts(values: np.ndarray) -> np.ndarray:
     values = np.asarray(values).ravel()
     if values.dtype.kind == "f" and (values == np.rint(values)).all():
@@ -189,7 +196,7 @@ def open_archive(location: Location, most: int = 1) -> list[ArraySource]:
                 "or use --metric neighbours for ids with distances"
             )
         for each in chosen:
-            check_width(str(location), members[each].shape)
+            check_shape(str(location), members[each].shape)
         sources = [wrap_array(members[each].load(), str(location)) for each in chosen]
         for each, member in members.items():
             named = plain(each).removesuffix("s") in ITEM_HEADINGS
@@ -209,7 +216,9 @@ def read_vector(location: Location) -> np.ndarray:
     origin = str(location)
     if (parts := archive_parts(location)) is None:
         with on_disk(location) as path, path.open("rb") as file:
-            _refuse_pickle(npy_header(file, origin)[2], origin)
+            shape, _, dtype = npy_header(file, origin)
+            _refuse_pickle(dtype, origin)
+            _check_texts(origin, shape)
             try:
                 values = np.load(path, mmap_mode="r", allow_pickle=False)
             except ValueError as error:
@@ -221,7 +230,8 @@ def read_vector(location: Location) -> np.ndarray:
                 raise LcmdError(
                     f"{origin}: holds {', '.join([first, *others])}: pick one, as {origin}:{first}"
                 )
+            _check_texts(origin, members[first].shape)
             values = members[first].load()
-    if not _Member.of(values).is_vector:
+    if values.size > 1 and not _Member.of(values).is_vector:
         raise LcmdError(f"{origin}: has shape {values.shape}, but must have one value an item")
     return _texts(values)

@@ -14,6 +14,7 @@ from lcmd_dask.inputs.archives import archive_parts
 from lcmd_dask.inputs.images import ImageFiles, is_images, is_table, open_images
 from lcmd_dask.inputs.opening import input_name, open_source, pair_lists
 from lcmd_dask.inputs.sources import Source, is_location
+from lcmd_dask.inputs.stamps import unchanged
 from lcmd_dask.inputs.tables import composed, read_ids
 from lcmd_dask.measures.measure import LIST_METRIC, MATRIX_METRICS, Measure, metric_name
 from lcmd_dask.settings import MOST_DIMENSIONS, MOST_MEASURES
@@ -134,7 +135,12 @@ def _measure(name: str, source: Source, metric: str | None) -> Measure:
 
 
 def rows_by_id(ids: np.ndarray, origin: str) -> dict[str, int]:
-    """Each id's row. Repeated ids are refused."""
+    """Each id's row. Repeated ids are refused, and those that cannot be written."""
+    try:
+        "".join(ids).encode()
+    except UnicodeEncodeError as error:
+        bad = next(item for item in ids if error.object[error.start] in item)
+        raise LcmdError(f"{origin}: the id {bad!r} is not valid Unicode") from None
     rows = dict(zip(ids, range(len(ids)), strict=True))
     if len(rows) < len(ids):
         first = next(row for row, item in enumerate(ids) if rows[item] != row)
@@ -188,7 +194,9 @@ def open_vectors(
                 f"{source.origin}: has {source.shape[0]} rows, but {first.origin} has {count}"
             )
         measure, item_rows = _measure(name, source, metrics.get(name, default_metric)), None
-        if (own_ids := source.ids()) is not None:
+        with unchanged(source.stamps):
+            own_ids = source.ids()
+        if own_ids is not None:
             if common is None:
                 common, origin = own_ids, source.origin
                 rows_by_id(common, origin)

@@ -1,8 +1,12 @@
 """An image file's bytes as the pixels that a viewer shows."""
 
 import io
+import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from math import ceil
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -15,6 +19,22 @@ MAX_PIXELS = 64_000_000
 FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM")
 
 
+@contextmanager
+def _ignoring_pillow() -> Iterator[None]:
+    """It warns of large images and odd metadata, and does not say in which file.
+
+    `catch_warnings` puts a whole list of filters back, so two threads would leave each other's.
+    """
+    filters: Any = warnings.filters
+    own = ("ignore", None, Warning, re.compile(r"PIL\."), 0)
+    filters.insert(0, own)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(own)
+
+
 def decode(data: bytes, side: int | None = None) -> np.ndarray:
     """The first frame, upright, as uint8 RGBA of shape (height, width, 4).
 
@@ -24,8 +44,7 @@ def decode(data: bytes, side: int | None = None) -> np.ndarray:
         raise UnusableImage("the file is empty")
     too_large = f"the image has more than {MAX_PIXELS:,} pixels"
     try:
-        # Pillow warns of large images and odd metadata, and does not say in which file.
-        with warnings.catch_warnings(action="ignore"):
+        with _ignoring_pillow():
             image = Image.open(io.BytesIO(data), formats=FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise UnusableImage(too_large)

@@ -23,6 +23,10 @@ _LONGEST_LINE = 16 << 20
 Row = tuple[int, list[str]]
 
 
+class EmptyError(LcmdError):
+    """A file has no rows, which is a fault unless it lists changes."""
+
+
 def suffix(location: Location) -> str:
     return PurePath(location).suffix.lower()
 
@@ -32,7 +36,7 @@ def on_disk(location: Location) -> Iterator[Path]:
     """The file itself, or for a URL a temporary copy."""
     folder, key = Folder.holding(location)
     if not folder.size(key):
-        raise LcmdError(f"{location}: the file is empty")
+        raise EmptyError(f"{location}: the file is empty")
     with folder.explaining("read", key):
         if folder.local:
             yield folder.local / key

@@ -1,21 +1,32 @@
 """Image files in a folder or a manifest, with stamps that show when they change."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
+from lcmd_dask import s3
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.files import suffix
 from lcmd_dask.inputs.shards import shard_files
 from lcmd_dask.inputs.sources import is_location, is_zarr
 from lcmd_dask.inputs.tables import PATH_HEADINGS, is_manifest, read_columns
 from lcmd_dask.measures.describer import UnusableImage
-from lcmd_dask.storage import FileInfo, Folder, Location, MissingError, absolute
+from lcmd_dask.storage import (
+    FileInfo,
+    Folder,
+    Location,
+    MissingError,
+    RefusedError,
+    absolute,
+    names_in,
+)
 
 MOST_BYTES = 1 << 30
 SUFFIXES = frozenset(
@@ -32,7 +43,11 @@ _LOOKUPS_AT_ONCE = 32
 _MISSING = "no such file"
 _FORBIDDEN = "permission denied"
 _MISNAMED = "the name is not UTF-8"
-_UNREADABLE = (_MISSING, _FORBIDDEN, _MISNAMED)
+_ODD_KEY = "the key has an empty part (//), a . or .. part, or a control character"
+_UNREADABLE = (_MISSING, _FORBIDDEN, _MISNAMED, _ODD_KEY)
+_ARCHIVED = "the object is archived"
+# Reasons that a file's stamp does not show, and that can end while it stays the same.
+PASSING_REASONS = (_MISSING, _FORBIDDEN, _ARCHIVED)
 
 
 @dataclass(frozen=True)
@@ -75,6 +90,35 @@ def _located(path: str) -> tuple[Folder, str]:
     return Folder(f"s3://{bucket}"), key
 
 
+@contextmanager
+def _own_faults() -> Iterator[None]:
+    """What is wrong with one file skips it. Wrong credentials, which fail them all, do not."""
+    try:
+        yield
+    except MissingError:
+        raise UnusableImage(_MISSING) from None
+    except RefusedError as error:
+        if str(error).endswith("(InvalidObjectState)"):
+            raise UnusableImage(_ARCHIVED) from None
+        if isinstance(error.__cause__, PermissionError) or str(error).endswith("(AccessDenied)"):
+            raise UnusableImage(_FORBIDDEN) from None
+        raise
+
+
+def _can_be_read(path: str) -> bool:
+    folder, key = _located(path)
+    with suppress(UnusableImage), _own_faults():
+        folder.get_ranges(key, [0], 1)
+        return True
+    return False
+
+
+def can_be_read(paths: np.ndarray) -> np.ndarray:
+    """Whether each file's first byte is to be had."""
+    with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
+        return np.fromiter(pool.map(_can_be_read, paths), bool, len(paths))
+
+
 def read_image(path: str, stamp: str = "0:") -> bytes:
     """A file's bytes. A fault of the disk or the service is an error, not a reason to skip."""
     if stamp in _UNREADABLE:
@@ -82,10 +126,8 @@ def read_image(path: str, stamp: str = "0:") -> bytes:
     if int(stamp.partition(":")[0]) > MOST_BYTES:
         raise UnusableImage(f"the file is larger than {MOST_BYTES >> 30} GiB")
     folder, key = _located(path)
-    try:
+    with _own_faults():
         return bytes(folder.get(key))
-    except MissingError:
-        raise UnusableImage(_MISSING) from None
 
 
 def refuse_skipped(path: str, reason: str) -> LcmdError:
@@ -107,10 +149,17 @@ def _stamp(path: str) -> str:
                 return _FORBIDDEN
         if not os.access(path, os.R_OK):
             return _FORBIDDEN
+    elif not s3.is_addressable(key):
+        return _ODD_KEY
     try:
         return _stamp_of(folder.info(key))
     except MissingError:
         return _MISSING
+    except RefusedError:
+        # The answer to a look has no words. That to a read tells this file from the credentials.
+        if _can_be_read(path):
+            raise
+        return _FORBIDDEN
 
 
 def _has_image_suffix(name: Location) -> bool:
@@ -139,8 +188,8 @@ def _objects(root: str) -> Iterator[tuple[str, str]]:
     bucket, prefix = _located(root)
     for info in bucket.files(prefix):
         item = info.key.removeprefix(f"{prefix}/")
-        if _has_image_suffix(item) and "/." not in f"/{item}":
-            yield item, _stamp_of(info)
+        if _has_image_suffix(item) and not re.search(r"/\.(?!\.?/)", f"/{item}"):
+            yield item, _stamp_of(info) if s3.is_addressable(item) else _ODD_KEY
 
 
 def _found(root: Folder) -> Iterator[tuple[str, str]]:
@@ -180,7 +229,7 @@ def _in_manifest(location: Location) -> ImageFiles:
 
 def _is_folder(location: Location) -> bool:
     folder = Folder.at(location)
-    return folder.local.is_dir() if folder.local else bool(folder.names())
+    return folder.local.is_dir() if folder.local else bool(names_in(location))
 
 
 def is_table(location: Location) -> bool:

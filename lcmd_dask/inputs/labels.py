@@ -13,7 +13,7 @@ from lcmd_dask.inputs.headings import ITEM_HEADINGS, LABEL_HEADINGS
 from lcmd_dask.inputs.parquet import PARQUET_SUFFIXES
 from lcmd_dask.inputs.sources import is_location
 from lcmd_dask.inputs.tables import composed, has_columns, read_columns
-from lcmd_dask.storage import Folder, Location
+from lcmd_dask.storage import Location, names_in
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def _from_lines(location: Location, ids: np.ndarray) -> Iterable[tuple[Any, Any]
 def _from_file(location: Location, ids: np.ndarray) -> Iterable[tuple[Any, Any]]:
     if holds_vector(location):
         return _in_order(read_vector(location), ids, str(location))
-    if Folder.at(location).names():
+    if names_in(location):
         return _from_folders(location, ids)
     if has_columns(location, _ITEM | _LABEL):
         return zip(*read_columns(location, _ITEM, _LABEL), strict=True)

@@ -10,7 +10,7 @@ from itertools import chain, islice
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.inputs.files import HEAD_LINES, Row, Text, open_text
+from lcmd_dask.inputs.files import HEAD_LINES, EmptyError, Row, Text, open_text
 from lcmd_dask.inputs.headings import ITEM_HEADINGS, id_column, is_bookkeeping, plain
 from lcmd_dask.inputs.sources import ArraySource, spooled
 from lcmd_dask.inputs.tables import NUMBER, restored
@@ -87,7 +87,10 @@ def _split_header(head: list[Row], origin: str) -> tuple[list[str], list[Row]]:
     """The header, which is empty if there is none, and the rows below it and any title."""
     counts = [_numbers_in(cells) for _, cells in head]
     if not any(counts):
-        raise LcmdError(f"{origin}: has no rows of numbers")
+        # Without numbers, the separator is not known.
+        rows = (re.split(r"[;|,]", ",".join(cells)) for _, cells in head)
+        only_headings = all(any(plain(cell) in ITEM_HEADINGS for cell in row) for row in rows)
+        raise (EmptyError if only_headings else LcmdError)(f"{origin}: has no rows of numbers")
     usual = max(Counter(filter(None, counts)).items(), key=lambda pair: pair[::-1])[0]
     # An id may be a number in some rows only.
     full = next(n for n, count in enumerate(counts) if count >= max(usual - 1, 1, min(usual, 2)))

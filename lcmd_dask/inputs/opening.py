@@ -1,6 +1,7 @@
 """Tell what kind of input a file or an array is, and open it."""
 
 import logging
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
@@ -21,6 +22,7 @@ from lcmd_dask.inputs.sources import (
     open_zarr,
     wrap_array,
 )
+from lcmd_dask.inputs.stamps import Stamp, unchanged
 from lcmd_dask.measures.measure import LIST_METRIC
 from lcmd_dask.storage import Folder, Location, absolute
 
@@ -68,7 +70,7 @@ def _open_file(location: Location, metric: str | None) -> list[Source]:
     if kind in (*PARQUET_SUFFIXES, *_TEXT_SUFFIXES):
         return [_open_table([origin], origin, metric)]
     folder, key = Folder.holding(location)
-    if key not in folder.names():
+    if not Folder.at(location).is_file() and key not in folder.names():
         raise LcmdError(f"{location}: no such file")
     raise LcmdError(f"{location}: not a kind of input that is read: {_ADVICE.get(kind, _KINDS)}")
 
@@ -77,6 +79,12 @@ def _open(value: Any, name: str, metric: str | None) -> list[Source]:
     if isinstance(value, Source):
         return [value]
     return _open_file(value, metric) if is_location(value) else [wrap_array(value, name)]
+
+
+def _stamps(value: Any) -> tuple[Stamp, ...]:
+    if is_location(value):
+        return (Stamp.of((archive_parts(value) or (value,))[0]),)
+    return value.stamps if isinstance(value, Source) else ()
 
 
 def _interpreted(sources: list[Source], metric: str | None) -> Source:
@@ -107,12 +115,17 @@ def open_source(value: Any, name: str, metric: str | None = None, alone: bool = 
     `metric` is what the user asked for, and the source's own `metric` overrules it. Neighbour
     lists that are not `alone` become a matrix, which can be fused with the other measures.
     """
-    source = _interpreted(_open(value, name, metric), metric)
+    with unchanged(stamps := _stamps(value)):
+        source = replace(_interpreted(_open(value, name, metric), metric), stamps=stamps)
     if not isinstance(source, ListSource):
         return source
     if metric != LIST_METRIC:
         log.info(f"{source.origin}: read as neighbour lists")
-    return source if alone else ListMatrix(source.origin, (source.shape[0],) * 2, source)
+    return (
+        source
+        if alone
+        else ListMatrix(source.origin, (source.shape[0],) * 2, source, stamps=stamps)
+    )
 
 
 def pair_lists(values: dict[str, Any]) -> dict[str, Any]:
@@ -120,7 +133,8 @@ def pair_lists(values: dict[str, Any]) -> dict[str, Any]:
     arrays = all(not is_location(v) or suffix(v) in (".npy", ".zarr") for v in values.values())
     if len(values) != 2 or not arrays:
         return values
+    stamps = tuple(stamp for value in values.values() for stamp in _stamps(value))
     (first, a), (second, b) = ((name, _open(v, name, None)[0]) for name, v in values.items())
     if (pair := lists.items_and_values(a, b)) is None:
         return values
-    return {first if pair[0] is a else second: lists.open_lists(*pair)}
+    return {first if pair[0] is a else second: replace(lists.open_lists(*pair), stamps=stamps)}

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.headings import id_column, is_bookkeeping
 from lcmd_dask.inputs.sources import Source
+from lcmd_dask.limits import check_rows
 from lcmd_dask.spans import spans
 from lcmd_dask.storage import Folder, Location, absolute
 
@@ -139,6 +140,7 @@ def open_parquet(location: Location) -> Source:
             width = len(next(file.iter_batches(1, columns=columns)).column(0)[0].as_py() or [])
     if not width:
         raise LcmdError(f"{origin}: row 0 has no values")
+    check_rows(origin, metadata.num_rows)
     sizes = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
     starts = tuple(np.cumsum([0, *sizes]).tolist())
     shape = (metadata.num_rows, width)

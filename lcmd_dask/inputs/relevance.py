@@ -61,9 +61,10 @@ def read_truth(truth: Any) -> dict[str, Truth]:
     origin = str(truth) if is_location(truth) else "truth"
     if is_location(truth) and suffix(truth) == ".json":
         with open_text(truth) as text:
+            whole = text.whole()
             try:
-                truth = json.loads(text.whole())
-            except json.JSONDecodeError as error:
+                truth = json.loads(whole)
+            except (ValueError, RecursionError) as error:
                 raise LcmdError(f"{origin}: not JSON: {error}") from error
         if not isinstance(truth, dict | list):
             raise LcmdError(f"{origin}: must map each query to its relevant and ignored items")

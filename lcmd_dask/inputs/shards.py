@@ -11,8 +11,9 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.files import suffix
 from lcmd_dask.inputs.parquet import PARQUET_SUFFIXES, open_parquet
 from lcmd_dask.inputs.sources import Source, open_npy
+from lcmd_dask.limits import check_rows
 from lcmd_dask.spans import spans
-from lcmd_dask.storage import Folder, Location
+from lcmd_dask.storage import Location, names_in
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def shard_files(location: Location) -> list[str]:
     """A folder's shards, part-2 before part-10. Spark's and macOS's own files are passed over."""
     names = [
         name
-        for name in sorted(Folder.at(location).names(), key=_natural)
+        for name in sorted(names_in(location), key=_natural)
         if suffix(name) in (".npy", *PARQUET_SUFFIXES) and not name.startswith((".", "_"))
     ]
     if len({suffix(name) == ".npy" for name in names}) > 1:
@@ -77,4 +78,5 @@ def open_shards(origin: str, files: list[str]) -> Source:
                 f"{shard.origin}: has {shard.shape[1]} dimensions, but {first.origin} has "
                 f"{first.shape[1]}; give different measures as separate inputs"
             )
-    return ShardedSource(origin, (sum(s.shape[0] for s in shards), first.shape[1]), tuple(shards))
+    check_rows(origin, count := sum(shard.shape[0] for shard in shards))
+    return ShardedSource(origin, (count, first.shape[1]), tuple(shards))

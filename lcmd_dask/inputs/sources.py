@@ -1,7 +1,6 @@
 """Two-dimensional arrays of numbers, in files or in memory, read a block of rows at a time."""
 
 import io
-import json
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -9,19 +8,27 @@ from os import PathLike
 from typing import IO, Any
 
 import numpy as np
+from obstore.exceptions import BaseError
 
+from lcmd_dask import s3
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.inputs.stamps import Stamp
+from lcmd_dask.inputs.zarr_arrays import check_zarr
+from lcmd_dask.limits import check_memory, check_rows
 from lcmd_dask.settings import MOST_DIMENSIONS
 from lcmd_dask.spans import spans
-from lcmd_dask.storage import Folder, Location
+from lcmd_dask.storage import Folder, Location, error_kind, names_in
+
+_BYTES_A_SPARSE_ROW = 64
 
 
 @dataclass(frozen=True)
 class Source:
-    """Rows of numbers. `origin` is how messages name them."""
+    """Rows of numbers. `origin` is how messages name them, and `stamps` are their files'."""
 
     origin: str
     shape: tuple[int, ...]
+    stamps: tuple[Stamp, ...] = field(default=(), kw_only=True)
 
     def read(self, rows: range) -> np.ndarray:
         raise NotImplementedError
@@ -72,8 +79,9 @@ class ArraySource(Source):
     def read(self, rows: range) -> np.ndarray:
         try:
             return np.asarray(self.array[rows.start : rows.stop])
-        except (OSError, ValueError, RuntimeError) as error:
-            raise LcmdError(f"{self.origin}: cannot read row {rows.start} on: {error}") from error
+        except (OSError, ValueError, RuntimeError, BaseError) as error:
+            message = f"{self.origin}: cannot read row {rows.start} on: {s3.cause(error)}"
+            raise error_kind(error)(message) from error
 
 
 @dataclass(frozen=True)
@@ -114,10 +122,12 @@ def check_layout(origin: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
         raise LcmdError(f"{origin}: holds {dtype} values, not real numbers")
     if len(shape) != 2 or shape[1] == 0:
         raise LcmdError(f"{origin}: has shape {shape}, but must have one row of numbers an item")
+    check_rows(origin, shape[0])
 
 
-def check_width(origin: str, shape: tuple[int, ...]) -> None:
-    """For readers that would otherwise unpack a whole file before the limit is looked at."""
+def check_shape(origin: str, shape: tuple[int, ...]) -> None:
+    """For readers that would otherwise unpack a whole file before the limits are looked at."""
+    check_rows(origin, max(shape[:1], default=0))
     if len(shape) == 2 and shape[0] != shape[1] > MOST_DIMENSIONS:
         raise LcmdError(f"{origin}: has {shape[1]:,} dimensions; the limit is {MOST_DIMENSIONS:,}")
 
@@ -138,7 +148,7 @@ def npy_header(file: IO[bytes], origin: str) -> tuple[tuple[int, ...], bool, np.
         first_version = formats.read_magic(file) == (1, 0)
         read = formats.read_array_header_1_0 if first_version else formats.read_array_header_2_0
         return read(file)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise LcmdError(f"{origin}: not a .npy file: {str(error).splitlines()[0]}") from error
 
 
@@ -160,14 +170,17 @@ def open_zarr(location: Location) -> Source:
     folder = Folder.at(location)
     store = folder.local or zarr.storage.ObjectStore(folder.objects, read_only=True)
     try:
-        array = zarr.open_array(store, mode="r")
-    except (ValueError, TypeError, KeyError) as error:
+        with folder.explaining("read", ""):
+            return wrap_array(zarr.open_array(store, mode="r"), str(location))
+    except LcmdError:
+        raise
+    except (ValueError, TypeError, KeyError, ArithmeticError, RecursionError) as error:
         raise LcmdError(f"{location}: not a zarr array: {str(error).splitlines()[0]}") from error
-    return wrap_array(array, str(location))
 
 
 def _wrap_sparse(matrix: Any, origin: str) -> ArraySource:
     check_layout(origin, matrix.shape, matrix.dtype)
+    check_memory(origin, matrix.shape[0], _BYTES_A_SPARSE_ROW, "is its shape right?")
     try:
         # SciPy trusts the indices, and would read past the end of its arrays.
         if hasattr(matrix, "check_format"):
@@ -189,9 +202,7 @@ def wrap_array(array: Any, origin: str) -> ArraySource:
     if np.isnan(array.shape).any():
         raise LcmdError(f"{origin}: its shape is unknown: call compute_chunk_sizes() on it first")
     if hasattr(array, "metadata"):
-        codecs = {k: v for k, v in array.metadata.to_dict().items() if k != "attributes"}
-        if "pickle" in json.dumps(codecs, default=str):
-            raise LcmdError(f"{origin}: its chunks are pickled, and pickles are never loaded")
+        check_zarr(array, origin)
     return ArraySource(origin, array.shape, array)
 
 
@@ -200,4 +211,4 @@ def is_location(value: Any) -> bool:
 
 
 def is_zarr(location: Location) -> bool:
-    return bool({"zarr.json", ".zarray", ".zgroup"} & set(Folder.at(location).names()))
+    return bool({"zarr.json", ".zarray", ".zgroup"} & set(names_in(location)))

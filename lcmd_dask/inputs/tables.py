@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.archives import holds_vector, read_vector
-from lcmd_dask.inputs.files import HEAD_LINES, SEPARATORS, Row, Text, open_text, suffix
+from lcmd_dask.inputs.files import HEAD_LINES, SEPARATORS, EmptyError, Row, Text, open_text, suffix
 from lcmd_dask.inputs.headings import ITEM_HEADINGS, plain
 from lcmd_dask.inputs.parquet import PARQUET_SUFFIXES, as_text, is_list, is_number, parquet_file
 from lcmd_dask.storage import Location
@@ -125,7 +125,7 @@ def read_columns(
     """Whole columns as arrays of `str` objects; None for an `optional` one that is absent."""
     batches = list(column_batches(location, headings, optional))
     if not batches:
-        raise LcmdError(f"{location}: has no rows")
+        raise EmptyError(f"{location}: has no rows")
     table = pa.concat_tables(batches)
     try:
         columns = {what: table[what].cast(pa.large_string()) for what in table.column_names}

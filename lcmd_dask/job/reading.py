@@ -11,7 +11,7 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from lcmd_dask.compute.performance import check_report, require_bokeh
-from lcmd_dask.errors import LcmdError
+from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.inputs.writing import check_name
 from lcmd_dask.job.mistakes import explain
 from lcmd_dask.job.schema import Job
@@ -35,6 +35,15 @@ class JobFileError(LcmdError):
     """The job file itself is at fault."""
 
 
+def _check_integers(value: Any) -> None:
+    """TOML's have 64 bits, and Python's reader takes any."""
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_integers(each)
+    elif isinstance(value, int) and value.bit_length() > 63:
+        raise ValueError
+
+
 @dataclass(frozen=True)
 class JobFile:
     """A file's keys and values, not yet checked. Its paths are relative to its `folder`."""
@@ -50,13 +59,19 @@ class JobFile:
             if folder.size(key) > _MOST_BYTES:
                 raise LcmdError(f"{location}: is over 1 MiB, so it is not a job file")
             text = bytes(folder.get(key)).decode("utf-8-sig")
-            return cls(str(location), folder, tomllib.loads(text))
+            values = tomllib.loads(text)
+            _check_integers(values)
+            return cls(str(location), folder, values)
+        except TransientError:
+            raise
         except LcmdError as error:
             raise JobFileError(str(error)) from error
         except UnicodeDecodeError as error:
             raise JobFileError(f"{location}: is not UTF-8: save it as UTF-8") from error
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise JobFileError(f"{location}: is not valid TOML: {error}") from error
+        except ValueError as error:
+            raise JobFileError(f"{location}: has a number that is too large") from error
 
     def path(self, text: str) -> str:
         if "://" not in text and not text.startswith(("/", "~")):

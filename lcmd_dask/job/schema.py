@@ -10,7 +10,7 @@ def _size(text: str) -> str:
     try:
         if parse_bytes(text) >= 1 << 20:
             return text
-    except ValueError:
+    except (ValueError, OverflowError):
         pass
     raise ValueError('give a size such as "4GiB"')
 
@@ -19,7 +19,7 @@ def _duration(text: str) -> str:
     try:
         if parse_timedelta(text) > 0:
             return text
-    except (ValueError, KeyError, IndexError):
+    except (ValueError, KeyError, IndexError, OverflowError):
         pass
     raise ValueError('give a time such as "30 minutes"')
 
@@ -62,8 +62,8 @@ class Options(Section):
 
 
 class Slurm(Section):
-    jobs: Count = 1
-    cores: Count
+    jobs: Annotated[int, Field(ge=1, le=10_000)] = 1
+    cores: Annotated[int, Field(ge=1, le=10_000)]
     memory: Size
     walltime: Text
     queue: Text | None = None

@@ -11,18 +11,28 @@ from typing import Any
 
 from lcmd_dask.compute.faults import ClusterError
 from lcmd_dask.compute.runner import adding_up_costs
-from lcmd_dask.errors import LcmdError
+from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.job.reading import JobFileError
 from lcmd_dask.storage import Folder
 from lcmd_dask.store.lock import BusyError
 
 log = logging.getLogger(__name__)
 
-_EXIT_CODES = {"ok": 0, "failed": 1, "invalid": 2, "busy": 3, "cluster_failed": 4, "partial": 5}
-_STATUSES: dict[type, str] = {
+EXIT_CODES = {
+    "ok": 0,
+    "failed": 1,
+    "invalid": 2,
+    "busy": 3,
+    "cluster_failed": 4,
+    "partial": 5,
+    "unavailable": 6,
+}
+# The first that fits. All but `invalid` say "try again".
+_STATUSES = {
     JobFileError: "invalid",
     BusyError: "busy",
     ClusterError: "cluster_failed",
+    TransientError: "unavailable",
 }
 _MOST_WARNINGS = 100
 
@@ -61,6 +71,12 @@ class Summary:
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
+    def note_change(self, change: dict[str, Any]) -> None:
+        self.action, self.reason = "rebuilt" if change["rebuilt"] else "updated", change["reason"]
+        self.added, self.changed, self.removed = (
+            change[k] for k in ("added", "changed", "removed")
+        )
+
     def note_index(self, info: dict[str, Any]) -> None:
         self.generation, self.items = info["generation"], info["items"]
         self.recall = (info.get("search") or {}).get("recall")
@@ -76,10 +92,10 @@ class Summary:
             self.exit_code = getattr(error, "code", 130)
             return
         else:
-            # Once the index is up to date, that is what matters most to whoever is alerted.
-            self.status = "partial" if self.action else _STATUSES.get(type(error), "failed")
+            fitting = (status for kind, status in _STATUSES.items() if isinstance(error, kind))
+            self.status = next(fitting, "partial" if self.action else "failed")
             self.error = str(error) if isinstance(error, LcmdError) else repr(error)
-        self.exit_code = _EXIT_CODES[self.status]
+        self.exit_code = EXIT_CODES[self.status]
 
     def save(self, file: str | None) -> None:
         if file:

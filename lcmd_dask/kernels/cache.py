@@ -1,4 +1,7 @@
-"""Numba's disk cache, made safe for workers that compile at the same time or are killed.
+"""Numba's disk cache, made safe for upgrades and for workers that compile at the same time.
+
+A kernel's machine code includes that of the kernels that it calls, but numba checks only the
+kernel's own file. Here a change to any kernel outdates them all.
 
 Numba gives a new signature the first free file number, and writes its index before that file.
 Two processes can so take one number for two signatures, and later runs load the wrong machine
@@ -7,31 +10,62 @@ drop an entry from the index, and that kernel is compiled once more.
 """
 
 import hashlib
+import logging
 import warnings
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 
+from lcmd_dask.release import kernels_digest
+
+log = logging.getLogger(__name__)
+
+
+@cache
+def _announce() -> None:
+    log.info("compiling kernels on their first use; later runs start faster")
+
+
+def announce_if_empty() -> None:
+    """For a process whose workers would compile unheard."""
+    with suppress(RuntimeError):
+        if any(Path(FunctionCache(cached).cache_path).glob(f"*.{kernels_digest()}-*.nbc")):
+            return
+    _announce()
+
 
 class _NamedFiles(IndexDataCacheFile):
+    def load(self, key: Any) -> Any:
+        if (data := super().load(key)) is None:
+            _announce()
+        return data
+
     def save(self, key: Any, data: Any) -> None:
-        digest = hashlib.sha256(repr((key, self._version)).encode()).hexdigest()[:16]
-        name = f"{self._index_name.removesuffix('.nbi')}.{digest}.nbc"
+        function = self._index_name.removesuffix(".nbi")
+        current = f"{function}.{kernels_digest()}-"
+        signature = repr((key, self._version, self._source_stamp))
+        name = f"{current}{hashlib.sha256(signature.encode()).hexdigest()[:16]}.nbc"
         # A full disk is no reason to fail: the kernel is in memory.
         with suppress(OSError):
             self._save_data(name, data)
             self._save_index(self._load_index() | {key: name})
+            for file in Path(self._cache_path).glob(f"{function}.*.nbc"):
+                if not file.name.startswith(current):
+                    file.unlink()
 
 
 def cached(dispatcher: Any) -> Any:
     """Do for a compiled function what `cache=True` would."""
     try:
-        cache = FunctionCache(dispatcher.py_func)
+        compiled = FunctionCache(dispatcher.py_func)
     except RuntimeError:
         message = "no folder can be written, so kernels are compiled each time: set NUMBA_CACHE_DIR"
         warnings.warn(message, stacklevel=1)
         return dispatcher
-    cache._cache_file.__class__ = _NamedFiles
-    dispatcher._cache = cache
+    files = compiled._cache_file
+    files.__class__, files._source_stamp = _NamedFiles, (files._source_stamp, kernels_digest())
+    dispatcher._cache = compiled
     return dispatcher

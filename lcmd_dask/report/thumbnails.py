@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from lcmd_dask.compute.runner import Runner
-from lcmd_dask.errors import LcmdError
+from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.inputs.decoding import decode
 from lcmd_dask.inputs.images import read_image
 from lcmd_dask.spans import spans
@@ -32,6 +32,8 @@ def _thumbnail(path: str, most_bytes: int) -> str:
     grades = [grade for grade in _GRADES if grade[2] <= most_bytes]
     try:
         image = Image.fromarray(decode(read_image(path), side=grades[0][0]))
+    except TransientError:
+        raise
     except LcmdError:
         return ""
     if max(image.size) <= _TINY:

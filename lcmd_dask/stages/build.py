@@ -18,7 +18,8 @@ from lcmd_dask.stages.intake import copy_in, survey
 from lcmd_dask.stages.pipeline import Tables, rank_collection
 from lcmd_dask.stages.work import Work
 from lcmd_dask.storage import Folder
-from lcmd_dask.store.draft import drafting
+from lcmd_dask.store.contents import Contents
+from lcmd_dask.store.draft import Draft, drafting
 
 
 def _digest(values: np.ndarray | None) -> str:
@@ -65,11 +66,12 @@ def build(
     folder: Folder,
     settings: Settings,
     capacity: Capacity,
-    amend: Callable[[Work, dict[str, Any], Tables], None] | None = None,
+    after: int,
+    finish: Callable[[Draft, Contents], Contents] | None = None,
 ) -> int:
-    """Write and publish a generation, and return its number.
+    """Write and publish the generation that follows number `after`, and return its number.
 
-    `amend` may change the record and the tables just before they are published.
+    `finish` gives what to publish in place of the bare index.
     """
     inputs = collection.inputs
     plan = make_plan(collection.count, collection.measures, settings, capacity)
@@ -81,17 +83,21 @@ def build(
         _images_identity(collection.images),
         asdict(settings),
     ]
-    with drafting(folder, identity) as draft:
+    with drafting(folder, identity, after) as draft:
         work = Work(runner, draft, collection.count, plan.block, plan.halo_bytes)
         prepared = [
-            Prepared(measure, copy_in(work, number, measure, each.source), each.item_rows)
-            for number, (each, (measure, _)) in enumerate(zip(inputs, surveys, strict=True))
+            Prepared(measure, copy_in(work, number, measure, each.source, digest), each.item_rows)
+            for number, (each, (measure, digest)) in enumerate(zip(inputs, surveys, strict=True))
         ]
         if collection.images:
             record, tables = _rank_with_images(work, collection, prepared, settings, capacity)
         else:
             record, tables = rank_collection(work, prepared, collection.ids, plan, settings)
         record["digests"] = [digest for _, digest in surveys]
-        if amend:
-            amend(replace(work, count=record["items"]), record, tables)
-        return draft.publish(record, tables).number
+        contents = Contents(folder, draft.number, {"tables": {}}).replacing(tables, **record)
+        return publish(runner, draft, finish(draft, contents) if finish else contents)
+
+
+def publish(runner: Runner, draft: Draft, contents: Contents) -> int:
+    stages = {name: asdict(cost) for name, cost in runner.costs.items()}
+    return draft.publish(contents.record | {"stages": stages}, contents.tables).number

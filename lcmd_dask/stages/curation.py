@@ -9,14 +9,14 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from lcmd_dask.compute.runner import Runner
-from lcmd_dask.errors import LcmdError
+from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.inputs.decoding import decode
 from lcmd_dask.inputs.images import read_image
 from lcmd_dask.kernels.curation import chance_ratio, near_places, outlier_scores
 from lcmd_dask.measures.measure import LIST_METRIC
 from lcmd_dask.spans import spans
 from lcmd_dask.stages.work import Lists
-from lcmd_dask.store.contents import Contents
+from lcmd_dask.store.contents import NO_NEIGHBOUR, Contents
 from lcmd_dask.store.images import PATHS, STAMPS
 
 log = logging.getLogger(__name__)
@@ -35,8 +35,13 @@ _PAIRS_A_TASK = 256
 
 def _length(contents: Contents, wanted: int) -> int:
     """The lists of a small collection reach its outliers, so half of them will do."""
-    listed = contents.top if "removed" in contents else contents["neighbour_rows"].shape[1]
-    return max(min(wanted, listed, contents.record["items"] // 2), 1)
+    return max(min(wanted, contents["neighbour_rows"].shape[1], contents.record["items"] // 2), 1)
+
+
+def _first(distances: np.ndarray, length: int) -> np.ndarray:
+    """The start of each list. One that removals have left shorter ends in its last distance."""
+    distances = distances[:, :length]
+    return np.maximum.accumulate(np.where(distances == NO_NEIGHBOUR, 0, distances), axis=1)
 
 
 def _sample(contents: Contents, length: int) -> np.ndarray:
@@ -45,7 +50,7 @@ def _sample(contents: Contents, length: int) -> np.ndarray:
     rows = np.concatenate(runs[:: -(-len(runs) // _RUNS_SAMPLED)])
     live = contents.live()
     rows = rows[live[rows]] if live[rows].any() else np.flatnonzero(live)[:_ROWS_A_RUN]
-    return contents["neighbour_distances"].take(rows)[:, :length]
+    return _first(contents["neighbour_distances"].take(rows), length)
 
 
 def _is_imported(contents: Contents) -> bool:
@@ -64,8 +69,9 @@ def _require_distances(contents: Contents) -> None:
 def _near_pairs(
     contents: Contents, length: int, least: float, threshold: float, rows: range
 ) -> tuple[np.ndarray, ...]:
-    listed, distances = (v[:, :length] for v in Lists.named(contents, "neighbour").read(rows))
-    ratios = distances / np.maximum(distances[:, -1:], least)
+    listed, distances = Lists.named(contents, "neighbour").read(rows)
+    spare, distances = distances[:, :length] == NO_NEIGHBOUR, _first(distances, length)
+    ratios = np.where(spare, np.inf, distances / np.maximum(distances[:, -1:], least))
     places = near_places(ratios, threshold)
     return rows.start + places[0], listed[places], ratios[places]
 
@@ -79,6 +85,8 @@ def _likenesses(paths: np.ndarray) -> np.ndarray:
     def square(path: str) -> np.ndarray | None:
         try:
             return grey_square(decode(read_image(path), side=2 * SIDE)) if path else None
+        except TransientError:
+            raise
         except LcmdError:
             return None
 
@@ -157,7 +165,7 @@ def find_duplicates(
 
 
 def _radii(contents: Contents, length: int, rows: range) -> np.ndarray:
-    return contents["neighbour_distances"].read(rows, range(length - 1, length))[:, 0]
+    return _first(contents["neighbour_distances"].read(rows, range(length)), length)[:, -1]
 
 
 def score_outliers(

@@ -1,7 +1,7 @@
 """Check an input before anything is written, then copy it into the store as float32."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
@@ -11,6 +11,7 @@ import numpy as np
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.sources import Source
+from lcmd_dask.inputs.stamps import ChangedError
 from lcmd_dask.measures.measure import (
     LIST_METRIC,
     MATRIX_METRICS,
@@ -35,9 +36,17 @@ class _Glance:
     rows_far_from_themselves: int = 0
 
 
+def block_digest(values: np.ndarray) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(values).data).digest()
+
+
+def input_digest(blocks: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(blocks)).hexdigest()
+
+
 def _glance(metric: str, origin: str, rows: range, values: np.ndarray) -> _Glance:
     check_values(metric, values, origin, rows.start)
-    digest = hashlib.sha256(np.ascontiguousarray(values).data).digest()
+    digest = block_digest(values)
     step = -(-len(values) // _ROWS_FOR_CENTRE)
     sample = normalised(metric, values[::step])
     if metric in MATRIX_METRICS:
@@ -68,21 +77,28 @@ def survey(runner: Runner, measure: Measure, source: Source, block: int) -> tupl
         measure = replace(measure, unit=unit)
     elif measure.metric != LIST_METRIC:
         measure = replace(measure, centre=np.median(centres, axis=0).tolist(), unit=unit)
-    return measure, hashlib.sha256(b"".join(g.digest for g in glances)).hexdigest()
+    return measure, input_digest(g.digest for g in glances)
 
 
-def _copy(measure: Measure, out: Array, rows: range, values: np.ndarray) -> None:
+def _copy(measure: Measure, out: Array, rows: range, values: np.ndarray) -> str:
     out.write(rows.start, measure.prepare(values))
+    return block_digest(values).hex()
 
 
-def copy_in(work: Work, number: int, measure: Measure, source: Source) -> Array:
-    """The input's prepared rows, in its own order."""
+def copy_in(work: Work, number: int, measure: Measure, source: Source, digest: str) -> Array:
+    """The input's prepared rows, in its own order, if they are the ones that gave the `digest`."""
     work, name = replace(work, count=source.shape[0]), f"input-{number}"
     # Lists hold row numbers, which float32 would round.
     dtype = "float64" if measure.metric == LIST_METRIC else "float32"
     out = work.square(name) if measure.is_matrix else work.array(name, measure.width, dtype)
-    copy = partial(_copy, measure, out)
-    map_blocks(work.runner, "read", copy, source, work.block, work.draft.journal(name))
+    copy, journal = partial(_copy, measure, out), work.draft.journal(name)
+    try:
+        copied = map_blocks(work.runner, "read", copy, source, work.block, journal)
+        if input_digest(map(bytes.fromhex, copied)) != digest:
+            raise ChangedError.of(source.origin)
+    except ChangedError:
+        journal.clear()
+        raise
     return out
 
 

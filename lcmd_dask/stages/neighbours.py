@@ -12,10 +12,11 @@ from lcmd_dask.spans import spans
 from lcmd_dask.stages.cells import CELL
 from lcmd_dask.stages.search import Search
 from lcmd_dask.stages.work import Lists, Work, sorted_by
+from lcmd_dask.store.arrays import Rows
 
 log = logging.getLogger(__name__)
 
-_TARGET_RECALL = 0.97
+TARGET_RECALL = 0.97
 _POOR_RECALL = 0.9
 # Half of the sample sets the number of probes, and the other half measures the recall.
 _SAMPLE = 512
@@ -23,7 +24,7 @@ _SAMPLE = 512
 _COSTLY_SAMPLE, _COSTLY_NEAREST = 16, 20
 _FEWEST_PROBES = 16
 # Vectors with no structure would need most of the cells. Past this the recall gives way.
-_MOST_PROBES = 512
+MOST_PROBES = 512
 _SCAN_ALL_BELOW = 5000
 _EXACT_TASKS = 64
 
@@ -49,12 +50,15 @@ def _exact_part(
     metric = search.scanning_metric if scanned else search.metric
     form = search.scanned_form if scanned else np.asarray
     queries, nearest = form(search.features.take(sample)), Nearest(sample, out.width)
+    removed = search.removed.read() if search.removed else ()
     for span in spans(rows, min(block, 1024)):
-        nearest.offer(np.asarray(span), metric.between(queries, form(search.features.read(span))))
+        distances = metric.between(queries, form(search.features.read(span)))
+        distances[:, np.isin(span, removed)] = np.inf
+        nearest.offer(np.asarray(span), distances)
     out.write(number * len(sample), *nearest.result())
 
 
-def _exact_neighbours(
+def exact_neighbours(
     work: Work, name: str, search: Search, sample: np.ndarray, k: int, *, scanned: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The sample's k nearest, by one pass over the whole collection."""
@@ -84,8 +88,8 @@ def _probes_needed(
     # Where items tie for the last places, any of them will do, wherever these ones lie.
     ranks[distances == distances[:, -1:]] = 0
     fewest = max(_FEWEST_PROBES, 4 * rows.shape[1] // CELL)
-    needed = int(np.quantile(ranks, _TARGET_RECALL)) + 1
-    return int(np.clip(needed, fewest, max(_MOST_PROBES, fewest)))
+    needed = int(np.quantile(ranks, TARGET_RECALL)) + 1
+    return int(np.clip(needed, fewest, max(MOST_PROBES, fewest)))
 
 
 def _search_block(search: Search, out: Lists, rows: range) -> float:
@@ -94,27 +98,39 @@ def _search_block(search: Search, out: Lists, rows: range) -> float:
     return float(distances.max())
 
 
+def sample_recall(
+    work: Work, name: str, search: Search, listed: Rows, sample: np.ndarray, scanned: np.ndarray
+) -> tuple[float, int]:
+    """The share of the sample's first k that are truly among its k nearest, and k.
+
+    `listed` has the lists' distances, and `scanned` the sample's exact ones as a scan sees them.
+    """
+    k, distances = scanned.shape[1], scanned
+    if search.metric.costly:
+        sample, k = sample[:_COSTLY_SAMPLE], min(k, _COSTLY_NEAREST)
+        _, distances = exact_neighbours(work, f"{name}_true", search, sample, k, scanned=False)
+    # By distance and not by row, so that ties count; the margin is for rounding.
+    return float(np.mean(listed.take(sample)[:, :k] <= distances[:, -1:] * (1 + 1e-5))), k
+
+
+def log_recall(recall: float, k: int, text: str) -> None:
+    level = logging.WARNING if recall < _POOR_RECALL else logging.INFO
+    log.log(level, f"neighbour recall@{k}: {text}")
+
+
 def find_neighbours(work: Work, name: str, search: Search, out: Lists, k: int, seed: int) -> Found:
     """Fill `out` with each item's nearest, and estimate the recall of the first k."""
     sample = np.random.default_rng(seed).choice(work.count, min(_SAMPLE, work.count), False)
     tuning, checking = slice(0, len(sample) // 2), slice(len(sample) // 2, None)
     scan_all = work.count <= max(_SCAN_ALL_BELOW, 4 * out.width)
-    rows, distances = _exact_neighbours(work, f"{name}_exact", search, sample, k, scanned=True)
+    rows, distances = exact_neighbours(work, f"{name}_exact", search, sample, k, scanned=True)
     probes = len(search.cells.sizes)
     if not scan_all:
         probes = _probes_needed(search, sample[tuning], rows[tuning], distances[tuning])
     search_block = partial(_search_block, search.with_probes(probes), out)
     largest = max(work.each_block("neighbours", search_block, name))
 
-    sample, distances = sample[checking], distances[checking]
-    if search.metric.costly:
-        sample, k = sample[:_COSTLY_SAMPLE], min(k, _COSTLY_NEAREST)
-        _, distances = _exact_neighbours(work, f"{name}_true", search, sample, k, scanned=False)
-    # By distance and not by row, so that ties count; the margin is for rounding.
-    recall = float(np.mean(out.values.take(sample)[:, :k] <= distances[:, -1:] * (1 + 1e-5)))
-    log.log(
-        logging.WARNING if recall < _POOR_RECALL else logging.INFO,
-        f"neighbour recall@{k}: {recall:.3f} on a sample of {len(sample)}, "
-        f"from {probes} of {len(search.cells.sizes)} cells a query",
-    )
+    recall, k = sample_recall(work, name, search, out.values, sample[checking], distances[checking])
+    effort = f"from {probes} of {len(search.cells.sizes)} cells a query"
+    log_recall(recall, k, f"{recall:.3f} on a sample, {effort}")
     return Found(out, probes, recall, k, largest)

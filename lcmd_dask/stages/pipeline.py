@@ -105,6 +105,5 @@ def rank_collection(
         "search": geometry.search,
         "drift": 0,
         "next_id": work.count if ids is None else None,
-        "stages": {name: asdict(cost) for name, cost in work.runner.costs.items()},
     }
     return record, tables

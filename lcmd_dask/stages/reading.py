@@ -8,6 +8,7 @@ import numpy as np
 
 from lcmd_dask.compute.runner import Runner, TaskJournal
 from lcmd_dask.inputs.sources import ArraySource, Source
+from lcmd_dask.inputs.stamps import unchanged
 from lcmd_dask.spans import spans
 
 BlockFunction = Callable[[range, np.ndarray], Any]
@@ -30,11 +31,12 @@ def map_blocks(
     if isinstance(source, ArraySource) and source.lazy:
         blocks = source.array.rechunk((size, -1)).to_delayed().ravel().tolist()
         return runner.map(stage, function, spans(count, size), journal=journal, computed=blocks)
-    results = runner.map(
-        stage,
-        partial(_read_and_apply, function, source, size),
-        spans(count, -(-source.stride // size) * size),
-        journal=journal,
-        here=source.in_memory,
-    )
+    with unchanged(source.stamps):
+        results = runner.map(
+            stage,
+            partial(_read_and_apply, function, source, size),
+            spans(count, -(-source.stride // size) * size),
+            journal=journal,
+            here=source.in_memory,
+        )
     return [result for task in results for result in task]

@@ -34,6 +34,7 @@ class Search:
     halo_bytes: int
     columns: slice = field(default_factory=lambda: slice(None))
     probes: int = 0
+    removed: Rows | None = None
 
     def embed(self, features: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(self.joint.embed(features)[:, self.columns])

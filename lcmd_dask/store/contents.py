@@ -21,6 +21,8 @@ LIST_VALUES = {
     "walk": "weights",
     "rank": "scores",
 }
+# The distance of the entries that pad a list from which items were removed.
+NO_NEIGHBOUR = float(np.finfo(np.float32).max)
 MATRICES = ("distance", "affinity", "diffused")
 _PAIRS_AT_ONCE = 1 << 19
 

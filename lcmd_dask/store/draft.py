@@ -3,31 +3,34 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-from lcmd_dask.errors import LcmdError
-from lcmd_dask.storage import Folder, is_temporary
+from lcmd_dask.errors import LcmdError, TransientError
+from lcmd_dask.release import kernels_digest
+from lcmd_dask.storage import PROBE, Folder, is_temporary
 from lcmd_dask.store.arrays import Array, DamageError, Rows, Table, each_at_once
 from lcmd_dask.store.generations import (
     Generation,
     create_store,
-    generation_numbers,
     generation_path,
+    newest_number,
     publish,
     put_group,
     runs,
+    write_receipt,
 )
 from lcmd_dask.store.integrity import faults, pieces
 from lcmd_dask.store.lock import BusyError, Confirm, writer_lock
 
 log = logging.getLogger(__name__)
 
-RESTORED = "restored"
+RESTORED, SPARED = "restored", "spared"
+_JOURNAL = "journal"
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,11 @@ class Journal:
     def note(self, task: int, result: Any) -> None:
         self.folder.put_json(f"{self.path}/{task}.json", result)
 
+    def clear(self) -> None:
+        # A task that is still running may be writing here. The next comparison finds its note.
+        with suppress(LcmdError):
+            self.folder.delete(self.path)
+
 
 @dataclass(frozen=True)
 class Draft:
@@ -60,17 +68,15 @@ class Draft:
 
     folder: Folder
     number: int
-    run: str
+    path: str
     _resumed: bool
+    _spared: list[str]
+    _other_runs: list[str]
     _confirm_lock: Confirm
 
     def __getstate__(self) -> dict[str, Any]:
         """A task may get a draft, but the lock stays here, and with it the right to publish."""
         return {name: value for name, value in vars(self).items() if name != "_confirm_lock"}
-
-    @property
-    def path(self) -> str:
-        return f"data/{self.run}"
 
     def array(
         self, name: str, shape: tuple[int, ...], dtype: str, chunks: tuple[int, ...]
@@ -88,7 +94,7 @@ class Draft:
                 self.folder.delete(array.path)
 
     def journal(self, stage: str) -> Journal:
-        return Journal(self.folder, f"{self.path}/journal/{stage}")
+        return Journal(self.folder, f"{self.path}/{_JOURNAL}/{stage}")
 
     def _secure(self, parts: list[Array]) -> None:
         """See that the run's own arrays are whole, and on the disk before any record names them."""
@@ -115,26 +121,40 @@ class Draft:
             "completed": datetime.now(UTC).isoformat(timespec="seconds"),
             "written_by": version("lcmd-dask"),
             RESTORED: restored,
+            SPARED: self._spared,
             "tables": {name: table.layout() for name, table in whole.items()},
         }
         self._confirm_lock()
         generation = publish(self.folder, self.number, {**record, **stamp})
-        _tidy(self.folder, self.number)
+        _tidy(self.folder, self.number, [self.path, *self._other_runs])
         return generation
 
 
-def _tidy(folder: Folder, number: int) -> None:
-    """Delete what the runs for a published generation left, and it does not name.
+def _delete_run(folder: Folder, run: str) -> None:
+    """The journal goes first, so that it never speaks of chunks that are gone."""
+    folder.delete(f"{run}/{_JOURNAL}")
+    folder.delete(run)
 
-    That is safe even without the lock: a later generation shares only what this one names.
+
+def _tidy(folder: Folder, number: int, earlier_runs: Iterable[str] = ()) -> None:
+    """Delete what the runs for a published generation left, and it neither names nor spares.
+
+    That is safe even without the lock: a later generation shares only what this one names, and
+    resumes only what it spares.
     """
     try:
-        used = {part.path for part in Generation.read(folder, number).parts()}
-        for run in (run for run, its_number in runs(folder).items() if its_number == number):
+        generation = Generation.read(folder, number)
+        write_receipt(folder, number)
+        used = {part.path for part in generation.parts()}
+        own = {run for run, its_number in runs(folder).items() if its_number == number}
+        for run in sorted({*own, *earlier_runs} - {*generation.record.get(SPARED, ())}):
             paths = {f"{run}/{name}" for name in folder.names(run) if "zarr.json" not in name}
-            for path in paths - used if paths & used else [run]:
-                folder.delete(path)
-            _remove_strays(folder, run)
+            if paths & used:
+                for path in paths - used:
+                    folder.delete(path)
+                _remove_strays(folder, run)
+            else:
+                _delete_run(folder, run)
         for group in ("", "data", "generations", generation_path(number)):
             _remove_strays(folder, group)
     except LcmdError as error:
@@ -142,40 +162,76 @@ def _tidy(folder: Folder, number: int) -> None:
 
 
 def _remove_strays(folder: Folder, group: str) -> None:
-    strays = [name for name in folder.names(group) if name.startswith("zarr.json#")]
+    names = folder.names(group)
+    strays = [name for name in names if is_temporary(name) and not name.startswith(PROBE)]
     folder.remove(*(f"{group}/{name}".lstrip("/") for name in strays))
+
+
+def has_journal(folder: Folder, run: str) -> bool:
+    return _JOURNAL in folder.names(run)
+
+
+def unfinished_runs(folder: Folder, newest: int) -> set[str]:
+    """The interrupted runs: those for a later generation, and those that the newest has spared."""
+    spared: list[str] = []
+    with suppress(DamageError):
+        spared = Generation.read(folder, newest).record.get(SPARED, []) if newest else []
+    return {run for run, number in runs(folder).items() if number > newest or run in spared}
 
 
 def unfinished_bytes(folder: Folder) -> int:
     """The space that interrupted runs take, which the next run will use or free."""
-    newest = max(generation_numbers(folder), default=0)
-    unfinished = [run for run, number in runs(folder).items() if number > newest]
+    unfinished = unfinished_runs(folder, newest_number(folder))
     return sum(file.size for run in unfinished for file in folder.files(run))
 
 
+def require_newest(folder: Folder, number: int) -> None:
+    if (newest := newest_number(folder)) != number:
+        raise BusyError(f"{folder.url}: another job has just published generation {newest}")
+
+
 @contextmanager
-def drafting(folder: Folder, identity: Any, after: int | None = None) -> Iterator[Draft]:
+def building_on(base: Generation) -> Iterator[None]:
+    """For a writer that reads without the lock: a rival may publish, and then prune, meanwhile."""
+    try:
+        yield
+    except DamageError:
+        require_newest(base.folder, base.number)
+        raise
+
+
+@contextmanager
+def drafting(
+    folder: Folder, identity: Any, after: int, *, sparing: bool = False
+) -> Iterator[Draft]:
     """Lock the store, which is created if need be, and begin its next generation.
 
+    `after` is the generation that was the newest when the run began, or 0, and must still be.
     `identity` is all that the result depends on, as JSON. An interrupted run with the same
-    identity is continued, and any other is cleared away. `after` is the generation that the
-    caller builds on, which must still be the newest.
+    identity is continued. Any other is cleared away, unless the draft is `sparing`, as one that
+    makes no index is.
     """
     create_store(folder)
     with writer_lock(folder) as confirm_lock:
-        newest = max(generation_numbers(folder), default=0)
-        if after not in (None, newest):
-            raise BusyError(f"{folder.url}: another job has just published generation {newest}")
-        if newest:
-            _tidy(folder, newest)
-        text = json.dumps([version("lcmd-dask"), identity], sort_keys=True)
-        run = f"{newest + 1:06d}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-        unfinished = {path for path, number in runs(folder).items() if number > newest}
-        draft = Draft(folder, newest + 1, run, f"data/{run}" in unfinished, confirm_lock)
+        require_newest(folder, after)
+        if after:
+            _tidy(folder, after)
+        text = json.dumps([version("lcmd-dask"), kernels_digest(), identity], sort_keys=True)
+        digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+        others = unfinished_runs(folder, after)
+        path = max(
+            (run for run in others if run.endswith(digest)),
+            default=f"data/{after + 1:06d}-{digest}",
+        )
+        resumed, others = path in others, others - {path}
+        spared = {run for run in others if sparing and has_journal(folder, run)}
+        draft = Draft(
+            folder, after + 1, path, resumed, sorted(spared), sorted(others), confirm_lock
+        )
         # A lease may have been taken from a writer that only stalled. Its data must stay until
         # `publish` has taken the number from it.
-        for path in unfinished - {draft.path} if folder.local else ():
-            folder.delete(path)
+        for run in others - spared if folder.local else ():
+            _delete_run(folder, run)
         put_group(folder, "data")
         put_group(folder, draft.path)
         try:
@@ -185,5 +241,6 @@ def drafting(folder: Folder, identity: Any, after: int | None = None) -> Iterato
                 raise
             # Whoever took a lease over has deleted this run, and that is the thing to report.
             confirm_lock()
-            folder.delete(f"{draft.path}/journal")
-            raise DamageError(f"{error}; nothing was published, and a rerun starts over") from error
+            folder.delete(f"{draft.path}/{_JOURNAL}")
+            message = f"{error}; nothing was published, and a rerun starts over"
+            raise TransientError(message) from error

@@ -9,14 +9,17 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.storage import PROBE, ExistsError, Folder, MissingError, is_temporary
+from lcmd_dask.limits import whole_number
+from lcmd_dask.storage import PROBE, ExistsError, Folder, MissingError, RefusedError, is_temporary
 from lcmd_dask.store.arrays import Array, DamageError, Table
 from lcmd_dask.store.lock import BusyError
 
 FORMAT_VERSION = 1
 _FORMAT_KEY = "lcmd_format"
 _CHECKSUM = "checksum"
-_RECORD = re.compile(r"generations/([0-9]{6,})/zarr\.json")
+# Written after a record and beside it, so that the record cannot be lost without a trace.
+_RECEIPT = "published"
+_RECORD = re.compile(rf"generations/([0-9]{{6,}})/(zarr\.json|{_RECEIPT})")
 _RUN = re.compile(r"([0-9]{6,})-[0-9a-f]+")
 
 
@@ -34,7 +37,13 @@ def is_store(folder: Folder) -> bool:
         group = folder.get_json("zarr.json")
     except MissingError:
         return False
-    version = group.get("attributes", {}).get(_FORMAT_KEY) if isinstance(group, dict) else None
+    except RefusedError:
+        # Without the right to list, S3 does not say that a key is missing.
+        if folder.is_file():
+            return False
+        raise
+    attributes = group.get("attributes") if isinstance(group, dict) else None
+    version = attributes.get(_FORMAT_KEY) if isinstance(attributes, dict) else None
     if version is not None and version not in range(1, FORMAT_VERSION + 1):
         raise LcmdError(
             f"{folder.url}: the store has format version {version}, and this release of "
@@ -53,7 +62,7 @@ def require_writable(folder: Folder) -> None:
     foreign = [
         n for n in names if not (n == "lost+found" or n.startswith(PROBE) or is_temporary(n))
     ]
-    if foreign or (folder.local and folder.local.is_file()):
+    if foreign or folder.is_file():
         raise LcmdError(f"{folder.url}: exists and is not a store, so it will not be overwritten")
 
 
@@ -74,9 +83,21 @@ def generation_path(number: int) -> str:
 
 
 def generation_numbers(folder: Folder) -> list[int]:
-    """The published generations, oldest first."""
-    records = (_RECORD.fullmatch(file.key) for file in folder.files("generations"))
-    return sorted(int(record[1]) for record in records if record)
+    """The published generations, oldest first, with those whose records have been lost."""
+    found = [m for file in folder.files("generations") if (m := _RECORD.fullmatch(file.key))]
+    # An older receipt is what a killed prune has left.
+    oldest = min((int(match[1]) for match in found if match[2] != _RECEIPT), default=0)
+    return sorted({int(match[1]) for match in found if int(match[1]) >= oldest})
+
+
+def newest_number(folder: Folder) -> int:
+    """0 where nothing has been published."""
+    return max(generation_numbers(folder), default=0)
+
+
+def write_receipt(folder: Folder, number: int) -> None:
+    if _RECEIPT not in folder.names(generation_path(number)):
+        folder.put(f"{generation_path(number)}/{_RECEIPT}", b"")
 
 
 def published_numbers(folder: Folder, only: int | None = None) -> list[int]:
@@ -85,7 +106,7 @@ def published_numbers(folder: Folder, only: int | None = None) -> list[int]:
         raise LcmdError(f"{folder.url}: not a store (`lcmd index` makes one)")
     if not (numbers := generation_numbers(folder)):
         raise LcmdError(f"{folder.url}: the store is incomplete: run `lcmd index` again")
-    if only not in (None, *numbers):
+    if only is not None and (only := whole_number("--generation", only, 0)) not in numbers:
         raise LcmdError(f"{folder.url}: no generation {only}; it has {numbers}")
     return numbers if only is None else [only]
 
@@ -113,12 +134,16 @@ class Generation:
     def read(cls, folder: Folder, number: int) -> Self:
         """A generation that is known to be published."""
         key = f"{generation_path(number)}/zarr.json"
-        data = bytes(folder.get(key))
+        try:
+            data = bytes(folder.get(key))
+        except MissingError as error:
+            cause = "the record is missing, so the store is incomplete: see `lcmd rollback`"
+            raise DamageError(f"{folder.url}/{key}: {cause}") from error
         try:
             record = json.loads(data)["attributes"]
             if record.pop(_CHECKSUM, None) in (None, _checksum(record)):
                 return cls(folder, number, record)
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             pass
         raise DamageError(f"{folder.url}/{key}: the record is damaged: see `lcmd rollback`")
 

@@ -6,11 +6,10 @@ from itertools import pairwise
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.storage import PROBE, Folder
 from lcmd_dask.store.arrays import DamageError
-from lcmd_dask.store.draft import RESTORED, drafting
+from lcmd_dask.store.draft import RESTORED, drafting, unfinished_runs
 from lcmd_dask.store.generations import (
     Generation,
     generation_numbers,
-    generation_path,
     published_numbers,
     runs,
 )
@@ -36,8 +35,8 @@ def roll_back(folder: Folder, number: int | None) -> int:
     number = _before_newest(folder, numbers) if number is None else number
     if number == numbers[-1]:
         raise LcmdError(f"{folder.url}: generation {number} is the newest already")
-    published_numbers(folder, number)
-    with drafting(folder, ["rollback", number], after=numbers[-1]) as draft:
+    (number,) = published_numbers(folder, number)
+    with drafting(folder, ["rollback", number], numbers[-1], sparing=True) as draft:
         old = Generation.open(folder, number)
         for key, fault in faults(pieces(old.parts())):
             raise LcmdError(f"{folder.url}/{key}: {fault}, so generation {number} is of no use")
@@ -49,7 +48,11 @@ def _expired(folder: Folder, numbers: list[int], keep: int, keep_for: timedelta)
     """A generation's readers are given `keep_for` from the moment that it was superseded."""
 
     def is_recent(number: int) -> bool:
-        completed = Generation.read(folder, number).record["completed"]
+        try:
+            completed = Generation.read(folder, number).record["completed"]
+        except DamageError:
+            # It was published before the next one was.
+            return number == numbers[-1] or is_recent(numbers[numbers.index(number) + 1])
         return datetime.now(UTC) - datetime.fromisoformat(completed) < keep_for
 
     candidates = list(pairwise(numbers))[: max(len(numbers) - keep, 0)]
@@ -69,7 +72,9 @@ def prune(
         arrays = {key.rpartition("/")[0] for key in needed}
         used_runs = {path.rpartition("/")[0] for path in arrays}
         # An interrupted run stays, to be resumed, unless it is asked for.
-        swept = [run for run, n in runs(folder).items() if unfinished or n <= numbers[-1]]
+        swept = sorted(
+            runs(folder).keys() - (() if unfinished else unfinished_runs(folder, numbers[-1]))
+        )
         unused = [
             file
             for run in swept
@@ -78,8 +83,9 @@ def prune(
         ]
         confirm_lock()
         # The records go first, and for good: no generation is ever there without its data.
-        for number in expired:
-            folder.delete(generation_path(number))
+        for name in folder.names("generations"):
+            if name.isdecimal() and (int(name) in expired or int(name) < kept[0].number):
+                folder.delete(f"generations/{name}")
         folder.flush(["generations"])
         confirm_lock()
         folder.remove(*(file.key for file in unused))

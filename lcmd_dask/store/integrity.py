@@ -34,7 +34,7 @@ def _metadata_fault(array: Array) -> str | None:
         return "the array's description is missing"
     except LcmdError:
         raise
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         return "the array's description is damaged"
     agrees = described == (array.shape, array.dtype, array.chunks)
     return None if agrees else "the array's description differs from the generation's record"

@@ -1,5 +1,6 @@
 """One writer at a time: a file lock on a disk, and a lease in object storage."""
 
+import errno
 import json
 import logging
 import os
@@ -11,9 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
-from lcmd_dask.errors import LcmdError
+from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.storage import ExistsError, Folder, MissingError
 
 log = logging.getLogger(__name__)
@@ -21,12 +22,15 @@ log = logging.getLogger(__name__)
 LOCK = ".lock"
 LEASE_SECONDS = 30.0
 _RENEWALS_A_LEASE = 15
+_MARKER = ".lock-held"
+# What Lustre, NFS and SMB answer when they are mounted without locks.
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
 
 # Raises unless the lock is still held. Called before whatever another writer could notice.
 Confirm = Callable[[], None]
 
 
-class BusyError(LcmdError):
+class BusyError(TransientError):
     """Another writer has the store."""
 
 
@@ -34,16 +38,31 @@ def writer_lock(folder: Folder) -> AbstractContextManager[Confirm]:
     return _file_lock(folder) if folder.local else _Lease(folder).held()
 
 
+def _acquired(folder: Folder) -> BaseFileLock:
+    """The operating system frees a `flock` when its holder dies. Nothing frees a marker."""
+    busy = f"{folder.url}: another job is writing to this store"
+    try:
+        (lock := FileLock(f"{folder.url}/{LOCK}", fallback_to_soft=False)).acquire(blocking=False)
+        return lock
+    except Timeout:
+        raise BusyError(busy) from None
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+    try:
+        (marker := SoftFileLock(f"{folder.url}/{_MARKER}")).acquire(blocking=False)
+        return marker
+    except Timeout:
+        raise BusyError(
+            f"{busy}, or was killed: if none is running, delete {marker.lock_file}"
+        ) from None
+
+
 @contextmanager
 def _file_lock(folder: Folder) -> Iterator[Confirm]:
-    """The operating system frees it when its holder dies."""
-    lock = FileLock(f"{folder.url}/{LOCK}", blocking=False)
+    with folder.explaining("lock", LOCK):
+        lock = _acquired(folder)
     try:
-        with folder.explaining("lock", LOCK):
-            try:
-                lock.acquire()
-            except Timeout:
-                raise BusyError(f"{folder.url}: another job is writing to this store") from None
         yield lambda: None
     finally:
         lock.release()
@@ -73,7 +92,7 @@ class _Lease:
             return {}, None
         try:
             return dict(json.loads(data)), tag
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
             return {"seconds": LEASE_SECONDS}, tag
 
     def _put(self, seconds: float, over: str | None) -> str | None:

@@ -3,6 +3,7 @@ import uuid
 
 import pytest
 
+from operations.relay import relaying
 from operations.services import BUCKET, s3_server
 
 
@@ -31,3 +32,11 @@ def s3(s3_environment, _no_cloud_account, monkeypatch):
 def place(request, tmp_path):
     """An empty folder of each kind."""
     return str(tmp_path) if request.param == "disk" else request.getfixturevalue("s3")
+
+
+@pytest.fixture
+def relay(s3, s3_environment, monkeypatch):
+    """Puts a `Relay` between this process and the `s3` prefix."""
+    with relaying(s3_environment["AWS_ENDPOINT_URL"]) as relay:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", relay.url)
+        yield relay

@@ -161,7 +161,7 @@ def dask_worker(folder, scheduler, name, *, inside=(), host="127.0.0.1", env=os.
     flags = ["--host", host, "--name", name, "--nthreads", 1, "--no-nanny", *_NO_DASHBOARD]
     command = [*inside, BIN / "dask", "worker", scheduler, *flags, "--local-directory", folder]
     # What a nanny would set.
-    with running(command, log, env={**env, **WORKER_ENVIRONMENT}) as process:
+    with running(command, log, env={**WORKER_ENVIRONMENT, **env}) as process:
         wait_for_line(process, log, "Registered to")
         yield wait_for_line(process, log, r"Start worker at: +(\S+)\n")[1]
 

@@ -1,10 +1,13 @@
 """The files in deploy/. The containers are checked against their schemas, and are not run."""
 
 import json
+import os
 import re
 import runpy
 import sys
 import tomllib
+from contextlib import closing
+from http.client import HTTPConnection
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,7 +18,9 @@ import yaml
 from distributed.cli import dask_scheduler, dask_worker
 
 from lcmd_dask.job.reading import JobFile
-from operations.services import BIN, ROOT, finish, program, succeed, unavailable
+from lcmd_dask.job.summary import EXIT_CODES
+from operations import services
+from operations.services import BIN, ROOT, finish, program, succeed, unavailable, wait_for_line
 from operations.stores import X, save
 
 DEPLOY = ROOT / "deploy"
@@ -135,3 +140,30 @@ def test_the_cron_line_is_silent_unless_the_job_fails(tmp_path):
     save(tmp_path / "a.npy", X[:40])
     assert succeed(["sh", "-c", installed(command, tmp_path)]) == ""
     assert (tmp_path / "index/generations/000001").is_dir()
+
+
+@pytest.mark.parametrize("status", [status for status in EXIT_CODES if status != "ok"])
+def test_every_scheduler_tries_again_only_where_that_can_help(tmp_path, status):
+    code, helps = EXIT_CODES[status], status in ("busy", "cluster_failed", "unavailable")
+    (rule,) = OBJECTS["CronJob"]["spec"]["jobTemplate"]["spec"]["podFailurePolicy"]["rules"]
+    assert (code not in rule["onExitCodes"]["values"]) == helps
+    unit = (DEPLOY / "systemd/lcmd@.service").read_text()
+    assert (str(code) not in re.search(r"RestartPreventExitStatus=(.*)", unit)[1].split()) == helps
+    line = (DEPLOY / "lcmd.cron").read_text().splitlines()[-1].split(None, 6)[-1]
+    stand_ins = f"sleep() {{ :; }}; lcmd() {{ echo tried >&2; return {code}; }}"
+    succeed(["sh", "-c", f"{stand_ins}; {installed(line.replace('/opt/lcmd/bin/', ''), tmp_path)}"])
+    assert (tmp_path / "nightly.log").read_text().count("tried") == (4 if helps else 1)
+
+
+def test_the_scheduler_serves_what_the_operator_and_the_probe_ask_for(tmp_path):
+    (container,) = PODS[1]["containers"]
+    environment = os.environ | {each["name"]: each["value"] for each in container.get("env", [])}
+    with services.dask_scheduler(tmp_path, env=environment) as (process, _):
+        address = wait_for_line(
+            process, tmp_path / "scheduler.log", r"dashboard at: +(?:http://)?([\d.:]+)"
+        )[1]
+        probe = container["readinessProbe"]["httpGet"]["path"]
+        for request in (("GET", probe), ("POST", "/api/v1/retire_workers", '{"n": 1}')):
+            with closing(HTTPConnection(address)) as connection:
+                connection.request(*request)
+                assert connection.getresponse().status == 200

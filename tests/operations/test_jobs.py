@@ -234,12 +234,12 @@ def test_the_example_for_images(tmp_path):
     save_images(tmp_path / "images", range(40))
     (tmp_path / "images/torn.jpg").write_bytes(b"\xff\xd8")
     built = lcmd_dask.run(job)
-    assert pick(built, "items skipped clusters generation") == [40, 1, 4, 2]
+    assert pick(built, "items skipped clusters generation") == [40, 1, 4, 1]
     assert built["skipped_files"][0]["item"] == "torn.jpg" and built["warnings"]
     assert set(built["outputs"]) == {"export", "clusters", "report"}
 
     save_images(tmp_path / "images", [40])
-    assert pick(lcmd_dask.run(job), "items added generation") == [41, 1, 3]
+    assert pick(lcmd_dask.run(job), "items added generation") == [41, 1, 2]
     clusters = pyarrow.csv.read_csv(tmp_path / "clusters.csv")["cluster"].to_pylist()
     assert len({(row % 4, cluster) for row, cluster in enumerate(clusters)}) == 4
     assert "040" in (tmp_path / "report.html").read_text()

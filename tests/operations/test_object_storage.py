@@ -1,5 +1,8 @@
 """Inputs, stores and results at s3:// URLs, on a real server."""
 
+import json
+
+import dask
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,8 +12,9 @@ from obstore.store import S3Store
 
 import lcmd_dask
 from lcmd_dask import Index, LcmdError
+from lcmd_dask.errors import TransientError
 from lcmd_dask.storage import Folder
-from operations.stores import GROWN, X, assert_same_tables, save, save_images, tables
+from operations.stores import GROWN, X, assert_same_tables, at_stage, save, save_images, tables
 
 
 def upload(local, url):
@@ -94,3 +98,95 @@ def test_without_credentials_no_client_is_even_made(monkeypatch, variables):
         monkeypatch.setenv(name, value)
     with pytest.raises(LcmdError, match="no credentials: set AWS_ACCESS_KEY_ID"):
         Index("s3://lcmd/store")
+
+
+def job_in(s3):
+    save(f"{s3}/a.npy", X[:40])
+    Folder.at(s3).put("job.toml", b'store = "store"\ninputs = "a.npy"\noutputs.export = "r.csv"')
+    return f"{s3}/job.toml"
+
+
+def test_throttling_is_sat_out(s3, relay):
+    with at_stage("walks", lambda: relay.throttle(9)):
+        assert lcmd_dask.run(job_in(s3))["status"] == "ok"
+    assert relay.refused > 10
+
+
+@pytest.mark.parametrize("name", ["job.toml", "a.npy", "rank_rows", "r.csv"])
+def test_an_outage_that_lasts_is_a_reason_to_try_again(s3, relay, lcmd, name):
+    job = job_in(s3)
+    relay.throttle(600, name)
+    with dask.config.set({"lcmd.retry": "0.2 s"}):
+        code, output, error = lcmd("run", job)
+    assert (code, json.loads(output)["status"]) == (6, "unavailable") and "Traceback" not in error
+    relay.throttle(0)
+    assert lcmd_dask.run(job)["action"] == ("unchanged" if name == "r.csv" else "built")
+
+
+def test_an_outage_is_not_taken_for_a_fault_of_the_input(s3, relay, tmp_path):
+    zarr.create_array(tmp_path / "in/a.zarr", data=X[:40])
+    upload(tmp_path / "in", s3)
+    save_images(f"{s3}/images", range(4))
+    for name, part in (("a.zarr", "zarr.json"), ("a.zarr", "/c/0"), ("images", "002")):
+        relay.throttle(600, part)
+        with dask.config.set({"lcmd.retry": "0.2 s"}), pytest.raises(TransientError):
+            lcmd_dask.index(
+                f"{s3}/{name}", tmp_path / "store", measures=name == "images" and "colour"
+            )
+
+
+def test_folders_that_the_console_made_are_empty(s3, relay, tmp_path):
+    pq.write_table(pa.table({"v": list(X[:40])}), tmp_path / "0.parquet")
+    upload(tmp_path, f"{s3}/a.parquet")
+    relay.only_listed = {f"{s3}/store/", f"{s3}/a.parquet/"}
+    for _ in range(2):
+        lcmd_dask.index(f"{s3}/a.parquet", f"{s3}/store")
+    assert lcmd_dask.prune(f"{s3}/store", keep=1)["removed"] == [1]
+
+
+def test_files_need_no_right_to_list(s3, relay, tmp_path, lcmd):
+    vectors, folder = save(f"{s3}/a.npy", X[:40]), Folder.at(s3)
+    folder.put(
+        "labels.csv", "\n".join(["item,label", *(f"{n},{n % 2}" for n in range(40))]).encode()
+    )
+    save_images(f"{s3}/images", range(3))
+    names = [*(f"{n:03d} é#%41.png" for n in range(3)), "gone.png", "a//b.png"]
+    folder.put("list.csv", "\n".join(["path", *(f"images/{name}" for name in names)]).encode())
+    relay.unlistable, store = s3, tmp_path / "store"
+    for command in (
+        ["index", vectors, "--out", store],
+        ["update", store, vectors],
+        ["query", store, vectors],
+        ["evaluate", store, "--labels", f"{s3}/labels.csv"],
+        ["cluster", vectors, "--clusters", 2, "--out", f"{s3}/c.csv"],
+        ["evaluate", f"{s3}/c.csv", "--labels", f"{s3}/labels.csv"],
+    ):
+        code, _, error = lcmd(*command)
+        assert code == 0, error
+    index = lcmd_dask.index(f"{s3}/list.csv", tmp_path / "images", measures="colour")
+    assert len(index) == 3 and set(index.skipped()) == {"images/gone.png", "images/a//b.png"}
+    assert "AccessDenied" in lcmd("index", f"{s3}/images", "--out", store)[2]
+
+
+def test_odd_keys_and_archived_images_are_skipped_and_listed(s3, relay, tmp_path):
+    images, archived = save_images(f"{s3}/images", range(8)), "003 é#%41.png"
+    relay.only_listed = {f"{images}/{key}" for key in ("a//b.png", "/c.png", "../d.png", "e//")}
+    relay.archived = {f"{images}/{archived}"}
+    index = lcmd_dask.index(images, tmp_path, measures="colour")
+    reasons = index.skipped()
+    assert len(index) == 7 and reasons.pop(archived) == "the object is archived"
+    assert set(reasons) == {"a//b.png", "/c.png", "../d.png"} and "//" in reasons["a//b.png"]
+    assert lcmd_dask.update(tmp_path, images).info()["generation"] == 1
+    relay.archived, relay.only_listed = set(), set()
+    restored = lcmd_dask.update(tmp_path, images).info()
+    assert (restored["change"]["added"], restored["change"]["changed"]) == (1, 0)
+
+
+def test_wrong_credentials_skip_no_image(s3, tmp_path, monkeypatch):
+    save_images(f"{s3}/images", range(3))
+    (tmp_path / "list.csv").write_text(
+        f"path\n{s3}/images/000 é#%41.png\n{s3}/images/001 é#%41.png"
+    )
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
+    with pytest.raises(LcmdError, match="SignatureDoesNotMatch"):
+        lcmd_dask.index(tmp_path / "list.csv", tmp_path / "store", measures="colour")

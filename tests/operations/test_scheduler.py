@@ -2,14 +2,16 @@
 
 import json
 import os
+import shutil
 import socket
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import dask
 import psutil
 import pytest
-from distributed import Client
+from distributed import Client, LocalCluster
 
 import lcmd_dask
 from lcmd_dask import Index
@@ -155,3 +157,48 @@ def test_a_job_on_threads_does_not_import_distributed(tmp_path):
     save(tmp_path / "a.npy", X[:40])
     (tmp_path / "job.toml").write_text('store = "store"\ninputs = "a.npy"\n')
     assert succeed([sys.executable, "-c", script, tmp_path / "job.toml"]) == "False\n"
+
+
+def test_an_adaptive_cluster_with_no_workers_starts_one(expected, tmp_path):
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp://"}
+    with (
+        LocalCluster(n_workers=0, threads_per_worker=1, processes=False, **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+        dask.config.set({"lcmd.wait": "30 s"}),
+    ):
+        cluster.adapt(minimum=0, maximum=1, interval="100 ms")
+        lcmd_dask.index(save(tmp_path / "a.npy", X), tmp_path / "store", client=client)
+    assert_same_tables(tmp_path / "store", expected)
+
+
+def test_a_worker_without_a_nanny_runs_tasks_on_one_blas_thread(tmp_path):
+    def blas_threads(_=None):
+        import threadpoolctl
+
+        return {
+            each["num_threads"]
+            for each in threadpoolctl.threadpool_info()
+            if each["user_api"] == "blas"
+        }
+
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "2"}
+    with (
+        dask_scheduler(tmp_path) as (_, address),
+        dask_worker(tmp_path, address, "bare", env=environment),
+        Resources(address).connect() as available,
+    ):
+        runner = available.start()
+        assert runner.map("look", blas_threads, [0, 1]) == [{1}, {1}]
+        assert runner.client.submit(blas_threads).result() == {2}
+
+
+def test_a_worker_with_other_kernels_is_reported(standing, client, tmp_path):
+    package = Path(lcmd_dask.__file__).parent
+    shutil.copytree(package, tmp_path / "lcmd_dask", ignore=lambda *_: ["__pycache__"])
+    with (tmp_path / "lcmd_dask/kernels/san.py").open("a") as file:
+        file.write("# changed")
+    with (
+        dask_worker(tmp_path, standing, "odd", env=os.environ | {"PYTHONPATH": str(tmp_path)}),
+        pytest.raises(ClusterError, match="has another build of lcmd-dask"),
+    ):
+        lcmd_dask.index(X, tmp_path / "store", client=client)

@@ -117,3 +117,10 @@ def test_a_host_without_slurm_says_so(tmp_path, lcmd, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     code, _, error = lcmd("run", example(tmp_path))
     assert code == 4 and "sbatch is not on PATH" in error
+
+
+def test_the_job_ends_when_slurms_last_job_has(on_login_node, tmp_path):
+    """Slurm ends a job at its walltime as it ends one that is cancelled, but a minute later."""
+    job = example(tmp_path, prologue="scancel $SLURM_JOB_ID; sleep 60")
+    done = on_login_node(BIN / "lcmd", "run", job)
+    assert done.returncode == 4 and "all of Slurm's jobs have ended" in done.stderr, done.stderr

@@ -9,6 +9,7 @@ from scipy.sparse import csr_array
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.kernels.clustering.carrying import matching_numbers
 from lcmd_dask.kernels.clustering.counting import suggest
 from lcmd_dask.kernels.clustering.graphs import list_graph, neighbour_graph
 from lcmd_dask.kernels.clustering.hashing import (
@@ -23,7 +24,6 @@ from lcmd_dask.kernels.clustering.hierarchy import Hierarchy, by_size
 from lcmd_dask.kernels.clustering.nearest import Anchors, neighbours
 from lcmd_dask.kernels.clustering.refining import refine
 from lcmd_dask.kernels.clustering.sampling import Sample
-from lcmd_dask.kernels.clustering.scores import best_matching, contingency
 from lcmd_dask.kernels.kmeans import group_sums
 from lcmd_dask.spans import spans
 from lcmd_dask.stages.clustering.ensemble import fit_ensemble
@@ -121,10 +121,7 @@ def _renumbered(model: Model, ensemble: Ensemble, rule: GraphRule) -> GraphRule:
     """Give each cluster the number that most of the model's earlier items keep by it."""
     before = model.rule.assign(model.ensemble, pieces(model.sample.rows))
     after = rule.assign(ensemble, pieces(model.sample.rows))
-    table = contingency(after, before)
-    table.resize(model.clusters, model.clusters)
-    numbers = best_matching(table)
-    numbers[numbers < 0] = np.setdiff1d(np.arange(model.clusters), numbers)
+    numbers = matching_numbers(after, before, model.clusters)
     log.warning(
         "the new batch changed the clusters' shapes: %.0f%% of the earlier items keep their number",
         100 * (numbers[after] == before).mean(),

@@ -1,54 +1,136 @@
-"""Publish a store's clusters, as a generation that shares all its other tables."""
+"""The clusters that a generation keeps: the last one's, extended, or new ones."""
 
 import logging
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
+from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.store.clusters import TABLES, Clusters
+from lcmd_dask.kernels.clustering.carrying import matching_numbers
+from lcmd_dask.stages.clustering.extending import extend_clusters
+from lcmd_dask.stages.clustering.predecessors import find_predecessors
+from lcmd_dask.stages.clustering.request import Request
+from lcmd_dask.stages.clustering.stores import cluster_store
+from lcmd_dask.store.clusters import REMOVED, Clusters, without_clusters
 from lcmd_dask.store.contents import Contents
-from lcmd_dask.store.draft import drafting, unfinished_bytes
+from lcmd_dask.store.draft import Draft, drafting
 
 log = logging.getLogger(__name__)
 
 
-def _other_tables(contents: Contents) -> dict[str, Any]:
-    return {name: parts for name, parts in contents.record["tables"].items() if name not in TABLES}
+def _request_of(clusters: Clusters) -> Request:
+    return Request(clusters.asked, clusters.summary.method, seed=clusters.summary.seed)
+
+
+def _numbered_like(clusters: Clusters, earlier: np.ndarray) -> Clusters:
+    live, exemplars = clusters.labels != REMOVED, clusters.exemplars
+    numbers = matching_numbers(clusters.labels[live], earlier[live], clusters.summary.count)
+    return replace(
+        clusters,
+        labels=np.where(live, numbers[clusters.labels], REMOVED).astype(np.int32),
+        exemplars=None if exemplars is None else exemplars[np.argsort(numbers)],
+    )
+
+
+def _warn_of_losses(clusters: Clusters, earlier: np.ndarray) -> None:
+    old = earlier != REMOVED
+    if lost := np.count_nonzero(clusters.labels[old] != earlier[old]):
+        log.warning(f"{lost:,} of {old.sum():,} earlier items have another cluster number now")
+
+
+def _warn_of_new(clusters: Clusters, first: int) -> None:
+    if added := clusters.summary.count - first:
+        asked = f", though {clusters.asked:,} were asked for" if clusters.asked else ""
+        log.warning(
+            f"{np.count_nonzero(clusters.labels >= first):,} items fit no cluster and make "
+            f"{added:,} more, from number {first}: there are {clusters.summary.count:,} now{asked}"
+        )
+
+
+@dataclass
+class Keeper:
+    """Gives the generation after `base` its clusters: as `asked`, or else as `base` has them.
+
+    Clustering afresh must not cost the index, so its error is only noted, as the `failure`.
+    """
+
+    runner: Runner
+    base: Contents | None
+    asked: Request | None = None
+    failure: Exception | None = field(default=None, init=False)
+
+    def with_clusters(
+        self, draft: Draft, contents: Contents, dropped: np.ndarray | None = None
+    ) -> Contents:
+        """`dropped` are the rows of `base` that were removed or changed; by default any may be."""
+        contents = without_clusters(contents)
+        clusters = self._clusters(contents, dropped)
+        return clusters.written(draft, contents) if clusters else contents
+
+    def _clusters(self, contents: Contents, dropped: np.ndarray | None) -> Clusters | None:
+        base = self.base
+        if not (base and (kept := Clusters.read(base))):
+            return self._afresh(contents, self.asked) if self.asked else None
+        dropped = np.flatnonzero(base.live()) if dropped is None else np.sort(dropped)
+        old_rows, by_id_alone = find_predecessors(self.runner, base, contents, dropped)
+        earlier = np.where(old_rows >= 0, kept.labels[old_rows], REMOVED)
+        clusters = extend_clusters(base, kept, contents, old_rows, by_id_alone)
+        request = self.asked or _request_of(kept)
+        if clusters and request == _request_of(kept):
+            _warn_of_new(clusters, kept.summary.count)
+        elif fresh := self._afresh(contents, request):
+            why = "other clusters are asked for" if clusters else "too few items are as they were"
+            log.warning(f"the store is clustered afresh, because {why}")
+            clusters = _numbered_like(fresh, earlier)
+        if clusters:
+            _warn_of_losses(clusters, earlier)
+        return clusters
+
+    def _afresh(self, contents: Contents, request: Request) -> Clusters | None:
+        try:
+            return cluster_store(self.runner, contents, request)
+        except Exception as error:
+            self.failure = error
+            return None
+
+    def publish_if_asked(self) -> int:
+        """For an index that has not changed. Returns the number of the generation to use."""
+        assert self.base
+        kept = Clusters.read(self.base)
+        if self.asked and not (kept and _request_of(kept) == self.asked):
+            clusters = self._clusters(self.base, np.empty(0, np.int32))
+            if clusters and not self.failure:
+                return _publish(self.base, clusters)
+        return self.base.number
+
+
+def _publish(base: Contents, clusters: Clusters) -> int:
+    identity = ["cluster", asdict(clusters.summary)]
+    with drafting(base.folder, identity, base.number, sparing=True) as draft:
+        contents = clusters.written(draft, base)
+        return draft.publish(contents.record, contents.tables).number
 
 
 def _holds(contents: Contents, clusters: Clusters) -> bool:
     kept = Clusters.read(contents)
     return (
         kept is not None
-        and kept.summary == clusters.summary
+        and (kept.summary, kept.asked) == (clusters.summary, clusters.asked)
         and np.array_equal(kept.labels, clusters.labels)
         and np.array_equal(kept.exemplars, clusters.exemplars)  # type: ignore[arg-type]
     )
 
 
-def _publish(clustered: Contents, clusters: Clusters) -> None:
-    folder = clustered.folder
-    newest = Contents.open(folder)
-    if _other_tables(newest) != _other_tables(clustered):
-        raise LcmdError(f"{folder.url}: has changed since generation {clustered.number}")
-    if _holds(newest, clusters):
-        return
-    # A new generation would cost an interrupted job all that it has done.
-    if unfinished_bytes(folder):
-        raise LcmdError(
-            f"{folder.url}: has an unfinished job: complete it, or run `lcmd prune --unfinished`"
-        )
-    with drafting(folder, ["cluster", asdict(clusters.summary)], after=newest.number) as draft:
-        record, tables = clusters.write(draft)
-        shared = {name: newest[name] for name in _other_tables(newest)}
-        draft.publish(newest.record | record, {**shared, **tables})
+def keep(clustered: Contents, clusters: Clusters, newest: Contents) -> None:
+    """Publish the clusters over the generation that was the `newest` when the clustering began.
 
-
-def keep(clustered: Contents, clusters: Clusters) -> None:
-    """A store that is busy or read-only is left as it is: the clusters are of use all the same."""
+    A store that is busy or read-only is left as it is: the clusters are of use all the same.
+    """
     try:
-        _publish(clustered, clusters)
+        if without_clusters(newest).tables != without_clusters(clustered).tables:
+            raise LcmdError(f"{newest.folder.url}: has changed since generation {clustered.number}")
+        if not _holds(newest, clusters):
+            _publish(newest, clusters)
     except LcmdError as error:
         log.warning("the clusters are not kept in the store: %s", error)

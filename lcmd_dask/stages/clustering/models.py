@@ -10,7 +10,7 @@ from typing import Any, get_type_hints
 import numpy as np
 
 from lcmd_dask.compute.runner import Runner
-from lcmd_dask.errors import LcmdError
+from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.inputs.collection import Input
 from lcmd_dask.kernels.clustering.consensus import elect
 from lcmd_dask.kernels.clustering.hashing import Ensemble, Projector, pieces
@@ -162,6 +162,8 @@ class Model:
             cls.load(location)
         except MissingError:
             return
+        except TransientError:
+            raise
         except LcmdError:
             message = f"{location}: exists and is not a model, so it will not be overwritten"
             raise LcmdError(message) from None

@@ -1,9 +1,9 @@
 """What is asked of a clustering, checked."""
 
 from dataclasses import dataclass
-from numbers import Integral
 
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.limits import whole_number
 from lcmd_dask.settings import Settings
 
 METHODS = ("elsc", "affinity")
@@ -23,9 +23,7 @@ class Request:
     def __post_init__(self) -> None:
         object.__setattr__(self, "seed", Settings(preset=self.preset, seed=self.seed).seed)
         if self.clusters is not None:
-            if not isinstance(self.clusters, Integral) or self.clusters < 1:
-                raise LcmdError(f"--clusters {self.clusters}: give a whole number of 1 or more")
-            object.__setattr__(self, "clusters", int(self.clusters))
+            object.__setattr__(self, "clusters", whole_number("--clusters", self.clusters, 1))
         if self.method not in METHODS:
             raise LcmdError(f"--method {self.method}: choose one of {', '.join(METHODS)}")
         if self.consensus is None:

@@ -115,9 +115,11 @@ def cluster_store(
     labels = np.full(len(nodes), REMOVED, np.int32)
     if request.method == "elsc":
         labels[live] = by_size(hierarchy.cut(count)[0][nodes[live]])
-        return Clusters(summary, labels)
+        return Clusters(summary, labels, request.clusters)
     outcome = exemplars_of(runner, contents, rows, hierarchy, count, request.seed)
     exemplars, groups = np.unique(outcome.exemplars, return_inverse=True)
     labels[live] = by_size(groups[nodes[live]])
     exemplars = rows[exemplars][labels[rows[exemplars]].argsort()].astype(np.int32)
-    return Clusters(replace(summary, converged=outcome.converged), labels, exemplars)
+    return Clusters(
+        replace(summary, converged=outcome.converged), labels, request.clusters, exemplars
+    )

@@ -12,13 +12,17 @@ from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.collection import Input
 from lcmd_dask.inputs.sources import ArraySource, Source
+from lcmd_dask.inputs.stamps import unchanged
 from lcmd_dask.kernels.clustering.sampling import Sample
+from lcmd_dask.limits import check_memory
 from lcmd_dask.measures.measure import check_values, normalised
 from lcmd_dask.spans import power_of_two, spans
 from lcmd_dask.stages.reading import map_blocks
 
 HASHED_METRICS = ("euclidean", "cosine", "correlation")
 _BLOCK_CELLS = 1 << 23
+# In the client: its cluster, as the tasks return it, joined, renumbered and counted.
+_BYTES_AN_ITEM = 16
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ def _side_by_side(sources: Sequence[Source]) -> Source:
     arrays = [source.array for source in sources if isinstance(source, ArraySource) and source.lazy]
     if len(arrays) == len(sources):
         return ArraySource(origin, shape, np.concatenate(arrays, axis=1))
-    return _SideBySide(origin, shape, tuple(sources))
+    stamps = tuple(stamp for source in sources for stamp in source.stamps)
+    return _SideBySide(origin, shape, tuple(sources), stamps=stamps)
 
 
 def _in_order(given: Input, metric: str) -> Source:
@@ -60,9 +65,10 @@ def _in_order(given: Input, metric: str) -> Source:
         copy = np.memmap(file, source.read(range(1)).dtype, "w+", shape=source.shape)
     rows, size = range(source.shape[0]), max(_BLOCK_CELLS // source.shape[1], 1)
     places = np.argsort(given.item_rows)
-    for part, values in zip(spans(rows, size), source.blocks(rows, size), strict=True):
-        check_values(metric, values, source.origin, part.start)
-        copy[places[part.start : part.stop]] = values
+    with unchanged(source.stamps):
+        for part, values in zip(spans(rows, size), source.blocks(rows, size), strict=True):
+            check_values(metric, values, source.origin, part.start)
+            copy[places[part.start : part.stop]] = values
     return ArraySource(source.origin, source.shape, copy)
 
 
@@ -105,6 +111,7 @@ class Vectors:
     def __post_init__(self) -> None:
         if not len(self):
             raise LcmdError(f"{self.origin}: has no rows")
+        check_memory(self.origin, len(self), _BYTES_AN_ITEM, "use a part of them")
 
     @classmethod
     def plain(cls, source: Source) -> "Vectors":

@@ -1,6 +1,5 @@
 """Turn items that arrive at a store into its features, and find the ones that it has already."""
 
-import hashlib
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -8,10 +7,19 @@ import numpy as np
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.inputs.collection import Collection, Input
+from lcmd_dask.inputs.stamps import unchanged
 from lcmd_dask.measures.joint import Joint
 from lcmd_dask.measures.measure import Measure, check_values
 from lcmd_dask.spans import spans
-from lcmd_dask.stages.intake import Aligned, Takeable, align, copy_in, survey
+from lcmd_dask.stages.intake import (
+    Aligned,
+    Takeable,
+    align,
+    block_digest,
+    copy_in,
+    input_digest,
+    survey,
+)
 from lcmd_dask.stages.living.image_changes import PATH, STAMP, ImageChanges
 from lcmd_dask.stages.reading import map_blocks
 from lcmd_dask.stages.work import Work
@@ -36,7 +44,8 @@ def _prepared(measure: Measure, origin: str, first_row: int, values: np.ndarray)
 
 def _all_rows(each: Input) -> np.ndarray:
     source = each.source
-    rows = _prepared(each.measure, source.origin, 0, source.read(range(source.shape[0])))
+    with unchanged(source.stamps):
+        rows = _prepared(each.measure, source.origin, 0, source.read(range(source.shape[0])))
     if each.item_rows is None:
         return rows
     return np.where(each.item_rows[:, None] >= 0, rows[each.item_rows], np.float32("nan"))
@@ -72,8 +81,10 @@ def _row_hashes(rows: np.ndarray) -> np.ndarray:
     return np.einsum("ij,j->i", rows.view(np.uint32), factors)
 
 
-def _offered_hashes(measure: Measure, origin: str, rows: range, values: np.ndarray) -> np.ndarray:
-    return _row_hashes(_prepared(measure, origin, rows.start, values))
+def _offered_hashes(
+    measure: Measure, origin: str, rows: range, values: np.ndarray
+) -> tuple[np.ndarray, bytes]:
+    return _row_hashes(_prepared(measure, origin, rows.start, values)), block_digest(values)
 
 
 def _stored_hashes(joint: Joint, measure: Measure, features: Table, rows: range) -> np.ndarray:
@@ -82,8 +93,8 @@ def _stored_hashes(joint: Joint, measure: Measure, features: Table, rows: range)
 
 def find_fresh(
     runner: Runner, contents: Contents, collection: Collection, old_rows: np.ndarray
-) -> tuple[np.ndarray, str]:
-    """Marks the items whose vectors are new or differ from their `old_rows`; and a digest of all.
+) -> tuple[np.ndarray, list[str]]:
+    """Marks the items whose vectors are new or differ from their `old_rows`; and inputs' digests.
 
     Where the store keeps no features to compare, all items are marked or none.
     """
@@ -92,29 +103,29 @@ def find_fresh(
         digests = [survey(runner, e.measure, e.source, block)[1] for e in collection.inputs]
         same = digests == contents.record["digests"]
         same = same and np.array_equal(old_rows, contents.input_order())
-        return np.full(len(fresh), not same), "".join(digests)
-    digest, known = hashlib.sha256(), np.flatnonzero(old_rows >= 0)
+        return np.full(len(fresh), not same), digests
+    digests, known = [], np.flatnonzero(old_rows >= 0)
     blocks, within = np.divmod(old_rows[known], block)
     wanted, places = np.unique(blocks, return_inverse=True)
     stored_spans = [spans(contents.rows, block)[number] for number in wanted]
     for each in collection.inputs:
         hash_block = partial(_offered_hashes, each.measure, each.source.origin)
         parts = map_blocks(runner, "check", hash_block, each.source, block)
-        hashes = np.concatenate([np.empty(0, np.uint64), *parts])
+        hashes = np.concatenate([np.empty(0, np.uint64), *(own for own, _ in parts)])
+        digests.append(input_digest(digest for _, digest in parts))
         if each.item_rows is None:
             fresh |= old_rows < 0
         else:
             fresh |= (old_rows < 0) & (each.item_rows >= 0)
             lacking = _row_hashes(np.full((1, each.measure.width), np.nan, np.float32))
             hashes = np.concatenate([hashes, lacking])[each.item_rows]
-        digest.update(hashes.tobytes())
         if len(known):
             hash_stored = partial(
                 _stored_hashes, Joint(contents.measures), each.measure, contents["features"]
             )
             stored = np.concatenate(runner.map("compare", hash_stored, stored_spans))
             fresh[known] |= hashes[known] != stored[places * block + within]
-    return fresh, digest.hexdigest()
+    return fresh, digests
 
 
 @dataclass(frozen=True)
@@ -138,10 +149,13 @@ def take_in(
     items: np.ndarray,
     old_rows: np.ndarray,
     images: ImageChanges | None,
+    digests: list[str],
 ) -> Intake:
     """Copy or describe some of the collection's items into the draft."""
     inputs, columns = collection.inputs, {}
-    arrays: list[Takeable] = [copy_in(work, n, e.measure, e.source) for n, e in enumerate(inputs)]
+    arrays: list[Takeable] = [
+        copy_in(work, n, e.measure, e.source, digests[n]) for n, e in enumerate(inputs)
+    ]
     rows = [items if each.item_rows is None else each.item_rows[items] for each in inputs]
     if (given := collection.images) and images:
         from lcmd_dask.stages.living.image_intake import describe_arrivals

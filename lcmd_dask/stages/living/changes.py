@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lcmd_dask.compute.resources import Capacity
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.collection import Collection
-from lcmd_dask.plan import Plan
+from lcmd_dask.limits import check_memory
+from lcmd_dask.plan import Plan, make_plan
 from lcmd_dask.stages.living.arriving import find_fresh
 from lcmd_dask.stages.living.image_changes import ImageChanges, compare_images
 from lcmd_dask.store.contents import Contents
@@ -19,6 +21,8 @@ log = logging.getLogger(__name__)
 # Old walks know nothing of the changes. Past this share, an update also costs about as much
 # as a rebuild.
 _MOST_DRIFT = 0.3
+# In the client: its id as text, its row and its hash.
+_BYTES_AN_ITEM = 160
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Changes:
     removed: np.ndarray
     whole: bool
     next_id: int | None
-    digest: str = ""
+    digests: list[str]
     images: ImageChanges | None = None
 
     def __bool__(self) -> bool:
@@ -64,6 +68,13 @@ class Changes:
         fresh[usable] = True
         lost = self.old_rows[self.fresh & ~fresh]
         return replace(self, fresh=fresh, removed=np.concatenate([self.removed, lost[lost >= 0]]))
+
+
+def check_offer(contents: Contents, collection: Collection, capacity: Capacity) -> None:
+    """Refuse more items than a build could take, before they are compared with the store's."""
+    check_memory(collection.origin, collection.count, _BYTES_AN_ITEM, "use `lcmd index`")
+    if collection.count > contents.record["items"]:
+        make_plan(collection.count, contents.measures, contents.settings, capacity)
 
 
 def _offered_ids(
@@ -103,13 +114,13 @@ def find_changes(
         raise LcmdError(f"the id {ids[both][0]!r} is both added and removed")
     if whole:
         removed = np.setdiff1d(np.flatnonzero(contents.live()), old_rows)
-    fresh, digest, images = np.zeros(0, bool), "", None
+    fresh, digests, images = np.zeros(0, bool), list[str](), None
     if collection:
-        fresh, digest = find_fresh(runner, contents, collection, old_rows)
+        fresh, digests = find_fresh(runner, contents, collection, old_rows)
     if PATHS in contents:
         images = compare_images(contents, collection, old_rows, whole, remove)
         fresh |= images.unread | images.lost
-    return Changes(ids, old_rows, fresh, removed, whole, next_id, digest, images)
+    return Changes(ids, old_rows, fresh, removed, whole, next_id, digests, images)
 
 
 def check_removal(contents: Contents, changes: Changes, force: bool) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.collection import Collection
-from lcmd_dask.inputs.images import refuse_skipped
+from lcmd_dask.inputs.images import PASSING_REASONS, can_be_read, refuse_skipped
 from lcmd_dask.store.contents import Contents
 from lcmd_dask.store.draft import Draft
 from lcmd_dask.store.images import PATHS, SKIPPED, STAMPS, write_skipped, write_texts
@@ -110,6 +110,10 @@ def compare_images(
     offered = np.array([places.get(item, -1) for item in skipped[:, ID]], np.int64)
     again, items = skipped[offered >= 0], offered[offered >= 0]
     broken = _same_files(files[items], again[:, PATH], again[:, STAMP])
+    passing = (
+        broken & np.isin(again[:, REASON], PASSING_REASONS) & (again[:, STAMP] != again[:, REASON])
+    )
+    broken[passing] = ~can_be_read(again[passing, PATH])
     files[items[broken], REASON] = again[broken, REASON]
     if images and images.strict and broken.any():
         raise refuse_skipped(*files[items[broken][0], [PATH, REASON]])

@@ -13,13 +13,13 @@ from lcmd_dask.stages.living.offers import Offers
 from lcmd_dask.stages.living.scorer import batches, scorer_for
 from lcmd_dask.stages.work import Lists, Work
 from lcmd_dask.store.arrays import Array, Table
-from lcmd_dask.store.contents import LIST_VALUES, Contents
+from lcmd_dask.store.contents import LIST_VALUES, NO_NEIGHBOUR, Contents
 from lcmd_dask.store.draft import Draft
 
 # Larger than a build's, since making files is most of the cost of a merge.
 _CHUNK_BYTES = 1 << 20
 # For each kind of list, the sign under which its values rise, and the value that pads it.
-_KINDS = {"neighbour": (1.0, float(np.finfo(np.float32).max)), "rank": (-1.0, 0.0)}
+_KINDS = {"neighbour": (1.0, NO_NEIGHBOUR), "rank": (-1.0, 0.0)}
 
 
 @dataclass
@@ -62,7 +62,7 @@ def _refill(
 
 def _part(draft: Draft, contents: Contents, name: str, rows: range) -> Array:
     like = contents[name].parts[0]
-    path, shape = f"data/{draft.run}/{name}-{rows.start}", (len(rows), *like.shape[1:])
+    path, shape = f"{draft.path}/{name}-{rows.start}", (len(rows), *like.shape[1:])
     height = power_of_two(_CHUNK_BYTES / like.row_bytes, 1, len(rows))
     return Array(draft.folder, path, shape, like.dtype, (height, shape[1]))
 

@@ -17,7 +17,7 @@ _CHUNK = 1 << 13
 
 def _array(draft: Draft, name: str, count: int) -> Array:
     """A row for each offer: the old row, the new row, and the bits of the value."""
-    path = f"data/{draft.run}/offers-{name}"
+    path = f"{draft.path}/offers-{name}"
     return Array(draft.folder, path, (count, 3), "int32", (_CHUNK, 3))
 
 

@@ -2,9 +2,9 @@
 
 import hashlib
 import logging
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,17 +13,22 @@ from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.collection import Collection
 from lcmd_dask.plan import Plan, make_plan
-from lcmd_dask.stages.build import build
+from lcmd_dask.stages.build import build, publish
+from lcmd_dask.stages.clustering.keeping import Keeper
 from lcmd_dask.stages.living.arriving import recount_missing, take_in
-from lcmd_dask.stages.living.changes import Changes, check_removal, drift, reason_to_rebuild
-from lcmd_dask.stages.living.clusters import extend_clusters
+from lcmd_dask.stages.living.changes import (
+    Changes,
+    check_removal,
+    drift,
+    find_changes,
+    reason_to_rebuild,
+)
 from lcmd_dask.stages.living.rebuild import rebuild_from_store
 from lcmd_dask.stages.living.update import update_in_place
 from lcmd_dask.stages.work import Work
-from lcmd_dask.store.arrays import Array
-from lcmd_dask.store.clusters import Clusters
+from lcmd_dask.store.clusters import without_clusters
 from lcmd_dask.store.contents import Contents
-from lcmd_dask.store.draft import Draft, drafting
+from lcmd_dask.store.draft import Draft, building_on, drafting, require_newest
 from lcmd_dask.store.images import dictionary_table
 
 log = logging.getLogger(__name__)
@@ -51,26 +56,51 @@ class Renewal:
     base: Contents
     collection: Collection | None
     force: bool
+    keeper: Keeper
 
-    def publish(self, changes: Changes) -> int:
+    def run(self, whole: bool, remove: Sequence[str] = ()) -> int:
         """The number of the generation that has the changes."""
+        with building_on(self.base):
+            unwanted = np.array(remove, object)
+            return self._publish(
+                find_changes(self.runner, self.base, self.collection, whole, unwanted)
+            )
+
+    def _publish(self, changes: Changes) -> int:
         base = self.base
         if not changes and not (changes.images and changes.images.outdate(base)):
+            require_newest(base.folder, base.number)
             log.info("nothing has changed")
-            return base.number
+            return self.keeper.publish_if_asked()
         plan = self._plan(changes)
         if (reason := self._reason(changes, plan)) and self._starts_afresh(changes):
             assert self.collection
             _announce(changes, reason)
-            amend = partial(self._amend, changes, reason)
+            finish = partial(self._finish_build, changes, reason)
             return build(
-                self.runner, self.collection, base.folder, base.settings, self.capacity, amend
+                self.runner,
+                self.collection,
+                base.folder,
+                base.settings,
+                self.capacity,
+                base.number,
+                finish,
             )
 
         files = changes.images.files.tolist() if changes.images else []
-        listed = repr([changes.ids.tolist(), changes.removed.tolist(), files]).encode()
-        identity = ["update", changes.digest, changes.whole, hashlib.sha256(listed).hexdigest()]
-        with drafting(base.folder, identity, after=base.number) as draft:
+        inputs = self.collection.inputs if self.collection else []
+        orders = [each.item_rows.tolist() for each in inputs if each.item_rows is not None]
+        listed = repr([changes.ids.tolist(), changes.removed.tolist(), files, orders]).encode()
+        # By its tables, which a rollback or a clustering publishes again under another number.
+        old = without_clusters(base).record["tables"]
+        identity = [
+            "update",
+            old,
+            changes.digests,
+            changes.whole,
+            hashlib.sha256(listed).hexdigest(),
+        ]
+        with drafting(base.folder, identity, base.number) as draft:
             work = Work(
                 self.runner, draft, base.rows, base.record["plan"]["block"], plan.halo_bytes
             )
@@ -78,7 +108,13 @@ class Renewal:
             if self.collection and changes.fresh.any():
                 fresh = np.flatnonzero(changes.fresh)
                 intake = take_in(
-                    work, base, self.collection, fresh, changes.old_rows, changes.images
+                    work,
+                    base,
+                    self.collection,
+                    fresh,
+                    changes.old_rows,
+                    changes.images,
+                    changes.digests,
                 )
                 changes = replace(changes.keeping(intake.items), images=intake.images)
                 plan = self._plan(changes)
@@ -94,10 +130,9 @@ class Renewal:
                 contents = recount_missing(work, contents, changes.dropped, intake)
                 contents = update_in_place(work, contents, changes, intake)
                 self._check_top(contents)
-            record, tables = self._finishing(draft, contents, changes, reason)
             digests = [] if changes else base.record["digests"]
-            contents = contents.replacing(tables, **record, digests=digests)
-            return draft.publish(contents.record, contents.tables).number
+            contents = self._finish(changes, reason, draft, contents.replacing({}, digests=digests))
+            return publish(self.runner, draft, contents)
 
     def _reason(self, changes: Changes, plan: Plan) -> str:
         return reason_to_rebuild(self.base, changes, plan) if changes else ""
@@ -122,42 +157,23 @@ class Renewal:
         if contents.top < min(self.base.top, contents.record["items"] - 1):
             log.warning(f"the lists are cut to {contents.top}: to lengthen them, {remedy}")
 
-    def _amend(
-        self,
-        changes: Changes,
-        reason: str,
-        work: Work,
-        record: dict[str, Any],
-        tables: dict[str, Array],
-    ) -> None:
-        built = Contents(self.base.folder, work.draft.number, {"tables": {}}).replacing(
-            tables, **record
-        )
+    def _finish_build(
+        self, changes: Changes, reason: str, draft: Draft, built: Contents
+    ) -> Contents:
         if changes.images:
             # Only now is it known which of the files could be used.
             usable = changes.fresh & (built.rows_of(changes.ids) >= 0)
             images = changes.images.as_in(built)
             changes = replace(changes.keeping(np.flatnonzero(usable)), images=images)
             check_removal(self.base, changes, self.force)
-        more_record, more_tables = self._finishing(work.draft, built, changes, reason)
-        record |= more_record
-        tables |= more_tables
+        return self._finish(changes, reason, draft, built)
 
-    def _finishing(
-        self, draft: Draft, contents: Contents, changes: Changes, reason: str
-    ) -> tuple[dict[str, Any], dict[str, Array]]:
-        """What to add to the record and the tables: the change, its costs, and the clusters."""
-        base, tables = self.base, dict[str, Array]()
-        record = {
-            "change": {**changes.counts, "rebuilt": bool(reason), "reason": reason},
-            "drift": 0 if reason else drift(base, changes),
-            "next_id": changes.next_id,
-            "stages": {name: asdict(cost) for name, cost in self.runner.costs.items()},
-        }
-        if clusters := Clusters.read(base):
-            old_rows = base.rows_of(contents["ids"].read())
-            if base.searchable:
-                old_rows[np.isin(old_rows, changes.dropped)] = -1
-            summary, tables = extend_clusters(clusters, contents, old_rows).write(draft)
-            record |= summary
-        return record, tables
+    def _finish(self, changes: Changes, reason: str, draft: Draft, contents: Contents) -> Contents:
+        """The contents with an account of the change, and with their clusters."""
+        contents = contents.replacing(
+            {},
+            change={**changes.counts, "rebuilt": bool(reason), "reason": reason},
+            drift=0 if reason else drift(self.base, changes),
+            next_id=changes.next_id,
+        )
+        return self.keeper.with_clusters(draft, contents, changes.dropped)

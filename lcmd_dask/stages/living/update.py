@@ -8,7 +8,7 @@ from lcmd_dask.stages.living.arriving import Intake
 from lcmd_dask.stages.living.changes import Changes
 from lcmd_dask.stages.living.growth import append_features, append_lists, filled
 from lcmd_dask.stages.living.merging import merge_lists
-from lcmd_dask.stages.living.offers import Offers
+from lcmd_dask.stages.living.recall import RecallCheck
 from lcmd_dask.stages.work import Work
 from lcmd_dask.store.arrays import TEXT
 from lcmd_dask.store.contents import MATRICES, Contents
@@ -36,7 +36,7 @@ def update_in_place(
     contents = base.without(stale).replacing({}, items=changes.items_after(base))
     if len(changes.dropped):
         contents = contents.appending({"removed": filled(work, "removed", changes.dropped)})
-    items, offers = np.empty(0, np.int64), dict[str, Offers]()
+    items = np.empty(0, np.int64)
     if intake and len(intake.items):
         new = replace(work, count=len(intake.items), block=min(_NEW_BLOCK, len(intake.items)))
         contents, order = append_features(new, contents, intake.features)
@@ -51,6 +51,9 @@ def update_in_place(
         contents = contents.appending(
             {"input_rows": filled(work, "input_rows", places[base.rows :])}
         )
-    if len(items):
-        contents, offers = append_lists(new, contents, work.block)
-    return merge_lists(work, contents, offers)
+    if not len(items):
+        return merge_lists(work, contents, {})
+    check = RecallCheck.of(work, contents, len(items)) if "cell_centres" in contents else None
+    contents, offers = append_lists(new, check.tuned(contents) if check else contents, work.block)
+    contents = merge_lists(work, contents, offers)
+    return check.measured(contents) if check else contents

@@ -1,0 +1,60 @@
+"""Refusals of numbers and sizes that no run could serve, made before any work is done."""
+
+import math
+import runpy
+from functools import cache
+from importlib.util import find_spec
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from lcmd_dask.errors import LcmdError
+
+MIB = 1 << 20
+# Row numbers are 32-bit.
+MOST_ITEMS = 2**31 - 1
+_LARGEST = 2**63 - 1
+
+
+def size_text(size: float) -> str:
+    return f"{size / MIB:,.0f} MiB" if size < 2048 * MIB else f"{size / 1024 / MIB:,.1f} GiB"
+
+
+def whole_number(flag: str, value: Any, low: int, high: int = _LARGEST) -> int:
+    """The value as Python's own integer, which JSON can hold."""
+    if isinstance(value, Integral) and abs(int(value)) > _LARGEST:
+        raise LcmdError(f"{flag}: the number is too large: give one from {low} to {high:,}")
+    if not isinstance(value, Integral) or not low <= int(value) <= high:
+        allowed = f"of {low} or more" if high == _LARGEST else f"from {low} to {high:,}"
+        raise LcmdError(f"{flag} {value}: give a whole number {allowed}")
+    return int(value)
+
+
+def is_finite(value: Any) -> bool:
+    """Whether the value is a number that a float can hold."""
+    try:
+        return math.isfinite(value)
+    except (TypeError, OverflowError):
+        return False
+
+
+def check_rows(origin: str, rows: int) -> None:
+    if rows > MOST_ITEMS:
+        raise LcmdError(f"{origin}: has {rows:,} rows; the limit is {MOST_ITEMS:,}")
+
+
+@cache
+def host_memory() -> int:
+    """The memory of this machine or its container, as Dask's workers measure it."""
+    spec: Any = find_spec("distributed")
+    # By path, because importing the package would take half a second.
+    return runpy.run_path(str(Path(spec.origin).with_name("system.py")))["MEMORY_LIMIT"]
+
+
+def check_memory(origin: str, rows: int, row_bytes: int, remedy: str) -> None:
+    """Refuse rows for each of which this process would have to hold so many bytes."""
+    if (needed := rows * row_bytes) > host_memory():
+        raise LcmdError(
+            f"{origin}: its {rows:,} rows need {size_text(needed)} of memory, and there is "
+            f"{size_text(host_memory())}: {remedy}"
+        )
