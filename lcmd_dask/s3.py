@@ -20,6 +20,7 @@ _WAYS_TO_SIGN_IN = (
     {"AWS_METADATA_ENDPOINT"},
 )
 _TRUE = ("1", "true", "on", "yes", "y")
+_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _RETRY_SETTING = "lcmd.retry"
 # What the client tries again: a server's fault, throttling, and a connection that fails.
 _PASSING = re.compile(r"status code: (5\d\d|408|429)|HTTP error|<Code>RequestTimeout<")
@@ -99,7 +100,7 @@ def list_any_keys(url: str, under: str) -> Iterator[dict[str, Any]]:
         service = session.create_client(
             "s3",
             region_name=os.environ.get("AWS_REGION"),
-            endpoint_url=os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT"),
+            endpoint_url=next(filter(None, map(os.environ.get, _ENDPOINTS)), None),
             config=Config(retries={"mode": "standard", "max_attempts": 12}, **signing),
         )
         for page in service.get_paginator("list_objects_v2").paginate(

@@ -87,7 +87,7 @@ def test_cut_candidates_stay_close_to_the_whole_graph(build, large):
 
 
 def test_the_reported_recall_is_the_true_one(build, monkeypatch):
-    monkeypatch.setattr("lcmd_dask.stages.neighbours._MOST_PROBES", 16)
+    monkeypatch.setattr("lcmd_dask.stages.neighbours.MOST_PROBES", 16)
     noise = np.random.default_rng(0).normal(size=(6000, 30))
     index = build(noise)
     order = index._contents["input_rows"].read()

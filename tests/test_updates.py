@@ -188,9 +188,9 @@ def exact_recall(index, vectors, rows):
 @pytest.mark.parametrize("batches", [[300], [30] * 4, [2800]], ids=str)
 def test_a_new_class_that_scatters_over_the_cells_finds_itself(build, batches):
     random = np.random.default_rng(0)
-    centres = np.linalg.qr(random.normal(size=(128, 128)))[0] * 12
-    classes = np.r_[np.arange(10_000) % 80, [80] * sum(batches)]
-    vectors = (centres[classes] + random.normal(size=(len(classes), 128))).astype(np.float32)
+    centres = random.normal(0, 0.7, (5, 256))
+    classes = np.r_[np.arange(10_000) % 4, [4] * sum(batches)]
+    vectors = (centres[classes] + random.normal(size=(len(classes), 256))).astype(np.float32)
     store = store_of(build(vectors[:10_000]))
     for rows in np.split(vectors[10_000:], np.cumsum(batches)[:-1]):
         index = update(store, add=rows)
@@ -199,7 +199,7 @@ def test_a_new_class_that_scatters_over_the_cells_finds_itself(build, batches):
     assert search["added_recall"] == pytest.approx(recall, abs=0.03)
     whole = exact_recall(index, vectors, np.arange(0, len(vectors), 40))
     assert search["recall"] == pytest.approx(whole, abs=0.03)
-    query = centres[80] + random.normal(size=128)
+    query = centres[4] + random.normal(size=256)
     nearest = np.argmin(cdist([query], vectors))
     assert str(nearest) in index.query(query).items[0]
 

@@ -83,7 +83,10 @@ def _open(value: Any, name: str, metric: str | None) -> list[Source]:
 
 def _stamps(value: Any) -> tuple[Stamp, ...]:
     if is_location(value):
-        return (Stamp.of((archive_parts(value) or (value,))[0]),)
+        file = (archive_parts(value) or (value,))[0]
+        # Other files in a folder of shards may change, such as the store's.
+        shards = [] if is_zarr(file) else shard_files(file)
+        return tuple(map(Stamp.of, shards or [file]))
     return value.stamps if isinstance(value, Source) else ()
 
 

@@ -144,7 +144,6 @@ def _tidy(folder: Folder, number: int, earlier_runs: Iterable[str] = ()) -> None
     """
     try:
         generation = Generation.read(folder, number)
-        write_receipt(folder, number)
         used = {part.path for part in generation.parts()}
         own = {run for run, its_number in runs(folder).items() if its_number == number}
         for run in sorted({*own, *earlier_runs} - {*generation.record.get(SPARED, ())}):
@@ -157,6 +156,8 @@ def _tidy(folder: Folder, number: int, earlier_runs: Iterable[str] = ()) -> None
                 _delete_run(folder, run)
         for group in ("", "data", "generations", generation_path(number)):
             _remove_strays(folder, group)
+        # Last, when a full disk has room again.
+        write_receipt(folder, number)
     except LcmdError as error:
         log.warning(f"some unused files are left for `lcmd prune`: {error}")
 

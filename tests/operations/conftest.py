@@ -14,7 +14,7 @@ def _no_cloud_account(monkeypatch):
         monkeypatch.delenv(name)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def s3_environment(tmp_path_factory):
     with s3_server(tmp_path_factory.mktemp("s3")) as environment:
         yield environment

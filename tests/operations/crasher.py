@@ -57,7 +57,7 @@ class Moments:
             self.phase = "published"
         elif event == "os.link":
             self.reach("creating")
-        elif event == "os.rename" and path.startswith(f"{self.store}/generations/"):
+        elif event == "os.rename" and path.startswith(f"{self.store}/generations/zarr.json"):
             self.reach("about to publish")
         else:
             self.reach(self.phase if event == "os.rename" else f"deleting {self.phase}")

@@ -118,9 +118,9 @@ def test_a_job_stopped_at_any_moment_does_no_harm(tmp_path, crasher, job, harm):
     assert {*stages, "publishing"} <= {phase.lstrip("0123456789 ") for phase, _ in chosen}
 
     for moment in chosen:
-        published = moment[0] == "deleting published"
+        published = moment[0].endswith("published")
         if harm == "full" and (published or moment[0] == "publishing"):
-            continue  # There is nothing more to write.
+            continue  # Nothing more has to be written.
         shutil.copytree(before, store, copy_function=os.link)
         stopped = crasher(store, command, moment=moment, harm=harm)
         if harm == "kill":

@@ -111,6 +111,12 @@ def test_every_kind_of_file_is_held_to_what_was_opened(tmp_path, name, write, st
         )
 
 
+def test_a_folder_of_shards_may_hold_the_store_and_gain_a_shard(tmp_path):
+    write_shards(tmp_path, np.arange(400))
+    with before_stage("read", lambda: write_parquet(tmp_path / "2.parquet", np.arange(400, 600))):
+        assert len(lcmd_dask.index(tmp_path, tmp_path / "store")) == 400
+
+
 def test_an_object_that_is_replaced_is_a_reason_to_try_again(s3, run):
     file = save(f"{s3}/a.npy", X)
     with before_stage("check", lambda: save(file, X[::-1])):
