@@ -44,7 +44,7 @@ def test_a_wheel_with_a_changed_kernel_gives_the_new_result(tmp_path):
 
     install()
     first, again = run(), run()
-    # Its caller is in another file. With this, ties go to row 1 and row 0 is called 7.
+    # Its caller is in another file. With this, ties go to row 1.
     selection = source / "lcmd_dask/kernels/selection.py"
     old = "rising_key(np.uint32(bits ^ _MAGNITUDE), number)"
     selection.write_text(
