@@ -45,7 +45,6 @@ def _settings(collection: Collection, weights: Weights, options: Mapping[str, An
 def checked_plan(
     collection: Collection, folder: Folder, settings: Settings, capacity: Capacity
 ) -> Plan:
-    require_writable(folder)
     require_items(collection.origin, collection.count)
     plan = make_plan(collection.count, collection.measures, settings, capacity)
     if folder.local:
@@ -79,7 +78,8 @@ def dry_run(
     collection = open_collection(inputs, metric, ids, measures, strict)
     settings = _settings(collection, weights, options)
     with Resources(client, workers, memory_limit).connect() as available:
-        return checked_plan(collection, Folder.at(out), settings, available.capacity)
+        require_writable(folder := Folder.at(out))
+        return checked_plan(collection, folder, settings, available.capacity)
 
 
 def index(
@@ -135,10 +135,8 @@ def index(
     Constrained Mixed-Diffusion", IEEE Transactions on Multimedia, 2012.
     """
     require_writable(folder := Folder.at(out))
-    after, collection = (
-        newest_number(folder),
-        open_collection(inputs, metric, ids, measures, strict),
-    )
+    after = newest_number(folder)
+    collection = open_collection(inputs, metric, ids, measures, strict)
     settings = _settings(collection, weights, options)
     with Resources(client, workers, memory_limit, performance_report).connect() as available:
         checked_plan(collection, folder, settings, available.capacity)

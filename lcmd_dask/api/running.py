@@ -18,6 +18,7 @@ from lcmd_dask.compute.resources import Capacity, Resources, Workers
 from lcmd_dask.compute.slurm import slurm_workers
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.collection import Collection, open_collection
+from lcmd_dask.inputs.stamps import outdated
 from lcmd_dask.job.comparing import difference
 from lcmd_dask.job.reading import JobFile
 from lcmd_dask.job.schema import Clustering, Job
@@ -94,8 +95,8 @@ class _Start:
         return self.last.number if self.last else 0
 
     def still_holds(self) -> bool:
-        stamps = (stamp for each in self.collection.inputs for stamp in each.source.stamps)
-        return newest_number(self.folder) == self.generation and all(s.holds() for s in stamps)
+        stamps = [stamp for each in self.collection.inputs for stamp in each.source.stamps]
+        return newest_number(self.folder) == self.generation and not outdated(stamps)
 
 
 def _clustering(job: Job) -> Request | None:

@@ -180,7 +180,7 @@ class Runner:
                 collect(key, outcome)
 
         # Leaving the pool waits for running tasks, so none writes on after an error.
-        with one_blas_thread(), ThreadPoolExecutor(self.threads) as pool:
+        with ThreadPoolExecutor(self.threads) as pool:
             callbacks = [Callback(posttask=after)._callback]
             # By function, because naming a scheduler makes Dask import `distributed`.
             get = dask.threaded.get

@@ -22,7 +22,7 @@ from lcmd_dask.inputs.sources import (
     open_zarr,
     wrap_array,
 )
-from lcmd_dask.inputs.stamps import Stamp, unchanged
+from lcmd_dask.inputs.stamps import Stamp, stamps_of, unchanged
 from lcmd_dask.measures.measure import LIST_METRIC
 from lcmd_dask.storage import Folder, Location, absolute
 
@@ -86,7 +86,7 @@ def _stamps(value: Any) -> tuple[Stamp, ...]:
         file = (archive_parts(value) or (value,))[0]
         # Other files in a folder of shards may change, such as the store's.
         shards = [] if is_zarr(file) else shard_files(file)
-        return tuple(map(Stamp.of, shards or [file]))
+        return stamps_of(shards or [file])
     return value.stamps if isinstance(value, Source) else ()
 
 

@@ -2,12 +2,15 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from lcmd_dask.errors import TransientError
-from lcmd_dask.storage import Folder, Location, MissingError
+from lcmd_dask.storage import Folder, Location, MissingError, absolute
+
+_LOOKUPS_AT_ONCE = 32
 
 
 class ChangedError(TransientError):
@@ -42,19 +45,27 @@ class Stamp:
     url: str
     state: str
 
-    @classmethod
-    def of(cls, location: Location) -> "Stamp":
-        url = Folder.at(location).url
-        return cls(str(location), url, _state(url))
 
-    def holds(self) -> bool:
-        return _state(self.url) == self.state
+def _states(urls: Sequence[str]) -> list[str]:
+    if len(urls) < 2:
+        return list(map(_state, urls))
+    with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
+        return list(pool.map(_state, urls))
+
+
+def stamps_of(locations: Sequence[Location]) -> tuple[Stamp, ...]:
+    urls = list(map(absolute, locations))
+    return tuple(map(Stamp, map(str, locations), urls, _states(urls)))
+
+
+def outdated(stamps: Sequence[Stamp]) -> list[Stamp]:
+    states = _states([stamp.url for stamp in stamps])
+    return [stamp for stamp, state in zip(stamps, states, strict=True) if state != stamp.state]
 
 
 def _confirm(stamps: Sequence[Stamp]) -> None:
-    for stamp in stamps:
-        if not stamp.holds():
-            raise ChangedError.of(stamp.origin)
+    for stamp in outdated(stamps):
+        raise ChangedError.of(stamp.origin)
 
 
 @contextmanager

@@ -54,6 +54,10 @@ def keys(store):
     return {file.key for file in Folder.at(store).files()}
 
 
+def numbers(store):
+    return [each["generation"] for each in lcmd_dask.generations(store)]
+
+
 def resumed_tasks(store):
     return sum(cost["resumed"] for cost in lcmd_dask.Index(store).info()["stages"].values())
 
@@ -86,3 +90,13 @@ def at_stage(stage, action):
             pending.pop()()
 
     return on_progress(look)
+
+
+def before_stage(stage, action):
+    """Do something once, before the first task of a stage starts."""
+    pending = [action]
+    return on_progress(lambda name, *_: name == stage and pending and pending.pop()())
+
+
+def interrupt():
+    raise KeyboardInterrupt

@@ -20,6 +20,7 @@ from operations.stores import (
     assert_same_tables,
     assert_sound,
     at_stage,
+    interrupt,
     keys,
     resumed_tasks,
     save,
@@ -172,10 +173,6 @@ def test_a_killed_prune_leaves_only_whole_generations(tmp_path, crasher):
         assert_sound(store)
         lcmd_dask.prune(store, keep=1)
         assert keys(store) == keys(undisturbed)
-
-
-def interrupt():
-    raise KeyboardInterrupt
 
 
 def interrupted_build(store):

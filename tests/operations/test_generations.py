@@ -11,7 +11,7 @@ from lcmd_dask import Index, LcmdError
 from lcmd_dask.storage import Folder
 from lcmd_dask.store import draft
 from lcmd_dask.store.draft import drafting
-from operations.stores import X, assert_same_tables, assert_sound, at_stage, keys, tables
+from operations.stores import X, assert_same_tables, assert_sound, at_stage, keys, numbers, tables
 
 RECORD = "generations/{:06d}/zarr.json"
 
@@ -22,10 +22,6 @@ def store(place):
     for count in (40, 50, 60):
         lcmd_dask.index(X[:count], f"{place}/store")
     return f"{place}/store"
-
-
-def numbers(store):
-    return [each["generation"] for each in lcmd_dask.generations(store)]
 
 
 def key_of(store, generation, name):

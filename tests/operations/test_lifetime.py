@@ -20,6 +20,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import lcmd_dask
 from lcmd_dask import Index, LcmdError
 from operations.stores import assert_sound, on_progress
+from operations.stores import numbers as published
 
 GROUPS, SIZE, SHOWN = 8, 36, 10
 CENTRES = 40 * np.eye(GROUPS)
@@ -233,8 +234,7 @@ class Lifetime(RuleBasedStateMachine):
 
     @invariant()
     def is_as_the_model_says(self):
-        listed = [each["generation"] for each in lcmd_dask.generations(self.store)]
-        assert listed == sorted(self.history)
+        assert published(self.store) == sorted(self.history)
         self.history = {number: self.check(number, each) for number, each in self.history.items()}
         assert_sound(self.store)
 

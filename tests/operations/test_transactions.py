@@ -20,8 +20,10 @@ from operations.stores import (
     assert_same_tables,
     assert_sound,
     at_stage,
+    before_stage,
+    interrupt,
     keys,
-    on_progress,
+    numbers,
     resumed_tasks,
     save,
     tables,
@@ -33,15 +35,6 @@ REPLACEMENTS = {
     "wider": lambda rows: np.hstack([rows, rows]),
     "with a NaN": lambda rows: np.vstack([rows[:-1], rows[-1] * np.nan]),
 }
-
-
-def before_stage(stage, action):
-    pending = [action]
-    return on_progress(lambda name, *_: name == stage and pending and pending.pop()())
-
-
-def numbers(store):
-    return [each["generation"] for each in lcmd_dask.generations(store)]
 
 
 @pytest.fixture
@@ -217,10 +210,6 @@ def test_a_file_with_the_date_in_its_name_is_an_update(run, tmp_path):
         return run(f'store = "store"\n{inputs}')["action"]
 
     assert [night(1, X), night(2, GROWN), night(3, GROWN)] == ["built", "updated", "unchanged"]
-
-
-def interrupt():
-    raise KeyboardInterrupt
 
 
 @pytest.mark.parametrize("between", ["rollback", "cluster"])

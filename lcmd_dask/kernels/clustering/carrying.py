@@ -8,8 +8,6 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from lcmd_dask.kernels.clustering.scores import best_matching, contingency
-
 
 def same_points(
     points: np.ndarray, others: np.ndarray, guesses: np.ndarray, within: float
@@ -46,15 +44,3 @@ def closed_groups(targets: np.ndarray, inside: np.ndarray) -> np.ndarray:
         (np.ones(len(sources)), (sources, targets[sources, places])), (len(targets),) * 2
     )
     return np.where(inside[:-1], connected_components(links, directed=False)[1], -1)
-
-
-def matching_numbers(labels: np.ndarray, earlier: np.ndarray, count: int) -> np.ndarray:
-    """A number below `count` for each cluster, under which most items keep their earlier one."""
-    known = (earlier >= 0) & (earlier < count)
-    if not known.any():
-        return np.arange(count, dtype=np.int32)
-    table = contingency(labels[known], earlier[known])
-    table.resize(count, count)
-    numbers = best_matching(table)
-    numbers[numbers < 0] = np.setdiff1d(np.arange(count), numbers)
-    return numbers.astype(np.int32)

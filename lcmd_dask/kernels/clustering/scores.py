@@ -19,6 +19,18 @@ def best_matching(table: csr_array) -> np.ndarray:
     return np.where(matched < columns, matched, -1)
 
 
+def matching_numbers(labels: np.ndarray, earlier: np.ndarray, count: int) -> np.ndarray:
+    """A number below `count` for each cluster, under which most items keep their earlier one."""
+    known = (earlier >= 0) & (earlier < count)
+    if not known.any():
+        return np.arange(count, dtype=np.int32)
+    table = contingency(labels[known], earlier[known])
+    table.resize(count, count)
+    numbers = best_matching(table)
+    numbers[numbers < 0] = np.setdiff1d(np.arange(count), numbers)
+    return numbers.astype(np.int32)
+
+
 def _entropy(counts: np.ndarray) -> float:
     shares = counts[counts > 0] / counts.sum()
     return float(-(shares * np.log(shares)).sum())

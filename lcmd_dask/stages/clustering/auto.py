@@ -9,7 +9,6 @@ from scipy.sparse import csr_array
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.kernels.clustering.carrying import matching_numbers
 from lcmd_dask.kernels.clustering.counting import suggest
 from lcmd_dask.kernels.clustering.graphs import list_graph, neighbour_graph
 from lcmd_dask.kernels.clustering.hashing import (
@@ -24,6 +23,7 @@ from lcmd_dask.kernels.clustering.hierarchy import Hierarchy, by_size
 from lcmd_dask.kernels.clustering.nearest import Anchors, neighbours
 from lcmd_dask.kernels.clustering.refining import refine
 from lcmd_dask.kernels.clustering.sampling import Sample
+from lcmd_dask.kernels.clustering.scores import matching_numbers
 from lcmd_dask.kernels.kmeans import group_sums
 from lcmd_dask.spans import spans
 from lcmd_dask.stages.clustering.ensemble import fit_ensemble

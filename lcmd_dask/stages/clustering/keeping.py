@@ -1,4 +1,7 @@
-"""The clusters that a generation keeps: the last one's, extended, or new ones."""
+"""The clusters that a generation keeps: the last one's, extended, or new ones.
+
+The numerics are imported where they are used, so that a store without clusters never loads them.
+"""
 
 import logging
 from dataclasses import asdict, dataclass, field, replace
@@ -7,11 +10,7 @@ import numpy as np
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.kernels.clustering.carrying import matching_numbers
-from lcmd_dask.stages.clustering.extending import extend_clusters
-from lcmd_dask.stages.clustering.predecessors import find_predecessors
 from lcmd_dask.stages.clustering.request import Request
-from lcmd_dask.stages.clustering.stores import cluster_store
 from lcmd_dask.store.clusters import REMOVED, Clusters, without_clusters
 from lcmd_dask.store.contents import Contents
 from lcmd_dask.store.draft import Draft, drafting
@@ -24,6 +23,8 @@ def _request_of(clusters: Clusters) -> Request:
 
 
 def _numbered_like(clusters: Clusters, earlier: np.ndarray) -> Clusters:
+    from lcmd_dask.kernels.clustering.scores import matching_numbers
+
     live, exemplars = clusters.labels != REMOVED, clusters.exemplars
     numbers = matching_numbers(clusters.labels[live], earlier[live], clusters.summary.count)
     return replace(
@@ -72,6 +73,9 @@ class Keeper:
         base = self.base
         if not (base and (kept := Clusters.read(base))):
             return self._afresh(contents, self.asked) if self.asked else None
+        from lcmd_dask.stages.clustering.extending import extend_clusters
+        from lcmd_dask.stages.clustering.predecessors import find_predecessors
+
         dropped = np.flatnonzero(base.live()) if dropped is None else np.sort(dropped)
         old_rows, by_id_alone = find_predecessors(self.runner, base, contents, dropped)
         earlier = np.where(old_rows >= 0, kept.labels[old_rows], REMOVED)
@@ -88,6 +92,8 @@ class Keeper:
         return clusters
 
     def _afresh(self, contents: Contents, request: Request) -> Clusters | None:
+        from lcmd_dask.stages.clustering.stores import cluster_store
+
         try:
             return cluster_store(self.runner, contents, request)
         except Exception as error:
@@ -97,8 +103,10 @@ class Keeper:
     def publish_if_asked(self) -> int:
         """For an index that has not changed. Returns the number of the generation to use."""
         assert self.base
+        if not self.asked:
+            return self.base.number
         kept = Clusters.read(self.base)
-        if self.asked and not (kept and _request_of(kept) == self.asked):
+        if not kept or _request_of(kept) != self.asked:
             clusters = self._clusters(self.base, np.empty(0, np.int32))
             if clusters and not self.failure:
                 return _publish(self.base, clusters)
