@@ -2,6 +2,7 @@ PYTHON ?= python3
 EXTRAS ?= dev
 PYTEST_FLAGS ?= --numprocesses 2 --dist loadfile
 BIN := .venv/bin
+PIP ?= $(BIN)/python -m pip
 
 .PHONY: demo test lint docs install
 
@@ -25,9 +26,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(PIP) install --quiet --editable .
 	touch $@
 
 .venv/developing: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	$(PIP) install --quiet --editable ".[$(EXTRAS)]"
 	touch $@ .venv/installed

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from lcmd_dask.errors import LcmdError
 
 if TYPE_CHECKING:
-    from lcmd_dask.api.benchmark import evaluate_queries
     from lcmd_dask.api.building import dry_run, index
     from lcmd_dask.api.clustering import cluster
     from lcmd_dask.api.dictionary import Dictionary
     from lcmd_dask.api.estimator import ELSC
+    from lcmd_dask.api.index import Index
     from lcmd_dask.api.maintenance import generations, prune, rollback, verify
     from lcmd_dask.api.matches import Matches
     from lcmd_dask.api.partition import Clustering
-    from lcmd_dask.api.reader import Index
+    from lcmd_dask.api.query_evaluation import evaluate_queries
     from lcmd_dask.api.running import run
     from lcmd_dask.api.updating import update
 
@@ -39,28 +39,24 @@ __all__ = [
 
 # Loaded on first use, so that `lcmd --help` and each worker import only what they need.
 _HOMES = {
-    "ELSC": "api.estimator",
-    "Clustering": "api.partition",
-    "Matches": "api.matches",
-    "Dictionary": "api.dictionary",
-    "cluster": "api.clustering",
-    "Index": "api.reader",
-    "dry_run": "api.building",
-    "evaluate_queries": "api.benchmark",
-    "index": "api.building",
-    "run": "api.running",
-    "generations": "api.maintenance",
-    "prune": "api.maintenance",
-    "rollback": "api.maintenance",
-    "verify": "api.maintenance",
-    "update": "api.updating",
+    "building": ("dry_run", "index"),
+    "clustering": ("cluster",),
+    "dictionary": ("Dictionary",),
+    "estimator": ("ELSC",),
+    "index": ("Index",),
+    "maintenance": ("generations", "prune", "rollback", "verify"),
+    "matches": ("Matches",),
+    "partition": ("Clustering",),
+    "query_evaluation": ("evaluate_queries",),
+    "running": ("run",),
+    "updating": ("update",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for home in (home for home, names in _HOMES.items() if name in names):
+        return getattr(import_module(f"{__name__}.api.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

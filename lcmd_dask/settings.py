@@ -1,13 +1,11 @@
 """The options of an index, and their limits."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.limits import is_finite, whole_number
-
-PRESETS = ("auto", "paper")
-MODES = ("auto", "exact", "candidates")
 
 MOST_MEASURES = 64
 MOST_DIMENSIONS = 262_144
@@ -15,42 +13,47 @@ MOST_TOP = 50_000
 MOST_CANDIDATES = 200_000
 FEWEST_CANDIDATES = 128
 
-_WHOLE_NUMBERS: dict[str, tuple[int, ...]] = {
-    "neighbours": (1, 1000),
-    "steps": (0, 10_000),
-    "initial_neighbours": (1, 500),
-    "rank_threshold": (1, 500),
-    "candidates": (1,),
-    "top": (1,),
-    "seed": (0, 2**32 - 1),
-}
+
+def _setting(default: Any, text: str, allowed: tuple = ()) -> Any:
+    """`allowed` has the choices, or a whole number's least and greatest value."""
+    return field(default=default, metadata={"help": text, "allowed": allowed})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What decides the result, besides the inputs. None leaves the choice to the preset."""
+    """What decides the result, besides the inputs. None leaves the choice to the preset.
 
-    preset: str = "auto"
+    The flags of `lcmd index` and the keys of a job's [settings] are made from these fields.
+    """
+
     weights: Mapping[str, float] = field(default_factory=dict)
-    reverse: bool = False
-    neighbours: int | None = None
-    steps: int | None = None
-    alpha: float | None = None
-    initial_neighbours: int | None = None
-    rank_threshold: int = 5
-    mode: str = "auto"
-    candidates: int | None = None
-    top: int = 100
-    seed: int = 0
+    preset: str = _setting("auto", "The method's variant.", ("auto", "paper"))
+    top: int = _setting(100, "Length of each list.", (1,))
+    mode: str = _setting(
+        "auto", "Exact mode makes n × n matrices.", ("auto", "exact", "candidates")
+    )
+    candidates: int | None = _setting(
+        None, "Items that nearby queries diffuse over. Default: 2048.", (1,)
+    )
+    reverse: bool = _setting(False, "Add the reverse distance.")
+    neighbours: int | None = _setting(None, "A fixed k, in place of SAN.", (1, 1000))
+    steps: int | None = _setting(None, "Diffusion steps, t.", (0, 10_000))
+    alpha: float | None = _setting(None, "Width of the Gaussian affinity, α.")
+    initial_neighbours: int | None = _setting(
+        None, "Nearest items among which SAN chooses.", (1, 500)
+    )
+    rank_threshold: int = _setting(
+        5, "SAN trusts a dominant set that has an item of this rank or better.", (1, 500)
+    )
+    seed: int = _setting(0, "Seed of every sample and random start.", (0, 2**32 - 1))
 
     def __post_init__(self) -> None:
-        for name, choices in (("preset", PRESETS), ("mode", MODES)):
-            if (value := getattr(self, name)) not in choices:
-                raise LcmdError(f"--{name} {value}: choose one of {', '.join(choices)}")
-        for name, bounds in _WHOLE_NUMBERS.items():
-            if (value := getattr(self, name)) is not None:
-                flag = f"--{name.replace('_', '-')}"
-                object.__setattr__(self, name, whole_number(flag, value, *bounds))
+        for name, option in OPTIONS.items():
+            flag, allowed = f"--{name.replace('_', '-')}", option.metadata["allowed"]
+            if option.type is str and (value := getattr(self, name)) not in allowed:
+                raise LcmdError(f"{flag} {value}: choose one of {', '.join(allowed)}")
+            if option.type is not str and allowed and (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole_number(flag, value, *allowed))
         if self.alpha is not None:
             if not (is_finite(self.alpha) and self.alpha > 0):
                 raise LcmdError(f"--alpha {self.alpha}: give a number above 0")
@@ -59,3 +62,7 @@ class Settings:
             if not (is_finite(weight) and weight >= 0):
                 raise LcmdError(f"--weight {name}={weight}: give a number of 0 or more")
         object.__setattr__(self, "weights", {k: float(v) for k, v in self.weights.items()})
+
+
+# The settings that are one value each.
+OPTIONS = {each.name: each for each in fields(Settings) if each.metadata}

@@ -1,10 +1,22 @@
 """Row ranges."""
 
+from typing import Any, TypeVar
+
+T = TypeVar("T", bound=Any)
+
 
 def spans(rows: int | range, size: int) -> list[range]:
     """Consecutive ranges of `size` rows that cover `rows`; the last may be shorter."""
-    whole = range(rows) if isinstance(rows, int) else rows
-    return [whole[start : start + size] for start in range(0, len(whole), size)]
+    return parts(range(rows) if isinstance(rows, int) else rows, size)
+
+
+def parts(values: T, size: int) -> list[T]:
+    """The same for an array or a list."""
+    return [values[start : start + size] for start in range(0, len(values), size)]
+
+
+def slices(rows: int | range, size: int) -> list[slice]:
+    return [slice(span.start, span.stop) for span in spans(rows, size)]
 
 
 def power_of_two(value: float, low: int, high: int) -> int:

@@ -1,12 +1,17 @@
 import itertools
 import os
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import lcmd_dask.commands
+from lcmd_dask.ingest import dictionaries
+from tests.support.relay import relaying
+from tests.support.samples import sheet
+from tests.support.services import BUCKET, s3_server
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -42,3 +47,52 @@ def lcmd(monkeypatch, capsys):
         return (ended.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def small_dictionaries(monkeypatch):
+    """Few words, which are quick to learn."""
+    words = dictionaries._words
+    monkeypatch.setattr(
+        dictionaries, "_words", lambda runner, sift, _, seed: words(runner, sift[:800], 16, seed)
+    )
+
+
+@pytest.fixture(autouse=True)
+def _no_cloud_account(monkeypatch):
+    """The user's own credentials and endpoints must never be used."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def s3_environment(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as environment:
+        yield environment
+
+
+@pytest.fixture
+def s3(s3_environment, _no_cloud_account, monkeypatch):
+    """An empty prefix on a real server, which this process and its children are set up to use."""
+    for name, value in s3_environment.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(params=["disk", "s3"])
+def place(request, tmp_path):
+    """An empty folder of each kind."""
+    return str(tmp_path) if request.param == "disk" else request.getfixturevalue("s3")
+
+
+@pytest.fixture
+def relay(s3, s3_environment, monkeypatch):
+    """Puts a `Relay` between this process and the `s3` prefix."""
+    with relaying(s3_environment["AWS_ENDPOINT_URL"]) as relay:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", relay.url)
+        yield relay
+
+
+@pytest.fixture(scope="module")
+def large():
+    return sheet(6000)

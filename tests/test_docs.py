@@ -1,5 +1,6 @@
 """The commands that the README and the tutorial show run as they are written."""
 
+import pkgutil
 import re
 import shlex
 from pathlib import Path
@@ -7,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from samples import blobs
 
 from lcmd_dask.inputs import choosing
+from tests.support.samples import blobs
 
 ROOT = Path(__file__).parents[1]
 
@@ -49,3 +50,14 @@ def test_the_commands_shown_run(users_folder, lcmd, page):
             assert Path(command[command.index("--out") + 1]).exists()
     for block in blocks(page, "python"):
         exec(block, {})
+
+
+def test_the_architecture_names_functions_and_files_that_exist():
+    text, package = (ROOT / "docs/architecture.md").read_text(), ROOT / "lcmd_dask"
+    names = re.findall(r"`([a-z_]+(?:\.\w+)+)`", text)
+    dotted = [name for name in names if not name.endswith((".py", ".toml"))]
+    assert len(dotted) > 20
+    for name in dotted:
+        assert callable(pkgutil.resolve_name(f"lcmd_dask.{name}"))
+    for file in re.findall(r"`([\w/]+\.py)`", text):
+        assert (ROOT / file).is_file() or any(package.rglob(file)), file

@@ -12,13 +12,19 @@ PACKAGE = Path(lcmd_dask.__file__).parent
 LAYERS = [
     {"errors", "release"},
     {"spans", "limits"},
-    {"settings"},
+    {"settings", "plan", "threads"},
     {"kernels", "s3"},
-    {"measures", "storage"},
+    {"measures", "folders"},
     {"store", "inputs"},
-    {"compute"},
-    {"plan"},
-    {"stages"},
+    {"compute", "outputs"},
+    {"clustering.params"},
+    {"elsc"},
+    {"ingest", "graph_clustering", "curation"},
+    {"neighbours", "clustering"},
+    {"lcmd"},
+    {"planning"},
+    {"build", "query"},
+    {"updates"},
     {"report", "job"},
     {"api"},
     {"__init__"},
@@ -26,6 +32,10 @@ LAYERS = [
     {"__main__"},
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+
+
+def layer_of(module):
+    return module if module in LEVELS else module.partition(".")[0]
 
 
 def module_name(path):
@@ -66,7 +76,7 @@ def test_a_layer_imports_only_from_below():
         (name, other)
         for name, others in GRAPH.items()
         for other in others
-        for ours, theirs in [(name.partition(".")[0], other.partition(".")[0])]
+        for ours, theirs in [(layer_of(name), layer_of(other))]
         if ours != theirs and LEVELS[theirs] >= LEVELS[ours]
     ]
     assert not upward

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import scipy.sparse
 import zarr
-from operations.services import unavailable
-from samples import sheet
 
 import lcmd_dask
 from lcmd_dask import LcmdError
 from lcmd_dask.compute.resources import Resources
+from tests.support.samples import sheet
+from tests.support.services import unavailable
 
 X = sheet(40)
 NESTED = "[" * 2000 + "]" * 2000

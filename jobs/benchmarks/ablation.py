@@ -20,7 +20,7 @@ from quality_sets import (
     whole_fashion,
 )
 
-from lcmd_dask.kernels.diffusion import Sparse, multiply, unit_panel
+from lcmd_dask.kernels.spmm import Sparse, multiply, unit_panel
 
 # Some parts matter only on kinds of data that the real sets lack.
 HARD_SETS = ("200-d blobs with hubs", "digits with near copies")
@@ -59,16 +59,18 @@ def patched(name: str, stand_in: Any) -> Variant:
 
 VARIANTS = {
     "nothing": Variant(),
-    "learnt weights": patched("stages.fitting.learn_weights", lambda each, _: np.ones(len(each))),
+    "learnt weights": patched(
+        "neighbours.fusion.learn_weights", lambda each, _: np.ones(len(each))
+    ),
     "SAN (20 neighbours for all)": Variant({"neighbours": 20}),
-    "the margin on SAN's sizes": patched("stages.auto.graph.SIZE_MARGIN", 0),
+    "the margin on SAN's sizes": patched("lcmd.walk_graph._SIZE_MARGIN", 0),
     "the rule for near copies": patched("kernels.walks._COPY_RATIO", 0),
     "weaker one-way edges": patched("kernels.walks._ONE_WAY_SHARE", 1),
     "momentum": patched("kernels.walks.summed_walks", plain_walks),
     "division by √degree": patched("kernels.walks._DEGREE_FLOOR", np.float32(1e6)),
-    "the short cut (512 entries)": patched("stages.auto.steps.WALK_ENTRIES", 512),
+    "the short cut (512 entries)": patched("lcmd.auto.WALK_ENTRIES", 512),
     "the square root": patched("kernels.walks.unit_roots", unit_length),
-    "the boost": patched("stages.auto.scoring.closeness_boosts", np.ones_like),
+    "the boost": patched("lcmd.walks.closeness_boosts", np.ones_like),
     "nothing, and with --reverse": Variant({"reverse": True}),
 }
 

@@ -25,7 +25,7 @@ import lcmd_dask
 from lcmd_dask import ELSC, Dictionary, cluster
 from lcmd_dask.commands.display import table
 from lcmd_dask.compute.resources import Resources
-from lcmd_dask.stages.clustering.paper import MOST_ROWS
+from lcmd_dask.elsc.paper import MOST_ROWS
 
 SEEDS = range(5)
 CAP_SECONDS = 90

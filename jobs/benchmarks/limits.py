@@ -17,13 +17,13 @@ from threadpoolctl import threadpool_limits
 
 import lcmd_dask
 from lcmd_dask.compute.runner import progress_log
+from lcmd_dask.folders import Folder
 from lcmd_dask.kernels.walks import WALK_ENTRIES
-from lcmd_dask.stages.auto.recipe import Recipe
-from lcmd_dask.stages.candidates import candidate_groups
-from lcmd_dask.stages.cells import CELL
-from lcmd_dask.stages.work import Lists
-from lcmd_dask.storage import Folder
-from lcmd_dask.store.contents import Contents
+from lcmd_dask.lcmd.candidates import candidate_groups
+from lcmd_dask.lcmd.walk_graph import WalkParams
+from lcmd_dask.neighbours.cells import CELL
+from lcmd_dask.store import schema
+from lcmd_dask.store.snapshot import Snapshot
 
 COUNT, WIDTH = 300_000, 128
 OWN_ROWS = ("neighbours", "san", "graph", "walks", "scores")
@@ -64,18 +64,18 @@ class Meter(logging.Handler):
             self.spent[record.stage if record.stage in OWN_ROWS else "others"] += self.last - before
 
 
-def inner_loops(contents):
+def inner_loops(snapshot):
     """For one item: each stage's FLOP, and the bytes that it gathers from cache."""
-    plan = contents.record["plan"]
-    recipe = Recipe.of(contents.settings, plan["width"])
+    plan = snapshot.record["plan"]
+    params = WalkParams.of(snapshot.settings, plan["width"])
     some = range(COUNT // 2, COUNT // 2 + plan["block"])
-    graph = [Lists.named(contents, "graph")]
+    graph = [snapshot.lists(schema.GRAPH)]
     groups = candidate_groups(graph, some, plan["candidates"], plan["halo_bytes"])
     edges = np.mean([len(group.matrices[0].weights) for group in groups])
     return {
-        "neighbours": (2 * WIDTH * CELL * contents.record["search"]["probes"], 0),
-        "san": (0, (recipe.initial + 1) * recipe.length * 8),
-        "walks": (0, recipe.steps * edges * 4),
+        "neighbours": (2 * WIDTH * CELL * snapshot.record["search"]["probes"], 0),
+        "san": (0, (params.initial + 1) * params.length * 8),
+        "walks": (0, params.steps * edges * 4),
         "scores": (0, WALK_ENTRIES * WALK_ENTRIES * 8),
     }
 
@@ -90,7 +90,7 @@ def main():
     progress_log.setLevel(logging.DEBUG)
     progress_log.addHandler(meter)
     lcmd_dask.index(vectors, STORE)
-    loops = inner_loops(Contents.open(Folder.at(STORE)))
+    loops = inner_loops(Snapshot.open(Folder.at(STORE)))
     for stage, spent in meter.spent.items():
         (seconds, stored), (computed, gathered) = spent / COUNT, loops.get(stage, (0, 0))
         least = computed / flops + gathered / cache + stored / memory

@@ -54,9 +54,9 @@ def recall():
     with tempfile.TemporaryDirectory() as store:
         lcmd_dask.index(x[:45_000], store)
         index = lcmd_dask.update(store, add=x[45_000:])
-        contents = index._contents
-        listed = contents["neighbour_rows"].take(contents.rows_of(index.ids[45_000:]))[:, :100]
-        found = contents["ids"].read().astype(int)[listed]
+        snapshot = index._snapshot
+        listed = snapshot["neighbour_rows"].take(snapshot.rows_of(index.ids[45_000:]))[:, :100]
+        found = snapshot["ids"].read().astype(int)[listed]
     true = NearestNeighbors(n_neighbors=101).fit(x).kneighbors(x[45_000:])[1][:, 1:]
     share = np.mean([np.isin(a, b).mean() for a, b in zip(found, true, strict=True)])
     print(f"the new items find {share:.1%} of their neighbours; shown: {index.info()['search']}")

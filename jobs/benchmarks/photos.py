@@ -11,9 +11,9 @@ from PIL import Image, ImageEnhance
 from quality import Check, report
 
 import lcmd_dask
+from lcmd_dask.folders import Folder
 from lcmd_dask.measures.images import PHOTO_MEASURES_WITHOUT_NETWORK
-from lcmd_dask.storage import Folder
-from lcmd_dask.store.contents import Contents
+from lcmd_dask.store.snapshot import Snapshot
 
 COREL = DATA / "corel1k" / "images"
 
@@ -31,7 +31,7 @@ def corel() -> Iterator[Check]:
         default = lcmd_dask.index(COREL, store, top=999)
         yield (alone := _check(default, labels, "mAP@999", 98.5))
         # The stored embeddings stand in for a second pass of the network.
-        stored = Contents.open(Folder.at(store))
+        stored = Snapshot.open(Folder.at(store))
         inputs = {"dinov2": stored["features"].read(), "photos": COREL}
         options = {"measures": PHOTO_MEASURES_WITHOUT_NETWORK, "top": 999}
         mixed = lcmd_dask.index(inputs, store, metric="cosine", ids=stored["ids"].read(), **options)

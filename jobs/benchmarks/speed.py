@@ -14,8 +14,8 @@ from datasets import fashion as fashion_file
 
 import lcmd_dask
 
-sys.path.append(str(ROOT / "tests"))
-from reference_paper import paper_scores
+sys.path.append(str(ROOT))
+from tests.lcmd.reference_paper import paper_scores
 
 
 def precisions(lists):

@@ -1,28 +1,28 @@
 """`index`: from inputs to a published store."""
 
+import inspect
 import logging
 import shutil
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec
 
-from lcmd_dask.api.reader import Index
-from lcmd_dask.compute.resources import Capacity, Resources
+from lcmd_dask.api.index import Index
+from lcmd_dask.build import building, publish, require_items
+from lcmd_dask.compute.resources import ClientLike, Resources
+from lcmd_dask.compute.runner import Capacity
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Folder, Location
 from lcmd_dask.inputs.collection import Collection, Ids, check_names, open_collection
 from lcmd_dask.limits import size_text
-from lcmd_dask.plan import Plan, make_plan
-from lcmd_dask.settings import Settings
-from lcmd_dask.stages.build import build, require_items
-from lcmd_dask.storage import Folder, Location
+from lcmd_dask.plan import Plan
+from lcmd_dask.planning import make_plan
+from lcmd_dask.settings import OPTIONS, Settings
 from lcmd_dask.store.draft import unfinished_bytes
 from lcmd_dask.store.generations import newest_number, require_writable
 
-if TYPE_CHECKING:
-    from distributed import Client
-
 log = logging.getLogger(__name__)
 
-Weights = Mapping[str, float] | Sequence[float] | None
+P = ParamSpec("P")
 
 
 def check_weights(collection: Collection, weights: Mapping[str, float]) -> None:
@@ -32,14 +32,17 @@ def check_weights(collection: Collection, weights: Mapping[str, float]) -> None:
         raise LcmdError("--weight: every measure has weight 0")
 
 
-def _settings(collection: Collection, weights: Weights, options: Mapping[str, Any]) -> Settings:
-    names = [measure.name for measure in collection.measures]
+def _opened(given: Mapping[str, Any]) -> tuple[Collection, Settings]:
+    """From the arguments of `index`, by name."""
+    opening = (given[name] for name in ("inputs", "metric", "ids", "measures", "strict"))
+    collection = open_collection(*opening)
+    names, weights = [measure.name for measure in collection.measures], given["weights"]
     if weights is not None and not isinstance(weights, Mapping):
         if len(weights) != len(names):
             raise LcmdError(f"{len(weights)} weights were given for {len(names)} measures")
         weights = dict(zip(names, weights, strict=True))
     check_weights(collection, weights or {})
-    return Settings(weights=weights or {}, **options)
+    return collection, Settings(weights=weights or {}, **{name: given[name] for name in OPTIONS})
 
 
 def checked_plan(
@@ -60,28 +63,6 @@ def checked_plan(
     return plan
 
 
-def dry_run(
-    inputs: Any,
-    out: Location,
-    *,
-    metric: str | Mapping[str, str] | None = None,
-    measures: str | Sequence[str] | None = None,
-    strict: bool = False,
-    weights: Weights = None,
-    ids: Ids = None,
-    client: "Client | str | None" = None,
-    workers: int | None = None,
-    memory_limit: int | str | None = None,
-    **options: Any,
-) -> Plan:
-    """What `index` would do with the same arguments: its `mode`, `memory` and `disk`."""
-    collection = open_collection(inputs, metric, ids, measures, strict)
-    settings = _settings(collection, weights, options)
-    with Resources(client, workers, memory_limit).connect() as available:
-        require_writable(folder := Folder.at(out))
-        return checked_plan(collection, folder, settings, available.capacity)
-
-
 def index(
     inputs: Any,
     out: Location,
@@ -89,13 +70,23 @@ def index(
     metric: str | Mapping[str, str] | None = None,
     measures: str | Sequence[str] | None = None,
     strict: bool = False,
-    weights: Weights = None,
+    weights: Mapping[str, float] | Sequence[float] | None = None,
     ids: Ids = None,
-    client: "Client | str | None" = None,
+    preset: str = Settings.preset,
+    top: int = Settings.top,
+    mode: str = Settings.mode,
+    candidates: int | None = Settings.candidates,
+    reverse: bool = Settings.reverse,
+    neighbours: int | None = Settings.neighbours,
+    steps: int | None = Settings.steps,
+    alpha: float | None = Settings.alpha,
+    initial_neighbours: int | None = Settings.initial_neighbours,
+    rank_threshold: int = Settings.rank_threshold,
+    seed: int = Settings.seed,
+    client: ClientLike = None,
     workers: int | None = None,
     memory_limit: int | str | None = None,
     performance_report: Location | None = None,
-    **options: Any,
 ) -> Index:
     """Fuse and re-rank one or more measures of the same items, and open the result.
 
@@ -120,14 +111,16 @@ def index(
         `auto` preset learns them, and `paper` makes them equal.
     ids
         A name for each row, or a file of them. By default the inputs' own, or the row numbers.
+    preset, top, mode, candidates, seed
+        auto or paper; the length of each list; auto, exact or candidates; how many items nearby
+        queries diffuse over; and the seed of every sample.
+    reverse, neighbours, steps, alpha, initial_neighbours, rank_threshold
+        The method's own constants, as for `lcmd index`. By default the preset's.
     client, workers, memory_limit
         A Dask client or a scheduler's address; or else how many local processes to start,
         and the memory of each. By default the current client, or this process's threads.
     performance_report
         An HTML file for Dask's performance report, where the job runs on worker processes.
-    **options
-        preset, top, mode, candidates, reverse, neighbours, steps, alpha, initial_neighbours,
-        rank_threshold and seed, as for `lcmd index`.
 
     References
     ----------
@@ -136,10 +129,30 @@ def index(
     """
     require_writable(folder := Folder.at(out))
     after = newest_number(folder)
-    collection = open_collection(inputs, metric, ids, measures, strict)
-    settings = _settings(collection, weights, options)
+    collection, settings = _opened(locals())
     with Resources(client, workers, memory_limit, performance_report).connect() as available:
         checked_plan(collection, folder, settings, available.capacity)
         runner = available.start(reads=collection.reads, writes=folder)
-        number = build(runner, collection, folder, settings, available.capacity, after)
+        with building(runner, collection, folder, settings, after) as built:
+            number = publish(runner, *built)
     return Index(out, generation=number)
+
+
+def _planning(like: Callable[P, Index]) -> Callable[P, Plan]:
+    """A function with the arguments of `index`, as editors and `help` see them too."""
+    signature = inspect.signature(like)
+
+    def dry_run(*args: P.args, **kwargs: P.kwargs) -> Plan:
+        """What `index` would do with the same arguments: its `mode`, `memory` and `disk`."""
+        (bound := signature.bind(*args, **kwargs)).apply_defaults()
+        collection, settings = _opened(given := bound.arguments)
+        with Resources(given["client"], given["workers"], given["memory_limit"]).connect() as found:
+            require_writable(folder := Folder.at(given["out"]))
+            return checked_plan(collection, folder, settings, found.capacity)
+
+    dry_run.__qualname__ = "dry_run"
+    dry_run.__signature__ = signature.replace(return_annotation=Plan)  # type: ignore[attr-defined]
+    return dry_run
+
+
+dry_run = _planning(index)

@@ -2,59 +2,57 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lcmd_dask.api.hashing import fit, running
+from lcmd_dask.api.elsc import fit
+from lcmd_dask.api.index import Index
 from lcmd_dask.api.partition import Clustering
-from lcmd_dask.api.reader import Index
-from lcmd_dask.compute.resources import Resources
+from lcmd_dask.clustering.keeping import keep
+from lcmd_dask.clustering.params import ClusterParams
+from lcmd_dask.compute.resources import ClientLike, Resources
+from lcmd_dask.elsc.model import Model
+from lcmd_dask.elsc.vectors import HASHED_METRICS
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Folder, Location
+from lcmd_dask.graph_clustering.paris import cluster_store
 from lcmd_dask.inputs.collection import Collection, named, open_collection
 from lcmd_dask.inputs.sources import is_location
-from lcmd_dask.plan import make_plan
+from lcmd_dask.planning import make_plan
 from lcmd_dask.settings import Settings
-from lcmd_dask.stages.clustering.keeping import keep
-from lcmd_dask.stages.clustering.models import Model
-from lcmd_dask.stages.clustering.request import Request
-from lcmd_dask.stages.clustering.stores import cluster_store
-from lcmd_dask.stages.clustering.views import HASHED_METRICS
-from lcmd_dask.storage import Folder, Location
-from lcmd_dask.store.contents import Contents
+from lcmd_dask.store import Snapshot
 from lcmd_dask.store.generations import is_store
 
-if TYPE_CHECKING:
-    from distributed import Client
 
-
-def _store_among(inputs: Any) -> Contents | None:
+def _store_among(inputs: Any) -> Snapshot | None:
     values = [inputs] if isinstance(inputs, Index) else list(named(inputs).values())
     for value in values:
         if isinstance(value, Index) or (is_location(value) and is_store(Folder.at(value))):
             if len(values) > 1:
                 raise LcmdError(f"{value}: is a store, and a store is clustered on its own")
-            return value._contents if isinstance(value, Index) else Contents.open(Folder.at(value))
+            return value._snapshot if isinstance(value, Index) else Snapshot.open(Folder.at(value))
     return None
 
 
 def _is_hashed(collection: Collection) -> bool:
-    return not collection.images and all(m.metric in HASHED_METRICS for m in collection.measures)
+    return all(m.metric in HASHED_METRICS and not m.of_images for m in collection.measures)
 
 
-def _through_a_store(collection: Collection, request: Request, resources: Resources) -> Clustering:
-    from lcmd_dask.stages.build import build, require_items
+def _through_a_store(
+    collection: Collection, params: ClusterParams, resources: Resources
+) -> Clustering:
+    from lcmd_dask.build import building, require_items
 
-    origin, count, wanted = collection.origin, collection.count, request.clusters
+    origin, count, wanted = collection.origin, collection.count, params.clusters
     require_items(origin, count)
     if wanted and wanted > count:
         raise LcmdError(f"{origin}: has only {count} items, too few for {wanted} clusters")
-    settings = Settings(preset=request.preset, seed=request.seed)
+    settings = Settings(preset=params.preset, seed=params.seed)
     with tempfile.TemporaryDirectory(prefix="lcmd-") as scratch, resources.connect() as available:
         folder = Folder.at(scratch)
         make_plan(count, collection.measures, settings, available.capacity)
         runner = available.start(reads=collection.reads, writes=folder)
-        build(runner, collection, folder, settings, available.capacity, after=0)
-        contents = Contents.open(folder)
-        return Clustering.of_store(contents, cluster_store(runner, contents, request, origin))
+        with building(runner, collection, folder, settings, 0) as (_, snapshot):
+            return Clustering.of_store(snapshot, cluster_store(runner, snapshot, params, origin))
 
 
 def cluster(
@@ -70,7 +68,7 @@ def cluster(
     ids: Sequence[Any] | Location | None = None,
     model: Location | None = None,
     seed: int = 0,
-    client: "Client | str | None" = None,
+    client: ClientLike = None,
     workers: int | None = None,
     memory_limit: int | str | None = None,
 ) -> Clustering:
@@ -99,9 +97,9 @@ def cluster(
     ----------
     Gao, Li, Tang, Wei, "An ensemble based locality sensitive image clustering method", 2013.
     """
-    request = Request(clusters, method, preset, consensus, seed)
+    params = ClusterParams(clusters, method, preset, consensus, seed)
     resources = Resources(client, workers, memory_limit)
-    if (contents := _store_among(inputs)) is not None:
+    if (snapshot := _store_among(inputs)) is not None:
         given = {
             "--metric": metric,
             "--measure": measures,
@@ -111,18 +109,18 @@ def cluster(
             "--ids": ids is not None,
         }
         for flag in filter(given.get, given):
-            raise LcmdError(f"{contents.folder.url}: is a store, and {flag} is only for inputs")
-        newest = Contents.open(contents.folder) if isinstance(inputs, Index) else contents
-        with running(resources, [contents.folder.url]) as runner:
-            found = cluster_store(runner, contents, request)
-        keep(contents, found, newest)
-        return Clustering.of_store(contents, found)
+            raise LcmdError(f"{snapshot.folder.url}: is a store, and {flag} is only for inputs")
+        newest = Snapshot.open(snapshot.folder) if isinstance(inputs, Index) else snapshot
+        with resources.running([snapshot.folder.url]) as runner:
+            found = cluster_store(runner, snapshot, params)
+        keep(snapshot, found, newest)
+        return Clustering.of_store(snapshot, found)
 
     collection = open_collection(inputs, metric, ids, measures, strict)
     if method == "elsc" and _is_hashed(collection):
         if model is not None:
             Model.check_place(model)
-        fitted = fit(collection, request, resources)
+        fitted = fit(collection, params, resources)
         if model is not None:
             fitted.model.save(model)
         return Clustering(fitted.labels, collection.ids, choices=fitted.choices)
@@ -131,4 +129,4 @@ def cluster(
             f"{collection.origin}: --model and --consensus need --method elsc on vectors, under "
             f"one of the metrics {', '.join(HASHED_METRICS)}"
         )
-    return _through_a_store(collection, request, resources)
+    return _through_a_store(collection, params, resources)

@@ -1,23 +1,19 @@
 """Visual dictionaries."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from lcmd_dask.api.hashing import running
-from lcmd_dask.compute.resources import Resources
+from lcmd_dask.compute.resources import ClientLike, Resources
+from lcmd_dask.elsc.dictionary import fit_words
+from lcmd_dask.elsc.vectors import Vectors
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.opening import open_source
 from lcmd_dask.kernels.clustering.words import nearest_words
 from lcmd_dask.limits import check_memory
 from lcmd_dask.measures.measure import check_values
 from lcmd_dask.settings import Settings
-from lcmd_dask.stages.clustering.dictionary import fit_words
-from lcmd_dask.stages.clustering.views import Vectors
-
-if TYPE_CHECKING:
-    from distributed import Client
 
 
 class Dictionary:
@@ -39,14 +35,14 @@ class Dictionary:
         words: int,
         *,
         seed: int = 0,
-        client: "Client | str | None" = None,
+        client: ClientLike = None,
         workers: int | None = None,
         memory_limit: int | str | None = None,
     ) -> "Dictionary":
         """Learn that many words from a file or a NumPy, zarr or Dask array, read in blocks."""
         source = open_source(descriptors, "descriptors")
         seed = Settings(seed=seed).seed
-        with running(Resources(client, workers, memory_limit), ()) as runner:
+        with Resources(client, workers, memory_limit).running() as runner:
             return cls(fit_words(runner, source, words, seed))
 
     def assign(self, descriptors: Any, nearest: int = 1) -> tuple[np.ndarray, np.ndarray]:
@@ -67,7 +63,7 @@ class Dictionary:
         if not source.shape[0]:
             return search(np.empty((0, width), np.float32))
         check_memory(source.origin, source.shape[0], 16 * nearest, "assign them in batches")
-        with running(Resources(), ()) as runner:
+        with Resources().running() as runner:
             parts = Vectors.plain(source).map(runner, "assign", search)
         numbers, distances = map(np.concatenate, zip(*parts, strict=True))
         return numbers, distances

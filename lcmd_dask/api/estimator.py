@@ -11,16 +11,16 @@ from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from lcmd_dask.api.hashing import assign, fit, open_vectors, running
+from lcmd_dask.api.elsc import assign, fit, open_views
+from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.resources import Resources
+from lcmd_dask.elsc import auto
+from lcmd_dask.elsc.model import Model
+from lcmd_dask.elsc.vectors import HASHED_METRICS
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Location
 from lcmd_dask.inputs.sources import is_location
 from lcmd_dask.measures.measure import metric_name
-from lcmd_dask.stages.clustering import auto
-from lcmd_dask.stages.clustering.models import Model
-from lcmd_dask.stages.clustering.request import Request
-from lcmd_dask.stages.clustering.views import HASHED_METRICS
-from lcmd_dask.storage import Location
 
 
 class ELSC(ClusterMixin, BaseEstimator):
@@ -92,14 +92,14 @@ class ELSC(ClusterMixin, BaseEstimator):
         seed: Any = self.random_state
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31)
-        request = Request(self.n_clusters, "elsc", self.preset, self.consensus, int(seed))
+        params = ClusterParams(self.n_clusters, "elsc", self.preset, self.consensus, int(seed))
         if metric_name(self.metric) not in HASHED_METRICS:
             raise LcmdError(
                 f"metric {self.metric!r}: ELSC hashes vectors under {', '.join(HASHED_METRICS)}; "
                 "lcmd_dask.cluster takes the others"
             )
-        collection = open_vectors(self._checked(X, reset=True), self.metric)
-        fitted = fit(collection, request, Resources())
+        collection = open_views(self._checked(X, reset=True), self.metric)
+        fitted = fit(collection, params, Resources())
         self.labels_, self.choices_ = fitted.labels, fitted.choices
         return self._adopt(fitted.model)
 
@@ -108,9 +108,9 @@ class ELSC(ClusterMixin, BaseEstimator):
         """Take in a batch. The clusters keep their numbers, and how many there are is fixed."""
         if not self.__sklearn_is_fitted__():
             return self.fit(X)
-        collection = open_vectors(self._checked(X, reset=False))
-        vectors = self._model.views.read(collection.inputs)
-        with running(Resources(), collection.reads) as runner:
+        collection = open_views(self._checked(X, reset=False))
+        vectors = self._model.views.read(collection.arrays)
+        with Resources().running(collection.reads) as runner:
             model = auto.grow(runner, self._model, vectors)
             self.labels_ = model.assign(runner, vectors)
         return self._adopt(model)

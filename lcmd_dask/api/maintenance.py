@@ -4,12 +4,11 @@ from datetime import timedelta
 from typing import Any
 
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Folder, Location, MissingError
 from lcmd_dask.limits import is_finite, whole_number
-from lcmd_dask.storage import Folder, Location, MissingError
-from lcmd_dask.store import history
-from lcmd_dask.store.arrays import Array, DamageError
-from lcmd_dask.store.clusters import TABLES as CLUSTER_TABLES
-from lcmd_dask.store.draft import RESTORED, has_journal
+from lcmd_dask.store import Array, history, schema
+from lcmd_dask.store.arrays import DamageError
+from lcmd_dask.store.draft import has_journal
 from lcmd_dask.store.generations import Generation, generation_path, published_numbers, runs
 from lcmd_dask.store.integrity import faults, pieces
 
@@ -23,9 +22,9 @@ def _made_by(generation: Generation) -> str:
         for name, parts in record["tables"].items()
         if any(part["path"].startswith(f"data/{generation.number:06d}-") for part in parts)
     }
-    if record.get(RESTORED):
+    if record.get("restored"):
         return "rollback"
-    if own and own <= set(CLUSTER_TABLES):
+    if own and own <= {schema.CLUSTERS, schema.EXEMPLARS}:
         return "cluster"
     return "update" if record.get("change") else "index"
 
@@ -41,10 +40,10 @@ def generations(store: Location) -> list[dict[str, Any]]:
     for number in published_numbers(folder):
         try:
             generation = Generation.read(folder, number)
-            record = generation.record | {"made_by": _made_by(generation)}
+            record = {**generation.record, "made_by": _made_by(generation)}
         except DamageError:
             record = {}
-        shown = {key: record.get(key) for key in ("completed", "items", "made_by", RESTORED)}
+        shown = {key: record.get(key) for key in ("completed", "items", "made_by", "restored")}
         listed.append({"generation": number, **shown})
     return listed
 

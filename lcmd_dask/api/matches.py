@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lcmd_dask.storage import Location
+from lcmd_dask.folders import Location
 
 if TYPE_CHECKING:
     import pyarrow
@@ -23,13 +23,13 @@ class Matches:
         """The columns query, rank, item and score."""
         import pyarrow as pa
 
-        from lcmd_dask.inputs.writing import ranks_table
+        from lcmd_dask.outputs.tables import ranks_table
 
         queries, items = (pa.array(ids.ravel(), pa.string()) for ids in (self.queries, self.items))
         return ranks_table(queries, items, self.scores)
 
     def export(self, file: Location) -> None:
         """Write the table to a .parquet or .csv file."""
-        from lcmd_dask.inputs.writing import RANKS, write_table
+        from lcmd_dask.outputs.tables import RANKS, write_table
 
         write_table(file, RANKS, [self.table()])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lcmd_dask.store.contents import Contents
+from lcmd_dask.store import Snapshot, schema
 
 _LISTS_SHOWN = 5
 _ITEMS_SHOWN = 6
@@ -20,25 +20,25 @@ def _table(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
     return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
 
 
-def index_html(contents: Contents) -> str:
+def index_html(snapshot: Snapshot) -> str:
     """The settings, the measures, and the start of a few lists from across the store."""
-    record, live = contents.record, np.flatnonzero(contents.live())
+    record, live = snapshot.record, np.flatnonzero(snapshot.live())
     facts = [
         f"{record['items']:,} items",
-        f"lists of {contents.top:,}",
-        f"preset {contents.settings.preset}",
+        f"lists of {snapshot.top:,}",
+        f"preset {snapshot.settings.preset}",
         f"{record['plan']['mode']} mode",
-        f"generation {contents.number}",
+        f"generation {snapshot.number}",
     ]
     if skipped := record.get("skipped", {}).get("count"):
         facts.append(f"{skipped:,} files skipped")
-    measures = ([m.name, m.metric, f"{m.weight:.3f}", m.missing] for m in contents.measures)
+    measures = ([m.name, m.metric, f"{m.weight:.3f}", m.missing] for m in snapshot.measures)
     rows = live[:: -(-len(live) // _LISTS_SHOWN)]
-    shown = min(_ITEMS_SHOWN, contents.top)
-    lists = np.column_stack([rows, contents["rank_rows"].take(rows)[:, :shown]])
-    names = contents["ids"].take(lists.ravel()).reshape(lists.shape)
+    shown = min(_ITEMS_SHOWN, snapshot.top)
+    lists = np.column_stack([rows, snapshot[schema.RANKS.rows].take(rows)[:, :shown]])
+    names = snapshot.ids_of(lists)
     return (
-        f"<div><b>Index</b> <code>{escape(contents.folder.url)}</code><p>{', '.join(facts)}</p>"
+        f"<div><b>Index</b> <code>{escape(snapshot.folder.url)}</code><p>{', '.join(facts)}</p>"
         + _table(["measure", "metric", "weight", "missing"], measures)
         + _table(["query", *map(str, range(1, shown + 1))], names)
         + "</div>"

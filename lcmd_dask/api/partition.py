@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Location
 from lcmd_dask.spans import spans
-from lcmd_dask.storage import Location
+from lcmd_dask.store import Snapshot
 from lcmd_dask.store.clusters import REMOVED, Clusters
-from lcmd_dask.store.contents import Contents
 
 if TYPE_CHECKING:
     import pyarrow
@@ -41,19 +41,19 @@ class Clustering:
     converged: bool = True
 
     @classmethod
-    def of_store(cls, contents: Contents, clusters: Clusters) -> "Clustering":
-        order, exemplars = contents.input_order(), clusters.exemplars
+    def of_store(cls, snapshot: Snapshot, clusters: Clusters) -> "Clustering":
+        order, exemplars = snapshot.input_order(), clusters.exemplars
         if exemplars is not None:
-            positions = np.full(contents.rows, REMOVED)
+            positions = np.full(snapshot.rows, REMOVED)
             positions[order] = np.arange(len(order))
             exemplars = np.where(exemplars == REMOVED, REMOVED, positions[exemplars])
-        ids, summary = contents["ids"].take(order), clusters.summary
+        ids, summary = snapshot.ids_of(order), clusters.summary
         return cls(clusters.labels[order], ids, exemplars, summary.choices, summary.converged)
 
     @classmethod
-    def kept_in(cls, contents: Contents) -> "Clustering | None":
-        clusters = Clusters.read(contents)
-        return cls.of_store(contents, clusters) if clusters else None
+    def kept_in(cls, snapshot: Snapshot) -> "Clustering | None":
+        clusters = Clusters.read(snapshot)
+        return cls.of_store(snapshot, clusters) if clusters else None
 
     @property
     def ids(self) -> np.ndarray:
@@ -70,7 +70,7 @@ class Clustering:
         """Write a .parquet or .csv file: item, cluster."""
         import pyarrow as pa
 
-        from lcmd_dask.inputs.writing import write_table
+        from lcmd_dask.outputs.tables import write_table
 
         schema = pa.schema({"item": pa.string(), "cluster": pa.int32()})
 

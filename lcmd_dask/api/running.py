@@ -4,19 +4,23 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dask
 import numpy as np
 
-from lcmd_dask.api.arrivals import as_stored
 from lcmd_dask.api.building import check_weights, checked_plan
+from lcmd_dask.api.index import Index
 from lcmd_dask.api.maintenance import prune
-from lcmd_dask.api.reader import Index
+from lcmd_dask.build import building, publish
+from lcmd_dask.clustering.keeping import Keeper
+from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.faults import WAIT_SETTING
-from lcmd_dask.compute.resources import Capacity, Resources, Workers
+from lcmd_dask.compute.resources import ClientLike, Resources, Workers
 from lcmd_dask.compute.slurm import slurm_workers
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Folder, Location
+from lcmd_dask.ingest.opening import as_stored
 from lcmd_dask.inputs.collection import Collection, open_collection
 from lcmd_dask.inputs.stamps import outdated
 from lcmd_dask.job.comparing import difference
@@ -24,20 +28,12 @@ from lcmd_dask.job.reading import JobFile
 from lcmd_dask.job.schema import Clustering, Job
 from lcmd_dask.job.summary import Summary, recording, saving
 from lcmd_dask.settings import Settings
-from lcmd_dask.stages.build import build
-from lcmd_dask.stages.clustering.keeping import Keeper
-from lcmd_dask.stages.clustering.request import Request
-from lcmd_dask.stages.living.changes import check_offer
-from lcmd_dask.stages.living.renewal import Renewal
-from lcmd_dask.storage import Folder, Location
+from lcmd_dask.store import Snapshot
 from lcmd_dask.store.clusters import without_clusters
-from lcmd_dask.store.contents import Contents
 from lcmd_dask.store.draft import building_on
 from lcmd_dask.store.generations import newest_number, require_writable
-
-if TYPE_CHECKING:
-    from distributed import Client
-
+from lcmd_dask.updates.diff import check_offer
+from lcmd_dask.updates.updater import Updater
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +45,7 @@ def _job_workers(job: Job) -> Iterator[Workers]:
     with ExitStack() as stack:
         if cluster.wait:
             stack.enter_context(dask.config.set({WAIT_SETTING: cluster.wait}))
-        client: Client | str | None = cluster.scheduler
+        client: ClientLike = cluster.scheduler
         if cluster.slurm:
             client = stack.enter_context(
                 slurm_workers(**cluster.slurm.model_dump(), dashboard=cluster.dashboard)
@@ -63,7 +59,7 @@ class _Start:
     """The store and the inputs as a run finds them. With a `reason`, an update will not do."""
 
     folder: Folder
-    last: Contents | None
+    last: Snapshot | None
     collection: Collection
     settings: Settings
     reason: str | None
@@ -71,7 +67,7 @@ class _Start:
     @classmethod
     def of(cls, job: Job, force: bool) -> "_Start":
         require_writable(folder := Folder.at(job.store))
-        last = Contents.open(folder) if newest_number(folder) else None
+        last = Snapshot.open(folder) if newest_number(folder) else None
         measures = job.measures
         collection = open_collection(
             job.inputs, measures.metric, job.ids, measures.images or None, measures.strict
@@ -83,7 +79,7 @@ class _Start:
         reason = difference(job, collection, settings, last) if last else None
         if reason or not last:
             check_weights(collection, settings.weights)
-        if last and reason and not force and 2 * collection.count < last.record["items"]:
+        if last and reason and not force and 2 * collection.count < last.items:
             raise LcmdError(
                 f"{collection.origin}: has {collection.count:,} items and the store has "
                 f"{last.record['items']:,}; to drop more than half, use --force"
@@ -95,43 +91,34 @@ class _Start:
         return self.last.number if self.last else 0
 
     def still_holds(self) -> bool:
-        stamps = [stamp for each in self.collection.inputs for stamp in each.source.stamps]
+        stamps = [stamp for each in self.collection.arrays for stamp in each.source.stamps]
         return newest_number(self.folder) == self.generation and not outdated(stamps)
 
 
-def _clustering(job: Job) -> Request | None:
+def _clustering(job: Job) -> ClusterParams | None:
     if not (job.clustering or job.outputs.clusters):
         return None
     asked = job.clustering or Clustering()
-    return Request(asked.clusters, asked.method, seed=job.settings.seed or 0)
+    return ClusterParams(asked.clusters, asked.method, seed=job.settings.seed or 0)
 
 
-def _publish(
-    start: _Start, keeper: Keeper, capacity: Capacity, force: bool, summary: Summary
-) -> Index:
+def _publish(start: _Start, keeper: Keeper, force: bool, summary: Summary) -> Index:
     """The run's one generation, which has the index and its clusters; or else the last one."""
     runner, last, folder = keeper.runner, start.last, start.folder
     if last and not start.reason:
         collection = as_stored(start.collection, last)
-        check_offer(last, collection, capacity)
-        number = Renewal(runner, capacity, last, collection, force, keeper).run(whole=True)
+        check_offer(last, collection, runner.capacity)
+        number = Updater(runner, last, collection, force, keeper).run(whole=True)
     else:
         if start.reason:
             log.info(f"rebuilding, because {start.reason}")
-        checked_plan(start.collection, folder, start.settings, capacity)
-        number = build(
-            runner,
-            start.collection,
-            folder,
-            start.settings,
-            capacity,
-            start.generation,
-            keeper.with_clusters,
-        )
+        checked_plan(start.collection, folder, start.settings, runner.capacity)
+        with building(runner, start.collection, folder, start.settings, start.generation) as built:
+            number = publish(runner, built[0], keeper.with_clusters(*built))
     current = Index(folder.url, generation=number)
     if not last or start.reason:
         summary.action, summary.reason = "rebuilt" if last else "built", start.reason
-    elif without_clusters(current._contents).tables == without_clusters(last).tables:
+    elif without_clusters(current._snapshot).tables == without_clusters(last).tables:
         summary.action, summary.added, summary.changed, summary.removed = "unchanged", 0, 0, 0
     else:
         summary.note_change(current.info()["change"])
@@ -163,8 +150,8 @@ def _carry_out(job: Job, force: bool, summary: Summary) -> None:
         # The wait for a cluster can take hours.
         start = start if start.still_holds() else _Start.of(job, force)
         keeper = Keeper(runner, start.last, _clustering(job))
-        current = _publish(start, keeper, available.capacity, force, summary)
-        with building_on(current._contents):
+        current = _publish(start, keeper, force, summary)
+        with building_on(current._snapshot):
             _make_outputs(job, current, keeper, summary)
     if keeper.failure:
         raise keeper.failure

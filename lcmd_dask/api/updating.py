@@ -2,23 +2,20 @@
 
 import logging
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lcmd_dask.api.arrivals import open_additions, open_items
-from lcmd_dask.api.reader import Index
-from lcmd_dask.compute.resources import Resources
+from lcmd_dask.api.index import Index
+from lcmd_dask.clustering.keeping import Keeper
+from lcmd_dask.compute.resources import ClientLike, Resources
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Folder, Location
+from lcmd_dask.ingest.opening import open_additions, open_items
 from lcmd_dask.inputs.files import EmptyError
 from lcmd_dask.inputs.sources import is_location
 from lcmd_dask.inputs.tables import read_ids
-from lcmd_dask.stages.clustering.keeping import Keeper
-from lcmd_dask.stages.living.changes import check_offer
-from lcmd_dask.stages.living.renewal import Renewal
-from lcmd_dask.storage import Folder, Location
-from lcmd_dask.store.contents import Contents
-
-if TYPE_CHECKING:
-    from distributed import Client
+from lcmd_dask.store import Snapshot
+from lcmd_dask.updates.diff import check_offer
+from lcmd_dask.updates.updater import Updater
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +38,7 @@ def update(
     ids: Any = None,
     force: bool = False,
     strict: bool = False,
-    client: "Client | str | None" = None,
+    client: ClientLike = None,
     workers: int | None = None,
     memory_limit: int | str | None = None,
     performance_report: Location | None = None,
@@ -69,7 +66,7 @@ def update(
     whole = inputs is not None
     if whole == (add is not None or remove is not None):
         raise LcmdError("give either the collection as it is now, or --add and --remove")
-    base = Contents.open(Folder.at(store))
+    base = Snapshot.open(Folder.at(store))
     if add is not None and not base.searchable:
         raise LcmdError(
             f"{store}: was made from a matrix or neighbour lists, so items cannot be added alone: "
@@ -86,8 +83,7 @@ def update(
             check_offer(base, collection, available.capacity)
         runner = available.start(reads=collection.reads if collection else (), writes=base.folder)
         keeper = Keeper(runner, base)
-        renewal = Renewal(runner, available.capacity, base, collection, force, keeper)
-        number = renewal.run(whole, unwanted)
+        number = Updater(runner, base, collection, force, keeper).run(whole, unwanted)
     if keeper.failure:
         log.warning(f"{store}: has lost its clusters, as clustering failed: {keeper.failure}")
     return Index(store, generation=number)

@@ -6,12 +6,14 @@ from typer import Argument, Option
 
 import lcmd_dask
 from lcmd_dask.commands.display import table
-from lcmd_dask.commands.image_options import Measures, Strict
 from lcmd_dask.commands.options import (
     Ids,
+    Measures,
     MemoryLimit,
+    Preset,
     Scheduler,
     Seed,
+    Strict,
     Workers,
     by_name,
     check_distinct,
@@ -34,7 +36,7 @@ def cluster(
     method: Annotated[
         str, Option(metavar="elsc|affinity", help="Affinity propagation also gives exemplars.")
     ] = "elsc",
-    preset: Annotated[str, Option(metavar="auto|paper", help="The method's variant.")] = "auto",
+    preset: Preset = "auto",
     consensus: Annotated[
         str | None,
         Option(metavar="cspa|hgpa|mcla", help="With --preset paper: this consensus alone."),
@@ -61,7 +63,7 @@ def cluster(
     import numpy as np
 
     from lcmd_dask.api.partition import Clustering
-    from lcmd_dask.inputs.writing import check_table_name
+    from lcmd_dask.outputs.tables import check_table_name
 
     check_table_name(out)
     if exemplars:
@@ -108,15 +110,15 @@ def assign(
     memory_limit: MemoryLimit = None,
 ) -> None:
     """Put new vectors in a saved model's clusters, without re-clustering."""
-    from lcmd_dask.api import hashing
+    from lcmd_dask.api import elsc
     from lcmd_dask.compute.resources import Resources
-    from lcmd_dask.inputs.writing import check_table_name
-    from lcmd_dask.stages.clustering.models import Model
+    from lcmd_dask.elsc.model import Model
+    from lcmd_dask.outputs.tables import check_table_name
 
     check_table_name(out)
     check_distinct([model, *inputs, ids], [out])
     resources = Resources(scheduler, workers, memory_limit)
-    found = hashing.assign(Model.load(model), inputs, resources, ids)
+    found = elsc.assign(Model.load(model), inputs, resources, ids)
     found.export(out)
     print(f"{out}: assigned {len(found.labels):,} items")
 

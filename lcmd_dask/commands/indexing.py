@@ -10,11 +10,20 @@ from typer import Argument, Option
 
 import lcmd_dask
 from lcmd_dask.commands.display import costs_table, figures_table
-from lcmd_dask.commands.image_options import Measures, Strict
-from lcmd_dask.commands.operations import PerformanceReport
-from lcmd_dask.commands.options import Ids, MemoryLimit, Scheduler, Seed, Workers, by_name
+from lcmd_dask.commands.options import (
+    Ids,
+    Measures,
+    MemoryLimit,
+    PerformanceReport,
+    Scheduler,
+    Strict,
+    Workers,
+    by_name,
+    with_settings,
+)
 
 
+@with_settings
 def index(
     inputs: Annotated[
         list[str],
@@ -40,30 +49,12 @@ def index(
         list[str] | None,
         Option(metavar="NAME=W", help="A measure's weight; the others get 1. Default: learnt."),
     ] = None,
-    preset: Annotated[str, Option(metavar="auto|paper", help="The method's variant.")] = "auto",
-    top: Annotated[int, Option(help="Length of each list.")] = 100,
-    mode: Annotated[
-        str, Option(metavar="auto|exact|candidates", help="Exact mode makes n × n matrices.")
-    ] = "auto",
-    candidates: Annotated[
-        int | None, Option(help="Items that nearby queries diffuse over. Default: 2048.")
-    ] = None,
-    reverse: Annotated[bool, Option("--reverse", help="Add the reverse distance.")] = False,
-    neighbours: Annotated[int | None, Option(help="A fixed k, in place of SAN.")] = None,
-    steps: Annotated[int | None, Option(help="Diffusion steps, t.")] = None,
-    alpha: Annotated[float | None, Option(help="Width of the Gaussian affinity, α.")] = None,
-    initial_neighbours: Annotated[
-        int | None, Option(help="Nearest items among which SAN chooses.")
-    ] = None,
-    rank_threshold: Annotated[
-        int, Option(help="SAN trusts a dominant set that has an item of this rank or better.")
-    ] = 5,
-    seed: Seed = 0,
     workers: Workers = None,
     scheduler: Scheduler = None,
     memory_limit: MemoryLimit = None,
     performance_report: PerformanceReport = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and stop.")] = False,
+    **settings: Any,
 ) -> None:
     """Fuse and re-rank the inputs into a store."""
     began = time.perf_counter()
@@ -73,20 +64,10 @@ def index(
         "strict": strict,
         "ids": ids,
         "weights": by_name("--weight", weight, float),
-        "preset": preset,
-        "top": top,
-        "mode": mode,
-        "candidates": candidates,
-        "reverse": reverse,
-        "neighbours": neighbours,
-        "steps": steps,
-        "alpha": alpha,
-        "initial_neighbours": initial_neighbours,
-        "rank_threshold": rank_threshold,
-        "seed": seed,
         "client": scheduler,
         "workers": workers,
         "memory_limit": memory_limit,
+        **settings,
     }
     if dry_run:
         lcmd_dask.dry_run(inputs, out, **arguments)

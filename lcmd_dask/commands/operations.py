@@ -11,11 +11,6 @@ from lcmd_dask.commands.display import table
 from lcmd_dask.commands.options import AsJson, Store
 from lcmd_dask.errors import LcmdError
 
-PerformanceReport = Annotated[
-    str | None,
-    Option(metavar="FILE.html", help="Save Dask's performance report. Not with threads."),
-]
-
 _FAULTS_SHOWN = 20
 
 

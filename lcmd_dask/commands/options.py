@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+import inspect
 import os
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -8,6 +9,7 @@ from typer import Argument, Option
 
 from lcmd_dask.commands.process import prepare_workers
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.settings import OPTIONS
 
 Store = Annotated[str, Argument(metavar="STORE", help="A store made by `lcmd index`.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
@@ -22,7 +24,23 @@ Labels = Annotated[
         help="A table with item and label, UDLF's classes, or a folder of images in subfolders.",
     ),
 ]
-Seed = Annotated[int, Option(help="Seed of every sample and random start.")]
+Measures = Annotated[
+    list[str] | None,
+    Option(
+        "--measure",
+        metavar="NAME",
+        help="How images are compared. Silhouettes: chords, closed, sc, idsc, air. Photographs: "
+        "dinov2, colour, bow, vocabulary-tree, or NAME=MODEL for another network. "
+        "Default: chosen from the images.",
+    ),
+]
+Strict = Annotated[
+    bool, Option("--strict", help="Fail on an image that cannot be used, instead of skipping it.")
+]
+PerformanceReport = Annotated[
+    str | None,
+    Option(metavar="FILE.html", help="Save Dask's performance report. Not with threads."),
+]
 Workers = Annotated[
     int | None,
     Option(
@@ -36,6 +54,29 @@ Scheduler = Annotated[
 MemoryLimit = Annotated[
     str | None, Option(metavar="SIZE", help="Memory of each local worker, such as 4GiB.")
 ]
+
+
+def _setting(name: str) -> Any:
+    kind, about = OPTIONS[name].type, OPTIONS[name].metadata
+    metavar = "|".join(about["allowed"]) if kind is str else None
+    flag = f"--{name.replace('_', '-')}"
+    return Annotated[kind, Option(flag, metavar=metavar, help=about["help"])]
+
+
+Preset: Any = _setting("preset")
+Seed: Any = _setting("seed")
+
+
+def with_settings(command: Any) -> Any:
+    """Give a command that takes `**settings` a flag for each, before its --workers."""
+    *own, _ = inspect.signature(command).parameters.values()
+    at = [each.name for each in own].index("workers")
+    own[at:at] = [
+        own[at].replace(name=name, default=each.default, annotation=_setting(name))
+        for name, each in OPTIONS.items()
+    ]
+    command.__signature__ = inspect.Signature(own)
+    return command
 
 
 def by_name(flag: str, values: list[str] | None, convert: Callable[[str], Any]) -> dict[str, Any]:
@@ -52,7 +93,7 @@ def by_name(flag: str, values: list[str] | None, convert: Callable[[str], Any]) 
 
 def check_distinct(read: list[str | None], written: list[str | None]) -> None:
     """Refuse to write over an input, or two results to one file."""
-    from lcmd_dask.storage import absolute
+    from lcmd_dask.folders import absolute
 
     taken = {os.path.realpath(absolute(file)) for file in filter(None, read)}
     for file in filter(None, written):

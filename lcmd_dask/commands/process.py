@@ -18,7 +18,7 @@ def owning_process() -> Iterator[None]:
     numbers = [number for number in stopping if signal.getsignal(number) == signal.SIG_DFL]
     for number in numbers:
         signal.signal(number, _stop)
-    forking.template_modules = ["lcmd_dask.commands", "lcmd_dask.stages.build"]
+    forking.template_modules = ["lcmd_dask.commands", "lcmd_dask.build"]
     try:
         yield
     finally:

@@ -38,13 +38,13 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a store's lists before and after re-ranking, a clustering, or queries' results."""
-    from lcmd_dask.api.evaluation import is_table
+    from lcmd_dask.api.evaluation import is_clusters_file
 
     if (labels is None) == (truth is None):
         raise LcmdError("give --labels for a store or clusters, or --truth for queries' results")
     if truth:
         figures, text = lcmd_dask.evaluate_queries(results, truth), _queries_text
-    elif is_table(results):
+    elif is_clusters_file(results):
         from lcmd_dask.api.partition import evaluate_file
 
         figures, text = evaluate_file(results, labels), _scores_text

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from lcmd_dask.compute.faults import ClusterError
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import PROBE, Folder, Location, MissingError, absolute
 from lcmd_dask.release import kernels_digest
-from lcmd_dask.storage import PROBE, Folder, Location, MissingError, absolute
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.storage import Folder, Location
+from lcmd_dask.folders import Folder, Location
 
 if TYPE_CHECKING:
     from distributed import Client

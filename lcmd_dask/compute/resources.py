@@ -4,35 +4,28 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
 from lcmd_dask.compute.blas import one_blas_thread
 from lcmd_dask.compute.checks import checked
-from lcmd_dask.compute.clusters import connected_to, local_workers
+from lcmd_dask.compute.clients import connected_to, local_workers
 from lcmd_dask.compute.faults import explaining_faults, wait_for_a_worker
 from lcmd_dask.compute.performance import check_report, saving_report
-from lcmd_dask.compute.runner import Runner
+from lcmd_dask.compute.runner import Capacity, Runner
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Folder, Location
 from lcmd_dask.kernels.cache import announce_if_empty
 from lcmd_dask.limits import host_memory, whole_number
-from lcmd_dask.storage import Folder, Location
 
 if TYPE_CHECKING:
     from distributed import Client
 
+ClientLike: TypeAlias = "Client | str | None"
+
 _IDLE_WORKER = 128 << 20
-
-
-@dataclass(frozen=True)
-class Capacity:
-    """How many tasks run at once, and the memory of the smallest worker."""
-
-    workers: int
-    threads: int
-    memory: int
 
 
 @dataclass(frozen=True)
@@ -44,7 +37,7 @@ class Resources:
     is one, and otherwise this process's threads. `dashboard` is where local workers serve theirs.
     """
 
-    client: "Client | str | None" = None
+    client: ClientLike = None
     workers: int | None = None
     memory_limit: int | str | None = None
     performance_report: Location | None = None
@@ -96,6 +89,12 @@ class Resources:
                 check_report(self.performance_report, bool(client) or self._starts_processes)
             yield Workers(capacity, self, client, stack)
 
+    @contextmanager
+    def running(self, reads: Iterable[Location] = ()) -> Iterator[Runner]:
+        """For a job that needs no plan and writes no store."""
+        with self.connect() as available:
+            yield available.start(reads=reads)
+
 
 def _cluster_capacity(client: "Client") -> Capacity:
     with explaining_faults(client, "before the work"):
@@ -135,4 +134,4 @@ class Workers:
                 needs = enter(checked(self._client, reads, writes))
         if self._client and resources.performance_report is not None:
             enter(saving_report(self._client, resources.performance_report))
-        return Runner(self._client, CPU_COUNT, needs)
+        return Runner(self._client, CPU_COUNT, self.capacity, needs)

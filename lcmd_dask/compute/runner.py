@@ -20,10 +20,7 @@ from dask.delayed import Delayed
 
 from lcmd_dask.compute.blas import one_blas_thread
 from lcmd_dask.compute.checks import Needs, lack
-from lcmd_dask.compute.faults import (
-    ClusterError,
-    explaining_faults,
-)
+from lcmd_dask.compute.faults import ClusterError, explaining_faults
 from lcmd_dask.compute.gathering import run_on_cluster
 from lcmd_dask.errors import LcmdError
 
@@ -39,6 +36,15 @@ _watched_runners: ContextVar[list["Runner"]] = ContextVar("watched_runners")
 class TaskJournal(Protocol):
     def finished(self) -> dict[int, Any]: ...
     def note(self, task: int, result: Any) -> None: ...
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """How many tasks run at once, and the memory of the smallest worker."""
+
+    workers: int
+    threads: int
+    memory: int
 
 
 @dataclass
@@ -110,9 +116,10 @@ def _run_task(
 class Runner:
     """Runs stages and keeps their costs. Without a client, tasks run on `threads` threads."""
 
-    client: "Client | None" = None
-    threads: int = 1
-    needs: Needs | None = None
+    client: "Client | None"
+    threads: int
+    capacity: Capacity
+    needs: Needs | None
     costs: dict[str, StageCost] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -13,11 +13,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lcmd_dask.compute.clusters import scheduler_options
+from lcmd_dask.compute.clients import scheduler_options
 from lcmd_dask.compute.faults import ClusterError, why_none_can_come
 from lcmd_dask.compute.forking import WORKER_ENVIRONMENT
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.storage import Folder
+from lcmd_dask.folders import Folder
 
 if TYPE_CHECKING:
     from distributed import Client, Security

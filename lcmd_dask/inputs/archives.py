@@ -17,12 +17,12 @@ from typing import Any
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Location
 from lcmd_dask.inputs.files import on_disk, suffix
 from lcmd_dask.inputs.headings import ITEM_HEADINGS, plain
 from lcmd_dask.inputs.sources import ArraySource, check_shape, npy_header, spooled, wrap_array
 from lcmd_dask.limits import check_memory
 from lcmd_dask.spans import spans
-from lcmd_dask.storage import Location
 
 _ARCHIVE = re.compile(r"(.*\.(?:npz|mat))(?::([^/]+))?", re.I | re.S)
 _CELLS_AT_ONCE = 1 << 22

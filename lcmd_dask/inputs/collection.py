@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Location
 from lcmd_dask.inputs.archives import archive_parts
 from lcmd_dask.inputs.images import ImageFiles, is_images, is_table, open_images
 from lcmd_dask.inputs.opening import input_name, open_source, pair_lists
@@ -18,69 +19,61 @@ from lcmd_dask.inputs.stamps import unchanged
 from lcmd_dask.inputs.tables import composed, read_ids
 from lcmd_dask.measures.measure import LIST_METRIC, MATRIX_METRICS, Measure, metric_name
 from lcmd_dask.settings import MOST_DIMENSIONS, MOST_MEASURES
-from lcmd_dask.storage import Location
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Ids = Sequence[Any] | np.ndarray | Location | None
 ALL = "*"
 _ROWS_TO_RECOGNISE = 16
 
 
 @dataclass(frozen=True)
-class Input:
+class ArrayInput:
     """`item_rows` gives each item's row in the source, or −1; None where they are in order."""
 
     measure: Measure
     source: Source
     item_rows: np.ndarray | None = None
 
+    @property
+    def measures(self) -> tuple[Measure, ...]:
+        return (self.measure,)
+
 
 @dataclass(frozen=True)
 class ImageInput:
-    """`item_rows` gives each item's place among the files, or −1.
+    """`item_rows` gives each item's place among the files, or −1."""
 
-    `place` is the number of other inputs that were given before this one.
-    """
-
-    files: ImageFiles
+    source: ImageFiles
     measures: tuple[Measure, ...]
     item_rows: np.ndarray
     strict: bool = False
-    place: int = 0
-
-    def among(self, others: Sequence[T], own: Sequence[T]) -> list[T]:
-        """Something for each measure, in the order in which the inputs were given."""
-        return [*others[: self.place], *own, *others[self.place :]]
 
 
 @dataclass(frozen=True)
 class Collection:
-    """Without `ids`, an item's id is its row number. Images may yet turn out to be unusable.
+    """Without `ids`, an item's id is its row number. Items may yet turn out to be unusable.
 
     `reads` are files and folders that the workers must be able to see.
     """
 
-    inputs: list[Input]
+    inputs: Sequence[ArrayInput | ImageInput]
     count: int
     ids: np.ndarray | None
-    images: ImageInput | None = None
     reads: tuple[Location, ...] = ()
 
     @property
     def measures(self) -> list[Measure]:
-        others = [each.measure for each in self.inputs]
-        return self.images.among(others, self.images.measures) if self.images else others
+        return [measure for each in self.inputs for measure in each.measures]
 
-    def measuring(self, measures: Sequence[Measure]) -> "Collection":
-        """The collection with these measures of its images."""
-        assert self.images
-        return replace(self, images=replace(self.images, measures=tuple(measures)))
+    @property
+    def arrays(self) -> list[ArrayInput]:
+        return [each for each in self.inputs if isinstance(each, ArrayInput)]
 
     @property
     def origin(self) -> str:
-        return self.images.files.origin if self.images else self.inputs[0].source.origin
+        """Images come first, as all of them are items."""
+        return min(self.inputs, key=lambda each: isinstance(each, ArrayInput)).source.origin
 
 
 def named(inputs: Any) -> dict[str, Any]:
@@ -165,7 +158,7 @@ def given_ids(ids: Ids) -> tuple[np.ndarray | None, str]:
     return None if ids is None else np.array([str(item) for item in ids], object), "ids"
 
 
-def open_vectors(
+def open_arrays(
     values: dict[str, Any], metrics: dict[str, str], ids: Ids, alone: bool
 ) -> Collection:
     """The inputs other than images. They are `alone` if there are no images."""
@@ -204,7 +197,7 @@ def open_vectors(
                 if measure.is_matrix or measure.metric == LIST_METRIC:
                     raise LcmdError(f"{source.origin}: a matrix needs the row order of {origin}")
                 item_rows = _item_rows(common, origin, own_ids, source)
-        opened.append(Input(measure, source, item_rows))
+        opened.append(ArrayInput(measure, source, item_rows))
     files = [value for value in values.values() if is_location(value)]
     reads = tuple((archive_parts(file) or (file,))[0] for file in files)
     return Collection(opened, count, common, reads=reads)
@@ -243,7 +236,7 @@ def _beside(others: Collection, files: ImageFiles) -> tuple[Collection, np.ndarr
     if not unmatched:
         return others, file_rows
     inputs = []
-    for each in others.inputs:
+    for each in others.arrays:
         if each.measure.is_matrix:
             raise LcmdError(
                 f"{each.source.origin}: a matrix needs a row for every image, and has none for "
@@ -257,17 +250,22 @@ def _beside(others: Collection, files: ImageFiles) -> tuple[Collection, np.ndarr
 
 
 def with_images(
-    others: Collection | None, files: ImageFiles, strict: bool = False, place: int = 0
+    others: Collection | None,
+    files: ImageFiles,
+    measures: Sequence[Measure],
+    strict: bool,
+    place: int,
 ) -> Collection:
-    """The items of the other inputs and of the images, which have no measures yet."""
+    """The items of both. The images come after `place` of the other inputs."""
     rows_by_id(files.ids, files.origin)
     if others:
         collection, file_rows = _beside(others, files)
     else:
         collection = Collection([], len(files), files.ids)
         file_rows = np.arange(len(files), dtype=np.int32)
-    images = ImageInput(files, (), file_rows, strict, place)
-    return replace(collection, images=images, reads=(*collection.reads, *files.readable()[:1]))
+    inputs = list(collection.inputs)
+    inputs.insert(place, ImageInput(files, tuple(measures), file_rows, strict))
+    return replace(collection, inputs=inputs, reads=(*collection.reads, *files.readable()[:1]))
 
 
 def _image_measures(files: ImageFiles, asked: Sequence[str]) -> tuple[Measure, ...]:
@@ -304,7 +302,7 @@ def open_collection(
     if not of_images:
         if measures:
             raise LcmdError("--measure is for images, and no input is a folder or a manifest")
-        return open_vectors(values, metrics, ids, alone=True)
+        return open_arrays(values, metrics, ids, alone=True)
     if len(of_images) > 1:
         raise LcmdError(
             f"{values[of_images[1]]}: only one input can be images: "
@@ -318,13 +316,12 @@ def open_collection(
             f"{files.origin}: --metric and --ids are for vectors and matrices; "
             "images take --measure, and their ids from a manifest"
         )
-    others = open_vectors(values, metrics, ids, alone=False) if values else None
-    collection = with_images(others, files, strict, place)
+    others = open_arrays(values, metrics, ids, alone=False) if values else None
     chosen = _image_measures(files, [measures] if isinstance(measures, str) else measures or ())
-    for each in collection.inputs:
+    for each in others.arrays if others else ():
         if each.measure.name in (measure.name for measure in chosen):
             raise LcmdError(
                 f"{each.source.origin}: a measure of the images is called {each.measure.name} "
                 "too: rename the file"
             )
-    return collection.measuring(chosen)
+    return with_images(others, files, chosen, strict, place)

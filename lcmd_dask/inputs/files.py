@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 from typing import TextIO
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.storage import Folder, Location
+from lcmd_dask.folders import Folder, Location
 
 # A space stands for any run of spaces and tabs.
 SEPARATORS = "\t;|, "

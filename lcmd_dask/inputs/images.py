@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
@@ -13,12 +12,7 @@ import numpy as np
 
 from lcmd_dask import s3
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.inputs.files import suffix
-from lcmd_dask.inputs.shards import shard_files
-from lcmd_dask.inputs.sources import is_location, is_zarr
-from lcmd_dask.inputs.tables import PATH_HEADINGS, is_manifest, read_columns
-from lcmd_dask.measures.describer import UnusableImage
-from lcmd_dask.storage import (
+from lcmd_dask.folders import (
     FileInfo,
     Folder,
     Location,
@@ -27,6 +21,12 @@ from lcmd_dask.storage import (
     absolute,
     names_in,
 )
+from lcmd_dask.inputs.files import suffix
+from lcmd_dask.inputs.shards import shard_files
+from lcmd_dask.inputs.sources import is_location, is_zarr
+from lcmd_dask.inputs.tables import PATH_HEADINGS, is_manifest, read_columns
+from lcmd_dask.measures.describer import UnusableImage
+from lcmd_dask.threads import at_once
 
 MOST_BYTES = 1 << 30
 SUFFIXES = frozenset(
@@ -37,7 +37,6 @@ SUFFIXES = frozenset(
 )
 _ID_HEADINGS = ("id", "item", "imageid", "itemid", "name")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
-_LOOKUPS_AT_ONCE = 32
 
 # What stands in for the stamp of a file that cannot be read, and is the reason for skipping it.
 _MISSING = "no such file"
@@ -115,8 +114,7 @@ def _can_be_read(path: str) -> bool:
 
 def can_be_read(paths: np.ndarray) -> np.ndarray:
     """Whether each file's first byte is to be had."""
-    with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
-        return np.fromiter(pool.map(_can_be_read, paths), bool, len(paths))
+    return np.array(at_once(_can_be_read, zip(paths)), bool)
 
 
 def read_image(path: str, stamp: str = "0:") -> bytes:
@@ -218,12 +216,7 @@ def _in_manifest(location: Location) -> ImageFiles:
             paths.append(absolute(f"{beside}/{path.removeprefix('./')}" if relative else path))
         except LcmdError as error:
             raise LcmdError(f"{location}: {error}") from None
-    stamps: list[str] = []
-    with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
-        for start in range(0, len(paths), 4096):
-            part = paths[start : start + 4096]
-            remote = any(path.startswith("s3://") for path in part)
-            stamps += (pool.map if remote else map)(_stamp, part)
+    stamps = at_once(_stamp, zip(paths), any(path.startswith("s3://") for path in paths))
     return ImageFiles.of(str(location), list(zip(ids, paths, stamps, strict=True)))
 
 

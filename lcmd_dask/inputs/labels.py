@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Location, names_in
 from lcmd_dask.inputs.archives import holds_vector, read_vector
 from lcmd_dask.inputs.files import open_text, suffix
 from lcmd_dask.inputs.headings import ITEM_HEADINGS, LABEL_HEADINGS
 from lcmd_dask.inputs.parquet import PARQUET_SUFFIXES
 from lcmd_dask.inputs.sources import is_location
 from lcmd_dask.inputs.tables import composed, has_columns, read_columns
-from lcmd_dask.storage import Location, names_in
 
 log = logging.getLogger(__name__)
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Location
 from lcmd_dask.inputs.files import HEAD_LINES, Text, open_text
 from lcmd_dask.inputs.headings import ITEM_HEADINGS, plain
 from lcmd_dask.inputs.lists import (
@@ -24,7 +25,6 @@ from lcmd_dask.inputs.lists import (
 from lcmd_dask.inputs.parquet import is_list
 from lcmd_dask.inputs.sources import ArraySource
 from lcmd_dask.inputs.tables import NUMBER, Headings, column_batches, has_columns, restored
-from lcmd_dask.storage import Location
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.sources import ArraySource, Source
+from lcmd_dask.kernels.selection import sorted_by
 from lcmd_dask.measures.measure import LIST_METRIC
 
 log = logging.getLogger(__name__)
@@ -58,15 +59,13 @@ class ListSource(Source):
         items, values, valid = self.entries(rows)
         valid &= items != np.asarray(rows)[:, None]
         distances = np.where(valid, np.maximum(self.zero + self.sign * values, 0), np.inf)
-        items, distances = _by_distance(np.where(valid, items, ABSENT), distances)
+        items, distances = sorted_by(np.where(valid, items, ABSENT), distances)
         by_item = np.argsort(items, axis=1, kind="stable")
         repeated = np.zeros(items.shape, bool)
         again = np.diff(np.take_along_axis(items, by_item, axis=1), axis=1) == 0
         np.put_along_axis(repeated, by_item[:, 1:], again, axis=1)
         items[repeated], distances[repeated] = ABSENT, np.inf
-        items, distances = (
-            part[:, : self.shape[1] // 2] for part in _by_distance(items, distances)
-        )
+        items, distances = (part[:, : self.shape[1] // 2] for part in sorted_by(items, distances))
         if self.values is None:
             distances[:] = rank_distances(np.arange(1, items.shape[1] + 1))
         last = distances.max(axis=1, where=items != ABSENT, initial=-1, keepdims=True)
@@ -79,11 +78,6 @@ class ListSource(Source):
         values = values.astype(np.float64)
         valid = (items >= 0) & (items < self.shape[0]) & (np.abs(values) < _LARGEST_VALUE)
         return items, np.where(valid, values, 0), valid
-
-
-def _by_distance(items: np.ndarray, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    order = np.argsort(distances, axis=1, kind="stable")
-    return np.take_along_axis(items, order, axis=1), np.take_along_axis(distances, order, axis=1)
 
 
 @dataclass(frozen=True)

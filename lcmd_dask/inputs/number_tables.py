@@ -10,13 +10,13 @@ from itertools import chain, islice
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Location
 from lcmd_dask.inputs.files import HEAD_LINES, EmptyError, Row, Text, open_text
 from lcmd_dask.inputs.headings import ITEM_HEADINGS, id_column, is_bookkeeping, plain
 from lcmd_dask.inputs.sources import ArraySource, spooled
 from lcmd_dask.inputs.tables import NUMBER, restored
 from lcmd_dask.settings import MOST_DIMENSIONS
 from lcmd_dask.spans import spans
-from lcmd_dask.storage import Location
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Folder, Location, absolute
 from lcmd_dask.inputs import list_files, lists
 from lcmd_dask.inputs.archives import archive_parts, open_archive
 from lcmd_dask.inputs.files import suffix
@@ -24,7 +25,6 @@ from lcmd_dask.inputs.sources import (
 )
 from lcmd_dask.inputs.stamps import Stamp, stamps_of, unchanged
 from lcmd_dask.measures.measure import LIST_METRIC
-from lcmd_dask.storage import Folder, Location, absolute
 
 log = logging.getLogger(__name__)
 

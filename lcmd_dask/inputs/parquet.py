@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Folder, Location, absolute
 from lcmd_dask.inputs.headings import id_column, is_bookkeeping
 from lcmd_dask.inputs.sources import Source
 from lcmd_dask.limits import check_rows
 from lcmd_dask.spans import spans
-from lcmd_dask.storage import Folder, Location, absolute
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 

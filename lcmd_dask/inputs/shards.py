@@ -8,12 +8,12 @@ from itertools import chain
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Location, names_in
 from lcmd_dask.inputs.files import suffix
 from lcmd_dask.inputs.parquet import PARQUET_SUFFIXES, open_parquet
 from lcmd_dask.inputs.sources import Source, open_npy
 from lcmd_dask.limits import check_rows
 from lcmd_dask.spans import spans
-from lcmd_dask.storage import Location, names_in
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from obstore.exceptions import BaseError
 
 from lcmd_dask import s3
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Folder, Location, error_kind, names_in
 from lcmd_dask.inputs.stamps import Stamp
 from lcmd_dask.inputs.zarr_arrays import check_zarr
 from lcmd_dask.limits import check_memory, check_rows
 from lcmd_dask.settings import MOST_DIMENSIONS
 from lcmd_dask.spans import spans
-from lcmd_dask.storage import Folder, Location, error_kind, names_in
 
 _BYTES_A_SPARSE_ROW = 64
 

@@ -2,15 +2,13 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from lcmd_dask.errors import TransientError
-from lcmd_dask.storage import Folder, Location, MissingError, absolute
-
-_LOOKUPS_AT_ONCE = 32
+from lcmd_dask.folders import Folder, Location, MissingError, absolute
+from lcmd_dask.threads import at_once
 
 
 class ChangedError(TransientError):
@@ -46,20 +44,13 @@ class Stamp:
     state: str
 
 
-def _states(urls: Sequence[str]) -> list[str]:
-    if len(urls) < 2:
-        return list(map(_state, urls))
-    with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
-        return list(pool.map(_state, urls))
-
-
 def stamps_of(locations: Sequence[Location]) -> tuple[Stamp, ...]:
     urls = list(map(absolute, locations))
-    return tuple(map(Stamp, map(str, locations), urls, _states(urls)))
+    return tuple(map(Stamp, map(str, locations), urls, at_once(_state, zip(urls))))
 
 
 def outdated(stamps: Sequence[Stamp]) -> list[Stamp]:
-    states = _states([stamp.url for stamp in stamps])
+    states = at_once(_state, zip(stamp.url for stamp in stamps))
     return [stamp for stamp, state in zip(stamps, states, strict=True) if state != stamp.state]
 
 

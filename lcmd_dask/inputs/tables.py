@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Location
 from lcmd_dask.inputs.archives import holds_vector, read_vector
 from lcmd_dask.inputs.files import HEAD_LINES, SEPARATORS, EmptyError, Row, Text, open_text, suffix
 from lcmd_dask.inputs.headings import ITEM_HEADINGS, plain
 from lcmd_dask.inputs.parquet import PARQUET_SUFFIXES, as_text, is_list, is_number, parquet_file
-from lcmd_dask.storage import Location
 
 # For each column that a reader wants, the headings that it may have, as `plain` gives them.
 Headings = Mapping[str, Sequence[str]]

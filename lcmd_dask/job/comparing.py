@@ -8,10 +8,10 @@ from lcmd_dask.inputs.collection import Collection
 from lcmd_dask.job.schema import Job
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.settings import Settings
-from lcmd_dask.store.contents import Contents
+from lcmd_dask.store import Snapshot
 
 
-def _stored_names(job: Job, collection: Collection, last: Contents) -> dict[str, str]:
+def _stored_names(job: Job, collection: Collection, last: Snapshot) -> dict[str, str]:
     """Listed files are matched in order, as by `update`, since a file's name may hold the date."""
     given, stored = (
         [m.name for m in each.measures if not m.of_images] for each in (collection, last)
@@ -26,7 +26,7 @@ def _stored_names(job: Job, collection: Collection, last: Contents) -> dict[str,
 def _identities(measures: Sequence[Measure], by_name: bool) -> list[tuple[Any, ...]]:
     """What an update cannot change. A job that names no image measures keeps the store's."""
     identities = [
-        (m.name, m.metric, m.model, m.is_described and m.width)
+        (m.name, m.metric, m.model, m.has_features and m.width)
         if by_name or not m.of_images
         else ()
         for m in measures
@@ -34,7 +34,7 @@ def _identities(measures: Sequence[Measure], by_name: bool) -> list[tuple[Any, .
     return list(dict.fromkeys(identities))
 
 
-def difference(job: Job, collection: Collection, settings: Settings, last: Contents) -> str | None:
+def difference(job: Job, collection: Collection, settings: Settings, last: Snapshot) -> str | None:
     """Why the store is not what the job describes, if it is not."""
     names = _stored_names(job, collection, last)
     weights = {names.get(name, name): weight for name, weight in settings.weights.items()}

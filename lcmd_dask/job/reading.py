@@ -10,15 +10,15 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
+from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.performance import check_report, require_bokeh
 from lcmd_dask.errors import LcmdError, TransientError
-from lcmd_dask.inputs.writing import check_name
+from lcmd_dask.folders import Folder, Location, absolute
 from lcmd_dask.job.mistakes import explain
 from lcmd_dask.job.schema import Job
 from lcmd_dask.measures.measure import metric_name
+from lcmd_dask.outputs.tables import check_name
 from lcmd_dask.settings import Settings
-from lcmd_dask.stages.clustering.request import Request
-from lcmd_dask.storage import Folder, Location, absolute
 
 _MOST_BYTES = 1 << 20
 _TABLES = (".parquet", ".csv")
@@ -135,7 +135,7 @@ def _check_values(job: Job) -> None:
             metric_name(name)
     if job.clustering:
         with _in_table("clustering"):
-            Request(job.clustering.clusters, job.clustering.method)
+            ClusterParams(job.clustering.clusters, job.clustering.method)
     if job.cluster.dashboard:
         require_bokeh("[cluster] dashboard")
 

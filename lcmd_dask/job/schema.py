@@ -3,7 +3,17 @@
 from typing import Annotated, Any, Self
 
 from dask.utils import parse_bytes, parse_timedelta
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    create_model,
+    model_validator,
+)
+
+from lcmd_dask.settings import OPTIONS
 
 
 def _size(text: str) -> str:
@@ -45,20 +55,8 @@ class Measures(Section):
     weights: dict[str, float] | None = None
 
 
-class Options(Section):
-    """Their defaults and limits are those of `Settings`."""
-
-    preset: str | None = None
-    top: int | None = None
-    mode: str | None = None
-    candidates: int | None = None
-    reverse: bool | None = None
-    neighbours: int | None = None
-    steps: int | None = None
-    alpha: float | None = None
-    initial_neighbours: int | None = None
-    rank_threshold: int | None = None
-    seed: int | None = None
+_KEYS: dict[str, Any] = {name: (each.type | None, None) for name, each in OPTIONS.items()}  # type: ignore[operator]
+Options: Any = create_model("Options", __base__=Section, **_KEYS)
 
 
 class Slurm(Section):

@@ -12,8 +12,8 @@ from typing import Any
 from lcmd_dask.compute.faults import ClusterError
 from lcmd_dask.compute.runner import adding_up_costs
 from lcmd_dask.errors import LcmdError, TransientError
+from lcmd_dask.folders import Folder
 from lcmd_dask.job.reading import JobFileError
-from lcmd_dask.storage import Folder
 from lcmd_dask.store.lock import BusyError
 
 log = logging.getLogger(__name__)

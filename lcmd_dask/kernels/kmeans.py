@@ -3,7 +3,7 @@
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.spans import spans
+from lcmd_dask.spans import slices
 
 _CELLS_PER_PRODUCT = 1 << 20
 
@@ -17,8 +17,7 @@ def centre_scores(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
 
 def nearest_centres(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
     nearest = np.empty(len(points), np.int32)
-    for rows in spans(len(points), max(_CELLS_PER_PRODUCT // len(centres), 1)):
-        part = slice(rows.start, rows.stop)
+    for part in slices(len(points), max(_CELLS_PER_PRODUCT // len(centres), 1)):
         nearest[part] = centre_scores(points[part], centres).argmin(axis=1)
     return nearest
 

@@ -78,11 +78,9 @@ def list_products(
             for p in range(0, items.shape[1], _A_CACHE_LINE):
                 prefetch(items, ahead, p)
                 prefetch(values, ahead, p)
-            their_items, their_values, total = (
-                items[slots[i, j]],
-                values[slots[i, j]],
-                np.float32(0),
-            )
+            their_items = items[slots[i, j]]
+            their_values = values[slots[i, j]]
+            total = np.float32(0)
             for p in range(len(their_items)):
                 total += scratch[np.uint32(their_items[p])] * their_values[p]
             products[i, j] = total

@@ -2,15 +2,11 @@
 
 import numpy as np
 
-from lcmd_dask.kernels.diffusion import largest
-from lcmd_dask.kernels.selection import descending
+from lcmd_dask.kernels.selection import descending, largest
 
 
 def rank_panel(
-    panel: np.ndarray,
-    own: np.ndarray,
-    neighbours: np.ndarray,
-    copies: np.ndarray,
+    panel: np.ndarray, own: np.ndarray, neighbours: np.ndarray, copies: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each query's best rows of the panel and their scores, best first. Spoils the panel.
 

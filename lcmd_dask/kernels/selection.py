@@ -1,4 +1,4 @@
-"""The k best of many.
+"""The k best of many, for each shape of data: rows, a panel's columns, and a stream.
 
 A non-negative float32 orders as its bits do, so a value and a tie-breaking number pack into
 one 64-bit key. Keys are distinct, which makes every selection deterministic.
@@ -150,3 +150,79 @@ class Nearest:
         self._keys[np.arange(self._keys.shape[1]) >= self._counts[:, None]] = WORST_KEY
         self._keys.sort(axis=1)
         return unpack(self._keys[:, : self._k])
+
+
+@kernel
+def _thresholds(bits: np.ndarray, k: int) -> np.ndarray:
+    """For each column, a value that at least k entries reach and not many more do."""
+    floors = np.zeros(LANES, np.int32)
+    trial, reached = np.empty(LANES, np.int32), np.empty(LANES, np.int32)
+    # Bisect on the exponent and two bits of the fraction, in all columns at once.
+    for bit in range(30, 20, -1):
+        trial[:] = floors | np.int32(1 << bit)
+        reached[:] = 0
+        for row in range(len(bits)):
+            values = bits[row]
+            for lane in range(len(values)):
+                reached[lane] += values[lane] >= trial[lane]
+        for lane in range(LANES):
+            if reached[lane] >= k:
+                floors[lane] = trial[lane]
+    return floors
+
+
+@kernel
+def _largest_keys(panel: np.ndarray, columns: int, k: int) -> np.ndarray:
+    bits = panel.view(np.int32)
+    floors = _thresholds(bits, k).view(np.float32)
+    keys = np.empty((columns, len(bits) + 1), np.uint64)
+    counts, used = np.zeros(columns, np.uint64), ~np.uint64(0) >> np.uint64(LANES - columns)
+    for row in range(len(bits)):
+        mask = at_most(load(floors, 0), load(panel, row * LANES)) & used
+        while mask:
+            lane, mask = lowest_bit(mask), mask & (mask - _ONE)
+            keys[lane, counts[lane]] = falling_key(np.uint32(bits[row, lane]), row)
+            counts[lane] += _ONE
+    for lane in range(columns):
+        keep_smallest(keys[lane], np.int64(counts[lane]), k)
+    return keys[:, :k].copy()
+
+
+def largest(panel: np.ndarray, columns: int, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and values of the k largest entries of each column, in no order.
+
+    At least k entries of a column must not be negative. Of equal entries, the first is taken.
+    """
+    return unpack(_largest_keys(panel, columns, k), falling=True)
+
+
+@kernel
+def lowest(scores: np.ndarray, count: int) -> np.ndarray:
+    """The columns of each row's `count` lowest scores, lowest first. For a small `count`."""
+    columns = np.zeros((len(scores), count), np.int32)
+    values = np.empty(count, scores.dtype)
+    for i in range(len(scores)):
+        row, places = scores[i], columns[i]
+        values[:] = bar = np.inf
+        for j in range(len(row)):
+            if row[j] < bar:
+                at = count - 1
+                while at and values[at - 1] > row[j]:
+                    values[at], places[at] = values[at - 1], places[at - 1]
+                    at -= 1
+                values[at], places[at] = row[j], j
+                bar = values[-1]
+    return columns
+
+
+def sorted_by(
+    rows: np.ndarray, distances: np.ndarray, width: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Lists in order of distance, cut to `width`. Ties keep their order."""
+    order = np.argsort(distances, axis=1, kind="stable")[:, :width]
+    return np.take_along_axis(rows, order, axis=1), np.take_along_axis(distances, order, axis=1)
+
+
+def lowest_unsorted(scores: np.ndarray, count: int) -> np.ndarray:
+    """The columns of each row's `count` lowest scores, in no order."""
+    return np.argpartition(scores, count - 1, axis=1)[:, :count]

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from lcmd_dask.kernels.diffusion import Sparse, largest, summed_walks, transpose
+from lcmd_dask.kernels.selection import largest
+from lcmd_dask.kernels.spmm import Sparse, summed_walks, transpose
 
 WALK_ENTRIES = 128
 _SCALE_NEIGHBOURS = 20

@@ -94,7 +94,7 @@ class Measure:
     probe: list[float] | None = None
 
     @property
-    def is_described(self) -> bool:
+    def has_features(self) -> bool:
         """Whether each item has a row of features."""
         return not self.is_matrix and self.metric != LIST_METRIC
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.runner import Runner
+from lcmd_dask.curation.duplicates import find_duplicates
+from lcmd_dask.curation.outliers import FAR_OUT, score_outliers
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.graph_clustering.paris import cluster_store
 from lcmd_dask.inputs.labels import UNLABELLED
 from lcmd_dask.report.survey import Survey
-from lcmd_dask.stages.clustering.request import Request
-from lcmd_dask.stages.clustering.stores import cluster_store
-from lcmd_dask.stages.curation import FAR_OUT, find_duplicates, score_outliers
+from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.store.clusters import Clusters
-from lcmd_dask.store.contents import Contents
-from lcmd_dask.store.images import PATHS
 
 Gallery = dict[str, Any]
 
@@ -26,6 +26,10 @@ _CLUSTERS, _CLUSTER_ITEMS = 100, 10
 _GROUPS, _GROUP_ITEMS = 120, 6
 _IMAGES_SEARCHED = 20_000
 _OUTLIERS = 48
+
+
+def _absent(snapshot: Snapshot, error: LcmdError) -> Gallery:
+    return {"absent": str(error).removeprefix(f"{snapshot.folder.url}: ")}
 
 
 def changed(survey: Survey) -> Gallery:
@@ -55,18 +59,18 @@ def _cluster(
 
 
 def clusters(
-    runner: Runner, contents: Contents, survey: Survey, classes: np.ndarray | None
+    runner: Runner, snapshot: Snapshot, survey: Survey, classes: np.ndarray | None
 ) -> tuple[Gallery, np.ndarray | None]:
     """The gallery, and each row's cluster. A small store that keeps none is clustered for it."""
-    found = kept = Clusters.read(contents)
+    found = kept = Clusters.read(snapshot)
     if found is None:
-        if contents.record["items"] > _CLUSTERED_UP_TO:
+        if snapshot.items > _CLUSTERED_UP_TO:
             return {"absent": "Run lcmd cluster on this store to see its clusters here."}, None
         try:
-            found = cluster_store(runner, contents, Request())
+            found = cluster_store(runner, snapshot, ClusterParams())
         except LcmdError as error:
-            return {"absent": str(error).removeprefix(f"{contents.folder.url}: ")}, None
-    rows = np.flatnonzero(contents.live())
+            return _absent(snapshot, error), None
+    rows = np.flatnonzero(snapshot.live())
     labels = found.labels[rows]
     sizes = np.bincount(labels)
     largest = np.argsort(-sizes, kind="stable")[: min(_CLUSTERS, np.count_nonzero(sizes))]
@@ -75,31 +79,28 @@ def clusters(
     return {"count": count, "kept": kept is not None, "groups": groups}, found.labels
 
 
-def duplicates(runner: Runner, contents: Contents, runs: list[range]) -> Gallery:
-    if PATHS in contents:  # Their pairs are decoded and compared, which takes far longer.
+def duplicates(runner: Runner, snapshot: Snapshot, runs: list[range]) -> Gallery:
+    if schema.PATHS in snapshot:  # Their pairs are decoded and compared, which takes far longer.
         runs = runs[:: -(-sum(map(len, runs)) // _IMAGES_SEARCHED)]
     try:
-        found = find_duplicates(runner, contents, runs)
+        found = find_duplicates(runner, snapshot, runs)
     except LcmdError as error:
-        return {"absent": str(error).removeprefix(f"{contents.folder.url}: ")}
+        return _absent(snapshot, error)
     sizes = np.bincount(found.groups)
     starts = (np.cumsum(sizes) - sizes)[:_GROUPS]
     groups = [
         {"size": int(size), "items": found.rows[start : start + min(size, _GROUP_ITEMS)]}
         for start, size in zip(starts, sizes, strict=False)
     ]
-    searched = int(contents.live()[np.concatenate(runs)].sum())
+    searched = int(snapshot.live()[np.concatenate(runs)].sum())
     return {"count": len(sizes), "searched": searched, "members": len(found.rows), "groups": groups}
 
 
-def outliers(runner: Runner, contents: Contents, runs: list[range]) -> Gallery:
+def outliers(runner: Runner, snapshot: Snapshot, runs: list[range]) -> Gallery:
     try:
-        rows, scores = score_outliers(runner, contents, runs)
+        rows, scores = score_outliers(runner, snapshot, runs)
     except LcmdError as error:
-        return {
-            "absent": str(error).removeprefix(f"{contents.folder.url}: "),
-            "items": np.arange(0),
-        }
+        return _absent(snapshot, error) | {"items": np.arange(0)}
     return {
         "count": int((scores > FAR_OUT).sum()),
         "threshold": FAR_OUT,

@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 
 from lcmd_dask.compute.runner import Runner
-from lcmd_dask.measures.joint import Joint, alone
+from lcmd_dask.measures.fused import FusedMetric, alone
 from lcmd_dask.report.survey import SHOWN, neighbourhoods
-from lcmd_dask.spans import spans
-from lcmd_dask.store.contents import Contents
+from lcmd_dask.spans import parts
+from lcmd_dask.store import Snapshot, schema
 
 _MOST_MEASURES = 8
 _REORDERED = 100
@@ -38,80 +38,79 @@ class QueryLists:
         return cls(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
 
 
-def shown_measures(contents: Contents) -> list[int]:
+def shown_measures(snapshot: Snapshot) -> list[int]:
     """The heaviest measures whose own neighbours can be had. A single measure is the input."""
-    measures = contents.measures
+    measures = snapshot.measures
     known = [
         number
         for number in range(len(measures))
-        if len(measures) > 1 and (contents.searchable or is_kept(contents, number))
+        if len(measures) > 1 and (snapshot.searchable or is_kept(snapshot, number))
     ]
     return sorted(sorted(known, key=lambda number: -measures[number].weight)[:_MOST_MEASURES])
 
 
-def is_kept(contents: Contents, number: int) -> bool:
+def is_kept(snapshot: Snapshot, number: int) -> bool:
     """Whether the store has a measure's own nearest, or the input's list must be reordered."""
-    return f"measure-{number}_rows" in contents
+    return schema.MEASURE_NEIGHBOURS.format(number) in snapshot
 
 
 def _reordered(
-    contents: Contents, numbers: list[int], rows: np.ndarray, near: np.ndarray
+    snapshot: Snapshot, numbers: list[int], rows: np.ndarray, near: np.ndarray
 ) -> list[np.ndarray]:
     halo, places = np.unique(np.column_stack([rows, near]), return_inverse=True)
-    features = contents["features"].take(halo)
+    features = snapshot[schema.FEATURES].take(halo)
     pairs = np.repeat(places[:, 0], near.shape[1]), places[:, 1:].ravel()
     lists = []
     for number in numbers:
-        single = Joint(alone(contents.measures, contents.measures[number]))
+        single = FusedMetric(alone(snapshot.measures, snapshot.measures[number]))
         distances = single.paired(features, features, *pairs).reshape(near.shape)
         lists.append(np.take_along_axis(near, distances.argsort(axis=1, kind="stable"), axis=1))
     return lists
 
 
-def _read_lists(contents: Contents, rows: np.ndarray) -> QueryLists:
-    length, numbers = min(SHOWN, contents.top), shown_measures(contents)
-    ranked = contents["rank_rows"].take(rows)[:, :length]
-    near = contents["neighbour_rows"].take(rows)[:, : min(contents.top, _REORDERED)]
-    if all(is_kept(contents, number) for number in numbers):
-        own = [contents[f"measure-{number}_rows"].take(rows) for number in numbers]
+def _read_lists(snapshot: Snapshot, rows: np.ndarray) -> QueryLists:
+    length, numbers = min(SHOWN, snapshot.top), shown_measures(snapshot)
+    ranked = snapshot[schema.RANKS.rows].take(rows)[:, :length]
+    near = snapshot[schema.NEIGHBOURS.rows].take(rows)[:, : min(snapshot.top, _REORDERED)]
+    if all(is_kept(snapshot, number) for number in numbers):
+        own = [snapshot[schema.MEASURE_NEIGHBOURS.format(number)].take(rows) for number in numbers]
     else:
-        own = _reordered(contents, numbers, rows, near)
+        own = _reordered(snapshot, numbers, rows, near)
     same = ranked[:, :, None] == near[:, None, :]
     return QueryLists(
         rows,
         np.stack([values[:, :length] for values in (ranked, near, *own)], axis=1),
-        contents["rank_scores"].take(rows)[:, :length],
+        snapshot[schema.RANKS.values].take(rows)[:, :length],
         np.where(same.any(axis=2), same.argmax(axis=2) + 1, 0),
-        neighbourhoods(contents, rows),
+        neighbourhoods(snapshot, rows),
     )
 
 
-def read_lists(runner: Runner, contents: Contents, rows: np.ndarray) -> QueryLists:
-    row_bytes = contents["features"].row_bytes if "features" in contents else 1
+def read_lists(runner: Runner, snapshot: Snapshot, rows: np.ndarray) -> QueryLists:
+    row_bytes = snapshot[schema.FEATURES].row_bytes if schema.FEATURES in snapshot else 1
     size = min(_FEATURE_BYTES // (_REORDERED * row_bytes) + 1, 512)
-    parts = [rows[span.start : span.stop] for span in spans(len(rows), size)]
-    return QueryLists.joined(runner.map("lists", partial(_read_lists, contents), parts))
+    return QueryLists.joined(runner.map("lists", partial(_read_lists, snapshot), parts(rows, size)))
 
 
 def grow_sample(
-    runner: Runner, contents: Contents, seeds: np.ndarray, pinned: np.ndarray, most: int
+    runner: Runner, snapshot: Snapshot, seeds: np.ndarray, pinned: np.ndarray, most: int
 ) -> QueryLists:
     """Lists that name at most `most` items together with the `pinned` ones.
 
     After the `seeds` come, in waves, the items that the lists so far rank highest. A reader is
     likeliest to click on those, and their own lists bring few new items.
     """
-    shown, votes = np.zeros(contents.rows, bool), np.zeros(contents.rows, np.float32)
+    shown, votes = np.zeros(snapshot.rows, bool), np.zeros(snapshot.rows, np.float32)
     shown[pinned] = True
-    parts: list[QueryLists] = []
+    waves: list[QueryLists] = []
     wave = seeds
     while len(wave):
-        found = read_lists(runner, contents, wave)
+        found = read_lists(runner, snapshot, wave)
         named = np.column_stack([wave, found.lists.reshape(len(wave), -1)])
         items, first = np.unique(named, return_index=True)
         brought = np.bincount(first[~shown[items]] // named.shape[1], minlength=len(wave))
         fitting = int(np.searchsorted(brought.cumsum(), most - shown.sum(), side="right"))
-        parts.append(found[:fitting])
+        waves.append(found[:fitting])
         if fitting < len(wave):
             break
         shown[named] = True
@@ -119,4 +118,4 @@ def grow_sample(
         votes[wave] = -np.inf
         voted = np.flatnonzero(votes > 0)
         wave = voted[np.argsort(-votes[voted], kind="stable")[: max(most // (4 * _WAVES), 1)]]
-    return QueryLists.joined(parts)
+    return QueryLists.joined(waves)

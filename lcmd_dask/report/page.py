@@ -7,24 +7,20 @@ import logging
 from dataclasses import dataclass
 from importlib.resources import files
 from string import Template
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from lcmd_dask.compute.resources import Resources
+from lcmd_dask.compute.resources import ClientLike, Resources
 from lcmd_dask.compute.runner import Runner
+from lcmd_dask.folders import Location
 from lcmd_dask.inputs.labels import UNLABELLED, read_labels
-from lcmd_dask.inputs.writing import check_name, whole_file
+from lcmd_dask.outputs.tables import check_name, whole_file
 from lcmd_dask.report import galleries
 from lcmd_dask.report.lists import QueryLists, grow_sample, is_kept, read_lists, shown_measures
 from lcmd_dask.report.survey import SHOWN, Survey, survey, surveyed_runs
 from lcmd_dask.report.thumbnails import thumbnails
-from lcmd_dask.storage import Location
-from lcmd_dask.store.contents import Contents
-from lcmd_dask.store.images import PATHS
-
-if TYPE_CHECKING:
-    from distributed import Client
+from lcmd_dask.store import Snapshot, schema
 
 log = logging.getLogger(__name__)
 
@@ -74,47 +70,47 @@ class _Findings:
         return seeds[np.sort(np.unique(seeds, return_index=True)[1])]
 
 
-def _labels(contents: Contents, labels: Any) -> tuple[np.ndarray | None, list[str]]:
+def _labels(snapshot: Snapshot, labels: Any) -> tuple[np.ndarray | None, list[str]]:
     if labels is None:
         return None, []
-    order, classes = contents.input_order(), np.full(contents.rows, UNLABELLED, np.int32)
-    classes[order], names = read_labels(labels, contents["ids"].take(order))
+    order, classes = snapshot.input_order(), np.full(snapshot.rows, UNLABELLED, np.int32)
+    classes[order], names = read_labels(labels, snapshot.ids_of(order))
     return classes, names
 
 
-def _find(runner: Runner, contents: Contents, classes: Any, names: list[str]) -> _Findings:
-    runs = surveyed_runs(contents)
-    surveyed = survey(runner, contents, runs, classes)
-    cluster_gallery, clusters = galleries.clusters(runner, contents, surveyed, classes)
+def _find(runner: Runner, snapshot: Snapshot, classes: Any, names: list[str]) -> _Findings:
+    runs = surveyed_runs(snapshot)
+    surveyed = survey(runner, snapshot, runs, classes)
+    cluster_gallery, clusters = galleries.clusters(runner, snapshot, surveyed, classes)
     found = {
         "changed": galleries.changed(surveyed),
         "clusters": cluster_gallery,
-        "duplicates": galleries.duplicates(runner, contents, runs),
-        "outliers": galleries.outliers(runner, contents, runs),
+        "duplicates": galleries.duplicates(runner, snapshot, runs),
+        "outliers": galleries.outliers(runner, snapshot, runs),
     }
     return _Findings(surveyed, found, classes, names, clusters)
 
 
-def _facts(contents: Contents, surveyed: Survey, longest: int) -> dict[str, Any]:
-    record, skipped = contents.record, []
-    if "skipped_ids" in contents:
-        first = range(min(len(contents["skipped_ids"]), _SKIPPED))
-        columns = (contents[f"skipped_{name}"].read(first) for name in ("ids", "reasons"))
+def _facts(snapshot: Snapshot, surveyed: Survey, longest: int) -> dict[str, Any]:
+    record, skipped = snapshot.record, []
+    if schema.SKIPPED_IDS in snapshot:
+        first = range(min(len(snapshot[schema.SKIPPED_IDS]), _SKIPPED))
+        columns = (snapshot[n].read(first) for n in (schema.SKIPPED_IDS, schema.SKIPPED_REASONS))
         skipped = list(zip(*(_clipped(column, longest) for column in columns), strict=True))
     shown = ("name", "metric", "width", "weight", "missing")
     return {
-        "name": contents.folder.url.rpartition("/")[2],
-        "generation": contents.number,
+        "name": snapshot.folder.url.rpartition("/")[2],
+        "generation": snapshot.number,
         "count": record["items"],
         "surveyed": len(surveyed.rows),
-        "top": contents.top,
-        "length": min(SHOWN, contents.top),
-        "preset": contents.settings.preset,
+        "top": snapshot.top,
+        "length": min(SHOWN, snapshot.top),
+        "preset": snapshot.settings.preset,
         "mode": record["plan"]["mode"],
         "measures": [{key: measure[key] for key in shown} for measure in record["measures"]],
         "ownLists": [
-            {"measure": number, "exact": is_kept(contents, number)}
-            for number in shown_measures(contents)
+            {"measure": number, "exact": is_kept(snapshot, number)}
+            for number in shown_measures(snapshot)
         ],
         "neighbourhoods": record["neighbourhoods"],
         "sizes": np.bincount(surveyed.sizes).tolist(),
@@ -139,16 +135,16 @@ def _renumbered(value: Any, places: np.ndarray, labels: dict[int, int]) -> Any:
 
 
 def _data(
-    contents: Contents, findings: _Findings, lists: QueryLists, longest: int
+    snapshot: Snapshot, findings: _Findings, lists: QueryLists, longest: int
 ) -> tuple[dict[str, Any], np.ndarray]:
     """What the page's script reads, and the rows of its items. The queries come first."""
     others = np.setdiff1d(np.r_[lists.lists.ravel(), findings.pinned], lists.rows)
     rows = np.r_[lists.rows, others]
     # The spare last place is that of row −1.
-    places = np.full(contents.rows + 1, -1, np.int32)
+    places = np.full(snapshot.rows + 1, -1, np.int32)
     places[rows] = np.arange(len(rows))
-    data = _facts(contents, findings.survey, longest) | {
-        "ids": _clipped(contents["ids"].take(rows), longest),
+    data = _facts(snapshot, findings.survey, longest) | {
+        "ids": _clipped(snapshot.ids_of(rows), longest),
         "lists": places[lists.lists].tolist(),
         "scores": [[float(f"{score:.3g}") for score in row] for row in lists.scores.tolist()],
         "was": lists.was.tolist(),
@@ -183,23 +179,23 @@ def _html(data: dict[str, Any], pictures: list[str] | None) -> bytes:
     return filled.encode()
 
 
-def _fitted(runner: Runner, contents: Contents, findings: _Findings) -> tuple[dict, np.ndarray]:
+def _fitted(runner: Runner, snapshot: Snapshot, findings: _Findings) -> tuple[dict, np.ndarray]:
     """The data, with as many items as leave room for their pictures."""
-    most, longest = MOST_IMAGES if PATHS in contents else MOST_ITEMS, _LONGEST_TEXT
-    room = MOST_BYTES // 3 if PATHS in contents else MOST_BYTES
+    most, longest = MOST_IMAGES if schema.PATHS in snapshot else MOST_ITEMS, _LONGEST_TEXT
+    room = MOST_BYTES // 3 if schema.PATHS in snapshot else MOST_BYTES
     while True:
-        if contents.record["items"] <= most:
-            lists = read_lists(runner, contents, contents.input_order())
+        if snapshot.items <= most:
+            lists = read_lists(runner, snapshot, snapshot.input_order())
         else:
-            lists = grow_sample(runner, contents, findings.seeds, findings.pinned, most)
-        data, rows = _data(contents, findings, lists, longest)
+            lists = grow_sample(runner, snapshot, findings.seeds, findings.pinned, most)
+        data, rows = _data(snapshot, findings, lists, longest)
         if len(_html(data, None)) <= room:
             return data, rows
         most, longest = most * 2 // 3, longest * 2 // 3
 
 
 def write_report(
-    contents: Contents, file: Location, labels: Any = None, client: "Client | str | None" = None
+    snapshot: Snapshot, file: Location, labels: Any = None, client: ClientLike = None
 ) -> None:
     """Write one HTML file that shows the lists, clusters, duplicates and outliers offline.
 
@@ -207,13 +203,12 @@ def write_report(
     add marks on the hits, and precision curves.
     """
     check_name(file, ".html", ".htm")
-    classes, names = _labels(contents, labels)
-    with Resources(client).connect() as available:
-        runner = available.start(reads=[contents.folder.url])
-        data, rows = _fitted(runner, contents, _find(runner, contents, classes, names))
+    classes, names = _labels(snapshot, labels)
+    with Resources(client).running([snapshot.folder.url]) as runner:
+        data, rows = _fitted(runner, snapshot, _find(runner, snapshot, classes, names))
         pictures = None
-        if PATHS in contents:
-            paths = contents[PATHS].take(rows)
+        if schema.PATHS in snapshot:
+            paths = snapshot[schema.PATHS].take(rows)
             # Each picture also takes two quotes and a comma.
             room = MOST_BYTES - len(_html(data, None)) - 3 * len(rows)
             pictures = thumbnails(runner, paths, room)

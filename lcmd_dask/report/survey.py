@@ -9,8 +9,8 @@ import numpy as np
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.inputs.labels import UNLABELLED
 from lcmd_dask.kernels.evaluation import list_figures
-from lcmd_dask.spans import power_of_two, spans
-from lcmd_dask.store.contents import Contents
+from lcmd_dask.spans import power_of_two, slices, spans
+from lcmd_dask.store import Snapshot, schema
 
 SHOWN = 20
 SURVEYED = 100_000
@@ -18,28 +18,27 @@ _RUN = 512
 _PAIRS_SURVEYED = 20_000_000
 _PAIRS_A_TASK = 1 << 18
 _CURVE_POINTS = 100
-TABLES = {"input": "neighbour_rows", "reranked": "rank_rows"}
 
 
-def surveyed_runs(contents: Contents) -> list[range]:
+def surveyed_runs(snapshot: Snapshot) -> list[range]:
     """Runs are whole chunks, and the store's order spreads them over the collection."""
-    width = contents["rank_rows"].shape[1]
-    runs = spans(contents.rows, power_of_two(_PAIRS_A_TASK / width, 1, _RUN))
+    width = snapshot[schema.RANKS.rows].shape[1]
+    runs = spans(snapshot.rows, power_of_two(_PAIRS_A_TASK / width, 1, _RUN))
     most = -(-min(SURVEYED, _PAIRS_SURVEYED // width) // len(runs[0]))
     return [runs[int(n)] for n in np.linspace(0, len(runs) - 1, min(most, len(runs))).round()]
 
 
-def neighbourhoods(contents: Contents, rows: np.ndarray) -> np.ndarray:
+def neighbourhoods(snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
     """Each row's SAN neighbourhood, with −1 in unused places.
 
     Under the `paper` preset it is the union of the measures' neighbourhoods.
     """
-    members = contents["graph_rows"].take(rows)
-    if "sizes" in contents:
-        sizes = contents["sizes"].take(rows)[:, None]
-        inside = np.arange(members.shape[1]) < np.where(sizes > 0, sizes, contents.mean_size)
+    members = snapshot[schema.GRAPH.rows].take(rows)
+    if schema.SIZES in snapshot:
+        sizes = snapshot[schema.SIZES].take(rows)[:, None]
+        inside = np.arange(members.shape[1]) < np.where(sizes > 0, sizes, snapshot.mean_size)
     else:
-        inside = contents["graph_weights"].take(rows) > 0
+        inside = snapshot[schema.GRAPH.values].take(rows) > 0
     members = np.sort(np.where(inside & (members != rows[:, None]), members, -1), axis=1)
     members[:, 1:][members[:, 1:] == members[:, :-1]] = -1
     return members
@@ -59,10 +58,13 @@ class Survey:
     quality: dict[str, Any] | None
 
 
-def _read_run(contents: Contents, rows: np.ndarray) -> tuple[np.ndarray, ...]:
-    before, after = (contents[name].take(rows)[:, : contents.top] for name in TABLES.values())
+def _read_run(snapshot: Snapshot, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+    before, after = (
+        snapshot[name].take(rows)[:, : snapshot.top]
+        for name in (schema.NEIGHBOURS.rows, schema.RANKS.rows)
+    )
     kept = (after[:, :SHOWN, None] == before[:, None, :SHOWN]).any(axis=2)
-    return before, after, (~kept).sum(axis=1), (neighbourhoods(contents, rows) >= 0).sum(axis=1)
+    return before, after, (~kept).sum(axis=1), (neighbourhoods(snapshot, rows) >= 0).sum(axis=1)
 
 
 def _quality(classes: np.ndarray, rows: np.ndarray, lists: np.ndarray) -> dict[str, Any]:
@@ -70,8 +72,7 @@ def _quality(classes: np.ndarray, rows: np.ndarray, lists: np.ndarray) -> dict[s
     class_sizes, top = np.bincount(classes[classes != UNLABELLED])[classes[rows]], lists.shape[1]
     cuts = np.unique(np.linspace(1, top, _CURVE_POINTS).round().astype(int))
     sums: dict[str, Any] = {}
-    for span in spans(len(rows), _PAIRS_A_TASK // top + 1):
-        part = slice(span.start, span.stop)
+    for part in slices(len(rows), _PAIRS_A_TASK // top + 1):
         hits = classes[lists[part]] == classes[rows[part], None]
         found, others = hits.cumsum(axis=1)[:, cuts - 1], np.maximum(class_sizes[part, None] - 1, 1)
         curves = {"precision": 100 * found / cuts, "recall": 100 * found / others}
@@ -83,11 +84,11 @@ def _quality(classes: np.ndarray, rows: np.ndarray, lists: np.ndarray) -> dict[s
 
 
 def survey(
-    runner: Runner, contents: Contents, runs: list[range], classes: np.ndarray | None
+    runner: Runner, snapshot: Snapshot, runs: list[range], classes: np.ndarray | None
 ) -> Survey:
-    live = contents.live()
+    live = snapshot.live()
     parts = [np.asarray(run)[live[run.start : run.stop]] for run in runs]
-    found = runner.map("survey", partial(_read_run, contents), parts)
+    found = runner.map("survey", partial(_read_run, snapshot), parts)
     before, after, new, sizes = map(np.concatenate, zip(*found, strict=True))
     rows, quality = np.concatenate(parts), None
     if classes is not None and (known := classes[rows] != UNLABELLED).any():
@@ -96,5 +97,5 @@ def survey(
             "input": _quality(classes, rows[known], before[known]),
             "reranked": _quality(classes, rows[known], after[known]),
         }
-    listings = np.bincount(after[:, :SHOWN].ravel(), minlength=contents.rows)
+    listings = np.bincount(after[:, :SHOWN].ravel(), minlength=snapshot.rows)
     return Survey(rows, new, sizes, listings, quality)

@@ -11,7 +11,7 @@ from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.inputs.decoding import decode
 from lcmd_dask.inputs.images import read_image
-from lcmd_dask.spans import spans
+from lcmd_dask.spans import parts
 
 # Sides and WebP qualities, the best first, with the bytes that a photograph then takes as text.
 _GRADES = (
@@ -51,6 +51,6 @@ def _thumbnails(most_bytes: int, paths: np.ndarray) -> list[str]:
 
 
 def thumbnails(runner: Runner, paths: np.ndarray, total_bytes: int) -> list[str]:
-    parts = [paths[span.start : span.stop] for span in spans(len(paths), _FILES_A_TASK)]
-    made = runner.map("thumbnails", partial(_thumbnails, total_bytes // len(paths)), parts)
+    each = partial(_thumbnails, total_bytes // len(paths))
+    made = runner.map("thumbnails", each, parts(paths, _FILES_A_TASK))
     return [text for part in made for text in part]

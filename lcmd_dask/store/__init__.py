@@ -1,1 +1,9 @@
 """The zarr layout, its generations and its checks."""
+
+from lcmd_dask.store.arrays import TEXT, Array, Rows, Table
+from lcmd_dask.store.cache import Cached
+from lcmd_dask.store.draft import Draft
+from lcmd_dask.store.lists import CachedLists, Lists
+from lcmd_dask.store.snapshot import Snapshot
+
+__all__ = ["TEXT", "Array", "Cached", "CachedLists", "Draft", "Lists", "Rows", "Snapshot", "Table"]

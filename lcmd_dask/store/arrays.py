@@ -1,11 +1,11 @@
 """Zarr arrays whose every chunk is checked as it is read.
 
 Chunks are raw bytes and a CRC-32C, read and written here and not through zarr-python: that
-takes a fifth of the time, and a missing chunk is an error where zarr would return fill values.
+is several times faster (see docs/architecture.md), and a missing chunk is an error where zarr
+would return fill values.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, product
@@ -16,10 +16,10 @@ import google_crc32c
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.storage import Folder, MissingError
+from lcmd_dask.folders import Folder, MissingError
+from lcmd_dask.threads import at_once
 
 TEXT = "string"
-_REQUESTS_AT_ONCE = 16
 
 
 class DamageError(LcmdError):
@@ -36,14 +36,10 @@ def _text_codec() -> Any:
     return VLenUTF8()
 
 
-def each_at_once(folder: Folder, function: Callable[..., None], calls: Iterable[tuple]) -> None:
-    """Call a function for each chunk; several at a time where a call waits on a network."""
-    if folder.url.startswith("s3://"):
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            list(pool.map(lambda arguments: function(*arguments), calls))
-    else:
-        for arguments in calls:
-            function(*arguments)
+def _overlaps(span: range, size: int) -> Iterator[tuple[int, slice, slice]]:
+    for index in range(span.start // size, -(-span.stop // size)):
+        low, high = max(span.start, at := index * size), min(span.stop, at + size)
+        yield index, slice(low - at, high - at), slice(low - span.start, high - span.start)
 
 
 @dataclass(frozen=True)
@@ -121,20 +117,7 @@ class Array:
 
     def overlaps(self, *box: range) -> Iterator[tuple[tuple[int, ...], tuple, tuple]]:
         """For each chunk that meets a box: its position, and the overlap in it and in the box."""
-        axes = [
-            [
-                (
-                    index,
-                    slice(low - index * size, high - index * size),
-                    slice(low - span.start, high - span.start),
-                )
-                for index in range(span.start // size, -(-span.stop // size))
-                for low, high in [
-                    (max(span.start, index * size), min(span.stop, (index + 1) * size))
-                ]
-            ]
-            for span, size in zip(box, self.chunks, strict=True)
-        ]
+        axes = map(_overlaps, box, self.chunks)
         for parts in product(*axes):
             position, in_chunk, in_box = zip(*parts, strict=True)
             yield position, in_chunk, in_box
@@ -158,7 +141,7 @@ class Array:
             body = _text_codec().encode(chunk) if self.dtype == TEXT else chunk.data
             self.folder.put(self.key(position), b"".join([body, _checksum(body)]))
 
-        each_at_once(self.folder, write_chunk, self.overlaps(*box))
+        at_once(write_chunk, self.overlaps(*box), self.folder.remote)
 
     def read(self, rows: range | None = None, columns: range | None = None) -> np.ndarray:
         box = [self.rows if rows is None else self.rows[rows.start : rows.stop]]
@@ -169,7 +152,7 @@ class Array:
             values[in_box] = self.chunk(*position)[in_chunk]
 
         if values.size:
-            each_at_once(self.folder, read_chunk, self.overlaps(*box))
+            at_once(read_chunk, self.overlaps(*box), self.folder.remote)
         return values
 
     def take(self, rows: np.ndarray) -> np.ndarray:
@@ -195,11 +178,8 @@ class Array:
             else:
                 values[order[low:high]] = band[within[low:high]]
 
-        each_at_once(
-            self.folder,
-            take_band,
-            pairwise([0, *(np.flatnonzero(np.diff(indices)) + 1), len(rows)]),
-        )
+        bands = pairwise([0, *(np.flatnonzero(np.diff(indices)) + 1), len(rows)])
+        at_once(take_band, bands, self.folder.remote)
         return values
 
 
@@ -221,19 +201,11 @@ class Table:
 
     @classmethod
     def from_layout(cls, folder: Folder, layout: Sequence[dict[str, Any]]) -> "Table":
-        return cls(
-            tuple(
-                Array(
-                    folder,
-                    p["path"],
-                    tuple(p["shape"]),
-                    p["dtype"],
-                    tuple(p["chunks"]),
-                    range(*p["rows"]),
-                )
-                for p in layout
-            )
-        )
+        def part(p: dict[str, Any]) -> Array:
+            shape, chunks = tuple(p["shape"]), tuple(p["chunks"])
+            return Array(folder, p["path"], shape, p["dtype"], chunks, range(*p["rows"]))
+
+        return cls(tuple(map(part, layout)))
 
     def layout(self) -> list[dict[str, Any]]:
         return [part.layout() for part in self.parts]

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lcmd_dask.store.arrays import Table, each_at_once
+from lcmd_dask.store.arrays import Table
+from lcmd_dask.threads import at_once
 
 
 class Cached:
@@ -52,5 +53,5 @@ class Cached:
             self._kept[slot * height : slot * height + len(values)] = values
 
         slots = range(self._used, self._used + len(bands))
-        each_at_once(self._table.parts[0].folder, load, zip(bands.tolist(), slots, strict=True))
+        at_once(load, zip(bands.tolist(), slots, strict=True), self._table.parts[0].folder.remote)
         self._slots[bands], self._used = slots, slots.stop

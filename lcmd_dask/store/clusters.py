@@ -4,17 +4,17 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from lcmd_dask.store.contents import Contents
+from lcmd_dask.store import schema
 from lcmd_dask.store.draft import Draft
+from lcmd_dask.store.snapshot import Snapshot
 
 REMOVED = -1
-RECORD_KEY, _ASKED_KEY = "clustering", "clusters_asked"
-TABLES = ("clusters", "exemplars")
+_TABLES = schema.CLUSTERS, schema.EXEMPLARS
 _CHUNK = 1 << 15
 
 
 @dataclass(frozen=True)
-class Summary:
+class ClusterSummary:
     """How the clusters were made.
 
     `suggested` says that no count was asked for, and `choices` has each index's choice if they
@@ -38,32 +38,35 @@ class Clusters:
     may also have added clusters to the count that was `asked` for, if one was.
     """
 
-    summary: Summary
+    summary: ClusterSummary
     labels: np.ndarray
     asked: int | None
     exemplars: np.ndarray | None = None
 
     @classmethod
-    def read(cls, contents: Contents) -> "Clusters | None":
-        if RECORD_KEY not in contents.record:
+    def read(cls, snapshot: Snapshot) -> "Clusters | None":
+        if "clustering" not in snapshot.record:
             return None
-        exemplars = contents["exemplars"].read() if "exemplars" in contents else None
-        summary = Summary(**contents.record[RECORD_KEY])
-        asked = contents.record.get(_ASKED_KEY, None if summary.suggested else summary.count)
-        return cls(summary, contents["clusters"].read(), asked, exemplars)
+        exemplars = snapshot[schema.EXEMPLARS].read() if schema.EXEMPLARS in snapshot else None
+        summary = ClusterSummary(**snapshot.record["clustering"])
+        asked = snapshot.record.get("clusters_asked", None if summary.suggested else summary.count)
+        return cls(summary, snapshot[schema.CLUSTERS].read(), asked, exemplars)
 
-    def written(self, draft: Draft, contents: Contents) -> Contents:
-        """The contents with these clusters in place of any others."""
+    def written(self, draft: Draft, snapshot: Snapshot) -> Snapshot:
+        """The snapshot with these clusters in place of any others."""
         tables = {}
-        for name, values in zip(TABLES, (self.labels, self.exemplars), strict=True):
+        for name, values in zip(_TABLES, (self.labels, self.exemplars), strict=True):
             if values is not None:
                 chunks = (min(len(values), _CHUNK),)
                 tables[name] = draft.array(name, values.shape, "int32", chunks)
                 tables[name].write(0, values)
-        record = {RECORD_KEY: asdict(self.summary), _ASKED_KEY: self.asked}
-        return without_clusters(contents).replacing(tables, **record)
+        return without_clusters(snapshot).replacing(
+            tables, clustering=asdict(self.summary), clusters_asked=self.asked
+        )
 
 
-def without_clusters(contents: Contents) -> Contents:
-    record = {k: v for k, v in contents.record.items() if k not in (RECORD_KEY, _ASKED_KEY)}
-    return replace(contents, record=record).without(TABLES)
+def without_clusters(snapshot: Snapshot) -> Snapshot:
+    record = snapshot.record.copy()
+    record.pop("clustering", None)
+    record.pop("clusters_asked", None)
+    return replace(snapshot, record=record).without(lambda name: name in _TABLES)

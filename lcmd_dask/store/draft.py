@@ -5,15 +5,16 @@ import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
 from lcmd_dask.errors import LcmdError, TransientError
+from lcmd_dask.folders import PROBE, Folder, is_temporary
 from lcmd_dask.release import kernels_digest
-from lcmd_dask.storage import PROBE, Folder, is_temporary
-from lcmd_dask.store.arrays import Array, DamageError, Rows, Table, each_at_once
+from lcmd_dask.store import schema
+from lcmd_dask.store.arrays import Array, DamageError, Rows, Table
 from lcmd_dask.store.generations import (
     Generation,
     create_store,
@@ -26,10 +27,10 @@ from lcmd_dask.store.generations import (
 )
 from lcmd_dask.store.integrity import faults, pieces
 from lcmd_dask.store.lock import BusyError, Confirm, writer_lock
+from lcmd_dask.threads import at_once
 
 log = logging.getLogger(__name__)
 
-RESTORED, SPARED = "restored", "spared"
 _JOURNAL = "journal"
 
 
@@ -50,7 +51,7 @@ class Journal:
                 results[int(name.removesuffix(".json"))] = json.loads(data)
 
         names = [(name,) for name in self.folder.names(self.path) if name.endswith(".json")]
-        each_at_once(self.folder, read, names)
+        at_once(read, names, self.folder.remote)
         return results
 
     def note(self, task: int, result: Any) -> None:
@@ -73,6 +74,7 @@ class Draft:
     _spared: list[str]
     _other_runs: list[str]
     _confirm_lock: Confirm
+    _stages: set[str] = field(default_factory=set)
 
     def __getstate__(self) -> dict[str, Any]:
         """A task may get a draft, but the lock stays here, and with it the right to publish."""
@@ -94,6 +96,10 @@ class Draft:
                 self.folder.delete(array.path)
 
     def journal(self, stage: str) -> Journal:
+        """A second stage of one name would take the first one's results for its own."""
+        if stage in self._stages:
+            raise AssertionError(f"{self.path}: two stages keep the journal {stage}")
+        self._stages.add(stage)
         return Journal(self.folder, f"{self.path}/{_JOURNAL}/{stage}")
 
     def _secure(self, parts: list[Array]) -> None:
@@ -111,21 +117,21 @@ class Draft:
         folder.flush([*needed, *paths, *groups, *(f"{group}/zarr.json" for group in groups)])
 
     def publish(
-        self, record: Mapping[str, Any], tables: Mapping[str, Rows], restored: int | None = None
+        self, record: schema.Record, tables: Mapping[str, Rows], restored: int | None = None
     ) -> Generation:
         """`restored` is the number of the generation that this one repeats."""
         whole = {name: Table.of(table) for name, table in tables.items()}
         parts = [part for table in whole.values() for part in table.parts]
         self._secure([part for part in parts if part.path.startswith(f"{self.path}/")])
-        stamp = {
+        stamp: schema.Record = {
             "completed": datetime.now(UTC).isoformat(timespec="seconds"),
             "written_by": version("lcmd-dask"),
-            RESTORED: restored,
-            SPARED: self._spared,
+            "restored": restored,
+            "spared": self._spared,
             "tables": {name: table.layout() for name, table in whole.items()},
         }
         self._confirm_lock()
-        generation = publish(self.folder, self.number, {**record, **stamp})
+        generation = publish(self.folder, self.number, record | stamp)
         _tidy(self.folder, self.number, [self.path, *self._other_runs])
         return generation
 
@@ -146,7 +152,7 @@ def _tidy(folder: Folder, number: int, earlier_runs: Iterable[str] = ()) -> None
         generation = Generation.read(folder, number)
         used = {part.path for part in generation.parts()}
         own = {run for run, its_number in runs(folder).items() if its_number == number}
-        for run in sorted({*own, *earlier_runs} - {*generation.record.get(SPARED, ())}):
+        for run in sorted({*own, *earlier_runs} - {*generation.record.get("spared", ())}):
             paths = {f"{run}/{name}" for name in folder.names(run) if "zarr.json" not in name}
             if paths & used:
                 for path in paths - used:
@@ -176,7 +182,7 @@ def unfinished_runs(folder: Folder, newest: int) -> set[str]:
     """The interrupted runs: those for a later generation, and those that the newest has spared."""
     spared: list[str] = []
     with suppress(DamageError):
-        spared = Generation.read(folder, newest).record.get(SPARED, []) if newest else []
+        spared = Generation.read(folder, newest).record.get("spared", []) if newest else []
     return {run for run, number in runs(folder).items() if number > newest or run in spared}
 
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import PROBE, ExistsError, Folder, MissingError, RefusedError, is_temporary
 from lcmd_dask.limits import whole_number
-from lcmd_dask.storage import PROBE, ExistsError, Folder, MissingError, RefusedError, is_temporary
 from lcmd_dask.store.arrays import Array, DamageError, Table
 from lcmd_dask.store.lock import BusyError
+from lcmd_dask.store.schema import Record
 
 FORMAT_VERSION = 1
 _FORMAT_KEY = "lcmd_format"
@@ -123,7 +124,7 @@ class Generation:
 
     folder: Folder
     number: int
-    record: dict[str, Any]
+    record: Record
 
     @classmethod
     def open(cls, folder: Folder, number: int | None = None) -> Self:
@@ -157,17 +158,17 @@ class Generation:
         return [part for name in self.record["tables"] for part in self[name].parts]
 
 
-def _checksum(record: dict[str, Any]) -> str:
+def _checksum(record: Record) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
 
 
-def publish(folder: Folder, number: int, record: dict[str, Any]) -> Generation:
+def publish(folder: Folder, number: int, record: Record) -> Generation:
     """Make a record the store's newest generation, in one atomic write."""
     record = json.loads(json.dumps(record))
     put_group(folder, "generations")
     folder.flush(["generations/zarr.json"])
     try:
-        put_group(folder, generation_path(number), record | {_CHECKSUM: _checksum(record)})
+        put_group(folder, generation_path(number), {**record, _CHECKSUM: _checksum(record)})
     except ExistsError:
         # A request that is sent again may find its own first attempt.
         if Generation.read(folder, number).record != record:

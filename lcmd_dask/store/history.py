@@ -4,15 +4,10 @@ from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.storage import PROBE, Folder
+from lcmd_dask.folders import PROBE, Folder
 from lcmd_dask.store.arrays import DamageError
-from lcmd_dask.store.draft import RESTORED, drafting, unfinished_runs
-from lcmd_dask.store.generations import (
-    Generation,
-    generation_numbers,
-    published_numbers,
-    runs,
-)
+from lcmd_dask.store.draft import drafting, unfinished_runs
+from lcmd_dask.store.generations import Generation, generation_numbers, published_numbers, runs
 from lcmd_dask.store.integrity import faults, pieces
 from lcmd_dask.store.lock import writer_lock
 
@@ -20,7 +15,7 @@ from lcmd_dask.store.lock import writer_lock
 def _before_newest(folder: Folder, numbers: list[int]) -> int:
     """Counts from the generation that the newest repeats, so two rollbacks go back two steps."""
     try:
-        shown = Generation.read(folder, numbers[-1]).record.get(RESTORED) or numbers[-1]
+        shown = Generation.read(folder, numbers[-1]).record.get("restored") or numbers[-1]
     except DamageError:
         shown = numbers[-1]
     earlier = [number for number in numbers if number < shown]
@@ -41,7 +36,7 @@ def roll_back(folder: Folder, number: int | None) -> int:
         for key, fault in faults(pieces(old.parts())):
             raise LcmdError(f"{folder.url}/{key}: {fault}, so generation {number} is of no use")
         tables = {name: old[name] for name in old.record["tables"]}
-        return draft.publish(old.record, tables, old.record.get(RESTORED) or number).number
+        return draft.publish(old.record, tables, old.record.get("restored") or number).number
 
 
 def _expired(folder: Folder, numbers: list[int], keep: int, keep_for: timedelta) -> list[int]:

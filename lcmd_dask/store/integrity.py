@@ -1,15 +1,12 @@
 """Whether arrays are whole: every chunk that a record needs is there and has its checksum."""
 
 import json
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from collections.abc import Iterable
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.storage import MissingError
+from lcmd_dask.folders import MissingError
 from lcmd_dask.store.arrays import Array, DamageError
-
-_READS_AT_ONCE = 16
+from lcmd_dask.threads import at_once
 
 # A chunk's position, or None for the array's zarr.json.
 Piece = tuple[Array, tuple[int, ...] | None]
@@ -40,8 +37,7 @@ def _metadata_fault(array: Array) -> str | None:
     return None if agrees else "the array's description differs from the generation's record"
 
 
-def _fault(piece: Piece) -> str | None:
-    array, position = piece
+def _fault(array: Array, position: tuple[int, ...] | None) -> str | None:
     if position is None:
         return _metadata_fault(array)
     try:
@@ -56,11 +52,7 @@ def _fault(piece: Piece) -> str | None:
     return None
 
 
-def faults(needed: dict[str, Piece]) -> Iterator[tuple[str, str]]:
-    """Read every piece, and yield the key and the fault of each bad one."""
-    keys = iter(sorted(needed))
-    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-        # In batches, so that Ctrl-C does not wait for the whole store.
-        while batch := list(islice(keys, 16 * _READS_AT_ONCE)):
-            found = pool.map(_fault, [needed[key] for key in batch])
-            yield from ((key, fault) for key, fault in zip(batch, found, strict=True) if fault)
+def faults(needed: dict[str, Piece]) -> list[tuple[str, str]]:
+    """Read every piece, and give the key and the fault of each bad one."""
+    found = zip(needed, at_once(_fault, needed.values()), strict=True)
+    return sorted((key, fault) for key, fault in found if fault)

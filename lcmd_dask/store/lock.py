@@ -15,7 +15,7 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from lcmd_dask.errors import LcmdError, TransientError
-from lcmd_dask.storage import ExistsError, Folder, MissingError
+from lcmd_dask.folders import ExistsError, Folder, MissingError
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.kernels.clustering.scores import contingency, nmi
+from lcmd_dask.kernels.clustering.scores import contingency
 
 _IMBALANCE = 0.05
 _JACCARD_STEPS = 10_000
@@ -102,11 +102,21 @@ def elect(groups: np.ndarray, count: int, votes: np.ndarray) -> np.ndarray:
     return (memberships(groups, count) @ votes).argmax(axis=1).astype(np.int32)
 
 
+def _entropy(counts: np.ndarray) -> float:
+    shares = counts[counts > 0] / counts.sum()
+    return float(-(shares * np.log(shares)).sum())
+
+
+def nmi(a: np.ndarray, b: np.ndarray) -> float:
+    """scikit-learn's takes long to import, and its rounding would renumber the clusters of ties."""
+    table = contingency(a, b)
+    both = _entropy(table.sum(axis=0)) + _entropy(table.sum(axis=1))
+    return max(2 * (both - _entropy(table.data)) / both, 0.0) if both else 1.0
+
+
 def most_agreed(results: dict[str, np.ndarray]) -> str:
-    """The name of the result whose summed NMI to the others is highest."""
-    return max(
-        results, key=lambda a: sum(nmi(contingency(results[a], b)) for b in results.values())
-    )
+    """Step 5: the name of the labels, of shape (n,), whose summed NMI to the others is highest."""
+    return max(results, key=lambda a: sum(nmi(results[a], b) for b in results.values()))
 
 
 def merge(groups: np.ndarray, count: int, name: str, seed: int) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
-from lcmd_dask.kernels.clustering.hierarchy import Hierarchy
+from lcmd_dask.kernels.clustering.paris import Hierarchy
 from lcmd_dask.kernels.clustering.refining import LEAST_SHARE
 from lcmd_dask.kernels.clustering.validity import Vote, vote
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.kmeans import centre_scores, lloyd, nearest_centres
-from lcmd_dask.kernels.selection import Nearest
+from lcmd_dask.kernels.selection import Nearest, lowest
 from lcmd_dask.spans import spans
 
 _POINTS_A_PRODUCT = 1024
@@ -31,25 +31,6 @@ def neighbours(points: np.ndarray, count: int, rows: range) -> tuple[np.ndarray,
     found = nearest.result()[0]
     # That product loses small distances to rounding.
     return found, np.sqrt(_squares(points[found] - queries[:, None]))
-
-
-@kernel
-def lowest(scores: np.ndarray, count: int) -> np.ndarray:
-    """The columns of each row's `count` lowest scores, lowest first. For a small `count`."""
-    columns = np.zeros((len(scores), count), np.int32)
-    values = np.empty(count, scores.dtype)
-    for i in range(len(scores)):
-        row, places = scores[i], columns[i]
-        values[:] = bar = np.inf
-        for j in range(len(row)):
-            if row[j] < bar:
-                at = count - 1
-                while at and values[at - 1] > row[j]:
-                    values[at], places[at] = values[at - 1], places[at - 1]
-                    at -= 1
-                values[at], places[at] = row[j], j
-                bar = values[-1]
-    return columns
 
 
 @kernel

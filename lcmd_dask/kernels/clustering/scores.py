@@ -31,32 +31,15 @@ def matching_numbers(labels: np.ndarray, earlier: np.ndarray, count: int) -> np.
     return numbers.astype(np.int32)
 
 
-def _entropy(counts: np.ndarray) -> float:
-    shares = counts[counts > 0] / counts.sum()
-    return float(-(shares * np.log(shares)).sum())
-
-
-def nmi(table: csr_array) -> float:
-    """Mutual information over the arithmetic mean of the two entropies."""
-    both = _entropy(table.sum(axis=0)) + _entropy(table.sum(axis=1))
-    return max(2 * (both - _entropy(table.data)) / both, 0.0) if both else 1.0
-
-
-def _pairs(counts: np.ndarray) -> float:
-    return float((counts * (counts - 1)).sum() / 2)
-
-
 def clustering_scores(classes: np.ndarray, clusters: np.ndarray) -> dict[str, float]:
-    table, n = contingency(classes, clusters), len(classes)
-    agreed = _pairs(table.data)
-    same_class, same_cluster = _pairs(table.sum(axis=1)), _pairs(table.sum(axis=0))
-    mean, chance = (
-        (same_class + same_cluster) / 2,
-        same_class * same_cluster / max(n * (n - 1) / 2, 1),
-    )
+    # Imported here, as it takes longer than most clusterings.
+    from sklearn import metrics
+
+    (_, merged), (split, agreed) = metrics.pair_confusion_matrix(classes, clusters)
+    matched = best_matching(contingency(classes, clusters))
     return {
-        "nmi": nmi(table),
-        "ari": (agreed - chance) / (mean - chance) if mean > chance else 1.0,
-        "f_score": agreed / mean if mean else 1.0,
-        "accuracy": float((best_matching(table)[classes] == clusters).mean()),
+        "nmi": float(metrics.normalized_mutual_info_score(classes, clusters)),
+        "ari": float(metrics.adjusted_rand_score(classes, clusters)),
+        "f_score": float(agreed / (agreed + (merged + split) / 2)) if merged + split else 1.0,
+        "accuracy": float((matched[classes] == clusters).mean()),
     }

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from lcmd_dask.kernels.clustering.nearest import lowest
 from lcmd_dask.kernels.kmeans import centre_scores, group_sums, lloyd, nearest_centres
-from lcmd_dask.spans import spans
+from lcmd_dask.kernels.selection import lowest
+from lcmd_dask.spans import slices
 
 _CELLS_A_PRODUCT = 1 << 19
 
@@ -18,8 +18,7 @@ def nearest_words(
     words = words - centre
     numbers = np.empty((len(descriptors), count), np.int32)
     distances = np.empty(numbers.shape, np.float32)
-    for rows in spans(len(descriptors), max(_CELLS_A_PRODUCT // len(words), 1)):
-        part = slice(rows.start, rows.stop)
+    for part in slices(len(descriptors), max(_CELLS_A_PRODUCT // len(words), 1)):
         points = (descriptors[part] - centre).astype(np.float32, copy=False)
         scores = centre_scores(points, words)
         numbers[part] = scores.argmin(axis=1)[:, None] if count == 1 else lowest(scores, count)

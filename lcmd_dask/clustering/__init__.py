@@ -1,0 +1,1 @@
+"""What is asked of a clustering, and the clusters that a store keeps."""

@@ -1,0 +1,144 @@
+"""The clusters that a generation keeps: the last one's, extended, or new ones.
+
+The numerics are imported where they are used, so that a store without clusters never loads them.
+"""
+
+import logging
+from dataclasses import asdict, dataclass, field, replace
+
+import numpy as np
+
+from lcmd_dask.clustering.params import ClusterParams
+from lcmd_dask.compute.runner import Runner
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.store import Draft, Snapshot
+from lcmd_dask.store.clusters import REMOVED, Clusters, without_clusters
+from lcmd_dask.store.draft import drafting
+
+log = logging.getLogger(__name__)
+
+
+def _params_of(clusters: Clusters) -> ClusterParams:
+    return ClusterParams(clusters.asked, clusters.summary.method, seed=clusters.summary.seed)
+
+
+def _numbered_like(clusters: Clusters, earlier: np.ndarray) -> Clusters:
+    from lcmd_dask.kernels.clustering.scores import matching_numbers
+
+    live, exemplars = clusters.labels != REMOVED, clusters.exemplars
+    numbers = matching_numbers(clusters.labels[live], earlier[live], clusters.summary.count)
+    return replace(
+        clusters,
+        labels=np.where(live, numbers[clusters.labels], REMOVED).astype(np.int32),
+        exemplars=None if exemplars is None else exemplars[np.argsort(numbers)],
+    )
+
+
+def _warn_of_losses(clusters: Clusters, earlier: np.ndarray) -> None:
+    old = earlier != REMOVED
+    if lost := np.count_nonzero(clusters.labels[old] != earlier[old]):
+        log.warning(f"{lost:,} of {old.sum():,} earlier items have another cluster number now")
+
+
+def _warn_of_new(clusters: Clusters, first: int) -> None:
+    if added := clusters.summary.count - first:
+        asked = f", though {clusters.asked:,} were asked for" if clusters.asked else ""
+        log.warning(
+            f"{np.count_nonzero(clusters.labels >= first):,} items fit no cluster and make "
+            f"{added:,} more, from number {first}: there are {clusters.summary.count:,} now{asked}"
+        )
+
+
+@dataclass
+class Keeper:
+    """Gives the generation after `base` its clusters: as `asked`, or else as `base` has them.
+
+    Clustering afresh must not cost the index, so its error is only noted, as the `failure`.
+    """
+
+    runner: Runner
+    base: Snapshot | None
+    asked: ClusterParams | None = None
+    failure: Exception | None = field(default=None, init=False)
+
+    def with_clusters(
+        self, draft: Draft, snapshot: Snapshot, dropped: np.ndarray | None = None
+    ) -> Snapshot:
+        """`dropped` are the rows of `base` that were removed or changed; by default any may be."""
+        snapshot = without_clusters(snapshot)
+        clusters = self._clusters(snapshot, dropped)
+        return clusters.written(draft, snapshot) if clusters else snapshot
+
+    def _clusters(self, snapshot: Snapshot, dropped: np.ndarray | None) -> Clusters | None:
+        base = self.base
+        if not (base and (kept := Clusters.read(base))):
+            return self._afresh(snapshot, self.asked) if self.asked else None
+        from lcmd_dask.clustering.extending import extend_clusters
+        from lcmd_dask.clustering.predecessors import find_predecessors
+
+        dropped = np.flatnonzero(base.live()) if dropped is None else np.sort(dropped)
+        old_rows, by_id_alone = find_predecessors(self.runner, base, snapshot, dropped)
+        earlier = np.where(old_rows >= 0, kept.labels[old_rows], REMOVED)
+        clusters = extend_clusters(base, kept, snapshot, old_rows, by_id_alone)
+        params = self.asked or _params_of(kept)
+        if clusters and params == _params_of(kept):
+            _warn_of_new(clusters, kept.summary.count)
+        elif fresh := self._afresh(snapshot, params):
+            why = "other clusters are asked for" if clusters else "too few items are as they were"
+            log.warning(f"the store is clustered afresh, because {why}")
+            clusters = _numbered_like(fresh, earlier)
+        if clusters:
+            _warn_of_losses(clusters, earlier)
+        return clusters
+
+    def _afresh(self, snapshot: Snapshot, params: ClusterParams) -> Clusters | None:
+        from lcmd_dask.graph_clustering.paris import cluster_store
+
+        try:
+            return cluster_store(self.runner, snapshot, params)
+        except Exception as error:
+            self.failure = error
+            return None
+
+    def publish_if_asked(self) -> int:
+        """For an index that has not changed. Returns the number of the generation to use."""
+        assert self.base
+        if not self.asked:
+            return self.base.number
+        kept = Clusters.read(self.base)
+        if not kept or _params_of(kept) != self.asked:
+            clusters = self._clusters(self.base, np.empty(0, np.int32))
+            if clusters and not self.failure:
+                return _publish(self.base, clusters)
+        return self.base.number
+
+
+def _publish(base: Snapshot, clusters: Clusters) -> int:
+    identity = ["cluster", asdict(clusters.summary)]
+    with drafting(base.folder, identity, base.number, sparing=True) as draft:
+        snapshot = clusters.written(draft, base)
+        return draft.publish(snapshot.record, snapshot.tables).number
+
+
+def _holds(snapshot: Snapshot, clusters: Clusters) -> bool:
+    kept = Clusters.read(snapshot)
+    return (
+        kept is not None
+        and (kept.summary, kept.asked) == (clusters.summary, clusters.asked)
+        and np.array_equal(kept.labels, clusters.labels)
+        and np.array_equal(kept.exemplars, clusters.exemplars)  # type: ignore[arg-type]
+    )
+
+
+def keep(clustered: Snapshot, clusters: Clusters, newest: Snapshot) -> None:
+    """Publish the clusters over the generation that was the `newest` when the clustering began.
+
+    A store that is busy or read-only is left as it is: the clusters are of use all the same.
+    """
+    try:
+        if without_clusters(newest).tables != without_clusters(clustered).tables:
+            raise LcmdError(f"{newest.folder.url}: has changed since generation {clustered.number}")
+        if not _holds(newest, clusters):
+            _publish(newest, clusters)
+    except LcmdError as error:
+        log.warning("the clusters are not kept in the store: %s", error)

@@ -1,0 +1,38 @@
+"""What is asked of a clustering, checked."""
+
+from dataclasses import dataclass
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.limits import whole_number
+from lcmd_dask.settings import Settings
+
+METHODS = ("elsc", "affinity")
+CONSENSUS_FUNCTIONS = ("cspa", "hgpa", "mcla")
+
+
+@dataclass(frozen=True)
+class ClusterParams:
+    """Without `clusters`, a number is suggested."""
+
+    clusters: int | None = None
+    method: str = "elsc"
+    preset: str = "auto"
+    consensus: str | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", Settings(preset=self.preset, seed=self.seed).seed)
+        if self.clusters is not None:
+            object.__setattr__(self, "clusters", whole_number("--clusters", self.clusters, 1))
+        if self.method not in METHODS:
+            raise LcmdError(f"--method {self.method}: choose one of {', '.join(METHODS)}")
+        if self.consensus is None:
+            return
+        if self.consensus not in (known := CONSENSUS_FUNCTIONS):
+            raise LcmdError(f"--consensus {self.consensus}: choose one of {', '.join(known)}")
+        if (self.preset, self.method) != ("paper", "elsc"):
+            raise LcmdError("--consensus is for --method elsc with --preset paper")
+
+    @property
+    def consensus_functions(self) -> tuple[str, ...]:
+        return (self.consensus,) if self.consensus else CONSENSUS_FUNCTIONS

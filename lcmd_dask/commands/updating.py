@@ -1,0 +1,107 @@
+"""`lcmd query` and `lcmd update`."""
+
+import sys
+import time
+from typing import Annotated
+
+from typer import Argument, Option
+
+import lcmd_dask
+from lcmd_dask.commands.display import costs_table, table
+from lcmd_dask.commands.options import (
+    Ids,
+    MemoryLimit,
+    PerformanceReport,
+    Scheduler,
+    Store,
+    Strict,
+    Workers,
+    check_distinct,
+)
+from lcmd_dask.errors import LcmdError
+
+
+def query(
+    store: Store,
+    inputs: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[INPUT]...",
+            help="The queries: vectors or rows of distances for each measure, or images.",
+        ),
+    ] = None,
+    item: Annotated[
+        list[str] | None, Option("--id", metavar="ID", help="Look up an indexed item instead.")
+    ] = None,
+    ids: Ids = None,
+    top: Annotated[int | None, Option(help="Length of each list. Default: the store's.")] = None,
+    out: Annotated[
+        str | None, Option(metavar="FILE", help="A .parquet or .csv name. Default: print.")
+    ] = None,
+) -> None:
+    """Rank the collection for items that are not in it, or look up items by id."""
+    from lcmd_dask.outputs.tables import check_table_name
+
+    if bool(inputs) == bool(item):
+        raise LcmdError("give either the queries, or --id")
+    if out:
+        check_table_name(out)
+        check_distinct([*(inputs or []), ids], [out])
+    index = lcmd_dask.Index(store)
+    matches = index.lookup(item, top=top) if item else index.query(inputs, ids=ids, top=top)
+    if out:
+        matches.export(out)
+        return
+    results = matches.table().to_pydict()
+    results["score"] = [f"{score:.6g}" for score in results["score"]]
+    print(table(list(results), zip(*results.values(), strict=True)))
+
+
+def update(
+    store: Store,
+    inputs: Annotated[
+        list[str] | None,
+        Argument(metavar="[INPUT]...", help="The collection as it is now, as for `lcmd index`."),
+    ] = None,
+    add: Annotated[
+        list[str] | None,
+        Option(metavar="INPUT", help="Only the new and changed items; once for each input."),
+    ] = None,
+    remove: Annotated[
+        str | None, Option(metavar="IDS", help="A file of ids to remove: one a line, or a table.")
+    ] = None,
+    ids: Ids = None,
+    force: Annotated[
+        bool, Option("--force", help="Allow more than half of the items to be removed.")
+    ] = False,
+    strict: Strict = False,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    memory_limit: MemoryLimit = None,
+    performance_report: PerformanceReport = None,
+) -> None:
+    """Bring a store up to date, without a rebuild where little has changed."""
+    began, before = time.perf_counter(), lcmd_dask.Index(store).info()["generation"]
+    info = lcmd_dask.update(
+        store,
+        inputs or None,
+        add=add or None,
+        remove=remove,
+        ids=ids,
+        force=force,
+        strict=strict,
+        client=scheduler,
+        workers=workers,
+        memory_limit=memory_limit,
+        performance_report=performance_report,
+    ).info()
+    if info["generation"] == before:
+        print(f"{store}: nothing has changed")
+        return
+    print(costs_table(info["stages"], time.perf_counter() - began), file=sys.stderr)
+    change = "{added:,} added, {changed:,} changed, {removed:,} removed".format(**info["change"])
+    done = "rebuilt" if info["change"]["rebuilt"] else "updated"
+    print(f"{store}: {done} to {info['items']:,} items ({change})")
+
+
+COMMANDS = (query, update)

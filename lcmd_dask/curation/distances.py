@@ -1,0 +1,45 @@
+"""The starts of the neighbour lists' distances."""
+
+import numpy as np
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.measures.measure import LIST_METRIC
+from lcmd_dask.spans import spans
+from lcmd_dask.store import Snapshot, schema
+
+_RUNS_SAMPLED, _ROWS_A_RUN = 16, 256
+
+
+def length_for(snapshot: Snapshot, wanted: int) -> int:
+    """The lists of a small collection reach its outliers, so half of them will do."""
+    return max(min(wanted, snapshot[schema.NEIGHBOURS.rows].shape[1], snapshot.items // 2), 1)
+
+
+def firsts(distances: np.ndarray, length: int) -> np.ndarray:
+    """The start of each list. One that removals have left shorter ends in its last distance."""
+    distances = distances[:, :length]
+    return np.maximum.accumulate(np.where(distances == schema.NO_NEIGHBOUR, 0, distances), axis=1)
+
+
+def sampled_firsts(snapshot: Snapshot, length: int) -> np.ndarray:
+    """The distances of some lists from all over the store."""
+    runs = spans(snapshot.rows, _ROWS_A_RUN)
+    rows = np.concatenate(runs[:: -(-len(runs) // _RUNS_SAMPLED)])
+    live = snapshot.live()
+    rows = rows[live[rows]] if live[rows].any() else np.flatnonzero(live)[:_ROWS_A_RUN]
+    return firsts(snapshot[schema.NEIGHBOURS.values].take(rows), length)
+
+
+def is_imported(snapshot: Snapshot) -> bool:
+    return snapshot.measures[0].metric == LIST_METRIC
+
+
+def require_distances(snapshot: Snapshot) -> None:
+    """Distances that were made from ranks are the same in every list."""
+    if is_imported(snapshot) and 0 < (first := sampled_firsts(snapshot, 1)).min() == np.median(
+        first
+    ):
+        raise LcmdError(
+            f"{snapshot.folder.url}: its neighbour lists came without distances, which "
+            "duplicates and outliers are told by"
+        )

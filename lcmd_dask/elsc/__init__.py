@@ -1,0 +1,1 @@
+"""Ensemble-based locality sensitive clustering (Gao et al., 2013)."""

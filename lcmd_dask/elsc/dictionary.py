@@ -1,0 +1,46 @@
+"""Visual dictionaries: ELSC on a sample gives first words, and streamed rounds improve them."""
+
+from functools import partial, reduce
+
+import numpy as np
+
+from lcmd_dask.compute.runner import Runner
+from lcmd_dask.elsc import auto
+from lcmd_dask.elsc.vectors import Vectors
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.inputs.sources import Source
+from lcmd_dask.kernels.clustering.hashing import Projector
+from lcmd_dask.kernels.clustering.words import first_words, word_sums
+
+MOST_WORDS = 16_384
+_SAMPLED_A_WORD = 16
+# Descriptors a word that each of Lloyd's rounds looks at. One more round looks at all.
+_ROUNDS = (32, 32, 64, 64, 64, 128, 128, 256, 256, 256)
+# Words creep in one direction for many rounds, so stepping past the mean saves about half.
+_OVERSTEP = 1.6
+
+
+def _sums(
+    projector: Projector, words: np.ndarray, rows: slice, values: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    return word_sums(projector.standardise(values[rows]), words)
+
+
+def fit_words(runner: Runner, source: Source, count: int, seed: int = 0) -> np.ndarray:
+    """`count` words for the source's descriptors, as float32 rows."""
+    if count not in range(1, MOST_WORDS + 1):
+        raise LcmdError(f"a dictionary has from 1 to {MOST_WORDS:,} words, not {count}")
+    count, vectors, rng = int(count), Vectors.plain(source), np.random.default_rng(seed)
+    rows = vectors.distinct_sample(runner, max(_SAMPLED_A_WORD * count, 1024), seed, count).rows
+    projector = auto.fit_projector(rows, vectors.widths, rng)
+    projected = projector.project(rows)
+    points = auto.embed(auto.sample_ensemble(projected, rng), projected)[1]
+    words = first_words(projector.standardise(rows), points, count, rng)
+    schedule = [(max(len(vectors) // (each * count), 1), _OVERSTEP) for each in _ROUNDS]
+    for number, (stride, step) in enumerate([*schedule, (1, 1.0)]):
+        share = slice(number % stride, None, stride)
+        parts = vectors.map(runner, "words", partial(_sums, projector, words, share))
+        sums, sizes = (reduce(np.add, part) for part in zip(*parts, strict=True))
+        used = sizes > 0
+        words[used] += step * (sums[used] / sizes[used, None] - words[used])
+    return (words / projector.scale + projector.centre).astype(np.float32)

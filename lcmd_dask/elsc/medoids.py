@@ -1,0 +1,41 @@
+"""Hash row blocks, sum their bucket histograms, and solve each column's medoids."""
+
+from functools import partial
+
+import numpy as np
+
+from lcmd_dask.compute.runner import Runner
+from lcmd_dask.elsc.vectors import Vectors
+from lcmd_dask.kernels.clustering.hashing import Buckets, Ensemble, Projector, pieces
+from lcmd_dask.kernels.clustering.medoids import column_medoids
+
+_COLUMN_TASKS = 4
+
+
+def _histograms(
+    projector: Projector, buckets: Buckets, share: float, values: np.ndarray
+) -> np.ndarray:
+    if share < 1:
+        values = values[np.random.default_rng(0).permutation(len(values)) < share * len(values)]
+        values.flags.writeable = False
+    return buckets.histograms(map(projector.project, pieces(values)))
+
+
+def fit_ensemble(
+    runner: Runner,
+    vectors: Vectors,
+    projector: Projector,
+    buckets: Buckets,
+    groups: int,
+    share: float = 1,
+) -> Ensemble:
+    """Steps 2 and 3: hash the vectors, and split each projection column into `groups`.
+
+    Tasks over rows return histograms of shape (columns, buckets), counting a `share` of their
+    rows. Tasks over columns then give the medoids, of shape (columns, groups).
+    """
+    parts = vectors.map(runner, "hash", partial(_histograms, projector, buckets, share))
+    histograms = sum(parts, np.zeros(parts[0].shape, np.int64))
+    columns = np.array_split(histograms, min(_COLUMN_TASKS, len(histograms)))
+    medoids = runner.map("medoids", partial(column_medoids, groups=groups), columns)
+    return Ensemble(buckets, np.concatenate(medoids))

@@ -1,0 +1,225 @@
+"""Fitted ELSC models: they assign vectors to clusters, and are saved as plain arrays."""
+
+import io
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import partial
+from typing import Any, get_type_hints
+
+import numpy as np
+
+from lcmd_dask.compute.runner import Runner
+from lcmd_dask.elsc.vectors import HASHED_METRICS, Vectors, View
+from lcmd_dask.errors import LcmdError, TransientError
+from lcmd_dask.folders import Folder, Location, MissingError
+from lcmd_dask.inputs.collection import ArrayInput
+from lcmd_dask.kernels.clustering.consensus import elect
+from lcmd_dask.kernels.clustering.hashing import Ensemble, Projector, pieces
+from lcmd_dask.kernels.clustering.nearest import Anchors
+from lcmd_dask.kernels.clustering.sampling import Sample
+
+FORMAT_VERSION = 1
+_FORMAT_KEY = "lcmd_model_format"
+# NumPy's kind of each saved array that does not hold floats.
+_KINDS = {
+    "views.names": "U",
+    "views.widths": "i",
+    "views.metrics": "U",
+    "ensemble.medoids": "i",
+    "rule.anchors.labels": "i",
+    "rule.anchors.starts": "i",
+    "rule.anchors.members": "i",
+    "sample.keys": "u",
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The name, width and metric of each view that a model was fitted on."""
+
+    names: np.ndarray
+    widths: np.ndarray
+    metrics: np.ndarray
+
+    @classmethod
+    def of(cls, vectors: Vectors) -> "Layout":
+        views = [(view.name, view.width, view.metric) for view in vectors.views]
+        return cls(*map(np.array, zip(*views, strict=True)))
+
+    def read(self, inputs: Sequence[ArrayInput]) -> Vectors:
+        """The inputs as these views: one for each, by name or in order, or all side by side."""
+        names, widths, metrics = self.names.tolist(), self.widths.tolist(), self.metrics.tolist()
+        if (by_name := {each.measure.name: each for each in inputs}).keys() == set(names):
+            inputs = [by_name[name] for name in names]
+        sources = [each.source for each in inputs]
+        if (given := [source.shape[1] for source in sources]) == widths:
+            return Vectors.of(inputs, metrics)
+        if given == [sum(widths)]:
+            return Vectors(
+                sources[0], tuple(map(partial(View, sources[0].origin), widths, metrics))
+            )
+        raise LcmdError(
+            f"{', '.join(source.origin for source in sources)}: has vectors of width "
+            f"{' + '.join(map(str, given))}, but the model was fitted on width "
+            f"{' + '.join(map(str, widths))}"
+        )
+
+    def fits(self, width: int) -> bool:
+        return bool(
+            self.names.shape == self.widths.shape == self.metrics.shape == (len(self.names),)
+            and self.widths.sum() == width
+            and set(self.metrics.tolist()) <= set(HASHED_METRICS)
+        )
+
+
+@dataclass(frozen=True)
+class GraphRule:
+    """The `auto` preset's rule: a vote of the nearest anchors in the ensemble's embedding."""
+
+    axes: np.ndarray
+    anchors: Anchors
+
+    def assign(self, ensemble: Ensemble, projected: Any) -> np.ndarray:
+        points = [ensemble.places(piece) @ self.axes for piece in projected]
+        return self.anchors.vote(np.concatenate(points))
+
+    def fits(self, ensemble: Ensemble, clusters: int) -> bool:
+        anchors = self.anchors
+        return bool(
+            self.axes.shape == (len(ensemble.medoids), anchors.points.shape[1])
+            and anchors.centres.shape == (len(anchors.starts) - 1, self.axes.shape[1])
+            and anchors.labels.shape == (len(anchors.points),)
+            and (anchors.labels.min(), anchors.labels.max()) == (0, clusters - 1)
+            and np.array_equal(np.unique(anchors.members), np.arange(len(anchors.points)))
+            and (anchors.starts[0], anchors.starts[-1]) == (0, len(anchors.members))
+            and (np.diff(anchors.starts) > 0).all()
+        )
+
+
+@dataclass(frozen=True)
+class GroupRule:
+    """The `paper` preset's rule: each of an item's groups votes for clusters."""
+
+    votes: np.ndarray
+
+    def assign(self, ensemble: Ensemble, projected: Any) -> np.ndarray:
+        groups = np.concatenate([ensemble.groups(piece).astype(np.uint8) for piece in projected])
+        count = ensemble.medoids.shape[1]
+        return np.concatenate([elect(piece, count, self.votes) for piece in pieces(groups)])
+
+    def fits(self, ensemble: Ensemble, clusters: int) -> bool:
+        return self.votes.shape == (ensemble.medoids.size, clusters)
+
+
+@dataclass(frozen=True)
+class Model:
+    """`sample` holds projected rows of all the `rows` seen, from which the model can grow."""
+
+    views: Layout
+    seed: int
+    rows: int
+    clusters: int
+    projector: Projector
+    ensemble: Ensemble
+    rule: GraphRule | GroupRule
+    sample: Sample
+
+    @property
+    def preset(self) -> str:
+        return "auto" if isinstance(self.rule, GraphRule) else "paper"
+
+    def assign(self, runner: Runner, vectors: Vectors) -> np.ndarray:
+        # The tasks have no use for the sample, which is most of the model's size.
+        light = replace(self, sample=Sample(self.sample.keys[:0], self.sample.rows[:0]))
+        return np.concatenate(vectors.map(runner, "assign", light._assign_block))
+
+    def _assign_block(self, values: np.ndarray) -> np.ndarray:
+        return self.rule.assign(self.ensemble, map(self.projector.project, pieces(values)))
+
+    def _is_whole(self) -> bool:
+        """Whether the arrays fit together; the kernels do not check their bounds."""
+        projector, buckets = self.projector, self.ensemble.buckets
+        width, columns = projector.directions.shape
+        return bool(
+            projector.centre.shape == projector.scale.shape == (width,)
+            and self.views.fits(width)
+            and buckets.origins.shape == buckets.widths.shape == (columns,)
+            and buckets.count > 0
+            and len(self.ensemble.medoids) == columns
+            and self.ensemble.medoids.shape[1] > 0
+            and self.sample.rows.shape == (len(self.sample), columns)
+            and self.rule.fits(self.ensemble, self.clusters)
+        )
+
+    @classmethod
+    def check_place(cls, location: Location) -> None:
+        """Refuse a place that a model cannot be saved to, or that holds some other file."""
+        folder = Folder.holding(location)[0]
+        if folder.local and not folder.local.is_dir():
+            raise LcmdError(f"{location}: --model needs a file's name, in a folder that exists")
+        try:
+            cls.load(location)
+        except MissingError:
+            return
+        except TransientError:
+            raise
+        except LcmdError:
+            message = f"{location}: exists and is not a model, so it will not be overwritten"
+            raise LcmdError(message) from None
+
+    def save(self, location: Location) -> None:
+        file = io.BytesIO()
+        arrays = {_FORMAT_KEY: FORMAT_VERSION, "preset": self.preset, **_flatten(self, "")}
+        np.savez(file, **arrays)
+        folder, key = Folder.holding(location)
+        folder.put(key, file.getbuffer())
+
+    @classmethod
+    def load(cls, location: Location) -> "Model":
+        folder, key = Folder.holding(location)
+        with folder.open(key) if folder.local else io.BytesIO(folder.get(key)) as file:
+            try:
+                arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
+                if (version := int(arrays[_FORMAT_KEY])) <= FORMAT_VERSION:
+                    rule = {"auto": GraphRule, "paper": GroupRule}[str(arrays["preset"])]
+                    model = _rebuild(cls, arrays, "", {"rule": rule})
+                    if model._is_whole():
+                        return model
+            except (ValueError, KeyError, TypeError, IndexError, OSError, zipfile.BadZipFile):
+                version = FORMAT_VERSION
+        if version > FORMAT_VERSION:
+            raise LcmdError(
+                f"{location}: the model has format version {version}, and this release of "
+                f"lcmd-dask reads up to version {FORMAT_VERSION}: upgrade lcmd-dask"
+            )
+        raise LcmdError(f"{location}: not a model from `lcmd cluster --model`, or a damaged one")
+
+
+def _flatten(value: Any, path: str) -> dict[str, Any]:
+    """A dataclass's arrays and numbers by dotted name. These names are the saved format."""
+    if not is_dataclass(value):
+        return {path.rstrip("."): value}
+    parts = [_flatten(getattr(value, f.name), f"{path}{f.name}.") for f in fields(value)]
+    return {name: array for part in parts for name, array in part.items()}
+
+
+def _rebuild(kind: Any, arrays: Any, path: str, kinds: dict[str, type]) -> Any:
+    if kind is int:
+        return int(arrays[path.rstrip(".")])
+    if kind is np.ndarray:
+        array = arrays[name := path.rstrip(".")]
+        if array.dtype.kind != _KINDS.get(name, "f"):
+            raise TypeError(name)
+        return array
+    parts = (get_type_hints(kind) | kinds).items()
+    return kind(**{name: _rebuild(part, arrays, f"{path}{name}.", {}) for name, part in parts})
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A model, the labels of its input, and each index's choice if the count was suggested."""
+
+    model: Model
+    labels: np.ndarray
+    choices: dict[str, int] | None

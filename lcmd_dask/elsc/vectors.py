@@ -1,0 +1,173 @@
+"""One or several vector inputs that describe the same items, read side by side."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lcmd_dask.compute.reading import map_blocks
+from lcmd_dask.compute.runner import Runner
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.inputs.collection import ArrayInput
+from lcmd_dask.inputs.sources import ArraySource, Source
+from lcmd_dask.inputs.stamps import unchanged
+from lcmd_dask.kernels.clustering.sampling import Sample
+from lcmd_dask.limits import check_memory
+from lcmd_dask.measures.measure import check_values, normalised
+from lcmd_dask.spans import power_of_two, spans
+
+HASHED_METRICS = ("euclidean", "cosine", "correlation")
+_BLOCK_CELLS = 1 << 23
+# In the client: its cluster, as the tasks return it, joined, renumbered and counted.
+_BYTES_AN_ITEM = 16
+
+
+@dataclass(frozen=True)
+class _SideBySide(ArraySource):
+    """Its `array` is the sources to join."""
+
+    @property
+    def in_memory(self) -> bool:
+        return any(source.in_memory for source in self.array)
+
+    @property
+    def stride(self) -> int:
+        return max(source.stride for source in self.array)
+
+    def read(self, rows: range) -> np.ndarray:
+        return next(self.blocks(rows, len(rows)))
+
+    def blocks(self, rows: range, size: int) -> Iterator[np.ndarray]:
+        return map(np.hstack, zip(*(s.blocks(rows, size) for s in self.array), strict=True))
+
+
+def _side_by_side(sources: Sequence[Source]) -> Source:
+    if len(sources) == 1:
+        return sources[0]
+    origin = ", ".join(source.origin for source in sources)
+    shape = (sources[0].shape[0], sum(source.shape[1] for source in sources))
+    arrays = [source.array for source in sources if isinstance(source, ArraySource) and source.lazy]
+    if len(arrays) == len(sources):
+        return ArraySource(origin, shape, np.concatenate(arrays, axis=1))
+    stamps = tuple(stamp for source in sources for stamp in source.stamps)
+    return _SideBySide(origin, shape, tuple(sources), stamps=stamps)
+
+
+def _in_order(given: ArrayInput, metric: str) -> Source:
+    """The input's rows in the items' order: if it has another, a copy in a temporary file."""
+    source = given.source
+    if given.item_rows is None:
+        return source
+    with tempfile.TemporaryFile() as file:
+        copy = np.memmap(file, source.read(range(1)).dtype, "w+", shape=source.shape)
+    rows, size = range(source.shape[0]), max(_BLOCK_CELLS // source.shape[1], 1)
+    places = np.argsort(given.item_rows)
+    with unchanged(source.stamps):
+        for part, values in zip(spans(rows, size), source.blocks(rows, size), strict=True):
+            check_values(metric, values, source.origin, part.start)
+            copy[places[part.start : part.stop]] = values
+    return ArraySource(source.origin, source.shape, copy)
+
+
+@dataclass(frozen=True)
+class View:
+    origin: str
+    width: int
+    metric: str = "euclidean"
+    name: str = ""
+
+
+def _prepared(
+    function: Callable[[np.ndarray], Any], views: Sequence[View], rows: range, values: np.ndarray
+) -> Any:
+    parts = np.split(values, np.cumsum([view.width for view in views])[:-1], axis=1)
+    for view, part in zip(views, parts, strict=True):
+        check_values(view.metric, part, view.origin, rows.start)
+    if any(view.metric != "euclidean" for view in views):
+        # Rounded, so that multiples of one vector are copies.
+        values = np.hstack(
+            [
+                part if view.metric == "euclidean" else normalised(view.metric, part).astype("f4")
+                for view, part in zip(views, parts, strict=True)
+            ]
+        )
+    exact_type = np.float32 if np.can_cast(values.dtype, np.float32) else np.float64
+    # Read-only like a file's rows, so that each kernel is compiled for one kind of array.
+    values = np.ascontiguousarray(values, exact_type).view()
+    values.flags.writeable = False
+    return function(values)
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """The items' vectors, whose columns are those of each view in turn."""
+
+    source: Source
+    views: tuple[View, ...]
+
+    def __post_init__(self) -> None:
+        if not len(self):
+            raise LcmdError(f"{self.origin}: has no rows")
+        check_memory(self.origin, len(self), _BYTES_AN_ITEM, "use a part of them")
+
+    @classmethod
+    def plain(cls, source: Source) -> "Vectors":
+        return cls(source, (View(source.origin, source.shape[1]),))
+
+    @classmethod
+    def of(cls, inputs: Sequence[ArrayInput], metrics: Sequence[str]) -> "Vectors":
+        views = [
+            View(each.source.origin, each.measure.width, metric, each.measure.name)
+            for each, metric in zip(inputs, metrics, strict=True)
+        ]
+        return cls(_side_by_side(list(map(_in_order, inputs, metrics))), tuple(views))
+
+    def __len__(self) -> int:
+        return self.source.shape[0]
+
+    @property
+    def origin(self) -> str:
+        return self.source.origin
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(view.width for view in self.views)
+
+    @property
+    def block(self) -> int:
+        """Rows a task. It depends on the input alone, so that results do too."""
+        most = power_of_two(_BLOCK_CELLS / sum(self.widths), 1, 1 << 16)
+        return power_of_two(len(self) / 8, 1024, most)
+
+    def map(self, runner: Runner, stage: str, function: Callable[[np.ndarray], Any]) -> list[Any]:
+        """`function(values)` for each block, checked, as C-ordered floats."""
+        prepared = partial(_prepared, function, self.views)
+        return map_blocks(runner, stage, prepared, self.source, self.block)
+
+    def sample(self, runner: Runner, size: int, seed: int, at_least: int = 0) -> Sample:
+        """Up to `size` distinct rows; fewer than `at_least` only if there are no more."""
+        quota = size if size >= len(self) else int(1.1 * size * self.block / len(self)) + 64
+        while True:
+            parts = self.map(runner, "sample", partial(Sample.of, size=quota, seed=seed))
+            sample = Sample.merged(parts, size)
+            # Where rows repeat from block to block, every block offers the same few.
+            if len(sample) >= max(at_least, size // 2) or max(map(len, parts)) < quota:
+                return sample
+            quota *= 4
+
+    def distinct_sample(self, runner: Runner, size: int, seed: int, clusters: int) -> Sample:
+        """A sample that can be split into that many clusters."""
+        sample = self.sample(runner, max(size, clusters), seed, clusters)
+        if len(self) == 1:
+            raise LcmdError(f"{self.origin}: has only 1 sample, so there is nothing to cluster")
+        if len(sample) == 1:
+            raise LcmdError(f"{self.origin}: all its rows are equal, so it has no clusters")
+        if len(sample) < clusters:
+            raise LcmdError(
+                f"{self.origin}: has only {len(sample)} distinct points, "
+                f"too few for {clusters} clusters"
+            )
+        return sample

@@ -1,0 +1,1 @@
+"""Clusters from a store's diffused lists."""

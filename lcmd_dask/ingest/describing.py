@@ -1,0 +1,130 @@
+"""Decode and describe images on the workers, one at a time, into the store."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+
+import numpy as np
+
+from lcmd_dask.compute.blocks import BuildContext
+from lcmd_dask.inputs.decoding import decode
+from lcmd_dask.inputs.images import ImageFiles, read_image, refuse_skipped
+from lcmd_dask.measures.describer import UnusableImage
+from lcmd_dask.measures.images import Describe, describer, dictionary_describer, longest_side
+from lcmd_dask.measures.measure import Measure
+from lcmd_dask.spans import power_of_two
+from lcmd_dask.store import TEXT, Array, Rows, Snapshot, schema
+
+log = logging.getLogger(__name__)
+
+_FEWEST_A_TASK, _MOST_A_TASK = 16, 256
+_TASKS = 256
+_SKIPS_SHOWN = 5
+
+
+@lru_cache(maxsize=4)
+def _with_dictionary(name: str, dictionary: Rows) -> Describe:
+    return dictionary_describer(name, dictionary.read())
+
+
+@dataclass(frozen=True)
+class Describers:
+    """Measures of images, and by name the stored dictionaries of those that have one."""
+
+    measures: tuple[Measure, ...]
+    dictionaries: Mapping[str, Rows]
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, measures: tuple[Measure, ...]) -> "Describers":
+        tables = {measure.name: schema.DICTIONARY.format(measure.name) for measure in measures}
+        return cls(measures, {name: snapshot[t] for name, t in tables.items() if t in snapshot})
+
+    def _function(self, measure: Measure) -> Describe:
+        if measure.name in self.dictionaries:
+            return _with_dictionary(measure.name, self.dictionaries[measure.name])
+        return describer(measure)
+
+    def describe(
+        self, paths: Sequence[str] | np.ndarray, stamps: Sequence[str] | np.ndarray
+    ) -> tuple[list[np.ndarray], dict[int, str]]:
+        """Each measure's rows, NaN where an image lacks it; and why some images lack them all."""
+        functions = [self._function(measure) for measure in self.measures]
+        rows = [np.full((len(paths), m.width), np.nan, np.float32) for m in self.measures]
+        sides, skipped = [longest_side(measure) for measure in self.measures], {}
+        for number, (path, stamp) in enumerate(zip(paths, stamps, strict=True)):
+            try:
+                data = read_image(path, stamp)
+                pixels = {side: decode(data, side) for side in set(sides)}
+            except UnusableImage as error:
+                skipped[number] = str(error)
+                continue
+            reasons = []
+            for function, side, out in zip(functions, sides, rows, strict=True):
+                try:
+                    out[number] = function(pixels[side])
+                except UnusableImage as error:
+                    reasons.append(str(error))
+            if len(reasons) == len(functions):
+                skipped[number] = reasons[0]
+        return rows, skipped
+
+
+@dataclass(frozen=True)
+class Described:
+    """For each measure, an array with a row for each file, and which files have the measure.
+
+    `reasons` says why a file was skipped, and is empty for the others.
+    """
+
+    arrays: list[Array]
+    has: np.ndarray
+    reasons: np.ndarray
+
+
+def warn_of_skipped(files: ImageFiles, reasons: np.ndarray) -> None:
+    skipped = np.flatnonzero(reasons != "")
+    for number in skipped[:_SKIPS_SHOWN]:
+        log.warning(f"skipped {files.ids[number]}: {reasons[number]}")
+    if len(skipped):
+        log.warning(f"{files.origin}: skipped {len(skipped):,} of {len(files):,} files")
+
+
+def _describe_block(
+    describers: Describers, listed: Sequence[Array], out: Sequence[Array], strict: bool, span: range
+) -> dict[str, list]:
+    paths, stamps = (column.read(span) for column in listed)
+    rows, skipped = describers.describe(paths, stamps)
+    for number, reason in skipped.items() if strict else ():
+        raise refuse_skipped(paths[number], reason)
+    for array, values in zip(out, rows, strict=True):
+        array.write(span.start, values)
+    return {
+        "skipped": [[span[number], reason] for number, reason in skipped.items()],
+        "lacking": [(span.start + np.flatnonzero(np.isnan(r[:, 0]))).tolist() for r in rows],
+    }
+
+
+def describe_files(
+    context: BuildContext, files: ImageFiles, describers: Describers, strict: bool = False
+) -> Described:
+    """Describe every file. A rerun skips the finished tasks."""
+    block = power_of_two(len(files) / _TASKS, _FEWEST_A_TASK, _MOST_A_TASK)
+    context = replace(context, count=len(files), block=block)
+    # Tasks read their paths from the store, which keeps a million of them out of the graph.
+    listed = [context.filled(name, getattr(files, name), TEXT) for name in ("paths", "stamps")]
+    arrays = [
+        context.array(f"described-{number}", measure.width, "float32")
+        for number, measure in enumerate(describers.measures)
+    ]
+    has, reasons = np.ones((len(arrays), len(files)), bool), np.full(len(files), "", object)
+    task = partial(_describe_block, describers, listed, arrays, strict)
+    for result in context.each_block("describe", task):
+        for number, reason in result["skipped"]:
+            # A task that a lenient run had finished.
+            if strict:
+                raise refuse_skipped(files.paths[number], reason)
+            reasons[number] = reason
+        for present, lacking in zip(has, result["lacking"], strict=True):
+            present[lacking] = False
+    return Described(arrays, has, reasons)

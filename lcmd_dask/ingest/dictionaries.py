@@ -1,0 +1,107 @@
+"""Learn the dictionaries of `bow` and `vocabulary-tree` from a sample of the images."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from lcmd_dask.compute.blocks import BuildContext
+from lcmd_dask.compute.runner import Runner
+from lcmd_dask.elsc.dictionary import fit_words
+from lcmd_dask.inputs.decoding import decode
+from lcmd_dask.inputs.images import ImageFiles, read_image
+from lcmd_dask.inputs.opening import open_source
+from lcmd_dask.kernels.clustering.words import nearest_words
+from lcmd_dask.measures import bag_of_words, photo, vocabulary_tree
+from lcmd_dask.measures.bag_of_words import root_sift
+from lcmd_dask.measures.describer import UnusableImage
+from lcmd_dask.measures.images import BOW, TREE
+from lcmd_dask.measures.measure import Measure
+from lcmd_dask.spans import parts
+from lcmd_dask.store import Array, schema
+
+_Local = Callable[[np.ndarray], np.ndarray]
+_IMAGES_A_TASK = 16
+_IMAGES_FOR_BOW, _IMAGES_FOR_TREE = 256, 1024
+_DESCRIPTORS_A_WORD = 64
+_FEWEST_A_WORD = 8
+_DESCRIPTORS_FOR_TRUNKS = 1 << 15
+_NODES_A_CHUNK = 4096
+
+
+def _sample_block(local: _Local, quota: int, files: ImageFiles) -> list[np.ndarray]:
+    found = []
+    for path, stamp in zip(files.paths, files.stamps, strict=True):
+        with suppress(UnusableImage):
+            descriptors = local(decode(read_image(path, stamp), photo.SIDE))
+            kept = np.random.default_rng(len(descriptors)).permutation(len(descriptors))[:quota]
+            found.append(descriptors[kept].astype(np.uint8))
+    return found
+
+
+def _sample(
+    runner: Runner, files: ImageFiles, local: _Local, images: int, descriptors: int, seed: int
+) -> list[np.ndarray]:
+    """Up to so many SIFT descriptors from up to so many images, as an array for each image."""
+    chosen = files[np.random.default_rng(seed).permutation(len(files))[:images]]
+    tasks = parts(chosen, _IMAGES_A_TASK)
+    sample = partial(_sample_block, local, descriptors // len(chosen))
+    return [image for task in runner.map("sift", sample, tasks) for image in task]
+
+
+def _words(runner: Runner, descriptors: np.ndarray, most: int, seed: int) -> np.ndarray:
+    distinct = root_sift(np.unique(descriptors, axis=0))
+    if (count := min(most, len(distinct) // _FEWEST_A_WORD)) < _FEWEST_A_WORD:
+        return distinct[:most]
+    return fit_words(runner, open_source(distinct, "SIFT descriptors"), count, seed)
+
+
+def _bow(runner: Runner, files: ImageFiles, seed: int) -> np.ndarray | None:
+    wanted = _DESCRIPTORS_A_WORD * bag_of_words.WORDS
+    images = _sample(runner, files, bag_of_words.local_descriptors, _IMAGES_FOR_BOW, wanted, seed)
+    return _words(runner, np.vstack(images), bag_of_words.WORDS, seed) if images else None
+
+
+def _grow(seed: int, descriptors: np.ndarray) -> list[tuple[np.ndarray, int]]:
+    return vocabulary_tree.grow(root_sift(descriptors), seed)
+
+
+def _tree(runner: Runner, files: ImageFiles, seed: int) -> np.ndarray | None:
+    local, wanted = vocabulary_tree.local_descriptors, _IMAGES_FOR_TREE * vocabulary_tree.PLACES
+    if not (images := _sample(runner, files, local, _IMAGES_FOR_TREE, wanted, seed)):
+        return None
+    descriptors = np.vstack(images)
+    few = descriptors[:: len(descriptors) // _DESCRIPTORS_FOR_TRUNKS + 1]
+    trunks = _words(runner, few, vocabulary_tree.TRUNKS, seed)
+    nearest = np.concatenate([nearest_words(root_sift(each), trunks)[0][:, 0] for each in images])
+    shares = [descriptors[nearest == trunk] for trunk in range(len(trunks))]
+    grown = runner.map("branches", partial(_grow, seed), shares, here=True)
+    nodes = vocabulary_tree.assemble(trunks, grown)
+    vocabulary_tree.weigh(nodes, images)
+    return nodes
+
+
+_LEARNERS = {BOW: _bow, TREE: _tree}
+
+
+def _learn(context: BuildContext, files: ImageFiles, name: str) -> Array | None:
+    def array(shape: Sequence[int]) -> Array:
+        chunks = (min(shape[0], _NODES_A_CHUNK), shape[1])
+        return context.draft.array(schema.DICTIONARY.format(name), tuple(shape), "float32", chunks)
+
+    journal = context.draft.journal(f"dictionary-{name}")
+    if finished := journal.finished():
+        return array(finished[0])
+    if (values := _LEARNERS[name](context.runner, files, context.settings.seed)) is None:
+        return None
+    (out := array(values.shape)).write(0, values)
+    journal.note(0, values.shape)
+    return out
+
+
+def learn_dictionaries(
+    context: BuildContext, files: ImageFiles, measures: Sequence[Measure]
+) -> dict[str, Array | None]:
+    """For each measure that needs one, by name. None if the images show nothing to learn from."""
+    return {m.name: _learn(context, files, m.name) for m in measures if m.name in _LEARNERS}

@@ -1,0 +1,91 @@
+"""Images as an input: from files to a row for each measure, and what the store keeps of them."""
+
+import logging
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lcmd_dask.compute.blocks import BuildContext
+from lcmd_dask.compute.runner import Runner
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.ingest.describing import Describers, describe_files, warn_of_skipped
+from lcmd_dask.ingest.dictionaries import learn_dictionaries
+from lcmd_dask.ingest.features import Ingested, Prepared, of_items
+from lcmd_dask.ingest.vectors import values_digest
+from lcmd_dask.inputs.collection import ImageInput
+from lcmd_dask.store import Snapshot, schema
+
+log = logging.getLogger(__name__)
+
+# The columns of a table of files.
+ID, PATH, STAMP, REASON = range(4)
+_SKIPPED_IN_RECORD = 100
+
+
+def with_skipped(context: BuildContext, snapshot: Snapshot, files: np.ndarray) -> Snapshot:
+    tables = {name: context.filled(name, files[:, n]) for n, name in enumerate(schema.SKIPPED)}
+    first = files[:_SKIPPED_IN_RECORD, [ID, REASON]].tolist()
+    return snapshot.replacing(tables, skipped={"count": len(files), "first": first})
+
+
+def file_columns(files: np.ndarray, usable: np.ndarray) -> dict[str, np.ndarray]:
+    """What the store keeps of each item's file."""
+    files = np.where(usable[:, None], files, "")
+    return {schema.PATHS: files[:, PATH], schema.STAMPS: files[:, STAMP]}
+
+
+@dataclass(frozen=True)
+class ImageReader:
+    """The `Reader` of images. They are checked as they are described."""
+
+    given: ImageInput
+
+    def checked(self, runner: Runner, block: int) -> "ImageReader":
+        return self
+
+    @property
+    def identity(self) -> Any:
+        columns = (self.given.source.paths, self.given.source.stamps, self.given.item_rows)
+        return [*map(asdict, self.given.measures), *map(values_digest, columns)]
+
+    def ingest(self, context: BuildContext, items: Ingested) -> Ingested:
+        """Learn the dictionaries and describe the files. A measure that none has is left out."""
+        given, files = self.given, self.given.source
+        learnt = learn_dictionaries(context, files, given.measures)
+        dictionaries = {name: words for name, words in learnt.items() if words is not None}
+        measures = tuple(m for m in given.measures if learnt.get(m.name, m) is not None)
+        if not measures:
+            raise LcmdError(
+                f"{files.origin}: no image that was tried can be read and has any detail"
+            )
+        described = describe_files(context, files, Describers(measures, dictionaries), given.strict)
+        if (described.reasons != "").all():
+            raise LcmdError(
+                f"{files.origin}: none of its {len(files):,} images can be used "
+                f"({files.ids[0]}: {described.reasons[0]})"
+            )
+        warn_of_skipped(files, described.reasons)
+        prepared = [
+            Prepared(measure, array, np.where(has[given.item_rows], given.item_rows, -1))
+            for measure, array, has in zip(measures, described.arrays, described.has, strict=True)
+            if has.any()
+        ]
+        kept = [each.measure.name for each in prepared]
+        for name in (measure.name for measure in given.measures if measure.name not in kept):
+            log.warning(f"{files.origin}: {name} finds nothing in these images, so it is left out")
+        table = np.stack([files.ids, files.paths, files.stamps, described.reasons], axis=1)
+        usable = (given.item_rows >= 0) & (described.reasons[given.item_rows] == "")
+        tables = {schema.DICTIONARY.format(name): words for name, words in dictionaries.items()}
+        snapshot = items.snapshot.replacing(tables, image_folder=files.folder, images_since_build=0)
+        snapshot = with_skipped(context, snapshot, table[described.reasons != ""])
+        columns = file_columns(table[given.item_rows], usable)
+        return replace(items, snapshot=snapshot).adding(*prepared, **columns)
+
+    def query_rows(self, snapshot: Snapshot) -> dict[str, np.ndarray]:
+        files, measures = self.given.source, self.given.measures
+        rows, skipped = Describers.of(snapshot, measures).describe(files.paths, files.stamps)
+        if len(skipped) == len(files):
+            raise LcmdError(f"{files.paths[0]}: {skipped[0]}")
+        warn_of_skipped(files, np.array([skipped.get(n, "") for n in range(len(files))], object))
+        return {m.name: of_items(rows[n], self.given.item_rows) for n, m in enumerate(measures)}

@@ -1,0 +1,211 @@
+"""Open queries or new items as measures of an existing store."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Location, absolute
+from lcmd_dask.inputs.collection import (
+    ALL,
+    ArrayInput,
+    Collection,
+    Ids,
+    given_ids,
+    named,
+    open_arrays,
+    require_images,
+    with_images,
+)
+from lcmd_dask.inputs.files import EmptyError
+from lcmd_dask.inputs.images import ImageFiles, is_images, is_table, open_images
+from lcmd_dask.inputs.opening import open_source
+from lcmd_dask.inputs.sources import is_location
+from lcmd_dask.measures.measure import Measure
+from lcmd_dask.store import Snapshot, schema
+
+log = logging.getLogger(__name__)
+
+
+def _one_each(inputs: Any, names: Sequence[str]) -> dict[str, Any]:
+    """The inputs under the store's names: their own if they are those, and else in order."""
+    values = named(inputs)
+    if set(values) == set(names):
+        return {name: values[name] for name in names}
+    if not names:
+        given = next(iter(values.values()))
+        raise LcmdError(
+            f"{given if is_location(given) else 'an array'}: is not an image, a folder or a "
+            "manifest, and the store was made from images"
+        )
+    if isinstance(inputs, Mapping) or len(values) != len(names):
+        raise LcmdError(
+            f"the store needs an input for each of {', '.join(names)}, "
+            f"and was given {', '.join(values) or 'none'}"
+        )
+    for place, name in enumerate(values):
+        if name in names and names[place] != name:
+            raise LcmdError(f"give the inputs in the store's order: {', '.join(names)}")
+    return dict(zip(names, values.values(), strict=True))
+
+
+def as_stored(collection: Collection, snapshot: Snapshot, columns: int | None = None) -> Collection:
+    """The collection with the store's fitted measures. A matrix must have `columns`, if given."""
+    others = (measure for measure in snapshot.measures if not measure.of_images)
+    inputs = [
+        _fitted(each, next(others), columns)
+        if isinstance(each, ArrayInput)
+        else replace(each, measures=tuple(m for m in snapshot.measures if m.of_images))
+        for each in collection.inputs
+    ]
+    return replace(collection, inputs=inputs)
+
+
+def _fitted(given: ArrayInput, measure: Measure, columns: int | None) -> ArrayInput:
+    origin, width = given.source.origin, given.source.shape[1]
+    if measure.has_features and width != measure.width:
+        raise LcmdError(f"{origin}: has {width} dimensions, but {measure.name} has {measure.width}")
+    if measure.is_matrix and columns not in (None, width):
+        raise LcmdError(
+            f"{origin}: has {width} columns, but a query needs one for each of the store's "
+            f"{columns} items"
+        )
+    return replace(given, measure=replace(measure, width=width))
+
+
+def _split(snapshot: Snapshot, inputs: Any) -> tuple[list[Location], Any]:
+    """The inputs that are images, and the others."""
+    names = [measure.name for measure in snapshot.measures if not measure.of_images]
+    values = named(inputs)
+    images = [
+        name
+        for name, value in values.items()
+        if is_images(value) and not (is_table(value) and name in names)
+    ]
+    if not images:
+        return [], inputs
+    if schema.PATHS not in snapshot:
+        raise LcmdError(
+            f"{values[images[0]]}: is images, but the store was made from {', '.join(names)}"
+        )
+    others = {name: value for name, value in values.items() if name not in images}
+    as_given = others if isinstance(inputs, Mapping) else list(others.values())
+    return [values[name] for name in images], as_given
+
+
+def _joined(parts: Sequence[ImageFiles]) -> ImageFiles:
+    if len(parts) == 1:
+        return parts[0]
+    rows = [row for part in parts for row in zip(part.ids, part.paths, part.stamps, strict=True)]
+    return ImageFiles.of(f"{parts[0].origin}, ...", rows)
+
+
+def _beside_images(
+    snapshot: Snapshot, others: Collection | None, files: ImageFiles, strict: bool = False
+) -> Collection:
+    of_images = [measure for measure in snapshot.measures if measure.of_images]
+    place = snapshot.measures.index(of_images[0])
+    if others:
+        require_images(files)
+    return with_images(others, files, of_images, strict, place)
+
+
+def _added_files(location: Location, folder: str) -> ImageFiles:
+    """Files in the store's own folder get the ids that an update of the whole would give them."""
+    files = open_images(location)
+    if folder and not is_table(location) and absolute(location).startswith(f"{folder}/"):
+        ids = [path.removeprefix(f"{folder}/") for path in files.paths]
+        return replace(files, ids=np.array(ids, object))
+    return files
+
+
+def open_items(
+    snapshot: Snapshot, inputs: Any, ids: Ids = None, *, whole: bool = True, strict: bool = False
+) -> Collection:
+    """Items for an update: the `whole` collection, or some to add to it."""
+    images, inputs = _split(snapshot, inputs)
+    measures = [measure for measure in snapshot.measures if not measure.of_images]
+    if schema.PATHS in snapshot and not images:
+        raise LcmdError(f"{snapshot.folder.url}: needs its images: give a folder or a manifest")
+    collection = None
+    if values := _one_each(inputs, [measure.name for measure in measures]):
+        metrics = {measure.name: measure.metric for measure in measures}
+        collection = open_arrays(values, metrics, ids, not images)
+        if not (collection.count or images):
+            raise EmptyError(f"{collection.origin}: has no rows")
+        collection = as_stored(collection, snapshot)
+    if not images:
+        assert collection
+        return collection
+    if not collection and ids is not None:
+        raise LcmdError(f"{images[0]}: --ids is for vectors; images take their ids from a manifest")
+    folder = "" if whole else snapshot.record["image_folder"]
+    files = _joined([_added_files(location, folder) for location in images])
+    return _beside_images(snapshot, collection, files, strict)
+
+
+def _is_empty(name: str, value: Any) -> bool:
+    try:
+        return not is_images(value) and not open_source(value, name).shape[0]
+    except EmptyError:
+        return True
+
+
+def open_additions(snapshot: Snapshot, inputs: Any, ids: Ids, strict: bool) -> Collection | None:
+    """Items to add to a store; None on a night that has none."""
+    try:
+        return open_items(snapshot, inputs, ids, whole=False, strict=strict)
+    except EmptyError as error:
+        if not all(_is_empty(*each) for each in named(inputs).items()):
+            raise
+        log.warning(f"{error}, so nothing is added")
+        return None
+
+
+def _as_rows(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _as_rows(each) for name, each in value.items()}
+    if isinstance(value, list | tuple) and value and np.isscalar(value[0]):
+        return value if isinstance(value[0], str) else np.array([value])
+    return value[None] if getattr(value, "ndim", 2) == 1 else value
+
+
+def _query_files(images: Sequence[Location], ids: Ids) -> ImageFiles:
+    files, (names, _) = _joined(list(map(open_images, images))), given_ids(ids)
+    require_images(files)
+    if names is None:
+        return files if len(set(files.ids)) == len(files) else replace(files, ids=files.paths)
+    if len(names) != len(files):
+        raise LcmdError(f"{len(names)} ids were given, but {files.origin} has {len(files)} images")
+    return replace(files, ids=names)
+
+
+def open_queries(snapshot: Snapshot, inputs: Any, ids: Ids = None) -> Collection:
+    """Items to rank for. A vector on its own is one query.
+
+    Where a store has images and other measures, queries may come with either alone.
+    """
+    measures = [measure for measure in snapshot.measures if not measure.of_images]
+    if not all(measure.has_features or measure.is_matrix for measure in measures):
+        raise LcmdError(
+            f"{snapshot.folder.url}: was made from neighbour lists, so it can only look up its "
+            "own items"
+        )
+    inputs = _as_rows(inputs)
+    if len(snapshot.measures) > 1 and isinstance(inputs, list | tuple):
+        inputs = [_as_rows(value) for value in inputs]
+    images, inputs = _split(snapshot, inputs)
+    if images and not len(inputs):
+        return _beside_images(snapshot, None, _query_files(images, ids))
+    values = _one_each(inputs, [measure.name for measure in measures])
+    if not values:
+        raise LcmdError("no queries were given")
+    # Rows of distances are read as vectors are: they need not be square.
+    collection = open_arrays(values, {ALL: "euclidean"}, ids, alone=True)
+    collection = as_stored(collection, snapshot, snapshot.items)
+    return (
+        _beside_images(snapshot, collection, _query_files(images, None)) if images else collection
+    )

@@ -1,0 +1,140 @@
+"""Check an input before anything is written, then copy it into the store as float32."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lcmd_dask.compute.blocks import BuildContext
+from lcmd_dask.compute.reading import map_blocks
+from lcmd_dask.compute.runner import Runner
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.ingest.features import Ingested, Prepared, of_items
+from lcmd_dask.inputs.collection import ArrayInput
+from lcmd_dask.inputs.sources import Source
+from lcmd_dask.inputs.stamps import ChangedError, unchanged
+from lcmd_dask.measures.measure import (
+    LIST_METRIC,
+    MATRIX_METRICS,
+    Measure,
+    check_values,
+    normalised,
+)
+from lcmd_dask.store import Array, Snapshot
+
+_ROWS_FOR_CENTRE = 128
+
+
+@dataclass(frozen=True)
+class _Glance:
+    """What one block shows. Medians, so that an outlier moves nothing."""
+
+    digest: bytes
+    centre: np.ndarray | float
+    size: float
+    rows_far_from_themselves: int = 0
+
+
+def block_digest(values: np.ndarray) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(values).data).digest()
+
+
+def input_digest(blocks: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(blocks)).hexdigest()
+
+
+def _glance(metric: str, origin: str, rows: range, values: np.ndarray) -> _Glance:
+    check_values(metric, values, origin, rows.start)
+    digest = block_digest(values)
+    step = -(-len(values) // _ROWS_FOR_CENTRE)
+    sample = normalised(metric, values[::step])
+    if metric in MATRIX_METRICS:
+        own = values[np.arange(len(rows)), rows]
+        far = 2 * (values < own[:, None]).sum(axis=1) >= values.shape[1] - 1
+        size = float(np.median(np.ptp(sample, axis=1)))
+        return _Glance(digest, float(values.max()), size, int(far.sum()))
+    centre = np.zeros(1) if metric == "chi2" else np.median(sample, axis=0)
+    offsets = np.abs(sample - centre).max(axis=1)
+    return _Glance(digest, centre, float(np.median(offsets[offsets > 0])) if offsets.any() else 0)
+
+
+def _survey(runner: Runner, measure: Measure, source: Source, block: int) -> tuple[Measure, str]:
+    """The measure with its centre and unit, and a digest of the input's values."""
+    glance = partial(_glance, measure.metric, source.origin)
+    glances: list[_Glance] = map_blocks(runner, "check", glance, source, block)
+    # A power of two, so that dividing by it rounds nothing.
+    unit = float(2.0 ** np.frexp(np.median([g.size for g in glances if g.size] or 1.0))[1])
+    centres = np.array([g.centre for g in glances])
+    if measure.metric == "similarity":
+        measure = replace(measure, centre=float(np.max(centres)), unit=-unit)
+    elif measure.metric == "precomputed":
+        if 2 * sum(g.rows_far_from_themselves for g in glances) > source.shape[0]:
+            raise LcmdError(
+                f"{source.origin}: its diagonal is large, so it holds similarities and not "
+                f"distances: use --metric {measure.name}=similarity"
+            )
+        measure = replace(measure, unit=unit)
+    elif measure.metric != LIST_METRIC:
+        measure = replace(measure, centre=np.median(centres, axis=0).tolist(), unit=unit)
+    return measure, input_digest(g.digest for g in glances)
+
+
+def _copy(measure: Measure, out: Array, rows: range, values: np.ndarray) -> str:
+    out.write(rows.start, measure.prepare(values))
+    return block_digest(values).hex()
+
+
+def values_digest(values: np.ndarray | None) -> str:
+    return "" if values is None else hashlib.sha256(repr(values.tolist()).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class ArrayReader:
+    """The `Reader` of vectors, matrices and lists. `digest` is that of the checked values."""
+
+    given: ArrayInput
+    digest: str = ""
+
+    def checked(self, runner: Runner, block: int) -> "ArrayReader":
+        measure, digest = _survey(runner, self.given.measure, self.given.source, block)
+        return ArrayReader(replace(self.given, measure=measure), digest)
+
+    @property
+    def identity(self) -> Any:
+        given = self.given
+        return [
+            asdict(given.measure),
+            self.digest,
+            values_digest(given.item_rows),
+            given.source.stride,
+        ]
+
+    def ingest(self, context: BuildContext, items: Ingested) -> Ingested:
+        measure, source, name = self.given.measure, self.given.source, f"input-{len(items.inputs)}"
+        context = replace(context, count=source.shape[0])
+        # Lists hold row numbers, which float32 would round.
+        dtype = "float64" if measure.metric == LIST_METRIC else "float32"
+        out = (
+            context.square(name) if measure.is_matrix else context.array(name, measure.width, dtype)
+        )
+        copy, journal = partial(_copy, measure, out), context.draft.journal(name)
+        try:
+            copied = map_blocks(context.runner, "read", copy, source, context.block, journal)
+            if input_digest(map(bytes.fromhex, copied)) != self.digest:
+                raise ChangedError.of(source.origin)
+        except ChangedError:
+            journal.clear()
+            raise
+        digests = [*items.snapshot.record["digests"], self.digest]
+        items = replace(items, snapshot=items.snapshot.replacing(digests=digests))
+        return items.adding(Prepared(measure, out, self.given.item_rows))
+
+    def query_rows(self, snapshot: Snapshot) -> dict[str, np.ndarray]:
+        measure, source, item_rows = self.given.measure, self.given.source, self.given.item_rows
+        with unchanged(source.stamps):
+            values = source.read(range(source.shape[0]))
+            check_values(measure.metric, values, source.origin)
+        return {measure.name: of_items(measure.prepare(values), item_rows)}

@@ -1,0 +1,67 @@
+"""Neighbourhood sizes: what both presets do with SAN's answers."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from lcmd_dask.compute.blocks import BuildContext
+from lcmd_dask.spans import spans
+from lcmd_dask.store import Array, Rows
+
+log = logging.getLogger(__name__)
+
+_UNSURE_SIZE = 10
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Each row's size as SAN found it, with 0 for a row that falls back on the `mean`, k̄."""
+
+    found: Rows
+    mean: int
+    longest: int
+    fallback_share: float
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        found = self.found.take(rows)
+        return np.where(found > 0, found, self.mean)
+
+    def summary(self) -> dict[str, float]:
+        return {"mean_size": self.mean, "fallback_share": self.fallback_share}
+
+
+def _size_block(size_of: Callable[[range], np.ndarray], out: Array, rows: range) -> list[int]:
+    sizes = size_of(rows)
+    out.write(rows.start, sizes)
+    return [int(np.count_nonzero(sizes)), int(sizes.sum()), int(sizes.max())]
+
+
+def _fixed(size: int, rows: range) -> np.ndarray:
+    return np.full(len(rows), size)
+
+
+def find_sizes(
+    context: BuildContext,
+    name: str,
+    label: str,
+    size_of: Callable[[range], np.ndarray],
+    blocks_a_task: int = 1,
+) -> Sizes:
+    """Step 1: a size for each item, shape (n,), by `size_of` each block, unless it is fixed."""
+    if fixed := context.settings.neighbours:
+        size_of = partial(_fixed, min(fixed, context.count - 1))
+    out = context.array(name, None, "int32")
+    tasks = spans(context.count, context.block * blocks_a_task)
+    counts = np.array(context.map("san", partial(_size_block, size_of, out), tasks, name))
+    confident, total, _ = counts.sum(axis=0)
+    mean = int(total / confident + 0.5) if confident else min(_UNSURE_SIZE, context.count - 1)
+    longest = max(int(counts[:, 2].max()), mean)
+    sizes = Sizes(out, mean, longest, float(1 - confident / context.count))
+    if confident:
+        log.info(f"{label}: k̄ = {mean}, and {sizes.fallback_share:.1%} of the rows fell back on it")
+    else:
+        log.warning(f"{label}: no row has a confident neighbourhood, so all take {mean} neighbours")
+    return sizes

@@ -1,0 +1,63 @@
+"""Rank for items outside the graph, by blending what is stored for their neighbours.
+
+Every array has a row for each item, and no row affects another.
+"""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from lcmd_dask.kernels.lists import blend_lists, first_mentions
+from lcmd_dask.kernels.ranking import best_first
+from lcmd_dask.spans import slices
+from lcmd_dask.store import CachedLists, Snapshot, schema
+
+_LISTED_AT_ONCE = 1 << 13
+
+
+def batches(count: int, width: int) -> list[slice]:
+    """Runs of items whose lists of `width` are few enough to score together."""
+    return slices(count, max(_LISTED_AT_ONCE // width, 1))
+
+
+class Scores(NamedTuple):
+    """The scored rows, led by the neighbours; `copies` marks those at distance zero.
+
+    A row that is repeated or removed, or is the item itself, comes after them and scores 0.
+    """
+
+    rows: np.ndarray
+    values: np.ndarray
+    copies: np.ndarray
+
+    def best(self, width: int) -> tuple[np.ndarray, np.ndarray]:
+        return best_first(self.rows, self.values, self.copies[:, :width])
+
+
+class Scorer(ABC):
+    """Holds up to `budget` bytes of the lists that it blends."""
+
+    def __init__(self, snapshot: Snapshot, budget: int, names: schema.ListNames) -> None:
+        self._live, self._scratch = snapshot.live(), np.zeros(snapshot.rows, np.float32)
+        self._lists = CachedLists(snapshot.lists(names), budget)
+
+    @abstractmethod
+    def scores(
+        self, listed: np.ndarray, distances: np.ndarray, own_rows: np.ndarray | None = None
+    ) -> Scores:
+        """For items with these neighbours, of shape (q, width). Some have their `own_rows`."""
+
+    def _blend(
+        self, rows: np.ndarray, shares: np.ndarray, squared: bool, width: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        slots, items, values = self._lists.locate(rows)
+        return blend_lists(slots, shares, items, values, squared, width, self._scratch)
+
+    def _candidates(
+        self, listed: np.ndarray, reached: np.ndarray, own_rows: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The rows to score, and which of them count."""
+        rows = np.hstack([listed, reached])
+        counted = first_mentions(rows, self._scratch) & self._live[rows]
+        return rows, counted if own_rows is None else counted & (rows != own_rows[:, None])

@@ -1,0 +1,119 @@
+"""Several measures as one distance."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from lcmd_dask.measures.measure import Measure
+
+# So small a weight counts only where the other measures are missing.
+_STANDBY = 1e-7
+
+
+def blend(measures: Sequence[Measure], distances: Iterable[np.ndarray]) -> np.ndarray:
+    """Σ weight · distance/scale. The given arrays are spoiled.
+
+    NaN marks a measure that a pair lacks, and the pair's other measures make up for it. A pair
+    with no measure in common is at the typical distance, 1.
+    """
+    total: np.ndarray | None = None
+    present = np.zeros((), np.float32)
+    for measure, part in zip(measures, distances, strict=True):
+        part *= np.float32(measure.weight / measure.scale)
+        if measure.missing:
+            present = present + np.float32(measure.weight) * ~np.isnan(part)
+            np.nan_to_num(part, copy=False)
+        else:
+            present = present + np.float32(measure.weight)
+        total = part if total is None else np.add(total, part, out=total)
+    assert total is not None
+    if not present.ndim:
+        return total
+    return np.divide(total, present, out=np.ones_like(total), where=present > 0)
+
+
+def alone(measures: Sequence[Measure], chosen: Measure) -> tuple[Measure, ...]:
+    """Weights under which the blend is one measure, with the others standing in for its gaps."""
+    standby = _STANDBY if chosen.missing else 0
+    return tuple(replace(m, weight=1 if m is chosen else m.weight * standby) for m in measures)
+
+
+def _runs(widths: Iterable[int]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(widths, initial=0))]
+
+
+@dataclass(frozen=True)
+class FusedMetric:
+    """The `Metric` of *features*: every measure's row side by side, NaN where one is missing."""
+
+    measures: tuple[Measure, ...]
+
+    @cached_property
+    def active(self) -> list[Measure]:
+        return [measure for measure in self.measures if measure.weight]
+
+    @cached_property
+    def _columns(self) -> dict[str, slice]:
+        described = [measure for measure in self.measures if measure.has_features]
+        runs = _runs(measure.width for measure in described)
+        return {measure.name: run for measure, run in zip(described, runs, strict=True)}
+
+    @cached_property
+    def costly(self) -> bool:
+        return any(m.has_features and m.comparison.costly for m in self.active)
+
+    def part(self, measure: Measure, features: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(features[:, self._columns[measure.name]])
+
+    def pairwise(self, measure: Measure, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """One measure's own distances."""
+        same = a is b
+        a = self.part(measure, a)
+        b = a if same else self.part(measure, b)
+        if not measure.missing:
+            return measure.comparison.between(a, b)
+        distances = np.full((len(a), len(b)), np.nan, np.float32)
+        has_a, has_b = ~np.isnan(a[:, 0]), ~np.isnan(b[:, 0])
+        if has_a.any() and has_b.any():
+            distances[np.ix_(has_a, has_b)] = measure.comparison.between(a[has_a], b[has_b])
+        return distances
+
+    def between(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return blend(self.active, (self.pairwise(measure, a, b) for measure in self.active))
+
+    def paired_one(
+        self, measure: Measure, a: np.ndarray, b: np.ndarray, rows_a: np.ndarray, rows_b: np.ndarray
+    ) -> np.ndarray:
+        """One measure's own distances, for pairs of rows."""
+        a, b = self.part(measure, a), self.part(measure, b)
+        if not measure.missing:
+            return measure.comparison.paired(a, b, rows_a, rows_b)
+        both = ~np.isnan(a[rows_a, 0] + b[rows_b, 0])
+        distances = np.full(len(both), np.nan, np.float32)
+        distances[both] = measure.comparison.paired(a, b, rows_a[both], rows_b[both])
+        return distances
+
+    def paired(
+        self, a: np.ndarray, b: np.ndarray, rows_a: np.ndarray, rows_b: np.ndarray
+    ) -> np.ndarray:
+        return blend(self.active, (self.paired_one(m, a, b, rows_a, rows_b) for m in self.active))
+
+    def embed_one(self, measure: Measure, features: np.ndarray) -> np.ndarray:
+        """A measure's embedding; zeros for an item that lacks it."""
+        rows = self.part(measure, features)
+        if not measure.missing:
+            return measure.comparison.embed(rows)
+        has = ~np.isnan(rows[:, :1])
+        return np.where(has, measure.comparison.embed(np.nan_to_num(rows)), np.float32(0))
+
+    def embed(self, a: np.ndarray) -> np.ndarray:
+        return np.hstack(
+            [self.embed_one(m, a) * np.float32(np.sqrt(m.weight) / m.spread) for m in self.active]
+        )
+
+    def embedding_columns(self, features: np.ndarray) -> list[slice]:
+        """Where `embed` puts each active measure."""
+        return _runs(self.embed_one(measure, features[:1]).shape[1] for measure in self.active)

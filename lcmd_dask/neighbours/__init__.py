@@ -1,0 +1,1 @@
+"""Each item's nearest neighbours under the fused measures."""

@@ -1,0 +1,205 @@
+"""The one index of builds, updates and queries: each item scans the cells nearest to it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lcmd_dask.compute.blocks import halo_batches, slot_table
+from lcmd_dask.kernels.kmeans import centre_scores
+from lcmd_dask.kernels.selection import Nearest, lowest_unsorted, smallest, sorted_by
+from lcmd_dask.measures.fused import FusedMetric, alone, blend
+from lcmd_dask.measures.metric import Metric
+from lcmd_dask.measures.vectors import EUCLIDEAN
+from lcmd_dask.neighbours.cells import CELL, Cells
+from lcmd_dask.spans import parts, spans
+from lcmd_dask.store import Cached, Snapshot, Table, schema
+
+_READ_BYTES = 8 << 20
+_DISTANCES_AT_ONCE = 1 << 17
+_ROWS_AT_ONCE = 512
+_SHORTLIST_FACTOR = 1.5
+
+# Rows to scan, and the groups of queries that are each compared with them in one product.
+_Tile = tuple[np.ndarray, list[np.ndarray]]
+
+
+@dataclass(frozen=True)
+class CellIndex:
+    """Neighbours among a snapshot's features, under all its measures or `only` one, by number.
+
+    Holds up to `budget` bytes of them. A store without cells is scanned whole.
+    """
+
+    snapshot: Snapshot
+    budget: int
+    only: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tasks are sent nothing that was read."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    @cached_property
+    def features(self) -> Table:
+        return self.snapshot[schema.FEATURES]
+
+    @cached_property
+    def live(self) -> np.ndarray:
+        return self.snapshot.live()
+
+    @cached_property
+    def cells(self) -> Cells:
+        return Cells(self.snapshot, self._columns)
+
+    @cached_property
+    def metric(self) -> FusedMetric:
+        measures = self.snapshot.measures
+        return FusedMetric(measures if self.only is None else alone(measures, measures[self.only]))
+
+    @cached_property
+    def _columns(self) -> slice:
+        if self.only is None:
+            return np.s_[:]
+        fused, row = self.snapshot.fused, self.features.read(range(1))
+        return fused.embedding_columns(row)[fused.active.index(fused.measures[self.only])]
+
+    @cached_property
+    def _kept(self) -> Cached:
+        return Cached(self.features, self.budget // (1 + self.metric.costly))
+
+    @cached_property
+    def _kept_embeddings(self) -> Cached:
+        return Cached(self.features, self.budget // 2, self.embed)
+
+    @cached_property
+    def _input_order(self) -> np.ndarray:
+        return self.snapshot.input_order()
+
+    def embed(self, features: np.ndarray) -> np.ndarray:
+        """The points that the cells were cut in."""
+        return np.ascontiguousarray(self.snapshot.fused.embed(features)[:, self._columns])
+
+    def scanned_form(self, features: np.ndarray) -> np.ndarray:
+        """What a scan compares: the embedding where the metric is too costly to scan with."""
+        return self.embed(features) if self.metric.costly else features
+
+    @property
+    def scanning_metric(self) -> Metric:
+        return EUCLIDEAN if self.metric.costly else self.metric
+
+    def of_block(self, rows: range, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """The neighbours of a block of a build: rows and distances, of shape (block, width)."""
+        own, costly = self.features.read(rows), self.metric.costly
+        listed = min(int(width * _SHORTLIST_FACTOR) if costly else width, len(self.features) - 1)
+        nearest, queries = Nearest(np.asarray(rows), listed), self.scanned_form(own)
+        # The closest cells go first: the bound that they set turns most later rows away.
+        for pairs in self.cells.pairs_of_block(rows, self.embed(own), listed + 1):
+            tiles = [
+                (cell, parts(asking, max(_DISTANCES_AT_ONCE // len(cell), 64)))
+                for cell, asking in self.cells.askers(pairs)
+            ]
+            self._scan(nearest, queries, tiles, self.features)
+        found, distances = nearest.result()
+        return self._rescore(own, found, width) if costly else (found, distances)
+
+    def of_rows(self, rows: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """The same for any rows, in a store that may have had updates."""
+        own, nearest = self.features.take(rows), Nearest(rows, width)
+        if schema.CELL_CENTRES in self.snapshot and not self.metric.costly:
+            cells, queries = self.cells, np.arange(len(rows))
+            gaps = centre_scores(self.embed(own), cells.centres)
+            found = cells.askers(lowest_unsorted(gaps, cells.probes) << 32 | queries[:, None])
+            found += [(cells.added_near(gaps[asking]), asking) for asking in parts(queries, CELL)]
+            tiles = [
+                (some, [asking])
+                for near, asking in found
+                for some in parts(near[self.live[near]], _ROWS_AT_ONCE)
+            ]
+            self._scan(nearest, own, tiles, self._kept)
+        listed, distances = nearest.result()
+        for n in np.flatnonzero(listed[:, -1] < 0):
+            listed[n], distances[n] = self.of_query(own[n, None], width, {}, rows[n])
+        return listed, distances
+
+    def _scan(
+        self, nearest: Nearest, queries: np.ndarray, tiles: list[_Tile], table: Table | Cached
+    ) -> None:
+        """Offer each tile's rows to its queries, with a few megabytes of them read at a time."""
+        for batch in parts(tiles, max(_READ_BYTES // (CELL * self.features.row_bytes), 1)):
+            runs = [rows for rows, _ in batch]
+            features = self.scanned_form(table.take(np.concatenate(runs)))
+            ends = np.cumsum([len(rows) for rows in runs])
+            for (rows, groups), theirs in zip(batch, np.split(features, ends[:-1]), strict=True):
+                for asking in groups:
+                    distances = self.scanning_metric.between(queries[asking], theirs)
+                    nearest.offer(rows, distances, asking)
+
+    def of_query(
+        self, features: np.ndarray, width: int, given: Mapping[str, np.ndarray], own_row: int = -1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The rows and distances of up to `width` items, for `features` of shape (1, d).
+
+        `given` has the distances to the items, in input order, under each measure that is a
+        matrix. BLAS is not used: it rounds by the shape of a product, so an answer would depend
+        on the other queries of a batch.
+        """
+        fused = self.metric
+        if any(np.isnan(values).any() for values in (features, *given.values())):
+            fused = FusedMetric(tuple(replace(measure, missing=1) for measure in fused.measures))
+        if schema.CELL_CENTRES in self.snapshot:
+            point = fused.embed(features)
+            rows = self.cells.rows_near(point, width + 1)
+            rows = rows[self.live[rows] & (rows != own_row)]
+            if fused.costly:
+                kept, places = self._kept_embeddings.locate(rows)
+                gaps = EUCLIDEAN.paired(point, kept, np.zeros_like(places), places)
+                rows = rows[smallest(gaps, int(width * _SHORTLIST_FACTOR))[0]]
+        else:
+            rows = self._input_order[self._input_order != own_row]
+        askers = np.zeros(len(rows), np.int64)
+        kept, places = self._kept.locate(rows) if features.size else (features, askers)
+        if len(fused.measures) > 1 and features.size:
+            # Each measure's columns are copied out, so only the wanted rows should be there.
+            kept, places = kept.take(places, axis=0), np.arange(len(rows))
+        each = (
+            given[m.name].copy()
+            if m.is_matrix
+            else fused.paired_one(m, features, kept, askers, places)
+            for m in fused.active
+        )
+        places, distances = smallest(blend(fused.active, each), width)
+        return rows[places].astype(np.int32), distances
+
+    def _rescore(
+        self, own: np.ndarray, shortlists: np.ndarray, width: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The `width` nearest of each shortlist under the metric itself."""
+        distances = np.empty(shortlists.shape, np.float32)
+        for part, halo in halo_batches(shortlists, len(self.features), self._halo_rows, 1):
+            askers = np.repeat(np.arange(part.start, part.stop), shortlists.shape[1])
+            slots = slot_table(halo)[shortlists[part]].ravel().astype(np.int64)
+            found = self.metric.paired(own, self.features.take(halo), askers, slots)
+            distances[part] = found.reshape(-1, shortlists.shape[1])
+        return sorted_by(shortlists, distances, width)
+
+    @property
+    def _halo_rows(self) -> int:
+        # Half, because each measure's columns are copied out to be compared.
+        return self.budget // (2 * self.features.row_bytes)
+
+    def among(self, members: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        """For parts of `members`, the distances among the items that each row lists."""
+        side = members.shape[1]
+        first, second = np.triu_indices(side, 1)
+        for part, halo in halo_batches(members, len(self.features), self._halo_rows, 1):
+            features = self.features.take(halo)
+            slots = slot_table(halo)[members[part]].astype(np.int64)
+            for span in spans(len(slots), max((1 << 20) // side**2, 1)):
+                some = slots[span.start : span.stop]
+                pairs = some[:, first].ravel(), some[:, second].ravel()
+                upper = self.metric.paired(features, features, *pairs).reshape(len(some), -1)
+                local = np.zeros((len(some), side, side), np.float32)
+                local[:, first, second] = local[:, second, first] = upper
+                yield slice(part.start + span.start, part.start + span.stop), local

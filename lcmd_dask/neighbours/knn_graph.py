@@ -1,0 +1,127 @@
+"""From the ingested inputs to neighbour lists: by n × n matrices, by cells, or as given."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+
+from lcmd_dask.compute.blocks import BuildContext
+from lcmd_dask.ingest.features import Prepared, align, collect_features
+from lcmd_dask.measures.fused import FusedMetric, alone
+from lcmd_dask.neighbours import matrices
+from lcmd_dask.neighbours.cell_index import CellIndex
+from lcmd_dask.neighbours.fusion import fit_measures
+from lcmd_dask.neighbours.imported import complete_lists
+from lcmd_dask.neighbours.matrices import Blended
+from lcmd_dask.neighbours.recall import find_neighbours
+from lcmd_dask.neighbours.shuffle import arrange_in_cells
+from lcmd_dask.plan import Plan
+from lcmd_dask.store import Array, Lists, Rows, Snapshot, schema
+
+_NEAREST_SHOWN = 24
+
+
+@dataclass(frozen=True)
+class MeasureLists:
+    """One measure's neighbours and its `largest` distance, in units of its scale."""
+
+    lists: Lists
+    distances: Blended | CellIndex | None
+    largest: float
+
+
+@dataclass(frozen=True)
+class KnnGraph:
+    """`snapshot` has the fitted measures and the fused neighbours, of shape (n, width).
+
+    `search_alone` finds those of one measure, by its number.
+    """
+
+    snapshot: Snapshot
+    search_alone: Callable[[int], MeasureLists]
+
+
+def knn_graph(
+    context: BuildContext, inputs: Sequence[Prepared], plan: Plan, learn: bool
+) -> KnnGraph:
+    """Fit the measures, as `fit_measures` does, and list each item's nearest under their sum."""
+    if plan.dense:
+        return _from_matrices(context, inputs, plan, learn)
+    if inputs[0].measure.has_features:
+        return _from_cells(context, inputs, plan, learn)
+    assert isinstance(inputs[0].array, Array)
+    lists, scale = complete_lists(context, inputs[0].array, plan.width)
+    tables = lists.tables(schema.NEIGHBOURS) | _in_input_order(context)
+    snapshot = context.empty.replacing(
+        tables, measures=[asdict(replace(inputs[0].measure, scale=scale))], search={}
+    )
+    return KnnGraph(snapshot, lambda _: MeasureLists(lists, None, 0))
+
+
+def _in_input_order(context: BuildContext) -> dict[str, Rows]:
+    return {schema.INPUT_ROWS: context.filled(schema.INPUT_ROWS, np.arange(context.count))}
+
+
+def _from_matrices(
+    context: BuildContext, inputs: Sequence[Prepared], plan: Plan, learn: bool
+) -> KnnGraph:
+    """Compare all pairs. The rows stay in input order."""
+    tables, fused = _in_input_order(context), FusedMetric(tuple(each.measure for each in inputs))
+    if described := [each for each in inputs if not each.measure.is_matrix]:
+        features = collect_features(context, schema.FEATURES, align(context, described))
+        tables[schema.FEATURES] = features
+
+    def matrix(number: int, given: Prepared) -> tuple[Array, float]:
+        name = f"matrix-{number}"
+        if given.measure.has_features:
+            return matrices.from_features(context, name, fused, given.measure, features)
+        assert isinstance(given.array, Array)
+        return matrices.symmetrised(context, name, given.array)
+
+    arrays, largest = zip(*map(matrix, range(len(inputs)), inputs), strict=True)
+    measures, _ = fit_measures(context, fused.measures, arrays, learn)
+    copy = context.square(schema.DISTANCE) if plan.mode == "exact" else None
+    lists = matrices.list_neighbours(context, "fused", Blended(measures, arrays), plan.width, copy)
+    tables |= lists.tables(schema.NEIGHBOURS) | ({schema.DISTANCE: copy} if copy else {})
+    singles = [Blended(alone(measures, measure), arrays) for measure in measures]
+    # The report could not work these out without the matrices.
+    for n, single in enumerate(singles if len(singles) > 1 else ()):
+        shown = matrices.list_neighbours(
+            context, f"nearest-{n}", single, min(_NEAREST_SHOWN, context.count - 1)
+        )
+        tables[schema.MEASURE_NEIGHBOURS.format(n)] = shown.rows
+    snapshot = context.empty.replacing(tables, measures=list(map(asdict, measures)), search={})
+
+    def search_alone(n: int) -> MeasureLists:
+        own = lists
+        if len(snapshot.fused.active) > 1:
+            own = matrices.list_neighbours(context, f"measure-{n}", singles[n], plan.width)
+        return MeasureLists(own, singles[n], largest[n] / measures[n].scale)
+
+    return KnnGraph(snapshot, search_alone)
+
+
+def _from_cells(
+    context: BuildContext, inputs: Sequence[Prepared], plan: Plan, learn: bool
+) -> KnnGraph:
+    """Compare each item with the items of nearby cells. The rows end up in cell order."""
+    aligned = align(context, inputs)
+    measures, sampled = fit_measures(context, [each.measure for each in inputs], aligned, learn)
+    tables = arrange_in_cells(context, FusedMetric(measures), aligned)
+    every_cell = {"probes": len(tables[schema.CELL_SIZES])}
+    snapshot = context.empty.replacing(
+        tables, measures=list(map(asdict, measures)), search=every_cell
+    )
+    index = CellIndex(snapshot, context.halo_bytes)
+    lists = context.lists(schema.NEIGHBOURS, plan.width)
+    search, largest = find_neighbours(context, "fused", index, lists, plan.n_neighbours)
+
+    def search_alone(n: int) -> MeasureLists:
+        single, own, farthest = replace(index, only=n), lists, largest
+        if len(snapshot.fused.active) > 1:
+            own = context.lists(f"measure-{n}", plan.width)
+            _, farthest = find_neighbours(context, f"measure-{n}", single, own, plan.n_neighbours)
+        return MeasureLists(own, single, max(farthest, sampled[n]))
+
+    found = snapshot.replacing(lists.tables(schema.NEIGHBOURS), search=search)
+    return KnnGraph(found, search_alone)

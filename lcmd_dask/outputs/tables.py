@@ -1,0 +1,76 @@
+"""Files of results, and tables streamed to Parquet or CSV."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Folder, Location
+
+_FORMULA = r"^('*[=+\-@\t\r])"
+
+RANKS = pa.schema(
+    {"query": pa.string(), "rank": pa.int32(), "item": pa.string(), "score": pa.float32()}
+)
+
+
+def ranks_table(queries: pa.Array, items: pa.Array, scores: np.ndarray) -> pa.Table:
+    """Lists in long form. `scores` has a row for each query, and `items` an id for each score."""
+    lists, places = np.indices(scores.shape, np.int32).reshape(2, -1)
+    return pa.table([queries.take(lists), places + 1, items, scores.ravel()], schema=RANKS)
+
+
+def check_name(location: Location, *suffixes: str) -> None:
+    """Refuse a file that could not be written, before any work is done for it."""
+    folder, key = Folder.holding(location)
+    if Path(key).suffix.lower() not in suffixes:
+        raise LcmdError(f"{location}: the name must end in {' or '.join(suffixes)}")
+    if folder.local and not folder.local.is_dir():
+        raise LcmdError(f"{location}: there is no folder {folder.url}")
+
+
+def check_table_name(location: Location) -> None:
+    check_name(location, ".parquet", ".csv")
+
+
+@contextmanager
+def whole_file(location: Location) -> Iterator[Path]:
+    """A path to write to, which then becomes the file: it appears whole or not at all."""
+    folder, key = Folder.holding(location)
+    with (
+        folder.explaining("write", key),
+        tempfile.TemporaryDirectory(prefix=".lcmd-", dir=folder.local) as scratch,
+    ):
+        path = Path(scratch, "file")
+        yield path
+        if folder.local:
+            path.replace(folder.local / key)
+        else:
+            folder.put_file(key, path)
+
+
+def _inert(table: pa.Table) -> pa.Table:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    columns = [
+        pc.replace_substring_regex(column, _FORMULA, r"'\1")
+        if column.type == pa.string()
+        else column
+        for column in table.columns
+    ]
+    return pa.table(columns, schema=table.schema)
+
+
+def write_table(location: Location, schema: pa.Schema, batches: Iterable[pa.Table]) -> None:
+    check_table_name(location)
+    as_csv = str(location).lower().endswith(".csv")
+    open_writer = pyarrow.csv.CSVWriter if as_csv else pyarrow.parquet.ParquetWriter
+    with whole_file(location) as path, open_writer(str(path), schema) as writer:
+        for batch in batches:
+            writer.write_table(_inert(batch) if as_csv else batch)

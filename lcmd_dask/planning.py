@@ -1,0 +1,193 @@
+"""Choose the mode and the sizes, and predict memory and disk, before anything is read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from lcmd_dask.compute.runner import Capacity
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.lcmd.presets import preset_of
+from lcmd_dask.limits import MIB, size_text
+from lcmd_dask.measures.measure import LIST_METRIC, Measure
+from lcmd_dask.plan import Plan, list_width
+from lcmd_dask.settings import FEWEST_CANDIDATES, MOST_CANDIDATES, MOST_TOP, Settings
+from lcmd_dask.spans import power_of_two
+
+_EXACT_UP_TO = 5000
+_COSTLY_EXACT_UP_TO = 2000
+_SHORTEST_LISTS = 100
+_CANDIDATES = 2048
+_TILE = 256
+_WALK_BYTES = 1024
+
+# A worker at rest: Python, Dask, NumPy and the compiled kernels; and what it keeps once freed.
+_RESIDENT = 330 * MIB
+# PyTorch and a small model. A large model takes more.
+_NETWORK = 300 * MIB
+_DECODING = 160 * MIB
+# Dask restarts a worker at this share of its limit.
+_USABLE = 0.95
+_SMALLEST_HALO, _LARGEST_HALO = 32 * MIB, 160 * MIB
+
+
+@dataclass(frozen=True)
+class _Job:
+    count: int
+    measures: Sequence[Measure]
+    settings: Settings
+    mode: str
+
+    @property
+    def dense(self) -> bool:
+        return self.mode == "exact" or any(measure.is_matrix for measure in self.measures)
+
+    @property
+    def n_neighbours(self) -> int:
+        settings = self.settings
+        asked = (settings.top, settings.neighbours or 0, settings.initial_neighbours or 0)
+        return min(max(_SHORTEST_LISTS, *asked), self.count - 1)
+
+    @property
+    def width(self) -> int:
+        return list_width(self.n_neighbours, self.count - 1)
+
+    @property
+    def candidates(self) -> int:
+        wanted = self.settings.candidates or max(_CANDIDATES, 2 * self.width)
+        return self.count if self.mode == "exact" else min(wanted, self.count)
+
+    @property
+    def feature_bytes(self) -> int:
+        return 4 * sum(measure.width for measure in self.measures if measure.has_features)
+
+    @property
+    def terms(self) -> int:
+        return preset_of(self.settings).mixed_terms(self.settings, len(self.measures))
+
+    @property
+    def block(self) -> int:
+        """Depends on the data alone, so that the workers cannot change the result."""
+        if self.dense:
+            return _TILE
+        row_bytes = max(self.feature_bytes, 16 * self.width * max(self.terms, 1))
+        return power_of_two(min(self.count / 16, 16 * MIB / row_bytes), _TILE, 8192)
+
+    def task_bytes(self, halo_bytes: int) -> int:
+        """The largest working set of any stage."""
+        block, count, terms = min(self.block, self.count), self.count, self.terms
+        lists = block * self.width * 8
+        graph_row = max(terms * self.width * 8, 256)
+        sample = min(count, 2048)
+        stages = [
+            4 * sample**2 * (len(self.measures) + 4)
+            + min(sample * self.feature_bytes, 64 * MIB) * 3,
+            block * self.feature_bytes * 9,
+            # Search: the queries, their probes, their shortlists and all the cells' centres.
+            block * (4 * self.feature_bytes + 6000) + 6 * lists + count * self.feature_bytes // 40,
+            # Diffusion: the halo, panels, submatrices, and tables with a slot for every item.
+            halo_bytes
+            + block * _WALK_BYTES * 3
+            + lists * (4 + 7 * terms)
+            + self.candidates * (1536 + 4 * graph_row)
+            + count * 24,
+        ]
+        if self.candidates == count and not terms:
+            stages[-1] += count * _WALK_BYTES * 3
+        if any(measure.of_images for measure in self.measures):
+            stages.append(_DECODING + 2 * block * self.feature_bytes)
+        if not all(measure.has_features for measure in self.measures):
+            # Putting the rows in order along the graph.
+            stages.append(count * 400)
+        if self.dense:
+            band = 4 * block * count
+            local = 4 * block * ((self.settings.initial_neighbours or 100) + 1) ** 2 if terms else 0
+            stages[-1] += 2 * band
+            stages.append(band * max(8, terms + 4) + max(local, 48 * MIB) + 6 * lists)
+        return max(stages)
+
+    def memory(self, capacity: Capacity, halo_bytes: int) -> int:
+        networks = _NETWORK * sum(bool(measure.model) for measure in self.measures)
+        return _RESIDENT + networks + capacity.threads * self.task_bytes(halo_bytes)
+
+    def fits(self, capacity: Capacity) -> bool:
+        return self.memory(capacity, _SMALLEST_HALO) <= _USABLE * capacity.memory
+
+    @property
+    def disk(self) -> int:
+        lists = 8 * self.width * (3 + 3 * self.terms)
+        row = 3 * self.feature_bytes + lists + (0 if self.terms else _WALK_BYTES + 512) + 64
+        squares = max(len(self.measures), self.terms) + (4 if self.mode == "exact" else 1)
+        padded = -(-self.count // self.block) * self.block
+        return padded * (row + self.dense * (row + 4 * padded * squares))
+
+
+def _choose_mode(count: int, measures: Sequence[Measure], settings: Settings) -> tuple[str, str]:
+    if measures[0].metric == LIST_METRIC:
+        if settings.mode == "exact" or not preset_of(settings).takes_lists(settings):
+            raise LcmdError(
+                "neighbour lists do not hold all distances, so they cannot take --mode exact, "
+                "and --preset paper needs --neighbours K"
+            )
+        return "candidates", "because the input is neighbour lists"
+    if settings.mode != "auto":
+        return settings.mode, "as asked"
+    if settings.candidates:
+        return "candidates", "because --candidates is given"
+    costly = any(measure.has_features and measure.comparison.costly for measure in measures)
+    limit = _COSTLY_EXACT_UP_TO if costly else _EXACT_UP_TO
+    if count <= limit:
+        return "exact", f"because comparing all pairs is cheap up to {limit:,} items"
+    return "candidates", f"because comparing all pairs is slow above {limit:,} items"
+
+
+def _check_limits(job: _Job) -> None:
+    if job.n_neighbours > MOST_TOP:
+        raise LcmdError(f"--top {job.settings.top}: the limit is {MOST_TOP:,}")
+    if (
+        job.mode != "exact"
+        and not min(FEWEST_CANDIDATES, job.count) <= job.candidates <= MOST_CANDIDATES
+    ):
+        allowed = f"from {FEWEST_CANDIDATES} to {MOST_CANDIDATES:,}"
+        raise LcmdError(f"--candidates {job.settings.candidates}: give a number {allowed}")
+
+
+def _refusal(job: _Job, capacity: Capacity) -> LcmdError:
+    needed = job.memory(capacity, _SMALLEST_HALO)
+    remedies = [f"--memory-limit {-(-int(needed / _USABLE) // (64 * MIB)) * 64}MiB"]
+    if job.mode == "exact" and replace(job, mode="candidates").fits(capacity):
+        remedies.append("--mode candidates")
+    if replace(job, settings=replace(job.settings, top=_SHORTEST_LISTS)).fits(capacity):
+        remedies.append(f"--top {_SHORTEST_LISTS}")
+    if capacity.threads > 1 and job.fits(replace(capacity, threads=1)):
+        remedies.append("one thread a worker")
+    return LcmdError(
+        f"the job needs {size_text(needed)} a worker and has {size_text(capacity.memory)}: "
+        f"use {' or '.join(remedies)}"
+    )
+
+
+def make_plan(
+    count: int, measures: Sequence[Measure], settings: Settings, capacity: Capacity
+) -> Plan:
+    """Choose the mode and the sizes, or refuse with the setting that would fit."""
+    mode, reason = _choose_mode(count, measures, settings)
+    job = _Job(count, measures, settings, mode)
+    _check_limits(job)
+    if not job.fits(capacity):
+        raise _refusal(job, capacity)
+    halo_bytes = _LARGEST_HALO
+    while job.memory(capacity, halo_bytes) > _USABLE * capacity.memory:
+        halo_bytes -= _SMALLEST_HALO
+    return Plan(
+        mode=mode,
+        reason=reason,
+        count=count,
+        dense=job.dense,
+        block=job.block,
+        top=min(settings.top, count - 1),
+        n_neighbours=job.n_neighbours,
+        width=job.width,
+        candidates=job.candidates,
+        halo_bytes=halo_bytes,
+        memory=job.memory(capacity, halo_bytes),
+        disk=job.disk,
+    )

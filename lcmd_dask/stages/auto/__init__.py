@@ -1,1 +1,0 @@
-"""The default: summed walks on the joint neighbour lists, compared with each other."""

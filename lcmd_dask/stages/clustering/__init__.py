@@ -1,1 +1,0 @@
-"""Clustering of vectors by ELSC, and of stores by their diffused lists."""

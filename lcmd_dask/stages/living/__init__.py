@@ -1,1 +1,0 @@
-"""Unseen queries, and updates."""

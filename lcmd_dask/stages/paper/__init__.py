@@ -1,1 +1,0 @@
-"""LCMD with SAN as published: a neighbourhood under each measure, mixed, then K S Kᵀ."""

@@ -1,0 +1,53 @@
+"""Pairs of tables that hold a list for each item."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lcmd_dask.store.arrays import Array, Rows, Table
+from lcmd_dask.store.cache import Cached
+from lcmd_dask.store.schema import ListNames
+
+
+@dataclass(frozen=True)
+class Lists:
+    """A fixed number of (row, value) pairs for each item: neighbours, edges, walks or ranks."""
+
+    rows: Rows
+    values: Rows
+
+    def tables(self, names: ListNames) -> dict[str, Rows]:
+        return {names.rows: self.rows, names.values: self.values}
+
+    @property
+    def width(self) -> int:
+        return self.rows.shape[1]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.rows.row_bytes + self.values.row_bytes
+
+    def read(self, span: range) -> tuple[np.ndarray, np.ndarray]:
+        return self.rows.read(span), self.values.read(span)
+
+    def take(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.rows.take(items), self.values.take(items)
+
+    def write(self, start: int, rows: np.ndarray, values: np.ndarray) -> None:
+        assert isinstance(self.rows, Array) and isinstance(self.values, Array)
+        self.rows.write(start, rows)
+        self.values.write(start, values)
+
+
+class CachedLists:
+    """Lists whose chunks are read only once, as long as they fit in `budget` bytes."""
+
+    def __init__(self, lists: Lists, budget: int) -> None:
+        self.width = lists.width
+        self._halves = [Cached(Table.of(half), budget // 2) for half in (lists.rows, lists.values)]
+
+    def locate(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The slots of the items' lists in the two arrays that follow, until the next call."""
+        # The halves have one layout and get the same calls, so they have the same slots.
+        (rows, slots), (values, _) = (half.locate(items) for half in self._halves)
+        return slots, rows, values

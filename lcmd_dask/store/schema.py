@@ -1,0 +1,113 @@
+"""Every table of a generation and every key of its record. These names are the saved format.
+
+So are the fields of `Settings`, `Measure`, `Plan`, `StageCost` and `ClusterSummary`.
+"""
+
+from fnmatch import fnmatchcase
+from typing import Any, Literal, NamedTuple, TypedDict
+
+import numpy as np
+
+from lcmd_dask.store.arrays import TEXT
+
+
+class Meaning(NamedTuple):
+    """`holds_rows` says that the values are row numbers, which a reordering must change.
+
+    A table `lasts` until the next update, the next rebuild, or until all inputs are read again.
+    """
+
+    dtype: str
+    holds_rows: bool = False
+    lasts: Literal["update", "rebuild", "ingest"] = "rebuild"
+
+
+class ListNames(NamedTuple):
+    """Two tables of one shape: the rows that each item lists, and a value for each."""
+
+    rows: str
+    values: str
+
+
+_MEANINGS: dict[str, Meaning] = {}
+
+
+def _table(name: str, *meaning: Any, **more: Any) -> str:
+    _MEANINGS[name] = Meaning(*meaning, **more)
+    return name
+
+
+def _lists(rows: str, values: str) -> ListNames:
+    return ListNames(_table(rows, "int32", holds_rows=True), _table(values, "float32"))
+
+
+def meaning(name: str) -> Meaning:
+    return next(each for key, each in _MEANINGS.items() if fnmatchcase(name, key.format("*")))
+
+
+# A row for each item, in store order.
+IDS = _table("ids", TEXT)
+INPUT_ROWS = _table("input_rows", "int32")
+FEATURES = _table("features", "float32")
+NEIGHBOURS = _lists("neighbour_rows", "neighbour_distances")
+GRAPH = _lists("graph_rows", "graph_weights")
+RANKS = _lists("rank_rows", "rank_scores")
+# Under the `auto` preset.
+WALKS = _lists("walk_rows", "walk_weights")
+SIZES = _table("sizes", "int32")
+SCALES = _table("scales", "float32")
+DEGREES = _table("degrees", "float32")
+# Under the `paper` preset, until it has been diffused.
+LISTED_AFFINITY = _lists("affinity_rows", "affinity_weights")
+# Where all pairs were compared: the nearest under one measure, by its number.
+MEASURE_NEIGHBOURS = _table("measure-{}_rows", "int32", holds_rows=True, lasts="update")
+# n × n, in exact mode.
+MATRICES = DISTANCE, AFFINITY, DIFFUSED = tuple(
+    _table(name, "float32", lasts="update") for name in ("distance", "affinity", "diffused")
+)
+# A row for each cell; the cell of each row that an update has added; the rows that were removed.
+CELL_CENTRES = _table("cell_centres", "float32")
+CELL_SIZES = _table("cell_sizes", "int32")
+ADDED_CELLS = _table("added_cells", "int32")
+REMOVED_ROWS = _table("removed", "int32", holds_rows=True)
+# Each item's image, or "" for none; a row for each skipped file; a measure's words, by its name.
+PATHS = _table("image_paths", TEXT)
+STAMPS = _table("image_stamps", TEXT)
+SKIPPED = SKIPPED_IDS, _, _, SKIPPED_REASONS = tuple(
+    _table(f"skipped_{name}", TEXT, lasts="ingest")
+    for name in ("ids", "paths", "stamps", "reasons")
+)
+DICTIONARY = _table("dictionary_{}", "float32", lasts="ingest")
+# Each row's cluster, and each cluster's exemplar.
+CLUSTERS = _table("clusters", "int32")
+EXEMPLARS = _table("exemplars", "int32", holds_rows=True)
+
+# The distance of the entries that pad a list from which items were removed.
+NO_NEIGHBOUR = float(np.finfo(np.float32).max)
+
+
+class Record(TypedDict, total=False):
+    """A generation's attributes, which docs/store.md explains."""
+
+    tables: dict[str, list[dict[str, Any]]]
+    completed: str
+    written_by: str
+    restored: int | None
+    spared: list[str]
+    items: int
+    top: int
+    settings: dict[str, Any]
+    plan: dict[str, Any]
+    measures: list[dict[str, Any]]
+    neighbourhoods: dict[str, dict[str, Any]]
+    search: dict[str, Any]
+    stages: dict[str, dict[str, Any]]
+    digests: list[str]
+    drift: int
+    next_id: int | None
+    change: dict[str, Any]
+    skipped: dict[str, Any]
+    image_folder: str
+    images_since_build: int
+    clustering: dict[str, Any]
+    clusters_asked: int | None

@@ -1,0 +1,1 @@
+"""From one generation of a store to the next."""

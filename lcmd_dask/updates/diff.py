@@ -1,0 +1,115 @@
+"""What an update is to do, and whether a rebuild would do it better."""
+
+import logging
+
+import numpy as np
+
+from lcmd_dask.compute.runner import Capacity, Runner
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.inputs.collection import Collection
+from lcmd_dask.lcmd.presets import preset_of
+from lcmd_dask.limits import check_memory
+from lcmd_dask.plan import Plan
+from lcmd_dask.planning import make_plan
+from lcmd_dask.store import Snapshot, schema
+from lcmd_dask.updates.changes import Changes, InputChanges
+from lcmd_dask.updates.vectors import compare_array
+
+log = logging.getLogger(__name__)
+
+# Old walks know nothing of the changes. Past this share, an update also costs about as much
+# as a rebuild.
+_MOST_DRIFT = 0.3
+# In the client: its id as text, its row and its hash.
+_BYTES_AN_ITEM = 160
+
+
+def check_offer(snapshot: Snapshot, collection: Collection, capacity: Capacity) -> None:
+    """Refuse more items than a build could take, before they are compared with the store's."""
+    check_memory(collection.origin, collection.count, _BYTES_AN_ITEM, "use `lcmd index`")
+    if collection.count > snapshot.items:
+        make_plan(collection.count, snapshot.measures, snapshot.settings, capacity)
+
+
+def _offered_ids(
+    snapshot: Snapshot, collection: Collection, whole: bool
+) -> tuple[np.ndarray, int | None]:
+    """The ids, and the next number for an item that comes without one."""
+    next_id = snapshot.record["next_id"]
+    if collection.ids is not None:
+        return collection.ids, None
+    if next_id is None:
+        raise LcmdError(
+            f"{collection.origin}: has no ids, but the store's items have: "
+            "give it an id column, or name its rows with --ids"
+        )
+    numbers = np.arange(collection.count) + (0 if whole else next_id)
+    return numbers.astype(str).astype(object), len(numbers) + (0 if whole else next_id)
+
+
+def find_changes(
+    runner: Runner,
+    snapshot: Snapshot,
+    collection: Collection | None,
+    whole: bool,
+    remove: np.ndarray,
+) -> Changes:
+    removed = snapshot.rows_of(remove)
+    skipped = set(snapshot[schema.SKIPPED_IDS].read() if schema.SKIPPED_IDS in snapshot else ())
+    if absent := [item for item in remove[removed < 0] if item not in skipped]:
+        # Not an error, so that running the same command twice is harmless.
+        log.warning(f"--remove: {len(absent):,} ids are not in the store, such as {absent[0]!r}")
+    removed = np.unique(removed[removed >= 0])
+    ids, next_id = remove[:0], snapshot.record["next_id"]
+    if collection:
+        ids, next_id = _offered_ids(snapshot, collection, whole)
+    old_rows = snapshot.rows_of(ids)
+    if (both := np.isin(old_rows, removed)).any():
+        raise LcmdError(f"the id {ids[both][0]!r} is both added and removed")
+    if whole:
+        removed = np.setdiff1d(np.flatnonzero(snapshot.live()), old_rows)
+    inputs: list[InputChanges] = [
+        compare_array(runner, snapshot, each, old_rows)
+        for each in (collection.arrays if collection else ())
+    ]
+    if places := [n for n, measure in enumerate(snapshot.measures) if measure.of_images]:
+        # Imported here, so that a collection of vectors never loads OpenCV.
+        from lcmd_dask.updates.images import compare_images
+
+        inputs.insert(places[0], compare_images(snapshot, collection, old_rows, whole, remove))
+    fresh = np.any([np.zeros(len(ids), bool), *(each.fresh for each in inputs)], axis=0)
+    return Changes(ids, old_rows, fresh, removed, whole, next_id, inputs)
+
+
+def check_removal(snapshot: Snapshot, changes: Changes, force: bool) -> None:
+    url, items = snapshot.folder.url, snapshot.items
+    if 2 * len(changes.removed) > items and not force:
+        raise LcmdError(
+            f"{url}: the update would remove {len(changes.removed):,} of its {items:,} items: "
+            "if that is meant, use --force"
+        )
+    for each in () if force else changes.inputs:
+        each.check_loss(snapshot)
+    if (left := changes.items_after(snapshot)) < 2:
+        raise LcmdError(f"{url}: a ranking needs at least 2 items, and {left} would be left")
+
+
+def drift(snapshot: Snapshot, changes: Changes) -> int:
+    """How many items will have been added, changed or removed since the last build."""
+    return snapshot.record["drift"] + sum(changes.counts.values())
+
+
+def reason_to_rebuild(snapshot: Snapshot, changes: Changes, plan: Plan) -> str:
+    """Empty where an update will do. `plan` is that of a rebuild."""
+    built, settings = snapshot.plan, snapshot.settings
+    if not snapshot.searchable:
+        return "a matrix or neighbour lists can only be indexed whole" if changes.whole else ""
+    if not preset_of(settings).insert:
+        return f"the {settings.preset} preset keeps no walks to extend"
+    if settings.mode == "exact":
+        return "--mode exact was asked for"
+    if plan.width != built.width or plan.width >= min(plan.count, built.count) - 1:
+        return "each list holds the whole collection"
+    if (share := drift(snapshot, changes) / built.count) > _MOST_DRIFT:
+        return f"{share:.0%} of the items have changed since the last build"
+    return ""

@@ -1,0 +1,41 @@
+"""Workers that start on an empty cache all compile, and write to it, at once."""
+
+import os
+import sys
+
+from tests.support.services import succeed
+
+KERNEL = """
+from lcmd_dask.kernels.jit import kernel
+
+@kernel
+def first(values):
+    return values[0]
+"""
+
+# Two writers, each of which read the index before the other wrote it.
+RACE = """
+import numpy as np
+from module import first
+
+files = first._cache._cache_file
+files._load_index = dict
+first(np.ones(1, np.int64))
+index = open(files._index_path, "rb").read()
+first(np.ones(1, np.float32))
+open(files._index_path, "wb").write(index)
+"""
+
+LATER = """
+import numpy as np
+from module import first
+
+print(first(np.full(1, 7, np.int64)), sum(first.stats.cache_hits.values()))
+"""
+
+
+def test_a_race_cannot_put_one_signatures_code_under_another(tmp_path):
+    (tmp_path / "module.py").write_text(KERNEL)
+    options = {"cwd": tmp_path, "env": os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}}
+    succeed([sys.executable, "-c", RACE], **options)
+    assert succeed([sys.executable, "-c", LATER], **options) == "7 1\n"

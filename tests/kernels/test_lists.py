@@ -1,0 +1,87 @@
+"""The kernels of queries and updates, against dense arithmetic."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lcmd_dask.folders import Folder
+from lcmd_dask.kernels import lists
+from lcmd_dask.store.arrays import Array, Table
+from lcmd_dask.store.cache import Cached
+
+COUNT = 40
+seeds, widths = st.integers(0, 10**6), st.integers(1, 20)
+
+
+def random_lists(rng, rows, width):
+    items = rng.permuted(np.tile(np.arange(COUNT, dtype=np.int32), (rows, 1)), axis=1)[:, :width]
+    return np.ascontiguousarray(items), rng.uniform(0.1, 1, items.shape).astype(np.float32)
+
+
+def dense(items, values):
+    matrix = np.zeros((len(items), COUNT))
+    np.add.at(matrix, (np.arange(len(items))[:, None], items), values)
+    return matrix
+
+
+@given(seeds, widths, widths, st.booleans())
+def test_a_blend_is_the_top_of_the_weighted_sum(seed, width, kept, squared):
+    rng, scratch = np.random.default_rng(seed), np.zeros(COUNT, np.float32)
+    items, values = random_lists(rng, 9, width)
+    slots, shares = rng.integers(0, 9, (5, 3)), rng.random((5, 3), np.float32)
+    sums = np.einsum("ie,iej->ij", shares, dense(items, values ** (1 + squared))[slots])
+    sums[sums < np.sort(sums)[:, -kept, None]] = 0
+    blended = lists.blend_lists(slots, shares, items, values, squared, kept, scratch)
+    np.testing.assert_allclose(dense(*blended), sums, rtol=1e-5)
+    assert not scratch.any()
+
+
+@given(seeds, widths)
+def test_products_and_values_match_dense_ones(seed, width):
+    rng, scratch = np.random.default_rng(seed), np.zeros(COUNT, np.float32)
+    own, theirs = random_lists(rng, 4, width), random_lists(rng, COUNT, width)
+    slots = rng.integers(0, COUNT, (4, 25))
+    first = lists.first_mentions(slots.astype(np.int32), scratch)
+    assert first.tolist() == [[s not in row[:j] for j, s in enumerate(row)] for row in slots]
+    expected = np.take_along_axis(dense(*own) @ dense(*theirs).T, slots, axis=1) * first
+    np.testing.assert_allclose(
+        lists.list_products(*own, first, slots, *theirs, scratch), expected, rtol=1e-5
+    )
+    found = lists.list_values(*own, slots.astype(np.int32), scratch)
+    np.testing.assert_array_equal(found, np.take_along_axis(dense(*own), slots, axis=1))
+    assert not scratch.any()
+
+
+@given(seeds, widths, st.sampled_from([1.0, -1.0]))
+def test_a_merged_list_is_the_start_of_the_true_one(seed, width, sign):
+    rng = np.random.default_rng(seed)
+    truth = rng.random(COUNT, np.float32)
+    live = np.append(rng.random(COUNT) < 0.8, True)
+    items = np.argsort(sign * truth[:30])[None, :width].astype(np.int32)
+    values, survivors = truth[items], live[items].sum()
+    lengths, dropped = lists.drop_from_lists(COUNT, items, values, live, 0.0)
+    assert (lengths[0], dropped) == (survivors, width - survivors)
+    new = (30 + np.flatnonzero(live[30:COUNT])).astype(np.int32)
+    lists.insert_into_lists(items, values, lengths, np.zeros_like(new), new, truth[new], sign)
+    order = np.argsort(sign * truth)
+    assert list(items[0]) == [*order[live[order]][: lengths[0]], *[COUNT] * (width - lengths[0])]
+    assert lengths[0] >= survivors
+
+
+def test_the_first_known_labels_vote_by_weight():
+    labels = np.array([[-1, 2, 5, 5, 2], [-1] * 5], np.int32)
+    weights = np.array([[9, 3, 2, 2, 2]] * 2, np.float32)
+    assert [lists.vote(labels, weights, voters).tolist() for voters in (2, 3)] == [[2, -1], [5, -1]]
+
+
+@given(seeds, st.integers(0, 2000))
+def test_a_cache_of_any_size_reads_windows_as_numpy_does(tmp_path_factory, seed, budget):
+    rng, values = np.random.default_rng(seed), np.arange(100, dtype=np.int32).reshape(50, 2)
+    array = Array(Folder.at(tmp_path_factory.mktemp("cache")), "a", (50, 2), "int32", (4, 2))
+    array.create()
+    array.write(0, values)
+    cuts = [range(low, low + 17) for low in rng.integers(0, 33, 3).tolist()]
+    cached, stacked = Cached(Table.of(*map(array.cut, cuts)), budget), values[np.concatenate(cuts)]
+    for size in (3, 1, 9, 2, 30, 4):
+        rows = rng.integers(0, 51, (size, 2))
+        np.testing.assert_array_equal(cached.take(rows), stacked[rows])

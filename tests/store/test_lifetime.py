@@ -1,0 +1,245 @@
+"""Random lives of a store, against a plain model of its generations.
+
+Items lie in tight groups far apart, so the model knows their lists and clusters without ranking
+anything: a list begins with the item's group, and a group is a cluster that keeps its number.
+"""
+
+import itertools
+import shutil
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+import lcmd_dask
+from lcmd_dask import Index, LcmdError
+from tests.support.stores import assert_sound, on_progress
+from tests.support.stores import numbers as published
+
+GROUPS, SIZE, SHOWN = 8, 36, 10
+CENTRES = 40 * np.eye(GROUPS)
+seeds = st.integers(0, 1000)
+
+
+@dataclass(frozen=True)
+class Generation:
+    """`numbers` has each group's cluster; None stands for a group that is about to get one."""
+
+    items: dict
+    top: int
+    numbers: dict | None = None
+    asked: int | None = None
+    restored: int | None = None
+    lists: dict = field(default_factory=dict)
+
+    @property
+    def groups(self):
+        return {item: int(vector.argmax()) for item, vector in self.items.items()}
+
+    def holding(self, items):
+        after = Generation(items, self.top, self.numbers, self.asked)
+        if self.numbers is None:
+            return after
+        return replace(after, numbers=dict.fromkeys(after.groups.values()) | self.numbers)
+
+
+def arrays(items):
+    return {"inputs": np.array([*items.values()]), "ids": [*items]}
+
+
+class Lifetime(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp())
+        self.store, self.names, self.history = self.folder / "store", itertools.count(), {}
+
+    def teardown(self):
+        shutil.rmtree(self.folder)
+
+    @property
+    def newest(self):
+        return max(self.history, default=0)
+
+    @property
+    def now(self):
+        return self.history[self.newest]
+
+    def expect(self, generation):
+        self.history[self.newest + 1] = generation
+
+    def fresh(self, groups, seed):
+        noise = np.random.default_rng([seed, self.newest]).normal(size=(len(groups), GROUPS))
+        return {f"item {next(self.names)}": v for v in CENTRES[list(groups)] + noise}
+
+    def next_items(self, kind, seed):
+        items, groups = dict(self.now.items), self.now.groups
+        some = np.random.default_rng(seed).permutation([*items])[:6].tolist()
+        unused = sorted(set(range(GROUPS)) - set(groups.values()))
+        if kind == "new group" and unused:
+            return items | self.fresh([unused[0]] * SIZE, seed)
+        if kind == "recomputed":
+            return {item: vector * 1.0001 for item, vector in items.items()}
+        if kind == "moved":
+            others = self.fresh([groups[item] for item in some[3:]], seed).values()
+            return items | dict(zip(some, others, strict=False))
+        if kind == "fewer" and np.unique([*groups.values()], return_counts=True)[1].min() > 24:
+            return {item: vector for item, vector in items.items() if item not in some}
+        return items | self.fresh([groups[item] for item in some], seed)
+
+    changes = st.sampled_from(["more", "fewer", "moved", "recomputed", "new group"])
+
+    @initialize(seed=seeds, mode=st.sampled_from(["auto", "candidates"]), clustered=st.booleans())
+    def begin(self, seed, mode, clustered):
+        self.mode = mode
+        self.build(seed, 20)
+        if clustered:
+            self.cluster()
+
+    @rule(seed=seeds, top=st.sampled_from([12, 20]))
+    def build(self, seed, top):
+        items = self.fresh([*range(4)] * SIZE, seed)
+        lcmd_dask.index(**arrays(items), out=self.store, top=top, mode=self.mode)
+        self.expect(Generation(items, top))
+
+    @rule(kind=changes, seed=seeds, whole=st.booleans())
+    def update(self, kind, seed, whole):
+        old, items = self.now.items, self.next_items(kind, seed)
+        if whole:
+            lcmd_dask.update(self.store, **arrays(items))
+        elif new := {item: v for item, v in items.items() if v is not old.get(item)}:
+            lcmd_dask.update(self.store, add=arrays(new)["inputs"], ids=[*new])
+        else:
+            lcmd_dask.update(self.store, remove=old.keys() - items.keys())
+        self.expect(self.now.holding(items))
+
+    @rule()
+    def cluster(self):
+        groups = set(self.now.groups.values())
+        before = Index(self.store).clusters()
+        found = lcmd_dask.cluster(self.store, len(groups))
+        if not (self.now.asked == len(groups) and np.array_equal(before.labels, found.labels)):
+            numbers = dict.fromkeys(groups)
+            self.expect(replace(self.now, numbers=numbers, asked=len(groups), restored=None))
+
+    @rule(kind=changes, seed=seeds, top=st.sampled_from([12, 20]), keep=st.integers(1, 4))
+    def job(self, kind, seed, top, keep):
+        items = self.next_items(kind, seed)
+        after = replace(self.now.holding(items), top=top)
+        if after.numbers is None:
+            groups = set(after.groups.values())
+            after = replace(after, numbers=dict.fromkeys(groups), asked=len(groups))
+        np.savez(self.folder / f"{seed}.npz", vectors=arrays(items)["inputs"], ids=[*items])
+        (self.folder / "job.toml").write_text(
+            f'store = "store"\ninputs = "{seed}.npz"\nclustering.clusters = {after.asked}\n'
+            f'retention.keep = {keep}\n[settings]\ntop = {top}\nmode = "{self.mode}"'
+        )
+        action = lcmd_dask.run(self.folder / "job.toml")["action"]
+        assert action == "rebuilt" or (action, top) == ("updated", self.now.top)
+        self.expect(after)
+        self.history = dict(sorted(self.history.items())[-keep:])
+
+    @precondition(lambda self: len(self.history) > 1)
+    @rule(data=st.data())
+    def rollback(self, data):
+        shown = self.now.restored or self.newest
+        to = data.draw(st.none() | st.sampled_from(sorted(self.history)[:-1]))
+        number = to or max((n for n in self.history if n < shown), default=None)
+        if number is None:
+            with pytest.raises(LcmdError, match="no generation before"):
+                lcmd_dask.rollback(self.store)
+            return
+        lcmd_dask.rollback(self.store, to=to)
+        old = self.history[number]
+        self.expect(replace(old, restored=old.restored or number))
+
+    @rule(keep=st.integers(1, 3), unfinished=st.booleans())
+    def prune(self, keep, unfinished):
+        removed = lcmd_dask.prune(self.store, keep=keep, unfinished=unfinished)["removed"]
+        assert removed == sorted(self.history)[:-keep]
+        self.history = dict(sorted(self.history.items())[-keep:])
+
+    def writer(self, rebuilds, kind, seed):
+        given = arrays(items := self.next_items(kind, seed))
+        if rebuilds:
+            options = {"out": self.store, "top": 12, "mode": self.mode}
+            return lambda: lcmd_dask.index(**given, **options), Generation(items, 12)
+        return lambda: lcmd_dask.update(self.store, **given), self.now.holding(items)
+
+    @rule(
+        rebuilds=st.booleans(), kind=changes, seed=seeds, stage=st.sampled_from(["check", "walks"])
+    )
+    def race(self, rebuilds, kind, seed, stage):
+        """A rival wins while the first writer reads its inputs, and loses once that one writes."""
+        (write, written), pending = self.writer(rebuilds, kind, seed), [stage]
+
+        def rival(name, *_):
+            if name in pending and pending.pop() == "check":
+                self.build(seed, 20)
+            elif name == stage == "walks":
+                with pytest.raises(LcmdError, match="another job is writing"):
+                    lcmd_dask.prune(self.store, keep=1)
+
+        with on_progress(rival):
+            if stage == "check":
+                with pytest.raises(LcmdError, match="another job has just published"):
+                    write()
+            else:
+                write()
+                self.expect(written)
+
+    @rule(
+        rebuilds=st.booleans(),
+        kind=changes,
+        seed=seeds,
+        then=st.sampled_from(["", "rerun", "cluster"]),
+    )
+    def interrupt(self, rebuilds, kind, seed, then):
+        def stop(name, done, _):
+            if name in ("walks", "merge") and done:
+                raise KeyboardInterrupt
+
+        with suppress(KeyboardInterrupt), on_progress(stop):
+            (write := self.writer(rebuilds, kind, seed))[0]()
+        if then == "cluster" and rebuilds:
+            self.cluster()
+            self.is_as_the_model_says()
+        if then:
+            assert any(cost["resumed"] for cost in write[0]().info()["stages"].values())
+            self.expect(write[1])
+
+    def check(self, number, model):
+        index, groups = Index(self.store, generation=number), model.groups
+        assert list(index.ids) == [*model.items]
+        lists = dict(zip(index.ids, index.ids[index.ranks()[0]].tolist(), strict=True))
+        for item, others in lists.items():
+            assert len({*others} - {item}) == model.top
+            assert {groups[other] for other in others[:SHOWN]} == {groups[item]}
+        # Once seen, a generation's lists stay as they are, in a rollback to it too.
+        assert lists == (model.lists or lists)
+        model = replace(model, lists=lists)
+        if model.numbers is None:
+            assert index.clusters() is None
+            return model
+        pairs = set(zip(groups.values(), index.clusters().labels.tolist(), strict=True))
+        numbers = dict(pairs)
+        assert len(pairs) == len(numbers) == len(set(numbers.values()))
+        assert all(model.numbers[group] in (None, numbers[group]) for group in numbers)
+        return replace(model, numbers=numbers)
+
+    @invariant()
+    def is_as_the_model_says(self):
+        assert published(self.store) == sorted(self.history)
+        self.history = {number: self.check(number, each) for number, each in self.history.items()}
+        assert_sound(self.store)
+
+
+TestLifetime = Lifetime.TestCase
+TestLifetime.settings = settings(
+    max_examples=15, stateful_step_count=12, suppress_health_check=list(HealthCheck)
+)

@@ -1,0 +1,67 @@
+"""The names that a store saves are those of the first release, and all are declared."""
+
+import json
+import shutil
+from dataclasses import fields
+from typing import get_type_hints
+
+import pytest
+
+import lcmd_dask
+from lcmd_dask.compute.runner import StageCost
+from lcmd_dask.folders import Folder
+from lcmd_dask.measures.measure import Measure
+from lcmd_dask.settings import Settings
+from lcmd_dask.store import Snapshot, schema
+from lcmd_dask.store.clusters import ClusterSummary
+from lcmd_dask.store.draft import drafting
+from tests.support.samples import blobs
+from tests.support.services import ROOT
+
+SAVED_FIELDS = {
+    Settings: "weights preset top mode candidates reverse neighbours steps alpha "
+    "initial_neighbours rank_threshold seed",
+    Measure: "name metric width centre unit scale spread weight missing of_images model probe",
+    StageCost: "seconds tasks resumed peak_bytes",
+    ClusterSummary: "method count suggested seed choices converged",
+}
+
+
+@pytest.fixture
+def snapshots(tmp_path):
+    """Every generation of the released stores, and of one that is made now."""
+    shutil.unpack_archive(ROOT / "tests/stores/format-1.zip", tmp_path)
+    vectors, store = blobs(400)[0], tmp_path / "new"
+    lcmd_dask.index({"a": vectors[:390], "b": vectors[:390, :3]}, store)
+    lcmd_dask.cluster(store, 3, method="affinity")
+    lcmd_dask.update(store, add={"a": vectors[390:], "b": vectors[390:, :3]}, remove=[0])
+    records = sorted(tmp_path.glob("**/generations/*/zarr.json"))
+    assert len({record.parents[2] for record in records}) > 1
+    return [Snapshot.open(Folder.at(each.parents[2]), int(each.parent.name)) for each in records]
+
+
+@pytest.mark.parametrize("saved", SAVED_FIELDS)
+def test_saved_fields_keep_their_names(saved):
+    assert {each.name for each in fields(saved)} == set(SAVED_FIELDS[saved].split())
+
+
+def test_a_plan_is_saved_under_the_names_that_it_was_read_by(snapshots):
+    for snapshot in snapshots:
+        assert json.loads(json.dumps(snapshot.plan.record())) == snapshot.record["plan"]
+        assert snapshot.plan.n_neighbours == snapshot.record["plan"]["checked"]
+
+
+def test_every_table_and_key_is_declared(snapshots):
+    for snapshot in snapshots:
+        assert snapshot.record.keys() <= get_type_hints(schema.Record).keys()
+        for name, table in snapshot.tables.items():
+            assert table.dtype == schema.meaning(name).dtype
+            if schema.meaning(name).holds_rows:
+                assert table.read().max() < snapshot.rows
+
+
+def test_two_stages_cannot_share_a_journal(tmp_path):
+    with drafting(Folder.at(tmp_path), [], 0) as draft:
+        draft.journal("graph")
+        with pytest.raises(AssertionError, match="two stages"):
+            draft.journal("graph")

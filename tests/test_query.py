@@ -1,0 +1,123 @@
+"""Unseen queries, and lookups by id."""
+
+import csv
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+
+import lcmd_dask
+from lcmd_dask import Index, LcmdError
+from lcmd_dask.store.arrays import Array
+from tests.support.samples import blobs, overlap, sheet
+
+X, LABELS = blobs(500, spread=1.7)
+Y = blobs(500, 5, seed=1, spread=1.7)[0]
+OLD, NEW = slice(400), slice(400, None)
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    vectors, store = sheet(12_000), tmp_path_factory.mktemp("large")
+    lcmd_dask.index(vectors[100:], store)
+    return vectors, store
+
+
+def precision(items, labels):
+    return np.mean(LABELS[items.astype(int)[:, :30]] == labels[:, None])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"mode": "candidates"}, {"reverse": True}, {"preset": "paper"}], ids=str
+)
+def test_a_query_gains_about_as_much_as_an_indexed_item(build, options):
+    matches = build([X[OLD], Y[OLD]], **options).query([X[NEW], Y[NEW]])
+    indexed = build([X, Y], **options).ranks()[0][NEW]
+    assert matches.items.shape == (100, 100) and (np.diff(matches.scores) <= 0).all()
+    assert all(len(set(row)) == 100 for row in matches.items)
+    assert precision(matches.items, LABELS[NEW]) > precision(indexed, LABELS[NEW]) - 0.03
+
+
+def test_a_query_agrees_with_the_list_that_indexing_gives(build, large):
+    vectors, store = large
+    found = Index(store).query(vectors[:100]).items.astype(int) + 100
+    assert overlap(found[:, :50], build(vectors).ranks()[0][:100, :50]) > 0.85
+
+
+def test_an_answer_depends_on_neither_batch_nor_threads_nor_cache(large, monkeypatch):
+    vectors, store = large
+    index = Index(store)
+    batch = index.query(vectors[:20])
+    with ThreadPoolExecutor(4) as pool:
+        singles = list(pool.map(index.query, vectors[:20]))
+    np.testing.assert_array_equal(np.vstack([one.scores for one in singles]), batch.scores)
+    for budget in (1 << 10, 1 << 20):
+        monkeypatch.setattr("lcmd_dask.query._CACHE_BYTES", budget)
+        np.testing.assert_array_equal(Index(store).query(vectors[:20]).items, batch.items)
+
+
+def test_a_query_reads_a_small_part_of_the_store(large, monkeypatch):
+    vectors, store = large
+    read, chunk = [], Array.chunk
+    monkeypatch.setattr(Array, "chunk", lambda *at: read.append(chunk(*at)) or read[-1])
+    index = Index(store)
+    assert not read
+    index.query(vectors[0])
+    whole = sum(path.stat().st_size for path in store.rglob("c.*"))
+    assert sum(values.nbytes for values in read) < whole / 8
+
+
+def test_a_copy_finds_its_original_first(large):
+    vectors, store = large
+    assert list(Index(store).query(vectors[100:110], top=3).items[:, 0]) == list(
+        map(str, range(10))
+    )
+
+
+def test_rows_of_distances_stand_in_for_vectors(build):
+    by_vectors = build({"x": X[OLD], "y": Y[OLD]}).query({"y": Y[NEW], "x": X[NEW]})
+    index = build([cdist(X[OLD], X[OLD]), Y[OLD]])
+    assert overlap(index.query([cdist(X[NEW], X[OLD]), Y[NEW]]).items, by_vectors.items) > 0.99
+    alone = build(5 - cdist(X[OLD], X[OLD]), metric="similarity").query(5 - cdist(X[NEW], X[OLD]))
+    assert overlap(alone.items, build(X[OLD]).query(X[NEW]).items) > 0.99
+    with pytest.raises(LcmdError, match="one for each of the store's 400 items"):
+        index.query([cdist(X[NEW], X), Y[NEW]])
+
+
+@pytest.mark.parametrize("mode", ["exact", "candidates"])
+def test_a_tiny_store_gives_all_of_its_items(build, mode):
+    assert sorted(build(X[:2], mode=mode).query(X[5]).items[0]) == ["0", "1"]
+    assert len(set(build(X, mode=mode).query(X[5] + 1, top=10**4).items[0])) == 500
+
+
+@pytest.mark.parametrize(
+    ("queries", "message"),
+    [
+        ([X, X], "has 8 dimensions, but y has 5"),
+        (X, "an input for each of x, y"),
+        ([X[:2], Y[:3]], "has 3 rows"),
+        ([X[:2], Y[:2] * [[1], [np.nan]]], "row 1 has a NaN"),
+    ],
+)
+def test_bad_queries_are_refused(build, queries, message):
+    with pytest.raises(LcmdError, match=message):
+        build({"x": X[:50], "y": Y[:50]}).query(queries)
+
+
+def test_the_command_queries_and_looks_up(lcmd, tmp_path):
+    index = lcmd_dask.index(X[OLD], tmp_path / "store", ids=[f"{n:03}" for n in range(400)])
+    np.save(tmp_path / "new.npy", X[NEW])
+    assert (
+        lcmd("query", tmp_path / "store", tmp_path / "new.npy", "--out", tmp_path / "o.csv")[0] == 0
+    )
+    with (tmp_path / "o.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert list(rows[0]) == ["query", "rank", "item", "score"]
+    assert [row["item"] for row in rows] == list(index.query(X[NEW]).items.ravel())
+
+    assert "would be overwritten" in lcmd("query", "store", "q.csv", "--out", "q.csv")[2]
+
+    lines = lcmd("query", tmp_path / "store", "--id", "007", "--top", "2")[1].splitlines()
+    assert [line.split()[2] for line in lines[1:]] == list(index.ids[index.ranks()[0][7, :2]])
+    assert "has no item '7'" in lcmd("query", tmp_path / "store", "--id", "7")[2]
