@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from lcmd_dask.api.partition import Clustering
     from lcmd_dask.api.query_evaluation import evaluate_queries
     from lcmd_dask.api.running import run
-    from lcmd_dask.api.updating import update
+    from lcmd_dask.api.updating import compact, update
 
 __all__ = [
     "ELSC",
@@ -26,6 +26,7 @@ __all__ = [
     "LcmdError",
     "Matches",
     "cluster",
+    "compact",
     "dry_run",
     "evaluate_queries",
     "generations",
@@ -49,7 +50,7 @@ _HOMES = {
     "partition": ("Clustering",),
     "query_evaluation": ("evaluate_queries",),
     "running": ("run",),
-    "updating": ("update",),
+    "updating": ("compact", "update"),
 }
 
 

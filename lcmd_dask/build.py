@@ -3,23 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import partial
-
-import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder
-from lcmd_dask.ingest.features import Ingested
+from lcmd_dask.ingest.features import Items
 from lcmd_dask.ingest.readers import ingest, reader_of
-from lcmd_dask.ingest.vectors import values_digest
 from lcmd_dask.inputs.collection import Collection
 from lcmd_dask.lcmd.presets import preset_of
 from lcmd_dask.planning import make_plan
 from lcmd_dask.settings import Settings
-from lcmd_dask.spans import spans
-from lcmd_dask.store import TEXT, Array, Draft, Rows, Snapshot, schema
+from lcmd_dask.store import Draft, Snapshot
 from lcmd_dask.store.draft import drafting
 
 
@@ -37,45 +32,31 @@ def building(
     readers = [reader_of(each).checked(runner, plan.block) for each in collection.inputs]
     identity = [
         [each.identity for each in readers],
-        values_digest(collection.ids),
+        collection.ids and collection.ids.digest,
         asdict(settings),
     ]
     with drafting(folder, identity, after) as draft:
         context = BuildContext(runner, draft, settings, plan.count, plan.block, plan.halo_bytes)
         items = ingest(context, collection, readers)
         require_items(collection.origin, items.count)
-        yield draft, rank(context, items)
+        next_id = items.count if collection.ids is None else None
+        yield draft, rank(context, items).replacing(next_id=next_id)
 
 
-def rank(context: BuildContext, items: Ingested) -> Snapshot:
+def rank(context: BuildContext, items: Items) -> Snapshot:
     """From ingested items to all the tables of an index, for a build or a rebuild."""
     settings, measures = context.settings, [each.measure for each in items.inputs]
     plan = make_plan(items.count, measures, settings, context.runner.capacity)
     context = replace(context, count=plan.count, block=plan.block, halo_bytes=plan.halo_bytes)
-    built = preset_of(settings).build(context, items.inputs, plan)
-    order = built[schema.INPUT_ROWS]
+    built = preset_of(settings).build(context, items, plan)
     return items.snapshot.replacing(built.tables, **built.record).replacing(
-        {schema.IDS: _write_ids(context, items.ids, order)},
-        context.columns("item", {name: each[order.read()] for name, each in items.columns.items()}),
         items=plan.count,
         top=plan.top,
         settings=asdict(settings),
         plan=plan.record(),
         drift=0,
-        next_id=plan.count if items.ids is None else None,
+        patches=0,
     )
-
-
-def _name_block(ids: np.ndarray | None, order: Rows, out: Array, rows: range) -> None:
-    positions = order.read(rows)
-    out.write(rows.start, positions.astype(str) if ids is None else ids[positions])
-
-
-def _write_ids(context: BuildContext, ids: np.ndarray | None, order: Rows) -> Array:
-    out = context.draft.array(schema.IDS, (context.count,), TEXT, (min(context.block, 1024),))
-    tasks = spans(context.count, 8 * context.block)
-    context.runner.map("ids", partial(_name_block, ids, order, out), tasks, here=ids is not None)
-    return out
 
 
 def publish(runner: Runner, draft: Draft, snapshot: Snapshot) -> int:

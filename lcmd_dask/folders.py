@@ -155,6 +155,23 @@ class Folder:
             lengths = [length] * len(starts)
             return b"".join(self.objects.get_ranges(key, starts=starts, lengths=lengths))
 
+    def get_spans(self, key: str, spans: Sequence[range]) -> list[memoryview]:
+        """As `get_ranges`, but of any lengths, and with no byte fetched that lies between them."""
+
+        def fetch(span: range) -> memoryview:
+            try:
+                return memoryview(self.objects.get_range(key, start=span.start, end=span.stop))
+            except BaseError as error:
+                if s3.is_past_the_end(error):
+                    return memoryview(b"")
+                raise
+
+        with self.explaining("read", key):
+            if not self.local:
+                return at_once(fetch, zip(spans))
+            with open(f"{self.url}/{key}", "rb", buffering=0) as file:  # noqa: PTH123
+                return [memoryview(os.pread(file.fileno(), len(s), s.start)) for s in spans]
+
     def open(self, key: str) -> Any:
         """A seekable binary file, for libraries that read on their own."""
         with self.explaining("read", key):
@@ -171,17 +188,17 @@ class Folder:
     def size(self, key: str) -> int:
         return self.info(key).size
 
-    def put(self, key: str, data: Any, *, exclusive: bool = False) -> None:
+    def put(self, key: str, data: Any, *, exclusive: bool = False, durable: bool = False) -> None:
         """A local folder must exist: a worker that lacks the mount must not make its own.
 
-        An exclusive write is a commitment, so it reaches the disk before it shows.
+        A durable write reaches the disk before it shows, as an exclusive one does.
         """
         with self.explaining("write", key):
             if not self.local:
                 mode: Any = "create" if exclusive else "overwrite"
                 self.objects.put(key, data, mode=mode, use_multipart=False)
                 return
-            with self._replacing(key, exclusive) as temporary:
+            with self._replacing(key, exclusive, durable or exclusive) as temporary:
                 temporary.write_bytes(data)
 
     def put_file(self, key: str, source: Path) -> None:
@@ -194,7 +211,9 @@ class Folder:
                 shutil.copyfile(source, temporary)
 
     @contextmanager
-    def _replacing(self, key: str, exclusive: bool = False) -> Iterator[Path]:
+    def _replacing(
+        self, key: str, exclusive: bool = False, durable: bool = False
+    ) -> Iterator[Path]:
         path = Path(self.url, key)
         if not path.parent.is_dir():
             for parent in Path(key).parents[-2::-1]:
@@ -202,12 +221,14 @@ class Folder:
         temporary = Path(f"{path}#{uuid.uuid4().hex}")
         try:
             yield temporary
-            if exclusive:
+            if durable:
                 _flush(temporary)
+            if exclusive:
                 _create(path, temporary)
-                self.flush(map(str, Path(key).parents))
             else:
                 temporary.replace(path)
+            if durable:
+                self.flush(map(str, Path(key).parents))
         finally:
             temporary.unlink(missing_ok=True)
 
@@ -229,8 +250,8 @@ class Folder:
         except (ValueError, RecursionError) as error:
             raise LcmdError(f"{self.url}/{key}: damaged: {error}") from error
 
-    def put_json(self, key: str, value: Any, *, exclusive: bool = False) -> None:
-        self.put(key, json.dumps(value, indent=1, allow_nan=False).encode(), exclusive=exclusive)
+    def put_json(self, key: str, value: Any, **how: bool) -> None:
+        self.put(key, json.dumps(value, indent=1, allow_nan=False).encode(), **how)
 
     def names(self, prefix: str = "") -> list[str]:
         """The files and folders directly under a prefix."""

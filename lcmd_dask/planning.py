@@ -18,6 +18,7 @@ _SHORTEST_LISTS = 100
 _CANDIDATES = 2048
 _TILE = 256
 _WALK_BYTES = 1024
+_CENTRES = 48 * MIB
 
 # A worker at rest: Python, Dask, NumPy and the compiled kernels; and what it keeps once freed.
 _RESIDENT = 330 * MIB
@@ -81,14 +82,13 @@ class _Job:
             4 * sample**2 * (len(self.measures) + 4)
             + min(sample * self.feature_bytes, 64 * MIB) * 3,
             block * self.feature_bytes * 9,
-            # Search: the queries, their probes, their shortlists and all the cells' centres.
-            block * (4 * self.feature_bytes + 6000) + 6 * lists + count * self.feature_bytes // 40,
-            # Diffusion: the halo, panels, submatrices, and tables with a slot for every item.
+            # Search: the queries, their probes, their shortlists and the centres near them.
+            block * (4 * self.feature_bytes + 6000) + 6 * lists + _CENTRES,
+            # Diffusion: the halo, panels and submatrices.
             halo_bytes
             + block * _WALK_BYTES * 3
             + lists * (4 + 7 * terms)
-            + self.candidates * (1536 + 4 * graph_row)
-            + count * 24,
+            + self.candidates * (1536 + 4 * graph_row),
         ]
         if self.candidates == count and not terms:
             stages[-1] += count * _WALK_BYTES * 3

@@ -23,7 +23,7 @@ def _read_queries(
     snapshot: Snapshot, collection: Collection
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The usable queries' ids, and their rows under each measure; NaN for one that they lack."""
-    ids, rows = collection.ids, dict[str, np.ndarray]()
+    ids, rows = collection.all_ids(), dict[str, np.ndarray]()
     ids = np.arange(collection.count).astype(str).astype(object) if ids is None else ids
     for each in collection.inputs:
         rows |= reader_of(each).query_rows(snapshot)

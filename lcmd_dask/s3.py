@@ -78,6 +78,10 @@ def may_pass(error: Exception) -> bool:
     return bool(_PASSING.search(str(error).partition("Debug source")[0]))
 
 
+def is_past_the_end(error: Exception) -> bool:
+    return "status code: 416" in str(error)
+
+
 def is_addressable(key: str) -> bool:
     """S3 takes any text as a key, and obstore only what could be a path."""
     return not re.search(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]", key)

@@ -1,6 +1,9 @@
-"""Row ranges."""
+"""Ranges of rows or of bytes."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
+
+import numpy as np
 
 T = TypeVar("T", bound=Any)
 
@@ -19,6 +22,21 @@ def slices(rows: int | range, size: int) -> list[slice]:
     return [slice(span.start, span.stop) for span in spans(rows, size)]
 
 
+def joined(ascending: Iterable[range], gap: int = 0) -> list[range]:
+    """Ranges with at most `gap` between them become one."""
+    runs: list[range] = []
+    for span in ascending:
+        meets = runs and span.start - runs[-1].stop <= gap
+        runs.append(range(runs.pop().start, span.stop) if meets else span)
+    return runs
+
+
 def power_of_two(value: float, low: int, high: int) -> int:
     """The largest power of two up to `value`, kept between `low` and `high`."""
     return min(max(1 << (max(int(value), 1).bit_length() - 1), low), high)
+
+
+def rows_in(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """The rows of many ranges, one range after the other."""
+    lengths = stops - starts
+    return np.arange(lengths.sum()) + (stops - lengths.cumsum()).repeat(lengths)

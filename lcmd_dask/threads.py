@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 from lcmd_dask.spans import parts
@@ -16,8 +17,9 @@ def at_once(function: Callable[..., T], calls: Iterable[tuple], waits: bool = Tr
     if not waits or len(calls) < 2:
         return [function(*call) for call in calls]
     results: list[T] = []
+    context = copy_context()
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         # In batches, so that Ctrl-C does not wait for them all.
         for batch in parts(calls, 16 * _AT_ONCE):
-            results += pool.map(lambda call: function(*call), batch)
+            results += pool.map(lambda call: context.copy().run(function, *call), batch)
     return results

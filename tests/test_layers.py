@@ -11,7 +11,7 @@ import lcmd_dask
 PACKAGE = Path(lcmd_dask.__file__).parent
 LAYERS = [
     {"errors", "release"},
-    {"spans", "limits"},
+    {"spans", "limits", "ids"},
     {"settings", "plan", "threads"},
     {"kernels", "s3"},
     {"measures", "folders"},

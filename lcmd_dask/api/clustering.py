@@ -123,7 +123,7 @@ def cluster(
         fitted = fit(collection, params, resources)
         if model is not None:
             fitted.model.save(model)
-        return Clustering(fitted.labels, collection.ids, choices=fitted.choices)
+        return Clustering(fitted.labels, collection.all_ids(), choices=fitted.choices)
     if model is not None or consensus is not None:
         raise LcmdError(
             f"{collection.origin}: --model and --consensus need --method elsc on vectors, under "

@@ -25,6 +25,9 @@ def _read_tile(table: Table, block_info: dict[Any, Any]) -> np.ndarray:
     return table.read(*(range(*ends) for ends in block_info[None]["array-location"]))
 
 
+_NOT_SHOWN = ("tables", "spared", "compacted")
+
+
 class Index:
     """One generation of a store: the newest, unless another is asked for by number.
 
@@ -50,8 +53,9 @@ class Index:
     def info(self) -> dict[str, Any]:
         """The settings, the measures with their weights, the neighbourhoods and the costs."""
         record: dict[str, Any] = {
-            k: v for k, v in self._snapshot.record.items() if k not in ("tables", "spared")
+            k: v for k, v in self._snapshot.record.items() if k not in _NOT_SHOWN
         }
+        record["patches"] = self._snapshot.patches
         shown = ("name", "metric", "width", "weight", "missing", "model")
         record["measures"] = [{key: m[key] for key in shown} for m in record["measures"]]
         return {"store": self._snapshot.folder.url, "generation": self._snapshot.number, **record}

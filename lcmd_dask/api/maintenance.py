@@ -24,6 +24,8 @@ def _made_by(generation: Generation) -> str:
     }
     if record.get("restored"):
         return "rollback"
+    if record.get("compacted") == generation.number:
+        return "compact"
     if own and own <= {schema.CLUSTERS, schema.EXEMPLARS}:
         return "cluster"
     return "update" if record.get("change") else "index"
@@ -33,8 +35,8 @@ def generations(store: Location) -> list[dict[str, Any]]:
     """A store's generations, oldest first.
 
     Each has its `generation` number, when it was `completed`, its count of `items`, what it was
-    `made_by` (index, update, cluster or rollback), and which one a rollback `restored`. Where
-    the record is damaged, all but the number are None.
+    `made_by` (index, update, compact, cluster or rollback), and which one a rollback `restored`.
+    Where the record is damaged, all but the number are None.
     """
     folder, listed = Folder.at(store), []
     for number in published_numbers(folder):

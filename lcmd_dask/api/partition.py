@@ -99,12 +99,12 @@ def _evaluate(ids: np.ndarray, clusters: np.ndarray, labels: Any) -> dict[str, A
 
 def evaluate_file(file: Location, labels: Any) -> dict[str, Any]:
     """Score a table with the columns item and cluster, whichever tool wrote it."""
-    from lcmd_dask.inputs.collection import rows_by_id
+    from lcmd_dask.ids import IdList
     from lcmd_dask.inputs.headings import ITEM_HEADINGS
     from lcmd_dask.inputs.tables import read_columns
 
     ids, names = read_columns(file, {"item": ITEM_HEADINGS, "cluster": ("cluster",)})
     if not len(ids):
         raise LcmdError(f"{file}: has no rows")
-    rows_by_id(ids, str(file))
+    IdList(ids, str(file)).distinct()
     return _evaluate(ids, np.unique(names.astype(str), return_inverse=True)[1], labels)

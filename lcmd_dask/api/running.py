@@ -102,13 +102,13 @@ def _clustering(job: Job) -> ClusterParams | None:
     return ClusterParams(asked.clusters, asked.method, seed=job.settings.seed or 0)
 
 
-def _publish(start: _Start, keeper: Keeper, force: bool, summary: Summary) -> Index:
+def _publish(start: _Start, keeper: Keeper, force: bool, patch: bool, summary: Summary) -> Index:
     """The run's one generation, which has the index and its clusters; or else the last one."""
     runner, last, folder = keeper.runner, start.last, start.folder
     if last and not start.reason:
         collection = as_stored(start.collection, last)
         check_offer(last, collection, runner.capacity)
-        number = Updater(runner, last, collection, force, keeper).run(whole=True)
+        number = Updater(runner, last, collection, force, keeper, patch).run(whole=True)
     else:
         if start.reason:
             log.info(f"rebuilding, because {start.reason}")
@@ -150,7 +150,7 @@ def _carry_out(job: Job, force: bool, summary: Summary) -> None:
         # The wait for a cluster can take hours.
         start = start if start.still_holds() else _Start.of(job, force)
         keeper = Keeper(runner, start.last, _clustering(job))
-        current = _publish(start, keeper, force, summary)
+        current = _publish(start, keeper, force, job.patch, summary)
         with building_on(current._snapshot):
             _make_outputs(job, current, keeper, summary)
     if keeper.failure:

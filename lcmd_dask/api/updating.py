@@ -14,6 +14,7 @@ from lcmd_dask.inputs.files import EmptyError
 from lcmd_dask.inputs.sources import is_location
 from lcmd_dask.inputs.tables import read_ids
 from lcmd_dask.store import Snapshot
+from lcmd_dask.updates import compaction
 from lcmd_dask.updates.diff import check_offer
 from lcmd_dask.updates.updater import Updater
 
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 def _ids_to_remove(remove: Any) -> list[str]:
     listed: Any = () if remove is None else remove
     try:
-        listed = read_ids(listed) if is_location(listed) else listed
+        listed = list(read_ids(listed)) if is_location(listed) else listed
     except EmptyError:
         listed = ()
     return [str(item) for item in listed]
@@ -36,6 +37,7 @@ def update(
     add: Any = None,
     remove: Iterable[Any] | Location | None = None,
     ids: Any = None,
+    patch: bool = False,
     force: bool = False,
     strict: bool = False,
     client: ClientLike = None,
@@ -58,6 +60,9 @@ def update(
         Instead of `inputs`: the ids to remove, or a file that lists them.
     ids
         A name for each row of `inputs` or `add`, unless they have their own.
+    patch
+        Write what is new for the other items' lists as a patch, which readers apply, and do not
+        rewrite those lists. Without it, an update leaves no patches.
     force
         Allow more than half of the items to be removed.
     strict, client, workers, memory_limit, performance_report
@@ -83,7 +88,30 @@ def update(
             check_offer(base, collection, available.capacity)
         runner = available.start(reads=collection.reads if collection else (), writes=base.folder)
         keeper = Keeper(runner, base)
-        number = Updater(runner, base, collection, force, keeper).run(whole, unwanted)
+        number = Updater(runner, base, collection, force, keeper, patch).run(whole, unwanted)
     if keeper.failure:
         log.warning(f"{store}: has lost its clusters, as clustering failed: {keeper.failure}")
+    return Index(store, generation=number)
+
+
+def compact(
+    store: Location,
+    *,
+    client: ClientLike = None,
+    workers: int | None = None,
+    memory_limit: int | str | None = None,
+) -> Index:
+    """Fold a store's patches into its lists, as a new generation, and open it.
+
+    No result changes. With no patches, nothing is written.
+
+    Parameters
+    ----------
+    client, workers, memory_limit
+        As for `index`.
+    """
+    if not (base := Snapshot.open(Folder.at(store))).patches:
+        return Index(store, generation=base.number)
+    with Resources(client, workers, memory_limit).connect() as available:
+        number = compaction.compact(available.start(reads=(), writes=base.folder), base)
     return Index(store, generation=number)

@@ -65,9 +65,8 @@ class Keeper:
         self, draft: Draft, snapshot: Snapshot, dropped: np.ndarray | None = None
     ) -> Snapshot:
         """`dropped` are the rows of `base` that were removed or changed; by default any may be."""
-        snapshot = without_clusters(snapshot)
-        clusters = self._clusters(snapshot, dropped)
-        return clusters.written(draft, snapshot) if clusters else snapshot
+        clusters = self._clusters(without_clusters(snapshot), dropped)
+        return clusters.written(draft, snapshot) if clusters else without_clusters(snapshot)
 
     def _clusters(self, snapshot: Snapshot, dropped: np.ndarray | None) -> Clusters | None:
         base = self.base
@@ -125,7 +124,7 @@ def _holds(snapshot: Snapshot, clusters: Clusters) -> bool:
     return (
         kept is not None
         and (kept.summary, kept.asked) == (clusters.summary, clusters.asked)
-        and np.array_equal(kept.labels, clusters.labels)
+        and np.array_equal(*(each.labels[snapshot.live()] for each in (kept, clusters)))
         and np.array_equal(kept.exemplars, clusters.exemplars)  # type: ignore[arg-type]
     )
 

@@ -11,7 +11,7 @@ import numpy as np
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.kernels.clustering.carrying import same_points
 from lcmd_dask.measures.measure import Measure
-from lcmd_dask.spans import parts
+from lcmd_dask.spans import parts, spans
 from lcmd_dask.store import Snapshot, schema
 
 # Random projections: enough to tell rows apart, and few enough for a k-d tree.
@@ -63,7 +63,11 @@ def find_predecessors(
     `dropped` are the rows of `base`, ascending, whose items were removed or may have changed.
     """
     live = snapshot.live()
-    old_rows = np.where(live, base.rows_of(snapshot[schema.IDS].read()), -1)
+    # An update leaves the old rows where they are.
+    ids = snapshot[schema.IDS]
+    same = base.rows if ids.parts[0] == base[schema.IDS].parts[0] else 0
+    moved = (base.rows_of(ids.read(span)) for span in spans(range(same, len(ids)), 1 << 17))
+    old_rows = np.where(live, np.concatenate([np.arange(same, dtype=np.int32), *moved]), -1)
     by_id_alone = np.isin(old_rows, dropped)
     arrived = np.flatnonzero(live & (by_id_alone | (old_rows < 0)))
     if len(arrived) and len(dropped) and _comparable(base, snapshot):

@@ -1,4 +1,4 @@
-"""`lcmd query` and `lcmd update`."""
+"""`lcmd query`, `lcmd update` and `lcmd compact`."""
 
 import sys
 import time
@@ -71,6 +71,9 @@ def update(
         str | None, Option(metavar="IDS", help="A file of ids to remove: one a line, or a table.")
     ] = None,
     ids: Ids = None,
+    patch: Annotated[
+        bool, Option("--patch", help="Write little: leave the change to old lists as a patch.")
+    ] = False,
     force: Annotated[
         bool, Option("--force", help="Allow more than half of the items to be removed.")
     ] = False,
@@ -88,6 +91,7 @@ def update(
         add=add or None,
         remove=remove,
         ids=ids,
+        patch=patch,
         force=force,
         strict=strict,
         client=scheduler,
@@ -104,4 +108,16 @@ def update(
     print(f"{store}: {done} to {info['items']:,} items ({change})")
 
 
-COMMANDS = (query, update)
+def compact(
+    store: Store,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    memory_limit: MemoryLimit = None,
+) -> None:
+    """Fold the patches of `lcmd update --patch` into the store's lists."""
+    patches = lcmd_dask.Index(store).info()["patches"]
+    lcmd_dask.compact(store, client=scheduler, workers=workers, memory_limit=memory_limit)
+    print(f"{store}: patches folded in: {patches}" if patches else f"{store}: has no patches")
+
+
+COMMANDS = (query, update, compact)

@@ -1,6 +1,6 @@
 """What every stage is given; its blocks of rows, and the other rows that they name."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,12 +9,12 @@ import numpy as np
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.kernels.lanes import LANES
+from lcmd_dask.kernels.places import distinct
 from lcmd_dask.settings import Settings
-from lcmd_dask.spans import power_of_two, spans
+from lcmd_dask.spans import spans
 from lcmd_dask.store import Array, Draft, Lists, Rows, Snapshot, schema
 
-# Small enough that the rows around a block cost little more than themselves to read.
-_CHUNK_BYTES = 128 << 10
+_FILLED_SHARD = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -30,19 +30,31 @@ class BuildContext:
 
     def array(self, name: str, width: int | None = None, dtype: str | None = None) -> Array:
         """A row for each item, or one value without a `width`. A declared table has its type."""
-        row, dtype = () if width is None else (width,), dtype or schema.meaning(name).dtype
-        height = power_of_two(_CHUNK_BYTES / (4 * (width or 8)), 1, self.block)
-        return self.draft.array(name, (self.count, *row), dtype, (height, *row))
+        meaning = schema.Meaning(dtype) if dtype else schema.meaning(name)
+        shape = (self.count,) if width is None else (self.count, width)
+        return self.draft.array(name, shape, meaning.dtype, self.block, meaning.bits)
 
     def filled(self, name: str, values: np.ndarray, dtype: str | None = None) -> Array:
         """An array of any length, with values that this process holds."""
-        array = replace(self, count=len(values)).array(name, None, dtype)
-        array.write(0, values)
+        whole = replace(self, count=len(values), block=min(max(len(values), 1), _FILLED_SHARD))
+        (array := whole.array(name, (*values.shape, None)[1], dtype)).write(0, values)
+        return array
+
+    def streamed(self, name: str, count: int, batches: Iterable[np.ndarray], dtype: str) -> Array:
+        """The same for single values that come in batches of one size, a power of two."""
+        for number, batch in enumerate(batches):
+            if not number:
+                array = replace(self, count=count, block=(size := len(batch))).array(
+                    name, None, dtype
+                )
+            array.write(number * size, batch)
         return array
 
     def lists(self, name: str | schema.ListNames, width: int) -> Lists:
-        rows, values = (f"{name}_rows", f"{name}_values") if isinstance(name, str) else name
-        return Lists(self.array(rows, width, "int32"), self.array(values, width, "float32"))
+        if isinstance(name, schema.ListNames):
+            return Lists(self.array(name.rows, width), self.array(name.values, width))
+        rows = self.array(f"{name}_rows", width, "int32")
+        return Lists(rows, self.array(f"{name}_values", width, "float32"))
 
     def columns(self, prefix: str, values: Mapping[str, np.ndarray]) -> dict[str, Rows]:
         """`filled`, for declared tables. The `prefix` tells the arrays from others of theirs."""
@@ -58,7 +70,7 @@ class BuildContext:
     def square(self, name: str) -> Array:
         """An n × n matrix, in tiles that serve reads of rows and of columns alike."""
         side = min(self.block, self.count)
-        return self.draft.array(name, (self.count, self.count), "float32", (side, side))
+        return self.draft.plain(name, (self.count, self.count), (side, side))
 
     def map(
         self, stage: str, function: Callable[[Any], Any], items: Sequence[Any], part: object = ""
@@ -80,40 +92,26 @@ class BuildContext:
         return self.map(stage, partial(function, *given), spans(self.count, self.block), part)
 
 
-def distinct(rows: np.ndarray, count: int) -> np.ndarray:
-    """The sorted, distinct row numbers; faster than sorting, as most of them repeat."""
-    seen = np.zeros(count, bool)
-    seen[rows] = True
-    return np.flatnonzero(seen).astype(np.int32)
-
-
-def slot_table(halo: np.ndarray) -> np.ndarray:
-    """A table that gives each row of the sorted `halo` its place in it."""
-    slots = np.empty(halo[-1] + 1, np.int32)
-    slots[halo] = np.arange(len(halo))
-    return slots
-
-
 def look_up(table: Rows, rows: np.ndarray) -> np.ndarray:
     """table[rows], for a table of single values and lists that repeat their rows."""
-    halo = distinct(rows, len(table))
-    return table.take(halo)[slot_table(halo)[rows]]
+    halo, slots = distinct(rows)
+    return table.take(halo).take(slots)
 
 
 def halo_batches(
-    wanted: np.ndarray, count: int, most_rows: int, step: int = LANES
-) -> Iterator[tuple[slice, np.ndarray]]:
+    wanted: np.ndarray, most_rows: int, step: int = LANES
+) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
     """Split a block's queries until the rows that each part wants fit in memory.
 
-    wanted[i] lists the rows that query i needs. Yields parts, cut at multiples of `step`, with
-    their distinct rows: the part's *halo*.
+    wanted[i] lists the rows that query i needs. Yields parts, cut at multiples of `step`, each
+    with its distinct rows, the *halo*, and the slots of wanted[part] in that.
     """
     pending = [range(len(wanted))]
     while pending:
         part = pending.pop()
-        halo = distinct(wanted[part.start : part.stop], count)
+        halo, slots = distinct(wanted[part.start : part.stop])
         if len(halo) <= most_rows or len(part) <= step:
-            yield slice(part.start, part.stop), halo
+            yield slice(part.start, part.stop), halo, slots
         else:
             half = -(-len(part) // (2 * step)) * step
             pending += [part[half:], part[:half]]

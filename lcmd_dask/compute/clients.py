@@ -23,6 +23,7 @@ _LOCAL_CONFIG = {
     "distributed.admin.tick.interval": "500ms",
     "distributed.admin.system-monitor.interval": "2s",
     "distributed.worker.memory.monitor-interval": "250ms",
+    "distributed.scheduler.work-stealing-interval": "200ms",
     "distributed.nanny.pre-spawn-environ": forking.WORKER_ENVIRONMENT,
 }
 

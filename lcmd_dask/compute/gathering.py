@@ -5,6 +5,7 @@ from collections.abc import Callable
 from queue import Empty, Queue
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from dask.delayed import Delayed
 
 from lcmd_dask.compute.faults import require_scheduler, wait_for_a_worker
@@ -36,13 +37,33 @@ def _patiently(client: "Client", arrivals: Queue) -> Any:
             wait_for_a_worker(client)
 
 
+def _submit_in_runs(client: "Client", tasks: list[Delayed]) -> list[Any]:
+    """A run of consecutive tasks for each worker. One that is idle may still take another's."""
+    threads = sorted(client.nthreads().items())
+    ends = np.cumsum([0, *(count for _, count in threads)])
+    ends = (ends * len(tasks) // max(ends[-1], 1)).tolist()
+    return [
+        future
+        for (worker, _), start, stop in zip(threads, ends, ends[1:], strict=False)
+        if stop > start
+        for future in client.compute(
+            tasks[start:stop], optimize_graph=False, workers=[worker], allow_other_workers=True
+        )
+    ]
+
+
 def run_on_cluster(
-    client: "Client", tasks: list[Delayed], collect: Callable[[Any, Any], None]
+    client: "Client", tasks: list[Delayed], collect: Callable[[Any, Any], None], pinned: bool
 ) -> None:
     """Call `collect(key, result)` as each task ends. If that raises, the rest are cancelled."""
     from distributed import as_completed
 
-    pending = {future.key: future for future in client.compute(tasks, optimize_graph=False)}
+    # With no worker at present, nothing is pinned.
+    futures = (pinned and _submit_in_runs(client, tasks)) or client.compute(
+        tasks, optimize_graph=False
+    )
+    pending = {future.key: future for future in futures}
+    del futures
     arrivals = as_completed(list(pending.values()), loop=client.loop)
     try:
         while pending:

@@ -134,4 +134,4 @@ class Workers:
                 needs = enter(checked(self._client, reads, writes))
         if self._client and resources.performance_report is not None:
             enter(saving_report(self._client, resources.performance_report))
-        return Runner(self._client, CPU_COUNT, self.capacity, needs)
+        return Runner(self._client, CPU_COUNT, self.capacity, needs, bool(writes and writes.remote))

@@ -4,9 +4,9 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,6 +23,7 @@ from lcmd_dask.compute.checks import Needs, lack
 from lcmd_dask.compute.faults import ClusterError, explaining_faults
 from lcmd_dask.compute.gathering import run_on_cluster
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.store.transfers import task_transfers
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -30,12 +31,35 @@ if TYPE_CHECKING:
 # Its records carry `stage`, `done` and `total`, for whoever wants to draw them.
 progress_log = logging.getLogger("lcmd_dask.progress")
 
+_NOTES_A_STAGE = 4
+_SECONDS_BETWEEN_NOTES = 5
+
 _watched_runners: ContextVar[list["Runner"]] = ContextVar("watched_runners")
 
 
 class TaskJournal(Protocol):
     def finished(self) -> dict[int, Any]: ...
-    def note(self, task: int, result: Any) -> None: ...
+    def note(self, results: Mapping[int, Any]) -> None: ...
+
+
+class _Notes:
+    """Gathers the results of a stage's `tasks`, so that its journal takes few writes."""
+
+    def __init__(self, journal: TaskJournal | None, tasks: int) -> None:
+        self._journal, self._most = journal, -(-tasks // _NOTES_A_STAGE)
+        self._results: dict[int, Any] = {}
+        self._written = time.monotonic()
+
+    def add(self, task: int, result: Any) -> None:
+        self._results[task] = result
+        late = time.monotonic() > self._written + _SECONDS_BETWEEN_NOTES
+        if late or len(self._results) >= self._most:
+            self.write()
+
+    def write(self) -> None:
+        results, self._results, self._written = self._results, {}, time.monotonic()
+        if self._journal and results:
+            self._journal.note(results)
 
 
 @dataclass(frozen=True)
@@ -91,21 +115,15 @@ def _watching_memory() -> Iterator[list[int]]:
 
 
 def _run_task(
-    journal: TaskJournal | None,
-    needs: Needs | None,
-    call: Callable[..., Any],
-    number: int,
-    *computed: Any,
+    run: str, needs: Needs | None, call: Callable[..., Any], *computed: Any
 ) -> tuple[Any, int] | LcmdError:
     if needs and (fault := lack(needs)):
         from distributed import get_worker
 
         return ClusterError(f"worker {get_worker().address} {fault}")
     try:
-        with _watching_memory() as peak, one_blas_thread():
+        with _watching_memory() as peak, one_blas_thread(), task_transfers(run):
             result = call(*computed)
-        if journal:
-            journal.note(number, result)
     except LcmdError as error:
         # Returned, not raised: a worker would log a traceback for what is only bad input.
         return error
@@ -114,13 +132,19 @@ def _run_task(
 
 @dataclass
 class Runner:
-    """Runs stages and keeps their costs. Without a client, tasks run on `threads` threads."""
+    """Runs stages and keeps their costs. Without a client, tasks run on `threads` threads.
+
+    With `pinned`, each worker is given the same run of tasks in every stage, so that it has most
+    of their rows in its cache.
+    """
 
     client: "Client | None"
     threads: int
     capacity: Capacity
     needs: Needs | None
+    pinned: bool = False
     costs: dict[str, StageCost] = field(default_factory=dict)
+    _run: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __post_init__(self) -> None:
         _watched_runners.get([]).append(self)
@@ -148,9 +172,9 @@ class Runner:
         cost.resumed += len(results)
         # The dashboard groups tasks by what comes before the dash.
         name = f"{stage}-{uuid.uuid4().hex}"
-        run = partial(_run_task, journal, None if here else self.needs)
+        run = partial(_run_task, self._run, None if here else self.needs)
         tasks = {
-            number: dask.delayed(partial(run, partial(function, item), number), name=name)(
+            number: dask.delayed(partial(run, partial(function, item)), name=name)(
                 *([computed[number]] if computed else []), dask_key_name=(name, number)
             )
             for number, item in enumerate(items)
@@ -165,16 +189,24 @@ class Runner:
             if isinstance(outcome, LcmdError):
                 raise outcome
             results[key[1]] = outcome[0]
+            notes.add(key[1], outcome[0])
             cost.peak_bytes = max(cost.peak_bytes, outcome[1])
             announce()
 
         announce()
+        notes = _Notes(journal, len(items))
         try:
             if self.client and not here:
                 with explaining_faults(self.client, f"stage {stage}"):
-                    run_on_cluster(self.client, list(tasks.values()), collect)
+                    run_on_cluster(self.client, list(tasks.values()), collect, self.pinned)
             else:
                 self._on_threads(list(tasks.values()), collect)
+        except BaseException:
+            with suppress(LcmdError):
+                notes.write()
+            raise
+        else:
+            notes.write()
         finally:
             cost.seconds += time.perf_counter() - began
         return [results[number] for number in range(len(items))]

@@ -27,7 +27,7 @@ _IMAGES_FOR_BOW, _IMAGES_FOR_TREE = 256, 1024
 _DESCRIPTORS_A_WORD = 64
 _FEWEST_A_WORD = 8
 _DESCRIPTORS_FOR_TRUNKS = 1 << 15
-_NODES_A_CHUNK = 4096
+_NODES_A_SHARD = 4096
 
 
 def _sample_block(local: _Local, quota: int, files: ImageFiles) -> list[np.ndarray]:
@@ -87,8 +87,8 @@ _LEARNERS = {BOW: _bow, TREE: _tree}
 
 def _learn(context: BuildContext, files: ImageFiles, name: str) -> Array | None:
     def array(shape: Sequence[int]) -> Array:
-        chunks = (min(shape[0], _NODES_A_CHUNK), shape[1])
-        return context.draft.array(schema.DICTIONARY.format(name), tuple(shape), "float32", chunks)
+        table = schema.DICTIONARY.format(name)
+        return context.draft.array(table, tuple(shape), "float32", _NODES_A_SHARD)
 
     journal = context.draft.journal(f"dictionary-{name}")
     if finished := journal.finished():
@@ -96,7 +96,7 @@ def _learn(context: BuildContext, files: ImageFiles, name: str) -> Array | None:
     if (values := _LEARNERS[name](context.runner, files, context.settings.seed)) is None:
         return None
     (out := array(values.shape)).write(0, values)
-    journal.note(0, values.shape)
+    journal.note({0: values.shape})
     return out
 
 

@@ -174,13 +174,13 @@ def _as_rows(value: Any) -> Any:
 
 
 def _query_files(images: Sequence[Location], ids: Ids) -> ImageFiles:
-    files, (names, _) = _joined(list(map(open_images, images))), given_ids(ids)
+    files, names = _joined(list(map(open_images, images))), given_ids(ids)
     require_images(files)
     if names is None:
         return files if len(set(files.ids)) == len(files) else replace(files, ids=files.paths)
     if len(names) != len(files):
         raise LcmdError(f"{len(names)} ids were given, but {files.origin} has {len(files)} images")
-    return replace(files, ids=names)
+    return replace(files, ids=names.read())
 
 
 def open_queries(snapshot: Snapshot, inputs: Any, ids: Ids = None) -> Collection:

@@ -9,7 +9,7 @@ import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.compute.runner import Runner
-from lcmd_dask.ingest.features import Ingested, Prepared
+from lcmd_dask.ingest.features import Ingested, Items, Prepared
 from lcmd_dask.ingest.vectors import ArrayReader
 from lcmd_dask.inputs.collection import ArrayInput, Collection, ImageInput
 from lcmd_dask.store import Snapshot
@@ -41,14 +41,14 @@ def reader_of(given: ArrayInput | ImageInput) -> Reader:
     return ImageReader(given)
 
 
-def ingest(context: BuildContext, collection: Collection, readers: Sequence[Reader]) -> Ingested:
+def ingest(context: BuildContext, collection: Collection, readers: Sequence[Reader]) -> Items:
     """The items that have at least one measure. Each measure knows how many of them lack it."""
-    items = Ingested(collection.count, collection.ids, context.empty.replacing(digests=[]))
+    ids, items = collection.ids, Ingested(collection.count, context.empty.replacing(digests=[]))
     for reader in readers:
         items = reader.ingest(context, items)
     if not (usable := items.usable()).all():
-        items = items.only(np.flatnonzero(usable))
-    return replace(items, inputs=tuple(map(_counted, items.inputs)))
+        items, ids = items.only(np.flatnonzero(usable)), ids and ids.where(usable)
+    return replace(items, inputs=tuple(map(_counted, items.inputs))).stored(context, ids)
 
 
 def _counted(given: Prepared) -> Prepared:

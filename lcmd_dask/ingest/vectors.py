@@ -82,13 +82,30 @@ def _survey(runner: Runner, measure: Measure, source: Source, block: int) -> tup
     return measure, input_digest(g.digest for g in glances)
 
 
-def _copy(measure: Measure, out: Array, rows: range, values: np.ndarray) -> str:
-    out.write(rows.start, measure.prepare(values))
+def _copy(
+    measure: Measure, wanted: Array | None, out: Array, rows: range, values: np.ndarray
+) -> str:
+    if len(own := values if wanted is None else values[wanted.read(rows) > 0]):
+        out.write(rows.start, measure.prepare(own))
     return block_digest(values).hex()
 
 
+def _packed(
+    only: np.ndarray, item_rows: np.ndarray | None, count: int, block: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Marks for some items' rows, and where each lies once every block has kept only those."""
+    items = np.flatnonzero(only if item_rows is None else only & (item_rows >= 0))
+    rows = items if item_rows is None else item_rows[items]
+    marks, packed, kept = np.zeros(count, bool), np.full(len(only), -1, np.int32), np.sort(rows)
+    marks[rows], firsts = True, rows - rows % block
+    packed[items] = firsts + np.searchsorted(kept, rows) - np.searchsorted(kept, firsts)
+    return marks, packed
+
+
 def values_digest(values: np.ndarray | None) -> str:
-    return "" if values is None else hashlib.sha256(repr(values.tolist()).encode()).hexdigest()
+    if values is None or not values.dtype.hasobject:
+        return "" if values is None else block_digest(values).hex()
+    return hashlib.sha256(repr(values.tolist()).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -112,15 +129,25 @@ class ArrayReader:
             given.source.stride,
         ]
 
-    def ingest(self, context: BuildContext, items: Ingested) -> Ingested:
+    def ingest(
+        self, context: BuildContext, items: Ingested, only: np.ndarray | None = None
+    ) -> Ingested:
+        """If `only` marks some of the items, the others' rows are not written."""
         measure, source, name = self.given.measure, self.given.source, f"input-{len(items.inputs)}"
-        context = replace(context, count=source.shape[0])
+        context, item_rows, wanted = (
+            replace(context, count=source.shape[0]),
+            self.given.item_rows,
+            None,
+        )
+        if only is not None and not only.all():
+            marks, item_rows = _packed(only, item_rows, context.count, context.block)
+            wanted = context.filled(f"{name}_wanted", marks, "int32")
         # Lists hold row numbers, which float32 would round.
         dtype = "float64" if measure.metric == LIST_METRIC else "float32"
         out = (
             context.square(name) if measure.is_matrix else context.array(name, measure.width, dtype)
         )
-        copy, journal = partial(_copy, measure, out), context.draft.journal(name)
+        copy, journal = partial(_copy, measure, wanted, out), context.draft.journal(name)
         try:
             copied = map_blocks(context.runner, "read", copy, source, context.block, journal)
             if input_digest(map(bytes.fromhex, copied)) != self.digest:
@@ -130,7 +157,7 @@ class ArrayReader:
             raise
         digests = [*items.snapshot.record["digests"], self.digest]
         items = replace(items, snapshot=items.snapshot.replacing(digests=digests))
-        return items.adding(Prepared(measure, out, self.given.item_rows))
+        return items.adding(Prepared(measure, out, item_rows))
 
     def query_rows(self, snapshot: Snapshot) -> dict[str, np.ndarray]:
         measure, source, item_rows = self.given.measure, self.given.source, self.given.item_rows

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from os import PathLike
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
+from lcmd_dask.ids import IdList
 from lcmd_dask.inputs.archives import archive_parts
 from lcmd_dask.inputs.images import ImageFiles, is_images, is_table, open_images
 from lcmd_dask.inputs.opening import input_name, open_source, pair_lists
@@ -59,12 +61,15 @@ class Collection:
 
     inputs: Sequence[ArrayInput | ImageInput]
     count: int
-    ids: np.ndarray | None
+    ids: IdList | None
     reads: tuple[Location, ...] = ()
 
     @property
     def measures(self) -> list[Measure]:
         return [measure for each in self.inputs for measure in each.measures]
+
+    def all_ids(self) -> np.ndarray | None:
+        return None if self.ids is None else self.ids.read()
 
     @property
     def arrays(self) -> list[ArrayInput]:
@@ -127,35 +132,17 @@ def _measure(name: str, source: Source, metric: str | None) -> Measure:
     return Measure(name, metric, width)
 
 
-def rows_by_id(ids: np.ndarray, origin: str) -> dict[str, int]:
-    """Each id's row. Repeated ids are refused, and those that cannot be written."""
-    try:
-        "".join(ids).encode()
-    except UnicodeEncodeError as error:
-        bad = next(item for item in ids if error.object[error.start] in item)
-        raise LcmdError(f"{origin}: the id {bad!r} is not valid Unicode") from None
-    rows = dict(zip(ids, range(len(ids)), strict=True))
-    if len(rows) < len(ids):
-        first = next(row for row, item in enumerate(ids) if rows[item] != row)
-        raise LcmdError(
-            f"{origin}: rows {first} and {rows[ids[first]]} share the id {ids[first]!r}"
-        )
+def _item_rows(ids: IdList, own_ids: IdList) -> np.ndarray:
+    rows = ids.places_in(own_ids.distinct().index())
+    for item in np.flatnonzero(rows < 0)[:1]:
+        raise LcmdError(f"{own_ids.origin}: lacks the id {ids[item]!r}, which {ids.origin} has")
     return rows
 
 
-def _item_rows(ids: np.ndarray, origin: str, own_ids: np.ndarray, source: Source) -> np.ndarray:
-    rows = rows_by_id(own_ids, source.origin)
-    try:
-        return np.array([rows[item] for item in ids], np.int32)
-    except KeyError as error:
-        raise LcmdError(f"{source.origin}: lacks the id {error}, which {origin} has") from None
-
-
-def given_ids(ids: Ids) -> tuple[np.ndarray | None, str]:
-    """The ids as text, and what messages call them."""
+def given_ids(ids: Ids) -> IdList | None:
     if isinstance(ids, str | PathLike):
-        return np.array([str(item) for item in read_ids(ids)], object), str(ids)
-    return None if ids is None else np.array([str(item) for item in ids], object), "ids"
+        return IdList(read_ids(ids), str(ids))
+    return None if ids is None else IdList(ids)
 
 
 def open_arrays(
@@ -174,11 +161,8 @@ def open_arrays(
     }
     first = next(iter(sources.values()))
     count = first.shape[0]
-    common, origin = given_ids(ids)
-    if common is not None:
-        rows_by_id(common, origin)
-        if len(common) != count:
-            raise LcmdError(f"{len(common)} ids were given, but {first.origin} has {count} rows")
+    if (common := given_ids(ids)) is not None and len(common.distinct()) != count:
+        raise LcmdError(f"{len(common)} ids were given, but {first.origin} has {count} rows")
 
     opened = []
     for name, source in sources.items():
@@ -188,15 +172,16 @@ def open_arrays(
             )
         measure, item_rows = _measure(name, source, metrics.get(name, default_metric)), None
         with unchanged(source.stamps):
-            own_ids = source.ids()
+            own_ids = None if (own := source.ids()) is None else IdList(own, source.origin)
         if own_ids is not None:
             if common is None:
-                common, origin = own_ids, source.origin
-                rows_by_id(common, origin)
-            elif not np.array_equal(common, own_ids):
+                common = own_ids.distinct()
+            elif common.digest != own_ids.digest:
                 if measure.is_matrix or measure.metric == LIST_METRIC:
-                    raise LcmdError(f"{source.origin}: a matrix needs the row order of {origin}")
-                item_rows = _item_rows(common, origin, own_ids, source)
+                    raise LcmdError(
+                        f"{source.origin}: a matrix needs the row order of {common.origin}"
+                    )
+                item_rows = _item_rows(common, own_ids)
         opened.append(ArrayInput(measure, source, item_rows))
     files = [value for value in values.values() if is_location(value)]
     reads = tuple((archive_parts(file) or (file,))[0] for file in files)
@@ -208,7 +193,7 @@ def require_images(files: ImageFiles) -> None:
         raise LcmdError(f"{files.origin}: has no images")
 
 
-def _beside(others: Collection, files: ImageFiles) -> tuple[Collection, np.ndarray]:
+def _beside(others: Collection, files: ImageFiles, ids: IdList) -> tuple[Collection, np.ndarray]:
     """The other inputs' items and then those that have only an image; and each one's file."""
     origin = others.origin
     if others.ids is None:
@@ -221,15 +206,15 @@ def _beside(others: Collection, files: ImageFiles) -> tuple[Collection, np.ndarr
             f"{origin}: has no ids, so its rows are taken to be in the images' order: "
             f"{', '.join(files.ids[:3])}, ..."
         )
-        return replace(others, ids=files.ids), np.arange(len(files), dtype=np.int32)
-    unmatched = rows_by_id(files.ids, files.origin)
-    matched = [unmatched.pop(item, -1) for item in others.ids]
+        return replace(others, ids=ids), np.arange(len(files), dtype=np.int32)
+    unmatched, own = dict(zip(files.ids, range(len(files)), strict=True)), others.ids.read()
+    matched = [unmatched.pop(item, -1) for item in own]
     respelt = {composed(item): item for item in unmatched}
     for number in np.flatnonzero(np.less(matched, 0)):
-        matched[number] = unmatched.pop(respelt.get(composed(others.ids[number]), ""), -1)
+        matched[number] = unmatched.pop(respelt.get(composed(own[number]), ""), -1)
     if len(unmatched) == len(files):
         raise LcmdError(
-            f"{origin}: none of its ids, such as {others.ids[0]!r}, is that of an image in "
+            f"{origin}: none of its ids, such as {own[0]!r}, is that of an image in "
             f"{files.origin}, such as {files.ids[0]!r}"
         )
     file_rows = np.array([*matched, *unmatched.values()], np.int32)
@@ -245,7 +230,7 @@ def _beside(others: Collection, files: ImageFiles) -> tuple[Collection, np.ndarr
         rows = np.full(len(file_rows), -1, np.int32)
         rows[: others.count] = np.arange(others.count) if each.item_rows is None else each.item_rows
         inputs.append(replace(each, item_rows=rows))
-    ids = np.concatenate([others.ids, files.ids[file_rows[others.count :]]])
+    ids = IdList(chain(own, files.ids[file_rows[others.count :]]))
     return replace(others, inputs=inputs, count=len(ids), ids=ids), file_rows
 
 
@@ -257,11 +242,11 @@ def with_images(
     place: int,
 ) -> Collection:
     """The items of both. The images come after `place` of the other inputs."""
-    rows_by_id(files.ids, files.origin)
+    ids = IdList(files.ids, files.origin).distinct()
     if others:
-        collection, file_rows = _beside(others, files)
+        collection, file_rows = _beside(others, files, ids)
     else:
-        collection = Collection([], len(files), files.ids)
+        collection = Collection([], len(files), ids)
         file_rows = np.arange(len(files), dtype=np.int32)
     inputs = list(collection.inputs)
     inputs.insert(place, ImageInput(files, tuple(measures), file_rows, strict))

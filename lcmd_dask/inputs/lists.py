@@ -175,7 +175,8 @@ def open_lists(
         raise LcmdError(f"{origin}: a ranking needs at least 2 items, not {count}")
     block = _CELLS_AT_ONCE // width + 1
     shape = (count, 2 * min(width, count - 1))
-    lists = ListSource(origin, shape, items, values, items.ids(), _first_row(items, block))
+    names = None if (ids := items.ids()) is None else np.fromiter(ids, object)
+    lists = ListSource(origin, shape, items, values, names, _first_row(items, block))
     lowest, highest, rises, falls, known, unknown = np.inf, -np.inf, 0, 0, 0, 0
     for start in range(0, count, block):
         listed, found, valid = lists.entries(range(count)[start : start + block])

@@ -1,8 +1,9 @@
 """Vectors in a Parquet file: one list column or a column a dimension, and perhaps ids."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -85,11 +86,15 @@ class ParquetSource(Source):
             )
         return lists.flatten().to_numpy(zero_copy_only=False).reshape(len(lists), -1)
 
-    def ids(self) -> np.ndarray | None:
-        if self.id_column is None:
-            return None
+    def ids(self) -> Iterable[str] | None:
+        return None if self.id_column is None else chain.from_iterable(self._id_batches())
+
+    def _id_batches(self) -> Iterator[np.ndarray]:
         with parquet_file(self.url) as file:
-            return as_text(file.read([self.id_column]).column(0), self.origin, "id").to_numpy()
+            first = 0
+            for batch in file.iter_batches(columns=[self.id_column], use_threads=False):
+                yield as_text(batch[0], self.origin, "id", first).to_numpy(zero_copy_only=False)
+                first += len(batch)
 
 
 def is_list(kind: pa.DataType) -> bool:

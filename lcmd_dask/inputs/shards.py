@@ -1,7 +1,7 @@
 """A folder of .npy or Parquet files as one array."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
@@ -43,14 +43,14 @@ class ShardedSource(Source):
             yield joined[: len(span)]
             held = [joined[len(span) :]]
 
-    def ids(self) -> np.ndarray | None:
+    def ids(self) -> Iterable[str] | None:
         ids = [shard.ids() for shard in self.shards]
         if all(own is None for own in ids):
             return None
         for shard, own in zip(self.shards, ids, strict=True):
             if own is None:
                 raise LcmdError(f"{shard.origin}: has no ids, and other files in its folder have")
-        return np.concatenate([own for own in ids if own is not None])
+        return chain.from_iterable(own for own in ids if own is not None)
 
 
 def _natural(name: str) -> list[int | str]:

@@ -52,8 +52,8 @@ class Source:
         """The metric that the rows are meant for, if the kind of input settles it."""
         return None
 
-    def ids(self) -> np.ndarray | None:
-        """The rows' own ids, as an array of `str` objects."""
+    def ids(self) -> Iterable[str] | None:
+        """The rows' own ids, which may be read only as they are iterated."""
         return None
 
 

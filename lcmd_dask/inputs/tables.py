@@ -2,8 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -119,38 +119,53 @@ def column_batches(
             yield pa.table(columns)
 
 
+def _text_columns(
+    location: Location, headings: Headings, optional: Headings | None = None
+) -> Iterator[dict[str, np.ndarray]]:
+    table = None
+    for table in column_batches(location, headings, optional):
+        try:
+            columns = {what: table[what].cast(pa.large_string()) for what in table.column_names}
+        except pa.ArrowException as error:
+            raise LcmdError(f"{location}: a column does not hold text: {error}") from error
+        yield {what: column.fill_null("").to_numpy() for what, column in columns.items()}
+    if table is None:
+        raise EmptyError(f"{location}: has no rows")
+
+
 def read_columns(
     location: Location, headings: Headings, optional: Headings | None = None
 ) -> list[Any]:
     """Whole columns as arrays of `str` objects; None for an `optional` one that is absent."""
-    batches = list(column_batches(location, headings, optional))
-    if not batches:
-        raise EmptyError(f"{location}: has no rows")
-    table = pa.concat_tables(batches)
-    try:
-        columns = {what: table[what].cast(pa.large_string()) for what in table.column_names}
-    except pa.ArrowException as error:
-        raise LcmdError(f"{location}: a column does not hold text: {error}") from error
+    batches = list(_text_columns(location, headings, optional))
     return [
-        columns[what].fill_null("").to_numpy() if what in columns else None
+        np.concatenate([batch[what] for batch in batches]) if what in batches[0] else None
         for what in (*headings, *(optional or {}))
     ]
 
 
-def read_ids(location: Location) -> np.ndarray:
-    """Names for an input's rows: a table's id column, an array, or else one name a line."""
-    if holds_vector(location):
-        return read_vector(location)
+def _id_batches(location: Location) -> Iterator[Iterable[Any]]:
     headings = {"id": ITEM_HEADINGS}
-    if suffix(location) in PARQUET_SUFFIXES or has_columns(location, headings):
-        return read_columns(location, headings)[0]
-    with open_text(location) as text:
-        if suffix(location) not in (".csv", ".tsv"):
-            return np.array([name for line in text.lines() if (name := line.strip())], object)
-        rows = [cells for _, cells in text.rows("\t" if suffix(location) == ".tsv" else ",")]
-    if any(len(cells) > 1 for cells in rows):
-        raise _no_header(location, headings)
-    return restored([cells[0] for cells in rows]).to_numpy(zero_copy_only=False)
+    if holds_vector(location):
+        yield read_vector(location)
+    elif suffix(location) in PARQUET_SUFFIXES or has_columns(location, headings):
+        yield from (batch["id"] for batch in _text_columns(location, headings))
+    else:
+        with open_text(location) as text:
+            if suffix(location) not in (".csv", ".tsv"):
+                lines = filter(None, map(str.strip, text.lines()))
+                yield from iter(lambda: list(islice(lines, _ROWS_A_BATCH)), [])
+                return
+            rows = text.rows("\t" if suffix(location) == ".tsv" else ",")
+            while batch := [cells for _, cells in islice(rows, _ROWS_A_BATCH)]:
+                if any(len(cells) > 1 for cells in batch):
+                    raise _no_header(location, headings)
+                yield restored([cells[0] for cells in batch]).to_numpy(zero_copy_only=False)
+
+
+def read_ids(location: Location) -> Iterator[Any]:
+    """Names for an input's rows: a table's id column, an array, or else one name a line."""
+    return chain.from_iterable(_id_batches(location))
 
 
 def is_manifest(location: Location) -> bool:

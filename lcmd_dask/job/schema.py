@@ -116,6 +116,7 @@ class Job(Section):
     inputs: Annotated[list[Text] | dict[str, Text], BeforeValidator(_listed)]
     ids: Text | None = None
     labels: Text | None = None
+    patch: bool = False
     measures: Measures = Measures()
     settings: Options = Options()
     cluster: Cluster = Cluster()

@@ -1,16 +1,15 @@
-"""Arithmetic on sparse rows that are kept as lists of (item, value) of one width.
-
-`scratch` has a zero for every item of the collection, before and after a call.
-"""
+"""Arithmetic on sparse rows that are kept as lists of (item, value) of one width."""
 
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.lanes import prefetch
+from lcmd_dask.kernels.places import claim, new_keys, slot_of
 from lcmd_dask.kernels.selection import falling_key, keep_smallest, key_number
 
 _LISTS_AHEAD = 4
 _A_CACHE_LINE = 16
+_SLOTS_AN_ENTRY = 32
 
 
 @kernel
@@ -21,7 +20,6 @@ def blend_lists(
     values: np.ndarray,
     squared: bool,
     width: int,
-    scratch: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `width` largest entries of Σ_e shares[i, e] · list slots[i, e], for each i.
 
@@ -30,8 +28,10 @@ def blend_lists(
     """
     out_items = np.zeros((len(slots), width), np.int32)
     out_values = np.zeros((len(slots), width), np.float32)
-    reached = np.empty(slots.shape[1] * items.shape[1] + 1, np.int32)
-    sums, keys = np.empty(len(reached), np.float32), np.empty(len(reached), np.uint64)
+    used = np.empty(slots.shape[1] * items.shape[1] + 1, np.uint64)
+    table = new_keys(2 * len(used))
+    totals, reached = np.zeros(len(table), np.float32), np.empty(len(used), np.int32)
+    sums, keys = np.empty(len(used), np.float32), np.empty(len(used), np.uint64)
     bits = sums.view(np.uint32)
     for i in range(len(slots)):
         end = np.uint64(0)
@@ -39,15 +39,16 @@ def blend_lists(
             if shares[i, e] > 0:
                 own_items, own_values = items[slots[i, e]], values[slots[i, e]]
                 for p in range(len(own_items)):
-                    item, value = np.uint32(own_items[p]), own_values[p]
-                    added = shares[i, e] * (value * value if squared else value)
-                    before = scratch[item]
-                    scratch[item] = before + added
-                    reached[end] = item
-                    end += np.uint64((before == 0) & (scratch[item] > 0))
+                    value = own_values[p]
+                    added = np.float32(shares[i, e] * (value * value if squared else value))
+                    if added > 0:
+                        used[end] = slot = claim(table, own_items[p])
+                        end += np.uint64(totals[slot] == 0)
+                        totals[slot] += added
         count = int(np.int64(end))
         for p in range(count):
-            sums[p], scratch[reached[p]] = scratch[reached[p]], 0
+            slot = used[p]
+            reached[p], sums[p], table[slot], totals[slot] = table[slot] - 1, totals[slot], 0, 0
             keys[p] = falling_key(bits[p], p)
         if count > width:
             keep_smallest(keys, count, width)
@@ -58,6 +59,16 @@ def blend_lists(
 
 
 @kernel
+def _enter(items: np.ndarray, values: np.ndarray, keys: np.ndarray, sums: np.ndarray) -> np.ndarray:
+    """Put a list into an empty hash table. Returns the slots, to empty it again."""
+    used = np.empty(len(items), np.int64)
+    for p in range(len(items)):
+        used[p] = claim(keys, items[p])
+        sums[used[p]] += values[p]
+    return used
+
+
+@kernel
 def list_products(
     own_items: np.ndarray,
     own_values: np.ndarray,
@@ -65,13 +76,13 @@ def list_products(
     slots: np.ndarray,
     items: np.ndarray,
     values: np.ndarray,
-    scratch: np.ndarray,
 ) -> np.ndarray:
     """The dot product of own list i with the list at slots[i, j], where wanted[i, j]; else 0."""
     products = np.zeros(slots.shape, np.float32)
+    keys = new_keys(_SLOTS_AN_ENTRY * own_items.shape[1])
+    sums = np.zeros(len(keys), np.float32)
     for i in range(len(slots)):
-        for p in range(own_items.shape[1]):
-            scratch[own_items[i, p]] += own_values[i, p]
+        used = _enter(own_items[i], own_values[i], keys, sums)
         places = np.flatnonzero(wanted[i])
         for number, j in enumerate(places):
             ahead = slots[i, places[min(number + _LISTS_AHEAD, len(places) - 1)]]
@@ -82,91 +93,76 @@ def list_products(
             their_values = values[slots[i, j]]
             total = np.float32(0)
             for p in range(len(their_items)):
-                total += scratch[np.uint32(their_items[p])] * their_values[p]
+                total += sums[slot_of(keys, their_items[p])] * their_values[p]
             products[i, j] = total
-        scratch[own_items[i]] = 0
+        keys[used], sums[used] = 0, 0
     return products
 
 
 @kernel
-def list_values(
-    items: np.ndarray, values: np.ndarray, asked: np.ndarray, scratch: np.ndarray
-) -> np.ndarray:
+def list_values(items: np.ndarray, values: np.ndarray, asked: np.ndarray) -> np.ndarray:
     """The value of asked[i, j] in list i; 0 where it is absent."""
-    found = np.empty(asked.shape, np.float32)
+    found, keys = np.empty(asked.shape, np.float32), new_keys(4 * items.shape[1])
+    sums = np.zeros(len(keys), np.float32)
     for i in range(len(items)):
-        for p in range(items.shape[1]):
-            scratch[items[i, p]] += values[i, p]
-        found[i], scratch[items[i]] = scratch[asked[i]], 0
+        used = _enter(items[i], values[i], keys, sums)
+        for j in range(asked.shape[1]):
+            found[i, j] = sums[slot_of(keys, asked[i, j])]
+        keys[used], sums[used] = 0, 0
     return found
 
 
 @kernel
-def first_mentions(items: np.ndarray, scratch: np.ndarray) -> np.ndarray:
+def first_mentions(items: np.ndarray) -> np.ndarray:
     """Marks the entries whose item has not come earlier in their row."""
-    first = np.empty(items.shape, np.bool_)
+    first, keys = np.empty(items.shape, np.bool_), new_keys(4 * items.shape[1])
     for i in range(len(items)):
+        keys[:] = 0
         for p in range(items.shape[1]):
-            first[i, p] = not scratch[items[i, p]]
-            scratch[items[i, p]] = 1
-        scratch[items[i]] = 0
+            slot = slot_of(keys, items[i, p])
+            first[i, p], keys[slot] = not keys[slot], items[i, p] + 1
     return first
 
 
 @kernel
 def drop_from_lists(
-    first: int, items: np.ndarray, values: np.ndarray, live: np.ndarray, filler: float
-) -> tuple[np.ndarray, int]:
-    """Close up each list over the items that are not live. Returns lengths, and how many went.
-
-    List i belongs to item `first` + i, which is what pads it, at the value `filler`.
-    """
-    lengths, dropped = np.empty(len(items), np.int32), 0
+    owners: np.ndarray, items: np.ndarray, values: np.ndarray, dropped: np.ndarray, filler: float
+) -> None:
+    """Close up each list over its `dropped` entries, and pad it with its owner at `filler`."""
     for i in range(len(items)):
-        own_items, own_values, length, dead = items[i], values[i], items.shape[1], 0
-        while length and own_items[length - 1] == first + i:
-            length -= 1
-        for p in range(length):
-            dead += not live[np.uint32(own_items[p])]
-        lengths[i], dropped, end = length - dead, dropped + dead, np.uint64(0)
-        if dead:
-            for p in range(length):
-                item = own_items[p]
-                own_items[end], own_values[end] = item, own_values[p]
-                end += np.uint64(live[np.uint32(item)])
-            own_items[lengths[i] :], own_values[lengths[i] :] = first + i, filler
-    return lengths, dropped
+        if dropped[i].any():
+            end = np.uint64(0)
+            for p in range(items.shape[1]):
+                items[i, end], values[i, end] = items[i, p], values[i, p]
+                end += np.uint64(not dropped[i, p])
+            items[i, end:], values[i, end:] = owners[i], filler
 
 
 @kernel
 def insert_into_lists(
+    owners: np.ndarray,
     items: np.ndarray,
     values: np.ndarray,
-    lengths: np.ndarray,
     lists: np.ndarray,
     new_items: np.ndarray,
     new_values: np.ndarray,
     sign: float,
-) -> int:
+) -> None:
     """Put new_items[i] in its place in list lists[i], along which `sign` · value rises.
 
-    An item that would come last is left out: others, which were cut off, may belong before it.
-    Returns how many went in.
+    It comes after its equals, and before the padding. What no longer fits is cut off.
     """
-    inserted = 0
     for i in range(len(lists)):
-        own_items, own_values, length = items[lists[i]], values[lists[i]], lengths[lists[i]]
-        value = new_values[i]
-        if not length or sign * value >= sign * own_values[length - 1]:
-            continue
-        place = min(length, len(own_items) - 1)
-        lengths[lists[i]] = place + 1
-        while place and sign * value < sign * own_values[place - 1]:
-            own_items[place], own_values[place] = own_items[place - 1], own_values[place - 1]
+        own_items, own_values, value = items[lists[i]], values[lists[i]], new_values[i]
+        place = len(own_items)
+        while place and (
+            own_items[place - 1] == owners[lists[i]] or sign * value < sign * own_values[place - 1]
+        ):
+            if place < len(own_items):
+                own_items[place], own_values[place] = own_items[place - 1], own_values[place - 1]
             place -= 1
-        own_items[place], own_values[place] = new_items[i], value
-        inserted += 1
-    return inserted
+        if place < len(own_items):
+            own_items[place], own_values[place] = new_items[i], value
 
 
 @kernel

@@ -4,6 +4,7 @@ import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.lanes import LANES, add_scaled, store_scaled, zero
+from lcmd_dask.kernels.places import claim, new_keys, slot_of
 
 _CONVERGED = 1e-5
 _MOST_STEPS = 10_000
@@ -13,6 +14,7 @@ _EXTINCT = 1e-10
 _STEPS_BETWEEN_DROPS = 16
 _DROPS_AT_ONCE = 4
 _GRADIENT_STEPS = 16
+_SLOTS_A_MEMBER = 128
 
 
 @kernel
@@ -128,37 +130,38 @@ def listed_sizes(
     list_rows: np.ndarray,
     list_distances: np.ndarray,
     length: int,
-    count: int,
     rank_threshold: int,
 ) -> np.ndarray:
     """As `paper_sizes`, from neighbour lists alone and by a few steps of projected gradient.
 
-    members[i] is an item and its nearest, out of `count` items, and slots[i] says where their
+    members[i] is an item and its nearest, and slots[i] says where their
     lists are, of which the first `length` entries are used. A pair that is in neither list is
     put at the end of the longer one. The largest distance is that within the members, so an
     outlier elsewhere changes nothing.
     """
     side = members.shape[1]
     sizes = np.zeros(len(members), np.int32)
-    columns = np.zeros(count, np.uint16)
+    keys, used = new_keys(_SLOTS_A_MEMBER * side), np.empty(side, np.uint64)
+    columns = np.zeros(len(keys), np.uint16)
     # Column 0 takes the entries of items that are not members, which saves a branch.
     listed = np.empty((side, side + 1), np.float32)
     payoff, ends = np.empty((side, side)), np.empty(side, np.float32)
     shares, moved, roots = np.empty(side), np.empty(side), np.empty(side)
     for i in range(len(members)):
         for a in range(side):
-            columns[members[i, a]] = a + 1
+            used[a] = claim(keys, members[i, a])
+            columns[used[a]] = a + 1
             ends[a] = list_distances[slots[i, a], length - 1]
         for a in range(side):
             row, rows, distances = listed[a], list_rows[slots[i, a]], list_distances[slots[i, a]]
             for b in range(side):
                 row[b + 1] = max(ends[a], ends[b])
             for e in range(length):
-                row[columns[np.uint32(rows[e])]] = distances[e]
+                row[columns[slot_of(keys, rows[e])]] = distances[e]
             row[a + 1] = 0
         largest = 1e-300
         for a in range(side):
-            columns[members[i, a]] = 0
+            keys[used[a]] = columns[used[a]] = 0
             for b in range(side):
                 payoff[a, b] = min(listed[a, b + 1], listed[b, a + 1])
                 largest = max(largest, payoff[a, b])

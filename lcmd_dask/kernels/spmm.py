@@ -15,6 +15,7 @@ from lcmd_dask.kernels.lanes import (
     store_scaled,
     zero,
 )
+from lcmd_dask.kernels.places import Places, slot_of
 
 _CACHE_LINE = 64
 _ROWS_AHEAD = 4
@@ -38,7 +39,7 @@ def new_panel(rows: int) -> np.ndarray:
 
 @kernel
 def _restrict(
-    rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, places: np.ndarray
+    rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, keys: np.ndarray, places: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     starts = np.zeros(len(rows) + 1, np.int64)
     width = columns.shape[1]
@@ -53,7 +54,7 @@ def _restrict(
             prefetch(weights, ahead, e)
         row_columns, row_weights = columns[rows[i]], weights[rows[i]]
         for e in range(width):
-            found[e] = places[np.uint32(row_columns[e])]
+            found[e] = places[slot_of(keys, row_columns[e])]
         for e in range(width):
             inside[e] = row_weights[e] * np.float32(found[e] > 0)
         for start in range(0, width, LANES):
@@ -66,46 +67,11 @@ def _restrict(
     return starts, kept_columns[:end], kept_weights[:end]
 
 
-@kernel
-def _collect(items: np.ndarray, slots: np.ndarray) -> np.ndarray:
-    members, count = np.empty(len(items), np.int32), 0
-    for item in items:
-        if not slots[np.uint32(item)]:
-            members[count] = item
-            count += 1
-            slots[item] = count
-    return members[:count]
-
-
-class Places:
-    """Where each of some items stands among them.
-
-    The table has a slot for every item of the collection, but zero means absent, so the pages
-    that are never touched take no memory.
-    """
-
-    def __init__(self, count: int) -> None:
-        self._slots = np.zeros(count, np.int32)
-        self._members = np.empty(0, np.int32)
-
-    def assign(self, members: np.ndarray) -> None:
-        self._slots[self._members] = 0
-        self._slots[members] = np.arange(1, len(members) + 1)
-        self._members = members
-
-    def collect(self, items: np.ndarray) -> np.ndarray:
-        """Make the distinct items the members, in the order in which they first appear."""
-        self._slots[self._members] = 0
-        self._members = _collect(items.astype(np.int32).ravel(), self._slots)
-        return self._members
-
-    def of(self, items: np.ndarray) -> np.ndarray:
-        """Each item's place, or −1."""
-        return self._slots[items] - 1
-
-    def submatrix(self, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> Sparse:
-        """Some rows of a matrix of fixed-width rows, with only the members as columns."""
-        return Sparse(*_restrict(rows.astype(np.int32), columns, weights, self._slots))
+def submatrix(
+    members: Places, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray
+) -> Sparse:
+    """Some rows of a matrix of fixed-width rows, with only the members as columns."""
+    return Sparse(*_restrict(rows.astype(np.int32), columns, weights, members.keys, members.places))
 
 
 @kernel

@@ -199,16 +199,22 @@ def _ranks(views: list[_View], lists: list[np.ndarray]) -> np.ndarray:
     return ranks
 
 
+def nearest_in(bands: Bands, measures: int, seeds: int) -> np.ndarray:
+    """One band that stands for all: its column a is each seed's nearest item under measure a."""
+    found = np.full((measures, seeds, measures), np.nan, np.float32)
+    for band in map(np.array, bands):
+        for a, own in enumerate(band):
+            distances = band[:, np.arange(seeds), np.where(own > 0, own, np.inf).argmin(axis=1)]
+            nearer = (distances[a] > 0) & ~(distances[a] >= found[a, :, a])
+            found[:, nearer, a] = distances[:, nearer]
+    return found
+
+
 def _ranks_in_collection(samples: Sequence[np.ndarray], bands: Bands) -> np.ndarray:
     """At [a, b], the mean rank that measure b gives to the seeds' nearest items under a."""
     probes = [_probes(sample)[SEEDS].copy() for sample in samples]
-    seeds = np.arange(len(probes[0]))
-    found = np.full((len(samples), len(samples), len(seeds), 1), np.nan, np.float32)
-    for band in map(np.array, bands):
-        for a, own in enumerate(band):
-            distances = band[:, seeds, np.where(own > 0, own, np.inf).argmin(axis=1), None]
-            nearer = (distances[a] > 0) & ~(distances[a] >= found[a, a])
-            found[a] = np.where(nearer, distances, found[a])
+    nearest = nearest_in(bands, len(samples), len(probes[0]))
+    found = np.ascontiguousarray(nearest.transpose(2, 0, 1))[..., None]
     return np.array(
         [[_mean_rank(*pair) for pair in zip(row, probes, strict=True)] for row in found]
     )

@@ -1,13 +1,12 @@
 """The `auto` preset: summed walks on the fused neighbour lists, compared with each other."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.ingest.features import Prepared
+from lcmd_dask.ingest.features import Items
 from lcmd_dask.kernels.walks import WALK_ENTRIES, local_scales
 from lcmd_dask.lcmd.blending import WalkScorer, blended_walks
 from lcmd_dask.lcmd.ranking import Ranker
@@ -85,7 +84,7 @@ class _Stages:
         self.graph.write(rows.start, listed, shares)
         self.degrees.write(rows.start, degrees)
         own = range(len(old.rows), snapshot.rows)[rows.start : rows.stop]
-        walks = blended_walks(old, own, snapshot.rows, listed, shares, self.halo_bytes)
+        walks = blended_walks(old, own, listed, shares, self.halo_bytes)
         self.walks.write(rows.start, *walks)
 
 
@@ -96,9 +95,9 @@ class Auto:
     def takes_lists(self, settings: Settings) -> bool:
         return True
 
-    def build(self, context: BuildContext, inputs: Sequence[Prepared], plan: Plan) -> Snapshot:
+    def build(self, context: BuildContext, items: Items, plan: Plan) -> Snapshot:
         """The paper's step 3 comes first: the measures' distances are fused, and make one graph."""
-        knn = knn_graph(context, inputs, plan, learn=True)
+        knn = knn_graph(context, items, plan, learn=True)
         snapshot = in_nearby_order(context, knn.snapshot, plan)
         ranker = Ranker.of(context, snapshot, plan)
         lists = ranker.neighbours

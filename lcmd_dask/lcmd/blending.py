@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lcmd_dask.compute.blocks import halo_batches, slot_table
+from lcmd_dask.compute.blocks import halo_batches
 from lcmd_dask.kernels.lists import blend_lists, list_products
 from lcmd_dask.kernels.selection import sorted_by
 from lcmd_dask.kernels.walks import (
@@ -69,27 +69,26 @@ class WalkScorer(Scorer):
             slots, items, values = self._lists.locate(own_rows)
             visited, weights = items[slots], values[slots]
         rows, counted = self._candidates(listed, visited, own_rows)
-        cosines = list_products(visited, weights, counted, *self._lists.locate(rows), self._scratch)
+        cosines = list_products(visited, weights, counted, *self._lists.locate(rows))
         cosines[:, : ratios.shape[1]] *= closeness_boosts(ratios)
         return Scores(rows, cosines, distances == 0)
 
 
 def blended_walks(
-    old: Lists, own: range, count: int, listed: np.ndarray, shares: np.ndarray, budget: int
+    old: Lists, own: range, listed: np.ndarray, shares: np.ndarray, budget: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """walk = own share + Σ share · neighbour's walk, with the `old` walks held still.
 
-    For the rows `own` of `count`, whose edges have shape (len(own), edges).
+    For the rows `own`, whose edges have shape (len(own), edges).
     """
     first, shares = len(old.rows), shares * (1 - _OWN_SHARE)
-    scratch, is_old = np.zeros(count, np.float32), listed < first
+    is_old = listed < first
     wanted, old_shares = np.where(is_old, listed, listed.min()) % first, shares * is_old
     visited = np.repeat(np.asarray(own, np.int32)[:, None], old.width, axis=1)
     masses = np.full(visited.shape, _OWN_SHARE)
-    for part, halo in halo_batches(wanted, count, budget // old.row_bytes):
-        slots = slot_table(halo)[wanted[part]].astype(np.int64)
+    for part, halo, slots in halo_batches(wanted, budget // old.row_bytes):
         visited[part, 1:], masses[part, 1:] = blend_lists(
-            slots, old_shares[part], *old.take(halo), True, old.width - 1, scratch
+            slots.astype(np.int64), old_shares[part], *old.take(halo), True, old.width - 1
         )
     inside = (listed >= own.start) & (listed < own.stop)
     slots = np.column_stack([range(len(own)), (listed - own.start + len(own)) * inside])
@@ -98,6 +97,6 @@ def blended_walks(
     linked = np.flatnonzero(inside.any(axis=1))
     for _ in range(_ROUNDS):
         visited[len(own) + linked], masses[len(own) + linked] = blend_lists(
-            slots[linked], shares[linked], visited, masses, False, old.width, scratch
+            slots[linked], shares[linked], visited, masses, False, old.width
         )
     return visited[len(own) :], unit_roots(masses[len(own) :])

@@ -1,11 +1,9 @@
 """The `paper` preset: LCMD as it was published."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.ingest.features import Prepared
+from lcmd_dask.ingest.features import Items
 from lcmd_dask.kernels.affinity import log_affinity, transitions
 from lcmd_dask.kernels.lists import list_values
 from lcmd_dask.lcmd import diffusion, mixing
@@ -30,8 +28,8 @@ class Paper:
     def takes_lists(self, settings: Settings) -> bool:
         return bool(settings.neighbours)
 
-    def build(self, context: BuildContext, inputs: Sequence[Prepared], plan: Plan) -> Snapshot:
-        knn, settings = knn_graph(context, inputs, plan, learn=False), context.settings
+    def build(self, context: BuildContext, items: Items, plan: Plan) -> Snapshot:
+        knn, settings = knn_graph(context, items, plan, learn=False), context.settings
         alpha = settings.alpha or _ALPHA
         steps = _STEPS if settings.steps is None else settings.steps
         terms, sizes = [], {}
@@ -75,7 +73,7 @@ class RankScorer(Scorer):
         shares = transitions(log_affinity(near_distances, radii, theirs, self._alpha))
         reached, sums = self._blend(near, shares, False, 2 * listed.shape[1])
         rows, counted = self._candidates(listed, reached, own_rows)
-        scores = list_values(reached, sums, rows, self._scratch) * counted
+        scores = list_values(reached, sums, rows) * counted
         # A list leaves out its own item, whose score is about that of the list's first.
         slots, _, values = self._lists.locate(near)
         scores[:, : near.shape[1]] += shares * values[slots, 0]

@@ -1,10 +1,10 @@
 """All that differs between the presets, behind one interface."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Protocol
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.ingest.features import Prepared
+from lcmd_dask.ingest.features import Items
 from lcmd_dask.lcmd.auto import Auto
 from lcmd_dask.lcmd.paper import Paper
 from lcmd_dask.lcmd.scoring import Scorer
@@ -20,7 +20,7 @@ class Preset(Protocol):
     def takes_lists(self, settings: Settings) -> bool:
         """Whether neighbour lists are enough for it, without the distances among their items."""
 
-    def build(self, context: BuildContext, inputs: Sequence[Prepared], plan: Plan) -> Snapshot:
+    def build(self, context: BuildContext, items: Items, plan: Plan) -> Snapshot:
         """Steps 1 to 4: the ranks, of shape (n, plan.width), and all that they were made from."""
 
     def scorer(self, snapshot: Snapshot, budget: int) -> Scorer:

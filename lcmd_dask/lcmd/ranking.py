@@ -7,8 +7,8 @@ import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.kernels.lanes import LANES
+from lcmd_dask.kernels.places import Places
 from lcmd_dask.kernels.ranking import rank_panel
-from lcmd_dask.kernels.spmm import Places
 from lcmd_dask.plan import Plan
 from lcmd_dask.store import Array, Lists, Rows, Snapshot, schema
 
@@ -39,7 +39,7 @@ class Ranker:
         listed, distances = self.neighbours.read(rows)
         ranked, scores = np.empty_like(listed), np.empty_like(distances)
         band = np.empty((len(rows), count if self.diffused else 0), np.float32)
-        places = Places(count)
+        places = Places()
         for queries, members, panel in groups:
             part = slice(queries.start - rows.start, queries.stop - rows.start)
             if self.diffused:

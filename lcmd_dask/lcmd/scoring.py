@@ -39,7 +39,7 @@ class Scorer(ABC):
     """Holds up to `budget` bytes of the lists that it blends."""
 
     def __init__(self, snapshot: Snapshot, budget: int, names: schema.ListNames) -> None:
-        self._live, self._scratch = snapshot.live(), np.zeros(snapshot.rows, np.float32)
+        self._is_live = snapshot.is_live
         self._lists = CachedLists(snapshot.lists(names), budget)
 
     @abstractmethod
@@ -52,12 +52,12 @@ class Scorer(ABC):
         self, rows: np.ndarray, shares: np.ndarray, squared: bool, width: int
     ) -> tuple[np.ndarray, np.ndarray]:
         slots, items, values = self._lists.locate(rows)
-        return blend_lists(slots, shares, items, values, squared, width, self._scratch)
+        return blend_lists(slots, shares, items, values, squared, width)
 
     def _candidates(
         self, listed: np.ndarray, reached: np.ndarray, own_rows: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The rows to score, and which of them count."""
         rows = np.hstack([listed, reached])
-        counted = first_mentions(rows, self._scratch) & self._live[rows]
+        counted = first_mentions(rows) & self._is_live(rows)
         return rows, counted if own_rows is None else counted & (rows != own_rows[:, None])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lcmd_dask.compute.blocks import halo_batches, look_up, slot_table
+from lcmd_dask.compute.blocks import halo_batches, look_up
 from lcmd_dask.kernels.affinity import places_in_their_lists
 from lcmd_dask.kernels.san import listed_sizes
 from lcmd_dask.kernels.walks import distance_ratios, edges
@@ -50,12 +50,11 @@ class WalkParams:
 
 def san_sizes(lists: Lists, params: WalkParams, halo_bytes: int, rows: range) -> np.ndarray:
     """The paper's step 1 on the lists alone: shape (rows,), with 0 where SAN is not confident."""
-    count = len(lists.rows)
     members = np.column_stack([rows, lists.rows.read(rows)[:, : params.initial]])
     ranks = np.empty(len(rows), np.int32)
-    for part, halo in halo_batches(members, count, halo_bytes // lists.row_bytes):
-        around = (slot_table(halo)[members[part]], *lists.take(halo), params.length)
-        ranks[part] = listed_sizes(members[part], *around, count, params.rank_threshold)
+    for part, halo, slots in halo_batches(members, halo_bytes // lists.row_bytes):
+        around = (slots, *lists.take(halo), params.length)
+        ranks[part] = listed_sizes(members[part], *around, params.rank_threshold)
     return np.where(ranks > 0, np.minimum(ranks + _SIZE_MARGIN, params.most_edges), 0)
 
 
@@ -73,8 +72,7 @@ def graph_rows(
     """For the paper's step 2: edges and weights, of shape (rows, most_edges), and degrees."""
     listed, ratios = listed_ratios(lists, scales, rows, params.most_edges)
     returned = np.empty(listed.shape, bool)
-    for part, halo in halo_batches(listed, len(scales), halo_bytes // lists.row_bytes):
-        slots = slot_table(halo)[listed[part]]
+    for part, halo, slots in halo_batches(listed, halo_bytes // lists.row_bytes):
         theirs = np.ascontiguousarray(lists.rows.take(halo)[:, : params.most_edges])
         places = places_in_their_lists(np.asarray(rows[part]), slots, theirs)
         returned[part] = places < sizes.take(halo)[slots]

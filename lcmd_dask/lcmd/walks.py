@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lcmd_dask.compute.blocks import halo_batches, slot_table
+from lcmd_dask.compute.blocks import halo_batches
 from lcmd_dask.kernels.lanes import LANES
-from lcmd_dask.kernels.spmm import Places, multiply, new_panel
+from lcmd_dask.kernels.places import Places
+from lcmd_dask.kernels.spmm import multiply, new_panel, submatrix
 from lcmd_dask.kernels.walks import closeness_boosts, walk_vectors
 from lcmd_dask.lcmd.candidates import candidate_groups
 from lcmd_dask.lcmd.ranking import Scored
-from lcmd_dask.spans import spans
+from lcmd_dask.spans import slices
 from lcmd_dask.store import Lists, Rows
 
 
@@ -46,22 +47,24 @@ def cosines(
 
     Scores what a group's walks visit and its lists name, or else `everything`.
     """
-    count = len(walks.rows)
     visited, weights = walks.read(rows)
-    wanted = np.column_stack([np.asarray(rows, np.int32), visited, listed])
-    boosts, support, scored = closeness_boosts(ratios), Places(count), Places(count)
+    boosts, support, scored = closeness_boosts(ratios), Places(), Places()
+    wanted = np.column_stack([np.asarray(rows, np.int32), listed, visited])
     batches = (
-        [(slice(0, len(rows)), np.arange(count))]
+        [(slice(0, len(rows)), np.arange(len(walks.rows), dtype=np.int32), wanted)]
         if everything
-        else halo_batches(wanted, count, halo_bytes // walks.row_bytes)
+        else halo_batches(wanted, halo_bytes // walks.row_bytes)
     )
-    for batch, halo in batches:
-        theirs, slots = walks.take(halo), slot_table(halo)
-        for span in spans(range(batch.start, batch.stop), LANES):
-            part, lanes = slice(span.start, span.stop), np.arange(len(span))[:, None]
-            own = new_panel(len(support.collect(visited[part])))
-            np.add.at(own.reshape(-1), support.of(visited[part]) * LANES + lanes, weights[part])
-            members = scored.collect(halo if everything else wanted[part])
-            panel = multiply(support.submatrix(slots[members], *theirs), own)
-            panel[scored.of(listed[part, : boosts.shape[1]]), lanes] *= boosts[part]
-            yield rows[part], members, panel
+    for batch, halo, slots in batches:
+        theirs = walks.take(halo)
+        for within in slices(len(slots), LANES):
+            part = slice(batch.start + within.start, batch.start + within.stop)
+            lanes = np.arange(within.stop - within.start)[:, None]
+            entries = support.assign(visited[part]) * LANES + lanes
+            own = new_panel(len(support.members))
+            np.add.at(own.reshape(-1), entries.ravel(), weights[part].ravel())
+            places = slots[within] if everything else scored.assign(slots[within])
+            members = halo if everything else scored.members
+            panel = multiply(submatrix(support, members, *theirs), own)
+            panel[places[:, 1 : 1 + boosts.shape[1]], lanes] *= boosts[part]
+            yield rows[part], halo[members], panel

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from lcmd_dask.compute.blocks import halo_batches, slot_table
-from lcmd_dask.kernels.kmeans import centre_scores
-from lcmd_dask.kernels.selection import Nearest, lowest_unsorted, smallest, sorted_by
+from lcmd_dask.compute.blocks import halo_batches
+from lcmd_dask.kernels.selection import Nearest, smallest, sorted_by
 from lcmd_dask.measures.fused import FusedMetric, alone, blend
 from lcmd_dask.measures.metric import Metric
 from lcmd_dask.measures.vectors import EUCLIDEAN
@@ -44,10 +43,6 @@ class CellIndex:
     @cached_property
     def features(self) -> Table:
         return self.snapshot[schema.FEATURES]
-
-    @cached_property
-    def live(self) -> np.ndarray:
-        return self.snapshot.live()
 
     @cached_property
     def cells(self) -> Cells:
@@ -108,14 +103,14 @@ class CellIndex:
         """The same for any rows, in a store that may have had updates."""
         own, nearest = self.features.take(rows), Nearest(rows, width)
         if schema.CELL_CENTRES in self.snapshot and not self.metric.costly:
-            cells, queries = self.cells, np.arange(len(rows))
-            gaps = centre_scores(self.embed(own), cells.centres)
-            found = cells.askers(lowest_unsorted(gaps, cells.probes) << 32 | queries[:, None])
-            found += [(cells.added_near(gaps[asking]), asking) for asking in parts(queries, CELL)]
+            cells, queries, points = self.cells, np.arange(len(rows)), self.embed(own)
+            probed = cells.centres.nearest(points, cells.probes)
+            found = cells.askers(probed << 32 | queries[:, None])
+            found += [(cells.added_near(points[asking]), asking) for asking in parts(queries, CELL)]
             tiles = [
                 (some, [asking])
                 for near, asking in found
-                for some in parts(near[self.live[near]], _ROWS_AT_ONCE)
+                for some in parts(near[self.snapshot.is_live(near)], _ROWS_AT_ONCE)
             ]
             self._scan(nearest, own, tiles, self._kept)
         listed, distances = nearest.result()
@@ -151,7 +146,7 @@ class CellIndex:
         if schema.CELL_CENTRES in self.snapshot:
             point = fused.embed(features)
             rows = self.cells.rows_near(point, width + 1)
-            rows = rows[self.live[rows] & (rows != own_row)]
+            rows = rows[rows != own_row]
             if fused.costly:
                 kept, places = self._kept_embeddings.locate(rows)
                 gaps = EUCLIDEAN.paired(point, kept, np.zeros_like(places), places)
@@ -177,9 +172,9 @@ class CellIndex:
     ) -> tuple[np.ndarray, np.ndarray]:
         """The `width` nearest of each shortlist under the metric itself."""
         distances = np.empty(shortlists.shape, np.float32)
-        for part, halo in halo_batches(shortlists, len(self.features), self._halo_rows, 1):
+        for part, halo, places in halo_batches(shortlists, self._halo_rows, 1):
             askers = np.repeat(np.arange(part.start, part.stop), shortlists.shape[1])
-            slots = slot_table(halo)[shortlists[part]].ravel().astype(np.int64)
+            slots = places.ravel().astype(np.int64)
             found = self.metric.paired(own, self.features.take(halo), askers, slots)
             distances[part] = found.reshape(-1, shortlists.shape[1])
         return sorted_by(shortlists, distances, width)
@@ -193,9 +188,9 @@ class CellIndex:
         """For parts of `members`, the distances among the items that each row lists."""
         side = members.shape[1]
         first, second = np.triu_indices(side, 1)
-        for part, halo in halo_batches(members, len(self.features), self._halo_rows, 1):
+        for part, halo, places in halo_batches(members, self._halo_rows, 1):
             features = self.features.take(halo)
-            slots = slot_table(halo)[members[part]].astype(np.int64)
+            slots = places.astype(np.int64)
             for span in spans(len(slots), max((1 << 20) // side**2, 1)):
                 some = slots[span.start : span.stop]
                 pairs = some[:, first].ravel(), some[:, second].ravel()

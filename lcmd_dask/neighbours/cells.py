@@ -1,18 +1,23 @@
 """The cells of a store, and which of them a search looks into."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from lcmd_dask.kernels.distances import HALF_SQUARED, direct_distances
 from lcmd_dask.kernels.kmeans import centre_scores
-from lcmd_dask.kernels.selection import lowest_unsorted, smallest
-from lcmd_dask.store import Snapshot, schema
+from lcmd_dask.kernels.places import Places, distinct
+from lcmd_dask.kernels.selection import lowest_unsorted
+from lcmd_dask.neighbours.centres import Centres, Gaps
+from lcmd_dask.spans import rows_in
+from lcmd_dask.store import Cached, Snapshot, schema
 
 CELL = 128
 # A query of a build ranks only the centres near its own cell's: this many for each probe.
 _CENTRES_A_PROBE = 12
+_CELLS_FOR_ADDED = 4096
+_KEPT_BYTES = 16 << 20
 
 
 class Cells:
@@ -24,87 +29,107 @@ class Cells:
 
     def __init__(self, snapshot: Snapshot, columns: slice = np.s_[:]) -> None:
         self._snapshot, search = snapshot, snapshot.record["search"]
-        centres, sizes = snapshot[schema.CELL_CENTRES].read(), snapshot[schema.CELL_SIZES].read()
-        self.centres = np.ascontiguousarray(centres[sizes > 0, columns])
-        self.starts = np.concatenate([[0], np.cumsum(sizes[sizes > 0])])
+        self.centres, sizes = Centres(snapshot, _KEPT_BYTES, columns), snapshot[schema.CELL_SIZES]
+        # A file has the cells of a block, and all blocks but the last have CELL rows for each.
+        self._sizes, self._a_block = Cached(sizes, _KEPT_BYTES), sizes.parts[0].file_shape[0]
         self.probes = min(search["probes"], len(self.centres))
         self.added_scanned = search.get("added_scanned", self.probes * CELL)
 
     @cached_property
-    def _live_sizes(self) -> np.ndarray:
-        live = self._snapshot.live()[: self.starts[-1]]
-        return np.add.reduceat(live, self.starts[:-1], dtype=np.int64)
+    def built(self) -> int:
+        """How many rows the build had."""
+        return int(self.bounds(np.array([len(self.centres) - 1]))[1][0])
+
+    def bounds(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the cells' built rows start and stop."""
+        blocks, places = np.unique(cells // self._a_block, return_inverse=True)
+        firsts = blocks[:, None].astype(np.int64) * self._a_block
+        sizes = self._sizes.take(
+            np.minimum(firsts + np.arange(self._a_block), len(self.centres) - 1)
+        )
+        stops, own = firsts * CELL + sizes.cumsum(axis=1), (places, cells % self._a_block)
+        return stops[own] - sizes[own], stops[own]
 
     @cached_property
     def _added(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each added row's cell; the live ones, cell by cell; and where each cell's begin."""
-        snapshot, built = self._snapshot, self.starts[-1]
-        homes = snapshot[schema.ADDED_CELLS].read() if snapshot.rows > built else np.empty(0, int)
-        added = np.flatnonzero(snapshot.live()[built:])
-        order = added[np.argsort(homes[added], kind="stable")]
-        return homes, built + order, np.searchsorted(homes[order], np.arange(len(self.starts)))
+        """Each added row's cell; the live ones, cell by cell; and the cells of those."""
+        snapshot, rows = self._snapshot, np.arange(self.built, self._snapshot.rows)
+        homes = snapshot[schema.ADDED_CELLS].read() if len(rows) else np.empty(0, np.int32)
+        live = np.flatnonzero(snapshot.is_live(rows))
+        order = live[np.argsort(homes[live], kind="stable")]
+        return homes, rows[order], homes[order]
 
-    def _added_up_to(self, gaps: np.ndarray) -> np.ndarray:
-        """For each point and cell, how many added rows lie in the nearer cells."""
-        order, before = np.argsort(gaps, axis=1), np.empty(gaps.shape, np.int64)
-        sizes = np.diff(self._added[2])[order]
-        np.put_along_axis(before, order, sizes.cumsum(axis=1) - sizes, axis=1)
-        return before
+    @property
+    def scans_all_added(self) -> bool:
+        return len(self._added[1]) <= self.added_scanned
 
-    def added_near(self, gaps: np.ndarray) -> np.ndarray:
-        """The added rows to scan for any of some points, whose `gaps` to the centres are given."""
-        _, rows, starts = self._added
-        if len(rows) <= self.added_scanned:
-            return rows
-        probed = gaps <= np.partition(gaps, self.probes - 1, axis=1)[:, self.probes - 1, None]
-        wanted = probed | (self._added_up_to(gaps) <= self.added_scanned)
-        return rows[_runs(starts, np.flatnonzero(wanted.any(axis=0)))]
+    def _added_in(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the cells' added rows start and stop among all."""
+        some, places = distinct(cells)
+        starts, stops = np.searchsorted(self._added[2], [some, some + 1])
+        return starts[places], stops[places]
+
+    def _added_up_to(self, cells: np.ndarray) -> np.ndarray:
+        """For each point's cells, the nearest first, how many added rows lie in the nearer ones."""
+        starts, stops = self._added_in(cells)
+        return (stops - starts).cumsum(axis=1) - (stops - starts)
+
+    def added_near(self, points: np.ndarray, gaps_to: Gaps = centre_scores) -> np.ndarray:
+        """The added rows to scan for any of some points."""
+        if self.scans_all_added:
+            return self._added[1]
+        cells = self.centres.nearest(points, max(_CELLS_FOR_ADDED, self.probes), gaps_to)
+        wanted = self._added_up_to(cells) <= self.added_scanned
+        wanted[:, : self.probes] = True
+        return self._added[1][rows_in(*self._added_in(np.unique(cells[wanted])))]
 
     def added_before(self, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """How many added rows a point's search scans before each of `rows`; 0 for built ones."""
-        before = self._added_up_to(centre_scores(points, self.centres))
-        added = rows - self.starts[-1]
-        return np.take_along_axis(before, self._added[0][added.clip(0)], axis=1) * (added >= 0)
+        cells, added = self.centres.nearest(points, _CELLS_FOR_ADDED), rows - self.built
+        homes = self._added[0][added.clip(0)]
+        places = np.array(
+            [Places(own).of(theirs) for own, theirs in zip(cells, homes, strict=True)]
+        )
+        return np.take_along_axis(self._added_up_to(cells), places, axis=1) * (added >= 0)
 
     def rows_near(self, point: np.ndarray, fewest: int) -> np.ndarray:
-        """The rows of the nearest cells: `probes` of them, or more if they hold under `fewest`."""
-        gaps = direct_distances(HALF_SQUARED, point, self.centres)
-        cells, added = smallest(gaps[0], self.probes)[0], self.added_near(gaps)
-        if self._live_sizes[cells].sum() < (fewest := fewest - len(added)):
-            cells, _ = smallest(gaps[0], len(self.centres))
-            cells = cells[: np.searchsorted(self._live_sizes[cells].cumsum(), fewest) + 1]
-        return np.concatenate([_runs(self.starts, cells), added])
+        """The live rows of the nearest cells: `probes` of them, or more if those have too few."""
+        gaps_to = partial(direct_distances, HALF_SQUARED)
+        added, probes = self.added_near(point, gaps_to), self.probes
+        while True:
+            rows = rows_in(*self.bounds(self.centres.nearest(point, probes, gaps_to)[0]))
+            rows = np.concatenate([rows[self._snapshot.is_live(rows)], added])
+            if len(rows) >= fewest or probes >= len(self.centres):
+                return rows
+            probes *= 2
 
     def askers(self, pairs: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each cell's built rows and its queries, from pairs packed as cell << 32 | query."""
         cells, queries = np.divmod(np.sort(pairs.ravel()), 1 << 32)
-        cells, firsts = np.unique(cells, return_index=True)
-        runs = map(np.arange, self.starts[cells], self.starts[cells + 1])
+        firsts = np.flatnonzero(np.diff(cells, prepend=-1))
+        runs = map(np.arange, *self.bounds(cells[firsts]))
         return list(zip(runs, np.split(queries, firsts[1:]), strict=False))
 
     def pairs_of_block(self, rows: range, points: np.ndarray, fewest: int) -> Iterator[np.ndarray]:
         """The (cell, query) pairs of built rows, in two waves: their own cells, then the others."""
-        centres, starts = self.centres, self.starts
-        first, last = np.searchsorted(starts, [rows.start, rows.stop])
-        considered = min(self.probes * _CENTRES_A_PROBE, len(centres))
-        near = lowest_unsorted(centre_scores(centres[first:last], centres), considered)
+        own = np.arange(rows.start // CELL, -(-rows.stop // CELL))
+        considered = min(self.probes * _CENTRES_A_PROBE, len(self.centres))
+        cells, gaps = self.centres.around(self.centres.take(own), considered)
+        # Whole blocks, with enough rows on either side of this one.
+        margin = -(-fewest // (CELL * self._a_block)) * self._a_block
+        first, last = max(own[0] - margin, 0), min(own[-1] + 1 + margin, len(self.centres))
+        starts, stops = self.bounds(np.arange(first, last))
+        starts = np.append(starts, stops[-1])
         waves: tuple[list[np.ndarray], list[np.ndarray]] = ([], [])
-        for cell, around in zip(range(first, last), near, strict=True):
+        for cell, around in zip(own - first, cells[lowest_unsorted(gaps, considered)], strict=True):
             queries = np.arange(starts[cell], starts[cell + 1]) - rows.start
-            home = _run_with_enough_rows(starts, cell, fewest)
+            home = first + _run_with_enough_rows(starts, cell, fewest)
             waves[0].append((home[:, None] << 32 | queries).ravel())
-            scores = centre_scores(points[queries], centres[around])
+            scores = centre_scores(points[queries], self.centres.take(around))
             chosen = around[lowest_unsorted(scores, self.probes)]
             away = (chosen < home[0]) | (chosen > home[-1])
             waves[1].append((chosen << 32 | queries[:, None])[away])
         return map(np.concatenate, waves)
-
-
-def _runs(starts: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    stops = starts[chosen + 1]
-    lengths = stops - starts[chosen]
-    ends = lengths.cumsum()
-    return np.arange(ends[-1]) + (stops - ends).repeat(lengths)
 
 
 def _run_with_enough_rows(starts: np.ndarray, cell: int, rows: int) -> np.ndarray:

@@ -1,14 +1,15 @@
 """Each measure's scale and weight, from a seeded sample of the items."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.ingest.features import Aligned
-from lcmd_dask.kernels.weights import SEEDS, Bands, learn_weights, typical
+from lcmd_dask.kernels.weights import SEEDS, Bands, learn_weights, nearest_in, typical
 from lcmd_dask.measures.fused import FusedMetric
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.measures.vectors import EUCLIDEAN
@@ -20,6 +21,7 @@ _COSTLY_SAMPLE = 400
 _LONE_SAMPLE = 512
 SAMPLE_BYTES = 64 << 20
 _ROWS_FOR_SPREAD = 256
+_BAND_TASKS = 128
 
 
 def sample_rows(count: int, size: int, seed: int) -> np.ndarray:
@@ -27,60 +29,65 @@ def sample_rows(count: int, size: int, seed: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class _Sample:
-    """The distances among a sample under each measure, and each embedding's spread."""
+class _OfMatrices:
+    matrices: Sequence[Array]
+    sample: np.ndarray
 
-    distances: list[np.ndarray]
-    spreads: list[float]
-    bands: Bands
+    def distances(self) -> tuple[list[np.ndarray], list[float]]:
+        """The distances among the sample under each measure, and each embedding's spread."""
+        some = parts(self.sample, 256)
+        found = [
+            np.vstack([each.take(rows)[:, self.sample] for rows in some]) for each in self.matrices
+        ]
+        return found, [1.0] * len(found)
 
-
-# Takes the most items wanted, and a seed.
-_Sampler = Callable[[int, int], _Sample]
-
-
-def _sample_matrices(matrices: Sequence[Array], size: int, seed: int) -> _Sample:
-    count = len(matrices[0])
-    rows = sample_rows(count, size, seed)
-    # The matrices are symmetric, and a block of rows is cheaper to read than one of columns.
-    bands = (
-        [matrix.read(span)[:, rows[SEEDS]].T for matrix in matrices]
-        for span in (spans(count, 256) if count > len(rows) else ())
-    )
-    distances = [
-        np.vstack([matrix.take(part)[:, rows] for part in parts(rows, 256)]) for matrix in matrices
-    ]
-    return _Sample(distances, [1.0] * len(matrices), bands)
+    def bands(self, rows: range) -> Bands:
+        # The matrices are symmetric, and a block of rows is cheaper to read than one of columns.
+        for span in spans(rows, 256):
+            yield [matrix.read(span)[:, self.sample[SEEDS]].T for matrix in self.matrices]
 
 
-def _sample_features(
-    fused: FusedMetric, aligned: Aligned, count: int, size: int, seed: int
-) -> _Sample:
-    size = min(size, _COSTLY_SAMPLE if fused.costly else size, SAMPLE_BYTES // (4 * aligned.width))
-    features = aligned.take(sample_rows(count, size, seed))
-    few = features[:: -(-len(features) // _ROWS_FOR_SPREAD)]
-    embeddings = (fused.embed_one(measure, few) for measure in fused.measures)
-    seeds = features[SEEDS]
-    blocks = (aligned.take(np.asarray(span)) for span in spans(count, len(seeds)))
-    bands = (
-        [fused.pairwise(measure, seeds, block) for measure in fused.measures] for block in blocks
-    )
-    return _Sample(
-        [fused.pairwise(measure, features, features) for measure in fused.measures],
-        [typical(EUCLIDEAN.between(points, points)) for points in embeddings],
-        bands if count > size and not fused.costly else (),
-    )
+@dataclass(frozen=True)
+class _OfFeatures:
+    fused: FusedMetric
+    aligned: Aligned
+    sample: np.ndarray
+
+    def distances(self) -> tuple[list[np.ndarray], list[float]]:
+        fused, features = self.fused, self.aligned.take(self.sample)
+        few = features[:: -(-len(features) // _ROWS_FOR_SPREAD)]
+        embeddings = (fused.embed_one(measure, few) for measure in fused.measures)
+        return (
+            [fused.pairwise(measure, features, features) for measure in fused.measures],
+            [typical(EUCLIDEAN.between(points, points)) for points in embeddings],
+        )
+
+    def bands(self, rows: range) -> Bands:
+        seeds = self.aligned.take(self.sample[SEEDS])
+        for block in map(self.aligned.read, spans(rows, len(seeds))):
+            yield [self.fused.pairwise(measure, seeds, block) for measure in self.fused.measures]
 
 
-def _constants(
-    sampler: _Sampler, size: int, seed: int, robust: bool, learn: bool
-) -> dict[str, list[float]]:
-    sample = sampler(size, seed)
+_Sampled = _OfMatrices | _OfFeatures
+
+
+def _nearest_band(sampled: _Sampled, measures: int, rows: range) -> list[Any]:
+    return nearest_in(sampled.bands(rows), measures, len(sampled.sample[SEEDS])).tolist()
+
+
+def _constants(sampled: _Sampled, robust: bool, learn: bool, bands: Bands) -> dict[str, Any]:
+    (distances, spreads), asked = sampled.distances(), []
+
+    def noting() -> Bands:
+        asked.append(True)
+        yield from bands
+
     return {
-        "scales": [typical(each, robust=robust) for each in sample.distances],
-        "largest": [float(np.nan_to_num(each).max()) for each in sample.distances],
-        "weights": learn_weights(sample.distances, sample.bands).tolist() if learn else [],
-        "spreads": sample.spreads,
+        "scales": [typical(each, robust=robust) for each in distances],
+        "largest": [float(np.nan_to_num(each).max()) for each in distances],
+        "weights": learn_weights(distances, noting()).tolist() if learn else [],
+        "spreads": spreads,
+        "needs_bands": bool(asked),
     }
 
 
@@ -92,17 +99,23 @@ def fit_measures(
     `rows` are the features, or a matrix for each measure. With `learn`, scales are robust and
     weights that are not given are learnt; otherwise both are as in the paper.
     """
-    given, lone = context.settings.weights, len(measures) == 1
-    sampler: _Sampler = (
-        partial(_sample_features, FusedMetric(tuple(measures)), rows, context.count)
-        if isinstance(rows, Aligned)
-        else partial(_sample_matrices, rows)
-    )
+    given, lone, count = context.settings.weights, len(measures) == 1, context.count
     # The robust scale of a lone measure changes no ranking.
     size, seed = _LONE_SAMPLE if learn and lone else SAMPLE, context.settings.seed
-    found = context.once(
-        "fit", _constants, sampler, size, seed, learn, learn and not (given or lone)
-    )
+    sampled: _Sampled
+    if isinstance(rows, Aligned):
+        costly = (fused := FusedMetric(tuple(measures))).costly
+        size = min(size, _COSTLY_SAMPLE if costly else size, SAMPLE_BYTES // (4 * rows.shape[1]))
+        sampled = _OfFeatures(fused, rows, sample_rows(count, size, seed))
+    else:
+        costly, sampled = False, _OfMatrices(rows, sample_rows(count, size, seed))
+    fit = partial(_constants, sampled, learn, learn and not (given or lone))
+    (found,) = context.map("fit", fit, [()])
+    if found["needs_bands"] and count > size and not costly:
+        runs = spans(count, max(-(-count // _BAND_TASKS), 2 * context.block))
+        bands = context.map("fit", partial(_nearest_band, sampled, len(measures)), runs, "bands")
+        nearest = nearest_in(bands, len(measures), len(sampled.sample[SEEDS]))
+        (found,) = context.map("fit", fit, [[nearest]], "again")
     weights = np.array(found["weights"] or [given.get(m.name, 1.0) for m in measures])
     fitted = tuple(
         replace(measure, scale=scale, spread=spread, weight=float(weight))

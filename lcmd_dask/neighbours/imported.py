@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lcmd_dask.compute.blocks import BuildContext, halo_batches, slot_table
+from lcmd_dask.compute.blocks import BuildContext, halo_batches
 from lcmd_dask.kernels.completion import extend_lists, pad_lists
 from lcmd_dask.kernels.weights import typical
 from lcmd_dask.store import Array, Lists, schema
@@ -24,12 +24,10 @@ def _take_block(given: Array, scale: float, out: Lists, rows: range) -> int:
 
 def _extend_block(lists: Lists, halo_bytes: int, out: Lists, rows: range) -> int:
     listed, distances = lists.read(rows)
-    count, short = len(lists.rows), listed[:, -1:] < 0
+    short = listed[:, -1:] < 0
     stones = np.where(short, listed[:, :_STEPPING_STONES].clip(0), 0)
-    scratch = np.full(count, np.inf, np.float32)
-    for part, halo in halo_batches(stones, count, halo_bytes // lists.row_bytes):
-        theirs = (slot_table(halo)[stones[part]], *lists.take(halo))
-        extend_lists(rows[part].start, listed[part], distances[part], *theirs, scratch)
+    for part, halo, slots in halo_batches(stones, halo_bytes // lists.row_bytes):
+        extend_lists(rows[part].start, listed[part], distances[part], slots, *lists.take(halo))
     out.write(rows.start, listed, distances)
     return int((listed < 0).sum())
 
@@ -38,8 +36,9 @@ def _pad_block(lists: Lists, seed: int, out: Lists, rows: range) -> None:
     listed, distances = lists.read(rows)
     if listed.min() < 0:
         # Not in row order, which would flatter a collection that is sorted by class.
-        order = np.random.default_rng(seed).permutation(len(lists.rows))
-        pad_lists(rows.start, listed, distances, order, _FAR)
+        count, rng = len(lists.rows), np.random.default_rng([seed, rows.start])
+        pool = rng.choice(count, min(len(rows) + out.width, count), replace=False)
+        pad_lists(rows.start, listed, distances, pool, _FAR)
     out.write(rows.start, listed, distances)
 
 

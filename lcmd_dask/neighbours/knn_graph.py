@@ -1,12 +1,10 @@
 """From the ingested inputs to neighbour lists: by n × n matrices, by cells, or as given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
-import numpy as np
-
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.ingest.features import Prepared, align, collect_features
+from lcmd_dask.ingest.features import Items, Prepared, align, in_input_order
 from lcmd_dask.measures.fused import FusedMetric, alone
 from lcmd_dask.neighbours import matrices
 from lcmd_dask.neighbours.cell_index import CellIndex
@@ -41,40 +39,34 @@ class KnnGraph:
     search_alone: Callable[[int], MeasureLists]
 
 
-def knn_graph(
-    context: BuildContext, inputs: Sequence[Prepared], plan: Plan, learn: bool
-) -> KnnGraph:
+def knn_graph(context: BuildContext, items: Items, plan: Plan, learn: bool) -> KnnGraph:
     """Fit the measures, as `fit_measures` does, and list each item's nearest under their sum."""
     if plan.dense:
-        return _from_matrices(context, inputs, plan, learn)
-    if inputs[0].measure.has_features:
-        return _from_cells(context, inputs, plan, learn)
-    assert isinstance(inputs[0].array, Array)
-    lists, scale = complete_lists(context, inputs[0].array, plan.width)
-    tables = lists.tables(schema.NEIGHBOURS) | _in_input_order(context)
+        return _from_matrices(context, items, plan, learn)
+    if (first := items.inputs[0]).measure.has_features:
+        return _from_cells(context, items, plan, learn)
+    assert isinstance(first.array, Array)
+    lists, scale = complete_lists(context, first.array, plan.width)
+    tables = lists.tables(schema.NEIGHBOURS) | in_input_order(context, items.columns)
     snapshot = context.empty.replacing(
-        tables, measures=[asdict(replace(inputs[0].measure, scale=scale))], search={}
+        tables, measures=[asdict(replace(first.measure, scale=scale))], search={}
     )
     return KnnGraph(snapshot, lambda _: MeasureLists(lists, None, 0))
 
 
-def _in_input_order(context: BuildContext) -> dict[str, Rows]:
-    return {schema.INPUT_ROWS: context.filled(schema.INPUT_ROWS, np.arange(context.count))}
-
-
-def _from_matrices(
-    context: BuildContext, inputs: Sequence[Prepared], plan: Plan, learn: bool
-) -> KnnGraph:
+def _from_matrices(context: BuildContext, items: Items, plan: Plan, learn: bool) -> KnnGraph:
     """Compare all pairs. The rows stay in input order."""
-    tables, fused = _in_input_order(context), FusedMetric(tuple(each.measure for each in inputs))
-    if described := [each for each in inputs if not each.measure.is_matrix]:
-        features = collect_features(context, schema.FEATURES, align(context, described))
-        tables[schema.FEATURES] = features
+    inputs, fused = items.inputs, FusedMetric(tuple(each.measure for each in items.inputs))
+    described = [each for each in inputs if not each.measure.is_matrix]
+    aligned = align(context, described) if described else None
+    tables: dict[str, Rows] = {**in_input_order(context, items.columns, aligned)}
 
     def matrix(number: int, given: Prepared) -> tuple[Array, float]:
         name = f"matrix-{number}"
         if given.measure.has_features:
-            return matrices.from_features(context, name, fused, given.measure, features)
+            return matrices.from_features(
+                context, name, fused, given.measure, tables[schema.FEATURES]
+            )
         assert isinstance(given.array, Array)
         return matrices.symmetrised(context, name, given.array)
 
@@ -101,13 +93,11 @@ def _from_matrices(
     return KnnGraph(snapshot, search_alone)
 
 
-def _from_cells(
-    context: BuildContext, inputs: Sequence[Prepared], plan: Plan, learn: bool
-) -> KnnGraph:
+def _from_cells(context: BuildContext, items: Items, plan: Plan, learn: bool) -> KnnGraph:
     """Compare each item with the items of nearby cells. The rows end up in cell order."""
-    aligned = align(context, inputs)
-    measures, sampled = fit_measures(context, [each.measure for each in inputs], aligned, learn)
-    tables = arrange_in_cells(context, FusedMetric(measures), aligned)
+    aligned, given = align(context, items.inputs), [each.measure for each in items.inputs]
+    measures, sampled = fit_measures(context, given, aligned, learn)
+    tables = arrange_in_cells(context, FusedMetric(measures), aligned, items.columns)
     every_cell = {"probes": len(tables[schema.CELL_SIZES])}
     snapshot = context.empty.replacing(
         tables, measures=list(map(asdict, measures)), search=every_cell

@@ -2,18 +2,17 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.kernels.kmeans import centre_scores
 from lcmd_dask.kernels.selection import Nearest, sorted_by
 from lcmd_dask.neighbours.cell_index import CellIndex
 from lcmd_dask.neighbours.cells import CELL
-from lcmd_dask.spans import spans
-from lcmd_dask.store import Lists, Rows, Snapshot, schema
+from lcmd_dask.spans import parts, spans
+from lcmd_dask.store import Array, Lists, Rows, Snapshot, schema
 
 log = logging.getLogger(__name__)
 
@@ -28,64 +27,89 @@ _FEWEST_PROBES = 16
 MOST_PROBES = 512
 _SCAN_ALL_BELOW = 5000
 _EXACT_TASKS = 64
+_BLOCKS_AN_EXACT_TASK = 2, 32
 # New rows that set an update's effort, new rows that check it, and rows of the whole collection.
 _UPDATE_SAMPLE = 64
+
+
+def _write_queries(index: CellIndex, out: Array, sample: np.ndarray) -> None:
+    out.write(0, index.features.take(sample))
 
 
 def _exact_part(
     index: CellIndex,
     scanned: bool,
     sample: np.ndarray,
-    block: int,
+    features: Array,
     out: Lists,
     task: tuple[int, range],
 ) -> None:
-    number, rows = task
+    start, rows = task
     metric = index.scanning_metric if scanned else index.metric
     form = index.scanned_form if scanned else np.asarray
-    queries, nearest = form(index.features.take(sample)), Nearest(sample, out.width)
-    for span in spans(rows, min(block, 1024)):
+    queries, nearest = form(features.read()), Nearest(sample, out.width)
+    for span in spans(rows, 1024):
         distances = metric.between(queries, form(index.features.read(span)))
-        distances[:, ~index.live[span.start : span.stop]] = np.inf
+        distances[:, ~index.snapshot.is_live(np.asarray(span))] = np.inf
         nearest.offer(np.asarray(span), distances)
-    out.write(number * len(sample), *nearest.result())
+    out.write(start, *nearest.result())
 
 
 def _exact_neighbours(
-    context: BuildContext, name: str, index: CellIndex, sample: np.ndarray, k: int, *, scanned: bool
+    context: BuildContext,
+    name: str,
+    index: CellIndex,
+    sample: np.ndarray,
+    k: int,
+    *,
+    scanned: bool,
+    first: int = 0,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The sample's k nearest, by one pass over the whole collection."""
-    runs = spans(context.count, max(-(-context.count // _EXACT_TASKS), 2 * context.block))
-    shape, chunks = (len(runs) * len(sample), k), (len(sample), k)
-    out = Lists(
-        *(context.draft.array(f"{name}_{t}", shape, t, chunks) for t in ("int32", "float32"))
-    )
-    exact_part = partial(_exact_part, index, scanned, sample, context.block, out)
-    context.map("calibrate", exact_part, list(enumerate(runs)), name)
-    rows, distances = np.empty((len(sample), 0), np.int32), np.empty((len(sample), 0), np.float32)
-    for span in spans(shape[0], len(sample)):
-        more_rows, more = out.read(span)
+    """The sample's k nearest, by one pass over all rows from the `first` on."""
+    count, size = context.count, len(sample)
+    blocks = np.clip((count - first) // (_EXACT_TASKS * context.block), *_BLOCKS_AN_EXACT_TASK)
+    runs = spans(range(first, count), int(blocks) * context.block)
+    # Read from the store once, as each of its rows lies in another chunk.
+    queries = context.draft.plain(f"{name}_queries", *[(size, index.features.shape[1])] * 2)
+    context.map("calibrate", partial(_write_queries, index, queries), [sample], f"{name}_queries")
+    # A shard's height must be a multiple of its chunks'.
+    height = 1 << (size - 1).bit_length()
+    out = replace(context, count=len(runs) * height, block=height).lists(name, k)
+    exact_part = partial(_exact_part, index, scanned, sample, queries, out)
+    context.map("calibrate", exact_part, [(n * height, run) for n, run in enumerate(runs)], name)
+    rows, distances = np.empty((size, 0), np.int32), np.empty((size, 0), np.float32)
+    for starts in parts(np.arange(len(runs)) * height, _EXACT_TASKS):
+        found = out.take((starts + np.arange(size)[:, None]).ravel())
+        more_rows, more = (each.reshape(size, -1) for each in found)
         rows, distances = sorted_by(np.hstack([rows, more_rows]), np.hstack([distances, more]), k)
     return rows, distances
+
+
+def _cells_before(index: CellIndex, sample: np.ndarray, rows: np.ndarray, most: int) -> np.ndarray:
+    """How many cells each of the sample probes before it meets each of its `rows`, up to `most`."""
+    cells = index.cells.centres.nearest(index.embed(index.features.take(sample)), most)
+    ranks = np.empty(rows.shape, int)
+    for own, probed, theirs in zip(ranks, cells, rows[:, :, None], strict=True):
+        starts, stops = index.cells.bounds(probed)
+        inside = (starts <= theirs) & (theirs < stops)
+        own[:] = np.where(inside.any(axis=1), inside.argmax(axis=1), most)
+    return ranks
 
 
 def _probes_needed(
     index: CellIndex, sample: np.ndarray, rows: np.ndarray, distances: np.ndarray
 ) -> int:
-    centres, starts = index.cells.centres, index.cells.starts
-    scores = centre_scores(index.embed(index.features.take(sample)), centres)
-    theirs = np.take_along_axis(scores, np.searchsorted(starts, rows, side="right") - 1, axis=1)
-    scores.sort(axis=1)
-    ranks = np.array([np.searchsorted(*pair) for pair in zip(scores, theirs, strict=True)])
+    fewest = max(_FEWEST_PROBES, 4 * rows.shape[1] // CELL)
+    ranks = _cells_before(index, sample, rows, most := max(MOST_PROBES, fewest))
     # Where items tie for the last places, any of them will do, wherever these ones lie.
     ranks[distances == distances[:, -1:]] = 0
-    fewest = max(_FEWEST_PROBES, 4 * rows.shape[1] // CELL)
     needed = int(np.quantile(ranks, TARGET_RECALL)) + 1
-    return int(np.clip(needed, fewest, max(MOST_PROBES, fewest)))
+    return int(np.clip(needed, fewest, most))
 
 
 def _search_block(index: CellIndex, out: Lists, rows: range) -> float:
-    found, distances = index.of_block(rows, out.width)
+    # Tasks on threads must not share what an index keeps.
+    found, distances = replace(index).of_block(rows, out.width)
     out.write(rows.start, found, distances)
     return float(distances.max())
 
@@ -107,7 +131,7 @@ def _sample_recall(
         sample, k = sample[:_COSTLY_SAMPLE], min(k, _COSTLY_NEAREST)
         _, distances = _exact_neighbours(context, f"{name}_true", index, sample, k, scanned=False)
     # By distance and not by row, so that ties count; the margin is for rounding.
-    return float(np.mean(listed.take(sample)[:, :k] <= distances[:, -1:] * (1 + 1e-5))), k
+    return float(np.mean(listed.take(sample)[:, :k] <= distances[:, -1:] * (1 + 1e-4))), k
 
 
 def _log_recall(recall: float, k: int, text: str) -> None:
@@ -137,6 +161,10 @@ def find_neighbours(
     return {"probes": probes, "recall": recall, "recall_at": k}, largest
 
 
+def _last_distances(index: CellIndex, rows: np.ndarray) -> list[float]:
+    return index.of_rows(rows, index.snapshot.plan.n_neighbours)[1][:, -1].tolist()
+
+
 class UpdateRecall:
     """The same for a snapshot that has the features of its last `added` rows, but not their lists.
 
@@ -144,32 +172,55 @@ class UpdateRecall:
     centre as from another, so they scatter, and must be looked for in many more cells.
     """
 
-    def __init__(self, context: BuildContext, snapshot: Snapshot, added: int) -> None:
-        self._context = context = replace(context, count=snapshot.rows)
+    def __init__(self, context: BuildContext, snapshot: Snapshot, added: int, quick: bool) -> None:
+        """To be `quick`, it makes no pass over the build's rows, and measures no recall."""
+        self._context = replace(context, count=snapshot.rows)
         self._index = index = CellIndex(snapshot, context.halo_bytes)
-        rng, live = np.random.default_rng(snapshot.settings.seed), np.flatnonzero(index.live)
-        new = rng.choice(live[-added:], min(2 * _UPDATE_SAMPLE, added), replace=False)
-        rows = [new[:_UPDATE_SAMPLE], new[-_UPDATE_SAMPLE:], rng.choice(live, _UPDATE_SAMPLE)]
-        k, ends = snapshot.plan.n_neighbours, np.cumsum([len(each) for each in rows])[:-1]
-        found = _exact_neighbours(context, "exact", index, np.concatenate(rows), k, scanned=True)
-        self._tuning, *self._checking = zip(rows, *(np.split(f, ends) for f in found), strict=True)
+        self._quick, rng = (
+            quick and not index.metric.costly,
+            np.random.default_rng(snapshot.settings.seed),
+        )
+        new = snapshot.rows - 1 - rng.choice(added, min(2 * _UPDATE_SAMPLE, added), replace=False)
+        self._samples = [new[:_UPDATE_SAMPLE], new[-_UPDATE_SAMPLE:]]
+        if not self._quick:
+            self._samples.append(rng.choice(np.flatnonzero(snapshot.live()), _UPDATE_SAMPLE))
+
+    @cached_property
+    def _exact(self) -> list[tuple[np.ndarray, ...]]:
+        """Each sample, and the rows and distances of its nearest."""
+        index, samples = self._index, self._samples[:1] if self._quick else self._samples
+        k, first = index.snapshot.plan.n_neighbours, index.cells.built if self._quick else 0
+        found = _exact_neighbours(
+            self._context, "exact", index, np.concatenate(samples), k, scanned=True, first=first
+        )
+        ends = np.cumsum([len(each) for each in samples])[:-1]
+        return list(zip(samples, *(np.split(each, ends) for each in found), strict=True))
 
     def tuned(self) -> Snapshot:
         """The snapshot with the number of added rows that a search must scan. It never falls."""
-        index, (rows, nearest, distances) = self._index, self._tuning
-        needed = index.cells.added_before(index.embed(index.features.take(rows)), nearest)
+        if (index := self._index).cells.scans_all_added:
+            return index.snapshot
+        rows, nearest, distances = self._exact[0]
+        needed, last = (
+            index.cells.added_before(index.embed(index.features.take(rows)), nearest),
+            distances[:, -1],
+        )
+        if self._quick:
+            last = np.minimum(last, self._context.once("calibrate", _last_distances, index, rows))
         # Where items tie for the last places, any of them will do.
-        needed[distances == distances[:, -1:]] = 0
+        needed[distances >= last[:, None]] = 0
         scanned = min(int(np.quantile(needed, TARGET_RECALL)), MOST_PROBES * CELL)
         effort = {"added_scanned": max(scanned, index.cells.added_scanned)}
         return index.snapshot.replacing(search=index.snapshot.record["search"] | effort)
 
     def measured(self, snapshot: Snapshot) -> Snapshot:
         """The finished snapshot, with the recall of its lists and of the new ones alone."""
+        if self._quick:
+            return snapshot
         listed = snapshot[schema.NEIGHBOURS.values]
         (added, k), (recall, _) = (
             _sample_recall(self._context, f"check-{n}", self._index, listed, rows, distances)
-            for n, (rows, _, distances) in enumerate(self._checking)
+            for n, (rows, _, distances) in enumerate(self._exact[1:])
         )
         _log_recall(min(recall, added), k, f"{recall:.3f}, and {added:.3f} for the new items")
         recalls = {"recall": recall, "added_recall": added}

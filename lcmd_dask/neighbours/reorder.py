@@ -47,7 +47,7 @@ def in_nearby_order(context: BuildContext, snapshot: Snapshot, plan: Plan) -> Sn
     listed, seed = snapshot[schema.NEIGHBOURS.rows], context.settings.seed
     context.once("sort", _find_order, listed, context.block, seed, old_rows, new_rows)
     moved = {
-        name: context.array(f"ordered_{name}", (*table.shape, None)[1], table.dtype)
+        name: context.draft.array(f"ordered_{name}", table.shape, table.dtype, context.block)
         for name, table in snapshot.tables.items()
     }
     moves = [(snapshot[name], out, schema.meaning(name).holds_rows) for name, out in moved.items()]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lcmd_dask.compute.blocks import BuildContext, halo_batches, slot_table
+from lcmd_dask.compute.blocks import BuildContext, halo_batches
 from lcmd_dask.kernels.affinity import places_in_their_lists
 from lcmd_dask.kernels.selection import sorted_by
 from lcmd_dask.kernels.walks import reversed_distances
@@ -13,8 +13,7 @@ from lcmd_dask.store import Array, Lists
 def _mutual_ranks(lists: Lists, halo_bytes: int, rows: range, listed: np.ndarray) -> np.ndarray:
     """The reverse distance to each listed item. Absence from a list counts as just beyond it."""
     places = np.empty(listed.shape, np.float32)
-    for part, halo in halo_batches(listed, len(lists.rows), halo_bytes // lists.rows.row_bytes):
-        slots = slot_table(halo)[listed[part]]
+    for part, halo, slots in halo_batches(listed, halo_bytes // lists.rows.row_bytes):
         places[part] = places_in_their_lists(np.asarray(rows[part]), slots, lists.rows.take(halo))
     return (places + np.arange(listed.shape[1], dtype=np.float32)) / 2 + 1
 

@@ -1,25 +1,38 @@
 """Shuffle the features into an order that keeps neighbours together, and cut it into cells.
 
 Coarse centres from a sample decide which block an item goes to. Each block then finds its own
-small cells, so no step sees more than a block or the sample.
+small cells, so no step sees more than a block or a sample. A large collection is first shuffled
+roughly, in the same way, and cut into segments, each of which has its own coarse centres.
 """
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.ingest.features import Aligned
+from lcmd_dask.compute.sorting import Columns, Layout, sort_rows, write_columns
+from lcmd_dask.ingest.features import Aligned, Column
 from lcmd_dask.kernels.kmeans import group_sums, nearest_centres
 from lcmd_dask.kernels.ordering import chain_positions, ordered_centres
 from lcmd_dask.measures.fused import FusedMetric
 from lcmd_dask.neighbours.cells import CELL
+from lcmd_dask.neighbours.centres import levels_above
 from lcmd_dask.neighbours.fusion import SAMPLE_BYTES, sample_rows
-from lcmd_dask.spans import parts
+from lcmd_dask.spans import parts, spans
 from lcmd_dask.store import Array, schema
 
+_BLOCKS_A_SEGMENT = 128
 _COARSE_CELLS_A_BLOCK = 8
 _SAMPLES_A_COARSE_CELL = 16
+_SAMPLE_BYTES_AT_ONCE = 16 << 20
+
+
+@dataclass(frozen=True)
+class _Source:
+    features: Aligned
+    columns: Mapping[str, Column]
 
 
 def _split_largest(sizes: np.ndarray) -> np.ndarray:
@@ -45,77 +58,71 @@ def cut_into_cells(points: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarra
 
 
 def _fit_coarse(
-    fused: FusedMetric, aligned: Aligned, count: int, block: int, seed: int, out: Array
+    fused: FusedMetric, source: _Source, seed: int, segment: int, out: Array, rows: range
 ) -> None:
-    rows = sample_rows(count, len(out) * _SAMPLES_A_COARSE_CELL, seed)
-    points = np.vstack([fused.embed(aligned.take(some)) for some in parts(rows, block)])
-    out.write(0, ordered_centres(points, len(out), np.random.default_rng(seed)))
+    """A chunk of `out` has the centres of a segment."""
+    count = min(out.file_shape[0], len(rows))
+    sample = rows.start + sample_rows(len(rows), count * _SAMPLES_A_COARSE_CELL, seed)
+    step = max(_SAMPLE_BYTES_AT_ONCE // (4 * source.features.shape[1]), 1)
+    points = np.vstack([fused.embed(source.features.take(some)) for some in parts(sample, step)])
+    centres = ordered_centres(points, count, np.random.default_rng(seed))
+    # A last segment may have fewer rows than centres. Of equal centres, the first is taken.
+    out.write(rows.start // segment * out.file_shape[0], np.resize(centres, out.file_shape))
 
 
-@dataclass(frozen=True)
-class _Staged:
-    """Each block sorted by position, so that a run of positions is a few runs of rows."""
-
-    features: Array
-    input_rows: Array
-    positions: Array
-
-
-def _stage(
-    fused: FusedMetric, aligned: Aligned, coarse: Array, staged: _Staged, rows: range
-) -> None:
-    features = aligned.take(np.asarray(rows))
-    points, centres = fused.embed(features), coarse.read()
-    positions = chain_positions(points, nearest_centres(points, centres), centres)
-    order = np.argsort(positions, kind="stable")
-    staged.features.write(rows.start, features[order])
-    staged.input_rows.write(rows.start, rows.start + order)
-    staged.positions.write(rows.start, positions[order])
-
-
-def _sort(staged: _Staged, picks: Array) -> None:
-    picks.write(0, np.argsort(staged.positions.read(), kind="stable"))
+def _positioned(
+    fused: FusedMetric, source: _Source, coarse: Array, segment: int, rows: range
+) -> tuple[np.ndarray, Columns]:
+    columns = {name: column.read(rows) for name, column in source.columns.items()}
+    columns[schema.FEATURES] = source.features.read(rows)
+    centres = coarse.read(spans(len(coarse), coarse.file_shape[0])[rows.start // segment])
+    points = fused.embed(columns[schema.FEATURES])
+    return chain_positions(points, nearest_centres(points, centres), centres), columns
 
 
 def _arrange(
-    fused: FusedMetric, staged: _Staged, picks: Array, seed: int, out: dict[str, Array], rows: range
+    fused: FusedMetric, seed: int, out: Mapping[str, Array], rows: range, columns: Columns
 ) -> None:
-    picked = picks.read(rows)
-    features = staged.features.take(picked)
-    order, centres, sizes = cut_into_cells(fused.embed(features), seed)
-    out[schema.FEATURES].write(rows.start, features[order])
-    out[schema.INPUT_ROWS].write(rows.start, staged.input_rows.take(picked)[order])
+    order, centres, sizes = cut_into_cells(fused.embed(columns[schema.FEATURES]), seed)
+    write_columns(out, rows, {name: values[order] for name, values in columns.items()})
     out[schema.CELL_CENTRES].write(rows.start // CELL, centres)
     out[schema.CELL_SIZES].write(rows.start // CELL, sizes)
 
 
 def arrange_in_cells(
-    context: BuildContext, fused: FusedMetric, aligned: Aligned
+    context: BuildContext, fused: FusedMetric, aligned: Aligned, columns: Mapping[str, Column]
 ) -> dict[str, Array]:
-    """The features in store order, each one's row in the input, and the cells."""
-    seed = context.settings.seed
-    width = fused.embed(aligned.take(np.arange(1))).shape[1]
-    most = max(SAMPLE_BYTES // (4 * width * _SAMPLES_A_COARSE_CELL), 1)
-    shape = (min(-(-context.count * _COARSE_CELLS_A_BLOCK // context.block), most), width)
-    coarse = context.draft.array("coarse_centres", shape, "float32", shape)
-    context.once("sample", _fit_coarse, fused, aligned, context.count, context.block, seed, coarse)
+    """The features and the other `columns` in store order, and the cells."""
+    seed, count, block = context.settings.seed, context.count, context.block
+    source, width = _Source(aligned, columns), fused.embed(aligned.take(np.arange(1))).shape[1]
+    layout: Layout = {name: (None, schema.meaning(name).dtype) for name in columns}
+    layout = {**layout, schema.FEATURES: (aligned.shape[1], "float32")}
 
-    staged = _Staged(
-        context.array("staged_features", aligned.width, "float32"),
-        context.array("staged_rows", None, "int32"),
-        context.array("staged_positions", None, "float64"),
-    )
-    context.each_block("assign", _stage, fused, aligned, coarse, staged)
-    picks = context.array("picks", None, "int32")
-    context.once("sort", _sort, staged, picks)
+    def shuffle(name: str, segment: int, consume: Callable[[range, Columns], None]) -> None:
+        segments = spans(count, segment)
+        blocks = min(-(-segment // block), _BLOCKS_A_SEGMENT)
+        most = min(
+            blocks * _COARSE_CELLS_A_BLOCK, SAMPLE_BYTES // (4 * width * _SAMPLES_A_COARSE_CELL) + 1
+        )
+        coarse = context.draft.plain(
+            f"{name}_centres", (len(segments) * most, width), (most, width)
+        )
+        context.map(
+            "sample", partial(_fit_coarse, fused, source, seed, segment, coarse), segments, name
+        )
+        produce = partial(_positioned, fused, source, coarse, segment)
+        sort_rows(context, name, layout, produce, consume, segment)
 
-    cells = replace(context, count=-(-context.count // CELL), block=context.block // CELL)
-    out = {
-        schema.FEATURES: context.array(schema.FEATURES, aligned.width),
-        schema.INPUT_ROWS: context.array(schema.INPUT_ROWS),
-        schema.CELL_CENTRES: cells.array(schema.CELL_CENTRES, width),
-        schema.CELL_SIZES: cells.array(schema.CELL_SIZES),
-    }
-    context.each_block("arrange", _arrange, fused, staged, picks, seed, out)
-    context.draft.discard(staged.features)
-    return out
+    blocks, rough = -(-count // block), {}
+    segment = -(-blocks // -(-blocks // _BLOCKS_A_SEGMENT)) * block
+    if segment < count:
+        rough = {name: context.array(f"rough_{name}", *kind) for name, kind in layout.items()}
+        shuffle("rough", blocks * block, partial(write_columns, rough))
+        source = _Source(Aligned([rough[schema.FEATURES]]), {n: rough[n] for n in columns})
+    cells = replace(context, count=-(-count // CELL), block=block // CELL)
+    out = {name: context.array(name, kind[0]) for name, kind in layout.items()}
+    out[schema.CELL_CENTRES] = cells.array(schema.CELL_CENTRES, width)
+    out[schema.CELL_SIZES] = cells.array(schema.CELL_SIZES)
+    shuffle("fine", segment, partial(_arrange, fused, seed, out))
+    context.draft.discard(*rough.values())
+    return out | levels_above(context, out[schema.CELL_CENTRES])

@@ -1,39 +1,33 @@
 """Zarr arrays whose every chunk is checked as it is read.
 
-Chunks are raw bytes and a CRC-32C, read and written here and not through zarr-python: that
-is several times faster (see docs/architecture.md), and a missing chunk is an error where zarr
-would return fill values.
+They are read and written here and not through zarr-python: that is several times faster (see
+docs/architecture.md), and a missing chunk is an error where zarr would return fill values.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from itertools import pairwise, product
 from math import prod
 from typing import Any
 
-import google_crc32c
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, MissingError
+from lcmd_dask.spans import parts, power_of_two, slices
+from lcmd_dask.store import codecs, transfers
+from lcmd_dask.store.codecs import TEXT
 from lcmd_dask.threads import at_once
 
-TEXT = "string"
+# Small enough that the rows around a block cost little more than themselves to read.
+_CHUNK_BYTES = 32 << 10
+# Chunks decoded before their rows are picked: few enough for a cache, or many for one wait.
+_PICKED_AT_ONCE, _FETCHED_AT_ONCE = 512 << 10, 16 << 20
 
 
 class DamageError(LcmdError):
     """A chunk is missing or fails its checksum."""
-
-
-def _checksum(data: Any) -> bytes:
-    return google_crc32c.value(np.frombuffer(data, np.uint8)).to_bytes(4, "little")
-
-
-def _text_codec() -> Any:
-    from numcodecs import VLenUTF8
-
-    return VLenUTF8()
 
 
 def _overlaps(span: range, size: int) -> Iterator[tuple[int, slice, slice]]:
@@ -42,11 +36,17 @@ def _overlaps(span: range, size: int) -> Iterator[tuple[int, slice, slice]]:
         yield index, slice(low - at, high - at), slice(low - span.start, high - span.start)
 
 
+def _changes(ascending: np.ndarray) -> np.ndarray:
+    """Where each run of equal values begins, and the last ends."""
+    return np.concatenate([[0], np.flatnonzero(np.diff(ascending)) + 1, [len(ascending)]])
+
+
 @dataclass(frozen=True)
 class Array:
     """One zarr array of one or two dimensions, or a `window` of its rows, for reading.
 
-    Each chunk must have one writer.
+    A file holds a shard of whole rows or, without `shards`, one chunk. Each must have one writer,
+    who rounds the values to `bits`.
     """
 
     folder: Folder
@@ -54,7 +54,31 @@ class Array:
     shape: tuple[int, ...]
     dtype: str
     chunks: tuple[int, ...]
+    shards: tuple[int, ...] | None = None
     window: range | None = None
+    bits: int | None = field(default=None, compare=False)
+
+    @classmethod
+    def from_layout(cls, folder: Folder, layout: Mapping[str, Any]) -> "Array":
+        shape, chunks, shards = (
+            tuple(layout.get(key, ())) for key in ("shape", "chunks", "shards")
+        )
+        window = range(*layout["rows"])
+        return cls(folder, layout["path"], shape, layout["dtype"], chunks, shards or None, window)
+
+    def layout(self) -> dict[str, Any]:
+        """How a generation's record names the array."""
+        keys = ("path", "shape", "dtype", "chunks", *(["shards"] if self.shards else []))
+        return {key: getattr(self, key) for key in keys} | {
+            "rows": [self.rows.start, self.rows.stop]
+        }
+
+    def sharded(self) -> "Array":
+        """The same files, as shards of small chunks. The height of a sole file is rounded up."""
+        height, *row = self.chunks
+        # A lone number is as dear to pick as eight.
+        small = power_of_two(_CHUNK_BYTES / (4 * max(prod(row), 8)), 1, height)
+        return replace(self, chunks=(small, *row), shards=(-(-height // small) * small, *row))
 
     @property
     def rows(self) -> range:
@@ -66,11 +90,6 @@ class Array:
     def cut(self, rows: range) -> "Array":
         return replace(self, window=self.rows[rows.start : rows.stop])
 
-    def layout(self) -> dict[str, Any]:
-        """How a generation's record names the array."""
-        described = {key: getattr(self, key) for key in ("path", "shape", "dtype", "chunks")}
-        return described | {"rows": [self.rows.start, self.rows.stop]}
-
     @property
     def numpy_dtype(self) -> np.dtype:
         return np.dtype(object if self.dtype == TEXT else self.dtype)
@@ -79,81 +98,129 @@ class Array:
     def row_bytes(self) -> int:
         return prod(self.shape[1:]) * self.numpy_dtype.itemsize
 
+    @property
+    def file_shape(self) -> tuple[int, ...]:
+        return self.shards or self.chunks
+
+    @property
+    def _chunks_a_file(self) -> int:
+        return self.file_shape[0] // self.chunks[0]
+
     def create(self) -> None:
-        encoding = (
-            {"name": "vlen-utf8", "configuration": {}}
-            if self.dtype == TEXT
-            else {"name": "bytes", "configuration": {"endian": "little"}}
-        )
         metadata = {
             "zarr_format": 3,
             "node_type": "array",
             "shape": self.shape,
             "data_type": self.dtype,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self.chunks}},
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self.file_shape}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
             "fill_value": "" if self.dtype == TEXT else 0,
-            "codecs": [encoding, {"name": "crc32c"}],
+            "codecs": codecs.described(self.dtype, self.chunks, bool(self.shards)),
         }
         self.folder.put_json(f"{self.path}/zarr.json", metadata)
 
     def key(self, position: tuple[int, ...]) -> str:
         return f"{self.path}/c.{'.'.join(map(str, position))}"
 
-    def chunk(self, *position: int) -> np.ndarray:
-        """One whole chunk, read-only."""
+    def _files(self, *box: range) -> Iterator[tuple[tuple[int, ...], tuple, tuple]]:
+        """For each file that meets a box: its position, and the overlap in it and in the box."""
+        for axes in product(*map(_overlaps, box, self.file_shape)):
+            position, in_file, in_box = zip(*axes, strict=True)
+            yield position, in_file, in_box
+
+    def positions(self) -> Iterator[tuple[int, ...]]:
+        """The files that hold the rows."""
+        return (overlap[0] for overlap in self._files(self.rows, *map(range, self.shape[1:])))
+
+    def _encoded(self, values: np.ndarray) -> bytes:
+        chunk = np.ascontiguousarray(values, self.numpy_dtype)
+        if chunk.shape != self.chunks:
+            chunk = np.full(self.chunks, "" if self.dtype == TEXT else 0, self.numpy_dtype)
+            chunk[tuple(map(slice, values.shape))] = values
+        return codecs.encode(chunk, bool(self.shards))
+
+    def write(self, start: int, values: np.ndarray, column: int = 0) -> None:
+        """Write whole files. A shard that is given too few rows lacks its last chunks."""
+        box = [range(low, low + size) for low, size in zip((start, column), values.shape)]  # noqa: B905
+        for span, size, length in zip(box, self.file_shape, self.shape, strict=True):
+            if span.start % size or (not self.shards and span.stop % size and span.stop != length):
+                raise AssertionError(f"{self.path}: {span} would share a file with another writer")
+
+        def write_file(position: tuple[int, ...], _: tuple, in_box: tuple) -> None:
+            own = codecs.rounded(values[in_box], self.bits)
+            if self.shards:
+                chunks = list(map(self._encoded, parts(own, self.chunks[0])))
+                shard = codecs.encode_shard(chunks, self._chunks_a_file)
+                transfers.send(self.folder, self.key(position), shard)
+            else:
+                self.folder.put(self.key(position), self._encoded(own))
+
+        at_once(write_file, self._files(*box), self.folder.remote)
+
+    @contextmanager
+    def _reading(self, position: tuple[int, ...]) -> Iterator[str]:
         key = self.key(position)
         try:
-            data = self.folder.get(key)
+            yield key
         except MissingError as error:
             cause = "the chunk is missing (damage, or its generation was pruned)"
             raise DamageError(f"{self.folder.url}/{key}: {cause}") from error
-        body = data[:-4]
-        if not body or _checksum(body) != data[-4:]:
-            raise DamageError(f"{self.folder.url}/{key}: the chunk is damaged")
-        if self.dtype == TEXT:
-            return _text_codec().decode(body)
-        return np.frombuffer(body, self.dtype).reshape(self.chunks)
+        except codecs.ChecksumError as error:
+            raise DamageError(f"{self.folder.url}/{key}: the chunk is damaged") from error
 
-    def overlaps(self, *box: range) -> Iterator[tuple[tuple[int, ...], tuple, tuple]]:
-        """For each chunk that meets a box: its position, and the overlap in it and in the box."""
-        axes = map(_overlaps, box, self.chunks)
-        for parts in product(*axes):
-            position, in_chunk, in_box = zip(*parts, strict=True)
-            yield position, in_chunk, in_box
+    def check(self, position: tuple[int, ...]) -> None:
+        """Read all of a file, and from no cache."""
+        chunk = np.empty(self.chunks, self.numpy_dtype)
+        with self._reading(position) as key:
+            spans = [range(len(data := self.folder.get(key)))]
+            if self.shards:
+                spans = codecs.chunk_spans(data[: len(codecs.index_span(self._chunks_a_file))])
+            if not spans or spans[-1].stop != len(data):
+                raise codecs.ChecksumError
+            for span in spans:
+                codecs.decode(data[span.start : span.stop], bool(self.shards), chunk)
 
-    def positions(self) -> Iterator[tuple[int, ...]]:
-        """The chunks that hold the rows."""
-        return (overlap[0] for overlap in self.overlaps(self.rows, *map(range, self.shape[1:])))
+    def _read_tiles(self, box: list[range], out: np.ndarray) -> None:
+        def read_tile(position: tuple[int, ...], in_file: tuple, in_box: tuple) -> None:
+            tile = np.empty(self.chunks, self.numpy_dtype)
+            with self._reading(position) as key:
+                codecs.decode(self.folder.get(key), False, tile)
+            out[in_box] = tile[in_file]
 
-    def write(self, start: int, values: np.ndarray, column: int = 0) -> None:
-        """Write whole chunks; only those at the array's edges may be partly filled."""
-        box = [range(low, low + size) for low, size in zip((start, column), values.shape)]  # noqa: B905
-        for span, size, length in zip(box, self.chunks, self.shape, strict=True):
-            if span.start % size or (span.stop % size and span.stop != length):
-                raise AssertionError(f"{self.path}: {span} would share a chunk with another writer")
+        at_once(read_tile, self._files(*box), self.folder.remote)
 
-        def write_chunk(position: tuple[int, ...], in_chunk: tuple, in_box: tuple) -> None:
-            chunk = np.ascontiguousarray(values[in_box], self.numpy_dtype)
-            if chunk.shape != self.chunks:
-                chunk = np.full(self.chunks, "" if self.dtype == TEXT else 0, self.numpy_dtype)
-                chunk[in_chunk] = values[in_box]
-            body = _text_codec().encode(chunk) if self.dtype == TEXT else chunk.data
-            self.folder.put(self.key(position), b"".join([body, _checksum(body)]))
+    def _read_bands(self, ascending: np.ndarray, out: np.ndarray) -> None:
+        """Fill out[i] with a numbered band: all the columns of a chunk's rows."""
+        height, room = self.chunks[0], self._chunks_a_file
 
-        at_once(write_chunk, self.overlaps(*box), self.folder.remote)
+        def read_file(first: int, last: int) -> None:
+            number = int(ascending[first]) // room
+            if not self.shards:
+                rows = range(number * height, (number + 1) * height)
+                self._read_tiles([rows, *map(range, self.shape[1:])], out[first])
+                return
+            with self._reading((number, *[0] * (len(self.shape) - 1))) as key:
+                (index,) = transfers.fetch(self.folder, key, [codecs.index_span(room)])
+                spans = codecs.chunk_spans(index, ascending[first:last] % room)
+                for place, data in enumerate(transfers.fetch(self.folder, key, spans), first):
+                    codecs.decode(data, True, out[place])
+
+        ends = _changes(ascending // room).tolist()
+        at_once(read_file, pairwise(ends), self.folder.remote)
 
     def read(self, rows: range | None = None, columns: range | None = None) -> np.ndarray:
-        box = [self.rows if rows is None else self.rows[rows.start : rows.stop]]
-        box += [range(width) if columns is None else columns for width in self.shape[1:]]
-        values = np.empty([len(span) for span in box], self.numpy_dtype)
-
-        def read_chunk(position: tuple[int, ...], in_chunk: tuple, in_box: tuple) -> None:
-            values[in_box] = self.chunk(*position)[in_chunk]
-
-        if values.size:
-            at_once(read_chunk, self.overlaps(*box), self.folder.remote)
-        return values
+        span = self.rows if rows is None else self.rows[rows.start : rows.stop]
+        box = [span, *(range(width) if columns is None else columns for width in self.shape[1:])]
+        if not (self.shards and span):
+            values = np.empty([len(each) for each in box], self.numpy_dtype)
+            if values.size:
+                self._read_tiles(box, values)
+            return values
+        first, skipped = divmod(span.start, self.chunks[0])
+        bands = np.arange(first, -(-span.stop // self.chunks[0]))
+        self._read_bands(bands, out := np.empty((len(bands), *self.chunks), self.numpy_dtype))
+        values = out.reshape(-1, *self.shape[1:])[skipped : skipped + len(span)]
+        return values if columns is None else values[:, columns.start : columns.stop].copy()
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Any rows, in any order. Each chunk is read once and dropped."""
@@ -165,100 +232,19 @@ class Array:
         rising = rows if order is None else rows[order]
         if rising[0] < 0 or rising[-1] >= len(self):
             raise IndexError(f"{self.path}: has no rows from {rising[0]} to {rising[-1]}")
-        indices, within = np.divmod(rising + np.int64(self.rows.start), height)
-
-        def take_band(low: int, high: int) -> None:
-            index = int(indices[low])
-            if self.chunks[1:] == self.shape[1:]:
-                band = self.chunk(index, *[0] * (len(self.shape) - 1))
-            else:
-                band = replace(self, window=None).read(range(index * height, (index + 1) * height))
+        numbers, within = np.divmod(rising + np.int64(self.rows.start), height)
+        ends = _changes(numbers)
+        bands, lengths = numbers[ends[:-1]], np.diff(ends)
+        budget = _FETCHED_AT_ONCE if self.folder.remote else _PICKED_AT_ONCE
+        most = min(max(budget // (height * self.row_bytes), 1), len(bands))
+        places = (np.arange(len(bands)) % most * height).repeat(lengths) + within
+        held = np.empty((most, height, *self.shape[1:]), self.numpy_dtype)
+        flat = held.reshape(-1, *self.shape[1:])
+        for batch in slices(len(bands), most):
+            self._read_bands(bands[batch], held)
+            part = slice(ends[batch.start], ends[batch.stop])
             if order is None:
-                band.take(within[low:high], axis=0, out=values[low:high], mode="clip")
+                flat.take(places[part], axis=0, out=values[part], mode="clip")
             else:
-                values[order[low:high]] = band[within[low:high]]
-
-        bands = pairwise([0, *(np.flatnonzero(np.diff(indices)) + 1), len(rows)])
-        at_once(take_band, bands, self.folder.remote)
+                values[order[part]] = flat[places[part]]
         return values
-
-
-@dataclass(frozen=True)
-class Table:
-    """Arrays stacked by rows, so that generations can share the rows that they have in common."""
-
-    parts: tuple[Array, ...]
-
-    @classmethod
-    def of(cls, *stacked: "Array | Table") -> "Table":
-        """The rows of all in turn. Windows that meet become one."""
-        parts: list[Array] = []
-        for part in (p for each in stacked for p in getattr(each, "parts", [each])):
-            if parts and parts[-1].path == part.path and parts[-1].rows.stop == part.rows.start:
-                part = replace(part, window=range(parts.pop().rows.start, part.rows.stop))
-            parts.append(part)
-        return cls(tuple(parts))
-
-    @classmethod
-    def from_layout(cls, folder: Folder, layout: Sequence[dict[str, Any]]) -> "Table":
-        def part(p: dict[str, Any]) -> Array:
-            shape, chunks = tuple(p["shape"]), tuple(p["chunks"])
-            return Array(folder, p["path"], shape, p["dtype"], chunks, range(*p["rows"]))
-
-        return cls(tuple(map(part, layout)))
-
-    def layout(self) -> list[dict[str, Any]]:
-        return [part.layout() for part in self.parts]
-
-    @cached_property
-    def starts(self) -> np.ndarray:
-        """Where each part begins, and the last ends."""
-        return np.cumsum([0, *map(len, self.parts)])
-
-    def __len__(self) -> int:
-        return int(self.starts[-1])
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self), *self.parts[0].shape[1:])
-
-    @property
-    def dtype(self) -> str:
-        return self.parts[0].dtype
-
-    @property
-    def row_bytes(self) -> int:
-        return self.parts[0].row_bytes
-
-    def cut(self, rows: range) -> "Table":
-        cuts = [
-            part.cut(range(max(rows.start - at, 0), max(rows.stop - at, 0)))
-            for at, part in zip(self.starts.tolist(), self.parts, strict=False)
-        ]
-        return Table(tuple(filter(len, cuts)) or (cuts[0],))
-
-    def band(self, rows: range) -> np.ndarray:
-        """As `read`, but read-only, and with no copy where the rows are one chunk."""
-        first = self.parts[0]
-        index, within = divmod(rows.start + first.rows.start, first.chunks[0])
-        whole = (len(rows), *first.shape[1:]) == first.chunks and rows.stop <= len(first)
-        if whole and not within:
-            return first.chunk(index, *[0] * (len(first.shape) - 1))
-        return self.read(rows)
-
-    def read(self, rows: range | None = None, columns: range | None = None) -> np.ndarray:
-        parts = [p.read(None, columns) for p in (self if rows is None else self.cut(rows)).parts]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        if len(self.parts) == 1:
-            return self.parts[0].take(rows)
-        values = np.empty((len(rows), *self.shape[1:]), self.parts[0].numpy_dtype)
-        owners = np.searchsorted(self.starts, rows, side="right") - 1
-        for owner in np.unique(owners):
-            inside = owners == owner
-            values[inside] = self.parts[owner].take(rows[inside] - self.starts[owner])
-        return values
-
-
-Rows = Array | Table

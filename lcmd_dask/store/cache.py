@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lcmd_dask.store.arrays import Table
-from lcmd_dask.threads import at_once
+from lcmd_dask.spans import parts
+from lcmd_dask.store.tables import Rows
+
+_LOADED_AT_ONCE = 16 << 20
 
 
 class Cached:
@@ -15,43 +17,42 @@ class Cached:
     """
 
     def __init__(
-        self, table: Table, budget: int, convert: Callable[[np.ndarray], np.ndarray] = np.asarray
+        self, table: Rows, budget: int, convert: Callable[[np.ndarray], np.ndarray] = np.asarray
     ) -> None:
-        self._table, self._convert = table, convert
-        self._height = max(part.chunks[0] for part in table.parts)
-        self._slots = np.full(-(-len(table) // self._height), -1)
-        row = convert(table.read(range(1)))
-        room = min(max(budget // (self._height * row.nbytes), 1), len(self._slots))
-        # Pages that are never filled take no memory.
+        self._table, self._convert, self._height = table, convert, table.chunks[0]
+        bands, row = -(-len(table) // self._height), convert(table.read(range(1)))
+        room = min(max(budget // (self._height * row.nbytes), 1), bands)
+        # Pages that are never written take no memory. Slots count from 1.
+        self._slots = np.zeros(bands, np.int32)
         self._kept = np.empty((room * self._height, *row.shape[1:]), row.dtype)
-        self._room, self._used = room, 0
+        self._bands, self._used = np.empty(room, np.int64), 0
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """An array that holds the rows until the next call, and their places in it."""
-        bands, within = np.divmod(rows, self._height)
-        slots = self._slots[bands]
-        if slots.min(initial=0) < 0:
-            missing = np.unique(bands[slots < 0])
-            if self._used + len(missing) > self._room:
+        bands = rows // self._height
+        slots = self._slots.take(bands)
+        if not slots.all():
+            missing = np.unique(bands[slots == 0])
+            if self._used + len(missing) > len(self._bands):
                 missing = np.unique(bands)
-                if len(missing) > self._room:
+                if len(missing) > len(self._bands):
                     wanted, places = np.unique(rows, return_inverse=True)
                     return self._convert(self._table.take(wanted)), places
-                self._slots[:], self._used = -1, 0
-            self._load(missing)
-            slots = self._slots[bands]
-        return self._kept, slots * self._height + within
+                self._slots[self._bands[: self._used]], self._used = 0, 0
+            for some in parts(
+                missing, _LOADED_AT_ONCE // (self._height * self._table.row_bytes) + 1
+            ):
+                self._load(some)
+            slots = self._slots.take(bands)
+        return self._kept, rows + (slots - 1 - bands).astype(np.int64) * self._height
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         kept, places = self.locate(rows)
         return kept.take(places, axis=0)
 
     def _load(self, bands: np.ndarray) -> None:
-        def load(band: int, slot: int) -> None:
-            height = self._height
-            values = self._convert(self._table.band(range(band * height, (band + 1) * height)))
-            self._kept[slot * height : slot * height + len(values)] = values
-
-        slots = range(self._used, self._used + len(bands))
-        at_once(load, zip(bands.tolist(), slots, strict=True), self._table.parts[0].folder.remote)
-        self._slots[bands], self._used = slots, slots.stop
+        rows = (bands[:, None] * np.int64(self._height) + np.arange(self._height)).ravel()
+        values, start = self._table.take(rows[rows < len(self._table)]), self._used * self._height
+        self._kept[start : start + len(values)] = self._convert(values)
+        slots = np.arange(self._used, self._used + len(bands))
+        self._slots[bands], self._bands[slots], self._used = slots + 1, bands, slots[-1] + 1

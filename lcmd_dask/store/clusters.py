@@ -5,12 +5,14 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from lcmd_dask.store import schema
+from lcmd_dask.store.arrays import Array
 from lcmd_dask.store.draft import Draft
 from lcmd_dask.store.snapshot import Snapshot
+from lcmd_dask.store.tables import Table
 
 REMOVED = -1
 _TABLES = schema.CLUSTERS, schema.EXEMPLARS
-_CHUNK = 1 << 15
+_SHARD = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,26 @@ class Clusters:
         asked = snapshot.record.get("clusters_asked", None if summary.suggested else summary.count)
         return cls(summary, snapshot[schema.CLUSTERS].read(), asked, exemplars)
 
+    def _unchanged(self, snapshot: Snapshot) -> tuple[Array, ...]:
+        """The parts of the snapshot's labels, if an update has only added to them."""
+        if (
+            schema.CLUSTERS not in snapshot
+            or len(old := snapshot[schema.CLUSTERS]) == snapshot.rows
+        ):
+            return ()
+        differing = np.flatnonzero(old.read() != self.labels[: len(old)])
+        return () if snapshot.is_live(differing).any() else old.parts
+
     def written(self, draft: Draft, snapshot: Snapshot) -> Snapshot:
         """The snapshot with these clusters in place of any others."""
         tables = {}
         for name, values in zip(_TABLES, (self.labels, self.exemplars), strict=True):
             if values is not None:
-                chunks = (min(len(values), _CHUNK),)
-                tables[name] = draft.array(name, values.shape, "int32", chunks)
-                tables[name].write(0, values)
+                shared = self._unchanged(snapshot) if name == schema.CLUSTERS else ()
+                if len(new := values[sum(map(len, shared)) :]):
+                    (array := draft.array(name, new.shape, "int32", _SHARD)).write(0, new)
+                    shared = (*shared, array)
+                tables[name] = Table.of(*shared)
         return without_clusters(snapshot).replacing(
             tables, clustering=asdict(self.summary), clusters_asked=self.asked
         )

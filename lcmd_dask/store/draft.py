@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
@@ -14,11 +14,12 @@ from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.folders import PROBE, Folder, is_temporary
 from lcmd_dask.release import kernels_digest
 from lcmd_dask.store import schema
-from lcmd_dask.store.arrays import Array, DamageError, Rows, Table
+from lcmd_dask.store.arrays import Array, DamageError
 from lcmd_dask.store.generations import (
     Generation,
     create_store,
     generation_path,
+    migrate,
     newest_number,
     publish,
     put_group,
@@ -27,6 +28,7 @@ from lcmd_dask.store.generations import (
 )
 from lcmd_dask.store.integrity import faults, pieces
 from lcmd_dask.store.lock import BusyError, Confirm, writer_lock
+from lcmd_dask.store.tables import Rows, Table
 from lcmd_dask.threads import at_once
 
 log = logging.getLogger(__name__)
@@ -40,25 +42,25 @@ class Journal:
 
     folder: Folder
     path: str
+    resumed: bool
 
     def finished(self) -> dict[int, Any]:
         results = {}
 
         def read(name: str) -> None:
             data = bytes(self.folder.get(f"{self.path}/{name}"))
-            # A power cut can leave a note empty; its task runs again.
+            # A power cut can leave a note empty; its tasks run again.
             with suppress(ValueError):
-                results[int(name.removesuffix(".json"))] = json.loads(data)
+                results.update({int(task): result for task, result in json.loads(data).items()})
 
-        names = [(name,) for name in self.folder.names(self.path) if name.endswith(".json")]
-        at_once(read, names, self.folder.remote)
+        names = self.folder.names(self.path) if self.resumed else []
+        at_once(read, zip(name for name in names if name.endswith(".json")), self.folder.remote)
         return results
 
-    def note(self, task: int, result: Any) -> None:
-        self.folder.put_json(f"{self.path}/{task}.json", result)
+    def note(self, results: Mapping[int, Any]) -> None:
+        self.folder.put(f"{self.path}/{min(results)}.json", json.dumps(results).encode())
 
     def clear(self) -> None:
-        # A task that is still running may be writing here. The next comparison finds its note.
         with suppress(LcmdError):
             self.folder.delete(self.path)
 
@@ -81,32 +83,38 @@ class Draft:
         return {name: value for name, value in vars(self).items() if name != "_confirm_lock"}
 
     def array(
-        self, name: str, shape: tuple[int, ...], dtype: str, chunks: tuple[int, ...]
+        self, name: str, shape: tuple[int, ...], dtype: str, height: int, bits: int | None = None
     ) -> Array:
-        """Create an array. Unless it is published, it is deleted when the run ends."""
-        array = Array(self.folder, f"{self.path}/{name}", shape, dtype, chunks)
+        """Create an array with `height` rows to a shard. Unless it is published, it is deleted."""
+        whole = Array(self.folder, f"{self.path}/{name}", shape, dtype, (height, *shape[1:]))
+        (array := replace(whole.sharded(), bits=bits)).create()
+        return array
+
+    def plain(self, name: str, shape: tuple[int, int], chunks: tuple[int, int]) -> Array:
+        """The same for floats that are read in whole chunks, and would not compress."""
+        array = Array(self.folder, f"{self.path}/{name}", shape, "float32", chunks)
         array.create()
         return array
 
     def discard(self, *arrays: Array) -> None:
         """Free the space of arrays that only finished, journalled stages read and write."""
-        for array in arrays:
-            # A worker that was given up for lost may still be writing; `publish` tries again.
-            with suppress(LcmdError):
-                self.folder.delete(array.path)
+        # A worker that was given up for lost may still be writing; `publish` tries again.
+        with suppress(LcmdError):
+            at_once(self.folder.delete, zip(array.path for array in arrays), self.folder.remote)
 
     def journal(self, stage: str) -> Journal:
         """A second stage of one name would take the first one's results for its own."""
         if stage in self._stages:
             raise AssertionError(f"{self.path}: two stages keep the journal {stage}")
         self._stages.add(stage)
-        return Journal(self.folder, f"{self.path}/{_JOURNAL}/{stage}")
+        return Journal(self.folder, f"{self.path}/{_JOURNAL}/{stage}", self._resumed)
 
     def _secure(self, parts: list[Array]) -> None:
         """See that the run's own arrays are whole, and on the disk before any record names them."""
         folder, needed = self.folder, pieces(parts)
         paths = {part.path for part in parts}
-        present = {f"{path}/{name}" for path in paths for name in folder.names(path)}
+        listed = zip(paths, at_once(folder.names, zip(paths), folder.remote), strict=True)
+        present = {f"{path}/{name}" for path, names in listed for name in names}
         for key in sorted(needed.keys() - present):
             raise DamageError(f"{folder.url}/{key}: the chunk is missing")
         # After a power cut the journal can be ahead of the chunks.
@@ -131,6 +139,7 @@ class Draft:
             "tables": {name: table.layout() for name, table in whole.items()},
         }
         self._confirm_lock()
+        migrate(self.folder)
         generation = publish(self.folder, self.number, record | stamp)
         _tidy(self.folder, self.number, [self.path, *self._other_runs])
         return generation
@@ -155,8 +164,7 @@ def _tidy(folder: Folder, number: int, earlier_runs: Iterable[str] = ()) -> None
         for run in sorted({*own, *earlier_runs} - {*generation.record.get("spared", ())}):
             paths = {f"{run}/{name}" for name in folder.names(run) if "zarr.json" not in name}
             if paths & used:
-                for path in paths - used:
-                    folder.delete(path)
+                at_once(folder.delete, zip(sorted(paths - used)), folder.remote)
                 _remove_strays(folder, run)
             else:
                 _delete_run(folder, run)
@@ -169,7 +177,8 @@ def _tidy(folder: Folder, number: int, earlier_runs: Iterable[str] = ()) -> None
 
 
 def _remove_strays(folder: Folder, group: str) -> None:
-    names = folder.names(group)
+    # A write to a bucket needs no temporary file.
+    names = folder.names(group) if folder.local else []
     strays = [name for name in names if is_temporary(name) and not name.startswith(PROBE)]
     folder.remove(*(f"{group}/{name}".lstrip("/") for name in strays))
 

@@ -11,15 +11,17 @@ from typing import Any, Self
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import PROBE, ExistsError, Folder, MissingError, RefusedError, is_temporary
 from lcmd_dask.limits import whole_number
-from lcmd_dask.store.arrays import Array, DamageError, Table
+from lcmd_dask.store.arrays import Array, DamageError
 from lcmd_dask.store.lock import BusyError
-from lcmd_dask.store.schema import Record
+from lcmd_dask.store.schema import PATCHED_TABLES, UNPATCHED, Record
+from lcmd_dask.store.tables import Table
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FORMAT_KEY = "lcmd_format"
 _CHECKSUM = "checksum"
 # Written after a record and beside it, so that the record cannot be lost without a trace.
 _RECEIPT = "published"
+_PENDING = "patches are pending - apply them, or run lcmd compact"
 _RECORD = re.compile(rf"generations/([0-9]{{6,}})/(zarr\.json|{_RECEIPT})")
 _RUN = re.compile(r"([0-9]{6,})-[0-9a-f]+")
 
@@ -77,6 +79,17 @@ def create_store(folder: Folder) -> None:
             folder.local.mkdir(parents=True, exist_ok=True)
     with suppress(ExistsError):
         put_group(folder, "", {_FORMAT_KEY: FORMAT_VERSION})
+
+
+def migrate(folder: Folder) -> None:
+    """Let a store hold what this release writes. Its older generations stay as they are.
+
+    That takes one atomic write, so a kill leaves a store of either format, and both open.
+    """
+    root = folder.get_json("zarr.json")
+    if root["attributes"][_FORMAT_KEY] < FORMAT_VERSION:
+        root["attributes"][_FORMAT_KEY] = FORMAT_VERSION
+        folder.put_json("zarr.json", root, durable=True)
 
 
 def generation_path(number: int) -> str:
@@ -143,7 +156,7 @@ class Generation:
         try:
             record = json.loads(data)["attributes"]
             if record.pop(_CHECKSUM, None) in (None, _checksum(record)):
-                return cls(folder, number, record)
+                return cls(folder, number, _as_used(record))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             pass
         raise DamageError(f"{folder.url}/{key}: the record is damaged: see `lcmd rollback`")
@@ -162,13 +175,29 @@ def _checksum(record: Record) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
 
 
+def _as_saved(record: Record) -> Record:
+    """A reader that knows nothing of patches must fail, and not take old lists for current."""
+    tables = dict(record["tables"])
+    for name in PATCHED_TABLES if record.get("patches") else ():
+        tables[UNPATCHED.format(name)] = tables[name]
+        tables[name] = [{"path": _PENDING, "rows": [0, 0]}]
+    return record | {"tables": tables}
+
+
+def _as_used(record: Record) -> Record:
+    for name in PATCHED_TABLES if record.get("patches") else ():
+        record["tables"][name] = record["tables"].pop(UNPATCHED.format(name))
+    return record
+
+
 def publish(folder: Folder, number: int, record: Record) -> Generation:
     """Make a record the store's newest generation, in one atomic write."""
     record = json.loads(json.dumps(record))
     put_group(folder, "generations")
     folder.flush(["generations/zarr.json"])
+    saved = _as_saved(record)
     try:
-        put_group(folder, generation_path(number), {**record, _CHECKSUM: _checksum(record)})
+        put_group(folder, generation_path(number), {**saved, _CHECKSUM: _checksum(saved)})
     except ExistsError:
         # A request that is sent again may find its own first attempt.
         if Generation.read(folder, number).record != record:

@@ -8,7 +8,7 @@ from lcmd_dask.folders import MissingError
 from lcmd_dask.store.arrays import Array, DamageError
 from lcmd_dask.threads import at_once
 
-# A chunk's position, or None for the array's zarr.json.
+# A file's position, or None for the array's zarr.json.
 Piece = tuple[Array, tuple[int, ...] | None]
 
 
@@ -33,7 +33,7 @@ def _metadata_fault(array: Array) -> str | None:
         raise
     except (ValueError, KeyError, TypeError, RecursionError):
         return "the array's description is damaged"
-    agrees = described == (array.shape, array.dtype, array.chunks)
+    agrees = described == (array.shape, array.dtype, array.file_shape)
     return None if agrees else "the array's description differs from the generation's record"
 
 
@@ -41,7 +41,7 @@ def _fault(array: Array, position: tuple[int, ...] | None) -> str | None:
     if position is None:
         return _metadata_fault(array)
     try:
-        array.chunk(*position)
+        array.check(position)
     except DamageError as error:
         missing = isinstance(error.__cause__, MissingError)
         return f"the chunk is {'missing' if missing else 'damaged'}"

@@ -8,18 +8,20 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from lcmd_dask.store.arrays import TEXT
+from lcmd_dask.store.codecs import TEXT
 
 
 class Meaning(NamedTuple):
     """`holds_rows` says that the values are row numbers, which a reordering must change.
 
     A table `lasts` until the next update, the next rebuild, or until all inputs are read again.
+    Its values keep so many `bits` of fraction, where more would be noise that does not compress.
     """
 
     dtype: str
     holds_rows: bool = False
     lasts: Literal["update", "rebuild", "ingest"] = "rebuild"
+    bits: int | None = None
 
 
 class ListNames(NamedTuple):
@@ -37,8 +39,8 @@ def _table(name: str, *meaning: Any, **more: Any) -> str:
     return name
 
 
-def _lists(rows: str, values: str) -> ListNames:
-    return ListNames(_table(rows, "int32", holds_rows=True), _table(values, "float32"))
+def _lists(rows: str, values: str, bits: int | None = None) -> ListNames:
+    return ListNames(_table(rows, "int32", holds_rows=True), _table(values, "float32", bits=bits))
 
 
 def meaning(name: str) -> Meaning:
@@ -49,11 +51,11 @@ def meaning(name: str) -> Meaning:
 IDS = _table("ids", TEXT)
 INPUT_ROWS = _table("input_rows", "int32")
 FEATURES = _table("features", "float32")
-NEIGHBOURS = _lists("neighbour_rows", "neighbour_distances")
+NEIGHBOURS = _lists("neighbour_rows", "neighbour_distances", bits=16)
 GRAPH = _lists("graph_rows", "graph_weights")
-RANKS = _lists("rank_rows", "rank_scores")
+RANKS = _lists("rank_rows", "rank_scores", bits=16)
 # Under the `auto` preset.
-WALKS = _lists("walk_rows", "walk_weights")
+WALKS = _lists("walk_rows", "walk_weights", bits=10)
 SIZES = _table("sizes", "int32")
 SCALES = _table("scales", "float32")
 DEGREES = _table("degrees", "float32")
@@ -65,9 +67,11 @@ MEASURE_NEIGHBOURS = _table("measure-{}_rows", "int32", holds_rows=True, lasts="
 MATRICES = DISTANCE, AFFINITY, DIFFUSED = tuple(
     _table(name, "float32", lasts="update") for name in ("distance", "affinity", "diffused")
 )
-# A row for each cell; the cell of each row that an update has added; the rows that were removed.
+# A row for each cell; the means of runs of centres, level by level; the cell of each row that an
+# update has added; the rows that were removed.
 CELL_CENTRES = _table("cell_centres", "float32")
 CELL_SIZES = _table("cell_sizes", "int32")
+CENTRE_LEVELS = _table("centres_level-{}", "float32")
 ADDED_CELLS = _table("added_cells", "int32")
 REMOVED_ROWS = _table("removed", "int32", holds_rows=True)
 # Each item's image, or "" for none; a row for each skipped file; a measure's words, by its name.
@@ -84,6 +88,29 @@ EXEMPLARS = _table("exemplars", "int32", holds_rows=True)
 
 # The distance of the entries that pad a list from which items were removed.
 NO_NEIGHBOUR = float(np.finfo(np.float32).max)
+
+
+class PatchNames(NamedTuple):
+    """The tables of the `entries` that wait to go into some lists, and of their `runs`.
+
+    Along such a list, `sign` · value rises, and it is padded with values of `filler`.
+    """
+
+    entries: str
+    runs: str
+    sign: float
+    filler: float
+
+
+PATCHES = {
+    NEIGHBOURS: PatchNames(
+        _table("neighbour_patch", "int32"), _table("neighbour_patch_runs", "int32"), 1, NO_NEIGHBOUR
+    ),
+    RANKS: PatchNames(_table("rank_patch", "int32"), _table("rank_patch_runs", "int32"), -1, 0),
+}
+PATCHED_TABLES = (*NEIGHBOURS, *RANKS)
+# What the record calls each of those while patches are pending.
+UNPATCHED = "unpatched_{}"
 
 
 class Record(TypedDict, total=False):
@@ -104,6 +131,8 @@ class Record(TypedDict, total=False):
     stages: dict[str, dict[str, Any]]
     digests: list[str]
     drift: int
+    patches: int
+    compacted: int
     next_id: int | None
     change: dict[str, Any]
     skipped: dict[str, Any]

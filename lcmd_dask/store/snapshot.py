@@ -1,23 +1,27 @@
 """What the tables of an index's generation mean."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, Unpack
 
 import numpy as np
 
+from lcmd_dask.ids import IdIndex, IdList
+from lcmd_dask.kernels.places import Places
 from lcmd_dask.measures.fused import FusedMetric
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.plan import Plan
 from lcmd_dask.settings import Settings
 from lcmd_dask.spans import power_of_two, spans
 from lcmd_dask.store import schema
-from lcmd_dask.store.arrays import Rows, Table
 from lcmd_dask.store.generations import Generation
 from lcmd_dask.store.lists import Lists
+from lcmd_dask.store.patches import Patch, PatchedLists, PatchedTable
+from lcmd_dask.store.tables import Rows, Table
 
 _PAIRS_AT_ONCE = 1 << 19
+_IDS_AT_ONCE = 1 << 17
 
 
 class Snapshot(Generation):
@@ -63,8 +67,28 @@ class Snapshot(Generation):
         return min(sizes["mean_size"] for sizes in self.record["neighbourhoods"].values())
 
     @property
+    def patches(self) -> int:
+        """How many updates have not been compacted."""
+        return self.record.get("patches", 0)
+
+    def stored(self, name: str) -> Table:
+        """A table without its patches."""
+        return super().__getitem__(name)
+
+    def patch(self, names: schema.ListNames) -> Patch:
+        own = schema.PATCHES[names]
+        entries, runs = (self.stored(name) if name in self else None for name in own[:2])
+        return Patch(Lists(*map(self.stored, names)), own, entries, runs, self.is_live)
+
+    def __getitem__(self, name: str) -> Table:
+        for names in schema.PATCHES if self.patches else ():
+            if name in names:
+                return PatchedTable(self.stored(name).parts, self.patch(names), names.index(name))
+        return self.stored(name)
+
+    @property
     def tables(self) -> dict[str, Table]:
-        return {name: self[name] for name in self.record["tables"]}
+        return {name: self.stored(name) for name in self.record["tables"]}
 
     def replacing(self, *added: Mapping[str, Rows | None], **record: Unpack[schema.Record]) -> Self:
         """What a later generation would be with these tables, and these entries in its record."""
@@ -82,13 +106,22 @@ class Snapshot(Generation):
         return replace(self, record=self.record | {"tables": kept})
 
     @cached_property
-    def _rows_by_id(self) -> dict[str, int]:
-        rows = np.flatnonzero(self.live())
-        return dict(zip(self[schema.IDS].read()[rows], rows.tolist(), strict=True))
+    def _id_index(self) -> tuple[IdIndex, np.ndarray]:
+        """Of the live rows' ids; and for each removed row, how many live ones come before it."""
+        ids, removed = self[schema.IDS], np.sort(self.removed)
+        batches = (
+            ids.read(span)[self.is_live(np.arange(span.start, span.stop))]
+            for span in spans(len(ids), _IDS_AT_ONCE)
+        )
+        return IdIndex(batches, len(ids) - len(removed)), removed - np.arange(len(removed))
 
-    def rows_of(self, ids: Iterable[str]) -> np.ndarray:
+    def rows_of(self, ids: IdList | Sequence[str] | np.ndarray) -> np.ndarray:
         """Each id's row, or −1. The first call with any ids reads all of the store's."""
-        return np.array([self._rows_by_id.get(item, -1) for item in ids], np.int32)
+        if not len(ids):
+            return np.empty(0, np.int32)
+        index, gaps = self._id_index
+        places = ids.places_in(index) if isinstance(ids, IdList) else index.find(ids)
+        return places + np.searchsorted(gaps, places, side="right").astype(np.int32)
 
     def ids_of(self, rows: np.ndarray) -> np.ndarray:
         return self[schema.IDS].take(rows.ravel()).reshape(rows.shape)
@@ -97,11 +130,27 @@ class Snapshot(Generation):
         """Tasks are sent the record, and nothing that was read through it."""
         return {"folder": self.folder, "number": self.number, "record": self.record}
 
+    @cached_property
+    def removed(self) -> np.ndarray:
+        """The rows that updates have removed, in the order in which they did."""
+        return (
+            self[schema.REMOVED_ROWS].read()
+            if schema.REMOVED_ROWS in self
+            else np.empty(0, np.int32)
+        )
+
+    @cached_property
+    def _removed_places(self) -> Places:
+        return Places(self.removed)
+
+    def is_live(self, rows: np.ndarray) -> np.ndarray:
+        """Marks those of the rows that are items."""
+        return self._removed_places.of(rows) < 0 if len(self.removed) else np.ones(rows.shape, bool)
+
     def live(self) -> np.ndarray:
-        """Marks the rows that are items. The others were removed by an update."""
+        """The same for all rows, which is not for a task to ask."""
         live = np.ones(self.rows, bool)
-        if schema.REMOVED_ROWS in self:
-            live[self[schema.REMOVED_ROWS].read()] = False
+        live[self.removed] = False
         return live
 
     def input_order(self) -> np.ndarray:
@@ -110,14 +159,16 @@ class Snapshot(Generation):
         return order[self.live()[order]]
 
     def lists(self, names: schema.ListNames) -> Lists:
-        return Lists(self[names.rows], self[names.values])
+        halves = self[names.rows], self[names.values]
+        patched = self.patches and names in schema.PATCHES
+        return PatchedLists(*halves, self.patch(names)) if patched else Lists(*halves)
 
     def list_blocks(
         self, names: schema.ListNames
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Blocks of (items' rows, their lists' rows, the lists' values), cut to `top`."""
-        rows, values, live = self[names.rows], self[names.values], self.live()
-        for span in spans(self.rows, power_of_two(_PAIRS_AT_ONCE / rows.shape[1], 1, 8192)):
+        lists, live = self.lists(names), self.live()
+        for span in spans(self.rows, power_of_two(_PAIRS_AT_ONCE / lists.width, 1, 8192)):
             kept = live[span.start : span.stop]
-            cut = kept, slice(self.top)
-            yield np.asarray(span)[kept], rows.read(span)[cut], values.read(span)[cut]
+            cut, (rows, values) = (kept, slice(self.top)), lists.read(span)
+            yield np.asarray(span)[kept], rows[cut], values[cut]

@@ -6,15 +6,12 @@ from functools import partial
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.ingest.features import Aligned, Ingested, align, collect_features
-from lcmd_dask.kernels.kmeans import nearest_centres
+from lcmd_dask.ingest.features import Aligned, Ingested, align, gather
 from lcmd_dask.measures.fused import FusedMetric
 from lcmd_dask.neighbours.cells import Cells
 from lcmd_dask.spans import parts
 from lcmd_dask.store import Snapshot, Table, schema
 from lcmd_dask.updates.changes import Changes
-
-NEW_BLOCK = 512
 
 
 def _count_lacking(fused: FusedMetric, features: Table | Aligned, rows: np.ndarray) -> list[int]:
@@ -36,8 +33,8 @@ def _recounted(
 
 
 def _home_cells(snapshot: Snapshot, aligned: Aligned, rows: range) -> list[int]:
-    points = snapshot.fused.embed(aligned.take(np.asarray(rows)))
-    return nearest_centres(points, Cells(snapshot).centres).tolist()
+    points = snapshot.fused.embed(aligned.read(rows))
+    return Cells(snapshot).centres.nearest(points, 1)[:, 0].tolist()
 
 
 def _input_places(base: Snapshot, changes: Changes) -> tuple[np.ndarray, np.ndarray]:
@@ -64,15 +61,18 @@ def append_items(
         snapshot = snapshot.replacing(context.columns("old", {schema.INPUT_ROWS: places}))
     if not new.count:
         return snapshot
-    aligned, order = align(context, new.inputs, "new_lookup"), np.arange(new.count)
+    aligned, order = align(context, new.inputs, "new_aligned"), np.arange(new.count)
     if any(measure.of_images for measure in base.measures):
         snapshot = _recounted(context, snapshot, aligned, order, 1)
-    context = replace(context, count=new.count, block=min(NEW_BLOCK, new.count))
-    columns = {**new.columns, schema.IDS: changes.ids[changes.fresh], schema.INPUT_ROWS: new_places}
+    context = replace(context, count=new.count)
+    columns = {
+        **new.columns,
+        schema.IDS: changes.ids.where(changes.fresh).read(),
+        schema.INPUT_ROWS: new_places,
+    }
     if by_cell and schema.CELL_CENTRES in base:
         homes = np.concatenate(context.each_block("assign", _home_cells, snapshot, aligned))
         columns[schema.ADDED_CELLS], order = homes, np.argsort(homes, kind="stable")
     tables = context.columns("new", {name: values[order] for name, values in columns.items()})
-    picks = context.filled("new_picks", order, "int32")
-    tables[schema.FEATURES] = collect_features(context, "new_features", aligned, picks)
+    tables[schema.FEATURES] = gather(context, "new_features", aligned, order)
     return snapshot.appending(tables)

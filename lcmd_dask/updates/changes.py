@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
+from lcmd_dask.ids import IdList
 from lcmd_dask.ingest.features import Ingested
 from lcmd_dask.ingest.vectors import values_digest
 from lcmd_dask.store import Snapshot
@@ -25,8 +26,10 @@ class InputChanges(ABC):
         """All that the new rows depend on, as JSON."""
 
     @abstractmethod
-    def ingest(self, context: BuildContext, items: Ingested) -> tuple[Self, Ingested]:
-        """Add the input's measures to the offered items', and note what proved unusable."""
+    def ingest(
+        self, context: BuildContext, items: Ingested, wanted: np.ndarray
+    ) -> tuple[Self, Ingested]:
+        """Add the input's measures to the `wanted` items', and note what proved unusable."""
 
     def outdates(self, base: Snapshot) -> bool:
         """Whether the store needs `written` even if no item changes."""
@@ -56,7 +59,7 @@ class Changes:
     ids go.
     """
 
-    ids: np.ndarray
+    ids: IdList
     old_rows: np.ndarray
     fresh: np.ndarray
     removed: np.ndarray
@@ -86,16 +89,16 @@ class Changes:
 
     @property
     def identity(self) -> Any:
-        listed = map(values_digest, (self.ids, self.removed))
+        listed = self.ids.digest, values_digest(self.removed)
         return [self.whole, *listed, *(each.identity for each in self.inputs)]
 
     def ingest(self, context: BuildContext, base: Snapshot) -> tuple["Changes", Ingested]:
         """The changes that prove usable, and their fresh items."""
         if not self.fresh.any():
-            return self, Ingested(0, None, base)
-        items, inputs = Ingested(len(self.ids), None, base), []
+            return self, Ingested(0, base)
+        items, inputs = Ingested(len(self.ids), base), []
         for each in self.inputs:
-            each, items = each.ingest(context, items)
+            each, items = each.ingest(context, items, self.fresh)
             inputs.append(each)
         changes = self.keeping(items.usable(), inputs)
         return changes, items.only(np.flatnonzero(changes.fresh))

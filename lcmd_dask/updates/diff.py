@@ -6,6 +6,7 @@ import numpy as np
 
 from lcmd_dask.compute.runner import Capacity, Runner
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.ids import IdList
 from lcmd_dask.inputs.collection import Collection
 from lcmd_dask.lcmd.presets import preset_of
 from lcmd_dask.limits import check_memory
@@ -20,8 +21,8 @@ log = logging.getLogger(__name__)
 # Old walks know nothing of the changes. Past this share, an update also costs about as much
 # as a rebuild.
 _MOST_DRIFT = 0.3
-# In the client: its id as text, its row and its hash.
-_BYTES_AN_ITEM = 160
+# In the client: the hashes of its id and of its vector, and its rows.
+_BYTES_AN_ITEM = 80
 
 
 def check_offer(snapshot: Snapshot, collection: Collection, capacity: Capacity) -> None:
@@ -33,7 +34,7 @@ def check_offer(snapshot: Snapshot, collection: Collection, capacity: Capacity) 
 
 def _offered_ids(
     snapshot: Snapshot, collection: Collection, whole: bool
-) -> tuple[np.ndarray, int | None]:
+) -> tuple[IdList, int | None]:
     """The ids, and the next number for an item that comes without one."""
     next_id = snapshot.record["next_id"]
     if collection.ids is not None:
@@ -43,8 +44,8 @@ def _offered_ids(
             f"{collection.origin}: has no ids, but the store's items have: "
             "give it an id column, or name its rows with --ids"
         )
-    numbers = np.arange(collection.count) + (0 if whole else next_id)
-    return numbers.astype(str).astype(object), len(numbers) + (0 if whole else next_id)
+    numbers = range(first := 0 if whole else next_id, first + collection.count)
+    return IdList(numbers), numbers.stop
 
 
 def find_changes(
@@ -60,14 +61,14 @@ def find_changes(
         # Not an error, so that running the same command twice is harmless.
         log.warning(f"--remove: {len(absent):,} ids are not in the store, such as {absent[0]!r}")
     removed = np.unique(removed[removed >= 0])
-    ids, next_id = remove[:0], snapshot.record["next_id"]
+    ids, next_id = IdList(()), snapshot.record["next_id"]
     if collection:
         ids, next_id = _offered_ids(snapshot, collection, whole)
     old_rows = snapshot.rows_of(ids)
     if (both := np.isin(old_rows, removed)).any():
-        raise LcmdError(f"the id {ids[both][0]!r} is both added and removed")
+        raise LcmdError(f"the id {ids[int(both.argmax())]!r} is both added and removed")
     if whole:
-        removed = np.setdiff1d(np.flatnonzero(snapshot.live()), old_rows)
+        removed = np.flatnonzero(~np.isin(np.arange(snapshot.rows), old_rows) & snapshot.live())
     inputs: list[InputChanges] = [
         compare_array(runner, snapshot, each, old_rows)
         for each in (collection.arrays if collection else ())

@@ -88,7 +88,9 @@ class ImageChanges(InputChanges):
     def identity(self) -> Any:
         return values_digest(self.files)
 
-    def ingest(self, context: BuildContext, items: Ingested) -> tuple[Self, Ingested]:
+    def ingest(
+        self, context: BuildContext, items: Ingested, wanted: np.ndarray
+    ) -> tuple[Self, Ingested]:
         """An item whose vectors have changed, but not its image, keeps the stored description."""
         assert self.given
         given, base, rows, files = self.given, items.snapshot, self.kept.copy(), self.files.copy()

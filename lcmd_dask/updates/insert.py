@@ -1,4 +1,4 @@
-"""An update in place of a rebuild: list and rank for the new rows, and mend the old lists."""
+"""An update in place of a rebuild: list and rank for the new rows, and patch the old lists."""
 
 from dataclasses import replace
 
@@ -9,14 +9,13 @@ from lcmd_dask.lcmd.presets import preset_of
 from lcmd_dask.lcmd.scoring import Scores, batches
 from lcmd_dask.neighbours.cell_index import CellIndex
 from lcmd_dask.neighbours.recall import UpdateRecall
-from lcmd_dask.spans import power_of_two, spans
+from lcmd_dask.spans import power_of_two
 from lcmd_dask.store import Lists, Snapshot, schema
-from lcmd_dask.updates.append import NEW_BLOCK
-from lcmd_dask.updates.merge import merge_lists
-from lcmd_dask.updates.reverse_edges import ReverseEdges
+from lcmd_dask.updates.patching import PatchWriter, Posted, refill
 
 # Nearness is not mutual, so a new item may enter the lists of more items than its own holds.
 _REACH = 2
+_NEW_BLOCK = 512
 
 
 def _own_rows(snapshot: Snapshot, new: Lists, rows: range) -> np.ndarray:
@@ -31,26 +30,31 @@ def _search_block(snapshot: Snapshot, budget: int, reach: Lists, out: Lists, row
 
 
 def _rank_block(
-    snapshot: Snapshot, budget: int, reach: Lists, out: Lists, edges: ReverseEdges, rows: range
-) -> list[list[int]]:
-    """Also posts an edge back from each old item that a new one found or scored."""
+    snapshot: Snapshot, budget: int, reach: Lists, out: Lists, patch: PatchWriter, rows: range
+) -> Posted:
+    """Each new item also goes into the lists of the old ones that it found or scored."""
     scorer = preset_of(snapshot.settings).scorer(snapshot, budget)
     own = _own_rows(snapshot, out, rows)
     listed, distances = reach.read(rows)
     found = [scorer.scores(listed[b], distances[b], own[b]) for b in batches(*listed.shape)]
     scored = Scores(*(np.vstack(each) for each in zip(*found, strict=True)))
     out.write(rows.start, *scored.best(out.width))
-    reached = np.where(scored.values > 0, scored.rows, own[:, None])
-    return [
-        edges.post(schema.NEIGHBOURS, rows, own, listed, distances),
-        edges.post(schema.RANKS, rows, own, reached, scored.values),
-    ]
+    old = snapshot.rows - len(out.rows)
+    found_old, scored_old = listed < old, (scored.rows < old) & (scored.values > 0)
+    entries = {
+        schema.NEIGHBOURS: (listed[found_old], own[found_old.nonzero()[0]], distances[found_old]),
+        schema.RANKS: (
+            scored.rows[scored_old],
+            own[scored_old.nonzero()[0]],
+            scored.values[scored_old],
+        ),
+    }
+    return patch.post(rows, entries)
 
 
 def _insert(context: BuildContext, snapshot: Snapshot) -> Snapshot:
-    edges = ReverseEdges(context.draft, context.count, context.block)
     count = snapshot.rows - context.count
-    block = min(NEW_BLOCK, count) * power_of_two(count / NEW_BLOCK / 8, 1, 8)
+    block = min(_NEW_BLOCK, count) * power_of_two(count / _NEW_BLOCK / 8, 1, 8)
     new, width = replace(context, count=count, block=block), snapshot.plan.width
     reach = new.lists("reach", min(_REACH * width, snapshot.items - 1))
     neighbours, ranks = new.lists(schema.NEIGHBOURS, width), new.lists(schema.RANKS, width)
@@ -58,20 +62,28 @@ def _insert(context: BuildContext, snapshot: Snapshot) -> Snapshot:
     insert = preset_of(snapshot.settings).insert
     assert insert
     snapshot = insert(new, snapshot.appending(neighbours.tables(schema.NEIGHBOURS)), reach)
-    posted = new.each_block("scores", _rank_block, snapshot, new.halo_bytes, reach, ranks, edges)
-    incoming = {
-        names: edges.by_block(names, spans(count, block), [each[number] for each in posted])
-        for number, names in enumerate((schema.NEIGHBOURS, schema.RANKS))
-    }
-    return merge_lists(context, snapshot.appending(ranks.tables(schema.RANKS)), incoming)
+    patch = PatchWriter.of(new, "new", reach.width)
+    posted = new.each_block("scores", _rank_block, snapshot, new.halo_bytes, reach, ranks, patch)
+    return patch.added_to(new, snapshot.appending(ranks.tables(schema.RANKS)), posted)
 
 
-def update_lists(context: BuildContext, snapshot: Snapshot) -> Snapshot:
-    """For a snapshot whose first `context.count` rows have lists, and the others only features."""
+def update_lists(
+    context: BuildContext, snapshot: Snapshot, removals: bool, quick: bool
+) -> Snapshot:
+    """For a snapshot whose first `context.count` rows have lists, and the others only features.
+
+    The old lists get a patch. A `quick` update spares the pass over all items that measures recall.
+    """
     snapshot = snapshot.without(lambda name: schema.meaning(name).lasts == "update")
-    if not (added := snapshot.rows - context.count):
-        return merge_lists(context, snapshot, {})
-    if schema.CELL_CENTRES not in snapshot:
-        return _insert(context, snapshot)
-    recall = UpdateRecall(context, snapshot, added)
-    return recall.measured(_insert(context, recall.tuned()))
+    snapshot, added = (
+        snapshot.replacing(patches=snapshot.patches + 1),
+        snapshot.rows - context.count,
+    )
+    recall = None
+    if added and schema.CELL_CENTRES in snapshot:
+        snapshot = (recall := UpdateRecall(context, snapshot, added, quick)).tuned()
+    if added:
+        snapshot = _insert(context, snapshot)
+    if removals:
+        snapshot = refill(context, snapshot)
+    return recall.measured(snapshot) if recall else snapshot

@@ -19,6 +19,7 @@ from lcmd_dask.store.clusters import without_clusters
 from lcmd_dask.store.draft import building_on, drafting, require_newest
 from lcmd_dask.updates.append import append_items
 from lcmd_dask.updates.changes import Changes
+from lcmd_dask.updates.compaction import compacted, is_due
 from lcmd_dask.updates.diff import check_removal, drift, find_changes, reason_to_rebuild
 from lcmd_dask.updates.insert import update_lists
 from lcmd_dask.updates.rebuild import stored_items
@@ -34,20 +35,22 @@ def _announce(changes: Changes, reason: str) -> None:
 
 @dataclass(frozen=True)
 class Updater:
-    """`collection` has the offered items, if there are any."""
+    """`collection` has the offered items, if there are any. To `patch` is to leave patches."""
 
     runner: Runner
     base: Snapshot
     collection: Collection | None
     force: bool
     keeper: Keeper
+    patch: bool = False
 
     def run(self, whole: bool, unwanted: Sequence[str] = ()) -> int:
         """The number of the generation that has the changes."""
         base, remove = self.base, np.array(unwanted, object)
         with building_on(base):
             changes = find_changes(self.runner, base, self.collection, whole, remove)
-            if not changes and not any(each.outdates(base) for each in changes.inputs):
+            outdated = any(each.outdates(base) for each in changes.inputs)
+            if not (changes or outdated or (base.patches and not self.patch)):
                 require_newest(base.folder, base.number)
                 log.info("nothing has changed")
                 return self.keeper.publish_if_asked()
@@ -73,7 +76,7 @@ class Updater:
         """Ingest the fresh items and append them, and then update the lists or rebuild them."""
         base = self.base
         # By its tables, which a rollback or a clustering publishes again under another number.
-        identity = [without_clusters(base).record["tables"], changes.identity]
+        identity = [without_clusters(base).record["tables"], changes.identity, self.patch]
         with drafting(base.folder, identity, base.number) as draft:
             context = BuildContext(
                 self.runner, draft, base.settings, base.rows, base.plan.block, plan.halo_bytes
@@ -89,7 +92,12 @@ class Updater:
                 if reason:
                     snapshot = rank(context, stored_items(context, snapshot, plan))
                 else:
-                    self._check_top(snapshot := update_lists(context, snapshot))
+                    removals = len(changes.dropped) > 0
+                    self._check_top(
+                        snapshot := update_lists(context, snapshot, removals, self.patch)
+                    )
+            if snapshot.patches and (not self.patch or is_due(snapshot)):
+                snapshot = compacted(context, snapshot)
             return self._publish(draft, snapshot, changes, reason)
 
     def _plan(self, changes: Changes) -> tuple[Plan, str]:

@@ -27,8 +27,10 @@ class ArrayChanges(InputChanges):
     def identity(self) -> Any:
         return self.reader.identity
 
-    def ingest(self, context: BuildContext, items: Ingested) -> tuple[Self, Ingested]:
-        return self, self.reader.ingest(context, items)
+    def ingest(
+        self, context: BuildContext, items: Ingested, wanted: np.ndarray
+    ) -> tuple[Self, Ingested]:
+        return self, self.reader.ingest(context, items, wanted)
 
 
 def _row_hashes(rows: np.ndarray) -> np.ndarray:

@@ -1,0 +1,110 @@
+"""Hash tables of row numbers, so that no task needs a slot for every item of the collection.
+
+`keys` holds row + 1, and 0 in a free slot. Values lie in an array beside it, and are 0 in a free
+slot, so a row that is absent needs no test. A row starts at its own low bits: rows that are
+neighbours lie together in the store, and so they do in the processor's cache.
+"""
+
+import numpy as np
+
+from lcmd_dask.kernels.jit import kernel
+
+_SPREAD = np.uint64(2654435761)
+_ROOM = 4
+
+
+@kernel
+def new_keys(rows: int) -> np.ndarray:
+    """For up to so many distinct rows."""
+    size = 16
+    while size <= rows:
+        size *= 2
+    return np.zeros(size, np.uint32)
+
+
+@kernel
+def slot_of(keys: np.ndarray, row: int) -> np.uint64:
+    """The row's slot, or the free one that it would take."""
+    mask, key = np.uint64(len(keys) - 1), np.uint32(row + 1)
+    slot = np.uint64(key) & mask
+    # One test, which seldom holds, for "neither this row nor free".
+    while min(keys[slot] ^ key, keys[slot]):
+        slot = (slot + (np.uint64(key) * _SPREAD >> np.uint64(16) | np.uint64(1))) & mask
+    return slot
+
+
+@kernel
+def claim(keys: np.ndarray, row: int) -> np.uint64:
+    slot = slot_of(keys, row)
+    keys[slot] = row + 1
+    return slot
+
+
+@kernel
+def _collect(
+    items: np.ndarray, keys: np.ndarray, places: np.ndarray, slots: np.ndarray, found: np.ndarray
+) -> int:
+    """Returns how many are distinct, or −1 if `slots` has no room for them."""
+    count = 0
+    for i in range(len(items)):
+        slot = slot_of(keys, items[i])
+        if not places[slot]:
+            if count == len(slots):
+                return -1
+            keys[slot], places[slot], slots[count] = items[i] + 1, count + 1, slot
+            count += 1
+        found[i] = places[slot] - 1
+    return count
+
+
+@kernel
+def _look_up(items: np.ndarray, keys: np.ndarray, places: np.ndarray) -> np.ndarray:
+    found = np.empty(len(items), np.int32)
+    for i in range(len(items)):
+        found[i] = places[slot_of(keys, items[i])] - 1
+    return found
+
+
+class Places:
+    """Where each of some items, the `members`, stands among them."""
+
+    def __init__(self, members: np.ndarray | None = None) -> None:
+        self._make_room(1 << 14)
+        if members is not None:
+            self.assign(members)
+
+    def _make_room(self, rows: int) -> None:
+        self.keys = new_keys(_ROOM * rows - 1)
+        self.places = np.zeros(len(self.keys), np.int32)
+        self._slots, self._count = np.empty(len(self.keys) // _ROOM, np.int64), 0
+
+    @property
+    def members(self) -> np.ndarray:
+        return (self.keys.take(self._slots[: self._count]) - np.uint32(1)).view(np.int32)
+
+    def assign(self, items: np.ndarray) -> np.ndarray:
+        """Make the distinct items the members, in the order of their first mentions.
+
+        Returns each item's place.
+        """
+        used, flat = self._slots[: self._count], np.ascontiguousarray(items, np.int32).ravel()
+        self.keys[used] = self.places[used] = 0
+        found = np.empty(len(flat), np.int32)
+        while (count := _collect(flat, self.keys, self.places, self._slots, found)) < 0:
+            self._make_room(4 * len(self._slots))
+        self._count = count
+        return found.reshape(items.shape)
+
+    def of(self, items: np.ndarray) -> np.ndarray:
+        """Each item's place, or −1."""
+        flat = np.ascontiguousarray(items, np.int32).ravel()
+        return _look_up(flat, self.keys, self.places).reshape(items.shape)
+
+
+def distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `np.unique` with its inverse; faster than sorting, where most rows repeat."""
+    firsts = (places := Places()).assign(rows)
+    order = np.argsort(members := places.members)
+    ranks = np.empty(len(order), np.int32)
+    ranks[order] = np.arange(len(order))
+    return members[order], ranks.take(firsts)

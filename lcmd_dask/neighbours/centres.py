@@ -1,0 +1,85 @@
+"""The cells' centres as a tree, so that a search reads only the part of them that is near.
+
+Consecutive cells lie together, so a node is simply the mean of a run of the level below.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from lcmd_dask.compute.blocks import BuildContext
+from lcmd_dask.kernels.kmeans import centre_scores
+from lcmd_dask.kernels.selection import lowest_unsorted
+from lcmd_dask.spans import parts
+from lcmd_dask.store import Array, Cached, Snapshot, schema
+
+BRANCHES = 8
+# A level with so few nodes is scanned whole.
+TOP = 2048
+# Nodes that are followed down: at least so many, and a quarter as many as cells are wanted.
+BEAM = 256
+_NODES_A_TASK = 1024
+_POINTS_AT_ONCE = 64
+
+# For each point, a number for each centre that grows with the distance to it.
+Gaps = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def _write_means(below: Array, out: Array, nodes: range) -> None:
+    centres = below.read(range(nodes.start * BRANCHES, nodes.stop * BRANCHES))
+    firsts = np.arange(0, len(centres), BRANCHES)
+    counts = np.diff(firsts, append=len(centres))
+    out.write(nodes.start, np.add.reduceat(centres, firsts) / counts[:, None])
+
+
+def levels_above(context: BuildContext, centres: Array) -> dict[str, Array]:
+    levels: dict[str, Array] = {}
+    while len(below := centres) > TOP:
+        name = schema.CENTRE_LEVELS.format(len(levels) + 1)
+        nodes = replace(context, count=-(-len(below) // BRANCHES), block=_NODES_A_TASK)
+        levels[name] = centres = nodes.array(name, below.shape[1])
+        nodes.each_block("arrange", _write_means, below, centres, part=name)
+    return levels
+
+
+class Centres:
+    """Keeps up to `budget` bytes of each level, and uses only some `columns`."""
+
+    def __init__(self, snapshot: Snapshot, budget: int, columns: slice) -> None:
+        tables = [snapshot[schema.CELL_CENTRES]]
+        while (name := schema.CENTRE_LEVELS.format(len(tables))) in snapshot:
+            tables.append(snapshot[name])
+        self._counts = list(map(len, tables))
+        self._levels = [Cached(table, budget, lambda rows: rows[:, columns]) for table in tables]
+        self._top = np.ascontiguousarray(tables[-1].read()[:, columns])
+
+    def __len__(self) -> int:
+        return self._counts[0]
+
+    def take(self, cells: np.ndarray) -> np.ndarray:
+        return self._levels[0].take(cells)
+
+    def around(
+        self, points: np.ndarray, count: int, gaps_to: Gaps = centre_scores
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Cells, ascending, with about the `count` nearest to each point among them; and gaps."""
+        nodes, beam = np.arange(len(self._top)), max(BEAM, -(-count // 4))
+        gaps = gaps_to(points, self._top)
+        for level, size in zip(self._levels[-2::-1], self._counts[-2::-1], strict=True):
+            followed = np.zeros(len(nodes), bool)
+            followed[lowest_unsorted(gaps, min(beam, len(nodes)))] = True
+            nodes = (nodes[followed, None] * BRANCHES + np.arange(BRANCHES)).ravel()
+            nodes = nodes[nodes < size]
+            gaps = gaps_to(points, level.take(nodes))
+        return nodes, gaps
+
+    def nearest(self, points: np.ndarray, count: int, gaps_to: Gaps = centre_scores) -> np.ndarray:
+        """Each point's `count` nearest cells, or all, the nearest first."""
+        found, count = [], min(count, len(self))
+        for some in parts(points, _POINTS_AT_ONCE):
+            cells, gaps = self.around(some, count, gaps_to)
+            places = lowest_unsorted(gaps, count)
+            order = np.argsort(np.take_along_axis(gaps, places, axis=1), axis=1, kind="stable")
+            found.append(cells[np.take_along_axis(places, order, axis=1)])
+        return np.vstack(found)

@@ -1,0 +1,113 @@
+"""The bytes of zarr chunks and shards, and the metadata that describes them to other readers.
+
+A shard is an index and then its chunks, each compressed and ending in a CRC-32C. An array without
+shards has a file for each chunk, which is not compressed.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from numcodecs import VLenUTF8, blosc
+
+TEXT = "string"
+_ABSENT = np.uint64(2**64 - 1)
+_LEVEL = 5
+_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_CRC = {"name": "crc32c"}
+
+# As zarr does: Blosc's own threads share one context for the whole process.
+blosc.use_threads = False
+
+
+class ChecksumError(Exception):
+    """The bytes are not those that were written."""
+
+
+def _sealed(body: Any) -> bytes:
+    checksum = google_crc32c.value(np.frombuffer(body, np.uint8))
+    return b"".join([body, checksum.to_bytes(4, "little")])
+
+
+def _opened(data: memoryview) -> memoryview:
+    body, checksum = data[:-4], int.from_bytes(data[-4:], "little")
+    if not body or google_crc32c.value(np.frombuffer(body, np.uint8)) != checksum:
+        raise ChecksumError
+    return body
+
+
+def rounded(values: np.ndarray, bits: int | None) -> np.ndarray:
+    """Float32 values that are not negative, with so many bits of fraction and zeros after them."""
+    if bits is None:
+        return values
+    exact, step = np.asarray(values, np.float32).view(np.uint32), 1 << (23 - bits)
+    near = (exact + np.uint32(step // 2)) & np.uint32(2**32 - step)
+    # The largest value, which pads lists, would become infinity.
+    return np.minimum(near, np.finfo(np.float32).max.view(np.uint32), out=near).view(np.float32)
+
+
+def encode(chunk: np.ndarray, compressed: bool) -> bytes:
+    text = chunk.dtype.hasobject
+    body = VLenUTF8().encode(chunk) if text else chunk.reshape(-1)
+    if compressed:
+        body = blosc.compress(body, b"lz4", _LEVEL, blosc.NOSHUFFLE if text else blosc.BITSHUFFLE)
+    return _sealed(body if compressed or text else body.data)
+
+
+def decode(data: memoryview, compressed: bool, out: np.ndarray) -> None:
+    """Raises `ValueError` for a sound chunk of another size."""
+    body = _opened(data)
+    if compressed and int.from_bytes(body[12:16], "little") != len(body):
+        raise ValueError("Blosc would read past the end")
+    if out.dtype.hasobject:
+        out[:] = VLenUTF8().decode(blosc.decompress(body) if compressed else body)
+    elif not compressed:
+        out[:] = np.frombuffer(body, out.dtype).reshape(out.shape)
+    elif int.from_bytes(body[4:8], "little") == out.nbytes:
+        blosc.decompress(body, out)
+    else:
+        raise ValueError("Blosc would fill a part of the chunk")
+
+
+def index_span(room: int) -> range:
+    """Where the index of a shard with `room` for so many chunks lies."""
+    return range(16 * room + 4)
+
+
+def encode_shard(chunks: Sequence[bytes], room: int) -> bytes:
+    index, lengths = np.full((room, 2), _ABSENT, "<u8"), [len(chunk) for chunk in chunks]
+    index[: len(chunks), 0] = np.cumsum([len(index_span(room)), *lengths[:-1]])
+    index[: len(chunks), 1] = lengths
+    return b"".join([_sealed(index.reshape(-1).data), *chunks])
+
+
+def chunk_spans(index: memoryview, numbers: np.ndarray | None = None) -> list[range]:
+    """Where some chunks of a shard lie, or all that it has."""
+    entries = np.frombuffer(_opened(index), "<u8").reshape(-1, 2)
+    entries = entries[entries[:, 0] != _ABSENT if numbers is None else numbers]
+    if entries.max(initial=0) >= 1 << 40:
+        raise ChecksumError
+    return [range(start, start + length) for start, length in entries.tolist()]
+
+
+def described(dtype: str, chunks: Sequence[int], sharded: bool) -> list[dict[str, Any]]:
+    """The `codecs` of an array's zarr.json."""
+    text = dtype == TEXT
+    encoding: dict[str, Any] = {"name": "vlen-utf8", "configuration": {}} if text else _BYTES
+    if not sharded:
+        return [encoding, _CRC]
+    compression = {
+        "cname": "lz4",
+        "clevel": _LEVEL,
+        "shuffle": "noshuffle" if text else "bitshuffle",
+        "typesize": 1 if text else np.dtype(dtype).itemsize,
+        "blocksize": 0,
+    }
+    sharding = {
+        "chunk_shape": chunks,
+        "codecs": [encoding, {"name": "blosc", "configuration": compression}, _CRC],
+        "index_codecs": [_BYTES, _CRC],
+        "index_location": "start",
+    }
+    return [{"name": "sharding_indexed", "configuration": sharding}]

@@ -1,0 +1,104 @@
+"""How a task's bytes reach a bucket: read through the worker's pages, and written behind its back.
+
+Outside a task, and on a disk, these are plain reads and writes.
+"""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from lcmd_dask.folders import Folder
+from lcmd_dask.spans import joined, parts
+from lcmd_dask.store.pages import PAGE, PageCache
+
+# Bytes that take about as long to fetch as to ask for.
+_GAP_IN_A_BUCKET = 64 << 10
+_WRITES_AT_ONCE = 8
+
+_pages = PageCache()
+
+
+@dataclass
+class _Task:
+    run: str
+    pool: ThreadPoolExecutor
+    writes: list[Future] = field(default_factory=list)
+
+
+_task: ContextVar[_Task | None] = ContextVar("task", default=None)
+
+
+@contextmanager
+def task_transfers(run: str) -> Iterator[None]:
+    """Ends when all that was written has arrived. Only tasks of one `run` share pages.
+
+    A task must not read what it has written.
+    """
+    with _pages.in_use(), ThreadPoolExecutor(_WRITES_AT_ONCE) as pool:
+        token = _task.set(task := _Task(run, pool))
+        try:
+            yield
+        finally:
+            _task.reset(token)
+        for write in task.writes:
+            write.result()
+
+
+def send(folder: Folder, key: str, data: bytes) -> None:
+    if not (folder.remote and (task := _task.get())):
+        folder.put(key, data)
+        return
+    if len(task.writes) == _WRITES_AT_ONCE:
+        task.writes.pop(0).result()
+    task.writes.append(task.pool.submit(folder.put, key, data))
+    for number, page in enumerate(parts(memoryview(data), PAGE)):
+        _pages.put((task.run, folder.url, key, number), page)
+
+
+def _through_pages(run: str, folder: Folder, key: str, spans: list[range]) -> list[memoryview]:
+    wanted = [
+        [
+            (number, range(max(span.start - number * PAGE, 0), span.stop - number * PAGE))
+            for number in range(span.start // PAGE, -(-span.stop // PAGE))
+        ]
+        for span in spans
+    ]
+    found: dict[tuple[int, range], bytes | memoryview] = {}
+    missing = set[int]()
+    for number, part in (piece for pieces in wanted for piece in pieces):
+        if (kept := _pages.get((run, folder.url, key, number), part)) is None:
+            missing.add(number)
+        else:
+            found[number, part] = kept
+    runs = joined(range(number * PAGE, (number + 1) * PAGE) for number in sorted(missing))
+    fetched = {
+        span.start // PAGE + number: page
+        for span, data in zip(runs, folder.get_spans(key, runs), strict=True)
+        for number, page in enumerate(parts(data, PAGE))
+    }
+    for number, page in fetched.items():
+        _pages.put((run, folder.url, key, number), page)
+    return [
+        memoryview(
+            b"".join(
+                found.get((number, part)) or fetched.get(number, b"")[part.start : part.stop]
+                for number, part in pieces
+            )
+        )
+        for pieces in wanted
+    ]
+
+
+def fetch(folder: Folder, key: str, ascending: Sequence[range]) -> list[memoryview]:
+    """The bytes of each span. One that passes the end of the file is short."""
+    task = _task.get() if folder.remote else None
+    runs = joined(ascending, _GAP_IN_A_BUCKET if folder.remote else 0)
+    data = _through_pages(task.run, folder, key, runs) if task else folder.get_spans(key, runs)
+    found, number = [], 0
+    for span in ascending:
+        number += span.stop > runs[number].stop
+        start = span.start - runs[number].start
+        found.append(data[number][start : start + len(span)])
+    return found
