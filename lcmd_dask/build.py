@@ -12,10 +12,14 @@ from lcmd_dask.ingest.features import Items
 from lcmd_dask.ingest.readers import ingest, reader_of
 from lcmd_dask.inputs.collection import Collection
 from lcmd_dask.lcmd.presets import preset_of
+from lcmd_dask.limits import check_memory
 from lcmd_dask.planning import make_plan
 from lcmd_dask.settings import Settings
 from lcmd_dask.store import Draft, Snapshot
 from lcmd_dask.store.draft import drafting
+
+# In the client: its share of the tasks and of the files that are published.
+_BYTES_AN_ITEM = 12
 
 
 def require_items(origin: str, count: int) -> None:
@@ -28,6 +32,7 @@ def building(
     runner: Runner, collection: Collection, folder: Folder, settings: Settings, after: int
 ) -> Iterator[tuple[Draft, Snapshot]]:
     """Lock the store and write the generation after number `after`, for the block to publish."""
+    check_memory(collection.origin, collection.count, _BYTES_AN_ITEM, "start it on a larger host")
     plan = make_plan(collection.count, collection.measures, settings, runner.capacity)
     readers = [reader_of(each).checked(runner, plan.block) for each in collection.inputs]
     identity = [

@@ -16,7 +16,7 @@ _EXACT_UP_TO = 5000
 _COSTLY_EXACT_UP_TO = 2000
 _SHORTEST_LISTS = 100
 _CANDIDATES = 2048
-_TILE = 256
+_TILE, _LARGEST_BLOCK = 256, 8192
 _WALK_BYTES = 1024
 _CENTRES = 48 * MIB
 
@@ -70,7 +70,7 @@ class _Job:
         if self.dense:
             return _TILE
         row_bytes = max(self.feature_bytes, 16 * self.width * max(self.terms, 1))
-        return power_of_two(min(self.count / 16, 16 * MIB / row_bytes), _TILE, 8192)
+        return power_of_two(min(self.count / 16, 16 * MIB / row_bytes), _TILE, _LARGEST_BLOCK)
 
     def task_bytes(self, halo_bytes: int) -> int:
         """The largest working set of any stage."""

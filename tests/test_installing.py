@@ -14,7 +14,7 @@ from lcmd_dask.kernels.lists import blend_lists
 logging.basicConfig(level="INFO")
 assert "installed" in lcmd_dask.__file__
 items, ones = numpy.array([[0, 1]], "int32"), numpy.ones((1, 2), "float32")
-print(blend_lists(items[:, :1], ones[:, :1], items, ones, False, 1, 0 * ones[0])[0].item())
+print(blend_lists(items[:, :1], ones[:, :1], items, ones, False, 1)[0].item())
 """
 
 

@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 
 import lcmd_dask
 from lcmd_dask import Index, LcmdError
-from lcmd_dask.store.arrays import Array
+from lcmd_dask.folders import Folder
 from tests.support.samples import blobs, overlap, sheet
 
 X, LABELS = blobs(500, spread=1.7)
@@ -59,13 +59,13 @@ def test_an_answer_depends_on_neither_batch_nor_threads_nor_cache(large, monkeyp
 
 def test_a_query_reads_a_small_part_of_the_store(large, monkeypatch):
     vectors, store = large
-    read, chunk = [], Array.chunk
-    monkeypatch.setattr(Array, "chunk", lambda *at: read.append(chunk(*at)) or read[-1])
+    read, get_spans = [], Folder.get_spans
+    monkeypatch.setattr(Folder, "get_spans", lambda *at: read.append(get_spans(*at)) or read[-1])
     index = Index(store)
     assert not read
     index.query(vectors[0])
     whole = sum(path.stat().st_size for path in store.rglob("c.*"))
-    assert sum(values.nbytes for values in read) < whole / 8
+    assert 0 < sum(len(data) for spans in read for data in spans) < whole / 8
 
 
 def test_a_copy_finds_its_original_first(large):

@@ -33,7 +33,7 @@ def compare(name, ours, theirs):
 def chunks():
     """Lists of 100,000 items in a build's chunks, in the page cache."""
     with tempfile.TemporaryDirectory() as scratch:
-        ours = Array(Folder.at(scratch), "lists", (100_000, 120), "float32", (256, 120))
+        ours = Array(Folder.at(scratch), "lists", (100_000, 120), "float32", (4096, 120)).sharded()
         ours.create()
         ours.write(0, rng.random(ours.shape, np.float32))
         theirs = zarr.open_array(f"{scratch}/lists", mode="r")

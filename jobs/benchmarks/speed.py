@@ -1,6 +1,6 @@
 """The whole `lcmd index` command against baselines on the same cores.
 
-python jobs/benchmarks/speed.py [fashion] [start] [paper] [matrix]
+python jobs/benchmarks/speed.py [fashion] [hnsw] [start] [paper] [matrix]
 """
 
 import sys
@@ -41,6 +41,21 @@ def fashion():
     print(f"  {precisions(lcmd_dask.Index(STORE).ranks()[0])}")
 
 
+def hnsw():
+    """Medians of five runs, taken in turn. The baseline is spared its start and its output."""
+    vectors, pairs = np.load(fashion_file()), []
+    for _ in range(5):
+        began, graph = time.perf_counter(), faiss.IndexHNSWFlat(vectors.shape[1], 16)
+        graph.hnsw.efConstruction, graph.hnsw.efSearch = 60, 110
+        graph.add(vectors)
+        graph.search(vectors, 101)
+        baseline, (done, info) = time.perf_counter() - began, index(fashion_file())
+        print(f"HNSW: {baseline:.1f} s; lcmd index: {describe(done, info)}", flush=True)
+        pairs.append((baseline, done.seconds))
+    baseline, seconds = np.median(pairs, axis=0)
+    print(f"{seconds:.1f} s against {baseline:.1f} s: {seconds / baseline:.2f}×")
+
+
 def start():
     imports = "import distributed, zarr, numba, faiss"
     baseline = min(run(sys.executable, "-c", imports).seconds for _ in range(3))
@@ -70,6 +85,6 @@ def matrix():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (fashion, start, paper, matrix)}
+    parts = {part.__name__: part for part in (fashion, hnsw, start, paper, matrix)}
     for name in sys.argv[1:] or parts:
         parts[name]()

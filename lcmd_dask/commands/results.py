@@ -88,6 +88,8 @@ def _info_text(info: dict[str, Any]) -> str:
         lines.append(
             "{added:,} added, {changed:,} changed, {removed:,} removed: ".format(**change) + done
         )
+    if info["patches"]:
+        lines.append(f"patches pending: {info['patches']}")
     if clustering := info.get("clustering"):
         lines.append("{count:,} clusters by {method}".format(**clustering))
     if skipped := info.get("skipped", {}).get("count"):

@@ -86,6 +86,7 @@ class Draft:
         self, name: str, shape: tuple[int, ...], dtype: str, height: int, bits: int | None = None
     ) -> Array:
         """Create an array with `height` rows to a shard. Unless it is published, it is deleted."""
+        height = min(height, max(shape[0], 1))
         whole = Array(self.folder, f"{self.path}/{name}", shape, dtype, (height, *shape[1:]))
         (array := replace(whole.sharded(), bits=bits)).create()
         return array

@@ -62,7 +62,8 @@ def _insert(context: BuildContext, snapshot: Snapshot) -> Snapshot:
     insert = preset_of(snapshot.settings).insert
     assert insert
     snapshot = insert(new, snapshot.appending(neighbours.tables(schema.NEIGHBOURS)), reach)
-    patch = PatchWriter.of(new, "new", reach.width)
+    # An item is scored against its neighbours and all that its walk visits.
+    patch = PatchWriter.of(new, "new", reach.width + snapshot.lists(schema.WALKS).width)
     posted = new.each_block("scores", _rank_block, snapshot, new.halo_bytes, reach, ranks, patch)
     return patch.added_to(new, snapshot.appending(ranks.tables(schema.RANKS)), posted)
 

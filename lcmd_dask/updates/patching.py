@@ -45,6 +45,8 @@ class PatchWriter:
             entries = np.stack([lists, items, bits], 1, dtype=np.int32)[
                 np.argsort(lists, kind="stable")
             ]
+            if len(entries) > out.file_shape[0]:
+                raise AssertionError(f"{out.path}: {rows} would write into the next shard")
             if len(entries):
                 out.write(rows.start // self.block * out.file_shape[0], entries)
             runs = parts(entries[:, 0], out.chunks[0])

@@ -44,7 +44,7 @@ def test_a_worker_killed_in_every_stage_changes_nothing(sabotage, tmp_path, comm
 
     # These are also the names that the dashboard shows.
     hit = {key_split(mark.name) for mark in marks.iterdir()}
-    assert hit >= set(Index(store).info()["stages"]) - {"ids"}
+    assert hit >= set(Index(store).info()["stages"])
     assert_same_tables(store, tables(undisturbed))
     assert_sound(store)
     assert keys(store) == keys(undisturbed)

@@ -113,7 +113,7 @@ def test_an_old_generation_is_clustered_but_not_brought_back(store, caplog):
 
 def test_another_jobs_work_is_left_alone(store, caplog):
     with pytest.raises(KeyboardInterrupt), drafting(Folder.at(store), "a rebuild", 1) as draft:
-        (journal := draft.journal("stage")).note(0, "hours of work")
+        (journal := draft.journal("stage")).note({0: "hours of work"})
         assert_whole(cluster(store, 6), 6)
         raise KeyboardInterrupt
     assert_whole(cluster(store, 6), 6)

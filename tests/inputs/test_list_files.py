@@ -129,7 +129,7 @@ def test_faulty_lists_are_explained(value, metric, message):
 def test_udlf_files_hold_the_store_and_read_back(build, tmp_path):
     index = build(X, ids=["a b:c", *NAMES[1:]], top=20)
     export_udlf(index._snapshot, tmp_path / "udlf", LABELS)
-    names = read_ids(tmp_path / "udlf/lists.txt")
+    names = list(read_ids(tmp_path / "udlf/lists.txt"))
     assert list(names) == ["a%20b%3Ac", *NAMES[1:]]
     assert list(class_numbers(tmp_path / "udlf/classes.txt", names)) == list(LABELS)
     ranks = np.loadtxt(tmp_path / "udlf/ranks.txt", int)

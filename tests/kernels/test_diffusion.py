@@ -8,6 +8,7 @@ from lcmd_dask.kernels import distances, spmm
 from lcmd_dask.kernels.candidates import spread
 from lcmd_dask.kernels.evaluation import gallery, list_figures, nearest_gallery_hits
 from lcmd_dask.kernels.ordering import bisection_order
+from lcmd_dask.kernels.places import Places, new_keys
 from lcmd_dask.kernels.san import listed_sizes, paper_sizes
 from lcmd_dask.kernels.selection import Nearest, largest
 from tests.lcmd.reference_auto import dominant_rank, listed_distance, neighbour_lists
@@ -71,9 +72,8 @@ def random_graph(rng, count, width=4):
 @given(generators, st.integers(2, 80), st.integers(0, 6))
 def test_products_on_a_submatrix_match_dense_ones(rng, count, steps):
     rows, weights, dense = random_graph(rng, count)
-    places = spmm.Places(count)
-    members = places.collect(rng.integers(count, size=count))
-    matrix = spmm.transpose(places.submatrix(members, rows, weights))
+    members = (places := Places(rng.integers(count, size=count))).members
+    matrix = spmm.transpose(spmm.submatrix(places, members, rows, weights))
     dense, starts = dense[np.ix_(members, members)].T, np.arange(min(len(members), 64))
     powered = spmm.power(matrix, spmm.unit_panel(len(members), starts), steps)
     expected = np.linalg.matrix_power(dense, steps)
@@ -91,10 +91,10 @@ def test_products_on_a_submatrix_match_dense_ones(rng, count, steps):
 def test_spread_keeps_the_queries_and_the_heaviest_others(rng, limit):
     rows, weights, dense = random_graph(rng, 60)
     members, mass = rng.permutation(60)[:10].astype(np.int32), rng.random(10, np.float32)
-    scratch = np.zeros(60, np.float32)
-    kept, masses = spread(members, mass, 3, members, rows, weights, limit, scratch)
+    keys, sums = new_keys(100), np.zeros(128, np.float32)
+    kept, masses = spread(members, mass, 3, members, rows, weights, limit, keys, sums)
     expected = mass @ (dense + np.eye(60))[members]
-    assert not scratch.any() and list(kept[:3]) == list(members[:3])
+    assert not keys.any() and not sums.any() and list(kept[:3]) == list(members[:3])
     np.testing.assert_allclose(masses, expected[kept], rtol=1e-5)
     expected[members[:3]] = np.inf
     assert set(kept) == set(np.argsort(-expected)[: min(limit, np.count_nonzero(expected))])
@@ -116,7 +116,7 @@ def test_listed_sizes_match_the_plain_gradient_steps(rng, count):
     rows, lengths = neighbour_lists(cdist(points, points).astype(np.float32))
     members = np.column_stack([np.arange(count), rows[:, :24]])[:8]
     lists = rows.astype(np.int32), lengths.astype(np.float32)
-    sizes = listed_sizes(members, members.astype(np.int32), *lists, rows.shape[1], count, 24)
+    sizes = listed_sizes(members, members.astype(np.int32), *lists, rows.shape[1], 24)
     known = listed_distance(rows, lengths)
     confident = sizes > 0
     expected = np.array([dominant_rank(known[np.ix_(row, row)]) for row in members])

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from lcmd_dask.folders import Folder
 from lcmd_dask.kernels import lists
-from lcmd_dask.store.arrays import Array, Table
-from lcmd_dask.store.cache import Cached
+from lcmd_dask.kernels.places import Places, distinct
+from lcmd_dask.store import Array, Cached, Table
 
 COUNT = 40
 seeds, widths = st.integers(0, 10**6), st.integers(1, 20)
@@ -26,46 +26,55 @@ def dense(items, values):
 
 @given(seeds, widths, widths, st.booleans())
 def test_a_blend_is_the_top_of_the_weighted_sum(seed, width, kept, squared):
-    rng, scratch = np.random.default_rng(seed), np.zeros(COUNT, np.float32)
+    rng = np.random.default_rng(seed)
     items, values = random_lists(rng, 9, width)
     slots, shares = rng.integers(0, 9, (5, 3)), rng.random((5, 3), np.float32)
     sums = np.einsum("ie,iej->ij", shares, dense(items, values ** (1 + squared))[slots])
     sums[sums < np.sort(sums)[:, -kept, None]] = 0
-    blended = lists.blend_lists(slots, shares, items, values, squared, kept, scratch)
+    blended = lists.blend_lists(slots, shares, items, values, squared, kept)
     np.testing.assert_allclose(dense(*blended), sums, rtol=1e-5)
-    assert not scratch.any()
 
 
 @given(seeds, widths)
 def test_products_and_values_match_dense_ones(seed, width):
-    rng, scratch = np.random.default_rng(seed), np.zeros(COUNT, np.float32)
+    rng = np.random.default_rng(seed)
     own, theirs = random_lists(rng, 4, width), random_lists(rng, COUNT, width)
     slots = rng.integers(0, COUNT, (4, 25))
-    first = lists.first_mentions(slots.astype(np.int32), scratch)
+    first = lists.first_mentions(slots.astype(np.int32))
     assert first.tolist() == [[s not in row[:j] for j, s in enumerate(row)] for row in slots]
     expected = np.take_along_axis(dense(*own) @ dense(*theirs).T, slots, axis=1) * first
     np.testing.assert_allclose(
-        lists.list_products(*own, first, slots, *theirs, scratch), expected, rtol=1e-5
+        lists.list_products(*own, first, slots, *theirs), expected, rtol=1e-5
     )
-    found = lists.list_values(*own, slots.astype(np.int32), scratch)
+    found = lists.list_values(*own, slots.astype(np.int32))
     np.testing.assert_array_equal(found, np.take_along_axis(dense(*own), slots, axis=1))
-    assert not scratch.any()
 
 
 @given(seeds, widths, st.sampled_from([1.0, -1.0]))
-def test_a_merged_list_is_the_start_of_the_true_one(seed, width, sign):
+def test_a_patched_list_has_the_best_of_the_old_and_the_new(seed, width, sign):
     rng = np.random.default_rng(seed)
     truth = rng.random(COUNT, np.float32)
     live = np.append(rng.random(COUNT) < 0.8, True)
     items = np.argsort(sign * truth[:30])[None, :width].astype(np.int32)
     values, survivors = truth[items], live[items].sum()
-    lengths, dropped = lists.drop_from_lists(COUNT, items, values, live, 0.0)
-    assert (lengths[0], dropped) == (survivors, width - survivors)
+    owner, filler = np.array([COUNT], np.int32), 0.0 if sign < 0 else 9.0
+    lists.drop_from_lists(owner, items, values, ~live[items], filler)
+    assert list(items[0, survivors:]) == [COUNT] * (width - survivors)
     new = (30 + np.flatnonzero(live[30:COUNT])).astype(np.int32)
-    lists.insert_into_lists(items, values, lengths, np.zeros_like(new), new, truth[new], sign)
-    order = np.argsort(sign * truth)
-    assert list(items[0]) == [*order[live[order]][: lengths[0]], *[COUNT] * (width - lengths[0])]
-    assert lengths[0] >= survivors
+    known = np.concatenate([items[0, :survivors], new])
+    lists.insert_into_lists(owner, items, values, np.zeros_like(new), new, truth[new], sign)
+    best = known[np.argsort(sign * truth[known])][:width]
+    assert list(items[0]) == [*best, *[COUNT] * (width - len(best))]
+    assert list(values[0]) == [*truth[best], *[filler] * (width - len(best))]
+
+
+@given(seeds, st.sampled_from([1, 100, 70_000]), st.sampled_from([1, 1 << 14]))
+def test_places_find_rows_however_their_low_bits_agree(seed, count, step):
+    rows = (np.random.default_rng(seed).integers(0, count + 1, count) * step).astype(np.int32)
+    unique, inverse = np.unique(rows, return_inverse=True)
+    np.testing.assert_equal(distinct(rows), (unique, inverse))
+    places = Places(unique[::2])
+    np.testing.assert_equal(places.of(rows), np.where(inverse % 2, -1, inverse // 2))
 
 
 def test_the_first_known_labels_vote_by_weight():

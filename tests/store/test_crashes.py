@@ -78,6 +78,18 @@ def update_of_images(folder, store):
     return ["update", STORE, save_images(images, [130, 131])]
 
 
+def compaction(folder, store):
+    lcmd_dask.index(X, store, mode="candidates")
+    lcmd_dask.update(store, add=GROWN[-12:], remove=[3], patch=True)
+    return ["compact", STORE]
+
+
+def patch_of_format_1(folder, store):
+    shutil.unpack_archive(ROOT / "tests/stores/format-1.zip", folder)
+    (folder / "updated").rename(store)
+    return ["update", STORE, "--add", folder / "updated-query.npy", "--patch"]
+
+
 def rollback(folder, store):
     for count in (40, 50):
         lcmd_dask.index(X[:count], store)
@@ -95,6 +107,8 @@ JOBS = {
     "update that removes": update_to(X[:590]),
     "update that rebuilds": update_to(X[:310]),
     "update of images": update_of_images,
+    "compaction": compaction,
+    "migration": patch_of_format_1,
     "rollback": rollback,
 }
 

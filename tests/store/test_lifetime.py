@@ -107,16 +107,22 @@ class Lifetime(RuleBasedStateMachine):
         lcmd_dask.index(**arrays(items), out=self.store, top=top, mode=self.mode)
         self.expect(Generation(items, top))
 
-    @rule(kind=changes, seed=seeds, whole=st.booleans())
-    def update(self, kind, seed, whole):
+    @rule(kind=changes, seed=seeds, whole=st.booleans(), patch=st.booleans())
+    def update(self, kind, seed, whole, patch):
         old, items = self.now.items, self.next_items(kind, seed)
         if whole:
-            lcmd_dask.update(self.store, **arrays(items))
+            lcmd_dask.update(self.store, **arrays(items), patch=patch)
         elif new := {item: v for item, v in items.items() if v is not old.get(item)}:
-            lcmd_dask.update(self.store, add=arrays(new)["inputs"], ids=[*new])
+            lcmd_dask.update(self.store, add=arrays(new)["inputs"], ids=[*new], patch=patch)
         else:
-            lcmd_dask.update(self.store, remove=old.keys() - items.keys())
+            lcmd_dask.update(self.store, remove=old.keys() - items.keys(), patch=patch)
         self.expect(self.now.holding(items))
+
+    @rule()
+    def compact(self):
+        if Index(self.store).info()["patches"]:
+            self.expect(replace(self.now, restored=None))
+        assert lcmd_dask.compact(self.store).info()["patches"] == 0
 
     @rule()
     def cluster(self):
@@ -201,7 +207,7 @@ class Lifetime(RuleBasedStateMachine):
     )
     def interrupt(self, rebuilds, kind, seed, then):
         def stop(name, done, _):
-            if name in ("walks", "merge") and done:
+            if name in ("walks", "refill") and done:
                 raise KeyboardInterrupt
 
         with suppress(KeyboardInterrupt), on_progress(stop):

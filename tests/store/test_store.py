@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import lcmd_dask
 from lcmd_dask import Index, LcmdError
 from lcmd_dask.folders import Folder
-from lcmd_dask.store.arrays import Array, Table
+from lcmd_dask.store import Array, Table
 from lcmd_dask.store.generations import FORMAT_VERSION
 from tests.support.samples import blobs, files_under
 from tests.support.services import ROOT
@@ -37,8 +37,8 @@ def test_tables_read_as_numpy_and_zarr_do(tmp_path_factory, heights, width, high
     np.testing.assert_array_equal(table.read(span, columns), values[span][:, columns])
 
 
-def test_two_writers_cannot_share_a_chunk(tmp_path):
-    with pytest.raises(AssertionError, match="share a chunk"):
+def test_two_writers_cannot_share_a_file(tmp_path):
+    with pytest.raises(AssertionError, match="share a file"):
         Array(Folder.at(tmp_path), "a", (10,), "int32", (4,)).write(0, np.arange(6))
 
 
@@ -108,7 +108,7 @@ def test_only_published_arrays_stay_on_disk(tmp_path):
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_stores_of_every_format_open_whole(tmp_path, version):
     shutil.unpack_archive(ROOT / "tests" / "stores" / f"format-{version}.zip", tmp_path)
-    for name in ("updated", "paper", "images"):
+    for name in ("updated", "paper", "images", *["patched"] * (version > 1)):
         index, saved = Index(tmp_path / name), np.load(tmp_path / f"{name}.npz")
         assert not lcmd_dask.verify(tmp_path / name)["faults"]
         for key, values in zip(
@@ -121,6 +121,13 @@ def test_stores_of_every_format_open_whole(tmp_path, version):
     assert list(Index(tmp_path / "images").skipped()) == ["broken.png"]
     later = lcmd_dask.update(tmp_path / "updated", add=tmp_path / "updated-query.npy")
     assert later.ids[-1] == "130" and len(later.clusters().labels) == 130
+    assert Folder.at(tmp_path / "updated").get_json("zarr.json")["attributes"] == {
+        "lcmd_format": FORMAT_VERSION
+    }
+    lcmd_dask.rollback(tmp_path / "updated")
+    np.testing.assert_array_equal(
+        Index(tmp_path / "updated").ranks()[0], np.load(tmp_path / "updated.npz")["items"]
+    )
 
 
 def example(page):

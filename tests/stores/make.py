@@ -1,6 +1,6 @@
 """Write the fixture of the current format: stores of each kind, and what they answer.
 
-Run once, when the format gets a new version. The fixtures of earlier versions never change.
+Run it until the format is released. From then on its fixture never changes.
 """
 
 import shutil
@@ -33,6 +33,11 @@ def make(root):
     lcmd_dask.prune(root / "updated", keep=1)
     np.save(root / "updated-query.npy", vectors[130:])
 
+    shutil.copytree(root / "updated", root / "patched")
+    lcmd_dask.update(root / "patched", add=vectors[:2] + 0.1, remove=[9], patch=True)
+    lcmd_dask.prune(root / "patched", keep=1)
+    np.save(root / "patched-query.npy", vectors[130:])
+
     distances = np.abs(vectors[:13, :1] - vectors[:12, 0])
     lcmd_dask.index(distances[:12], root / "paper", metric="precomputed", preset="paper")
     np.save(root / "paper-query.npy", distances[12:])
@@ -42,7 +47,7 @@ def make(root):
     (root / "pictures" / "broken.png").touch()
     lcmd_dask.index(root / "pictures", root / "images", measures=["chords", "closed", "colour"])
 
-    for name in ("updated", "paper", "images"):
+    for name in ("updated", "patched", "paper", "images"):
         index = lcmd_dask.Index(root / name)
         matches, (items, scores) = index.query(next(root.glob(f"{name}-query*"))), index.ranks()
         answers = {"ids": index.ids.astype(str), "items": items, "scores": scores}

@@ -59,6 +59,8 @@ class Moments:
             self.reach("creating")
         elif event == "os.rename" and path.startswith(f"{self.store}/generations/zarr.json"):
             self.reach("about to publish")
+        elif event == "os.rename" and path.startswith(f"{self.store}/zarr.json"):
+            self.reach("migrating")
         else:
             self.reach(self.phase if event == "os.rename" else f"deleting {self.phase}")
 

@@ -20,7 +20,7 @@ def dask_setup(worker):
             return
         stage = key_split(key)
         # In the midst of its first write, or as it reads if it writes nothing.
-        if event == "open" and stage not in ("check", "compare"):
+        if event == "open" and stage not in ("check", "compare", "fit", "assign"):
             return
         if hang_in not in (None, stage):
             return

@@ -99,7 +99,7 @@ def s3_settings(endpoint):
 
 
 @contextmanager
-def s3_server(folder, *, inside=(), s3_address="127.0.0.1"):
+def s3_server(folder, *, inside=(), s3_address="127.0.0.1", gigabytes=8):
     """SeaweedFS with one bucket, on loopback. Yields its clients' environment.
 
     `inside` is the command that enters a test's network namespace, where `s3_address` is.
@@ -117,7 +117,7 @@ def s3_server(folder, *, inside=(), s3_address="127.0.0.1"):
         "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-s3.ip.bind={s3_address}",
         "-master.telemetry=false", "-s3.port.iceberg=0", "-s3.iam=false",
         "-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock",
-        "-master.peers=none", "-master.volumeSizeLimitMB=256", "-volume.max=32",
+        "-master.peers=none", "-master.volumeSizeLimitMB=256", f"-volume.max={4 * gigabytes}",
         "-volume.minFreeSpace=0",
         *(f"{flag}={port}" for flag, port in ports.items()),
     ]  # fmt: skip

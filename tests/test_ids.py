@@ -1,0 +1,38 @@
+"""Lists of ids against lists and dicts."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lcmd_dask import LcmdError, ids
+from lcmd_dask.ids import IdList
+
+texts = st.text('ab\0é"\n#', max_size=3)
+
+
+@pytest.fixture(autouse=True, scope="module", params=["whole", "colliding"])
+def _small_batches(request):
+    """In the second round the first hash has only four values."""
+    hashes = ids._hashes
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ids, "_BATCH", 4)
+        patch.setattr(ids, "_BYTES_IN_MEMORY", 50)
+        if request.param == "colliding":
+            patch.setattr(ids, "_hashes", lambda some: hashes(some) & [[3], [-1]])
+        yield
+
+
+@given(st.lists(texts, unique=True, max_size=30), st.lists(texts, max_size=30))
+def test_ids_are_kept_and_found(known, asked):
+    listed, marked = IdList(known).distinct(), np.arange(len(known)) % 3 == 0
+    assert list(listed) == list(listed.read()) == [listed[n] for n in range(len(listed))] == known
+    assert list(listed.where(marked)) == known[::3]
+    expected = [known.index(item) if item in known else -1 for item in asked]
+    assert list(IdList(asked).places_in(listed.index())) == expected
+    assert (IdList(asked).digest == listed.digest) == (asked == known)
+
+
+def test_a_repeated_id_is_named_with_its_rows():
+    with pytest.raises(LcmdError, match="file: rows 2 and 9 share the id '2'"):
+        IdList([*range(9), 2], "file").distinct()
