@@ -11,6 +11,7 @@ from lcmd_dask.measures.measure import LIST_METRIC, Measure
 from lcmd_dask.plan import Plan, list_width
 from lcmd_dask.settings import FEWEST_CANDIDATES, MOST_CANDIDATES, MOST_TOP, Settings
 from lcmd_dask.spans import power_of_two
+from lcmd_dask.store.decoded import KEPT_BYTES
 
 _EXACT_UP_TO = 5000
 _COSTLY_EXACT_UP_TO = 2000
@@ -106,7 +107,7 @@ class _Job:
 
     def memory(self, capacity: Capacity, halo_bytes: int) -> int:
         networks = _NETWORK * sum(bool(measure.model) for measure in self.measures)
-        return _RESIDENT + networks + capacity.threads * self.task_bytes(halo_bytes)
+        return _RESIDENT + KEPT_BYTES + networks + capacity.threads * self.task_bytes(halo_bytes)
 
     def fits(self, capacity: Capacity) -> bool:
         return self.memory(capacity, _SMALLEST_HALO) <= _USABLE * capacity.memory

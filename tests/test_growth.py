@@ -14,7 +14,7 @@ from lcmd_dask import planning
 from lcmd_dask.compute import runner, sorting
 from lcmd_dask.folders import Folder
 from lcmd_dask.neighbours import cells, centres, recall, shuffle
-from lcmd_dask.store import arrays, schema
+from lcmd_dask.store import arrays, decoded, schema
 from tests.support.samples import assert_well_formed
 from tests.support.stores import on_progress
 
@@ -50,6 +50,7 @@ def builds(tmp_path_factory):
             (runner, "_run_task", run),
             (planning, "_LARGEST_BLOCK", 256),
             (arrays, "_CHUNK_BYTES", 2048),
+            (decoded, "KEPT_BYTES", 0),
             (sorting, "FAN_IN", 6),
             (shuffle, "_BLOCKS_A_SEGMENT", 12),
             (centres, "TOP", 24),

@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 from commands import describe, index, lcmd
-from datasets import WORK, moved_fashion
+from datasets import WORK, additions, moved_fashion
 from distributed import Client, LocalCluster
 from metered import metered_bucket
 
@@ -42,13 +42,6 @@ def latency():
             pairs.append((local[0].seconds, done.seconds))
     disk, bucket = np.median(pairs, axis=0)
     print(f"100,000 at 20 ms: {bucket:.1f} s against {disk:.1f} s: {bucket / disk:.2f}×")
-
-
-def additions(number):
-    """A hundred items that no store has."""
-    rows = np.load(moved_fashion(30_000), mmap_mode="r")[100 * number :][:100]
-    np.save(file := WORK / "additions.npy", rows)
-    return file
 
 
 def patching(store, meter):
@@ -87,13 +80,9 @@ def _build(count, width, workers, patched=False):
             client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values()
         )
         stored = sum(file.size for file in Folder.at(store).files())
-        print(
-            f"{count:,} × {width}, {workers} workers: {describe(done, info)}\n  {cost(counts, count)}"
-        )
-        print(
-            f"  sent by workers {moved / count:.2f} B an item; stored {stored / count:,.0f} B",
-            flush=True,
-        )
+        print(f"{count:,} × {width}, {workers} workers: {describe(done, info)}")
+        print(f"  {cost(counts, count)}; stored {stored / count:,.0f} B an item")
+        print(f"  sent by workers: {moved / count:.2f} B an item", flush=True)
         if patched:
             meter.delay = 0.02
             patching(store, meter)

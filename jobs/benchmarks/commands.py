@@ -16,12 +16,17 @@ STORE = WORK / "store"
 
 @dataclass
 class Run:
-    """`client` and `worker` are the peak resident MiB of the command and of its largest child."""
+    """`client` and `worker` are the peak resident MiB of the command and of its largest child.
+
+    `read` and `written` are the bytes that its children have moved to and from files.
+    """
 
     seconds: float
     client: int
     worker: int
     log: str
+    read: int
+    written: int
 
 
 def _peak_mib(process):
@@ -32,14 +37,18 @@ def _peak_mib(process):
 
 
 def run(*command):
-    began, client, worker = time.perf_counter(), 0, 0
+    began, client, worker, moved = time.perf_counter(), 0, 0, (0, 0)
     WORK.mkdir(exist_ok=True)
     with (WORK / "log.txt").open("w+") as log:
         job = psutil.Popen([str(word) for word in command], stdout=log, stderr=log)
         while True:
             with suppress(psutil.Error):
                 client = max(client, _peak_mib(job))
-                worker = max([worker, *map(_peak_mib, job.children(recursive=True))])
+                children = job.children(recursive=True)
+                worker = max([worker, *map(_peak_mib, children)])
+                counts = [child.io_counters() for child in children]
+                now = sum(c.read_chars for c in counts), sum(c.write_chars for c in counts)
+                moved = max(moved, now)
             with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
                 code = job.wait(0.2)
                 break
@@ -48,7 +57,7 @@ def run(*command):
         text = log.read()
     if code:
         sys.exit(text)
-    return Run(seconds, client, worker, text)
+    return Run(seconds, client, worker, text, *moved)
 
 
 def lcmd(*arguments):

@@ -1,6 +1,6 @@
 """Time and memory against the size of the collection, on two workers of 1 GiB.
 
-python jobs/benchmarks/scale.py [sizes] [workers] [wide] [copies] [model]
+python jobs/benchmarks/scale.py [sizes] [ten] [workers] [wide] [copies] [model]
 """
 
 import json
@@ -8,10 +8,10 @@ import sys
 
 import numpy as np
 from commands import STORE, describe, index, lcmd
-from datasets import ROOT, WORK, moved_fashion
+from datasets import ROOT, WORK, additions, moved_fashion, with_text_ids
 
 SIZES = (30_000, 100_000, 300_000, 1_000_000)
-RUNS = WORK / "scale.json"
+RUNS, TEN = WORK / "scale.json", WORK / "ten.json"
 
 
 def limited(*inputs, workers=2):
@@ -32,19 +32,57 @@ def streaming(count):
     (WORK / "ranks.parquet").unlink()
 
 
+def patches():
+    """The median of five patches of 100 items, on the store that was built last."""
+
+    def patch(number):
+        before = stored()
+        seconds = lcmd("update", STORE, "--add", additions(number), "--patch").seconds
+        return seconds, stored() - before
+
+    seconds, size = np.median([patch(number) for number in range(5)], axis=0)
+    before, compaction = stored(), lcmd("compact", STORE).seconds
+    print(f"  a patch of 100 items: {seconds:.2f} s, {size / 1e6:.2f} MB")
+    print(f"  compaction: {compaction:.1f} s, {(stored() - before) / 1e6:,.0f} MB", flush=True)
+    return seconds
+
+
+def stored():
+    return sum(path.stat().st_size for path in STORE.rglob("*") if path.is_file())
+
+
+def measured(count, vectors):
+    done, info = limited(vectors)
+    print(f"{count:,}: {describe(done, info)}")
+    sizes = f"{stored() / count:,.0f} stored, {done.read / count:,.0f} read"
+    print(f"  bytes an item: {sizes}, {done.written / count:,.0f} written", flush=True)
+    stages = {name: cost["seconds"] for name, cost in info["stages"].items()}
+    figures = {
+        key: getattr(done, key) for key in ("seconds", "client", "worker", "read", "written")
+    }
+    predicted, files = info["plan"]["memory"] >> 20, len(list(STORE.rglob("c.*")))
+    return {"count": count, "stages": stages, "predicted": predicted, "files": files, **figures}
+
+
 def sizes():
-    runs = []
+    runs, patch = [], {}
     for count in SIZES:
-        done, info = limited(moved_fashion(count))
-        disk = sum(path.stat().st_size for path in STORE.rglob("c.*"))
-        print(f"{count:,}: {describe(done, info)}; {disk / count:,.0f} bytes an item", flush=True)
-        stages = {name: cost["seconds"] for name, cost in info["stages"].items()}
-        figures = {"seconds": done.seconds, "client": done.client, "worker": done.worker}
-        runs.append({"count": count, "stages": stages, **figures, **info["search"]})
-        runs[-1]["predicted"] = info["plan"]["memory"] >> 20
+        runs.append(measured(count, moved_fashion(count)))
+        if count == SIZES[-1]:
+            streaming(count)
+        if count in (100_000, 1_000_000):
+            patch[count] = patches()
     RUNS.write_text(json.dumps(runs))
     print(f"1,000,000 against 100,000: {runs[-1]['seconds'] / runs[1]['seconds']:.1f}×")
-    streaming(SIZES[-1])
+    print(f"  a patch: {patch[1_000_000] / patch[100_000]:.2f}×")
+
+
+def ten():
+    """A million before and after, since the machine's speed drifts over so long a run."""
+    before, large, after = (measured(n, with_text_ids(n)) for n in (10**6, 10**7, 10**6))
+    TEN.write_text(json.dumps(large))
+    ratio = 2 * large["seconds"] / (before["seconds"] + after["seconds"])
+    print(f"10,000,000 against 1,000,000: {ratio:.1f}×")
 
 
 def workers():
@@ -109,6 +147,6 @@ def model():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (sizes, workers, wide, copies, model)}
+    parts = {part.__name__: part for part in (sizes, ten, workers, wide, copies, model)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -136,6 +136,25 @@ def unit_panel(rows: int, places: np.ndarray) -> np.ndarray:
     return panel
 
 
+@kernel
+def _clenshaw(
+    starts: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    panel: np.ndarray,
+    older: np.ndarray,
+    places: np.ndarray,
+    steps: int,
+) -> np.ndarray:
+    for step in range(steps - 1, -1, -1):
+        factor, next_momentum = 1 + step / (step + 3), (step + 1) / (step + 4)
+        _multiply(starts, columns, weights, panel, older, factor, -next_momentum / factor)
+        panel, older = older, panel
+        for lane in range(len(places)):
+            panel[places[lane], lane] += 1
+    return panel
+
+
 def summed_walks(square: Sparse, places: np.ndarray, steps: int) -> np.ndarray:
     """Σ xₜ for t = 0…steps, where x₀ is the unit panel of `places` and each step has momentum:
 
@@ -144,10 +163,4 @@ def summed_walks(square: Sparse, places: np.ndarray, steps: int) -> np.ndarray:
     Clenshaw's recurrence gives the sum with two panels, where adding it up would need three.
     """
     panel = unit_panel(len(square.starts) - 1, places)
-    older, diagonal = new_panel(len(panel)), places * LANES + np.arange(len(places))
-    for step in reversed(range(steps)):
-        factor, next_momentum = 1 + step / (step + 3), (step + 1) / (step + 4)
-        _multiply(*square, panel, older, factor, -next_momentum / factor)
-        panel, older = older, panel
-        panel.reshape(-1)[diagonal] += 1
-    return panel
+    return _clenshaw(*square, panel, new_panel(len(panel)), places.astype(np.int64), steps)

@@ -7,6 +7,7 @@ docs/architecture.md), and a missing chunk is an error where zarr would return f
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise, product
 from math import prod
 from typing import Any
@@ -132,12 +133,12 @@ class Array:
         """The files that hold the rows."""
         return (overlap[0] for overlap in self._files(self.rows, *map(range, self.shape[1:])))
 
-    def _encoded(self, values: np.ndarray) -> bytes:
+    def _padded(self, values: np.ndarray) -> np.ndarray:
         chunk = np.ascontiguousarray(values, self.numpy_dtype)
         if chunk.shape != self.chunks:
             chunk = np.full(self.chunks, "" if self.dtype == TEXT else 0, self.numpy_dtype)
             chunk[tuple(map(slice, values.shape))] = values
-        return codecs.encode(chunk, bool(self.shards))
+        return chunk
 
     def write(self, start: int, values: np.ndarray, column: int = 0) -> None:
         """Write whole files. A shard that is given too few rows lacks its last chunks."""
@@ -149,11 +150,11 @@ class Array:
         def write_file(position: tuple[int, ...], _: tuple, in_box: tuple) -> None:
             own = codecs.rounded(values[in_box], self.bits)
             if self.shards:
-                chunks = list(map(self._encoded, parts(own, self.chunks[0])))
+                chunks = list(map(self._padded, parts(own, self.chunks[0])))
                 shard = codecs.encode_shard(chunks, self._chunks_a_file)
                 transfers.send(self.folder, self.key(position), shard)
             else:
-                self.folder.put(self.key(position), self._encoded(own))
+                self.folder.put(self.key(position), codecs.encode_plain(self._padded(own)))
 
         at_once(write_file, self._files(*box), self.folder.remote)
 
@@ -189,6 +190,13 @@ class Array:
 
         at_once(read_tile, self._files(*box), self.folder.remote)
 
+    def _decode(self, key: str, numbers: np.ndarray, out: np.ndarray, places: list[int]) -> None:
+        """Fill some places of `out` with the shard's chunks that have those places' `numbers`."""
+        (index,) = transfers.fetch(self.folder, key, [codecs.index_span(self._chunks_a_file)])
+        found = transfers.fetch(self.folder, key, codecs.chunk_spans(index, numbers[places]))
+        for place, data in zip(places, found, strict=True):
+            codecs.decode(data, True, out[place])
+
     def _read_bands(self, ascending: np.ndarray, out: np.ndarray) -> None:
         """Fill out[i] with a numbered band: all the columns of a chunk's rows."""
         height, room = self.chunks[0], self._chunks_a_file
@@ -199,11 +207,11 @@ class Array:
                 rows = range(number * height, (number + 1) * height)
                 self._read_tiles([rows, *map(range, self.shape[1:])], out[first])
                 return
+            numbers, own = ascending[first:last] % room, out[first:last]
             with self._reading((number, *[0] * (len(self.shape) - 1))) as key:
-                (index,) = transfers.fetch(self.folder, key, [codecs.index_span(room)])
-                spans = codecs.chunk_spans(index, ascending[first:last] % room)
-                for place, data in enumerate(transfers.fetch(self.folder, key, spans), first):
-                    codecs.decode(data, True, out[place])
+                transfers.decoded(
+                    self.folder, key, numbers, own, partial(self._decode, key, numbers, own)
+                )
 
         ends = _changes(ascending // room).tolist()
         at_once(read_file, pairwise(ends), self.folder.remote)

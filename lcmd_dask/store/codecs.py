@@ -14,6 +14,7 @@ from numcodecs import VLenUTF8, blosc
 TEXT = "string"
 _ABSENT = np.uint64(2**64 - 1)
 _LEVEL = 5
+_WORTHWHILE = 0.8
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC = {"name": "crc32c"}
 
@@ -47,12 +48,14 @@ def rounded(values: np.ndarray, bits: int | None) -> np.ndarray:
     return np.minimum(near, np.finfo(np.float32).max.view(np.uint32), out=near).view(np.float32)
 
 
-def encode(chunk: np.ndarray, compressed: bool) -> bytes:
-    text = chunk.dtype.hasobject
-    body = VLenUTF8().encode(chunk) if text else chunk.reshape(-1)
-    if compressed:
-        body = blosc.compress(body, b"lz4", _LEVEL, blosc.NOSHUFFLE if text else blosc.BITSHUFFLE)
-    return _sealed(body if compressed or text else body.data)
+def encode_plain(chunk: np.ndarray) -> bytes:
+    return _sealed(VLenUTF8().encode(chunk) if chunk.dtype.hasobject else chunk.reshape(-1).data)
+
+
+def _compressed(chunk: np.ndarray, level: int = _LEVEL) -> bytes:
+    if chunk.dtype.hasobject:
+        return _sealed(blosc.compress(VLenUTF8().encode(chunk), b"lz4", level, blosc.NOSHUFFLE))
+    return _sealed(blosc.compress(chunk.reshape(-1), b"lz4", level, blosc.BITSHUFFLE))
 
 
 def decode(data: memoryview, compressed: bool, out: np.ndarray) -> None:
@@ -75,7 +78,11 @@ def index_span(room: int) -> range:
     return range(16 * room + 4)
 
 
-def encode_shard(chunks: Sequence[bytes], room: int) -> bytes:
+def encode_shard(values: Sequence[np.ndarray], room: int) -> bytes:
+    """Numbers that hardly compress are only wrapped, as they are then read four times as fast."""
+    first = _compressed(values[0])
+    worth = values[0].dtype.hasobject or len(first) < _WORTHWHILE * values[0].nbytes
+    chunks = [first, *(_compressed(chunk, _LEVEL * worth) for chunk in values[1:])]
     index, lengths = np.full((room, 2), _ABSENT, "<u8"), [len(chunk) for chunk in chunks]
     index[: len(chunks), 0] = np.cumsum([len(index_span(room)), *lengths[:-1]])
     index[: len(chunks), 1] = lengths

@@ -4,13 +4,12 @@ import os
 import tempfile
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable
+from contextlib import suppress
 from typing import IO, Any
 
 PAGE = 256 << 10
 CACHE_SETTING = "lcmd.cache"
-_IDLE_SECONDS = 60
 
 
 class PageCache:
@@ -21,25 +20,7 @@ class PageCache:
         self._file: IO[bytes] | None = None
         # Each page's place in the file, and its length.
         self._places = OrderedDict[Hashable, tuple[int, int]]()
-        self._room = self._users = 0
-        self._closing: threading.Timer | None = None
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """The space is given back when nothing has used it for a while."""
-        with self._turn:
-            self._users += 1
-            if self._closing:
-                self._closing.cancel()
-        try:
-            yield
-        finally:
-            with self._turn:
-                self._users -= 1
-                if self._file and not self._users:
-                    self._closing = threading.Timer(_IDLE_SECONDS, self.close)
-                    self._closing.daemon = True
-                    self._closing.start()
+        self._room = 0
 
     def close(self) -> None:
         with self._turn:

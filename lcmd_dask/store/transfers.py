@@ -1,23 +1,54 @@
-"""How a task's bytes reach a bucket: read through the worker's pages, and written behind its back.
+"""How a task reads through its worker's caches, and has its writes to a bucket sent behind it.
 
-Outside a task, and on a disk, these are plain reads and writes.
+Outside a task, these are plain reads and writes.
 """
 
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from lcmd_dask.folders import Folder
 from lcmd_dask.spans import joined, parts
+from lcmd_dask.store.decoded import ChunkCache
 from lcmd_dask.store.pages import PAGE, PageCache
 
 # Bytes that take about as long to fetch as to ask for.
 _GAP_IN_A_BUCKET = 64 << 10
 _WRITES_AT_ONCE = 8
+_IDLE_SECONDS = 60
 
-_pages = PageCache()
+_pages, _chunks = PageCache(), ChunkCache()
+_turn, _idle = threading.Lock(), list[threading.Timer]()
+
+
+def _free_caches() -> None:
+    _pages.close()
+    _chunks.close()
+
+
+@contextmanager
+def _using_caches() -> Iterator[None]:
+    """Their space is given back when no task has begun or ended for a while."""
+    _restart_timer(None)
+    try:
+        yield
+    finally:
+        _restart_timer(threading.Timer(_IDLE_SECONDS, _free_caches))
+
+
+def _restart_timer(timer: threading.Timer | None) -> None:
+    with _turn:
+        while _idle:
+            _idle.pop().cancel()
+        if timer:
+            timer.daemon = True
+            timer.start()
+            _idle.append(timer)
 
 
 @dataclass
@@ -32,11 +63,11 @@ _task: ContextVar[_Task | None] = ContextVar("task", default=None)
 
 @contextmanager
 def task_transfers(run: str) -> Iterator[None]:
-    """Ends when all that was written has arrived. Only tasks of one `run` share pages.
+    """Ends when all that was written has arrived. Only tasks of one `run` share what is cached.
 
     A task must not read what it has written.
     """
-    with _pages.in_use(), ThreadPoolExecutor(_WRITES_AT_ONCE) as pool:
+    with _using_caches(), ThreadPoolExecutor(_WRITES_AT_ONCE) as pool:
         token = _task.set(task := _Task(run, pool))
         try:
             yield
@@ -102,3 +133,25 @@ def fetch(folder: Folder, key: str, ascending: Sequence[range]) -> list[memoryvi
         start = span.start - runs[number].start
         found.append(data[number][start : start + len(span)])
     return found
+
+
+def decoded(
+    folder: Folder,
+    key: str,
+    numbers: np.ndarray,
+    out: np.ndarray,
+    decode: Callable[[list[int]], None],
+) -> None:
+    """Fill out[i] with chunk numbers[i] of a shard. `decode` fills those that are not at hand."""
+    if not (task := _task.get()):
+        return decode(list(range(len(numbers))))
+    names, missing = [(task.run, folder.url, key, number) for number in numbers.tolist()], []
+    for place, chunk in enumerate(map(_chunks.get, names)):
+        if chunk is None:
+            missing.append(place)
+        else:
+            out[place] = chunk
+    if missing:
+        decode(missing)
+    for place in missing:
+        _chunks.put(names[place], out[place])

@@ -1,11 +1,11 @@
-"""A worker's pages of a bucket's objects."""
+"""A worker's caches of pages and of decoded chunks."""
 
 import dask
 import numpy as np
 import pytest
 
 from lcmd_dask.folders import Folder
-from lcmd_dask.store import Array, transfers
+from lcmd_dask.store import Array, decoded, transfers
 from lcmd_dask.store.pages import CACHE_SETTING, PAGE, PageCache
 
 VALUES = np.random.default_rng(0).random((8192, 64), np.float32)
@@ -13,6 +13,7 @@ VALUES = np.random.default_rng(0).random((8192, 64), np.float32)
 
 @pytest.mark.parametrize("room", [0, 3 * PAGE, 100 * PAGE])
 def test_a_cache_of_any_size_reads_what_was_written(s3, monkeypatch, room):
+    monkeypatch.setattr(decoded, "KEPT_BYTES", room // 10)
     monkeypatch.setattr(transfers, "_pages", pages := PageCache())
     array = Array(Folder.at(s3), "a", VALUES.shape, "float32", (4096, 64)).sharded()
     with dask.config.set({CACHE_SETTING: room}):
