@@ -95,7 +95,7 @@ class CellIndex:
                 (cell, parts(asking, max(_DISTANCES_AT_ONCE // len(cell), 64)))
                 for cell, asking in self.cells.askers(pairs)
             ]
-            self._scan(nearest, queries, tiles, self.features)
+            self._scan(nearest, queries, tiles)
         found, distances = nearest.result()
         return self._rescore(own, found, width) if costly else (found, distances)
 
@@ -112,19 +112,17 @@ class CellIndex:
                 for near, asking in found
                 for some in parts(near[self.snapshot.is_live(near)], _ROWS_AT_ONCE)
             ]
-            self._scan(nearest, own, tiles, self._kept)
+            self._scan(nearest, own, tiles)
         listed, distances = nearest.result()
         for n in np.flatnonzero(listed[:, -1] < 0):
             listed[n], distances[n] = self.of_query(own[n, None], width, {}, rows[n])
         return listed, distances
 
-    def _scan(
-        self, nearest: Nearest, queries: np.ndarray, tiles: list[_Tile], table: Table | Cached
-    ) -> None:
+    def _scan(self, nearest: Nearest, queries: np.ndarray, tiles: list[_Tile]) -> None:
         """Offer each tile's rows to its queries, with a few megabytes of them read at a time."""
         for batch in parts(tiles, max(_READ_BYTES // (CELL * self.features.row_bytes), 1)):
             runs = [rows for rows, _ in batch]
-            features = self.scanned_form(table.take(np.concatenate(runs)))
+            features = self.scanned_form(self.features.take(np.concatenate(runs)))
             ends = np.cumsum([len(rows) for rows in runs])
             for (rows, groups), theirs in zip(batch, np.split(features, ends[:-1]), strict=True):
                 for asking in groups:

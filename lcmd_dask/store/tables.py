@@ -77,7 +77,7 @@ class Table:
         return read[0] if len(read) == 1 else np.concatenate(read)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        if len(self.parts) == 1:
+        if len(self.parts) == 1 or rows.max(initial=0) < self.starts[1]:
             return self.parts[0].take(rows)
         values = np.empty((len(rows), *self.shape[1:]), self.parts[0].numpy_dtype)
         owners = np.searchsorted(self.starts[1:-1], rows, side="right")

@@ -64,7 +64,9 @@ def find_changes(
     ids, next_id = IdList(()), snapshot.record["next_id"]
     if collection:
         ids, next_id = _offered_ids(snapshot, collection, whole)
-    old_rows = snapshot.rows_of(ids)
+    # Numbers that go on from the last are new, which spares reading the store's ids.
+    numbered_on = not whole and next_id is not None
+    old_rows = np.full(len(ids), -1, np.int32) if numbered_on else snapshot.rows_of(ids)
     if (both := np.isin(old_rows, removed)).any():
         raise LcmdError(f"the id {ids[int(both.argmax())]!r} is both added and removed")
     if whole:

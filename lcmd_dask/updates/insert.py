@@ -15,7 +15,7 @@ from lcmd_dask.updates.patching import PatchWriter, Posted, refill
 
 # Nearness is not mutual, so a new item may enter the lists of more items than its own holds.
 _REACH = 2
-_NEW_BLOCK = 512
+_NEW_BLOCK, _FEWEST_TASKS = (32, 4096), 4
 
 
 def _own_rows(snapshot: Snapshot, new: Lists, rows: range) -> np.ndarray:
@@ -33,7 +33,7 @@ def _rank_block(
     snapshot: Snapshot, budget: int, reach: Lists, out: Lists, patch: PatchWriter, rows: range
 ) -> Posted:
     """Each new item also goes into the lists of the old ones that it found or scored."""
-    scorer = preset_of(snapshot.settings).scorer(snapshot, budget)
+    scorer = preset_of(snapshot.settings).scorer(snapshot, budget // 4)
     own = _own_rows(snapshot, out, rows)
     listed, distances = reach.read(rows)
     found = [scorer.scores(listed[b], distances[b], own[b]) for b in batches(*listed.shape)]
@@ -54,7 +54,7 @@ def _rank_block(
 
 def _insert(context: BuildContext, snapshot: Snapshot) -> Snapshot:
     count = snapshot.rows - context.count
-    block = min(_NEW_BLOCK, count) * power_of_two(count / _NEW_BLOCK / 8, 1, 8)
+    block = power_of_two(count / _FEWEST_TASKS, *_NEW_BLOCK)
     new, width = replace(context, count=count, block=block), snapshot.plan.width
     reach = new.lists("reach", min(_REACH * width, snapshot.items - 1))
     neighbours, ranks = new.lists(schema.NEIGHBOURS, width), new.lists(schema.RANKS, width)
