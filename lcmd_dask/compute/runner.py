@@ -21,6 +21,7 @@ from dask.delayed import Delayed
 from lcmd_dask.compute.blas import one_blas_thread
 from lcmd_dask.compute.checks import Needs, lack
 from lcmd_dask.compute.faults import ClusterError, explaining_faults
+from lcmd_dask.compute.frames import guard_frames
 from lcmd_dask.compute.gathering import run_on_cluster
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.store.transfers import task_transfers
@@ -117,6 +118,7 @@ def _watching_memory() -> Iterator[list[int]]:
 def _run_task(
     run: str, needs: Needs | None, call: Callable[..., Any], *computed: Any
 ) -> tuple[Any, int] | LcmdError:
+    guard_frames()
     if needs and (fault := lack(needs)):
         from distributed import get_worker
 
@@ -147,6 +149,7 @@ class Runner:
     _run: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __post_init__(self) -> None:
+        guard_frames()
         _watched_runners.get([]).append(self)
 
     def map(

@@ -214,7 +214,10 @@ class Array:
                 )
 
         ends = _changes(ascending // room).tolist()
-        at_once(read_file, pairwise(ends), self.folder.remote)
+        if self.shards:
+            transfers.read_shards(self.folder, read_file, pairwise(ends))
+        else:
+            at_once(read_file, pairwise(ends), self.folder.remote)
 
     def read(self, rows: range | None = None, columns: range | None = None) -> np.ndarray:
         span = self.rows if rows is None else self.rows[rows.start : rows.stop]

@@ -4,7 +4,7 @@ Outside a task, these are plain reads and writes.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,6 +16,7 @@ from lcmd_dask.folders import Folder
 from lcmd_dask.spans import joined, parts
 from lcmd_dask.store.decoded import ChunkCache
 from lcmd_dask.store.pages import PAGE, PageCache
+from lcmd_dask.threads import at_once
 
 # Bytes that take about as long to fetch as to ask for.
 _GAP_IN_A_BUCKET = 64 << 10
@@ -59,6 +60,11 @@ class _Task:
 
 
 _task: ContextVar[_Task | None] = ContextVar("task", default=None)
+_may_wait = ContextVar("may_wait", default=True)
+
+
+class _NotAtHandError(Exception):
+    """A read would have to ask the bucket."""
 
 
 @contextmanager
@@ -103,6 +109,8 @@ def _through_pages(run: str, folder: Folder, key: str, spans: list[range]) -> li
             missing.add(number)
         else:
             found[number, part] = kept
+    if missing and not _may_wait.get():
+        raise _NotAtHandError
     runs = joined(range(number * PAGE, (number + 1) * PAGE) for number in sorted(missing))
     fetched = {
         span.start // PAGE + number: page
@@ -155,3 +163,18 @@ def decoded(
         decode(missing)
     for place in missing:
         _chunks.put(names[place], out[place])
+
+
+def read_shards(folder: Folder, read: Callable[..., None], calls: Iterable[tuple]) -> None:
+    """`read(*call)` for each call. Only those that must wait for a bucket are worth a thread."""
+    if folder.remote and _task.get():
+        token, tried, calls = _may_wait.set(False), calls, []
+        try:
+            for call in tried:
+                try:
+                    read(*call)
+                except _NotAtHandError:
+                    calls.append(call)
+        finally:
+            _may_wait.reset(token)
+    at_once(read, calls, folder.remote)

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -109,3 +110,23 @@ def test_a_stopped_job_leaves_no_process_and_resumes(sabotage, send, number, cod
 
     (job / "job.toml").write_text(text)
     assert lcmd_dask.run(job / "job.toml")["stages"]["neighbours"]["resumed"] == 3
+
+
+PROFILED = """
+import gc, sys, threading, time
+from lcmd_dask.compute.runner import _run_task
+_run_task("run", None, int)
+def churn():
+    while True:
+        (thread := threading.Thread(target=int)).start()
+        thread.join()
+threading.Thread(target=churn, daemon=True).start()
+gc.callbacks.append(lambda *_: time.sleep(1e-4))
+gc.set_threshold(1, 10**6, 10**6)
+frames = [sys._current_frames() for _ in range(500)]
+gc.callbacks.clear()
+"""
+
+
+def test_a_profiler_does_not_hang_a_worker_that_starts_threads():
+    subprocess.run([sys.executable, "-c", PROFILED], check=True, timeout=120)
