@@ -1,4 +1,4 @@
-"""A guard against a deadlock in Python 3.11 before 3.11.9.
+"""A guard against a deadlock in Python 3.11.
 
 Dask's profiler calls `sys._current_frames`, which holds the lock on the list of threads. If the
 garbage collector runs meanwhile, and another thread starts or ends, the process hangs for good.
@@ -25,5 +25,5 @@ def _without_collection() -> dict[int, FrameType]:
 
 
 def guard_frames() -> None:
-    if sys.version_info < (3, 11, 9):
+    if sys.version_info < (3, 12):
         sys._current_frames = _without_collection
