@@ -188,7 +188,7 @@ def exact_recall(index, vectors, rows):
     """Of the stored neighbour lists of some items."""
     snapshot = index._snapshot
     ids = snapshot["ids"].read().astype(int)
-    found = ids[snapshot["neighbour_rows"].take(snapshot.rows_of(map(str, rows)))[:, :100]]
+    found = ids[snapshot["neighbour_rows"].take(snapshot.rows_of(list(map(str, rows))))[:, :100]]
     return overlap(np.argsort(cdist(vectors[rows], vectors), axis=1)[:, 1:101], found)
 
 
