@@ -1,4 +1,5 @@
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -118,7 +119,7 @@ def test_another_jobs_work_is_left_alone(store, caplog):
         raise KeyboardInterrupt
     assert_whole(cluster(store, 6), 6)
     assert caplog.text.count("not kept") == 1 and Index(store).clusters()
-    assert journal.finished() == {0: "hours of work"}
+    assert replace(journal, resumed=True).finished() == {0: "hours of work"}
 
 
 @methods
