@@ -131,7 +131,7 @@ def _sample_recall(
         sample, k = sample[:_COSTLY_SAMPLE], min(k, _COSTLY_NEAREST)
         _, distances = _exact_neighbours(context, f"{name}_true", index, sample, k, scanned=False)
     # By distance and not by row, so that ties count; the margin is for rounding.
-    return float(np.mean(listed.take(sample)[:, :k] <= distances[:, -1:] * (1 + 1e-4))), k
+    return float(np.mean(listed.take(sample)[:, :k] <= distances[:, -1:] * (1 + 2e-5))), k
 
 
 def _log_recall(recall: float, k: int, text: str) -> None:
