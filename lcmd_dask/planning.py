@@ -114,7 +114,7 @@ class _Job:
 
     @property
     def disk(self) -> int:
-        lists = 8 * self.width * (3 + 3 * self.terms)
+        lists = 8 * self.width * (3 + (3 * self.terms or 1))
         row = 3 * self.feature_bytes + lists + (0 if self.terms else _WALK_BYTES + 512) + 64
         squares = max(len(self.measures), self.terms) + (4 if self.mode == "exact" else 1)
         padded = -(-self.count // self.block) * self.block

@@ -76,11 +76,13 @@ def test_a_copy_finds_its_original_first(large):
 
 
 def test_rows_of_distances_stand_in_for_vectors(build):
-    by_vectors = build({"x": X[OLD], "y": Y[OLD]}).query({"y": Y[NEW], "x": X[NEW]})
-    index = build([cdist(X[OLD], X[OLD]), Y[OLD]])
-    assert overlap(index.query([cdist(X[NEW], X[OLD]), Y[NEW]]).items, by_vectors.items) > 0.99
-    alone = build(5 - cdist(X[OLD], X[OLD]), metric="similarity").query(5 - cdist(X[NEW], X[OLD]))
-    assert overlap(alone.items, build(X[OLD]).query(X[NEW]).items) > 0.99
+    # No metric is learnt for these, as none can be for a matrix.
+    given, distances = {"metric": "cityblock"}, cdist(X, X[OLD], "cityblock")
+    by_vectors = build({"x": X[OLD], "y": Y[OLD]}, **given).query({"y": Y[NEW], "x": X[NEW]})
+    index = build({"x": distances[OLD], "y": Y[OLD]}, metric={"x": "precomputed", "y": "cityblock"})
+    assert overlap(index.query([distances[NEW], Y[NEW]]).items, by_vectors.items) > 0.99
+    alone = build(5 - distances[OLD], metric="similarity").query(5 - distances[NEW])
+    assert overlap(alone.items, build(X[OLD], **given).query(X[NEW]).items) > 0.99
     with pytest.raises(LcmdError, match="one for each of the store's 400 items"):
         index.query([cdist(X[NEW], X), Y[NEW]])
 

@@ -1,19 +1,21 @@
-"""Index the real sets with one part of the `auto` preset switched off at a time."""
+"""Index the real sets with one part of the `auto` preset switched off or changed at a time."""
 
 import argparse
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 from datasets import SETS
+from embedding_sets import EMBEDDINGS, embeddings, reranked
+from neighbourhoods import k_dense_rows, scales_by_san, walks_by_san
 from quality_sets import (
     Figures,
     Labelled,
     figures,
     other_sets,
-    pair,
     print_header,
     print_row,
     real,
@@ -33,12 +35,23 @@ class Variant:
     options: dict[str, Any] = field(default_factory=dict)
     patches: dict[str, Any] = field(default_factory=dict)
 
-    def figures(self, data: Labelled, **options: Any) -> Figures:
+    @contextmanager
+    def applied(self) -> Iterator[None]:
         # Without a Dask client the tasks run in this process, so they see the patches.
         with ExitStack() as stack:
             for name, stand_in in self.patches.items():
                 stack.enter_context(patch(f"lcmd_dask.{name}", stand_in))
+            yield
+
+    def figures(self, data: Labelled, **options: Any) -> Figures:
+        with self.applied():
             return figures(data, **self.options, **options)
+
+    def of_set(self, name: str) -> Figures:
+        if name in SETS:
+            return self.figures(real(name))
+        with self.applied():
+            return reranked(embeddings(name), **self.options)
 
 
 def plain_walks(square: Sparse, places: np.ndarray, steps: int) -> np.ndarray:
@@ -62,7 +75,13 @@ VARIANTS = {
     "learnt weights": patched(
         "neighbours.fusion.learn_weights", lambda each, _: np.ones(len(each))
     ),
-    "SAN (20 neighbours for all)": Variant({"neighbours": 20}),
+    "the learnt metric": patched("lcmd.learning.whitened_measures", lambda _: []),
+    "the leak": patched("lcmd.walk_graph._LEAK", 0),
+    "the first page": patched("kernels.ranking._FIRST_PAGE", ()),
+    **{f"SAN ({k} neighbours for all)": Variant({"neighbours": k}) for k in (10, 20, 40)},
+    "SAN (the densest 20 of 30)": patched("lcmd.auto.graph_rows", k_dense_rows),
+    "nothing, and SAN sets the scale": patched("lcmd.auto._Stages.write_scales", scales_by_san),
+    "nothing, and SAN sets the steps": patched("lcmd.auto._Stages.write_walks", walks_by_san),
     "the margin on SAN's sizes": patched("lcmd.walk_graph._SIZE_MARGIN", 0),
     "the rule for near copies": patched("kernels.walks._COPY_RATIO", 0),
     "weaker one-way edges": patched("kernels.walks._ONE_WAY_SHARE", 1),
@@ -78,20 +97,21 @@ VARIANTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=VARIANTS)
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
+    parser.add_argument("--sets", nargs="+", choices=SETS + EMBEDDINGS, default=SETS)
     parser.add_argument("--fashion", action="store_true", help="add P@1 on all of Fashion")
     arguments = parser.parse_args()
     large = {"Fashion P@1": whole_fashion()} if arguments.fashion else {}
-    hard = {name: data for name, data in other_sets() if name in HARD_SETS}
-    print_header("Without", *arguments.sets, "mean", "mean P@1", *hard, *large)
+    classic = not set(arguments.sets) & set(EMBEDDINGS)
+    hard = {name: data for name, data in other_sets() if classic and name in HARD_SETS}
+    second = "P@5" if classic else "Recall@10"
+    print_header("Without", *arguments.sets, "mean", f"mean {second}", "mean P@1", *hard, *large)
     for name in arguments.only:
-        found = [VARIANTS[name].figures(real(each)) for each in arguments.sets]
-        mean = {key: np.mean([each[key] for each in found]) for key in ("mAP", "P@5", "P@1")}
+        found = [VARIANTS[name].of_set(each) for each in arguments.sets]
+        mean = {key: np.mean([each[key] for each in found]) for key in ("mAP", second, "P@1")}
         print_row(
             name,
             *(f"{each['mAP']:.1f}" for each in found),
-            pair(mean),
-            f"{mean['P@1']:.1f}",
+            *(f"{value:.2f}" for value in mean.values()),
             *(f"{VARIANTS[name].figures(data)['mAP']:.1f}" for data in hard.values()),
             *(f"{VARIANTS[name].figures(data, top=100)['P@1']:.2f}" for data in large.values()),
         )

@@ -67,7 +67,7 @@ class Meter(logging.Handler):
 def inner_loops(snapshot):
     """For one item: each stage's FLOP, and the bytes that it gathers from cache."""
     plan = snapshot.record["plan"]
-    params = WalkParams.of(snapshot.settings, plan["width"])
+    params = WalkParams.of(snapshot)
     some = range(COUNT // 2, COUNT // 2 + plan["block"])
     graph = [snapshot.lists(schema.GRAPH)]
     groups = candidate_groups(graph, some, plan["candidates"], plan["halo_bytes"])

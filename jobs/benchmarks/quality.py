@@ -74,7 +74,7 @@ def real_sets() -> Iterator[Check]:
         yield Check(f"{name}: P@5", after["P@5"], precision, precision - 0.3, best_precision)
         if name.endswith("_distances"):
             yield Check(f"{name}: bull's eye", after["bull's eye"], before["bull's eye"])
-    yield Check("mean mAP", np.mean([default(name)["mAP"] for name in SETS]), None, 86.4, 88)
+    yield Check("mean mAP", np.mean([default(name)["mAP"] for name in SETS]), None, 87.7, 88)
 
 
 def candidates() -> Iterator[Check]:

@@ -87,9 +87,21 @@ class Index:
 
         `inputs` is as for `index`: vectors for each measure, or images. For a measure that is a
         matrix, a query is a row of its distances to the items, in the order of `ids`. The first
-        query reads the search cells, and up to 600 MiB of chunks are kept for later ones.
+        query reads the search cells, and up to 650 MiB of chunks are kept for later ones.
         """
         return Matches(*self._searcher.query(inputs, ids, top))
+
+    def embeddings(self, inputs: Any = None) -> np.ndarray:
+        """Diffused vectors, whose plain cosine has most of the lists' gain: float32 unit rows.
+
+        There is a row for each of `ids`, or else for each of the `inputs`, which are as for
+        `query`. Vectors can be compared until the store is rebuilt.
+        """
+        from lcmd_dask.api.embedding import in_input_order
+
+        if inputs is None:
+            return in_input_order(self._snapshot)
+        return self._searcher.embed(inputs, None)[1]
 
     def lookup(self, ids: Iterable[Any] | str | int, *, top: int | None = None) -> Matches:
         """The stored lists of indexed items."""

@@ -83,6 +83,10 @@ def _info_text(info: dict[str, Any]) -> str:
         lines.append(f"neighbour recall@{search['recall_at']}: {search['recall']:.3f}")
         if "added_recall" in search:
             lines[-1] += f", and {search['added_recall']:.3f} for the items added last"
+    if info.get("whitened"):
+        lines.append(f"metric learnt for: {', '.join(info['whitened'])}")
+    if info.get("quantised"):
+        lines.append("the vectors are quantised, so their order was changed only a little")
     if change := info.get("change"):
         done = f"rebuilt, because {change['reason']}" if change["rebuilt"] else "updated"
         lines.append(

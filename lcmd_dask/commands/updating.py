@@ -1,4 +1,4 @@
-"""`lcmd query`, `lcmd update` and `lcmd compact`."""
+"""`lcmd query`, `lcmd embed`, `lcmd update` and `lcmd compact`."""
 
 import sys
 import time
@@ -55,6 +55,24 @@ def query(
     results = matches.table().to_pydict()
     results["score"] = [f"{score:.6g}" for score in results["score"]]
     print(table(list(results), zip(*results.values(), strict=True)))
+
+
+def embed(
+    store: Store,
+    out: Annotated[str, Option(metavar="FILE", help="A .parquet name.")],
+    inputs: Annotated[
+        list[str] | None,
+        Argument(metavar="[INPUT]...", help="As for `lcmd query`. Default: the store's items."),
+    ] = None,
+    ids: Ids = None,
+) -> None:
+    """Write diffused vectors, for another search engine: item, vector."""
+    from lcmd_dask.api.embedding import write_vectors
+
+    if ids and not inputs:
+        raise LcmdError("--ids names the rows of an INPUT, and none is given")
+    check_distinct([*(inputs or []), ids], [out])
+    print(f"{out}: wrote the vectors of {write_vectors(store, inputs or None, ids, out):,} items")
 
 
 def update(
@@ -120,4 +138,4 @@ def compact(
     print(f"{store}: patches folded in: {patches}" if patches else f"{store}: has no patches")
 
 
-COMMANDS = (query, update, compact)
+COMMANDS = (query, embed, update, compact)

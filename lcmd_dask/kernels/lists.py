@@ -100,6 +100,19 @@ def list_products(
 
 
 @kernel
+def weighted_sums(slots: np.ndarray, shares: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Σ_e shares[i, e] · points[slots[i, e]], for each i."""
+    sums = np.zeros((len(slots), points.shape[1]), np.float32)
+    for i in range(len(slots)):
+        total = sums[i]
+        for e in range(slots.shape[1]):
+            point, share = points[slots[i, e]], shares[i, e]
+            for column in range(len(total)):
+                total[column] += share * point[column]
+    return sums
+
+
+@kernel
 def list_values(items: np.ndarray, values: np.ndarray, asked: np.ndarray) -> np.ndarray:
     """The value of asked[i, j] in list i; 0 where it is absent."""
     found, keys = np.empty(asked.shape, np.float32), new_keys(4 * items.shape[1])

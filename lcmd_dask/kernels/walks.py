@@ -39,14 +39,15 @@ def distance_ratios(
 
 
 def edges(
-    ratios: np.ndarray, sizes: np.ndarray, returned: np.ndarray, alpha: float
+    ratios: np.ndarray, sizes: np.ndarray, returned: np.ndarray, alpha: float, leak: float = 0
 ) -> tuple[np.ndarray, np.ndarray]:
     """The weights of each row's first `sizes` edges, scaled to sum to 1, and their sum before."""
     widths = np.where(ratios < _COPY_RATIO, 1, ratios).astype(np.float64) / alpha
     weights = np.exp(-np.minimum(widths * widths * widths, _LARGEST_EXPONENT))
-    weights *= np.where(returned, 1, _ONE_WAY_SHARE) * (np.arange(ratios.shape[1]) < sizes[:, None])
+    even = np.where(returned, 1, _ONE_WAY_SHARE) * (np.arange(ratios.shape[1]) < sizes[:, None])
+    weights *= even
     degrees = weights.sum(axis=1)
-    weights /= degrees[:, None]
+    weights = weights / degrees[:, None] * (1 - leak) + even * (leak / even.sum(1, keepdims=True))
     weights[weights < _NEGLIGIBLE_EDGE] = 0
     return weights.astype(np.float32), degrees.astype(np.float32)
 

@@ -1,6 +1,6 @@
 """The `auto` preset: summed walks on the fused neighbour lists, compared with each other."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -9,10 +9,11 @@ from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.ingest.features import Items
 from lcmd_dask.kernels.walks import WALK_ENTRIES, local_scales
 from lcmd_dask.lcmd.blending import WalkScorer, blended_walks
+from lcmd_dask.lcmd.learning import learn_metric, learnt_lists
 from lcmd_dask.lcmd.ranking import Ranker
 from lcmd_dask.lcmd.san import Sizes, find_sizes
 from lcmd_dask.lcmd.scoring import Scorer
-from lcmd_dask.lcmd.walk_graph import WalkParams, graph_rows, listed_ratios, san_sizes
+from lcmd_dask.lcmd.walk_graph import REVISION, WalkParams, graph_rows, listed_ratios, san_sizes
 from lcmd_dask.lcmd.walks import cosines, walk_rows
 from lcmd_dask.neighbours.knn_graph import knn_graph
 from lcmd_dask.neighbours.reorder import in_nearby_order
@@ -37,8 +38,8 @@ class _Stages:
     walks: Lists
 
     @classmethod
-    def of(cls, context: BuildContext, lists: Lists, plan: Plan) -> "_Stages":
-        params = WalkParams.of(context.settings, plan.width)
+    def of(cls, context: BuildContext, lists: Lists, snapshot: Snapshot) -> "_Stages":
+        params, plan = WalkParams.of(snapshot), snapshot.plan
         scales, degrees = context.array(schema.SCALES), context.array(schema.DEGREES)
         graph = context.lists(schema.GRAPH, params.most_edges)
         walks = context.lists(schema.WALKS, min(WALK_ENTRIES, plan.count))
@@ -67,18 +68,27 @@ class _Stages:
         self.walks.write(rows.start, *walk_rows(self.graph, self.degrees, *sizes, rows))
 
     def write_ranks(self, ranker: Ranker, everything: bool, rows: range) -> None:
-        listed, ratios = listed_ratios(self.lists, self.scales, rows, self.lists.width)
-        near = ratios[:, : self.params.length]
-        ranker.write(rows, cosines(self.walks, listed, near, everything, self.halo_bytes, rows))
+        near, ratios = listed_ratios(self.lists, self.scales, rows, self.lists.width)
+        listed = np.hstack([near, ranker.neighbours.rows.read(rows)[:, near.shape[1] :]])
+        ratios = ratios[:, : self.params.length]
+        ranker.write(rows, cosines(self.walks, listed, ratios, everything, self.halo_bytes, rows))
+
+    def _effective(
+        self, scorer: WalkScorer, snapshot: Snapshot, rows: range
+    ) -> tuple[np.ndarray, np.ndarray]:
+        own = range(snapshot.rows - len(self.scales), snapshot.rows)[rows.start : rows.stop]
+        listed, distances = self.lists.read(rows)
+        order, distances = scorer.effective(listed, distances, scorer.whitened(np.asarray(own)))
+        return np.take_along_axis(listed, order, axis=1), distances
 
     def insert_scales(self, snapshot: Snapshot, rows: range) -> None:
-        _, distances = WalkScorer(snapshot, self.halo_bytes).effective(*self.lists.read(rows))
+        _, distances = self._effective(WalkScorer(snapshot, self.halo_bytes), snapshot, rows)
         self.scales.write(rows.start, local_scales(distances))
 
     def insert_walks(self, snapshot: Snapshot, rows: range) -> None:
         """`rows` are counted from the first new one."""
         scorer, old = WalkScorer(snapshot, self.halo_bytes), snapshot.lists(schema.WALKS)
-        listed, distances = scorer.effective(*self.lists.read(rows))
+        listed, distances = self._effective(scorer, snapshot, rows)
         shares, degrees = scorer.edges(scorer.ratios(listed, distances))
         listed = np.ascontiguousarray(listed[:, : self.graph.width])
         self.graph.write(rows.start, listed, shares)
@@ -96,14 +106,23 @@ class Auto:
         return True
 
     def build(self, context: BuildContext, items: Items, plan: Plan) -> Snapshot:
-        """The paper's step 3 comes first: the measures' distances are fused, and make one graph."""
+        """The paper's step 3 comes first: the measures' distances are fused, and make one graph.
+
+        That is made from the neighbour lists under a metric that is learnt from them.
+        """
         knn = knn_graph(context, items, plan, learn=True)
         snapshot = in_nearby_order(context, knn.snapshot, plan)
-        ranker = Ranker.of(context, snapshot, plan)
+        snapshot = snapshot.replacing(
+            settings=asdict(context.settings), plan=plan.record(), revision=REVISION
+        )
+        snapshot = learn_metric(context, snapshot)
+        ranker = Ranker.of(context, snapshot, plan, (params := WalkParams.of(snapshot)).anchor)
         lists = ranker.neighbours
+        if snapshot.record["whitened"]:
+            lists = learnt_lists(context, snapshot, params.length)
         if context.settings.reverse:
             lists = reverse_lists(context, "reverse", lists, stretch=True)
-        stages = _Stages.of(context, lists, plan)
+        stages = _Stages.of(context, lists, snapshot)
         size_of = partial(san_sizes, lists, stages.params, context.halo_bytes)
         sizes = find_sizes(context, schema.SIZES, "joint distance", size_of)
         affinity = context.square(schema.AFFINITY) if ranker.diffused else None
@@ -119,7 +138,7 @@ class Auto:
         return WalkScorer(snapshot, budget)
 
     def insert(self, context: BuildContext, snapshot: Snapshot, neighbours: Lists) -> Snapshot:
-        stages = _Stages.of(context, neighbours, snapshot.plan)
+        stages = _Stages.of(context, neighbours, snapshot)
         context.each_block("graph", stages.insert_scales, snapshot)
         snapshot = snapshot.appending({schema.SCALES: stages.scales})
         replace(context, block=_ROWS_A_WALK_TASK).each_block("walks", stages.insert_walks, snapshot)

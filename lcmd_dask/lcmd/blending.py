@@ -13,7 +13,7 @@ from lcmd_dask.kernels.walks import (
     reversed_distances,
     unit_roots,
 )
-from lcmd_dask.lcmd.scoring import Scorer, Scores
+from lcmd_dask.lcmd.scoring import Found, Scorer, Scores
 from lcmd_dask.lcmd.walk_graph import WalkParams
 from lcmd_dask.store import Cached, Lists, Snapshot, schema
 
@@ -29,20 +29,38 @@ class WalkScorer(Scorer):
 
     def __init__(self, snapshot: Snapshot, budget: int) -> None:
         super().__init__(snapshot, budget, schema.WALKS)
-        self._params = WalkParams.of(snapshot.settings, snapshot.plan.width)
+        self._params = WalkParams.of(snapshot)
         self._size, self._reverse = min(snapshot.mean_size, self._params.most_edges), None
-        self._scales = Cached(snapshot[schema.SCALES], budget // 8)
+        self._scales, self._metric = Cached(snapshot[schema.SCALES], budget // 8), None
         if snapshot.settings.reverse:
             self._reverse = Cached(snapshot[schema.NEIGHBOURS.values], budget // 2)
+        if snapshot.record.get("whitened"):
+            self._metric = snapshot.whitened
+            self._whitened = Cached(snapshot[schema.FEATURES], budget // 4, self._metric.whitened)
 
-    def effective(self, listed: np.ndarray, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The lists under the distance that the graph was made from."""
-        if not self._reverse:
-            return listed, distances
-        pairs = zip(map(self._reverse.take, listed), distances, strict=True)
-        places = np.stack([(theirs < own[:, None]).sum(axis=1) for theirs, own in pairs])
-        ranks = (places + np.arange(listed.shape[1])).astype(np.float32) / 2 + 1
-        return sorted_by(listed, reversed_distances(distances, ranks))
+    def whitened(self, rows: np.ndarray) -> np.ndarray | None:
+        """The items' own rows under the learnt metric, if there is one."""
+        return self._whitened.take(rows) if self._metric else None
+
+    def effective(
+        self, listed: np.ndarray, distances: np.ndarray, whitened: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The lists' columns in order of the distance that the graph was made from, and that."""
+        own = distances
+        if self._metric:
+            assert whitened is not None
+            kept, slots = self._whitened.locate(listed := listed[:, : self._params.length])
+            slots = slots.reshape(listed.shape)
+            if len(self._metric.fused.measures) > 1:
+                # Each measure's columns are copied out, so only the wanted rows should be there.
+                kept, slots = kept[slots.ravel()], np.arange(slots.size).reshape(slots.shape)
+            own = self._metric.to_listed(whitened, kept, slots)
+        if self._reverse:
+            pairs = zip(map(self._reverse.take, listed), distances[:, : own.shape[1]], strict=True)
+            places = np.stack([(theirs < given[:, None]).sum(axis=1) for theirs, given in pairs])
+            ranks = (places + np.arange(listed.shape[1])).astype(np.float32) / 2 + 1
+            own = reversed_distances(own, ranks)
+        return sorted_by(np.broadcast_to(np.arange(own.shape[1]), own.shape), own)
 
     def ratios(self, listed: np.ndarray, distances: np.ndarray) -> np.ndarray:
         near = np.s_[:, : self._params.length]
@@ -52,26 +70,41 @@ class WalkScorer(Scorer):
     def edges(self, ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The weights of the first edges of each row, and their degree."""
         ratios, sizes = ratios[:, : self._params.most_edges], np.full(len(ratios), self._size)
-        return edges(ratios, sizes, np.ones(ratios.shape, bool), self._params.alpha)
+        return edges(
+            ratios, sizes, np.ones(ratios.shape, bool), self._params.alpha, self._params.leak
+        )
 
-    def scores(
-        self, listed: np.ndarray, distances: np.ndarray, own_rows: np.ndarray | None = None
-    ) -> Scores:
-        """Items that have `own_rows` use their stored walks."""
-        listed, distances = self.effective(listed, distances)
-        ratios = self.ratios(listed, distances)
-        if own_rows is None:
-            shares, _ = self.edges(ratios)
-            near = listed[:, : shares.shape[1]]
-            visited, masses = self._blend(near, shares, True, self._lists.width)
-            weights = unit_roots(masses)
+    def walks(self, found: Found) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows that each item's walk visits and their weights; and its neighbours' boosts."""
+        listed, distances, features, own_rows = found
+        if own_rows is not None:
+            whitened = self.whitened(own_rows)
         else:
+            assert features is not None
+            whitened = self._metric.whitened(features) if self._metric else None
+        order, distances = self.effective(listed, distances, whitened)
+        near = np.take_along_axis(listed, order, axis=1)
+        ratios, boosts = self.ratios(near, distances), np.ones(listed.shape, np.float32)
+        np.put_along_axis(boosts, order[:, : ratios.shape[1]], closeness_boosts(ratios), axis=1)
+        if own_rows is not None:
             slots, items, values = self._lists.locate(own_rows)
-            visited, weights = items[slots], values[slots]
-        rows, counted = self._candidates(listed, visited, own_rows)
+            return items[slots], values[slots], boosts
+        shares, _ = self.edges(ratios)
+        visited, masses = self._blend(near[:, : shares.shape[1]], shares, True, self._lists.width)
+        return visited, unit_roots(masses), boosts
+
+    def scores(self, found: Found) -> Scores:
+        visited, weights, boosts = self.walks(found)
+        reached, more = visited, found.listed.shape[1] - 2 * visited.shape[1]
+        if more > 0 and self._params.anchor:
+            # A long list has room for the items whose walks only meet this one.
+            reached = np.hstack([visited, self._blend(visited, weights, False, more)[0]])
+        rows, counted = self._candidates(found.listed, reached, found.own_rows)
         cosines = list_products(visited, weights, counted, *self._lists.locate(rows))
-        cosines[:, : ratios.shape[1]] *= closeness_boosts(ratios)
-        return Scores(rows, cosines, distances == 0)
+        cosines[:, : boosts.shape[1]] *= boosts
+        if self._params.anchor:
+            self._params.anchor(cosines, found.distances)
+        return Scores(rows, cosines, found.distances == 0)
 
 
 def blended_walks(

@@ -8,7 +8,7 @@ from lcmd_dask.kernels.affinity import log_affinity, transitions
 from lcmd_dask.kernels.lists import list_values
 from lcmd_dask.lcmd import diffusion, mixing
 from lcmd_dask.lcmd.ranking import Ranker
-from lcmd_dask.lcmd.scoring import Scorer, Scores
+from lcmd_dask.lcmd.scoring import Found, Scorer, Scores
 from lcmd_dask.neighbours.knn_graph import knn_graph
 from lcmd_dask.neighbours.reorder import in_nearby_order
 from lcmd_dask.plan import Plan
@@ -64,9 +64,8 @@ class RankScorer(Scorer):
         super().__init__(snapshot, budget, schema.RANKS)
         self._size, self._alpha = snapshot.mean_size, snapshot.settings.alpha or _ALPHA
 
-    def scores(
-        self, listed: np.ndarray, distances: np.ndarray, own_rows: np.ndarray | None = None
-    ) -> Scores:
+    def scores(self, found: Found) -> Scores:
+        listed, distances, _, own_rows = found
         near, near_distances = listed[:, : self._size], distances[:, : self._size]
         radii = near_distances.mean(axis=1)
         theirs = np.broadcast_to(radii[:, None], near.shape)

@@ -8,7 +8,7 @@ import numpy as np
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.kernels.lanes import LANES
 from lcmd_dask.kernels.places import Places
-from lcmd_dask.kernels.ranking import rank_panel
+from lcmd_dask.kernels.ranking import Anchor, best_first, shortlists
 from lcmd_dask.plan import Plan
 from lcmd_dask.store import Array, Lists, Rows, Snapshot, schema
 
@@ -23,12 +23,15 @@ class Ranker:
     neighbours: Lists
     ranks: Lists
     diffused: Array | None
+    anchor: Anchor | None
 
     @classmethod
-    def of(cls, context: BuildContext, snapshot: Snapshot, plan: Plan) -> "Ranker":
+    def of(
+        cls, context: BuildContext, snapshot: Snapshot, plan: Plan, anchor: Anchor | None = None
+    ) -> "Ranker":
         diffused = context.square(schema.DIFFUSED) if plan.mode == "exact" else None
         ranks = context.lists(schema.RANKS, plan.width)
-        return cls(snapshot.lists(schema.NEIGHBOURS), ranks, diffused)
+        return cls(snapshot.lists(schema.NEIGHBOURS), ranks, diffused, anchor)
 
     @property
     def tables(self) -> dict[str, Rows | None]:
@@ -54,7 +57,10 @@ class Ranker:
                 places.assign(members)
                 neighbours = places.of(listed[part])
             own = places.of(np.asarray(queries))
-            best, scores[part] = rank_panel(panel, own, neighbours, distances[part] == 0)
+            best, found = shortlists(panel, own, neighbours)
+            if self.anchor:
+                self.anchor(found, distances[part])
+            best, scores[part] = best_first(best, found, distances[part] == 0)
             ranked[part] = members[best]
         self.ranks.write(rows.start, ranked, scores)
         if self.diffused:

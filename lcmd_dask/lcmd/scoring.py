@@ -21,6 +21,15 @@ def batches(count: int, width: int) -> list[slice]:
     return slices(count, max(_LISTED_AT_ONCE // width, 1))
 
 
+class Found(NamedTuple):
+    """Neighbours, of shape (q, width), of queries with `features` or of items with `own_rows`."""
+
+    listed: np.ndarray
+    distances: np.ndarray
+    features: np.ndarray | None = None
+    own_rows: np.ndarray | None = None
+
+
 class Scores(NamedTuple):
     """The scored rows, led by the neighbours; `copies` marks those at distance zero.
 
@@ -43,10 +52,8 @@ class Scorer(ABC):
         self._lists = CachedLists(snapshot.lists(names), budget)
 
     @abstractmethod
-    def scores(
-        self, listed: np.ndarray, distances: np.ndarray, own_rows: np.ndarray | None = None
-    ) -> Scores:
-        """For items with these neighbours, of shape (q, width). Some have their `own_rows`."""
+    def scores(self, found: Found) -> Scores:
+        """For the items' neighbours, and for all that is reached from those."""
 
     def _blend(
         self, rows: np.ndarray, shares: np.ndarray, squared: bool, width: int

@@ -6,11 +6,11 @@ import numpy as np
 
 from lcmd_dask.compute.blocks import halo_batches, look_up
 from lcmd_dask.kernels.affinity import places_in_their_lists
+from lcmd_dask.kernels.ranking import Anchor, keep_first_page, nudge
 from lcmd_dask.kernels.san import listed_sizes
 from lcmd_dask.kernels.walks import distance_ratios, edges
 from lcmd_dask.lcmd.san import Sizes
-from lcmd_dask.settings import Settings
-from lcmd_dask.store import Lists, Rows
+from lcmd_dask.store import Lists, Rows, Snapshot
 
 _LIST_LENGTH = 100
 _SAN_NEIGHBOURS = 24
@@ -19,6 +19,10 @@ _STEPS = 24
 _ALPHA = 0.52
 # A dominant set is only the core of a neighbourhood.
 _SIZE_MARGIN = 14
+# Of `auto`. A store is queried and updated by the revision that built it.
+REVISION = 2
+# The part of a row's weight that all its edges share evenly, so that no clique holds a walk.
+_LEAK = 0.02
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,14 @@ class WalkParams:
     most_edges: int
     alpha: float
     steps: int
+    leak: float
+    anchor: Anchor | None
 
     @classmethod
-    def of(cls, settings: Settings, list_width: int) -> "WalkParams":
+    def of(cls, snapshot: Snapshot) -> "WalkParams":
+        settings, list_width = snapshot.settings, snapshot.plan.width
+        current = snapshot.record.get("revision", 1) >= REVISION
+        anchor = nudge if snapshot.record.get("quantised") else keep_first_page
         initial = settings.initial_neighbours or _SAN_NEIGHBOURS
         most_edges = settings.neighbours or max(
             _MOST_EDGES, initial * _MOST_EDGES // _SAN_NEIGHBOURS
@@ -45,6 +54,8 @@ class WalkParams:
             most_edges=min(most_edges, list_width),
             alpha=settings.alpha or _ALPHA,
             steps=_STEPS if settings.steps is None else settings.steps,
+            leak=_LEAK * current,
+            anchor=anchor if current else None,
         )
 
 
@@ -76,4 +87,4 @@ def graph_rows(
         theirs = np.ascontiguousarray(lists.rows.take(halo)[:, : params.most_edges])
         places = places_in_their_lists(np.asarray(rows[part]), slots, theirs)
         returned[part] = places < sizes.take(halo)[slots]
-    return listed, *edges(ratios, sizes.take(np.asarray(rows)), returned, params.alpha)
+    return listed, *edges(ratios, sizes.take(np.asarray(rows)), returned, params.alpha, params.leak)

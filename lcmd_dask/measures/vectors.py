@@ -27,14 +27,14 @@ class VectorMetric:
         return fold(np.sqrt(a) if self.kind == distances.CHI_SQUARED else a)
 
 
-def fold(vectors: np.ndarray) -> np.ndarray:
+def fold(vectors: np.ndarray, widest: int = _WIDEST_EMBEDDING) -> np.ndarray:
     """Narrow very wide vectors by a count sketch, which about keeps their distances."""
     width = vectors.shape[1]
-    if width <= _WIDEST_EMBEDDING:
+    if width <= widest:
         return vectors
     # Stored cells depend on these signs, and only the legacy generator promises its stream.
     signs = np.random.RandomState(0).choice(np.array([-1, 1], np.float32), width)
-    folded = np.zeros((len(vectors), _WIDEST_EMBEDDING // 2), np.float32)
+    folded = np.zeros((len(vectors), widest // 2), np.float32)
     for start in range(0, width, folded.shape[1]):
         columns = slice(start, start + folded.shape[1])
         folded[:, : len(signs[columns])] += vectors[:, columns] * signs[columns]

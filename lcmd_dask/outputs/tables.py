@@ -27,6 +27,15 @@ def ranks_table(queries: pa.Array, items: pa.Array, scores: np.ndarray) -> pa.Ta
     return pa.table([queries.take(lists), places + 1, items, scores.ravel()], schema=RANKS)
 
 
+def vectors_schema(width: int) -> pa.Schema:
+    return pa.schema({"item": pa.string(), "vector": pa.list_(pa.float32(), width)})
+
+
+def vectors_table(items: np.ndarray, vectors: np.ndarray) -> pa.Table:
+    column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), width := vectors.shape[1])
+    return pa.table([items, column], schema=vectors_schema(width))
+
+
 def check_name(location: Location, *suffixes: str) -> None:
     """Refuse a file that could not be written, before any work is done for it."""
     folder, key = Folder.holding(location)

@@ -59,6 +59,8 @@ WALKS = _lists("walk_rows", "walk_weights", bits=10)
 SIZES = _table("sizes", "int32")
 SCALES = _table("scales", "float32")
 DEGREES = _table("degrees", "float32")
+# The affine map of a measure, by its number: a row for each column, then the offset.
+WHITENING = _table("whitening-{}", "float32")
 # Under the `paper` preset, until it has been diffused.
 LISTED_AFFINITY = _lists("affinity_rows", "affinity_weights")
 # Where all pairs were compared: the nearest under one measure, by its number.
@@ -127,6 +129,9 @@ class Record(TypedDict, total=False):
     plan: dict[str, Any]
     measures: list[dict[str, Any]]
     neighbourhoods: dict[str, dict[str, Any]]
+    revision: int
+    whitened: dict[str, float]
+    quantised: bool
     search: dict[str, Any]
     stages: dict[str, dict[str, Any]]
     digests: list[str]

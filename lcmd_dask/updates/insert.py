@@ -6,7 +6,7 @@ import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.lcmd.presets import preset_of
-from lcmd_dask.lcmd.scoring import Scores, batches
+from lcmd_dask.lcmd.scoring import Found, Scores, batches
 from lcmd_dask.neighbours.cell_index import CellIndex
 from lcmd_dask.neighbours.recall import UpdateRecall
 from lcmd_dask.spans import power_of_two
@@ -36,7 +36,10 @@ def _rank_block(
     scorer = preset_of(snapshot.settings).scorer(snapshot, budget // 4)
     own = _own_rows(snapshot, out, rows)
     listed, distances = reach.read(rows)
-    found = [scorer.scores(listed[b], distances[b], own[b]) for b in batches(*listed.shape)]
+    found = [
+        scorer.scores(Found(listed[b], distances[b], own_rows=own[b]))
+        for b in batches(*listed.shape)
+    ]
     scored = Scores(*(np.vstack(each) for each in zip(*found, strict=True)))
     out.write(rows.start, *scored.best(out.width))
     old = snapshot.rows - len(out.rows)

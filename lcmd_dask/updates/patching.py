@@ -8,7 +8,7 @@ import numpy as np
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.kernels.lists import list_values
 from lcmd_dask.lcmd.presets import preset_of
-from lcmd_dask.lcmd.scoring import batches
+from lcmd_dask.lcmd.scoring import Found, batches
 from lcmd_dask.neighbours.cell_index import CellIndex
 from lcmd_dask.spans import parts
 from lcmd_dask.store import Array, Snapshot, Table, codecs, schema
@@ -78,7 +78,8 @@ def _searched_again(
     width, scorer = snapshot.plan.width, preset_of(snapshot.settings).scorer(snapshot, budget // 2)
     listed, distances = CellIndex(snapshot, budget // 2).of_rows(own, width)
     ranked = [
-        scorer.scores(listed[b], distances[b], own[b]).best(width) for b in batches(*listed.shape)
+        scorer.scores(Found(listed[b], distances[b], own_rows=own[b])).best(width)
+        for b in batches(*listed.shape)
     ]
     found = {
         schema.NEIGHBOURS: (listed, distances),

@@ -4,6 +4,7 @@ Every stage reads only the neighbour lists, so the same recipe runs on a million
 """
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 LIST_LENGTH = 100
 SCALE_NEIGHBOURS = 20
@@ -22,6 +23,10 @@ WALK_STEPS = 24
 DEGREE_FLOOR = 0.03
 WALK_ENTRIES = 128
 MIN_RATIO = 1e-3
+LEAK = 0.02
+SCATTER_EDGES = 5
+RIDGE, RIDGE_FOR_FEW = 0.1, 0.2
+FIRST_PAGE = (4, 6, 8, 9, 10)
 
 
 def neighbour_lists(distance):
@@ -30,6 +35,39 @@ def neighbour_lists(distance):
     np.fill_diagonal(others, np.inf)
     ids = np.argsort(others, axis=1, kind="stable")[:, : min(LIST_LENGTH, len(others) - 1)]
     return ids, np.take_along_axis(others, ids, axis=1)
+
+
+def affinities(ratios):
+    # A near copy would trap the walk, so it weighs as much as an ordinary neighbour.
+    ratios = np.where(ratios < COPY_RATIO, 1, ratios)
+    return np.exp(-np.minimum((ratios / BANDWIDTH) ** 3, MAX_EXPONENT))
+
+
+def unit(rows):
+    return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
+
+
+def whitened(vectors, joint_distance, directions=False):
+    """One measure's vectors, shrunk along the graph's edges, at a typical distance of 1."""
+    ids, distances = neighbour_lists(joint_distance)
+    scales = distances[:, :SCALE_NEIGHBOURS].mean(axis=1, keepdims=True)
+    shares = affinities(distances[:, :SCATTER_EDGES] / scales)
+    along = unit(vectors[ids[:, :SCATTER_EDGES]] - vectors[:, None])
+    scatter = np.einsum("ie,iea,ieb->ab", shares / shares.sum(1, keepdims=True), along, along)
+    values, axes = np.linalg.eigh(scatter)
+    ridge = RIDGE + RIDGE_FOR_FEW * (vectors.shape[1] / len(vectors)) ** 2
+    ridge *= (values**2).sum() / values.sum()
+    rows = (vectors - np.median(vectors, axis=0)) @ axes / np.sqrt(values + ridge)
+    rows = unit(rows) if directions else rows
+    return rows / (2**0.5 * np.linalg.norm(rows, axis=1).mean())
+
+
+def learnt_lists(joint_distance, learnt):
+    """The same lists in the order of the weighted sum over `learnt`: pairs of weight and rows."""
+    ids, _ = neighbour_lists(joint_distance)
+    distances = np.take_along_axis(sum(w * cdist(rows, rows) for w, rows in learnt), ids, axis=1)
+    order = np.argsort(distances, axis=1, kind="stable")
+    return np.take_along_axis(ids, order, axis=1), np.take_along_axis(distances, order, axis=1)
 
 
 def listed_distance(ids, distances):
@@ -80,13 +118,12 @@ def distance_ratios(ids, distances):
 
 def edge_weights(ids, ratios, sizes):
     """The n × n graph, before its rows are scaled."""
-    # A near copy would trap the walk, so it weighs as much as an ordinary neighbour.
-    ratios = np.where(ratios < COPY_RATIO, 1, ratios)
-    affinity = np.exp(-np.minimum((ratios / BANDWIDTH) ** 3, MAX_EXPONENT))
     inside = np.arange(ids.shape[1]) < sizes[:, None]
     weights = np.zeros((len(ids), len(ids)))
-    np.put_along_axis(weights, ids, affinity * inside, axis=1)
-    return weights * np.where(weights.T > 0, 1, ONE_WAY_SHARE)
+    np.put_along_axis(weights, ids, affinities(ratios) * inside, axis=1)
+    even = (weights > 0) * np.where(weights.T > 0, 1, ONE_WAY_SHARE)
+    degrees = (weights := weights * even).sum(axis=1, keepdims=True)
+    return (1 - LEAK) * weights + LEAK * degrees * even / even.sum(axis=1, keepdims=True)
 
 
 def visits(transition):
@@ -116,9 +153,21 @@ def walk_scores(walks, ids, ratios):
     return scores
 
 
-def auto_scores(joint_distance):
-    """Row q scores every item for q, larger nearer. The joint distance breaks ties."""
-    ids, distances = neighbour_lists(joint_distance)
+def auto_walks(ids, distances):
     ratios = distance_ratios(ids, distances)
-    weights = edge_weights(ids, ratios, neighbourhood_sizes(ids, distances))
-    return walk_scores(stored_walks(weights), ids, ratios)
+    return stored_walks(edge_weights(ids, ratios, neighbourhood_sizes(ids, distances)))
+
+
+def auto_scores(ids, distances):
+    """Row q scores every item for q, larger nearer. The joint distance breaks ties."""
+    return walk_scores(auto_walks(ids, distances), ids, distance_ratios(ids, distances))
+
+
+def with_first_page(ranking, nearest):
+    """One query's ranking, with the input's `nearest` moved up to their places."""
+    ranking = list(ranking)
+    for item, place in zip(nearest, FIRST_PAGE, strict=False):
+        if ranking.index(item) >= place:
+            ranking.remove(item)
+            ranking.insert(place - 1, item)
+    return ranking

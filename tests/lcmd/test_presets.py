@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
-from tests.lcmd.reference_auto import auto_scores
+from tests.lcmd import reference_auto as reference
 from tests.lcmd.reference_paper import paper_scores
 from tests.support.samples import (
     assert_close,
@@ -42,7 +42,21 @@ def test_exact_auto_matches_the_reference(build):
     joint = sum(w / 3 * cdist(x, x) / cdist(x, x).mean() for w, x in [(2, A), (1, B)])
     np.testing.assert_allclose(index.matrix("distance").compute(), joint, rtol=1e-4)
     np.testing.assert_allclose(index.matrix("affinity").sum(axis=1).compute(), 1, rtol=1e-4)
-    assert_close(index.matrix().compute(), auto_scores(joint), 5e-3)
+    learnt = [(w, reference.whitened(x, joint)) for w, x in [(2, A), (1, B)]]
+    expected = reference.auto_scores(*reference.learnt_lists(joint, learnt))
+    assert_close(index.matrix().compute(), expected, 5e-3)
+
+
+def test_distances_are_taken_as_they_are(build):
+    index, lists = build(cdist(A, A)), reference.neighbour_lists(cdist(A, A))
+    assert_close(scores := index.matrix().compute(), reference.auto_scores(*lists), 5e-3)
+    plain = np.argsort(-scores * OTHERS, axis=1)[:, :20]
+    expected = [
+        reference.with_first_page([*ranking, *(set(nearest) - set(ranking))], nearest)[:10]
+        for ranking, nearest in zip(plain, lists[0][:, :5], strict=True)
+    ]
+    assert (plain[:, :10] != expected).mean() > 0.05
+    assert (index.ranks()[0][:, :10] == expected).mean() > 0.99
 
 
 @pytest.mark.parametrize("preset", ["auto", "paper"])

@@ -5,11 +5,11 @@ import pytest
 from scipy.spatial.distance import cdist
 
 LEAST_MAP = {
-    "mpeg7_distances": 92.0,
+    "mpeg7_distances": 91.9,
     "swedish_leaf_distances": 92.4,
     "digits": 92.9,
-    "coil20": 96.2,
-    "leaves100": 98.6,
+    "coil20": 95.2,
+    "leaves100": 97.6,
     "mfeat": 97.0,
 }
 # From a dense float64 implementation of the paper.

@@ -1,0 +1,60 @@
+"""Stand-ins that give each item's neighbourhood more say than `auto` does, for the ablation."""
+
+from typing import Any
+
+import numpy as np
+
+from lcmd_dask.kernels.san import listed_sizes
+from lcmd_dask.kernels.walks import distance_ratios, edges
+from lcmd_dask.lcmd.walk_graph import WalkParams
+from lcmd_dask.lcmd.walks import walk_rows
+from lcmd_dask.store import Lists, Rows
+
+_DENSE_AMONG = 30
+
+
+def _reaches(stages: Any, rows: range) -> np.ndarray:
+    """The rank of the farthest member of each row's dominant set, or the median of those."""
+    params, lists = stages.params, stages.lists
+    members = np.column_stack([rows, lists.rows.read(rows)[:, : params.initial]])
+    everything = lists.read(range(len(lists.rows)))
+    ranks = listed_sizes(members, members, *everything, params.length, params.rank_threshold)
+    return np.where(ranks > 0, ranks, int(np.median(ranks[ranks > 0])))
+
+
+def scales_by_san(stages: Any, rows: range) -> None:
+    """An item's scale is its mean distance to three times as many as its dominant set reaches."""
+    distances = stages.lists.values.read(rows)
+    inside = np.arange(distances.shape[1]) < 3 * _reaches(stages, rows)[:, None]
+    stages.scales.write(rows.start, distances.mean(axis=1, where=inside))
+
+
+def walks_by_san(stages: Any, limit: int, rows: range) -> None:
+    """Half, all or twice the steps, for a dominant set that reaches up to rank 4, 8 or beyond."""
+    steps, sizes = stages.params.steps, (stages.walks.width, limit, stages.halo_bytes, rows)
+    walks = [
+        walk_rows(stages.graph, stages.degrees, n, *sizes) for n in (steps // 2, steps, steps * 2)
+    ]
+    chosen = np.digitize(_reaches(stages, rows), [5, 9]), np.arange(len(rows))
+    stages.walks.write(rows.start, *(np.stack(half)[chosen] for half in zip(*walks, strict=True)))
+
+
+def k_dense_rows(
+    lists: Lists, scales: Rows, _: Any, params: WalkParams, __: int, rows: range
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Edges to the densest k of an item's 30 nearest (Liu, Yang, Latecki, Yan 2012), by peeling."""
+    listed, distances = lists.read(range(len(lists.rows)))
+    ratios = distance_ratios(distances, own := scales.read(), own[listed])
+    affinity = np.zeros((len(listed),) * 2, np.float32)
+    np.put_along_axis(affinity, listed, np.exp(-(ratios**2)), axis=1)
+    block = np.arange(rows.start, rows.stop)
+    members = np.column_stack([block, listed[block, :_DENSE_AMONG]])
+    local = affinity[members[:, :, None], members[:, None, :]]
+    local, inside = np.maximum(local, local.transpose(0, 2, 1)), np.ones(members.shape, bool)
+    for _round in range(_DENSE_AMONG - params.most_edges):
+        degrees = np.where(inside, np.einsum("iab,ib->ia", local, inside), np.inf)
+        inside[np.arange(len(block)), degrees[:, 1:].argmin(axis=1) + 1] = False
+    kept = block[:, None], inside[:, 1:].nonzero()[1].reshape(len(block), -1)
+    returned = (listed[listed[kept], : params.most_edges] == block[:, None, None]).any(axis=2)
+    sizes = np.full(len(block), params.most_edges)
+    return listed[kept], *edges(ratios[kept], sizes, returned, params.alpha, params.leak)

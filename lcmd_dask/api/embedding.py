@@ -1,0 +1,56 @@
+"""Diffused vectors, in memory or streamed to a file."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lcmd_dask.folders import Folder, Location
+from lcmd_dask.lcmd.diffused_vectors import DiffusedVectors
+from lcmd_dask.limits import check_memory
+from lcmd_dask.outputs.tables import check_name, vectors_schema, vectors_table, write_table
+from lcmd_dask.query import Searcher
+from lcmd_dask.spans import spans
+from lcmd_dask.store import Snapshot, schema
+
+_CACHE_BYTES = 256 << 20
+_ROWS_AT_ONCE = 8192
+
+
+def _blocks(
+    snapshot: Snapshot, diffused: DiffusedVectors
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Rows and their vectors in store order, in which nearby walks visit the same items."""
+    for span in spans(snapshot.rows, _ROWS_AT_ONCE):
+        live = snapshot.is_live(rows := np.arange(span.start, span.stop))
+        yield rows[live], diffused.of_rows(span)[live]
+
+
+def in_input_order(snapshot: Snapshot) -> np.ndarray:
+    diffused = DiffusedVectors(snapshot, _CACHE_BYTES)
+    remedy = "write them to a file with `lcmd embed`"
+    check_memory(snapshot.folder.url, snapshot.items, 4 * diffused.width + 16, remedy)
+    positions = np.empty(snapshot.rows, np.int32)
+    positions[snapshot.input_order()] = np.arange(snapshot.items)
+    vectors = np.empty((snapshot.items, diffused.width), np.float32)
+    for rows, block in _blocks(snapshot, diffused):
+        vectors[positions[rows]] = block
+    return vectors
+
+
+def write_vectors(store: Location, inputs: Any, ids: Any, file: Location) -> int:
+    """Those of the `inputs`, or else of the items. Returns how many."""
+    check_name(file, ".parquet")
+    snapshot = Snapshot.open(Folder.at(store), None)
+    if inputs is not None:
+        names, vectors = Searcher(snapshot).embed(inputs, ids)
+        write_table(file, vectors_schema(vectors.shape[1]), [vectors_table(names, vectors)])
+        return len(names)
+    diffused = DiffusedVectors(snapshot, _CACHE_BYTES)
+    tables = (
+        vectors_table(snapshot[schema.IDS].take(rows), vectors)
+        for rows, vectors in _blocks(snapshot, diffused)
+        if len(rows)
+    )
+    write_table(file, vectors_schema(diffused.width), tables)
+    return snapshot.items

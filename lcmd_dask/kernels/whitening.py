@@ -1,0 +1,64 @@
+"""Learn the directions in which neighbours differ, and shrink them."""
+
+import numpy as np
+
+from lcmd_dask.kernels.jit import kernel
+from lcmd_dask.kernels.lanes import LANES, add_scaled, store_scaled, zero
+
+# Directions with less than this share of the leading ones' scatter are hardly shrunk.
+_RIDGE = 0.1
+# With fewer items than columns, the scatter is mostly chance.
+_RIDGE_FOR_FEW = 0.2
+_POWER_ROUNDS = 2
+
+
+def principal_span(rows: np.ndarray, width: int, seed: int) -> np.ndarray:
+    """Orthonormal columns that about span the `width` first principal axes."""
+    rows = unit_rows(rows - np.median(rows, axis=0))
+    axes = np.random.default_rng(seed).standard_normal((rows.shape[1], width), np.float32)
+    for _ in range(_POWER_ROUNDS):
+        axes = np.linalg.qr(rows.T @ (rows @ axes))[0]
+    return axes
+
+
+def unit_rows(rows: np.ndarray) -> np.ndarray:
+    """A row of zeros stays as it is."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    return rows / np.maximum(lengths, np.float32(1e-18))[:, None]
+
+
+def scatter(differences: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Σ share · u uᵀ, over the differences' directions u: an outlier's length must not count."""
+    weighted = unit_rows(differences) * np.sqrt(shares)[:, None]
+    return weighted.T @ weighted
+
+
+def whitening(scattered: np.ndarray, items: int) -> np.ndarray:
+    """(C + ridge)^−½ for the scatter C, turned onto its axes and scaled to lengthen nothing."""
+    values, axes = np.linalg.eigh(scattered.astype(np.float64))
+    if values[-1] <= 0:
+        return np.eye(len(values), dtype=np.float32)
+    ridge = _RIDGE + _RIDGE_FOR_FEW * (len(values) / items) ** 2
+    values = values.clip(0) + ridge * (values @ values) / values.sum()
+    return (axes * np.sqrt(values[0] / values)).astype(np.float32)
+
+
+def in_panels(matrix: np.ndarray) -> np.ndarray:
+    """The columns in runs of LANES, of shape (runs, rows, LANES), for `project`."""
+    padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % LANES)))
+    return np.ascontiguousarray(padded.reshape(len(matrix), -1, LANES).transpose(1, 0, 2))
+
+
+@kernel
+def project(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
+    """[rows, 1] · matrix. Unlike BLAS, it rounds a row the same whatever rows come with it."""
+    runs, width = len(panels), rows.shape[1]
+    out = np.empty((len(rows) * runs, LANES), np.float32)
+    for run in range(runs):
+        panel = panels[run]
+        for i in range(len(rows)):
+            total = add_scaled(zero(), np.float32(1), panel, width)
+            for column in range(width):
+                total = add_scaled(total, rows[i, column], panel, column)
+            store_scaled(out, i * runs + run, np.float32(1), total)
+    return out.reshape(len(rows), runs * LANES)

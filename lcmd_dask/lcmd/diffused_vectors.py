@@ -1,0 +1,58 @@
+"""Diffused vectors: the mean of the whitened vectors that an item's walk visits."""
+
+import numpy as np
+
+from lcmd_dask.compute.blocks import halo_batches
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.kernels.lists import weighted_sums
+from lcmd_dask.kernels.whitening import unit_rows
+from lcmd_dask.neighbours.fusion import sample_rows
+from lcmd_dask.spans import parts
+from lcmd_dask.store import Cached, Snapshot, schema
+
+_ROWS_FOR_MEAN = 1024
+_READ_BYTES = 8 << 20
+
+
+def why_none(snapshot: Snapshot) -> str | None:
+    if not snapshot.searchable:
+        return "it was made from distances or neighbour lists, which hold no vectors"
+    if snapshot.fused.costly:
+        return "shapes are compared by matching their contours, which are not vectors"
+    if schema.WALKS.rows not in snapshot:
+        return "--preset paper keeps no walks; index it again without that option"
+    return None
+
+
+class DiffusedVectors:
+    """Holds up to `budget` bytes of the items' vectors."""
+
+    def __init__(self, snapshot: Snapshot, budget: int) -> None:
+        if reason := why_none(snapshot):
+            raise LcmdError(f"{snapshot.folder.url}: has no diffused vectors, because {reason}")
+        self._snapshot, features = snapshot, snapshot[schema.FEATURES]
+        # The rows of the last build, so that an update moves no vector.
+        sample = sample_rows(snapshot.plan.count, _ROWS_FOR_MEAN, snapshot.settings.seed)
+        batches = parts(sample, max(_READ_BYTES // features.row_bytes, 1))
+        total = sum(self._points(features.take(b)).sum(axis=0, dtype=float) for b in batches)
+        self._mean = np.asarray(total / len(sample), np.float32)
+        self.width = len(self._mean)
+        self._kept = Cached(features, budget, lambda rows: self._points(rows) - self._mean)
+        self._most_rows = budget // max(self._mean.nbytes, features.row_bytes)
+
+    def _points(self, features: np.ndarray) -> np.ndarray:
+        metric = self._snapshot.whitened
+        return metric.fused.embed(metric.whitened(features))
+
+    def of_walks(self, visited: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Unit rows, of shape (walks, width)."""
+        sums = np.empty((len(visited), self.width), np.float32)
+        for part, halo, slots in halo_batches(visited, self._most_rows, 1):
+            kept, places = self._kept.locate(halo)
+            sums[part] = weighted_sums(places[slots], weights[part] ** 2, kept)
+        # Only a walk that ends on the mean, as among equal items, has no direction.
+        sums[~sums.any(axis=1), 0] = 1
+        return unit_rows(sums)
+
+    def of_rows(self, rows: range) -> np.ndarray:
+        return self.of_walks(*self._snapshot.lists(schema.WALKS).read(rows))
