@@ -4,7 +4,7 @@ import numpy as np
 
 from lcmd_dask.compute.blocks import halo_batches
 from lcmd_dask.kernels.lists import blend_lists, list_products
-from lcmd_dask.kernels.selection import sorted_by
+from lcmd_dask.kernels.selection import descending, sorted_by
 from lcmd_dask.kernels.walks import (
     closeness_boosts,
     distance_ratios,
@@ -90,15 +90,20 @@ class WalkScorer(Scorer):
             slots, items, values = self._lists.locate(own_rows)
             return items[slots], values[slots], boosts
         shares, _ = self.edges(ratios)
-        visited, masses = self._blend(near[:, : shares.shape[1]], shares, True, self._lists.width)
-        return visited, unit_roots(masses), boosts
+        entries = self._params.query_factor * self._lists.width
+        visited, masses = self._blend(near[:, : shares.shape[1]], shares, True, entries)
+        order, masses = descending(masses, entries)
+        return np.take_along_axis(visited, order, axis=1), unit_roots(masses), boosts
 
     def scores(self, found: Found) -> Scores:
         visited, weights, boosts = self.walks(found)
-        reached, more = visited, found.listed.shape[1] - 2 * visited.shape[1]
+        reached, more = (
+            visited[:, : self._lists.width],
+            found.listed.shape[1] - 2 * self._lists.width,
+        )
         if more > 0 and self._params.anchor:
             # A long list has room for the items whose walks only meet this one.
-            reached = np.hstack([visited, self._blend(visited, weights, False, more)[0]])
+            reached = np.hstack([reached, self._blend(visited, weights, False, more)[0]])
         rows, counted = self._candidates(found.listed, reached, found.own_rows)
         cosines = list_products(visited, weights, counted, *self._lists.locate(rows))
         cosines[:, : boosts.shape[1]] *= boosts

@@ -23,6 +23,8 @@ _SIZE_MARGIN = 14
 REVISION = 2
 # The part of a row's weight that all its edges share evenly, so that no clique holds a walk.
 _LEAK = 0.02
+# A query's walk is not stored, so it can afford so many times the entries.
+_QUERY_FACTOR = 2
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class WalkParams:
     alpha: float
     steps: int
     leak: float
+    query_factor: int
     anchor: Anchor | None
 
     @classmethod
@@ -55,6 +58,7 @@ class WalkParams:
             alpha=settings.alpha or _ALPHA,
             steps=_STEPS if settings.steps is None else settings.steps,
             leak=_LEAK * current,
+            query_factor=_QUERY_FACTOR if current else 1,
             anchor=anchor if current else None,
         )
 
