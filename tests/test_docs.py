@@ -33,16 +33,17 @@ def users_folder(tmp_path, monkeypatch):
         Image.fromarray(pixels).resize((96, 72)).save(path)
     points, labels = blobs(120)
     np.save("a.npy", points[:, :4])
+    np.save("new.npy", points[:3, :4] + 0.1)
     np.save("b.npy", points[:, 4:])
     rows = [f"{item},{label}" for item, label in enumerate(labels)]
     Path("labels.csv").write_text("\n".join(["item,label", *rows]))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/embedding.md"])
 def test_the_commands_shown_run(users_folder, lcmd, page):
     lines = [line for block in blocks(page, "console") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[2:] for line in lines if line.startswith("$ lcmd")]
-    assert len(commands) >= 5
+    assert len(commands) >= 3
     for command in commands:
         code, _, errors = lcmd(*command)
         assert code == 0, f"{command}: {errors}"

@@ -63,7 +63,7 @@ def test_neighbour_lists_stand_in_for_the_vectors(build, large, length):
     items = np.argsort(distances, axis=1)[:, : length + 1]
     index = build([items, np.take_along_axis(distances, items, axis=1)], metric="neighbours")
     assert_well_formed(index, 100)
-    expected = build(large[:1000], mode="candidates").ranks()[0]
+    expected = build(distances, mode="candidates").ranks()[0]
     assert (
         overlap(index.ranks()[0][:, :30], expected[:, :30]) > {5: 0.6, 30: 0.9, 130: 0.99}[length]
     )
