@@ -9,6 +9,7 @@ from lcmd_dask.kernels.lanes import LANES, add_scaled, store_scaled, zero
 _RIDGE = 0.1
 # With fewer items than columns, the scatter is mostly chance.
 _RIDGE_FOR_FEW = 0.2
+_MANY_DIMENSIONS = 20
 _POWER_ROUNDS = 2
 
 
@@ -33,14 +34,21 @@ def scatter(differences: np.ndarray, shares: np.ndarray) -> np.ndarray:
     return weighted.T @ weighted
 
 
-def whitening(scattered: np.ndarray, items: int) -> np.ndarray:
-    """(C + ridge)^−½ for the scatter C, turned onto its axes and scaled to lengthen nothing."""
+def whitening(scattered: np.ndarray, items: int) -> tuple[np.ndarray, bool]:
+    """(C + ridge)^−½ for the scatter C, turned onto its axes and scaled to lengthen nothing.
+
+    Also whether whitened rows should be of unit length. In many dimensions the short ones would
+    be everyone's neighbours; in few, length is too much of what there is to know.
+    """
     values, axes = np.linalg.eigh(scattered.astype(np.float64))
     if values[-1] <= 0:
-        return np.eye(len(values), dtype=np.float32)
+        return np.eye(len(values), dtype=np.float32), False
     ridge = _RIDGE + _RIDGE_FOR_FEW * (len(values) / items) ** 2
-    values = values.clip(0) + ridge * (values @ values) / values.sum()
-    return (axes * np.sqrt(values[0] / values)).astype(np.float32)
+    damped = values.clip(0) + ridge * (values @ values) / values.sum()
+    left = values / damped
+    dimensions = left.sum() ** 2 / (left @ left)
+    matrix = axes * np.sqrt(damped[0] / damped)
+    return matrix.astype(np.float32), bool(dimensions >= _MANY_DIMENSIONS)
 
 
 def in_panels(matrix: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +13,10 @@ from lcmd_dask.kernels.quantised import is_quantised
 from lcmd_dask.kernels.selection import sorted_by
 from lcmd_dask.kernels.walks import distance_ratios, edges, local_scales
 from lcmd_dask.kernels.weights import typical
-from lcmd_dask.kernels.whitening import in_panels, principal_span, scatter, whitening
+from lcmd_dask.kernels.whitening import principal_span, scatter, whitening
 from lcmd_dask.lcmd.walk_graph import WalkParams
 from lcmd_dask.measures.measure import Measure
-from lcmd_dask.measures.whitened import WIDEST_UNFOLDED, vectors_of, whiten, whitened_measures
+from lcmd_dask.measures.whitened import WIDEST_UNFOLDED, Whitening, vectors_of, whitened_measures
 from lcmd_dask.neighbours.fusion import sample_rows
 from lcmd_dask.spans import parts
 from lcmd_dask.store import Array, Lists, Snapshot, schema
@@ -59,21 +60,21 @@ def _differences(
             yield gaps[known := ~np.isnan(gaps[:, 0])], share[known]
 
 
-def _learn(snapshot: Snapshot, outs: Mapping[str, Array], measure: Measure) -> float:
-    """Writes the measure's affine map, and returns the typical distance under it."""
+def _learn(snapshot: Snapshot, outs: Mapping[str, Array], measure: Measure) -> dict[str, Any]:
+    """Writes the matrix of the measure's `Whitening`, and returns the rest, if it has one."""
     out, seed = outs[measure.name], snapshot.settings.seed
     rows, (height, width) = _runs_of_rows(snapshot.rows, _SAMPLE, seed), out.shape
     sample = _vectors(snapshot, measure, rows[:: -(-4 * height * len(rows) // _SAMPLE_BYTES)])
     sample = sample[~np.isnan(sample[:, 0])]
     if not len(sample):
-        return 0
+        return {}
     axes = principal_span(sample, width, seed) if height - 1 > width else None
     total = sum(scatter(*each) for each in _differences(snapshot, measure, axes, rows))
-    matrix = whitening(np.asarray(total), len(rows))
+    matrix, unit = whitening(np.asarray(total), len(rows))
     matrix = matrix if axes is None else axes @ matrix
     out.write(0, affine := np.vstack([matrix, -np.median(sample, axis=0) @ matrix]))
-    points = whiten(measure, sample, in_panels(affine), width)
-    return 2**0.5 * typical(np.linalg.norm(points, axis=1))
+    lengths = np.linalg.norm(Whitening(affine, unit)(sample), axis=1)
+    return {"unit": unit, "scale": 2**0.5 * typical(lengths)}
 
 
 def _is_quantised(snapshot: Snapshot, measure: Measure) -> bool:
@@ -100,8 +101,8 @@ def learn_metric(context: BuildContext, snapshot: Snapshot) -> Snapshot:
         if measures
         else []
     )
-    scales = {m.name: scale for m, scale in zip(measures, found, strict=True) if scale}
-    return snapshot.replacing({names[name]: outs[name] for name in scales}, whitened=scales)
+    learnt = {m.name: rest for m, rest in zip(measures, found, strict=True) if rest}
+    return snapshot.replacing({names[name]: outs[name] for name in learnt}, whitened=learnt)
 
 
 def _sort_block(snapshot: Snapshot, halo_bytes: int, out: Lists, rows: range) -> None:

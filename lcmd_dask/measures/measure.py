@@ -11,7 +11,6 @@ from lcmd_dask.measures.overlap_metric import OverlapMetric
 from lcmd_dask.measures.vectors import VECTOR_METRICS
 
 MATRIX_METRICS = ("precomputed", "similarity")
-DIRECTION_METRICS = ("cosine", "correlation")
 LIST_METRIC = "neighbours"
 # Metrics that only measures of images have.
 CONTOUR, OVERLAP = "contour", "overlap"
@@ -64,7 +63,7 @@ def normalised(metric: str, values: np.ndarray) -> np.ndarray:
     rows = values.astype(np.float64, order="C")
     if metric == "correlation":
         rows -= rows.mean(axis=1, keepdims=True)
-    if metric in DIRECTION_METRICS:
+    if metric in ("cosine", "correlation"):
         rows /= np.abs(rows).max(axis=1, keepdims=True)
         rows /= np.linalg.norm(rows, axis=1, keepdims=True)
     return rows

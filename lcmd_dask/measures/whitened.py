@@ -1,13 +1,13 @@
 """The metric that the `auto` preset learns from the graph: each measure's vectors, whitened."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from lcmd_dask.kernels.whitening import in_panels, project, unit_rows
 from lcmd_dask.measures.fused import FusedMetric
-from lcmd_dask.measures.measure import DIRECTION_METRICS, Measure
+from lcmd_dask.measures.measure import Measure
 from lcmd_dask.measures.vectors import fold
 
 WIDEST_UNFOLDED = 4096
@@ -17,7 +17,7 @@ def whitened_measures(fused: FusedMetric) -> list[Measure]:
     """Those that compare by a dot product, unless the others cannot cheaply be compared again."""
     if fused.costly or not all(measure.has_features for measure in fused.measures):
         return []
-    return [m for m in fused.active if m.metric in ("euclidean", *DIRECTION_METRICS)]
+    return [m for m in fused.active if m.metric in ("euclidean", "cosine", "correlation")]
 
 
 def vectors_of(fused: FusedMetric, measure: Measure, features: np.ndarray) -> np.ndarray:
@@ -25,30 +25,34 @@ def vectors_of(fused: FusedMetric, measure: Measure, features: np.ndarray) -> np
     return fold(fused.part(measure, features), WIDEST_UNFOLDED)
 
 
-def whiten(measure: Measure, vectors: np.ndarray, panels: np.ndarray, width: int) -> np.ndarray:
-    rows = project(vectors, panels)[:, :width]
-    rows = unit_rows(rows) if measure.metric in DIRECTION_METRICS else rows
-    rows[np.isnan(vectors[:, 0])] = np.nan
-    return rows
+class Whitening:
+    """An affine `matrix`, after which rows may be made of `unit` length, and are `scale` apart."""
+
+    def __init__(self, matrix: np.ndarray, unit: bool, scale: float = 1) -> None:
+        self._panels, self._unit = in_panels(matrix), unit
+        self.width, self.scale = matrix.shape[1], scale
+
+    def __call__(self, vectors: np.ndarray) -> np.ndarray:
+        rows = project(vectors, self._panels)[:, : self.width]
+        rows = unit_rows(rows) if self._unit else rows
+        rows[np.isnan(vectors[:, 0])] = np.nan
+        return rows
 
 
 class WhitenedMetric:
-    """`matrices` has an affine map for some measures, by name, and `scales` their typical distance.
+    """Some measures have `whitenings`, by name, and the others stay as they are.
 
-    `fused` compares the rows that `whitened` returns. The other measures stay as they are.
+    `fused` compares the rows that `whitened` returns.
     """
 
-    def __init__(
-        self, given: FusedMetric, matrices: Mapping[str, np.ndarray], scales: Mapping[str, float]
-    ) -> None:
-        self._given = given
-        self._panels = {name: in_panels(matrix) for name, matrix in matrices.items()}
-        measures: Sequence[Measure] = [
-            Measure(m.name, "euclidean", matrices[m.name].shape[1], 0, 1, scale, scale, m.weight)
-            if (scale := scales.get(m.name))
+    def __init__(self, given: FusedMetric, whitenings: Mapping[str, Whitening]) -> None:
+        self._given, self._whitenings = given, whitenings
+        measures = (
+            replace(m, metric="euclidean", width=own.width, scale=own.scale, spread=own.scale)
+            if (own := whitenings.get(m.name))
             else m
             for m in given.active
-        ]
+        )
         # A query may lack any measure but the only one.
         gaps = int(len(given.measures) > 1)
         self.fused = FusedMetric(tuple(replace(measure, missing=gaps) for measure in measures))
@@ -56,10 +60,10 @@ class WhitenedMetric:
     def whitened(self, features: np.ndarray) -> np.ndarray:
         given = self._given
         parts = [
-            whiten(m, vectors_of(given, m, features), self._panels[m.name], own.width)
-            if m.name in self._panels
-            else given.part(m, features)
-            for m, own in zip(given.active, self.fused.measures, strict=True)
+            whitening(vectors_of(given, measure, features))
+            if (whitening := self._whitenings.get(measure.name))
+            else given.part(measure, features)
+            for measure in given.active
         ]
         return np.hstack(parts) if len(parts) > 1 else np.ascontiguousarray(parts[0])
 

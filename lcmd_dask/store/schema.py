@@ -130,7 +130,7 @@ class Record(TypedDict, total=False):
     measures: list[dict[str, Any]]
     neighbourhoods: dict[str, dict[str, Any]]
     revision: int
-    whitened: dict[str, float]
+    whitened: dict[str, dict[str, Any]]
     quantised: bool
     search: dict[str, Any]
     stages: dict[str, dict[str, Any]]

@@ -11,7 +11,7 @@ from lcmd_dask.ids import IdIndex, IdList
 from lcmd_dask.kernels.places import Places
 from lcmd_dask.measures.fused import FusedMetric
 from lcmd_dask.measures.measure import Measure
-from lcmd_dask.measures.whitened import WhitenedMetric
+from lcmd_dask.measures.whitened import WhitenedMetric, Whitening
 from lcmd_dask.plan import Plan
 from lcmd_dask.settings import Settings
 from lcmd_dask.spans import power_of_two, spans
@@ -60,13 +60,13 @@ class Snapshot(Generation):
     @cached_property
     def whitened(self) -> WhitenedMetric:
         """The learnt metric, which is `fused` where nothing was learnt."""
-        scales = self.record.get("whitened", {})
-        matrices = {
-            measure.name: self[schema.WHITENING.format(number)].read()
-            for number, measure in enumerate(self.measures)
-            if measure.name in scales
+        learnt = self.record.get("whitened", {})
+        whitenings = {
+            m.name: Whitening(self[schema.WHITENING.format(number)].read(), **learnt[m.name])
+            for number, m in enumerate(self.measures)
+            if m.name in learnt
         }
-        return WhitenedMetric(self.fused, matrices, scales)
+        return WhitenedMetric(self.fused, whitenings)
 
     @property
     def searchable(self) -> bool:

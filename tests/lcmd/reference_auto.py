@@ -26,6 +26,7 @@ MIN_RATIO = 1e-3
 LEAK = 0.02
 SCATTER_EDGES = 5
 RIDGE, RIDGE_FOR_FEW = 0.1, 0.2
+MANY_DIMENSIONS = 20
 FIRST_PAGE = (4, 6, 8, 9, 10)
 
 
@@ -47,7 +48,7 @@ def unit(rows):
     return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
 
 
-def whitened(vectors, joint_distance, directions=False):
+def whitened(vectors, joint_distance):
     """One measure's vectors, shrunk along the graph's edges, at a typical distance of 1."""
     ids, distances = neighbour_lists(joint_distance)
     scales = distances[:, :SCALE_NEIGHBOURS].mean(axis=1, keepdims=True)
@@ -58,7 +59,8 @@ def whitened(vectors, joint_distance, directions=False):
     ridge = RIDGE + RIDGE_FOR_FEW * (vectors.shape[1] / len(vectors)) ** 2
     ridge *= (values**2).sum() / values.sum()
     rows = (vectors - np.median(vectors, axis=0)) @ axes / np.sqrt(values + ridge)
-    rows = unit(rows) if directions else rows
+    left = values / (values + ridge)
+    rows = unit(rows) if left.sum() ** 2 / (left**2).sum() >= MANY_DIMENSIONS else rows
     return rows / (2**0.5 * np.linalg.norm(rows, axis=1).mean())
 
 

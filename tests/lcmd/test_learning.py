@@ -42,8 +42,9 @@ def test_a_projection_is_a_product_that_rounds_each_row_alone(count, width, out,
 
 
 def test_cosines_and_diffused_vectors_match_the_reference(build):
-    index, joint = build(X, metric="cosine"), cdist(X, X, "cosine")
-    rows = reference.whitened(reference.unit(X), joint, directions=True)
+    vectors = blobs(300, 30, spread=3)[0]
+    index, joint = build(vectors, metric="cosine"), cdist(vectors, vectors, "cosine")
+    rows = reference.whitened(reference.unit(vectors), joint)
     lists = reference.learnt_lists(joint, [(1, rows)])
     assert_close(index.matrix().compute(), reference.auto_scores(*lists), 5e-3)
     expected = reference.unit(reference.auto_walks(*lists) ** 2 @ (rows - rows.mean(axis=0)))
@@ -71,6 +72,21 @@ def test_what_neighbours_differ_in_counts_less(build, monkeypatch, mode, width):
 def test_an_outlier_does_not_change_what_is_learnt(build):
     plain, spoiled = build(X), build(np.vstack([X, np.full(8, 1e9)]))
     assert overlap(plain.ranks()[0][:, :20], spoiled.ranks()[0][:300, :20]) > 0.97
+
+
+def test_whitening_makes_no_hubs(build):
+    rng, labels = np.random.default_rng(0), np.arange(900) % 18
+    noise = rng.normal(size=(900, 200)) * rng.uniform(0.9, 1.1, (900, 1))
+    lists = build(rng.normal(0, 0.42, (18, 200))[labels] + noise, top=40).ranks()[0]
+    assert (labels[lists] == labels[:, None]).mean() > 0.85
+
+
+def test_a_flat_collection_keeps_its_distances_from_the_centre(build):
+    plane = np.random.default_rng(0).uniform(-1, 1, (600, 2))
+    vectors = 10 + plane @ np.linalg.qr(np.random.default_rng(1).normal(size=(100, 2)))[0].T
+    for metric in ("euclidean", "cosine"):
+        lists = build(vectors, metric=metric, top=10).ranks()[0]
+        assert overlap(lists, np.argsort(cdist(plane, plane))[:, 1:21]) > 0.9
 
 
 def test_very_wide_vectors_are_folded_first(build):
