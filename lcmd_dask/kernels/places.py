@@ -65,6 +65,17 @@ def _look_up(items: np.ndarray, keys: np.ndarray, places: np.ndarray) -> np.ndar
     return found
 
 
+@kernel
+def places_in_bands(rows: np.ndarray, slots: np.ndarray, height: int) -> tuple[np.ndarray, bool]:
+    """Each row's place, if band b lies in slot slots[b] from 1; and whether all have one."""
+    places, whole = np.empty(len(rows), np.int64), True
+    for i in range(len(rows)):
+        band, within = divmod(np.uint32(rows[i]), np.uint32(height))
+        slot = slots[band] if band < len(slots) else 0
+        places[i], whole = (slot - 1) * height + within, whole and slot > 0
+    return places, whole
+
+
 class Places:
     """Where each of some items, the `members`, stands among them."""
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.selection import descending, largest
 
 # Ties scores to the input, in place. Their leading columns are its nearest, at the given distances.
@@ -32,13 +33,34 @@ def shortlists(
     return rows, scores
 
 
+@kernel
+def _raise_to(scores: np.ndarray, places: np.ndarray) -> None:
+    """Raise column c, where it is below place places[c], to just above the score there."""
+    page = np.empty(places[-1], np.float32)
+    last = len(page) - 1
+    for row in scores:
+        page[:] = -1
+        for score in row:
+            if score > page[last]:
+                at = last
+                while at and page[at - 1] < score:
+                    page[at], at = page[at - 1], at - 1
+                page[at] = score
+        for column, place in enumerate(places):
+            if row[column] < page[place - 1]:
+                at = place
+                while at < last and page[at] > row[column]:
+                    at += 1
+                row[column] = (page[place - 1] + page[place - 2]) / 2
+                for moved in range(min(at, last), place - 1, -1):
+                    page[moved] = page[moved - 1]
+                page[place - 1] = row[column]
+
+
 def keep_first_page(scores: np.ndarray, distances: np.ndarray) -> None:
     """Diffusion fills a page from one group, which may be wrong, so the input keeps a part."""
-    for column, place in enumerate(_FIRST_PAGE[: distances.shape[1]]):
-        if place < scores.shape[1]:
-            ordered = np.partition(scores, -place, axis=1)
-            own, bar, above = scores[:, column], ordered[:, -place], ordered[:, 1 - place :]
-            scores[:, column] = np.where(own < bar, (bar + above.min(axis=1)) / 2, own)
+    if places := [place for place in _FIRST_PAGE[: distances.shape[1]] if place <= scores.shape[1]]:
+        _raise_to(scores, np.array(places))
 
 
 def nudge(scores: np.ndarray, distances: np.ndarray) -> None:

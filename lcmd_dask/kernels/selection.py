@@ -39,12 +39,22 @@ def unpack(keys: np.ndarray, *, falling: bool = False) -> tuple[np.ndarray, np.n
     return keys.astype(np.int32), (bits ^ _MAGNITUDE if falling else bits).view(np.float32)
 
 
+def _in_order(values: np.ndarray, k: int | None, falling: bool) -> tuple[np.ndarray, np.ndarray]:
+    bits = values.astype(np.float32, copy=False).view(np.uint32) & _MAGNITUDE
+    keys = (bits ^ _MAGNITUDE if falling else bits).astype(np.uint64) << _SHIFT
+    keys |= np.arange(values.shape[1], dtype=np.uint64)
+    keys.sort(axis=1)
+    return unpack(keys[:, :k], falling=falling)
+
+
 def descending(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The columns and values of each row's k largest entries. Of equal ones, the first leads."""
-    bits = (values.astype(np.float32, copy=False).view(np.uint32) & _MAGNITUDE) ^ _MAGNITUDE
-    keys = (bits.astype(np.uint64) << _SHIFT) | np.arange(values.shape[1], dtype=np.uint64)
-    keys.sort(axis=1)
-    return unpack(keys[:, :k], falling=True)
+    return _in_order(values, k, falling=True)
+
+
+def ascending(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The same for all entries, from the smallest."""
+    return _in_order(values, None, falling=False)
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.selection import largest
 from lcmd_dask.kernels.spmm import Sparse, summed_walks, transpose
 
@@ -52,14 +53,21 @@ def edges(
     return weights.astype(np.float32), degrees.astype(np.float32)
 
 
+@kernel
+def _scale_positive(panel: np.ndarray, factors: np.ndarray) -> None:
+    for i in range(len(panel)):
+        row, factor = panel[i], factors[i]
+        for lane in range(len(row)):
+            row[lane] = max(row[lane], np.float32(0)) * factor
+
+
 def walk_vectors(
     graph: Sparse, starts: np.ndarray, degrees: np.ndarray, steps: int, entries: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The walk from each start as `entries` places and weights: a vector of unit length."""
     visits = summed_walks(transpose(graph), starts, steps)
-    np.maximum(visits, 0, out=visits)
     # Well-connected items collect visits from everywhere, which says little about the start.
-    visits *= 1 / np.sqrt(degrees + _DEGREE_FLOOR)[:, None]
+    _scale_positive(visits, 1 / np.sqrt(degrees + _DEGREE_FLOOR))
     places, masses = largest(visits, len(starts), entries)
     return places, unit_roots(masses)
 

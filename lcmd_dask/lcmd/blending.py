@@ -4,7 +4,7 @@ import numpy as np
 
 from lcmd_dask.compute.blocks import halo_batches
 from lcmd_dask.kernels.lists import blend_lists, list_products
-from lcmd_dask.kernels.selection import descending, sorted_by
+from lcmd_dask.kernels.selection import ascending, descending
 from lcmd_dask.kernels.walks import (
     closeness_boosts,
     distance_ratios,
@@ -50,7 +50,6 @@ class WalkScorer(Scorer):
         if self._metric:
             assert whitened is not None
             kept, slots = self._whitened.locate(listed := listed[:, : self._params.length])
-            slots = slots.reshape(listed.shape)
             if len(self._metric.fused.measures) > 1:
                 # Each measure's columns are copied out, so only the wanted rows should be there.
                 kept, slots = kept[slots.ravel()], np.arange(slots.size).reshape(slots.shape)
@@ -60,7 +59,7 @@ class WalkScorer(Scorer):
             places = np.stack([(theirs < given[:, None]).sum(axis=1) for theirs, given in pairs])
             ranks = (places + np.arange(listed.shape[1])).astype(np.float32) / 2 + 1
             own = reversed_distances(own, ranks)
-        return sorted_by(np.broadcast_to(np.arange(own.shape[1]), own.shape), own)
+        return ascending(own)
 
     def ratios(self, listed: np.ndarray, distances: np.ndarray) -> np.ndarray:
         near = np.s_[:, : self._params.length]
@@ -97,10 +96,8 @@ class WalkScorer(Scorer):
 
     def scores(self, found: Found) -> Scores:
         visited, weights, boosts = self.walks(found)
-        reached, more = (
-            visited[:, : self._lists.width],
-            found.listed.shape[1] - 2 * self._lists.width,
-        )
+        reached = visited[:, : self._lists.width]
+        more = found.listed.shape[1] - 2 * self._lists.width
         if more > 0 and self._params.anchor:
             # A long list has room for the items whose walks only meet this one.
             reached = np.hstack([reached, self._blend(visited, weights, False, more)[0]])

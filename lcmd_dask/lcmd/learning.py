@@ -10,7 +10,7 @@ import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext, halo_batches
 from lcmd_dask.kernels.quantised import is_quantised
-from lcmd_dask.kernels.selection import sorted_by
+from lcmd_dask.kernels.selection import ascending
 from lcmd_dask.kernels.walks import distance_ratios, edges, local_scales
 from lcmd_dask.kernels.weights import typical
 from lcmd_dask.kernels.whitening import principal_span, scatter, whitening
@@ -115,7 +115,8 @@ def _sort_block(snapshot: Snapshot, halo_bytes: int, out: Lists, rows: range) ->
         for some in parts(halo, max(_READ_BYTES // 4 // features.row_bytes, 1)):
             theirs[start : (start := start + len(some))] = metric.whitened(features.take(some))
         distances[part] = metric.to_listed(own[part], theirs, slots)
-    out.write(rows.start, *sorted_by(listed, distances))
+    order, distances = ascending(distances)
+    out.write(rows.start, np.take_along_axis(listed, order, axis=1), distances)
 
 
 def learnt_lists(context: BuildContext, snapshot: Snapshot, length: int) -> Lists:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from lcmd_dask.kernels.places import places_in_bands
 from lcmd_dask.spans import parts
 from lcmd_dask.store.tables import Rows
 
@@ -29,22 +30,23 @@ class Cached:
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """An array that holds the rows until the next call, and their places in it."""
-        bands = rows // self._height
-        slots = self._slots.take(bands)
-        if not slots.all():
-            missing = np.unique(bands[slots == 0])
+        flat = np.ascontiguousarray(rows, np.int32).ravel()
+        places, whole = places_in_bands(flat, self._slots, self._height)
+        if not whole:
+            bands = flat // self._height
+            missing = np.unique(bands[places < 0])
             if self._used + len(missing) > len(self._bands):
                 missing = np.unique(bands)
                 if len(missing) > len(self._bands):
                     wanted, places = np.unique(rows, return_inverse=True)
-                    return self._convert(self._table.take(wanted)), places
+                    return self._convert(self._table.take(wanted)), places.reshape(rows.shape)
                 self._slots[self._bands[: self._used]], self._used = 0, 0
             for some in parts(
                 missing, _LOADED_AT_ONCE // (self._height * self._table.row_bytes) + 1
             ):
                 self._load(some)
-            slots = self._slots.take(bands)
-        return self._kept, rows + (slots - 1 - bands).astype(np.int64) * self._height
+            places, _ = places_in_bands(flat, self._slots, self._height)
+        return self._kept, places.reshape(rows.shape)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         kept, places = self.locate(rows)

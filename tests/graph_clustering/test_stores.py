@@ -53,9 +53,9 @@ def test_matrices_and_other_metrics_go_through_a_temporary_store(method, tmp_pat
 
 
 def test_large_stores_take_several_rounds_and_a_coarse_vote(build, monkeypatch, caplog):
-    monkeypatch.setattr("lcmd_dask.graph_clustering.affinity_propagation.MOST_DENSE", 8)
+    monkeypatch.setattr("lcmd_dask.graph_clustering.affinity_propagation.MOST_DENSE", 12)
     monkeypatch.setattr("lcmd_dask.graph_clustering.affinity_propagation._EARLY_PREFERENCE", 1)
-    monkeypatch.setattr("lcmd_dask.graph_clustering.affinity_propagation._BLOCK", 32)
+    monkeypatch.setattr("lcmd_dask.graph_clustering.affinity_propagation._BLOCK", 16)
     monkeypatch.setattr("lcmd_dask.graph_clustering.paris._NODES_VOTED_ON", 200)
     with caplog.at_level(logging.INFO):
         found = cluster(build(VECTORS, mode="candidates"), method="affinity")

@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from lcmd_dask.folders import Folder
 from lcmd_dask.kernels import lists
 from lcmd_dask.kernels.places import Places, distinct
+from lcmd_dask.kernels.ranking import keep_first_page
 from lcmd_dask.store import Array, Cached, Table
+from tests.lcmd.reference_auto import with_first_page
 
 COUNT = 40
 seeds, widths = st.integers(0, 10**6), st.integers(1, 20)
@@ -94,3 +96,11 @@ def test_a_cache_of_any_size_reads_windows_as_numpy_does(tmp_path_factory, seed,
     for size in (3, 1, 9, 2, 30, 4):
         rows = rng.integers(0, 51, (size, 2))
         np.testing.assert_array_equal(cached.take(rows), stacked[rows])
+
+
+@given(st.integers(1, 30), st.integers(0, 999))
+def test_the_first_page_is_that_of_moving_items_up(width, seed):
+    scores = np.random.default_rng(seed).random((3, width), np.float32)
+    expected = [with_first_page(np.argsort(-row), range(min(5, width))) for row in scores]
+    keep_first_page(scores, scores)
+    assert np.argsort(-scores).tolist() == expected
