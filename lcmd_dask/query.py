@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lcmd_dask.errors import LcmdError
 from lcmd_dask.ingest.opening import open_queries
 from lcmd_dask.ingest.readers import reader_of
 from lcmd_dask.inputs.collection import Collection
@@ -28,6 +29,7 @@ class _Queries(NamedTuple):
     ids: np.ndarray
     features: np.ndarray
     given: dict[str, np.ndarray]
+    skipped: int
 
 
 def _read_queries(
@@ -64,10 +66,11 @@ class Searcher:
         check_memory(collection.origin, collection.count, each, "query in smaller batches")
         names, rows = _read_queries(snapshot, collection)
         described = [rows.pop(m.name) for m in snapshot.measures if m.has_features]
-        return _Queries(names, np.hstack([np.empty((len(names), 0), np.float32), *described]), rows)
+        features = np.hstack([np.empty((len(names), 0), np.float32), *described])
+        return _Queries(names, features, rows, collection.count - len(names))
 
     def _found(self, queries: _Queries, batch: slice, width: int) -> Found:
-        _, features, given = queries
+        _, features, given, _ = queries
         nearest = [
             self._search(features[n, None], width, {name: rows[n] for name, rows in given.items()})
             for n in range(len(features))[batch]
@@ -95,11 +98,16 @@ class Searcher:
     def _diffused(self) -> DiffusedVectors:
         return DiffusedVectors(self._snapshot, _CACHE_BYTES // 2)
 
-    def embed(self, inputs: Any, ids: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The queries' ids (q,), and their diffused vectors."""
+    def embed(self, inputs: Any, ids: Any, every: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The queries' ids (q,), and their diffused vectors; for `every` one, or the usable."""
         diffused, snapshot = self._diffused, self._snapshot
         assert isinstance(self._scorer, WalkScorer)
         queries = self._read(inputs, ids, 4 * diffused.width)
+        if every and queries.skipped:
+            raise LcmdError(
+                f"{queries.skipped:,} of the images cannot be used, so the rows would not match "
+                "them: leave those out, or use `lcmd embed`, which names each row"
+            )
         width = list_width(snapshot.plan.n_neighbours, snapshot.items)
         vectors = np.empty((len(queries.ids), diffused.width), np.float32)
         for batch in batches(len(vectors), width):

@@ -43,7 +43,7 @@ def write_vectors(store: Location, inputs: Any, ids: Any, file: Location) -> int
     check_name(file, ".parquet")
     snapshot = Snapshot.open(Folder.at(store), None)
     if inputs is not None:
-        names, vectors = Searcher(snapshot).embed(inputs, ids)
+        names, vectors = Searcher(snapshot).embed(inputs, ids, every=False)
         write_table(file, vectors_schema(vectors.shape[1]), [vectors_table(names, vectors)])
         return len(names)
     diffused = DiffusedVectors(snapshot, _CACHE_BYTES)

@@ -101,7 +101,7 @@ class Index:
 
         if inputs is None:
             return in_input_order(self._snapshot)
-        return self._searcher.embed(inputs, None)[1]
+        return self._searcher.embed(inputs, None, every=True)[1]
 
     def lookup(self, ids: Iterable[Any] | str | int, *, top: int | None = None) -> Matches:
         """The stored lists of indexed items."""

@@ -102,7 +102,9 @@ def learn_metric(context: BuildContext, snapshot: Snapshot) -> Snapshot:
         else []
     )
     learnt = {m.name: rest for m, rest in zip(measures, found, strict=True) if rest}
-    return snapshot.replacing({names[name]: outs[name] for name in learnt}, whitened=learnt)
+    return snapshot.replacing(
+        {names[name]: outs[name] for name in learnt}, whitened=learnt, quantised=False
+    )
 
 
 def _sort_block(snapshot: Snapshot, halo_bytes: int, out: Lists, rows: range) -> None:

@@ -5,6 +5,7 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from scipy.cluster.vq import kmeans2
 from scipy.spatial.distance import cdist
 
@@ -177,3 +178,14 @@ def test_a_store_without_vectors_says_why(build, inputs, options, cause):
     for new in (None, inputs[:1]):
         with pytest.raises(LcmdError, match=f"no diffused vectors, because .*{cause}"):
             index.embeddings(new)
+
+
+def test_a_broken_image_cannot_shift_the_rows(build, tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (9, 32, 32, 3))):
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
+    index = build(folder, measures="colour")
+    assert index.embeddings(folder).shape == index.embeddings().shape == (9, 256)
+    (folder / "0.png").write_text("no picture")
+    with pytest.raises(LcmdError, match="1 of the images cannot be used"):
+        index.embeddings(folder)

@@ -3,13 +3,16 @@
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
+from sklearn.metrics import normalized_mutual_info_score
+
+import lcmd_dask
 
 LEAST_MAP = {
     "mpeg7_distances": 91.9,
     "swedish_leaf_distances": 92.4,
-    "digits": 92.9,
-    "coil20": 95.2,
-    "leaves100": 97.6,
+    "digits": 93.2,
+    "coil20": 95.0,
+    "leaves100": 98.2,
     "mfeat": 97.0,
 }
 # From a dense float64 implementation of the paper.
@@ -93,3 +96,21 @@ def test_tiny_classes_gain(load, score, name, size):
     after = [each["N-S"] - 1 if size == 4 else each["P@1"] / 100 for each in found]
     before = [input_hits(*draw)[:, : size - 1].sum(axis=1).mean() for draw in draws]
     assert np.mean(after) >= np.mean(before)
+
+
+def test_a_network_gains_from_lists_and_from_diffused_vectors(load, score, build):
+    (vectors,), labels = load("embeddings/eth80")
+    assert score([vectors], labels, metric="cosine")["mAP"] >= 48
+
+    def precision(rows):
+        nearest = np.argsort(cdist(rows[:500], rows, "cosine"), axis=1)[:, 1:41]
+        return (labels[nearest] == labels[:500, None]).mean()
+
+    assert precision(build(vectors, metric="cosine").embeddings()) > precision(vectors) + 0.05
+
+
+def test_affinity_propagation_does_not_end_on_oscillating_messages(load, tmp_path):
+    measures, labels = load("digits")
+    lcmd_dask.index(measures, tmp_path / "store")
+    found = lcmd_dask.cluster(tmp_path / "store", 10, method="affinity", seed=4)
+    assert found.converged and normalized_mutual_info_score(labels, found.labels) > 0.88

@@ -163,6 +163,10 @@ class Similarities:
         stalls = 0
         for _ in range(_MOST_TRIALS):
             outcome = self.propagate(-np.exp(size))
+            # Oscillating messages give random exemplars, often far more, and may seem settled.
+            settled = outcome.converged and (not above or outcome.count < 2 * above[1].count)
+            if not settled and above and above[1].converged:
+                break
             if outcome.count == count:
                 return outcome
             if outcome.count < count:
