@@ -1,6 +1,6 @@
 """Unseen queries and updates against indexing the same items: quality and time.
 
-python jobs/benchmarks/living.py [small] [queries] [updates] [million]
+python jobs/benchmarks/updating.py [small] [queries] [updates] [million]
 """
 
 import shutil
