@@ -14,7 +14,7 @@ def _nearest(vectors: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def query_expansion(vectors: np.ndarray, count: int) -> np.ndarray:
-    """α-weighted (Radenović, Tolias, Chum 2018): 10 neighbours, α = 3, and all rows expanded."""
+    """α-weighted, with 10 neighbours, α = 3, and all rows expanded."""
     cosines, rows = _nearest(vectors, 10)
     expanded = normalize(sparse_rows(rows, cosines.clip(0) ** 3) @ vectors)
     return np.argsort(-expanded[:count] @ expanded.T, axis=1)

@@ -12,7 +12,7 @@ from lcmd_dask.lcmd.blending import WalkScorer, blended_walks
 from lcmd_dask.lcmd.learning import learn_metric, learnt_lists
 from lcmd_dask.lcmd.ranking import Ranker
 from lcmd_dask.lcmd.san import Sizes, find_sizes
-from lcmd_dask.lcmd.scoring import Scorer
+from lcmd_dask.lcmd.scoring import Found, Scorer
 from lcmd_dask.lcmd.walk_graph import REVISION, WalkParams, graph_rows, listed_ratios, san_sizes
 from lcmd_dask.lcmd.walks import cosines, walk_rows
 from lcmd_dask.neighbours.knn_graph import knn_graph
@@ -78,7 +78,7 @@ class _Stages:
     ) -> tuple[np.ndarray, np.ndarray]:
         own = range(snapshot.rows - len(self.scales), snapshot.rows)[rows.start : rows.stop]
         listed, distances = self.lists.read(rows)
-        order, distances = scorer.effective(listed, distances, scorer.whitened(np.asarray(own)))
+        order, distances = scorer.effective(Found(listed, distances, own_rows=np.asarray(own)))
         return np.take_along_axis(listed, order, axis=1), distances
 
     def insert_scales(self, snapshot: Snapshot, rows: range) -> None:

@@ -1,5 +1,7 @@
 """Walks for items outside the graph: an item's walk is the mean of its neighbours' walks."""
 
+from functools import cached_property
+
 import numpy as np
 
 from lcmd_dask.compute.blocks import halo_batches
@@ -13,6 +15,7 @@ from lcmd_dask.kernels.walks import (
     reversed_distances,
     unit_roots,
 )
+from lcmd_dask.lcmd.learning import learnt_distances
 from lcmd_dask.lcmd.scoring import Found, Scorer, Scores
 from lcmd_dask.lcmd.walk_graph import WalkParams
 from lcmd_dask.store import Cached, Lists, Snapshot, schema
@@ -31,29 +34,32 @@ class WalkScorer(Scorer):
         super().__init__(snapshot, budget, schema.WALKS)
         self._params = WalkParams.of(snapshot)
         self._size, self._reverse = min(snapshot.mean_size, self._params.most_edges), None
-        self._scales, self._metric = Cached(snapshot[schema.SCALES], budget // 8), None
+        self._scales = Cached(snapshot[schema.SCALES], budget // 8)
+        self._snapshot, self._budget = snapshot, budget
         if snapshot.settings.reverse:
             self._reverse = Cached(snapshot[schema.NEIGHBOURS.values], budget // 2)
-        if snapshot.record.get("whitened"):
-            self._metric = snapshot.whitened
-            self._whitened = Cached(snapshot[schema.FEATURES], budget // 4, self._metric.whitened)
 
-    def whitened(self, rows: np.ndarray) -> np.ndarray | None:
-        """The items' own rows under the learnt metric, if there is one."""
-        return self._whitened.take(rows) if self._metric else None
+    @cached_property
+    def _whitened(self) -> Cached:
+        snapshot = self._snapshot
+        return Cached(snapshot[schema.FEATURES], self._budget // 4, snapshot.whitened.whitened)
 
-    def effective(
-        self, listed: np.ndarray, distances: np.ndarray, whitened: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _learnt(self, found: Found, listed: np.ndarray) -> np.ndarray:
+        """Queries keep coming, so for them whole chunks are whitened and kept."""
+        if found.own_rows is not None:
+            return learnt_distances(self._snapshot, found.own_rows, listed, self._budget)
+        assert found.features is not None
+        metric, (kept, slots) = self._snapshot.whitened, self._whitened.locate(listed)
+        if len(metric.fused.measures) > 1:
+            # Each measure's columns are copied out, so only the wanted rows should be there.
+            kept, slots = kept[slots.ravel()], np.arange(slots.size).reshape(slots.shape)
+        return metric.to_listed(metric.whitened(found.features), kept, slots)
+
+    def effective(self, found: Found) -> tuple[np.ndarray, np.ndarray]:
         """The lists' columns in order of the distance that the graph was made from, and that."""
-        own = distances
-        if self._metric:
-            assert whitened is not None
-            kept, slots = self._whitened.locate(listed := listed[:, : self._params.length])
-            if len(self._metric.fused.measures) > 1:
-                # Each measure's columns are copied out, so only the wanted rows should be there.
-                kept, slots = kept[slots.ravel()], np.arange(slots.size).reshape(slots.shape)
-            own = self._metric.to_listed(whitened, kept, slots)
+        listed, distances, own = found.listed, found.distances, found.distances
+        if self._snapshot.record.get("whitened"):
+            own = self._learnt(found, listed := listed[:, : self._params.length])
         if self._reverse:
             pairs = zip(map(self._reverse.take, listed), distances[:, : own.shape[1]], strict=True)
             places = np.stack([(theirs < given[:, None]).sum(axis=1) for theirs, given in pairs])
@@ -75,13 +81,7 @@ class WalkScorer(Scorer):
 
     def walks(self, found: Found) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows that each item's walk visits and their weights; and its neighbours' boosts."""
-        listed, distances, features, own_rows = found
-        if own_rows is not None:
-            whitened = self.whitened(own_rows)
-        else:
-            assert features is not None
-            whitened = self._metric.whitened(features) if self._metric else None
-        order, distances = self.effective(listed, distances, whitened)
+        (listed, _, _, own_rows), (order, distances) = found, self.effective(found)
         near = np.take_along_axis(listed, order, axis=1)
         ratios, boosts = self.ratios(near, distances), np.ones(listed.shape, np.float32)
         np.put_along_axis(boosts, order[:, : ratios.shape[1]], closeness_boosts(ratios), axis=1)

@@ -107,16 +107,24 @@ def learn_metric(context: BuildContext, snapshot: Snapshot) -> Snapshot:
     )
 
 
-def _sort_block(snapshot: Snapshot, halo_bytes: int, out: Lists, rows: range) -> None:
+def learnt_distances(
+    snapshot: Snapshot, rows: np.ndarray, listed: np.ndarray, budget: int
+) -> np.ndarray:
+    """From each of the rows to those that it lists."""
     metric, features = snapshot.whitened, snapshot[schema.FEATURES]
-    listed = snapshot[schema.NEIGHBOURS.rows].read(rows)[:, : out.width]
-    own, distances = metric.whitened(features.read(rows)), np.empty(listed.shape, np.float32)
+    own, distances = metric.whitened(features.take(rows)), np.empty(listed.shape, np.float32)
     # A half is left for the measures' columns, which are copied out to be compared.
-    for part, halo, slots in halo_batches(listed, halo_bytes // (2 * own[0].nbytes), 1):
+    for part, halo, slots in halo_batches(listed, budget // (2 * own[0].nbytes), 1):
         theirs, start = np.empty((len(halo), own.shape[1]), np.float32), 0
         for some in parts(halo, max(_READ_BYTES // 4 // features.row_bytes, 1)):
             theirs[start : (start := start + len(some))] = metric.whitened(features.take(some))
         distances[part] = metric.to_listed(own[part], theirs, slots)
+    return distances
+
+
+def _sort_block(snapshot: Snapshot, halo_bytes: int, out: Lists, rows: range) -> None:
+    listed = snapshot[schema.NEIGHBOURS.rows].read(rows)[:, : out.width]
+    distances = learnt_distances(snapshot, np.arange(rows.start, rows.stop), listed, halo_bytes)
     order, distances = ascending(distances)
     out.write(rows.start, np.take_along_axis(listed, order, axis=1), distances)
 
