@@ -4,7 +4,6 @@ Queries are the first 1,000 rows, or a set's own, and never count as their own h
 be short: the other items then follow in the order of the cosine.
 """
 
-import csv
 import json
 import tempfile
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from datasets import DATA
+from datasets import DATA, labelled_set
 from quality_sets import Figures
 from sklearn.preprocessing import normalize
 
@@ -43,22 +42,22 @@ class Embeddings:
         itself = np.eye(min(QUERIES, len(labels)), len(labels), dtype=bool)
         return cls(vectors, (labels[:QUERIES, None] == labels) & ~itself, itself, labels)
 
-    def quantised(self, seed: int = 0) -> "Embeddings":
+    def quantised(self) -> "Embeddings":
         """After product quantisation to 8 bytes."""
         import faiss
 
         quantiser = faiss.ProductQuantizer(self.vectors.shape[1], 8, 8)
-        quantiser.cp.seed, quantiser.cp.min_points_per_centroid = 1234 + seed, 1
+        quantiser.cp.seed, quantiser.cp.min_points_per_centroid = 1234, 1
         quantiser.train(self.vectors)
         decoded = quantiser.decode(quantiser.compute_codes(self.vectors))
         return replace(self, vectors=normalize(decoded))
 
-    def thinned(self, seed: int, most: int = 5) -> "Embeddings":
-        """Between one and `most` random items of each class."""
+    def thinned(self, seed: int) -> "Embeddings":
+        """Between one and five random items of each class."""
         assert self.labels is not None
         rng = np.random.default_rng(seed)
         classes = (np.flatnonzero(self.labels == label) for label in np.unique(self.labels))
-        chosen = [rng.permutation(rows)[: rng.integers(1, most + 1)] for rows in classes]
+        chosen = [rng.permutation(rows)[: rng.integers(1, 6)] for rows in classes]
         rows = rng.permutation(np.concatenate(chosen))
         return self.labelled(self.vectors[rows], self.labels[rows])
 
@@ -91,11 +90,10 @@ class Embeddings:
 @cache
 def embeddings(name: str) -> Embeddings:
     folder = DATA / "embeddings" / name
-    vectors = normalize(np.load(folder / "vectors.npy").astype(np.float32))
     if not (folder / "truth.json").exists():
-        with (folder / "labels.csv").open() as file:
-            labels = [row["label"] for row in csv.DictReader(file)]
-        return Embeddings.labelled(vectors, np.unique(labels, return_inverse=True)[1])
+        measures, _, labels = labelled_set(f"embeddings/{name}")
+        return Embeddings.labelled(normalize(measures["vectors"].astype(np.float32)), labels)
+    vectors = normalize(np.load(folder / "vectors.npy").astype(np.float32))
     queries = normalize(np.load(folder / "queries.npy").astype(np.float32))
     marked = np.zeros((2, len(queries), len(queries) + len(vectors)), bool)
     for query, truth in json.loads((folder / "truth.json").read_text()).items():

@@ -30,8 +30,7 @@ def in_input_order(snapshot: Snapshot) -> np.ndarray:
     diffused = DiffusedVectors(snapshot, _CACHE_BYTES)
     remedy = "write them to a file with `lcmd embed`"
     check_memory(snapshot.folder.url, snapshot.items, 4 * diffused.width + 16, remedy)
-    positions = np.empty(snapshot.rows, np.int32)
-    positions[snapshot.input_order()] = np.arange(snapshot.items)
+    positions = snapshot.input_positions()
     vectors = np.empty((snapshot.items, diffused.width), np.float32)
     for rows, block in _blocks(snapshot, diffused):
         vectors[positions[rows]] = block

@@ -67,10 +67,7 @@ class Index:
 
     def ranks(self) -> tuple[np.ndarray, np.ndarray]:
         """All lists in memory, as two (items, top) arrays: positions in `ids`, and scores."""
-        order = self._snapshot.input_order()
-        positions = np.empty(self._snapshot.rows, np.int32)
-        positions[order] = np.arange(len(order))
-        shape = (len(order), self._snapshot.top)
+        positions, shape = self._snapshot.input_positions(), (len(self), self._snapshot.top)
         items, scores = np.empty(shape, np.int32), np.empty(shape, np.float32)
         for queries, lists, values in self._snapshot.list_blocks(schema.RANKS):
             items[positions[queries]], scores[positions[queries]] = positions[lists], values

@@ -170,6 +170,12 @@ class Snapshot(Generation):
         order = np.argsort(self[schema.INPUT_ROWS].read(), kind="stable")
         return order[self.live()[order]]
 
+    def input_positions(self) -> np.ndarray:
+        """For each row that is an item, its place in that order."""
+        order, positions = self.input_order(), np.empty(self.rows, np.int32)
+        positions[order] = np.arange(len(order))
+        return positions
+
     def lists(self, names: schema.ListNames) -> Lists:
         halves = self[names.rows], self[names.values]
         patched = self.patches and names in schema.PATCHES

@@ -8,7 +8,7 @@ from sklearn.metrics import normalized_mutual_info_score
 import lcmd_dask
 
 LEAST_MAP = {
-    "mpeg7_distances": 91.9,
+    "mpeg7_distances": 92.0,
     "swedish_leaf_distances": 92.4,
     "digits": 93.2,
     "coil20": 95.0,
