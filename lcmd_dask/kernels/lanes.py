@@ -14,28 +14,33 @@ from numba.extending import models, register_model
 from lcmd_dask.kernels.jit import intrinsic
 
 LANES = 64
+HALF = LANES // 2
 
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
 # Arithmetic on subnormal numbers is a hundred times slower on some processors.
 _NEGLIGIBLE = 1e-30
 
 
 class _LanesType(types.Type):
-    pass
+    def __init__(self, count: int) -> None:
+        super().__init__(f"Lanes{count}")
+        self.vector = ir.VectorType(ir.FloatType(), count)
 
 
-_lanes = _LanesType("Lanes")
+_lanes, _half_lanes = _LanesType(LANES), _LanesType(HALF)
+_VECTOR = _lanes.vector
 
 
 @register_model(_LanesType)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _VECTOR)
+        super().__init__(manager, numba_type, numba_type.vector)
 
 
-def _row_pointer(context: Any, builder: Any, panel_type: Any, panel: Any, row: Any) -> Any:
+def _row_pointer(
+    context: Any, builder: Any, panel_type: Any, panel: Any, row: Any, vector: Any
+) -> Any:
     data = context.make_array(panel_type)(context, builder, panel).data
-    return builder.gep(builder.bitcast(data, _VECTOR.as_pointer()), [row])
+    return builder.gep(builder.bitcast(data, vector.as_pointer()), [row])
 
 
 def _is_panel(array: Any) -> bool:
@@ -47,43 +52,51 @@ def zero(_: Any) -> Any:
     return _lanes(), lambda *_: ir.Constant(_VECTOR, [0.0] * LANES)
 
 
-def _everywhere(builder: Any, number: Any) -> Any:
-    first = builder.insert_element(ir.Constant(_VECTOR, None), number, cgutils.int32_t(0))
-    lane_zero = ir.Constant(ir.VectorType(cgutils.int32_t, LANES), None)
+@intrinsic
+def half_zero(_: Any) -> Any:
+    """For sums over panels of HALF columns."""
+    return _half_lanes(), lambda *_: ir.Constant(_half_lanes.vector, [0.0] * HALF)
+
+
+def _everywhere(builder: Any, number: Any, vector: Any = _VECTOR) -> Any:
+    first = builder.insert_element(ir.Constant(vector, None), number, cgutils.int32_t(0))
+    lane_zero = ir.Constant(ir.VectorType(cgutils.int32_t, vector.count), None)
     return builder.shuffle_vector(first, first, lane_zero)
 
 
 @intrinsic
 def add_scaled(_: Any, total: Any, weight: Any, panel: Any, row: Any) -> Any:
-    """total + weight · panel[row]."""
+    """total + weight · panel[row], for a panel as wide as the total."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         total, weight, panel, row = arguments
-        pointer = _row_pointer(context, builder, signature.args[2], panel, row)
-        values, weights = builder.load(pointer, align=4), _everywhere(builder, weight)
+        pointer = _row_pointer(context, builder, signature.args[2], panel, row, total.type)
+        values, weights = builder.load(pointer, align=4), _everywhere(builder, weight, total.type)
         product = builder.fmul(values, weights, flags=["contract"])
         return builder.fadd(total, product, flags=["contract"])
 
-    signature = _lanes(_lanes, types.float32, panel, types.intp)
+    signature = total(total, types.float32, panel, types.intp)
     return (signature, generate) if _is_panel(panel) else None
 
 
 @intrinsic
 def store_scaled(_: Any, panel: Any, row: Any, factor: Any, values: Any) -> Any:
     """panel[row] = factor · values, with negligible values as zero."""
+    vector = values.vector
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         panel, row, factor, values = arguments
-        values = builder.fmul(values, _everywhere(builder, factor))
-        kind = ir.FunctionType(_VECTOR, [_VECTOR])
-        fabs = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fabs.v{LANES}f32")
-        negligible = ir.Constant(_VECTOR, [_NEGLIGIBLE] * LANES)
+        values = builder.fmul(values, _everywhere(builder, factor, vector))
+        kind, name = ir.FunctionType(vector, [vector]), f"llvm.fabs.v{vector.count}f32"
+        fabs = cgutils.get_or_insert_function(builder.module, kind, name)
+        negligible = ir.Constant(vector, [_NEGLIGIBLE] * vector.count)
         matters = builder.fcmp_ordered(">", builder.call(fabs, [values]), negligible)
-        kept = builder.select(matters, values, ir.Constant(_VECTOR, None))
-        builder.store(kept, _row_pointer(context, builder, signature.args[0], panel, row), align=4)
+        kept = builder.select(matters, values, ir.Constant(vector, None))
+        pointer = _row_pointer(context, builder, signature.args[0], panel, row, vector)
+        builder.store(kept, pointer, align=4)
         return context.get_dummy_value()
 
-    signature = types.void(panel, types.intp, types.float32, _lanes)
+    signature = types.void(panel, types.intp, types.float32, values)
     return (signature, generate) if _is_panel(panel) else None
 
 

@@ -42,19 +42,22 @@ def claim(keys: np.ndarray, row: int) -> np.uint64:
 
 @kernel
 def _collect(
-    items: np.ndarray, keys: np.ndarray, places: np.ndarray, slots: np.ndarray, found: np.ndarray
-) -> int:
-    """Returns how many are distinct, or −1 if `slots` has no room for them."""
-    count = 0
+    items: np.ndarray, keys: np.ndarray, places: np.ndarray, slots: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Replace the `count` members. Returns the new ones, or none if `slots` is too short."""
+    for slot in slots[:count]:
+        keys[slot] = places[slot] = 0
+    found, members, count = np.empty(len(items), np.int32), np.empty(len(slots), np.int32), 0
     for i in range(len(items)):
         slot = slot_of(keys, items[i])
         if not places[slot]:
             if count == len(slots):
-                return -1
+                return members[:0], found
             keys[slot], places[slot], slots[count] = items[i] + 1, count + 1, slot
+            members[count] = items[i]
             count += 1
         found[i] = places[slot] - 1
-    return count
+    return members[:count].copy(), found
 
 
 @kernel
@@ -87,24 +90,21 @@ class Places:
     def _make_room(self, rows: int) -> None:
         self.keys = new_keys(_ROOM * rows - 1)
         self.places = np.zeros(len(self.keys), np.int32)
-        self._slots, self._count = np.empty(len(self.keys) // _ROOM, np.int64), 0
-
-    @property
-    def members(self) -> np.ndarray:
-        return (self.keys.take(self._slots[: self._count]) - np.uint32(1)).view(np.int32)
+        self._slots = np.empty(len(self.keys) // _ROOM, np.int64)
+        self.members = np.empty(0, np.int32)
 
     def assign(self, items: np.ndarray) -> np.ndarray:
         """Make the distinct items the members, in the order of their first mentions.
 
         Returns each item's place.
         """
-        used, flat = self._slots[: self._count], np.ascontiguousarray(items, np.int32).ravel()
-        self.keys[used] = self.places[used] = 0
-        found = np.empty(len(flat), np.int32)
-        while (count := _collect(flat, self.keys, self.places, self._slots, found)) < 0:
+        flat = np.ascontiguousarray(items, np.int32).ravel()
+        while True:
+            table = self.keys, self.places, self._slots, len(self.members)
+            self.members, found = _collect(flat, *table)
+            if len(self.members) or not len(flat):
+                return found.reshape(items.shape)
             self._make_room(4 * len(self._slots))
-        self._count = count
-        return found.reshape(items.shape)
 
     def of(self, items: np.ndarray) -> np.ndarray:
         """Each item's place, or −1."""

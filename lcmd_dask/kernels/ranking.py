@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.kernels.selection import descending, largest
+from lcmd_dask.kernels.selection import descending, largest, picked
 
 # Ties scores to the input, in place. Their leading columns are its nearest, at the given distances.
 Anchor = Callable[[np.ndarray, np.ndarray], None]
@@ -15,21 +15,29 @@ _FIRST_PAGE = (4, 6, 8, 9, 10)
 _NUDGE, _USUAL_RANK = np.float32(0.1), 100
 
 
+@kernel
 def shortlists(
-    panel: np.ndarray, own: np.ndarray, neighbours: np.ndarray
+    panel: np.ndarray, members: np.ndarray, own: np.ndarray, neighbours: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each query's `neighbours`, then as many of its best other rows; and their scores.
+    """Each query's `neighbours`, then as many of the best other `members`; and their scores.
 
-    `own` is each query's row of the panel, which is spoiled.
+    `own` and `neighbours` are rows of the panel, which is spoiled.
     """
     queries, width = neighbours.shape
-    lanes = np.arange(queries)
-    rows, scores = neighbours, panel[neighbours, lanes[:, None]]
-    others = min(len(panel) - width - 1, width)
-    if others > 0:
-        panel[neighbours, lanes[:, None]] = panel[own, lanes] = -1
-        other_rows, other_scores = largest(panel, queries, others)
-        rows, scores = np.hstack([rows, other_rows]), np.hstack([scores, other_scores])
+    others = max(min(len(panel) - width - 1, width), 0)
+    rows = np.empty((queries, width + others), np.int32)
+    scores = np.empty(rows.shape, np.float32)
+    for lane in range(queries):
+        for j, place in enumerate(neighbours[lane]):
+            rows[lane, j], scores[lane, j] = members[place], panel[place, lane]
+        for place in neighbours[lane]:
+            panel[place, lane] = -1
+        panel[own[lane], lane] = -1
+    if others:
+        places, best = largest(panel, queries, others)
+        for lane in range(queries):
+            for j, place in enumerate(places[lane]):
+                rows[lane, width + j], scores[lane, width + j] = members[place], best[lane, j]
     return rows, scores
 
 
@@ -70,6 +78,16 @@ def nudge(scores: np.ndarray, distances: np.ndarray) -> None:
     listed[:], others[:] = usual / (usual + distances) * (1 + _NUDGE * listed.clip(0, 1)), 0
 
 
+@kernel
+def _lead_with(scores: np.ndarray, copies: np.ndarray) -> None:
+    for i in range(len(scores)):
+        if copies[i].any():
+            best = scores[i].max()
+            for j in range(copies.shape[1]):
+                if copies[i, j]:
+                    scores[i, j] = best
+
+
 def best_first(
     rows: np.ndarray, scores: np.ndarray, copies: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -77,7 +95,6 @@ def best_first(
 
     `copies` marks the items at distance zero: they take the best score, and so come first.
     """
-    width = copies.shape[1]
-    scores[:, :width] = np.where(copies, scores.max(axis=1, keepdims=True), scores[:, :width])
-    order, best = descending(scores, width)
-    return np.take_along_axis(rows, order, axis=1), best
+    _lead_with(scores, np.ascontiguousarray(copies))
+    order, best = descending(scores, copies.shape[1])
+    return picked(rows, order), best

@@ -33,18 +33,31 @@ def key_number(key: np.uint64) -> int:
     return int(np.int64(key & _LOW))
 
 
-def unpack(keys: np.ndarray, *, falling: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers and the values in an array of keys."""
-    bits = (keys >> _SHIFT).astype(np.uint32)
-    return keys.astype(np.int32), (bits ^ _MAGNITUDE if falling else bits).view(np.float32)
+@kernel
+def unpack(keys: np.ndarray, k: int, falling: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers and the values in the first k keys of each row."""
+    numbers = np.empty((len(keys), k), np.int32)
+    bits, flip = np.empty(numbers.shape, np.uint32), _MAGNITUDE * np.uint32(falling)
+    for i in range(len(keys)):
+        for j in range(k):
+            numbers[i, j], bits[i, j] = key_number(keys[i, j]), (keys[i, j] >> _SHIFT) ^ flip
+    return numbers, bits.view(np.float32)
 
 
-def _in_order(values: np.ndarray, k: int | None, falling: bool) -> tuple[np.ndarray, np.ndarray]:
-    bits = values.astype(np.float32, copy=False).view(np.uint32) & _MAGNITUDE
-    keys = (bits ^ _MAGNITUDE if falling else bits).astype(np.uint64) << _SHIFT
-    keys |= np.arange(values.shape[1], dtype=np.uint64)
-    keys.sort(axis=1)
-    return unpack(keys[:, :k], falling=falling)
+@kernel
+def _packed(values: np.ndarray, falling: bool) -> np.ndarray:
+    bits, flip = values.view(np.uint32), _MAGNITUDE * np.uint32(falling)
+    keys = np.empty(values.shape, np.uint64)
+    for i in range(len(keys)):
+        for j in range(values.shape[1]):
+            keys[i, j] = rising_key(np.uint32(bits[i, j] ^ flip), j)
+    return keys
+
+
+def _in_order(values: np.ndarray, k: int, falling: bool) -> tuple[np.ndarray, np.ndarray]:
+    # NumPy sorts with vector instructions, and numba does not.
+    (keys := _packed(np.ascontiguousarray(values, np.float32), falling)).sort(axis=1)
+    return unpack(keys, min(k, keys.shape[1]), falling)
 
 
 def descending(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -54,7 +67,7 @@ def descending(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
 
 def ascending(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The same for all entries, from the smallest."""
-    return _in_order(values, None, falling=False)
+    return _in_order(values, values.shape[1], falling=False)
 
 
 @kernel
@@ -71,7 +84,8 @@ def smallest(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The places and values of up to k smallest float32 values, in rising order."""
     keys = _smallest_keys(values.view(np.uint32), k)
     keys.sort()
-    return unpack(keys)
+    places, found = unpack(keys[None], len(keys), False)
+    return places[0], found[0]
 
 
 @kernel
@@ -159,7 +173,7 @@ class Nearest:
         """Rows and distances, nearest first. Missing entries have row −1 and distance NaN."""
         self._keys[np.arange(self._keys.shape[1]) >= self._counts[:, None]] = WORST_KEY
         self._keys.sort(axis=1)
-        return unpack(self._keys[:, : self._k])
+        return unpack(self._keys, self._k, False)
 
 
 @kernel
@@ -182,7 +196,11 @@ def _thresholds(bits: np.ndarray, k: int) -> np.ndarray:
 
 
 @kernel
-def _largest_keys(panel: np.ndarray, columns: int, k: int) -> np.ndarray:
+def largest(panel: np.ndarray, columns: int, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and values of the k largest entries of each column, in no order.
+
+    At least k entries of a column must not be negative. Of equal entries, the first is taken.
+    """
     bits = panel.view(np.int32)
     floors = _thresholds(bits, k).view(np.float32)
     keys = np.empty((columns, len(bits) + 1), np.uint64)
@@ -195,15 +213,17 @@ def _largest_keys(panel: np.ndarray, columns: int, k: int) -> np.ndarray:
             counts[lane] += _ONE
     for lane in range(columns):
         keep_smallest(keys[lane], np.int64(counts[lane]), k)
-    return keys[:, :k].copy()
+    return unpack(keys, k, True)
 
 
-def largest(panel: np.ndarray, columns: int, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows and values of the k largest entries of each column, in no order.
-
-    At least k entries of a column must not be negative. Of equal entries, the first is taken.
-    """
-    return unpack(_largest_keys(panel, columns, k), falling=True)
+@kernel
+def picked(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """As `np.take_along_axis` on axis 1, which is several times slower."""
+    found = np.empty(columns.shape, values.dtype)
+    for i in range(len(found)):
+        for j in range(found.shape[1]):
+            found[i, j] = values[i, np.uint32(columns[i, j])]
+    return found
 
 
 @kernel

@@ -1,14 +1,16 @@
 """Blocked products of a sparse submatrix with a *panel*: one column for each of LANES queries."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.lanes import (
+    HALF,
     LANES,
     add_scaled,
     at_most,
+    half_zero,
     load,
     lowest_bit,
     prefetch,
@@ -30,11 +32,29 @@ class Sparse(NamedTuple):
     weights: np.ndarray
 
 
+@kernel
+def _empty_panel(rows: int, lanes: int) -> np.ndarray:
+    """Aligned so that no vector load straddles two cache lines."""
+    padded = np.empty(rows * lanes + _CACHE_LINE, np.float32)
+    skip = (_CACHE_LINE - np.int64(padded.ctypes.data % _CACHE_LINE)) // padded.itemsize
+    return padded[skip : skip + rows * lanes].reshape(rows, lanes)
+
+
+@kernel
 def new_panel(rows: int) -> np.ndarray:
-    """Zeros, aligned so that no vector load straddles two cache lines."""
-    padded = np.zeros(rows * LANES + _CACHE_LINE, np.float32)
-    skip = -padded.ctypes.data % _CACHE_LINE // padded.itemsize
-    return padded[skip : skip + rows * LANES].reshape(rows, LANES)
+    panel = _empty_panel(rows, LANES)
+    panel[:] = 0
+    return panel
+
+
+@kernel
+def panel_of(rows: int, places: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Column i has values[i] at places[i], summed where those repeat."""
+    panel = new_panel(rows)
+    for lane in range(len(places)):
+        for e in range(places.shape[1]):
+            panel[places[lane, e], lane] += values[lane, e]
+    return panel
 
 
 @kernel
@@ -71,7 +91,9 @@ def submatrix(
     members: Places, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray
 ) -> Sparse:
     """Some rows of a matrix of fixed-width rows, with only the members as columns."""
-    return Sparse(*_restrict(rows.astype(np.int32), columns, weights, members.keys, members.places))
+    return Sparse(
+        *_restrict(np.asarray(rows, np.int32), columns, weights, members.keys, members.places)
+    )
 
 
 @kernel
@@ -98,61 +120,73 @@ def transpose(square: Sparse) -> Sparse:
 
 @kernel
 def _multiply(
-    starts: np.ndarray,
-    columns: np.ndarray,
-    weights: np.ndarray,
+    matrix: tuple[np.ndarray, ...],
     panel: np.ndarray,
     out: np.ndarray,
     factor: float,
     carry: float,
+    nothing: Any,
 ) -> None:
-    """out ← factor · (matrix · panel + carry · out)."""
+    """out ← factor · (matrix · panel + carry · out). `nothing` is zero in each of their lanes."""
+    starts, columns, weights = matrix
     for row in range(len(starts) - 1):
-        total = add_scaled(zero(), carry, out, row) if carry else zero()
+        total = add_scaled(nothing, carry, out, row) if carry else nothing
         for e in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
             total = add_scaled(total, weights[e], panel, columns[e])
         store_scaled(out, row, factor, total)
 
 
+@kernel
+def _product(
+    starts: np.ndarray, columns: np.ndarray, weights: np.ndarray, panel: np.ndarray, out: np.ndarray
+) -> np.ndarray:
+    _multiply((starts, columns, weights), panel, out, 1.0, 0.0, zero())
+    return out
+
+
 def multiply(matrix: Sparse, panel: np.ndarray) -> np.ndarray:
-    product = new_panel(len(matrix.starts) - 1)
-    _multiply(*matrix, panel, product, 1.0, 0.0)
-    return product
+    return _product(*matrix, panel, _empty_panel(len(matrix.starts) - 1, LANES))
 
 
 def power(square: Sparse, panel: np.ndarray, steps: int) -> np.ndarray:
     """squareˢᵗᵉᵖˢ · panel. The given panel is used as scratch space."""
     spare = new_panel(len(panel))
     for _ in range(steps):
-        _multiply(*square, panel, spare, 1.0, 0.0)
-        panel, spare = spare, panel
+        panel, spare = _product(*square, panel, spare), panel
     return panel
 
 
 def unit_panel(rows: int, places: np.ndarray) -> np.ndarray:
     """Column i is 1 at places[i]."""
-    panel = new_panel(rows)
-    panel[places, np.arange(len(places))] = 1
-    return panel
+    return panel_of(rows, places[:, None], np.ones((len(places), 1), np.float32))
 
 
 @kernel
 def _clenshaw(
-    starts: np.ndarray,
-    columns: np.ndarray,
-    weights: np.ndarray,
-    panel: np.ndarray,
-    older: np.ndarray,
-    places: np.ndarray,
-    steps: int,
+    starts: np.ndarray, columns: np.ndarray, weights: np.ndarray, places: np.ndarray, steps: int
 ) -> np.ndarray:
-    for step in range(steps - 1, -1, -1):
-        factor, next_momentum = 1 + step / (step + 3), (step + 1) / (step + 4)
-        _multiply(starts, columns, weights, panel, older, factor, -next_momentum / factor)
-        panel, older = older, panel
-        for lane in range(len(places)):
-            panel[places[lane], lane] += 1
-    return panel
+    rows = len(starts) - 1
+    sums, panel, older = (
+        _empty_panel(rows, LANES),
+        _empty_panel(rows, HALF),
+        _empty_panel(rows, HALF),
+    )
+    # Half of the lanes at a time, so that both panels stay in the second-level cache.
+    for first in range(0, LANES, HALF):
+        some, panel[:], older[:] = places[first : first + HALF], 0, 0
+        for lane in range(len(some)):
+            panel[some[lane], lane] = 1
+        for step in range(steps - 1, -1, -1):
+            factor, next_momentum = 1 + step / (step + 3), (step + 1) / (step + 4)
+            carry = -next_momentum / factor
+            _multiply((starts, columns, weights), panel, older, factor, carry, half_zero())
+            panel, older = older, panel
+            for lane in range(len(some)):
+                panel[some[lane], lane] += 1
+        for row in range(rows):
+            for lane in range(HALF):
+                sums[row, first + lane] = panel[row, lane]
+    return sums
 
 
 def summed_walks(square: Sparse, places: np.ndarray, steps: int) -> np.ndarray:
@@ -162,5 +196,4 @@ def summed_walks(square: Sparse, places: np.ndarray, steps: int) -> np.ndarray:
 
     Clenshaw's recurrence gives the sum with two panels, where adding it up would need three.
     """
-    panel = unit_panel(len(square.starts) - 1, places)
-    return _clenshaw(*square, panel, new_panel(len(panel)), places.astype(np.int64), steps)
+    return _clenshaw(*square, places.astype(np.int64), steps)

@@ -54,11 +54,14 @@ def edges(
 
 
 @kernel
-def _scale_positive(panel: np.ndarray, factors: np.ndarray) -> None:
-    for i in range(len(panel)):
-        row, factor = panel[i], factors[i]
+def _most_visited(
+    visits: np.ndarray, factors: np.ndarray, queries: int, entries: int
+) -> tuple[np.ndarray, np.ndarray]:
+    for i in range(len(visits)):
+        row, factor = visits[i], factors[i]
         for lane in range(len(row)):
             row[lane] = max(row[lane], np.float32(0)) * factor
+    return largest(visits, queries, entries)
 
 
 def walk_vectors(
@@ -67,15 +70,29 @@ def walk_vectors(
     """The walk from each start as `entries` places and weights: a vector of unit length."""
     visits = summed_walks(transpose(graph), starts, steps)
     # Well-connected items collect visits from everywhere, which says little about the start.
-    _scale_positive(visits, 1 / np.sqrt(degrees + _DEGREE_FLOOR))
-    places, masses = largest(visits, len(starts), entries)
+    factors = 1 / np.sqrt(degrees + _DEGREE_FLOOR)
+    places, masses = _most_visited(visits, factors, len(starts), entries)
     return places, unit_roots(masses)
 
 
+@kernel
 def unit_roots(masses: np.ndarray) -> np.ndarray:
-    return np.sqrt(masses / np.maximum(masses.sum(axis=1, keepdims=True), np.float32(1e-35)))
+    roots = np.empty(masses.shape, np.float32)
+    for i in range(len(masses)):
+        total = max(masses[i].sum(), np.float32(1e-35))
+        for j in range(masses.shape[1]):
+            roots[i, j] = np.sqrt(masses[i, j] / total)
+    return roots
 
 
 def closeness_boosts(ratios: np.ndarray) -> np.ndarray:
     """Walks cannot tell apart the very nearest items, so unusually close ones are raised."""
     return 1 / np.clip(ratios, _SMALLEST_RATIO, 1)
+
+
+@kernel
+def boost(panel: np.ndarray, places: np.ndarray, boosts: np.ndarray) -> None:
+    """Multiply column i by boosts[i], at places[i]."""
+    for lane in range(len(boosts)):
+        for j in range(boosts.shape[1]):
+            panel[places[lane, j], lane] *= boosts[lane, j]

@@ -7,6 +7,7 @@ import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.ingest.features import Items
+from lcmd_dask.kernels.selection import picked
 from lcmd_dask.kernels.walks import WALK_ENTRIES, local_scales
 from lcmd_dask.lcmd.blending import WalkScorer, blended_walks
 from lcmd_dask.lcmd.learning import learn_metric, learnt_lists
@@ -73,22 +74,18 @@ class _Stages:
         ratios = ratios[:, : self.params.length]
         ranker.write(rows, cosines(self.walks, listed, ratios, everything, self.halo_bytes, rows))
 
-    def _effective(
-        self, scorer: WalkScorer, snapshot: Snapshot, rows: range
-    ) -> tuple[np.ndarray, np.ndarray]:
-        own = range(snapshot.rows - len(self.scales), snapshot.rows)[rows.start : rows.stop]
-        listed, distances = self.lists.read(rows)
-        order, distances = scorer.effective(Found(listed, distances, own_rows=np.asarray(own)))
-        return np.take_along_axis(listed, order, axis=1), distances
-
-    def insert_scales(self, snapshot: Snapshot, rows: range) -> None:
-        _, distances = self._effective(WalkScorer(snapshot, self.halo_bytes), snapshot, rows)
+    def insert_scales(self, snapshot: Snapshot, effective: Lists, rows: range) -> None:
+        """`rows` are counted from the first new one."""
+        own = np.asarray(rows) + (snapshot.rows - len(self.scales))
+        found = Found(*self.lists.read(rows), own_rows=own)
+        order, distances = WalkScorer(snapshot, self.halo_bytes).effective(found)
+        effective.write(rows.start, order, distances)
         self.scales.write(rows.start, local_scales(distances))
 
-    def insert_walks(self, snapshot: Snapshot, rows: range) -> None:
-        """`rows` are counted from the first new one."""
+    def insert_walks(self, snapshot: Snapshot, effective: Lists, rows: range) -> None:
         scorer, old = WalkScorer(snapshot, self.halo_bytes), snapshot.lists(schema.WALKS)
-        listed, distances = self._effective(scorer, snapshot, rows)
+        order, distances = effective.read(rows)
+        listed = picked(self.lists.rows.read(rows), order)
         shares, degrees = scorer.edges(scorer.ratios(listed, distances))
         listed = np.ascontiguousarray(listed[:, : self.graph.width])
         self.graph.write(rows.start, listed, shares)
@@ -137,10 +134,15 @@ class Auto:
     def scorer(self, snapshot: Snapshot, budget: int) -> Scorer:
         return WalkScorer(snapshot, budget)
 
-    def insert(self, context: BuildContext, snapshot: Snapshot, neighbours: Lists) -> Snapshot:
+    def insert(
+        self, context: BuildContext, snapshot: Snapshot, neighbours: Lists
+    ) -> tuple[Snapshot, Lists]:
         stages = _Stages.of(context, neighbours, snapshot)
-        context.each_block("graph", stages.insert_scales, snapshot)
+        width = stages.params.length if snapshot.record.get("whitened") else neighbours.width
+        effective = context.lists("effective", min(width, neighbours.width))
+        context.each_block("graph", stages.insert_scales, snapshot, effective)
         snapshot = snapshot.appending({schema.SCALES: stages.scales})
-        replace(context, block=_ROWS_A_WALK_TASK).each_block("walks", stages.insert_walks, snapshot)
+        wide = replace(context, block=_ROWS_A_WALK_TASK)
+        wide.each_block("walks", stages.insert_walks, snapshot, effective)
         sizes = context.filled(schema.SIZES, np.zeros(context.count))
-        return snapshot.appending(stages.tables | {schema.SIZES: sizes})
+        return snapshot.appending(stages.tables | {schema.SIZES: sizes}), effective

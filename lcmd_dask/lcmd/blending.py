@@ -6,7 +6,7 @@ import numpy as np
 
 from lcmd_dask.compute.blocks import halo_batches
 from lcmd_dask.kernels.lists import blend_lists, list_products
-from lcmd_dask.kernels.selection import ascending, descending
+from lcmd_dask.kernels.selection import ascending, descending, picked
 from lcmd_dask.kernels.walks import (
     closeness_boosts,
     distance_ratios,
@@ -81,8 +81,9 @@ class WalkScorer(Scorer):
 
     def walks(self, found: Found) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows that each item's walk visits and their weights; and its neighbours' boosts."""
-        (listed, _, _, own_rows), (order, distances) = found, self.effective(found)
-        near = np.take_along_axis(listed, order, axis=1)
+        listed, own_rows = found.listed, found.own_rows
+        order, distances = found.effective or self.effective(found)
+        near = picked(listed, order)
         ratios, boosts = self.ratios(near, distances), np.ones(listed.shape, np.float32)
         np.put_along_axis(boosts, order[:, : ratios.shape[1]], closeness_boosts(ratios), axis=1)
         if own_rows is not None:
@@ -92,7 +93,7 @@ class WalkScorer(Scorer):
         entries = self._params.query_factor * self._lists.width
         visited, masses = self._blend(near[:, : shares.shape[1]], shares, True, entries)
         order, masses = descending(masses, entries)
-        return np.take_along_axis(visited, order, axis=1), unit_roots(masses), boosts
+        return picked(visited, order), unit_roots(masses), boosts
 
     def scores(self, found: Found) -> Scores:
         visited, weights, boosts = self.walks(found)

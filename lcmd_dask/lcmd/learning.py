@@ -10,7 +10,7 @@ import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext, halo_batches
 from lcmd_dask.kernels.quantised import is_quantised
-from lcmd_dask.kernels.selection import ascending
+from lcmd_dask.kernels.selection import ascending, picked
 from lcmd_dask.kernels.walks import distance_ratios, edges, local_scales
 from lcmd_dask.kernels.weights import typical
 from lcmd_dask.kernels.whitening import principal_span, scatter, whitening
@@ -126,7 +126,7 @@ def _sort_block(snapshot: Snapshot, halo_bytes: int, out: Lists, rows: range) ->
     listed = snapshot[schema.NEIGHBOURS.rows].read(rows)[:, : out.width]
     distances = learnt_distances(snapshot, np.arange(rows.start, rows.stop), listed, halo_bytes)
     order, distances = ascending(distances)
-    out.write(rows.start, np.take_along_axis(listed, order, axis=1), distances)
+    out.write(rows.start, picked(listed, order), distances)
 
 
 def learnt_lists(context: BuildContext, snapshot: Snapshot, length: int) -> Lists:

@@ -65,7 +65,7 @@ class RankScorer(Scorer):
         self._size, self._alpha = snapshot.mean_size, snapshot.settings.alpha or _ALPHA
 
     def scores(self, found: Found) -> Scores:
-        listed, distances, _, own_rows = found
+        listed, distances, own_rows = found.listed, found.distances, found.own_rows
         near, near_distances = listed[:, : self._size], distances[:, : self._size]
         radii = near_distances.mean(axis=1)
         theirs = np.broadcast_to(radii[:, None], near.shape)

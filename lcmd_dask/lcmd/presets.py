@@ -27,8 +27,11 @@ class Preset(Protocol):
         """For queries and new items. It may keep about `budget` bytes."""
 
     @property
-    def insert(self) -> Callable[[BuildContext, Snapshot, Lists], Snapshot] | None:
-        """Extends its own tables to the last rows, given their neighbours; None if it cannot."""
+    def insert(self) -> Callable[[BuildContext, Snapshot, Lists], tuple[Snapshot, Lists]] | None:
+        """Extends its own tables to the last rows, given their neighbours; None if it cannot.
+
+        Also returns those rows' `Found.effective`.
+        """
 
 
 _PRESETS: dict[str, Preset] = {"auto": Auto(), "paper": Paper()}

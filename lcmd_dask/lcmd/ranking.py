@@ -42,7 +42,7 @@ class Ranker:
         listed, distances = self.neighbours.read(rows)
         ranked, scores = np.empty_like(listed), np.empty_like(distances)
         band = np.empty((len(rows), count if self.diffused else 0), np.float32)
-        places = Places()
+        places, copies = Places(), distances == 0
         for queries, members, panel in groups:
             part = slice(queries.start - rows.start, queries.stop - rows.start)
             if self.diffused:
@@ -57,11 +57,10 @@ class Ranker:
                 places.assign(members)
                 neighbours = places.of(listed[part])
             own = places.of(np.asarray(queries))
-            best, found = shortlists(panel, own, neighbours)
+            best, found = shortlists(panel, members, own, neighbours)
             if self.anchor:
                 self.anchor(found, distances[part])
-            best, scores[part] = best_first(best, found, distances[part] == 0)
-            ranked[part] = members[best]
+            ranked[part], scores[part] = best_first(best, found, copies[part])
         self.ranks.write(rows.start, ranked, scores)
         if self.diffused:
             self.diffused.write(rows.start, band)

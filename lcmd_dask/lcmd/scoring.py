@@ -22,12 +22,16 @@ def batches(count: int, width: int) -> list[slice]:
 
 
 class Found(NamedTuple):
-    """Neighbours, of shape (q, width), of queries with `features` or of items with `own_rows`."""
+    """Neighbours, of shape (q, width), of queries with `features` or of items with `own_rows`.
+
+    `effective` is what `WalkScorer.effective` gives for them, where that is already known.
+    """
 
     listed: np.ndarray
     distances: np.ndarray
     features: np.ndarray | None = None
     own_rows: np.ndarray | None = None
+    effective: tuple[np.ndarray, np.ndarray] | None = None
 
 
 class Scores(NamedTuple):

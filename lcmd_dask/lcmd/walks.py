@@ -7,8 +7,8 @@ import numpy as np
 from lcmd_dask.compute.blocks import halo_batches
 from lcmd_dask.kernels.lanes import LANES
 from lcmd_dask.kernels.places import Places
-from lcmd_dask.kernels.spmm import multiply, new_panel, submatrix
-from lcmd_dask.kernels.walks import closeness_boosts, walk_vectors
+from lcmd_dask.kernels.spmm import multiply, panel_of, submatrix
+from lcmd_dask.kernels.walks import boost, closeness_boosts, walk_vectors
 from lcmd_dask.lcmd.candidates import candidate_groups
 from lcmd_dask.lcmd.ranking import Scored
 from lcmd_dask.spans import slices
@@ -31,7 +31,7 @@ def walk_rows(
         places, weights[part, :reached] = walk_vectors(
             group.matrices[0], group.own_places, group.values, steps, reached
         )
-        visited[part, :reached] = group.members[places]
+        visited[part, :reached] = group.members.take(places)
     return visited, weights
 
 
@@ -59,12 +59,10 @@ def cosines(
         theirs = walks.take(halo)
         for within in slices(len(slots), LANES):
             part = slice(batch.start + within.start, batch.start + within.stop)
-            lanes = np.arange(within.stop - within.start)[:, None]
-            entries = support.assign(visited[part]) * LANES + lanes
-            own = new_panel(len(support.members))
-            np.add.at(own.reshape(-1), entries.ravel(), weights[part].ravel())
+            entries = support.assign(visited[part])
+            own = panel_of(len(support.members), entries, weights[part])
             places = slots[within] if everything else scored.assign(slots[within])
             members = halo if everything else scored.members
             panel = multiply(submatrix(support, members, *theirs), own)
-            panel[places[:, 1 : 1 + boosts.shape[1]], lanes] *= boosts[part]
-            yield rows[part], halo[members], panel
+            boost(panel, places[:, 1:], boosts[part])
+            yield rows[part], halo.take(members), panel

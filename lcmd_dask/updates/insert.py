@@ -30,14 +30,22 @@ def _search_block(snapshot: Snapshot, budget: int, reach: Lists, out: Lists, row
 
 
 def _rank_block(
-    snapshot: Snapshot, budget: int, reach: Lists, out: Lists, patch: PatchWriter, rows: range
+    snapshot: Snapshot,
+    budget: int,
+    reach: Lists,
+    effective: Lists,
+    out: Lists,
+    patch: PatchWriter,
+    rows: range,
 ) -> Posted:
     """Each new item also goes into the lists of the old ones that it found or scored."""
     scorer = preset_of(snapshot.settings).scorer(snapshot, budget // 4)
     own = _own_rows(snapshot, out, rows)
-    listed, distances = reach.read(rows)
+    (listed, distances), (order, learnt) = reach.read(rows), effective.read(rows)
     found = [
-        scorer.scores(Found(listed[b], distances[b], own_rows=own[b]))
+        scorer.scores(
+            Found(listed[b], distances[b], own_rows=own[b], effective=(order[b], learnt[b]))
+        )
         for b in batches(*listed.shape)
     ]
     scored = Scores(*(np.vstack(each) for each in zip(*found, strict=True)))
@@ -64,10 +72,12 @@ def _insert(context: BuildContext, snapshot: Snapshot) -> Snapshot:
     new.each_block("neighbours", _search_block, snapshot, new.halo_bytes, reach, neighbours)
     insert = preset_of(snapshot.settings).insert
     assert insert
-    snapshot = insert(new, snapshot.appending(neighbours.tables(schema.NEIGHBOURS)), reach)
+    snapshot = snapshot.appending(neighbours.tables(schema.NEIGHBOURS))
+    snapshot, effective = insert(new, snapshot, reach)
     # An item is scored against its neighbours and all that its walk visits.
     patch = PatchWriter.of(new, "new", reach.width + snapshot.lists(schema.WALKS).width)
-    posted = new.each_block("scores", _rank_block, snapshot, new.halo_bytes, reach, ranks, patch)
+    lists = reach, effective, ranks
+    posted = new.each_block("scores", _rank_block, snapshot, new.halo_bytes, *lists, patch)
     return patch.added_to(new, snapshot.appending(ranks.tables(schema.RANKS)), posted)
 
 
