@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from lcmd_dask.api.matches import Matches
     from lcmd_dask.api.partition import Clustering
     from lcmd_dask.api.query_evaluation import evaluate_queries
+    from lcmd_dask.api.reranking import rerank, rerank_distances
     from lcmd_dask.api.running import run
     from lcmd_dask.api.updating import compact, update
 
@@ -32,6 +33,8 @@ __all__ = [
     "generations",
     "index",
     "prune",
+    "rerank",
+    "rerank_distances",
     "rollback",
     "run",
     "update",
@@ -49,6 +52,7 @@ _HOMES = {
     "matches": ("Matches",),
     "partition": ("Clustering",),
     "query_evaluation": ("evaluate_queries",),
+    "reranking": ("rerank", "rerank_distances"),
     "running": ("run",),
     "updating": ("compact", "update"),
 }

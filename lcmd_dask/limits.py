@@ -2,6 +2,7 @@
 
 import math
 import runpy
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from numbers import Integral
@@ -28,6 +29,15 @@ def whole_number(flag: str, value: Any, low: int, high: int = _LARGEST) -> int:
         allowed = f"of {low} or more" if high == _LARGEST else f"from {low} to {high:,}"
         raise LcmdError(f"{flag} {value}: give a whole number {allowed}")
     return int(value)
+
+
+def size_in_bytes(flag: str, size: int | str) -> int:
+    from dask.utils import parse_bytes
+
+    with suppress(ValueError, OverflowError, AttributeError):
+        if (count := parse_bytes(size)) > 0:
+            return count
+    raise LcmdError(f"{flag} {size!r} is not a size such as 4GiB")
 
 
 def is_finite(value: Any) -> bool:

@@ -1,11 +1,18 @@
 """The commands that the README and the tutorial show run as they are written."""
 
+import json
 import pkgutil
 import re
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Event
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -51,6 +58,45 @@ def test_the_commands_shown_run(users_folder, lcmd, page):
             assert Path(command[command.index("--out") + 1]).exists()
     for block in blocks(page, "python"):
         exec(block, {})
+
+
+def test_the_experiment_gains():
+    exec(blocks("docs/reranking.md", "python")[0], names := {})
+    assert names["after"] > names["before"] + 10
+
+
+def test_the_service_answers_and_follows_the_nightly_job(users_folder, lcmd):
+    def save(in_stock):
+        about = {"category": np.array(["shoes", "boots"] * 60), "price": np.arange(120.0)}
+        columns = {"id": [f"sku-{n}" for n in range(120)], "vector": list(blobs(120)[0])}
+        pq.write_table(pa.table({**columns, **about, "in_stock": in_stock}), "items.parquet")
+
+    def similar(query):
+        with urlopen(f"http://127.0.0.1:{server.server_port}/?{query}") as answer:
+            return np.array([int(item[4:]) for item in json.load(answer)])
+
+    save(np.arange(120) < 60)
+    lines = blocks("docs/search.md", "console")[0].splitlines()
+    commands = [shlex.split(line)[2:] for line in lines]
+    assert [lcmd(*command)[0] for command in commands] == [0] * 4
+    service, _, *snippets = blocks("docs/search.md", "python")
+    exec(service, names := {"__name__": "service"})
+    server, stop = names["ThreadingHTTPServer"](("127.0.0.1", 0), names["Similar"]), Event()
+    names["REFRESH_SECONDS"] = 0.05
+    with server, ThreadPoolExecutor(6) as pool:
+        pool.submit(server.serve_forever), pool.submit(names["keep_current"], stop)
+        try:
+            for found in pool.map(similar, ["id=sku-7&id=gone&category=boots"] * 8):
+                assert len(found) == 10 and found.max() < 60 and (found[:8] % 6 == 1).all()
+            with pytest.raises(HTTPError, match="404"):
+                similar("id=gone")
+            save(np.arange(120) >= 60)
+            lcmd(*commands[-1])
+            assert any(stop.wait(0.05) or similar("id=sku-7").min() >= 60 for _ in range(600))
+        finally:
+            stop.set(), server.shutdown()
+    for snippet in snippets:
+        exec(snippet, names | {"vector": blobs(120)[0][0]})
 
 
 def test_the_architecture_names_functions_and_files_that_exist():

@@ -55,13 +55,13 @@ def _fashion_basis() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return images, mean, axes.astype(np.float32)
 
 
-def fashion() -> Path:
-    """Fashion-MNIST as 70,000 × 128 principal components."""
-    path = WORK / "fashion.npy"
+def fashion(width: int = 128) -> Path:
+    """Fashion-MNIST's 70,000 images as principal components."""
+    path = WORK / ("fashion.npy" if width == 128 else f"fashion-{width}.npy")
     if not path.exists():
         images, mean, axes = _fashion_basis()
         WORK.mkdir(exist_ok=True)
-        np.save(path, (images - mean) @ axes[:, :128])
+        np.save(path, (images - mean) @ axes[:, :width])
     return path
 
 

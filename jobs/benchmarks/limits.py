@@ -26,7 +26,7 @@ from lcmd_dask.store import schema
 from lcmd_dask.store.snapshot import Snapshot
 
 COUNT, WIDTH = 300_000, 128
-OWN_ROWS = ("neighbours", "san", "graph", "walks", "scores")
+OWN_ROWS = ("neighbours", "learn", "san", "graph", "walks", "scores")
 
 
 def rate(amount, function, calls):
@@ -74,6 +74,7 @@ def inner_loops(snapshot):
     edges = np.mean([len(group.matrices[0].weights) for group in groups])
     return {
         "neighbours": (2 * WIDTH * CELL * snapshot.record["search"]["probes"], 0),
+        "learn": (2 * WIDTH * (WIDTH + params.length), 4 * WIDTH * params.length),
         "san": (0, (params.initial + 1) * params.length * 8),
         "walks": (0, params.steps * edges * 4),
         "scores": (0, WALK_ENTRIES * WALK_ENTRIES * 8),

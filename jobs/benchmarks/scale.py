@@ -109,24 +109,34 @@ def copies():
     (WORK / "copies.npy").unlink()
 
 
+def _costs(run):
+    """The stages' core-seconds, the bytes that the workers move, and the store's files."""
+    stages = dict(run["stages"])
+    costs = {name: 2 * stages.pop(name) for name in ("neighbours", "walks", "scores")}
+    costs["other stages"] = 2 * sum(stages.values())
+    return costs | {name: run[name] for name in ("read", "written", "files")}
+
+
 def model():
-    """Fit seconds × cores = a · nᵇ through the largest run of `sizes`, and draw the runs."""
+    """Fit cost = a · nᵇ from 100,000 to a million, check it at ten million, and draw the runs."""
     import matplotlib.pyplot as plt
 
-    runs = json.loads(RUNS.read_text())
-    counts = np.array([run["count"] for run in runs])
-    groups = {"neighbours": [], "walks": [], "scores": [], "other stages": []}
-    for run in runs:
-        stages = dict(run["stages"])
-        for name, values in groups.items():
-            values.append(2 * (stages.pop(name) if name in stages else sum(stages.values())))
-    total = 0
-    for name, seconds in groups.items():
-        # Every stage touches every item, so a power below 1 is only overhead wearing off.
-        power = max(np.polyfit(np.log(counts[1:]), np.log(seconds[1:]), 1)[0], 1)
-        total += (far := seconds[-1] * 100**power)
-        print(f"{name}: {seconds[-1]:.0f} × (n/10⁶)^{power:.2f} core-seconds; 10⁸: {far:,.0f}")
-    print(f"10⁸ items on 256 cores: {total / 256 / 60:.1f} minutes")
+    runs = [*json.loads(RUNS.read_text()), json.loads(TEN.read_text())]
+    counts, costs = np.array([run["count"] for run in runs]), list(map(_costs, runs))
+    for name in costs[0]:
+        *fitted, ten = (own[name] for own in costs[1:])
+        # Everything touches every item, so a power below 1 is only overhead wearing off.
+        power = max(np.polyfit(np.log(counts[1:-1]), np.log(fitted), 1)[0], 1)
+        print(
+            f"{name}: {fitted[-1]:.4g} × (n/10⁶)^{power:.2f}; at 10⁷ {fitted[-1] * 10**power:.4g} "
+            f"predicted, {ten:.4g} measured; at 10⁸, by the last tenfold: {ten**2 / fitted[-1]:.3g}"
+        )
+    if (traffic := WORK / "traffic.json").exists():
+        built = json.loads(traffic.read_text())
+        workers = np.log([run["workers"] for run in built])
+        for name in ("requests", "read", "written"):
+            power, one = np.polyfit(workers, np.log([run[name] for run in built]), 1)
+            print(f"{name} in a bucket, at a million: {np.exp(one):.4g} × workers^{power:.2f}")
 
     figure, (time, memory) = plt.subplots(1, 2, figsize=(9, 3.3), layout="constrained")
     seconds = [run["seconds"] for run in runs]

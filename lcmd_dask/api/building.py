@@ -6,12 +6,13 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec
 
-from lcmd_dask.api.index import Index
+from lcmd_dask.api.index import Index, published
 from lcmd_dask.build import building, publish, require_items
 from lcmd_dask.compute.resources import ClientLike, Resources
 from lcmd_dask.compute.runner import Capacity
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
+from lcmd_dask.inputs.attributes import Attributes, names_of, with_attributes
 from lcmd_dask.inputs.collection import Collection, Ids, check_names, open_collection
 from lcmd_dask.limits import size_text
 from lcmd_dask.plan import Plan
@@ -34,8 +35,9 @@ def check_weights(collection: Collection, weights: Mapping[str, float]) -> None:
 
 def _opened(given: Mapping[str, Any]) -> tuple[Collection, Settings]:
     """From the arguments of `index`, by name."""
-    opening = (given[name] for name in ("inputs", "metric", "ids", "measures", "strict"))
-    collection = open_collection(*opening)
+    opening = {name: given[name] for name in ("inputs", "metric", "ids", "measures", "strict")}
+    collection = open_collection(**opening, apart=(kept := names_of(given["attributes"])))
+    collection = with_attributes(collection, kept, given["attributes"], given["ids"])
     names, weights = [measure.name for measure in collection.measures], given["weights"]
     if weights is not None and not isinstance(weights, Mapping):
         if len(weights) != len(names):
@@ -72,6 +74,7 @@ def index(
     strict: bool = False,
     weights: Mapping[str, float] | Sequence[float] | None = None,
     ids: Ids = None,
+    attributes: Attributes = None,
     preset: str = Settings.preset,
     top: int = Settings.top,
     mode: str = Settings.mode,
@@ -111,6 +114,9 @@ def index(
         `auto` preset learns them, and `paper` makes them equal.
     ids
         A name for each row, or a file of them. By default the inputs' own, or the row numbers.
+    attributes
+        What queries can be filtered by: the names of columns of the inputs or of the table of
+        `ids`; or by name, a value for each item or a mapping from ids to values.
     preset, top, mode, candidates, seed
         auto or paper; the length of each list; auto, exact or candidates; how many items nearby
         queries diffuse over; and the seed of every sample.
@@ -135,7 +141,7 @@ def index(
         runner = available.start(reads=collection.reads, writes=folder)
         with building(runner, collection, folder, settings, after) as built:
             number = publish(runner, *built)
-    return Index(out, generation=number)
+    return published(out, number)
 
 
 def _planning(like: Callable[P, Index]) -> Callable[P, Plan]:

@@ -1,6 +1,7 @@
 """Diffused vectors, in memory or streamed to a file."""
 
 from collections.abc import Iterator
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from lcmd_dask.folders import Folder, Location
 from lcmd_dask.lcmd.diffused_vectors import DiffusedVectors
 from lcmd_dask.limits import check_memory
 from lcmd_dask.outputs.tables import check_name, vectors_schema, vectors_table, write_table
-from lcmd_dask.query import Searcher
+from lcmd_dask.query.reading import read_queries
+from lcmd_dask.query.searcher import Searcher
 from lcmd_dask.spans import spans
 from lcmd_dask.store import Snapshot, schema
 
@@ -42,9 +44,16 @@ def write_vectors(store: Location, inputs: Any, ids: Any, file: Location) -> int
     check_name(file, ".parquet")
     snapshot = Snapshot.open(Folder.at(store), None)
     if inputs is not None:
-        names, vectors = Searcher(snapshot).embed(inputs, ids, every=False)
-        write_table(file, vectors_schema(vectors.shape[1]), [vectors_table(names, vectors)])
-        return len(names)
+        searcher, counts = Searcher(snapshot), []
+
+        def counted(names: np.ndarray, vectors: np.ndarray) -> Any:
+            counts.append(len(names))
+            return vectors_table(names, vectors)
+
+        layout = vectors_schema(searcher.diffused.width)
+        blocks = searcher.embed(read_queries(snapshot, inputs, ids))
+        write_table(file, layout, starmap(counted, blocks))
+        return sum(counts)
     diffused = DiffusedVectors(snapshot, _CACHE_BYTES)
     tables = (
         vectors_table(snapshot[schema.IDS].take(rows), vectors)

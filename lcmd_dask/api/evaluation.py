@@ -1,15 +1,26 @@
 """Score a store's lists against labels, a block at a time."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder
-from lcmd_dask.inputs.labels import UNLABELLED, class_numbers
-from lcmd_dask.kernels.evaluation import gallery, list_figures, nearest_gallery_hits
+from lcmd_dask.inputs.labels import UNLABELLED, class_numbers, read_labels
+from lcmd_dask.kernels.evaluation import (
+    count_equal,
+    gallery,
+    list_figures,
+    nearest_gallery_hits,
+    query_figures,
+)
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.store.generations import is_store
+
+# From queries' rows and their lists to the figures of those of them that count.
+_Score = Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]]
 
 
 def is_clusters_file(results: str) -> bool:
@@ -18,31 +29,62 @@ def is_clusters_file(results: str) -> bool:
     return named_as_one and not is_store(Folder.at(results))
 
 
-def _figures(
-    snapshot: Snapshot, table: schema.ListNames, classes: np.ndarray, in_gallery: np.ndarray
-) -> dict[str, float]:
+def _by_class(classes: np.ndarray, in_gallery: np.ndarray) -> _Score:
     class_sizes = np.bincount(classes[classes != UNLABELLED])
+
+    def score(queries: np.ndarray, lists: np.ndarray) -> dict[str, np.ndarray]:
+        hits, outside = classes[lists] == classes[queries, None], ~in_gallery[queries]
+        nearest = nearest_gallery_hits(hits, in_gallery[lists])[outside]
+        return list_figures(hits, class_sizes[classes[queries]]) | {
+            f"1-NN@{hits.shape[1]}": nearest
+        }
+
+    return score
+
+
+def _across_cameras(classes: np.ndarray, views: np.ndarray) -> _Score:
+    relevant = (count_equal(classes, classes) - count_equal(views, views)) * (classes != UNLABELLED)
+    if not relevant.any():
+        raise LcmdError("cameras: no label is seen by more than one")
+
+    def score(queries: np.ndarray, lists: np.ndarray) -> dict[str, np.ndarray]:
+        lists, queries = lists[relevant[queries] > 0], queries[relevant[queries] > 0]
+        hits, ignored = (each[lists] == each[queries, None] for each in (classes, views))
+        return query_figures(hits, ignored, relevant[queries], "CMC")
+
+    return score
+
+
+def _figures(
+    snapshot: Snapshot, table: schema.ListNames, classes: np.ndarray, score: _Score
+) -> dict[str, float]:
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for queries, lists, _ in snapshot.list_blocks(table):
         labelled = classes[queries] != UNLABELLED
-        queries, lists = queries[labelled], lists[labelled]
-        hits = classes[lists] == classes[queries, None]
-        figures = list_figures(hits, class_sizes[classes[queries]])
-        outside = ~in_gallery[queries]
-        figures[f"1-NN@{snapshot.top}"] = nearest_gallery_hits(hits, in_gallery[lists])[outside]
-        for name, values in figures.items():
+        for name, values in score(queries[labelled], lists[labelled]).items():
             totals[name] += values.sum(), len(values)
     return {name: float(total / count) for name, (total, count) in totals.items() if count}
 
 
-def evaluate(snapshot: Snapshot, labels: Any) -> dict[str, Any]:
+def _views(classes: np.ndarray, cameras: np.ndarray) -> np.ndarray:
+    """A number for each pair of a class and a camera."""
+    return classes.astype(np.int64) * (cameras.max() + 1) + cameras
+
+
+def evaluate(snapshot: Snapshot, labels: Any, cameras: Any = None) -> dict[str, Any]:
     order = snapshot.input_order()
-    classes = np.full(snapshot.rows, UNLABELLED, np.int32)
-    classes[order] = class_numbers(labels, snapshot.ids_of(order))
-    in_gallery = gallery(classes, snapshot[schema.INPUT_ROWS].read())
+    ids, (classes, seen) = snapshot.ids_of(order), np.full((2, snapshot.rows), UNLABELLED, np.int32)
+    classes[order] = class_numbers(labels, ids)
+    if cameras is None:
+        score = _by_class(classes, gallery(classes, snapshot[schema.INPUT_ROWS].read()))
+    else:
+        seen[order] = read_labels(cameras, ids, "camera")[0]
+        for item in ids[(seen[order] == UNLABELLED) & (classes[order] != UNLABELLED)][:1]:
+            raise LcmdError(f"cameras: {item!r} has a label and no camera")
+        score = _across_cameras(classes, _views(classes, seen))
     return {
         "items": len(order),
         "labelled": int((classes != UNLABELLED).sum()),
-        "input": _figures(snapshot, schema.NEIGHBOURS, classes, in_gallery),
-        "reranked": _figures(snapshot, schema.RANKS, classes, in_gallery),
+        "input": _figures(snapshot, schema.NEIGHBOURS, classes, score),
+        "reranked": _figures(snapshot, schema.RANKS, classes, score),
     }

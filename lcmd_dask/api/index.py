@@ -1,16 +1,21 @@
 """An open store."""
 
-from collections.abc import Iterable, Iterator
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from lcmd_dask.api.matches import Matches
+from lcmd_dask.api.opened import Opened
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
-from lcmd_dask.limits import whole_number
+from lcmd_dask.inputs.held import settled
+from lcmd_dask.limits import size_in_bytes
 from lcmd_dask.store import Snapshot, Table, schema
+from lcmd_dask.store.arrays import DamageError
 
 if TYPE_CHECKING:
     import dask.array
@@ -18,7 +23,11 @@ if TYPE_CHECKING:
 
     from lcmd_dask.api.partition import Clustering
     from lcmd_dask.compute.resources import ClientLike
-    from lcmd_dask.query import Searcher
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_refreshing = threading.Lock()
 
 
 def _read_tile(table: Table, block_info: dict[Any, Any]) -> np.ndarray:
@@ -31,15 +40,59 @@ _NOT_SHOWN = ("tables", "spared", "compacted")
 class Index:
     """One generation of a store: the newest, unless another is asked for by number.
 
-    Opening reads only the generation's record. The index goes on showing that generation
-    while jobs publish later ones.
+    Opening reads only the generation's record. The index goes on showing that generation while
+    jobs publish later ones, until `refresh`. Threads may share it. Queries keep up to
+    `memory_limit` of what they read: by default 256 MiB, or for a large store 2.2 kB an item, up
+    to a quarter of the machine's memory.
     """
 
-    def __init__(self, store: Location, *, generation: int | None = None) -> None:
-        self._snapshot = Snapshot.open(Folder.at(store), generation)
+    def __init__(
+        self,
+        store: Location,
+        *,
+        generation: int | None = None,
+        memory_limit: int | str | None = None,
+    ) -> None:
+        budget = None if memory_limit is None else size_in_bytes("memory_limit", memory_limit)
+        self._opened = Opened(Snapshot.open(Folder.at(store), generation), budget)
+        self._pinned = generation is not None
+
+    @property
+    def _snapshot(self) -> Snapshot:
+        return self._opened.snapshot
+
+    def refresh(self) -> bool:
+        """Move to the store's newest generation, and say whether that is another one.
+
+        Other threads may go on querying: each call is answered by one generation or the other.
+        """
+        with _refreshing:
+            before = self._opened
+            self._opened, self._pinned = before.newest(), False
+            return self._opened is not before
+
+    def _recovering(self, ask: Callable[[Opened], T]) -> T:
+        """For calls that speak in ids, and so mean the same in a later generation."""
+        while True:
+            try:
+                return ask(opened := self._opened)
+            except DamageError as error:
+                if not opened.is_gone():
+                    raise
+                url, number = opened.snapshot.folder.url, opened.snapshot.number
+                # A query's row of a matrix is in the order of the old generation's ids.
+                if self._pinned or any(measure.is_matrix for measure in opened.snapshot.measures):
+                    raise DamageError(
+                        f"{url}: generation {number} was pruned: call refresh(), or open it again"
+                    ) from error
+                if self._opened is opened and self.refresh():
+                    log.warning(f"{url}: generation {number} was pruned, so the newest answers")
 
     def __len__(self) -> int:
         return self._snapshot.items
+
+    def __contains__(self, item: Any) -> bool:
+        return self._recovering(lambda opened: bool(opened.snapshot.rows_of([str(item)])[0] >= 0))
 
     def __repr__(self) -> str:
         snapshot = self._snapshot
@@ -52,41 +105,107 @@ class Index:
 
     def info(self) -> dict[str, Any]:
         """The settings, the measures with their weights, the neighbourhoods and the costs."""
-        record: dict[str, Any] = {
-            k: v for k, v in self._snapshot.record.items() if k not in _NOT_SHOWN
-        }
-        record["patches"] = self._snapshot.patches
+        snapshot = self._snapshot
+        record: dict[str, Any] = {k: v for k, v in snapshot.record.items() if k not in _NOT_SHOWN}
+        record["patches"], record["attributes"] = snapshot.patches, list(snapshot.attributes)
         shown = ("name", "metric", "width", "weight", "missing", "model")
         record["measures"] = [{key: m[key] for key in shown} for m in record["measures"]]
-        return {"store": self._snapshot.folder.url, "generation": self._snapshot.number, **record}
+        return {"store": snapshot.folder.url, "generation": snapshot.number, **record}
 
-    @cached_property
+    @property
     def ids(self) -> np.ndarray:
         """The items' ids as text, in input order."""
-        return self._snapshot.ids_of(self._snapshot.input_order())
+        return self._opened.ids
 
     def ranks(self) -> tuple[np.ndarray, np.ndarray]:
         """All lists in memory, as two (items, top) arrays: positions in `ids`, and scores."""
-        positions, shape = self._snapshot.input_positions(), (len(self), self._snapshot.top)
+        snapshot = self._snapshot
+        positions, shape = snapshot.input_positions(), (snapshot.items, snapshot.top)
         items, scores = np.empty(shape, np.int32), np.empty(shape, np.float32)
-        for queries, lists, values in self._snapshot.list_blocks(schema.RANKS):
+        for queries, lists, values in snapshot.list_blocks(schema.RANKS):
             items[positions[queries]], scores[positions[queries]] = positions[lists], values
         return items, scores
 
-    @cached_property
-    def _searcher(self) -> "Searcher":
-        from lcmd_dask.query import Searcher
-
-        return Searcher(self._snapshot)
-
-    def query(self, inputs: Any, *, ids: Any = None, top: int | None = None) -> Matches:
+    def query(
+        self,
+        inputs: Any = None,
+        *,
+        text: str | Iterable[str] | None = None,
+        ids: Any = None,
+        top: int | None = None,
+        where: Mapping[str, Any] | None = None,
+        allowed: Iterable[Any] | None = None,
+    ) -> Matches:
         """Rank the collection for items that are not in it.
 
-        `inputs` is as for `index`: vectors for each measure, or images. For a measure that is a
-        matrix, a query is a row of its distances to the items, in the order of `ids`. The first
-        query reads the search cells, and up to 650 MiB of chunks are kept for later ones.
+        Parameters
+        ----------
+        inputs
+            As for `index`: vectors for each measure, or images. An image may also be bytes, an
+            open file, a Pillow image, an array of pixels, or its network's embedding. For a
+            measure that is a matrix, give distances to the items, in the order of `ids`; for a
+            store made from neighbour lists, the engine's hits as (ids, distances).
+        text
+            Instead of `inputs`, for a store of images whose network has a text side.
+        ids
+            A name for each query. By default its own, or its number.
+        top
+            The length of each list. By default the store's.
+        where, allowed
+            Only items that pass both are listed: by attribute, a value, a list of values or
+            bounds such as ``{">=": 10, "<": 50}``; and ids.
         """
-        return Matches(*self._searcher.query(inputs, ids, top))
+        inputs, text, where, allowed = map(settled, (inputs, text, where, allowed))
+
+        def ask(opened: Opened) -> Matches:
+            passing = opened.answers.filters.passing(where, allowed)
+            return opened.answers.query(opened.answers.read(inputs, ids, text), top, passing)
+
+        return self._recovering(ask)
+
+    def lookup(
+        self,
+        ids: Iterable[Any] | str | int,
+        *,
+        top: int | None = None,
+        where: Mapping[str, Any] | None = None,
+        allowed: Iterable[Any] | None = None,
+        skip_unknown: bool = False,
+    ) -> Matches:
+        """The lists of indexed items: the stored ones, filtered and lengthened as need be.
+
+        `top`, `where` and `allowed` are as for `query`. An id that the store lacks is an error,
+        or with `skip_unknown` is left out of the result's `queries`.
+        """
+        ids, where, allowed = map(settled, (ids, where, allowed))
+
+        def ask(opened: Opened) -> Matches:
+            passing = opened.answers.filters.passing(where, allowed)
+            return opened.answers.lookup(ids, top, passing, skip_unknown)
+
+        return self._recovering(ask)
+
+    def recommend(
+        self,
+        like: Any,
+        unlike: Any = (),
+        top: int = 20,
+        *,
+        where: Mapping[str, Any] | None = None,
+        allowed: Iterable[Any] | None = None,
+    ) -> Matches:
+        """One list for several examples: items `like` any of some, and `unlike` others.
+
+        An example is an id, or an input as for `query`; give a file as a `pathlib.Path`. The
+        examples are not listed. `where` and `allowed` are as for `query`.
+        """
+        like, unlike, where, allowed = map(settled, (like, unlike, where, allowed))
+
+        def ask(opened: Opened) -> Matches:
+            passing = opened.answers.filters.passing(where, allowed)
+            return opened.answers.recommend(like, unlike, top, passing)
+
+        return self._recovering(ask)
 
     def embeddings(self, inputs: Any = None) -> np.ndarray:
         """Diffused vectors, whose plain cosine has most of the lists' gain: float32 unit rows.
@@ -98,21 +217,8 @@ class Index:
 
         if inputs is None:
             return in_input_order(self._snapshot)
-        return self._searcher.embed(inputs, None, every=True)[1]
-
-    def lookup(self, ids: Iterable[Any] | str | int, *, top: int | None = None) -> Matches:
-        """The stored lists of indexed items."""
-        snapshot = self._snapshot
-        if top is not None:
-            whole_number("--top", top, 1)
-        wanted = [ids] if isinstance(ids, str) or not isinstance(ids, Iterable) else ids
-        queries = np.array([str(item) for item in wanted], object)
-        rows = snapshot.rows_of(queries)
-        if (rows < 0).any():
-            raise LcmdError(f"{snapshot.folder.url}: has no item {queries[rows < 0][0]!r}")
-        cut = np.s_[:, : min(top or snapshot.top, snapshot.top)]
-        lists, scores = (snapshot[name].take(rows)[cut] for name in schema.RANKS)
-        return Matches(queries, snapshot.ids_of(lists), scores)
+        answers = self._opened.answers
+        return answers.embeddings(answers.read(settled(inputs)))
 
     def clusters(self) -> "Clustering | None":
         """The clusters that `cluster` has kept in the store, if any."""
@@ -122,9 +228,9 @@ class Index:
 
     def skipped(self) -> dict[str, str]:
         """The ids of the images that could not be used, each with the reason."""
-        if schema.SKIPPED_IDS not in self._snapshot:
+        if schema.SKIPPED_IDS not in (snapshot := self._snapshot):
             return {}
-        ids, reasons = self._snapshot[schema.SKIPPED_IDS], self._snapshot[schema.SKIPPED_REASONS]
+        ids, reasons = snapshot[schema.SKIPPED_IDS], snapshot[schema.SKIPPED_REASONS]
         return dict(zip(ids.read(), reasons.read(), strict=True))
 
     def duplicates(
@@ -178,15 +284,24 @@ class Index:
         meta = np.empty((0, 0), np.float32)
         return dask.array.map_blocks(partial(_read_tile, table), chunks=chunks, meta=meta)
 
-    def evaluate(self, labels: Any) -> dict[str, Any]:
+    def evaluate(self, labels: Any = None, *, cameras: Any = None) -> dict[str, Any]:
         """Retrieval figures of the `input`'s lists and of the `reranked` ones.
 
         `labels` is a CSV or Parquet file with the columns item and label, a mapping from id
         to label, or one label for each of `ids`. Unlabelled items are not used as queries.
+        With `cameras`, in the same forms, items of a query's own label and camera are ignored.
+
+        Without labels, it gives the share of each list that is `kept` from the `input` and from
+        the `previous` generation. That says how much has changed, and is not accuracy.
         """
         from lcmd_dask.api.evaluation import evaluate
+        from lcmd_dask.api.movement import movement
 
-        return evaluate(self._snapshot, labels)
+        if labels is None and cameras is not None:
+            raise LcmdError("cameras need labels")
+        if labels is None:
+            return movement(self._snapshot)
+        return evaluate(self._snapshot, labels, cameras)
 
     def export(self, file: Location) -> None:
         """Stream the lists to a .parquet or .csv file: query, rank, item, score."""
@@ -194,15 +309,22 @@ class Index:
 
         from lcmd_dask.outputs.tables import RANKS, ranks_table, write_table
 
-        def tables() -> Iterator["pyarrow.Table"]:
-            ids = pa.array(self._snapshot[schema.IDS].read(), pa.string())
-            for queries, lists, scores in self._snapshot.list_blocks(schema.RANKS):
+        def tables(snapshot: Snapshot) -> Iterator["pyarrow.Table"]:
+            ids = pa.array(snapshot[schema.IDS].read(), pa.string())
+            for queries, lists, scores in snapshot.list_blocks(schema.RANKS):
                 yield ranks_table(ids.take(queries), ids.take(lists.ravel()), scores)
 
-        write_table(file, RANKS, tables())
+        write_table(file, RANKS, tables(self._snapshot))
 
     def export_udlf(self, folder: Location, *, labels: Any = None) -> list[str]:
         """Write the text files that the UDLF framework reads, and return their names."""
         from lcmd_dask.outputs.udlf import export_udlf
 
         return export_udlf(self._snapshot, folder, labels)
+
+
+def published(store: Location, number: int) -> Index:
+    """The generation that a job has just made, as if it had been opened as the newest."""
+    index = Index(store, generation=number)
+    index._pinned = False
+    return index

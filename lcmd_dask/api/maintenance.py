@@ -3,16 +3,19 @@
 from datetime import timedelta
 from typing import Any
 
+from lcmd_dask.compute.resources import ClientLike, Resources, on_threads
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location, MissingError
 from lcmd_dask.limits import is_finite, whole_number
+from lcmd_dask.spans import parts
 from lcmd_dask.store import Array, history, schema
 from lcmd_dask.store.arrays import DamageError
 from lcmd_dask.store.draft import has_journal
 from lcmd_dask.store.generations import Generation, generation_path, published_numbers, runs
-from lcmd_dask.store.integrity import faults, pieces
+from lcmd_dask.store.integrity import Piece, faults, pieces
 
 _MOST_DAYS = 100_000
+_FILES_A_TASK = 128
 
 
 def _made_by(generation: Generation) -> str:
@@ -59,11 +62,25 @@ def _emptied(folder: Folder, number: int) -> list[int]:
     return [] if cut_short else [number]
 
 
-def verify(store: Location, *, generation: int | None = None) -> dict[str, Any]:
+def _faults(folder: Folder, needed: dict[str, Piece], where: Resources) -> list[tuple[str, str]]:
+    tasks = [dict(some) for some in parts(sorted(needed.items()), _FILES_A_TASK)]
+    # The current Dask client is not taken unasked, as its workers may not see the store.
+    with on_threads() if where == Resources() else where.running([folder.url]) as runner:
+        return [fault for found in runner.map("verify", faults, tasks) for fault in found]
+
+
+def verify(
+    store: Location,
+    *,
+    generation: int | None = None,
+    client: ClientLike = None,
+    workers: int | None = None,
+) -> dict[str, Any]:
     """Read every file that the generations need, or one of them does, and check it.
 
     Returns the `generations` and the count of `files` that were checked, and a list of `faults`,
     empty if all is well. A fault has a `file`, a `problem` and the `generations` that it harms.
+    The reading is done here, unless a `client` or a number of `workers` is given.
     """
     folder = Folder.at(store)
     numbers = published_numbers(folder, generation)
@@ -80,7 +97,8 @@ def verify(store: Location, *, generation: int | None = None) -> dict[str, Any]:
                 (f"{generation_path(number)}/zarr.json", f"the record is {problem}", [number])
             )
     needed = pieces(users)
-    harmed = {key: (problem, set[int]()) for key, problem in faults(needed)}
+    bad = _faults(folder, needed, Resources(client, workers))
+    harmed = {key: (problem, set[int]()) for key, problem in bad}
     for part in users if harmed else ():
         for key in pieces([part]).keys() & harmed.keys():
             harmed[key][1].update(users[part])

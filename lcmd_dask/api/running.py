@@ -21,6 +21,7 @@ from lcmd_dask.compute.slurm import slurm_workers
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
 from lcmd_dask.ingest.opening import as_stored
+from lcmd_dask.inputs.attributes import with_attributes
 from lcmd_dask.inputs.collection import Collection, open_collection
 from lcmd_dask.inputs.stamps import outdated
 from lcmd_dask.job.comparing import difference
@@ -70,8 +71,14 @@ class _Start:
         last = Snapshot.open(folder) if newest_number(folder) else None
         measures = job.measures
         collection = open_collection(
-            job.inputs, measures.metric, job.ids, measures.images or None, measures.strict
+            job.inputs,
+            measures.metric,
+            job.ids,
+            measures.images or None,
+            measures.strict,
+            job.attributes,
         )
+        collection = with_attributes(collection, job.attributes, None, job.ids)
         # Weights may name image measures that the store has and this host would not choose.
         settings = Settings(
             weights=measures.weights or {}, **job.settings.model_dump(exclude_none=True)

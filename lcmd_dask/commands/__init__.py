@@ -8,7 +8,15 @@ from typing import Annotated
 
 import typer
 
-from lcmd_dask.commands import clustering, indexing, operations, reporting, results, updating
+from lcmd_dask.commands import (
+    clustering,
+    indexing,
+    operations,
+    reporting,
+    results,
+    searching,
+    updating,
+)
 from lcmd_dask.commands.display import showing_progress
 from lcmd_dask.commands.process import owning_process
 from lcmd_dask.errors import LcmdError
@@ -20,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (indexing, results, updating, clustering, reporting, operations):
+for module in (indexing, results, searching, updating, clustering, reporting, operations):
     for command in module.COMMANDS:
         app.command()(command)
 

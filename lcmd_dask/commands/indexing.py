@@ -45,6 +45,10 @@ def index(
     measure: Measures = None,
     strict: Strict = False,
     ids: Ids = None,
+    attribute: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="Keep a column of the inputs or of --ids, for --where."),
+    ] = None,
     weight: Annotated[
         list[str] | None,
         Option(metavar="NAME=W", help="A measure's weight; the others get 1. Default: learnt."),
@@ -63,6 +67,7 @@ def index(
         "measures": measure,
         "strict": strict,
         "ids": ids,
+        "attributes": attribute,
         "weights": by_name("--weight", weight, float),
         "client": scheduler,
         "workers": workers,

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from lcmd_dask.commands.display import table
-from lcmd_dask.commands.options import AsJson, Store
+from lcmd_dask.commands.options import AsJson, Scheduler, Store, Workers
 from lcmd_dask.errors import LcmdError
 
 _FAULTS_SHOWN = 20
@@ -75,12 +75,14 @@ def verify(
     generation: Annotated[
         int | None, Option(metavar="N", help="Check only this generation. Default: all.")
     ] = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
     as_json: AsJson = False,
 ) -> None:
     """Read a whole store, and find missing or damaged chunks."""
     from lcmd_dask.api import maintenance
 
-    result = maintenance.verify(store, generation=generation)
+    result = maintenance.verify(store, generation=generation, client=scheduler, workers=workers)
     faults = result["faults"]
     if as_json:
         print(json.dumps(result, indent=2))

@@ -25,6 +25,24 @@ def _queries_text(figures: dict[str, Any]) -> str:
     return f"{counts}\n{table(['figure', 'percent'], rows)}"
 
 
+def _movement_text(figures: dict[str, Any]) -> str:
+    against = {"the input": figures["input"]}
+    if previous := figures["previous"]:
+        against[f"generation {previous['generation']}"] = previous
+    rows = [
+        [
+            name,
+            *(
+                f"{own['figures'][name]:.1f}" if name in own["figures"] else ""
+                for own in against.values()
+            ),
+        ]
+        for name in figures["input"]["figures"]
+    ]
+    heading = f"Percent of the first k kept, for {figures['input']['sampled']:,} items"
+    return f"{heading}\n{table(['from', *against], rows)}\n{figures['note']}"
+
+
 def evaluate(
     results: Annotated[
         str,
@@ -35,21 +53,42 @@ def evaluate(
         str | None,
         Option(metavar="FILE", help="For `lcmd query`: each query's relevant and ignored items."),
     ] = None,
+    query_labels: Annotated[
+        str | None,
+        Option(metavar="FILE", help="For `lcmd query`: the queries' labels, beside --labels."),
+    ] = None,
+    cameras: Annotated[
+        bool,
+        Option("--cameras", help="Ignore a query's own label and camera, a column of the labels."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Score a store's lists before and after re-ranking, a clustering, or queries' results."""
+    """Score a store's lists before and after re-ranking, a clustering, or queries' results.
+
+    Without labels, show how far a store's lists have moved.
+    """
     from lcmd_dask.api.evaluation import is_clusters_file
 
-    if (labels is None) == (truth is None):
+    is_file = is_clusters_file(results)
+    if (labels and truth) or (not (labels or truth) and (is_file or query_labels or cameras)):
         raise LcmdError("give --labels for a store or clusters, or --truth for queries' results")
+    if (cameras and is_file and not query_labels) or (truth and (cameras or query_labels)):
+        raise LcmdError("queries' results take --truth, or else --labels and --query-labels")
     if truth:
         figures, text = lcmd_dask.evaluate_queries(results, truth), _queries_text
-    elif is_clusters_file(results):
+    elif query_labels:
+        both = query_labels, labels
+        figures = lcmd_dask.evaluate_queries(
+            results, labels=both, cameras=both if cameras else None
+        )
+        text = _queries_text
+    elif is_file:
         from lcmd_dask.api.partition import evaluate_file
 
         figures, text = evaluate_file(results, labels), _scores_text
     else:
-        figures, text = lcmd_dask.Index(results).evaluate(labels), figures_table
+        figures = lcmd_dask.Index(results).evaluate(labels, cameras=labels if cameras else None)
+        text = figures_table if labels else _movement_text
     print(json.dumps(figures, indent=2) if as_json else text(figures))
 
 
@@ -92,6 +131,8 @@ def _info_text(info: dict[str, Any]) -> str:
         lines.append(
             "{added:,} added, {changed:,} changed, {removed:,} removed: ".format(**change) + done
         )
+    if info["attributes"]:
+        lines.append(f"attributes: {', '.join(info['attributes'])}")
     if info["patches"]:
         lines.append(f"patches pending: {info['patches']}")
     if clustering := info.get("clustering"):

@@ -1,4 +1,4 @@
-"""`lcmd query`, `lcmd embed`, `lcmd update` and `lcmd compact`."""
+"""`lcmd update` and `lcmd compact`."""
 
 import sys
 import time
@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import lcmd_dask
-from lcmd_dask.commands.display import costs_table, table
+from lcmd_dask.commands.display import costs_table
 from lcmd_dask.commands.options import (
     Ids,
     MemoryLimit,
@@ -16,63 +16,7 @@ from lcmd_dask.commands.options import (
     Store,
     Strict,
     Workers,
-    check_distinct,
 )
-from lcmd_dask.errors import LcmdError
-
-
-def query(
-    store: Store,
-    inputs: Annotated[
-        list[str] | None,
-        Argument(
-            metavar="[INPUT]...",
-            help="The queries: vectors or rows of distances for each measure, or images.",
-        ),
-    ] = None,
-    item: Annotated[
-        list[str] | None, Option("--id", metavar="ID", help="Look up an indexed item instead.")
-    ] = None,
-    ids: Ids = None,
-    top: Annotated[int | None, Option(help="Length of each list. Default: the store's.")] = None,
-    out: Annotated[
-        str | None, Option(metavar="FILE", help="A .parquet or .csv name. Default: print.")
-    ] = None,
-) -> None:
-    """Rank the collection for items that are not in it, or look up items by id."""
-    from lcmd_dask.outputs.tables import check_table_name
-
-    if bool(inputs) == bool(item):
-        raise LcmdError("give either the queries, or --id")
-    if out:
-        check_table_name(out)
-        check_distinct([*(inputs or []), ids], [out])
-    index = lcmd_dask.Index(store)
-    matches = index.lookup(item, top=top) if item else index.query(inputs, ids=ids, top=top)
-    if out:
-        matches.export(out)
-        return
-    results = matches.table().to_pydict()
-    results["score"] = [f"{score:.6g}" for score in results["score"]]
-    print(table(list(results), zip(*results.values(), strict=True)))
-
-
-def embed(
-    store: Store,
-    out: Annotated[str, Option(metavar="FILE", help="A .parquet name.")],
-    inputs: Annotated[
-        list[str] | None,
-        Argument(metavar="[INPUT]...", help="As for `lcmd query`. Default: the store's items."),
-    ] = None,
-    ids: Ids = None,
-) -> None:
-    """Write diffused vectors, for another search engine: item, vector."""
-    from lcmd_dask.api.embedding import write_vectors
-
-    if ids and not inputs:
-        raise LcmdError("--ids names the rows of an INPUT, and none is given")
-    check_distinct([*(inputs or []), ids], [out])
-    print(f"{out}: wrote the vectors of {write_vectors(store, inputs or None, ids, out):,} items")
 
 
 def update(
@@ -89,6 +33,10 @@ def update(
         str | None, Option(metavar="IDS", help="A file of ids to remove: one a line, or a table.")
     ] = None,
     ids: Ids = None,
+    attributes: Annotated[
+        str | None,
+        Option(metavar="FILE", help="A table of ids with new values of the store's attributes."),
+    ] = None,
     patch: Annotated[
         bool, Option("--patch", help="Write little: leave the change to old lists as a patch.")
     ] = False,
@@ -109,6 +57,7 @@ def update(
         add=add or None,
         remove=remove,
         ids=ids,
+        attributes=attributes,
         patch=patch,
         force=force,
         strict=strict,
@@ -122,6 +71,8 @@ def update(
         return
     print(costs_table(info["stages"], time.perf_counter() - began), file=sys.stderr)
     change = "{added:,} added, {changed:,} changed, {removed:,} removed".format(**info["change"])
+    if edited := info["change"].get("attributes"):
+        change += f", {edited:,} with new attributes"
     done = "rebuilt" if info["change"]["rebuilt"] else "updated"
     print(f"{store}: {done} to {info['items']:,} items ({change})")
 
@@ -138,4 +89,4 @@ def compact(
     print(f"{store}: patches folded in: {patches}" if patches else f"{store}: has no patches")
 
 
-COMMANDS = (query, embed, update, compact)
+COMMANDS = (update, compact)

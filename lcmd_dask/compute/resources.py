@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dask.system import CPU_COUNT
-from dask.utils import parse_bytes
 
 from lcmd_dask.compute.blas import one_blas_thread
 from lcmd_dask.compute.checks import checked
@@ -18,7 +17,7 @@ from lcmd_dask.compute.runner import Capacity, Runner
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
 from lcmd_dask.kernels.cache import announce_if_empty
-from lcmd_dask.limits import host_memory, whole_number
+from lcmd_dask.limits import host_memory, size_in_bytes, whole_number
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -62,11 +61,7 @@ class Resources:
         workers = self.workers or CPU_COUNT
         if self.memory_limit is None:
             return Capacity(workers, 1, host_memory() // workers)
-        try:
-            return Capacity(workers, 1, parse_bytes(self.memory_limit))
-        except (ValueError, OverflowError):
-            message = f"--memory-limit {self.memory_limit!r} is not a size such as 4GiB"
-            raise LcmdError(message) from None
+        return Capacity(workers, 1, size_in_bytes("--memory-limit", self.memory_limit))
 
     def _given_client(self, stack: ExitStack) -> "Client | None":
         if isinstance(self.client, str):
@@ -94,6 +89,13 @@ class Resources:
         """For a job that needs no plan and writes no store."""
         with self.connect() as available:
             yield available.start(reads=reads)
+
+
+@contextmanager
+def on_threads() -> Iterator[Runner]:
+    """This process's threads, whatever Dask client there is."""
+    with one_blas_thread():
+        yield Runner(None, CPU_COUNT, Capacity(1, CPU_COUNT, host_memory()), None)
 
 
 def _cluster_capacity(client: "Client") -> Capacity:

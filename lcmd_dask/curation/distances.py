@@ -7,7 +7,8 @@ from lcmd_dask.measures.measure import LIST_METRIC
 from lcmd_dask.spans import spans
 from lcmd_dask.store import Snapshot, schema
 
-_RUNS_SAMPLED, _ROWS_A_RUN = 16, 256
+_RUNS_SAMPLED, _ROWS_A_RUN = 64, 64
+_USUAL_RANK = 10
 
 
 def length_for(snapshot: Snapshot, wanted: int) -> int:
@@ -34,11 +35,21 @@ def is_imported(snapshot: Snapshot) -> bool:
     return snapshot.measures[0].metric == LIST_METRIC
 
 
-def require_distances(snapshot: Snapshot) -> None:
+def lacks_distances(snapshot: Snapshot) -> bool:
     """Distances that were made from ranks are the same in every list."""
-    if is_imported(snapshot) and 0 < (first := sampled_firsts(snapshot, 1)).min() == np.median(
-        first
-    ):
+    if not is_imported(snapshot):
+        return False
+    return bool(0 < (first := sampled_firsts(snapshot, 1)).min() == np.median(first))
+
+
+def usual_distance(snapshot: Snapshot) -> float:
+    """The median over the items of the distance to the 10th neighbour, where that is not 0."""
+    radii = sampled_firsts(snapshot, length_for(snapshot, _USUAL_RANK))[:, -1]
+    return float(np.median(radii[radii > 0])) if radii.any() else 1.0
+
+
+def require_distances(snapshot: Snapshot) -> None:
+    if lacks_distances(snapshot):
         raise LcmdError(
             f"{snapshot.folder.url}: its neighbour lists came without distances, which "
             "duplicates and outliers are told by"

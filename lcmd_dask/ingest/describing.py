@@ -1,19 +1,21 @@
 """Decode and describe images on the workers, one at a time, into the store."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
+from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.decoding import decode
-from lcmd_dask.inputs.images import ImageFiles, read_image, refuse_skipped
+from lcmd_dask.inputs.images import ImageFiles, refuse_skipped
+from lcmd_dask.inputs.pictures import Picture, file_pictures
 from lcmd_dask.measures.describer import UnusableImage
 from lcmd_dask.measures.images import Describe, describer, dictionary_describer, longest_side
 from lcmd_dask.measures.measure import Measure
-from lcmd_dask.spans import power_of_two
+from lcmd_dask.spans import parts, power_of_two
 from lcmd_dask.store import TEXT, Array, Rows, Snapshot, schema
 
 log = logging.getLogger(__name__)
@@ -45,16 +47,14 @@ class Describers:
             return _with_dictionary(measure.name, self.dictionaries[measure.name])
         return describer(measure)
 
-    def describe(
-        self, paths: Sequence[str] | np.ndarray, stamps: Sequence[str] | np.ndarray
-    ) -> tuple[list[np.ndarray], dict[int, str]]:
+    def describe(self, pictures: Sequence[Picture]) -> tuple[list[np.ndarray], dict[int, str]]:
         """Each measure's rows, NaN where an image lacks it; and why some images lack them all."""
         functions = [self._function(measure) for measure in self.measures]
-        rows = [np.full((len(paths), m.width), np.nan, np.float32) for m in self.measures]
+        rows = [np.full((len(pictures), m.width), np.nan, np.float32) for m in self.measures]
         sides, skipped = [longest_side(measure) for measure in self.measures], {}
-        for number, (path, stamp) in enumerate(zip(paths, stamps, strict=True)):
+        for number, picture in enumerate(pictures):
             try:
-                data = read_image(path, stamp)
+                data = picture()
                 pixels = {side: decode(data, side) for side in set(sides)}
             except UnusableImage as error:
                 skipped[number] = str(error)
@@ -68,6 +68,24 @@ class Describers:
             if len(reasons) == len(functions):
                 skipped[number] = reasons[0]
         return rows, skipped
+
+    def of_queries(
+        self, files: ImageFiles, pictures: Sequence[Picture], item_rows: np.ndarray, size: int
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """As `Reader.query_rows`. Each item has one of the `pictures`, or −1."""
+        reasons, blocks = np.full(len(files), "", object), parts(item_rows, size)
+        for block in blocks:
+            own = block[block >= 0]
+            rows, skipped = self.describe([pictures[number] for number in own])
+            reasons[own[list(skipped)]] = list(skipped.values())
+            if block is blocks[-1]:
+                if (reasons != "").all():
+                    raise LcmdError(f"{files.paths[0]}: {reasons[0]}")
+                warn_of_skipped(files, reasons)
+            found = {m.name: np.full((len(block), m.width), np.nan, "f4") for m in self.measures}
+            for out, values in zip(found.values(), rows, strict=True):
+                out[block >= 0] = values
+            yield found
 
 
 @dataclass(frozen=True)
@@ -94,7 +112,7 @@ def _describe_block(
     describers: Describers, listed: Sequence[Array], out: Sequence[Array], strict: bool, span: range
 ) -> dict[str, list]:
     paths, stamps = (column.read(span) for column in listed)
-    rows, skipped = describers.describe(paths, stamps)
+    rows, skipped = describers.describe(file_pictures(paths, stamps))
     for number, reason in skipped.items() if strict else ():
         raise refuse_skipped(paths[number], reason)
     for array, values in zip(out, rows, strict=True):

@@ -1,6 +1,7 @@
 """Images as an input: from files to a row for each measure, and what the store keeps of them."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -11,9 +12,10 @@ from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.ingest.describing import Describers, describe_files, warn_of_skipped
 from lcmd_dask.ingest.dictionaries import learn_dictionaries
-from lcmd_dask.ingest.features import Ingested, Prepared, of_items
+from lcmd_dask.ingest.features import Ingested, Prepared
 from lcmd_dask.ingest.vectors import values_digest
 from lcmd_dask.inputs.collection import ImageInput
+from lcmd_dask.inputs.pictures import file_pictures
 from lcmd_dask.store import Snapshot, schema
 
 log = logging.getLogger(__name__)
@@ -82,10 +84,8 @@ class ImageReader:
         columns = file_columns(table[given.item_rows], usable)
         return replace(items, snapshot=snapshot).adding(*prepared, **columns)
 
-    def query_rows(self, snapshot: Snapshot) -> dict[str, np.ndarray]:
-        files, measures = self.given.source, self.given.measures
-        rows, skipped = Describers.of(snapshot, measures).describe(files.paths, files.stamps)
-        if len(skipped) == len(files):
-            raise LcmdError(f"{files.paths[0]}: {skipped[0]}")
-        warn_of_skipped(files, np.array([skipped.get(n, "") for n in range(len(files))], object))
-        return {m.name: of_items(rows[n], self.given.item_rows) for n, m in enumerate(measures)}
+    def query_rows(self, snapshot: Snapshot, size: int) -> Iterator[dict[str, np.ndarray]]:
+        files, item_rows = self.given.source, self.given.item_rows
+        pictures = file_pictures(files.paths, files.stamps)
+        describers = Describers.of(snapshot, self.given.measures)
+        return describers.of_queries(files, pictures, item_rows, size)

@@ -133,7 +133,7 @@ def open_items(
     collection = None
     if values := _one_each(inputs, [measure.name for measure in measures]):
         metrics = {measure.name: measure.metric for measure in measures}
-        collection = open_arrays(values, metrics, ids, not images)
+        collection = open_arrays(values, metrics, ids, not images, snapshot.attributes)
         if not (collection.count or images):
             raise EmptyError(f"{collection.origin}: has no rows")
         collection = as_stored(collection, snapshot)
@@ -189,11 +189,6 @@ def open_queries(snapshot: Snapshot, inputs: Any, ids: Ids = None) -> Collection
     Where a store has images and other measures, queries may come with either alone.
     """
     measures = [measure for measure in snapshot.measures if not measure.of_images]
-    if not all(measure.has_features or measure.is_matrix for measure in measures):
-        raise LcmdError(
-            f"{snapshot.folder.url}: was made from neighbour lists, so it can only look up its "
-            "own items"
-        )
     inputs = _as_rows(inputs)
     if len(snapshot.measures) > 1 and isinstance(inputs, list | tuple):
         inputs = [_as_rows(value) for value in inputs]
@@ -204,7 +199,7 @@ def open_queries(snapshot: Snapshot, inputs: Any, ids: Ids = None) -> Collection
     if not values:
         raise LcmdError("no queries were given")
     # Rows of distances are read as vectors are: they need not be square.
-    collection = open_arrays(values, {ALL: "euclidean"}, ids, alone=True)
+    collection = open_arrays(values, {ALL: "euclidean"}, ids, True, snapshot.attributes)
     collection = as_stored(collection, snapshot, snapshot.items)
     return (
         _beside_images(snapshot, collection, _query_files(images, None)) if images else collection

@@ -1,7 +1,7 @@
 """Every kind of input behind one interface, for builds and for queries."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -12,7 +12,7 @@ from lcmd_dask.compute.runner import Runner
 from lcmd_dask.ingest.features import Ingested, Items, Prepared
 from lcmd_dask.ingest.vectors import ArrayReader
 from lcmd_dask.inputs.collection import ArrayInput, Collection, ImageInput
-from lcmd_dask.store import Snapshot
+from lcmd_dask.store import Snapshot, schema
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ class Reader(Protocol):
     def ingest(self, context: BuildContext, items: Ingested) -> Ingested:
         """Write the input into the draft, and add its measures to the items'."""
 
-    def query_rows(self, snapshot: Snapshot) -> dict[str, np.ndarray]:
-        """By measure, rows of shape (items, width) in this process; NaN where there is none."""
+    def query_rows(self, snapshot: Snapshot, size: int) -> Iterator[dict[str, np.ndarray]]:
+        """By measure, the rows of `size` items at a time; NaN where an item has none."""
 
 
 def reader_of(given: ArrayInput | ImageInput) -> Reader:
@@ -46,6 +46,9 @@ def ingest(context: BuildContext, collection: Collection, readers: Sequence[Read
     ids, items = collection.ids, Ingested(collection.count, context.empty.replacing(digests=[]))
     for reader in readers:
         items = reader.ingest(context, items)
+    tables = schema.attribute_tables(collection.attributes)
+    items = replace(items, snapshot=items.snapshot.replacing(attributes=tables))
+    items = items.adding(**{tables[name]: own for name, own in collection.attributes.items()})
     if not (usable := items.usable()).all():
         items, ids = items.only(np.flatnonzero(usable)), ids and ids.where(usable)
     return replace(items, inputs=tuple(map(_counted, items.inputs))).stored(context, ids)

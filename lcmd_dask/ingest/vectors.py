@@ -1,7 +1,7 @@
 """Check an input before anything is written, then copy it into the store as float32."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,8 +14,10 @@ from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.ingest.features import Ingested, Prepared, of_items
 from lcmd_dask.inputs.collection import ArrayInput
+from lcmd_dask.inputs.lists import ListSource
 from lcmd_dask.inputs.sources import Source
 from lcmd_dask.inputs.stamps import ChangedError, unchanged
+from lcmd_dask.limits import check_memory
 from lcmd_dask.measures.measure import (
     LIST_METRIC,
     MATRIX_METRICS,
@@ -23,6 +25,7 @@ from lcmd_dask.measures.measure import (
     check_values,
     normalised,
 )
+from lcmd_dask.spans import parts
 from lcmd_dask.store import Array, Snapshot
 
 _ROWS_FOR_CENTRE = 128
@@ -77,7 +80,9 @@ def _survey(runner: Runner, measure: Measure, source: Source, block: int) -> tup
                 f"distances: use --metric {measure.name}=similarity"
             )
         measure = replace(measure, unit=unit)
-    elif measure.metric != LIST_METRIC:
+    elif isinstance(source, ListSource):
+        measure = replace(measure, centre=float(source.zero), unit=source.sign)
+    else:
         measure = replace(measure, centre=np.median(centres, axis=0).tolist(), unit=unit)
     return measure, input_digest(g.digest for g in glances)
 
@@ -159,9 +164,25 @@ class ArrayReader:
         items = replace(items, snapshot=items.snapshot.replacing(digests=digests))
         return items.adding(Prepared(measure, out, item_rows))
 
-    def query_rows(self, snapshot: Snapshot) -> dict[str, np.ndarray]:
+    def query_rows(self, snapshot: Snapshot, size: int) -> Iterator[dict[str, np.ndarray]]:
         measure, source, item_rows = self.given.measure, self.given.source, self.given.item_rows
         with unchanged(source.stamps):
-            values = source.read(range(source.shape[0]))
-            check_values(measure.metric, values, source.origin)
-        return {measure.name: of_items(measure.prepare(values), item_rows)}
+            blocks = source.blocks(range(count := source.shape[0]), size)
+            if item_rows is None:
+                yield from prepared_blocks(measure, source.origin, blocks)
+                return
+            check_memory(source.origin, count, 8 * measure.width, "give the inputs in one order")
+            whole = [own[measure.name] for own in prepared_blocks(measure, source.origin, blocks)]
+        rows = np.vstack(whole)
+        yield from ({measure.name: of_items(rows, some)} for some in parts(item_rows, size))
+
+
+def prepared_blocks(
+    measure: Measure, origin: str, blocks: Iterable[np.ndarray]
+) -> Iterator[dict[str, np.ndarray]]:
+    """Queries' rows as the store would hold them."""
+    first = 0
+    for values in blocks:
+        check_values(measure.metric, values, origin, first)
+        first += len(values)
+        yield {measure.name: measure.prepare(values)}

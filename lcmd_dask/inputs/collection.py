@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from os import PathLike
 from typing import Any
@@ -15,7 +15,7 @@ from lcmd_dask.folders import Location
 from lcmd_dask.ids import IdList
 from lcmd_dask.inputs.archives import archive_parts
 from lcmd_dask.inputs.images import ImageFiles, is_images, is_table, open_images
-from lcmd_dask.inputs.opening import input_name, open_source, pair_lists
+from lcmd_dask.inputs.opening import Names, input_name, open_source, pair_lists
 from lcmd_dask.inputs.sources import Source, is_location
 from lcmd_dask.inputs.stamps import unchanged
 from lcmd_dask.inputs.tables import composed, read_ids
@@ -56,13 +56,15 @@ class ImageInput:
 class Collection:
     """Without `ids`, an item's id is its row number. Items may yet turn out to be unusable.
 
-    `reads` are files and folders that the workers must be able to see.
+    `reads` are files and folders that the workers must be able to see. `attributes` have a
+    value for each item, as text.
     """
 
     inputs: Sequence[ArrayInput | ImageInput]
     count: int
     ids: IdList | None
     reads: tuple[Location, ...] = ()
+    attributes: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def measures(self) -> list[Measure]:
@@ -146,7 +148,7 @@ def given_ids(ids: Ids) -> IdList | None:
 
 
 def open_arrays(
-    values: dict[str, Any], metrics: dict[str, str], ids: Ids, alone: bool
+    values: dict[str, Any], metrics: dict[str, str], ids: Ids, alone: bool, apart: Names = ()
 ) -> Collection:
     """The inputs other than images. They are `alone` if there are no images."""
     default_metric, opening = metrics.pop(ALL, None), values
@@ -155,7 +157,7 @@ def open_arrays(
         opening = pair_lists(values)
     sources = {
         name: open_source(
-            value, name, metrics.get(name, default_metric), alone and len(opening) == 1
+            value, name, metrics.get(name, default_metric), alone and len(opening) == 1, apart
         )
         for name, value in opening.items()
     }
@@ -267,6 +269,7 @@ def open_collection(
     ids: Ids = None,
     measures: str | Sequence[str] | None = None,
     strict: bool = False,
+    apart: Names = (),
 ) -> Collection:
     """Open the inputs and match up their rows. An input without ids is taken to be in order.
 
@@ -287,7 +290,7 @@ def open_collection(
     if not of_images:
         if measures:
             raise LcmdError("--measure is for images, and no input is a folder or a manifest")
-        return open_arrays(values, metrics, ids, alone=True)
+        return open_arrays(values, metrics, ids, True, apart)
     if len(of_images) > 1:
         raise LcmdError(
             f"{values[of_images[1]]}: only one input can be images: "
@@ -301,7 +304,7 @@ def open_collection(
             f"{files.origin}: --metric and --ids are for vectors and matrices; "
             "images take --measure, and their ids from a manifest"
         )
-    others = open_arrays(values, metrics, ids, alone=False) if values else None
+    others = open_arrays(values, metrics, ids, False, apart) if values else None
     chosen = _image_measures(files, [measures] if isinstance(measures, str) else measures or ())
     for each in others.arrays if others else ():
         if each.measure.name in (measure.name for measure in chosen):

@@ -35,20 +35,24 @@ def _ignoring_pillow() -> Iterator[None]:
             filters.remove(own)
 
 
-def decode(data: bytes, side: int | None = None) -> np.ndarray:
+def decode(data: bytes | Image.Image, side: int | None = None) -> np.ndarray:
     """The first frame, upright, as uint8 RGBA of shape (height, width, 4).
 
     An image with a side longer than `side` is shrunk to it, which spares a JPEG most of the work.
     """
-    if not data:
+    if data == b"":
         raise UnusableImage("the file is empty")
     too_large = f"the image has more than {MAX_PIXELS:,} pixels"
     try:
         with _ignoring_pillow():
-            image = Image.open(io.BytesIO(data), formats=FORMATS)
+            image = data
+            if not isinstance(image, Image.Image):
+                image = Image.open(io.BytesIO(image), formats=FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise UnusableImage(too_large)
-            if side and (scale := side / max(image.size)) < 1:
+            if image is data:
+                image = image.copy()
+            elif side and (scale := side / max(image.size)) < 1:
                 image.draft(None, (ceil(image.width * scale), ceil(image.height * scale)))
             ImageOps.exif_transpose(image, in_place=True)
             # Opaque colours and greys are shrunk first, which saves two whole copies.

@@ -1,7 +1,7 @@
 """What the names of columns say about them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from lcmd_dask.errors import LcmdError
 
@@ -15,6 +15,13 @@ _INDEX_HEADINGS = ("index", "unnamed:0", "indexlevel0")
 def plain(heading: str) -> str:
     """Without letter case, or the signs that join words."""
     return re.sub(r"[\s_#-]", "", heading.lower())
+
+
+def places_of(names: Iterable[str], headings: Sequence[str]) -> dict[str, int]:
+    """Where those of the names stand that are headings; as they are spelt, or else nearly."""
+    places = {key(h): n for key in (plain, str) for n, h in reversed(list(enumerate(headings)))}
+    found = {name: places.get(name, places.get(plain(name))) for name in names}
+    return {name: place for name, place in found.items() if place is not None}
 
 
 def id_column(headings: Sequence[str], origin: str) -> int | None:

@@ -22,13 +22,13 @@ from lcmd_dask.folders import (
     names_in,
 )
 from lcmd_dask.inputs.files import suffix
+from lcmd_dask.inputs.held import MOST_BYTES
 from lcmd_dask.inputs.shards import shard_files
 from lcmd_dask.inputs.sources import is_location, is_zarr
 from lcmd_dask.inputs.tables import PATH_HEADINGS, is_manifest, read_columns
 from lcmd_dask.measures.describer import UnusableImage
 from lcmd_dask.threads import at_once
 
-MOST_BYTES = 1 << 30
 SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".gif", ".bmp", ".tif", ".tiff", ".webp"}
     | {".pbm", ".pgm", ".ppm", ".pnm", ".avif"}

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 ABSENT = -1
 # Engines pad with the largest float.
-_LARGEST_VALUE = 1e30
+LARGEST_VALUE = 1e30
 _ROUNDING = 1e-4
 _CELLS_AT_ONCE = 1 << 21
 _ROWS_TO_RECOGNISE = 64
@@ -76,7 +76,7 @@ class ListSource(Source):
         items = self.items.read(rows).astype(np.float64) - self.first
         values = np.zeros(items.shape) if self.values is None else self.values.read(rows)
         values = values.astype(np.float64)
-        valid = (items >= 0) & (items < self.shape[0]) & (np.abs(values) < _LARGEST_VALUE)
+        valid = (items >= 0) & (items < self.shape[0]) & (np.abs(values) < LARGEST_VALUE)
         return items, np.where(valid, values, 0), valid
 
 
@@ -135,7 +135,7 @@ def items_and_values(a: Source, b: Source) -> tuple[Source, Source] | None:
 
     def likeness_to_ids(source: Source) -> tuple[bool, bool]:
         head = _head(source)
-        steps = np.diff(head.clip(-_LARGEST_VALUE, _LARGEST_VALUE), axis=1)
+        steps = np.diff(head.clip(-LARGEST_VALUE, LARGEST_VALUE), axis=1)
         whole = _is_whole(head)
         return whole, whole and bool((steps < 0).any() and (steps > 0).any())
 

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
@@ -12,7 +12,8 @@ import numpy as np
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
 from lcmd_dask.inputs.files import HEAD_LINES, EmptyError, Row, Text, open_text
-from lcmd_dask.inputs.headings import ITEM_HEADINGS, id_column, is_bookkeeping, plain
+from lcmd_dask.inputs.headings import ITEM_HEADINGS, id_column, is_bookkeeping, places_of, plain
+from lcmd_dask.inputs.parquet import as_values
 from lcmd_dask.inputs.sources import ArraySource, spooled
 from lcmd_dask.inputs.tables import NUMBER, restored
 from lcmd_dask.settings import MOST_DIMENSIONS
@@ -132,16 +133,20 @@ class _Layout:
     header: list[str]
     ids: int | None
     values: list[int]
+    apart: dict[str, int]
 
     @classmethod
-    def of(cls, header: list[str], rows: list[list[str]], origin: str) -> "_Layout":
+    def of(
+        cls, header: list[str], rows: list[list[str]], names: Iterable[str], origin: str
+    ) -> "_Layout":
         width = Counter(map(len, rows)).most_common(1)[0][0]
         if header and len(header) == width - 1 and not _is_number(rows[0][0]):
             header = ["", *header]  # R gives its row names no heading.
         width = max(width, len(header))
         headed, header = bool(header), (header + [""] * width)[:width]
         columns = [[cell for cell in column if cell.strip()] for column in _columns(rows, width)]
-        filled = [place for place in range(width) if columns[place]]
+        apart = places_of(names, header)
+        filled = [p for p in range(width) if columns[p] and p not in apart.values()] or [0]
         numeric = [p for p in filled if 2 * _numbers_in(columns[p]) >= len(columns[p])]
         ids, first = id_column(header, origin), filled[0]
         if ids is None and not is_bookkeeping(header[first]):
@@ -150,10 +155,10 @@ class _Layout:
                 ids = first
                 log.info(f"{origin}: its first column is read as ids")
         values = [p for p in numeric if p != ids and not is_bookkeeping(header[p])]
-        layout = cls(header, ids, values)
+        layout = cls(header, ids, values, apart)
         if not values:
             raise LcmdError(f"{origin}: has no columns of numbers")
-        spare = set(range(width)) - {ids, *values}
+        spare = set(range(width)) - {ids, *values, *apart.values()}
         if left := [layout.name(p) for p in sorted(spare) if header[p] or columns[p]]:
             log.warning(f"{origin}: left out {', '.join(left)}: labels, text or no values")
         return layout
@@ -176,6 +181,7 @@ class _Reader:
     # The mark that this file's separator makes likelier to group thousands than to end them.
     doubtful: str
     ids: list[str] = field(default_factory=list)
+    columns: dict[str, list[str]] = field(default_factory=dict)
     marks: dict[str, str] = field(default_factory=dict)
     settled: bool = False
 
@@ -214,6 +220,8 @@ class _Reader:
                 if not cells[layout.ids].strip():
                     raise LcmdError(f"{self.origin}: line {line} has no id")
                 self.ids.append(cells[layout.ids])
+        for name, place in layout.apart.items():
+            self.columns.setdefault(name, []).extend(cells[place] for _, cells in batch)
         texts = np.array([cells for _, cells in batch], object)[:, layout.values].ravel().tolist()
         joined = "\n".join(texts)
         numbers = [text.replace(",", ".") for text in texts] if "," in joined else texts
@@ -255,18 +263,19 @@ def _as_matrix(values: np.ndarray, ids: np.ndarray | None, headings: np.ndarray)
     return spooled(values[rows.start : rows.stop, order] for rows in parts), ids
 
 
-def open_number_table(location: Location) -> ArraySource:
+def open_number_table(location: Location, apart: Iterable[str] = ()) -> ArraySource:
     """Read the file once, into a temporary one that blocks of rows can be taken from."""
     origin = str(location)
     with open_text(location) as text:
         separator = _separator(text)
         rows = text.rows(separator)
         header, head = _split_header(_head(rows, origin), origin)
-        layout = _Layout.of(header, [cells for _, cells in head], origin)
+        layout = _Layout.of(header, [cells for _, cells in head], apart, origin)
         reader = _Reader(origin, layout, "." if separator == ";" else ",")
         values = spooled(reader.blocks(chain(head, rows)))
     ids = restored(reader.ids).to_numpy(zero_copy_only=False) if reader.ids else None
     if values.shape[0] == values.shape[1]:
         headings = restored([layout.header[place] for place in layout.values])
         values, ids = _as_matrix(values, ids, headings.to_numpy(zero_copy_only=False))
-    return ArraySource(origin, values.shape, values, ids)
+    columns = {name: as_values(restored(own), origin) for name, own in reader.columns.items()}
+    return ArraySource(origin, values.shape, values, ids, columns)

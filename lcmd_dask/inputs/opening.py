@@ -1,6 +1,7 @@
 """Tell what kind of input a file or an array is, and open it."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
@@ -28,6 +29,8 @@ from lcmd_dask.measures.measure import LIST_METRIC
 
 log = logging.getLogger(__name__)
 
+Names = Collection[str]
+
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", ".rk")
 _PICKLES = "pickles are never loaded, as they can run code: save the array with numpy.save"
 _SHEETS = "save the sheet as CSV UTF-8"
@@ -44,7 +47,7 @@ def input_name(location: Location) -> str:
     return picked or PurePath(absolute(file)).stem
 
 
-def _open_table(files: list[str], origin: str, metric: str | None) -> Source:
+def _open_table(files: list[str], origin: str, metric: str | None, apart: Names) -> Source:
     """One text file, one Parquet file, or a folder's shards."""
     first = files[0]
     if suffix(first) != ".npy" and metric in (None, LIST_METRIC):
@@ -53,32 +56,32 @@ def _open_table(files: list[str], origin: str, metric: str | None) -> Source:
         if suffix(first) in _TEXT_SUFFIXES and (metric or list_files.has_ranked_lines(first)):
             return list_files.open_ranked_lines(first)
     if first != origin:
-        return open_shards(origin, files)
-    return open_number_table(first) if suffix(first) in _TEXT_SUFFIXES else open_parquet(first)
+        return open_shards(origin, files, apart)
+    return (open_number_table if suffix(first) in _TEXT_SUFFIXES else open_parquet)(first, apart)
 
 
-def _open_file(location: Location, metric: str | None) -> list[Source]:
+def _open_file(location: Location, metric: str | None, apart: Names) -> list[Source]:
     origin, kind = str(location), suffix(absolute(location))
     if archive_parts(location):
         return [*open_archive(location, 2 if metric == LIST_METRIC else 1)]
     if is_zarr(location):
         return [open_zarr(location)]
     if files := shard_files(location):
-        return [_open_table(files, origin, metric)]
+        return [_open_table(files, origin, metric, apart)]
     if kind == ".npy":
         return [open_npy(location)]
     if kind in (*PARQUET_SUFFIXES, *_TEXT_SUFFIXES):
-        return [_open_table([origin], origin, metric)]
+        return [_open_table([origin], origin, metric, apart)]
     folder, key = Folder.holding(location)
     if not Folder.at(location).is_file() and key not in folder.names():
         raise LcmdError(f"{location}: no such file")
     raise LcmdError(f"{location}: not a kind of input that is read: {_ADVICE.get(kind, _KINDS)}")
 
 
-def _open(value: Any, name: str, metric: str | None) -> list[Source]:
+def _open(value: Any, name: str, metric: str | None, apart: Names = ()) -> list[Source]:
     if isinstance(value, Source):
         return [value]
-    return _open_file(value, metric) if is_location(value) else [wrap_array(value, name)]
+    return _open_file(value, metric, apart) if is_location(value) else [wrap_array(value, name)]
 
 
 def _stamps(value: Any) -> tuple[Stamp, ...]:
@@ -112,14 +115,17 @@ def _interpreted(sources: list[Source], metric: str | None) -> Source:
     return source
 
 
-def open_source(value: Any, name: str, metric: str | None = None, alone: bool = True) -> Source:
+def open_source(
+    value: Any, name: str, metric: str | None = None, alone: bool = True, apart: Names = ()
+) -> Source:
     """Open a file by its path or URL, or wrap an array, which messages will call `name`.
 
     `metric` is what the user asked for, and the source's own `metric` overrules it. Neighbour
     lists that are not `alone` become a matrix, which can be fused with the other measures.
+    A table's columns that are set `apart` hold no part of its vectors.
     """
     with unchanged(stamps := _stamps(value)):
-        source = replace(_interpreted(_open(value, name, metric), metric), stamps=stamps)
+        source = replace(_interpreted(_open(value, name, metric, apart), metric), stamps=stamps)
     if not isinstance(source, ListSource):
         return source
     if metric != LIST_METRIC:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location, absolute
-from lcmd_dask.inputs.headings import id_column, is_bookkeeping
+from lcmd_dask.inputs.headings import id_column, is_bookkeeping, places_of
 from lcmd_dask.inputs.sources import Source
 from lcmd_dask.limits import check_rows
 from lcmd_dask.spans import spans
@@ -40,6 +40,24 @@ def as_text(column: pa.Array | pa.ChunkedArray, origin: str, what: str, first: i
         row = pc.index(column.is_null(), True).as_py()
         raise LcmdError(f"{origin}: row {first + row} has no {what}")
     return column.cast(pa.large_string())
+
+
+def as_values(column: Any, origin: str) -> np.ndarray:
+    """An attribute as text, with "" for no value. Equal values share one string."""
+    try:
+        if not isinstance(column, pa.Array | pa.ChunkedArray):
+            column = pa.array(column, from_pandas=True)
+        if pa.types.is_floating(column.type):
+            column = pc.if_else(pc.is_nan(column), None, column)
+        texts = pc.utf8_trim_whitespace(column.cast(pa.large_string())).fill_null("")
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise LcmdError(
+            f"{origin}: an attribute needs one number, text, truth value or time for each item, "
+            "all of one kind"
+        ) from error
+    coded = pa.chunked_array(texts if hasattr(texts, "chunks") else [texts]).combine_chunks()
+    coded = coded.dictionary_encode()
+    return coded.dictionary.to_numpy(zero_copy_only=False)[coded.indices.to_numpy()]
 
 
 @dataclass(frozen=True)
@@ -89,6 +107,14 @@ class ParquetSource(Source):
     def ids(self) -> Iterable[str] | None:
         return None if self.id_column is None else chain.from_iterable(self._id_batches())
 
+    def column(self, name: str) -> np.ndarray | None:
+        with parquet_file(self.url) as file:
+            names = file.schema_arrow.names
+            if (place := places_of([name], names).get(name)) is None:
+                return None
+            values = file.read([names[place]], use_threads=False).column(0)
+        return as_values(values, f"{self.origin}: {name}")
+
     def _id_batches(self) -> Iterator[np.ndarray]:
         with parquet_file(self.url) as file:
             first = 0
@@ -105,14 +131,14 @@ def is_number(kind: pa.DataType) -> bool:
     return pa.types.is_floating(kind) or pa.types.is_integer(kind)
 
 
-def _id_column(schema: pa.Schema, origin: str) -> str | None:
-    """The column whose name says so, or else the only text column that is not of labels."""
+def _id_column(schema: pa.Schema, others: pa.Schema, origin: str) -> str | None:
+    """The column whose name says so, or else the only text column of the `others`."""
     names = [field.name for field in schema if not is_list(field.type)]
     if (place := id_column(names, origin)) is not None:
         return names[place]
     texts = [
         field.name
-        for field in schema
+        for field in others
         if field.type in (pa.string(), pa.large_string()) and not is_bookkeeping(field.name)
     ]
     if len(texts) > 1:
@@ -134,12 +160,15 @@ def _vector_columns(schema: pa.Schema, ids: str | None, origin: str) -> list[str
     return columns
 
 
-def open_parquet(location: Location) -> Source:
+def open_parquet(location: Location, apart: Iterable[str] = ()) -> Source:
+    """Columns that are set `apart` are not taken for dimensions, nor guessed to be ids."""
     origin = str(location)
     with parquet_file(location) as file:
         schema, metadata = file.schema_arrow, file.metadata
-        ids = _id_column(schema, origin)
-        columns = _vector_columns(schema, ids, origin)
+        aside = places_of(apart, schema.names).values()
+        others = pa.schema(field for place, field in enumerate(schema) if place not in aside)
+        ids = _id_column(schema, others, origin)
+        columns = _vector_columns(others, ids, origin)
         width = len(columns)
         if metadata.num_rows and is_list(schema.field(columns[0]).type):
             width = len(next(file.iter_batches(1, columns=columns)).column(0)[0].as_py() or [])

@@ -52,6 +52,17 @@ class ShardedSource(Source):
                 raise LcmdError(f"{shard.origin}: has no ids, and other files in its folder have")
         return chain.from_iterable(own for own in ids if own is not None)
 
+    def column(self, name: str) -> np.ndarray | None:
+        columns = [shard.column(name) for shard in self.shards]
+        if all(own is None for own in columns):
+            return None
+        for shard, own in zip(self.shards, columns, strict=True):
+            if own is None:
+                raise LcmdError(
+                    f"{shard.origin}: lacks {name}, which other files in its folder have"
+                )
+        return np.concatenate([own for own in columns if own is not None])
+
 
 def _natural(name: str) -> list[int | str]:
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name))]
@@ -69,8 +80,8 @@ def shard_files(location: Location) -> list[str]:
     return [f"{str(location).rstrip('/')}/{name}" for name in names]
 
 
-def open_shards(origin: str, files: list[str]) -> Source:
-    opened = [(open_npy if suffix(file) == ".npy" else open_parquet)(file) for file in files]
+def open_shards(origin: str, files: list[str], apart: Iterable[str]) -> Source:
+    opened = [open_npy(f) if suffix(f) == ".npy" else open_parquet(f, apart) for f in files]
     first, *others = shards = [shard for shard in opened if shard.shape[0]] or opened[:1]
     for shard in others:
         if shard.shape[1] != first.shape[1]:

@@ -2,7 +2,7 @@
 
 import io
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import IO, Any
@@ -13,6 +13,7 @@ from obstore.exceptions import BaseError
 from lcmd_dask import s3
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location, error_kind, names_in
+from lcmd_dask.inputs.held import without_torch
 from lcmd_dask.inputs.stamps import Stamp
 from lcmd_dask.inputs.zarr_arrays import check_zarr
 from lcmd_dask.limits import check_memory, check_rows
@@ -56,6 +57,10 @@ class Source:
         """The rows' own ids, which may be read only as they are iterated."""
         return None
 
+    def column(self, name: str) -> np.ndarray | None:
+        """One of the columns that were set apart when it was opened, if it has it, as text."""
+        return None
+
 
 @dataclass(frozen=True)
 class ArraySource(Source):
@@ -63,9 +68,13 @@ class ArraySource(Source):
 
     array: Any = field(repr=False)
     names: np.ndarray | None = field(default=None, repr=False)
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)
 
     def ids(self) -> np.ndarray | None:
         return self.names
+
+    def column(self, name: str) -> np.ndarray | None:
+        return self.columns.get(name)
 
     @property
     def in_memory(self) -> bool:
@@ -191,6 +200,7 @@ def _wrap_sparse(matrix: Any, origin: str) -> ArraySource:
 
 
 def wrap_array(array: Any, origin: str) -> ArraySource:
+    array = without_torch(array)
     if hasattr(array, "tocsr"):
         return _wrap_sparse(array, origin)
     if not hasattr(array, "shape") or not isinstance(getattr(array, "dtype", None), np.dtype):

@@ -168,6 +168,14 @@ def read_ids(location: Location) -> Iterator[Any]:
     return chain.from_iterable(_id_batches(location))
 
 
+def listed_ids(location: Location) -> list[Any]:
+    """The same for a file that may be empty."""
+    try:
+        return list(read_ids(location))
+    except EmptyError:
+        return []
+
+
 def is_manifest(location: Location) -> bool:
     """Whether a table lists files: it has a path column, and nothing that looks like vectors."""
     headings = {"path": PATH_HEADINGS}

@@ -14,6 +14,7 @@ from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.performance import check_report, require_bokeh
 from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.folders import Folder, Location, absolute
+from lcmd_dask.inputs.attributes import names_of
 from lcmd_dask.job.mistakes import explain
 from lcmd_dask.job.schema import Job
 from lcmd_dask.measures.measure import metric_name
@@ -126,6 +127,10 @@ def _in_table(table: str) -> Iterator[None]:
 def _check_values(job: Job) -> None:
     if not job.inputs:
         raise LcmdError("inputs is empty")
+    try:
+        names_of(job.attributes)
+    except LcmdError as error:
+        raise LcmdError(str(error).replace("--attribute", "attributes")) from error
     with _in_table("settings"):
         Settings(**job.settings.model_dump(exclude_none=True))
     with _in_table("measures"):

@@ -115,6 +115,7 @@ class Job(Section):
     store: Text
     inputs: Annotated[list[Text] | dict[str, Text], BeforeValidator(_listed)]
     ids: Text | None = None
+    attributes: Texts = []
     labels: Text | None = None
     patch: bool = False
     measures: Measures = Measures()

@@ -33,6 +33,38 @@ def list_figures(hits: np.ndarray, class_sizes: np.ndarray) -> dict[str, np.ndar
     return figures
 
 
+def query_figures(
+    hits: np.ndarray, ignored: np.ndarray, relevant: np.ndarray, first_hit: str = "Recall"
+) -> dict[str, np.ndarray]:
+    """The same for queries that are not their own hits, each with so many `relevant` items.
+
+    `ignored` entries are taken out of a list first. Re-identification calls Recall@k the CMC.
+    """
+    top, hits = hits.shape[1], hits & ~ignored
+    lists, places = hits.nonzero()
+    ranks = (~ignored).cumsum(axis=1, dtype=np.int32)[lists, places]
+    found = hits.cumsum(axis=1, dtype=np.int32)[lists, places]
+    just_before = np.where(ranks > 1, (found - 1) / np.maximum(ranks - 1, 1), 1)
+
+    def summed(values: np.ndarray) -> np.ndarray:
+        return 100 * np.bincount(lists, values, len(hits))
+
+    cuts = [k for k in CUTS if k <= top]
+    return {
+        f"mAP@{top}": summed(found / ranks) / relevant,
+        f"trapezoid mAP@{top}": summed(found / ranks + just_before) / 2 / relevant,
+        f"MRR@{top}": summed((found == 1) / ranks),
+        **{f"P@{k}": summed(ranks <= k) / k for k in cuts},
+        **{f"{first_hit}@{k}": summed((found == 1) & (ranks <= k)) for k in cuts},
+    }
+
+
+def count_equal(values: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """How often each of the values occurs."""
+    among = np.sort(among)
+    return np.searchsorted(among, values, side="right") - np.searchsorted(among, values)
+
+
 def gallery(classes: np.ndarray, input_rows: np.ndarray) -> np.ndarray:
     """Marks the first items of each class, in input order. Class −1 is unlabelled."""
     order = np.lexsort([input_rows, classes])

@@ -71,24 +71,6 @@ def ascending(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @kernel
-def _smallest_keys(bits: np.ndarray, k: int) -> np.ndarray:
-    keys = np.empty(len(bits), np.uint64)
-    for i in range(len(bits)):
-        keys[i] = rising_key(bits[i], i)
-    if 0 < k < len(keys):
-        keep_smallest(keys, len(keys), k)
-    return keys[:k]
-
-
-def smallest(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """The places and values of up to k smallest float32 values, in rising order."""
-    keys = _smallest_keys(values.view(np.uint32), k)
-    keys.sort()
-    places, found = unpack(keys[None], len(keys), False)
-    return places[0], found[0]
-
-
-@kernel
 def keep_smallest(keys: np.ndarray, count: int, k: int) -> None:
     """Move the k smallest of keys[:count] to the front, the largest of them last."""
     low, high, target = np.uint64(0), np.uint64(count - 1), np.uint64(k - 1)
@@ -150,6 +132,44 @@ def _offer(
         counts[query], bounds[query] = count, bound
 
 
+@kernel
+def _offer_pairs(
+    keys: np.ndarray,
+    counts: np.ndarray,
+    bounds: np.ndarray,
+    k: int,
+    own_rows: np.ndarray,
+    queries: np.ndarray,
+    rows: np.ndarray,
+    distances: np.ndarray,
+) -> None:
+    bits, i, end = distances.view(np.uint32), np.uint64(0), np.uint64(len(rows))
+    while i < end:
+        query = queries[i]
+        held, count, bound = keys[query], np.uint64(counts[query]), bounds[query]
+        own, room = own_rows[query], np.uint64(keys.shape[1])
+        while i < end and queries[i] == query:
+            held[count] = key = rising_key(bits[i], rows[i])
+            count += np.uint64((key < bound) & (rows[i] != own))
+            if count == room:
+                keep_smallest(held, keys.shape[1], k)
+                count, bound = np.uint64(k), held[k - 1]
+            i += _ONE
+        counts[query], bounds[query] = count, bound
+
+
+@kernel
+def _kept(keys: np.ndarray, counts: np.ndarray, k: int) -> np.ndarray:
+    """The k smallest of each row's first `counts` keys, in no order."""
+    kept = np.full((len(keys), k), WORST_KEY)
+    for i in range(len(keys)):
+        if counts[i] > k:
+            keep_smallest(keys[i], counts[i], k)
+        for j in range(min(counts[i], k)):
+            kept[i, j] = keys[i, j]
+    return kept
+
+
 class Nearest:
     """Keeps, for each query, the k nearest of the rows offered so far, the query itself aside."""
 
@@ -169,11 +189,15 @@ class Nearest:
         state = (self._keys, self._counts, self._bounds, self._k, self._own_rows)
         _offer(*state, queries, rows.astype(np.int32), np.ascontiguousarray(distances, np.float32))
 
+    def offer_pairs(self, queries: np.ndarray, rows: np.ndarray, distances: np.ndarray) -> None:
+        """Offer rows[i] to the query at position queries[i]."""
+        state = (self._keys, self._counts, self._bounds, self._k, self._own_rows)
+        _offer_pairs(*state, queries, rows, distances)
+
     def result(self) -> tuple[np.ndarray, np.ndarray]:
         """Rows and distances, nearest first. Missing entries have row −1 and distance NaN."""
-        self._keys[np.arange(self._keys.shape[1]) >= self._counts[:, None]] = WORST_KEY
-        self._keys.sort(axis=1)
-        return unpack(self._keys, self._k, False)
+        (keys := _kept(self._keys, self._counts, self._k)).sort(axis=1)
+        return unpack(keys, self._k, False)
 
 
 @kernel
@@ -227,6 +251,14 @@ def picked(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
 
 
 @kernel
+def put(out: np.ndarray, columns: np.ndarray, values: np.ndarray) -> None:
+    """The same for `np.put_along_axis`. The columns are cut to the shape of the values."""
+    for i in range(len(values)):
+        for j in range(values.shape[1]):
+            out[i, np.uint32(columns[i, j])] = values[i, j]
+
+
+@kernel
 def lowest(scores: np.ndarray, count: int) -> np.ndarray:
     """The columns of each row's `count` lowest scores, lowest first. For a small `count`."""
     columns = np.zeros((len(scores), count), np.int32)
@@ -256,3 +288,8 @@ def sorted_by(
 def lowest_unsorted(scores: np.ndarray, count: int) -> np.ndarray:
     """The columns of each row's `count` lowest scores, in no order."""
     return np.argpartition(scores, count - 1, axis=1)[:, :count]
+
+
+def marked_first(marks: np.ndarray, count: int) -> np.ndarray:
+    """The columns of each row's first `count` marks, filled up with unmarked ones."""
+    return np.argsort(~marks, axis=1, kind="stable")[:, :count]

@@ -26,31 +26,69 @@ def reversed_distances(distances: np.ndarray, mutual_ranks: np.ndarray) -> np.nd
     return distances * (1 + _REVERSE_STRETCH * np.minimum(mutual_ranks / _FARTHEST_RANK, 1))
 
 
+@kernel
 def local_scales(distances: np.ndarray) -> np.ndarray:
     """The usual distance from each item to its neighbours."""
-    return distances[:, :_SCALE_NEIGHBOURS].mean(axis=1)
+    scales, count = np.empty(len(distances), np.float32), min(distances.shape[1], _SCALE_NEIGHBOURS)
+    for i in range(len(distances)):
+        total = 0.0
+        for j in range(count):
+            total += distances[i, j]
+        scales[i] = total / count
+    return scales
 
 
+@kernel
 def distance_ratios(
     distances: np.ndarray, own_scales: np.ndarray, their_scales: np.ndarray
 ) -> np.ndarray:
-    """Each distance over the mean of the scales at its two ends; 0 for a copy."""
-    usual = np.maximum((own_scales[:, None] + their_scales) / 2, distances * _SMALLEST_RATIO)
-    return distances / np.maximum(usual, np.float32(1e-35))
+    """Each distance over the mean of the scales at its two ends; 0 for a copy.
+
+    The distances are cut to the shape of `their_scales`.
+    """
+    ratios = np.empty(their_scales.shape, np.float32)
+    for i in range(len(ratios)):
+        for j in range(their_scales.shape[1]):
+            usual, distance = (own_scales[i] + their_scales[i, j]) / np.float32(2), distances[i, j]
+            ratios[i, j] = distance / max(usual, distance * _SMALLEST_RATIO, np.float32(1e-35))
+    return ratios
+
+
+@kernel
+def _edges(
+    ratios: np.ndarray,
+    sizes: np.ndarray,
+    returned: np.ndarray,
+    alpha: float,
+    leak: float,
+    copy_ratio: float,
+    one_way: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    shares, degrees = np.zeros(returned.shape, np.float32), np.empty(len(ratios), np.float32)
+    weights, even = np.empty(returned.shape[1]), np.empty(returned.shape[1])
+    for i in range(len(ratios)):
+        size, degree, spread = min(sizes[i], len(weights)), 0.0, 0.0
+        for j in range(size):
+            width = (1 if ratios[i, j] < copy_ratio else ratios[i, j]) / alpha
+            even[j] = 1 if returned[i, j] else one_way
+            weights[j] = even[j] * np.exp(-min(width * width * width, _LARGEST_EXPONENT))
+            degree, spread = degree + weights[j], spread + even[j]
+        for j in range(size):
+            share = weights[j] / degree * (1 - leak) + even[j] * (leak / spread)
+            shares[i, j] = share * (share >= _NEGLIGIBLE_EDGE)
+        degrees[i] = degree
+    return shares, degrees
 
 
 def edges(
     ratios: np.ndarray, sizes: np.ndarray, returned: np.ndarray, alpha: float, leak: float = 0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The weights of each row's first `sizes` edges, scaled to sum to 1, and their sum before."""
-    widths = np.where(ratios < _COPY_RATIO, 1, ratios).astype(np.float64) / alpha
-    weights = np.exp(-np.minimum(widths * widths * widths, _LARGEST_EXPONENT))
-    even = np.where(returned, 1, _ONE_WAY_SHARE) * (np.arange(ratios.shape[1]) < sizes[:, None])
-    weights *= even
-    degrees = weights.sum(axis=1)
-    weights = weights / degrees[:, None] * (1 - leak) + even * (leak / even.sum(1, keepdims=True))
-    weights[weights < _NEGLIGIBLE_EDGE] = 0
-    return weights.astype(np.float32), degrees.astype(np.float32)
+    """The weights of each row's first `sizes` edges, scaled to sum to 1, and their sum before.
+
+    The ratios are cut to the shape of `returned`.
+    """
+    constants = float(alpha), float(leak), float(_COPY_RATIO), float(_ONE_WAY_SHARE)
+    return _edges(ratios, sizes.astype(np.int32, copy=False), returned, *constants)
 
 
 @kernel
@@ -87,7 +125,7 @@ def unit_roots(masses: np.ndarray) -> np.ndarray:
 
 def closeness_boosts(ratios: np.ndarray) -> np.ndarray:
     """Walks cannot tell apart the very nearest items, so unusually close ones are raised."""
-    return 1 / np.clip(ratios, _SMALLEST_RATIO, 1)
+    return 1 / np.minimum(np.maximum(ratios, _SMALLEST_RATIO), 1)
 
 
 @kernel

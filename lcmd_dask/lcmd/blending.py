@@ -5,8 +5,8 @@ from functools import cached_property
 import numpy as np
 
 from lcmd_dask.compute.blocks import halo_batches
-from lcmd_dask.kernels.lists import blend_lists, list_products
-from lcmd_dask.kernels.selection import ascending, descending, picked
+from lcmd_dask.kernels.lists import blend_lists, list_products, list_values
+from lcmd_dask.kernels.selection import ascending, descending, picked, put
 from lcmd_dask.kernels.walks import (
     closeness_boosts,
     distance_ratios,
@@ -27,11 +27,20 @@ _OWN_SHARE = np.float32(0.015)
 _ROUNDS = 12
 
 
+def whitened_bytes(snapshot: Snapshot) -> int:
+    """Of one item's vectors under the learnt metric."""
+    learnt = snapshot.record.get("whitened")
+    return 4 * sum(measure.width for measure in snapshot.whitened.fused.measures) if learnt else 0
+
+
 class WalkScorer(Scorer):
     """An item outside the graph has a neighbourhood of the mean size."""
 
     def __init__(self, snapshot: Snapshot, budget: int) -> None:
-        super().__init__(snapshot, budget, schema.WALKS)
+        # As many rows of both.
+        walk, whitened = snapshot.lists(schema.WALKS).row_bytes, whitened_bytes(snapshot)
+        super().__init__(snapshot, budget * walk // (walk + whitened), schema.WALKS)
+        self._whitened_budget = budget * whitened // (walk + whitened)
         self._params = WalkParams.of(snapshot)
         self._size, self._reverse = min(snapshot.mean_size, self._params.most_edges), None
         self._scales = Cached(snapshot[schema.SCALES], budget // 8)
@@ -42,17 +51,15 @@ class WalkScorer(Scorer):
     @cached_property
     def _whitened(self) -> Cached:
         snapshot = self._snapshot
-        return Cached(snapshot[schema.FEATURES], self._budget // 4, snapshot.whitened.whitened)
+        return Cached(snapshot[schema.FEATURES], self._whitened_budget, snapshot.whitened.whitened)
 
     def _learnt(self, found: Found, listed: np.ndarray) -> np.ndarray:
         """Queries keep coming, so for them whole chunks are whitened and kept."""
-        if found.own_rows is not None:
+        if found.features is None:
+            assert found.own_rows is not None
             return learnt_distances(self._snapshot, found.own_rows, listed, self._budget)
-        assert found.features is not None
-        metric, (kept, slots) = self._snapshot.whitened, self._whitened.locate(listed)
-        if len(metric.fused.measures) > 1:
-            # Each measure's columns are copied out, so only the wanted rows should be there.
-            kept, slots = kept[slots.ravel()], np.arange(slots.size).reshape(slots.shape)
+        metric = self._snapshot.whitened
+        kept, slots = metric.fused.narrowed(*self._whitened.locate(listed))
         return metric.to_listed(metric.whitened(found.features), kept, slots)
 
     def effective(self, found: Found) -> tuple[np.ndarray, np.ndarray]:
@@ -68,16 +75,14 @@ class WalkScorer(Scorer):
         return ascending(own)
 
     def ratios(self, listed: np.ndarray, distances: np.ndarray) -> np.ndarray:
-        near = np.s_[:, : self._params.length]
-        theirs = self._scales.take(listed[near])
-        return distance_ratios(distances[near], local_scales(distances), theirs)
+        theirs = self._scales.take(listed[:, : self._params.length])
+        return distance_ratios(distances, local_scales(distances), theirs)
 
     def edges(self, ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The weights of the first edges of each row, and their degree."""
-        ratios, sizes = ratios[:, : self._params.most_edges], np.full(len(ratios), self._size)
-        return edges(
-            ratios, sizes, np.ones(ratios.shape, bool), self._params.alpha, self._params.leak
-        )
+        params, sizes = self._params, np.full(len(ratios), self._size, np.int32)
+        returned = np.ones((len(ratios), min(params.most_edges, ratios.shape[1])), bool)
+        return edges(ratios, sizes, returned, params.alpha, params.leak)
 
     def walks(self, found: Found) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows that each item's walk visits and their weights; and its neighbours' boosts."""
@@ -85,7 +90,7 @@ class WalkScorer(Scorer):
         order, distances = found.effective or self.effective(found)
         near = picked(listed, order)
         ratios, boosts = self.ratios(near, distances), np.ones(listed.shape, np.float32)
-        np.put_along_axis(boosts, order[:, : ratios.shape[1]], closeness_boosts(ratios), axis=1)
+        put(boosts, order, closeness_boosts(ratios))
         if own_rows is not None:
             slots, items, values = self._lists.locate(own_rows)
             return items[slots], values[slots], boosts
@@ -98,16 +103,19 @@ class WalkScorer(Scorer):
     def scores(self, found: Found) -> Scores:
         visited, weights, boosts = self.walks(found)
         reached = visited[:, : self._lists.width]
-        more = found.listed.shape[1] - 2 * self._lists.width
+        more = found.leading[0].shape[1] - 2 * self._lists.width
         if more > 0 and self._params.anchor:
             # A long list has room for the items whose walks only meet this one.
             reached = np.hstack([reached, self._blend(visited, weights, False, more)[0]])
-        rows, counted = self._candidates(found.listed, reached, found.own_rows)
+        rows, counted = self._candidates(found, reached)
         cosines = list_products(visited, weights, counted, *self._lists.locate(rows))
+        leading, distances = found.leading
+        if found.among:
+            boosts = list_values(found.listed, boosts - 1, leading) + 1
         cosines[:, : boosts.shape[1]] *= boosts
         if self._params.anchor:
-            self._params.anchor(cosines, found.distances)
-        return Scores(rows, cosines, found.distances == 0)
+            self._params.anchor(cosines, distances)
+        return Scores(rows, cosines, distances == 0)
 
 
 def blended_walks(

@@ -49,7 +49,9 @@ def _differences(
     """Along the rows' first edges, with each edge's share of its row."""
     listed, distances = snapshot.lists(schema.NEIGHBOURS).take(rows)
     params, scales = WalkParams.of(snapshot), local_scales(distances)
-    ratios = distance_ratios(distances[:, :_EDGES], scales, scales[:, None])
+    ratios = distance_ratios(
+        distances, scales, scales[:, None].repeat(min(_EDGES, listed.shape[1]), 1)
+    )
     shares, _ = edges(ratios, np.full(len(rows), _EDGES), np.ones(ratios.shape, bool), params.alpha)
     wanted = np.column_stack([rows, listed[:, :_EDGES]])
     for part, halo, slots in halo_batches(wanted, _SAMPLE_BYTES // (4 * measure.width)):

@@ -65,15 +65,14 @@ class RankScorer(Scorer):
         self._size, self._alpha = snapshot.mean_size, snapshot.settings.alpha or _ALPHA
 
     def scores(self, found: Found) -> Scores:
-        listed, distances, own_rows = found.listed, found.distances, found.own_rows
-        near, near_distances = listed[:, : self._size], distances[:, : self._size]
+        near, near_distances = found.listed[:, : self._size], found.distances[:, : self._size]
         radii = near_distances.mean(axis=1)
         theirs = np.broadcast_to(radii[:, None], near.shape)
         shares = transitions(log_affinity(near_distances, radii, theirs, self._alpha))
-        reached, sums = self._blend(near, shares, False, 2 * listed.shape[1])
-        rows, counted = self._candidates(listed, reached, own_rows)
-        scores = list_values(reached, sums, rows) * counted
+        reached, sums = self._blend(near, shares, False, 2 * found.listed.shape[1])
+        rows, counted = self._candidates(found, reached)
         # A list leaves out its own item, whose score is about that of the list's first.
         slots, _, values = self._lists.locate(near)
-        scores[:, : near.shape[1]] += shares * values[slots, 0]
-        return Scores(rows, scores, distances == 0)
+        sums = np.hstack([sums, shares * values[slots, 0]], dtype=np.float32)
+        scores = list_values(np.hstack([reached, near]), sums, rows) * counted
+        return Scores(rows, scores, found.leading[1] == 0)

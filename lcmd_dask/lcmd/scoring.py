@@ -4,7 +4,7 @@ Every array has a row for each item, and no row affects another.
 """
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,14 @@ def batches(count: int, width: int) -> list[slice]:
     return slices(count, max(_LISTED_AT_ONCE // width, 1))
 
 
+class Among(NamedTuple):
+    """The nearest of the rows that have `marks`, which are all that may be ranked."""
+
+    listed: np.ndarray
+    distances: np.ndarray
+    marks: np.ndarray
+
+
 class Found(NamedTuple):
     """Neighbours, of shape (q, width), of queries with `features` or of items with `own_rows`.
 
@@ -32,6 +40,20 @@ class Found(NamedTuple):
     features: np.ndarray | None = None
     own_rows: np.ndarray | None = None
     effective: tuple[np.ndarray, np.ndarray] | None = None
+    among: Among | None = None
+
+    def only(self, chosen: np.ndarray | slice) -> "Found":
+        def cut(values: Any) -> Any:
+            return None if values is None else values[chosen]
+
+        effective = self.effective and (cut(self.effective[0]), cut(self.effective[1]))
+        among = self.among and Among(cut(self.among[0]), cut(self.among[1]), self.among.marks)
+        return Found(cut(self[0]), cut(self[1]), cut(self[2]), cut(self[3]), effective, among)
+
+    @property
+    def leading(self) -> tuple[np.ndarray, np.ndarray]:
+        """The nearest rows that may be ranked, and their distances."""
+        return (self.among or self)[:2]
 
 
 class Scores(NamedTuple):
@@ -65,10 +87,11 @@ class Scorer(ABC):
         slots, items, values = self._lists.locate(rows)
         return blend_lists(slots, shares, items, values, squared, width)
 
-    def _candidates(
-        self, listed: np.ndarray, reached: np.ndarray, own_rows: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _candidates(self, found: Found, reached: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows to score, and which of them count."""
-        rows = np.hstack([listed, reached])
-        counted = first_mentions(rows) & self._is_live(rows)
-        return rows, counted if own_rows is None else counted & (rows != own_rows[:, None])
+        rows = np.concatenate([found.leading[0], reached], axis=1)
+        counted = first_mentions(rows)
+        counted &= found.among.marks[rows] if found.among else self._is_live(rows)
+        if found.own_rows is not None:
+            counted &= rows != found.own_rows[:, None]
+        return rows, counted

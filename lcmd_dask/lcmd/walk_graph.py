@@ -77,7 +77,8 @@ def listed_ratios(
     lists: Lists, scales: Rows, rows: range, width: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The first `width` neighbours of each row, and the ratios of their distances."""
-    listed, distances = (values[:, :width] for values in lists.read(rows))
+    listed, distances = lists.read(rows)
+    listed = listed[:, :width]
     return listed, distance_ratios(distances, scales.read(rows), look_up(scales, listed))
 
 

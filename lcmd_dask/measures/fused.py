@@ -4,9 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
+from math import sqrt
+from typing import Any
 
 import numpy as np
 
+from lcmd_dask.kernels.places import distinct
 from lcmd_dask.measures.measure import Measure
 
 # So small a weight counts only where the other measures are missing.
@@ -20,7 +23,7 @@ def blend(measures: Sequence[Measure], distances: Iterable[np.ndarray]) -> np.nd
     with no measure in common is at the typical distance, 1.
     """
     total: np.ndarray | None = None
-    present = np.zeros((), np.float32)
+    present: Any = np.float32(0)
     for measure, part in zip(measures, distances, strict=True):
         part *= np.float32(measure.weight / measure.scale)
         if measure.missing:
@@ -64,6 +67,18 @@ class FusedMetric:
     @cached_property
     def costly(self) -> bool:
         return any(m.has_features and m.comparison.costly for m in self.active)
+
+    def with_gaps(self) -> "FusedMetric":
+        """For queries, which may lack any measure but the only one."""
+        gaps = int(len(self.measures) > 1)
+        return FusedMetric(tuple(replace(measure, missing=gaps) for measure in self.measures))
+
+    def narrowed(self, kept: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Only the rows at `places`, where each measure's columns will be copied out of them."""
+        if len(self._columns) == 1:
+            return kept, places
+        wanted, slots = distinct(places)
+        return kept.take(wanted, axis=0), slots.astype(np.int64)
 
     def part(self, measure: Measure, features: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(features[:, self._columns[measure.name]])
@@ -110,9 +125,8 @@ class FusedMetric:
         return np.where(has, measure.comparison.embed(np.nan_to_num(rows)), np.float32(0))
 
     def embed(self, a: np.ndarray) -> np.ndarray:
-        return np.hstack(
-            [self.embed_one(m, a) * np.float32(np.sqrt(m.weight) / m.spread) for m in self.active]
-        )
+        parts = [self.embed_one(m, a) * np.float32(sqrt(m.weight) / m.spread) for m in self.active]
+        return np.hstack(parts) if len(parts) > 1 else parts[0]
 
     def embedding_columns(self, features: np.ndarray) -> list[slice]:
         """Where `embed` puts each active measure."""

@@ -76,6 +76,8 @@ class Measure:
     A similarity has its largest entry as the centre and a negative unit. `scale` is the typical
     distance, and `spread` the typical distance between embeddings.
 
+    For neighbour lists, a distance is centre + unit · the engine's value.
+
     A measure `of_images` is known by its name, or else by its network's `model`, and its rows are
     stored as they are described. `probe` begins the model's embedding of a fixed pattern.
     """
@@ -110,6 +112,12 @@ class Measure:
 
             return SHAPE_MEASURES[self.name].metric
         return OverlapMetric() if self.metric == OVERLAP else VECTOR_METRICS[self.metric]
+
+    @property
+    def input_unit(self) -> float:
+        """A distance of 1 in the store, as the input would give it, if this is its only measure."""
+        power = 2 if self.metric in ("cosine", "correlation") else 1
+        return self.scale / self.weight * abs(self.unit) ** power
 
     def prepare(self, values: np.ndarray) -> np.ndarray:
         if self.metric == LIST_METRIC:

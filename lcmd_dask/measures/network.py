@@ -1,9 +1,9 @@
 """Embeddings by a pretrained network (DINOv2: Oquab et al. 2023), through `transformers`."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,10 @@ def _quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def _cause(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
 class Network:
     """A model from the Hugging Face hub or a folder. Only safetensors are read, and no code."""
 
@@ -62,7 +66,7 @@ class Network:
                 output_loading_info=True,
             )
         # Weights that the file lacks are random. A classifier's file often has no pooler.
-        self._pools = not found["missing_keys"]
+        self._model, self._pools = model, not found["missing_keys"]
         if lacking := [key for key in found["missing_keys"] if "pooler" not in key]:
             raise ValueError(f"its weights lack {min(lacking)}")
         self._device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
@@ -81,16 +85,44 @@ class Network:
 
     def describe(self, rgba: np.ndarray) -> np.ndarray:
         """A unit vector. Images go through one by one, so that none depends on a batch."""
-        import torch
-
         image = Image.fromarray(on_white(rgba))
         if (longest := _LONGEST_ASPECT * min(image.size)) < max(image.size):
             image = image.resize((min(image.width, longest), min(image.height, longest)))
         pixels = self._processor(image, return_tensors="pt")["pixel_values"].to(self._device)
+        return self._unit_vector(partial(self._embed, pixels))
+
+    @property
+    def reads_text(self) -> bool:
+        return hasattr(self._network, "get_text_features")
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        try:
+            with _quiet():
+                return AutoTokenizer.from_pretrained(self._model, trust_remote_code=False)
+        except Exception as error:  # As in `_load`.
+            raise LcmdError(
+                f"{self._model}: cannot load its tokenizer ({_cause(error)})"
+            ) from error
+
+    def describe_text(self, text: str) -> np.ndarray:
+        """A unit vector among the images'. What is past the model's length is cut off."""
+        length = self._network.config.text_config.max_position_embeddings
+        # SigLIP takes the last place, so it must be padded as it was in training.
+        options = {"padding": "max_length", "truncation": True, "max_length": length}
+        with _loading:
+            tokens = self._tokenizer(text, return_tensors="pt", **options).to(self._device)
+        return self._unit_vector(lambda: self._network.get_text_features(**tokens).pooler_output)
+
+    def _unit_vector(self, embed: Callable[[], Any]) -> np.ndarray:
+        import torch
+
         # Tasks already fill the cores. Asking first makes torch set this thread's count now.
         torch.get_num_threads()
         with self._openmp.limit(limits=1), torch.inference_mode():
-            vector = self._embed(pixels).ravel().cpu().numpy()
+            vector = embed().ravel().cpu().numpy()
         if not 0 < (length := np.linalg.norm(vector)) < np.inf:
             raise UnusableImage("the network gives no embedding for it")
         return vector / length
@@ -107,9 +139,10 @@ def _load(model: str) -> Network:
     except MemoryError:
         raise
     except Exception as error:  # The hub, the loaders and each model have exceptions of their own.
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
         fetch = "" if Path(model).is_dir() else f"; to fetch it, run: hf download {model}"
-        raise LcmdError(f"{model}: cannot load this image model ({cause}){fetch}") from error
+        raise LcmdError(
+            f"{model}: cannot load this image model ({_cause(error)}){fetch}"
+        ) from error
 
 
 def load_network(model: str, probe: list[float] | None = None) -> Network:

@@ -1,25 +1,25 @@
-"""The one index of builds, updates and queries: each item scans the cells nearest to it."""
+"""Neighbours for a build or an update: each item scans the cells nearest to it."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from lcmd_dask.compute.blocks import halo_batches
-from lcmd_dask.kernels.selection import Nearest, smallest, sorted_by
-from lcmd_dask.measures.fused import FusedMetric, alone, blend
+from lcmd_dask.kernels.selection import Nearest, sorted_by
+from lcmd_dask.measures.fused import FusedMetric, alone
 from lcmd_dask.measures.metric import Metric
 from lcmd_dask.measures.vectors import EUCLIDEAN
 from lcmd_dask.neighbours.cells import CELL, Cells
+from lcmd_dask.neighbours.queries import SHORTLIST_FACTOR, Points, QuerySearch
 from lcmd_dask.spans import parts, spans
-from lcmd_dask.store import Cached, Snapshot, Table, schema
+from lcmd_dask.store import Snapshot, Table, schema
 
 _READ_BYTES = 8 << 20
 _DISTANCES_AT_ONCE = 1 << 17
 _ROWS_AT_ONCE = 512
-_SHORTLIST_FACTOR = 1.5
 
 # Rows to scan, and the groups of queries that are each compared with them in one product.
 _Tile = tuple[np.ndarray, list[np.ndarray]]
@@ -60,18 +60,6 @@ class CellIndex:
         fused, row = self.snapshot.fused, self.features.read(range(1))
         return fused.embedding_columns(row)[fused.active.index(fused.measures[self.only])]
 
-    @cached_property
-    def _kept(self) -> Cached:
-        return Cached(self.features, self.budget // (1 + self.metric.costly))
-
-    @cached_property
-    def _kept_embeddings(self) -> Cached:
-        return Cached(self.features, self.budget // 2, self.embed)
-
-    @cached_property
-    def _input_order(self) -> np.ndarray:
-        return self.snapshot.input_order()
-
     def embed(self, features: np.ndarray) -> np.ndarray:
         """The points that the cells were cut in."""
         return np.ascontiguousarray(self.snapshot.fused.embed(features)[:, self._columns])
@@ -87,7 +75,7 @@ class CellIndex:
     def of_block(self, rows: range, width: int) -> tuple[np.ndarray, np.ndarray]:
         """The neighbours of a block of a build: rows and distances, of shape (block, width)."""
         own, costly = self.features.read(rows), self.metric.costly
-        listed = min(int(width * _SHORTLIST_FACTOR) if costly else width, len(self.features) - 1)
+        listed = min(int(width * SHORTLIST_FACTOR) if costly else width, len(self.features) - 1)
         nearest, queries = Nearest(np.asarray(rows), listed), self.scanned_form(own)
         # The closest cells go first: the bound that they set turns most later rows away.
         for pairs in self.cells.pairs_of_block(rows, self.embed(own), listed + 1):
@@ -114,8 +102,11 @@ class CellIndex:
             ]
             self._scan(nearest, own, tiles)
         listed, distances = nearest.result()
-        for n in np.flatnonzero(listed[:, -1] < 0):
-            listed[n], distances[n] = self.of_query(own[n, None], width, {}, rows[n])
+        if (short := listed[:, -1] < 0).any():
+            search = QuerySearch(self.snapshot, self.budget)
+            listed[short], distances[short] = search.nearest(
+                Points(own, {}, rows).only(short), width
+            )
         return listed, distances
 
     def _scan(self, nearest: Nearest, queries: np.ndarray, tiles: list[_Tile]) -> None:
@@ -128,42 +119,6 @@ class CellIndex:
                 for asking in groups:
                     distances = self.scanning_metric.between(queries[asking], theirs)
                     nearest.offer(rows, distances, asking)
-
-    def of_query(
-        self, features: np.ndarray, width: int, given: Mapping[str, np.ndarray], own_row: int = -1
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The rows and distances of up to `width` items, for `features` of shape (1, d).
-
-        `given` has the distances to the items, in input order, under each measure that is a
-        matrix. BLAS is not used: it rounds by the shape of a product, so an answer would depend
-        on the other queries of a batch.
-        """
-        fused = self.metric
-        if any(np.isnan(values).any() for values in (features, *given.values())):
-            fused = FusedMetric(tuple(replace(measure, missing=1) for measure in fused.measures))
-        if schema.CELL_CENTRES in self.snapshot:
-            point = fused.embed(features)
-            rows = self.cells.rows_near(point, width + 1)
-            rows = rows[rows != own_row]
-            if fused.costly:
-                kept, places = self._kept_embeddings.locate(rows)
-                gaps = EUCLIDEAN.paired(point, kept, np.zeros_like(places), places)
-                rows = rows[smallest(gaps, int(width * _SHORTLIST_FACTOR))[0]]
-        else:
-            rows = self._input_order[self._input_order != own_row]
-        askers = np.zeros(len(rows), np.int64)
-        kept, places = self._kept.locate(rows) if features.size else (features, askers)
-        if len(fused.measures) > 1 and features.size:
-            # Each measure's columns are copied out, so only the wanted rows should be there.
-            kept, places = kept.take(places, axis=0), np.arange(len(rows))
-        each = (
-            given[m.name].copy()
-            if m.is_matrix
-            else fused.paired_one(m, features, kept, askers, places)
-            for m in fused.active
-        )
-        places, distances = smallest(blend(fused.active, each), width)
-        return rows[places].astype(np.int32), distances
 
     def _rescore(
         self, own: np.ndarray, shortlists: np.ndarray, width: int

@@ -1,23 +1,39 @@
 """The cells of a store, and which of them a search looks into."""
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from lcmd_dask.kernels.distances import HALF_SQUARED, direct_distances
 from lcmd_dask.kernels.kmeans import centre_scores
 from lcmd_dask.kernels.places import Places, distinct
+from lcmd_dask.kernels.runs import runs_of_cells
 from lcmd_dask.kernels.selection import lowest_unsorted
-from lcmd_dask.neighbours.centres import Centres, Gaps
+from lcmd_dask.neighbours.centres import Centres
 from lcmd_dask.spans import rows_in
-from lcmd_dask.store import Cached, Snapshot, schema
+from lcmd_dask.store import Snapshot, schema
 
 CELL = 128
 # A query of a build ranks only the centres near its own cell's: this many for each probe.
 _CENTRES_A_PROBE = 12
 _CELLS_FOR_ADDED = 4096
 _KEPT_BYTES = 16 << 20
+
+
+class Runs(NamedTuple):
+    """A row of `runs` is a query, a start and a stop: of places in `members`, or else of rows."""
+
+    runs: np.ndarray
+    members: np.ndarray = np.empty(0, np.int32)
+
+    @classmethod
+    def through(cls, members: np.ndarray, queries: np.ndarray) -> "Runs":
+        """All `members` for each of the queries."""
+        starts = np.arange(0, len(members), CELL)
+        bounds = np.stack([starts, np.minimum(starts + CELL, len(members))], axis=1)
+        pieces = np.tile(np.arange(len(starts), dtype=np.int32), (len(queries), 1))
+        return cls(runs_of_cells(queries, pieces, bounds), members)
 
 
 class Cells:
@@ -31,7 +47,9 @@ class Cells:
         self._snapshot, search = snapshot, snapshot.record["search"]
         self.centres, sizes = Centres(snapshot, _KEPT_BYTES, columns), snapshot[schema.CELL_SIZES]
         # A file has the cells of a block, and all blocks but the last have CELL rows for each.
-        self._sizes, self._a_block = Cached(sizes, _KEPT_BYTES), sizes.parts[0].file_shape[0]
+        self._sizes, self._a_block = sizes, sizes.parts[0].file_shape[0]
+        # Filled a block at a time. Pages that are never written take no memory.
+        self._bounds = np.zeros((len(sizes), 2), np.int64)
         self.probes = min(search["probes"], len(self.centres))
         self.added_scanned = search.get("added_scanned", self.probes * CELL)
 
@@ -40,15 +58,20 @@ class Cells:
         """How many rows the build had."""
         return int(self.bounds(np.array([len(self.centres) - 1]))[1][0])
 
+    def _read_bounds(self, cells: np.ndarray) -> None:
+        if (known := self._bounds[cells, 1]).all():
+            return
+        firsts = np.unique(cells[known == 0] // self._a_block).astype(np.int64) * self._a_block
+        wanted = firsts[:, None] + np.arange(self._a_block)
+        real, sizes = wanted < len(self._sizes), np.zeros(wanted.shape, np.int64)
+        sizes[real] = self._sizes.take(wanted[real])
+        stops = firsts[:, None] * CELL + sizes.cumsum(axis=1)
+        self._bounds[wanted[real]] = np.stack([stops - sizes, stops], axis=2)[real]
+
     def bounds(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the cells' built rows start and stop."""
-        blocks, places = np.unique(cells // self._a_block, return_inverse=True)
-        firsts = blocks[:, None].astype(np.int64) * self._a_block
-        sizes = self._sizes.take(
-            np.minimum(firsts + np.arange(self._a_block), len(self.centres) - 1)
-        )
-        stops, own = firsts * CELL + sizes.cumsum(axis=1), (places, cells % self._a_block)
-        return stops[own] - sizes[own], stops[own]
+        self._read_bounds(cells)
+        return self._bounds[cells, 0], self._bounds[cells, 1]
 
     @cached_property
     def _added(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -57,7 +80,7 @@ class Cells:
         homes = snapshot[schema.ADDED_CELLS].read() if len(rows) else np.empty(0, np.int32)
         live = np.flatnonzero(snapshot.is_live(rows))
         order = live[np.argsort(homes[live], kind="stable")]
-        return homes, rows[order], homes[order]
+        return homes, rows[order].astype(np.int32), homes[order]
 
     @property
     def scans_all_added(self) -> bool:
@@ -74,14 +97,19 @@ class Cells:
         starts, stops = self._added_in(cells)
         return (stops - starts).cumsum(axis=1) - (stops - starts)
 
-    def added_near(self, points: np.ndarray, gaps_to: Gaps = centre_scores) -> np.ndarray:
+    def _holding_added(self, cells: np.ndarray, factor: int = 1) -> np.ndarray:
+        """Marks, of each point's cells, the nearest first, those whose added rows are scanned."""
+        wanted = self._added_up_to(cells) <= self.added_scanned * factor
+        wanted[:, : self.probes * factor] = True
+        return wanted
+
+    def added_near(self, points: np.ndarray) -> np.ndarray:
         """The added rows to scan for any of some points."""
         if self.scans_all_added:
             return self._added[1]
-        cells = self.centres.nearest(points, max(_CELLS_FOR_ADDED, self.probes), gaps_to)
-        wanted = self._added_up_to(cells) <= self.added_scanned
-        wanted[:, : self.probes] = True
-        return self._added[1][rows_in(*self._added_in(np.unique(cells[wanted])))]
+        cells = self.centres.nearest(points, max(_CELLS_FOR_ADDED, self.probes))
+        wanted = np.unique(cells[self._holding_added(cells)])
+        return self._added[1][rows_in(*self._added_in(wanted))]
 
     def added_before(self, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """How many added rows a point's search scans before each of `rows`; 0 for built ones."""
@@ -92,16 +120,19 @@ class Cells:
         )
         return np.take_along_axis(self._added_up_to(cells), places, axis=1) * (added >= 0)
 
-    def rows_near(self, point: np.ndarray, fewest: int) -> np.ndarray:
-        """The live rows of the nearest cells: `probes` of them, or more if those have too few."""
-        gaps_to = partial(direct_distances, HALF_SQUARED)
-        added, probes = self.added_near(point, gaps_to), self.probes
-        while True:
-            rows = rows_in(*self.bounds(self.centres.nearest(point, probes, gaps_to)[0]))
-            rows = np.concatenate([rows[self._snapshot.is_live(rows)], added])
-            if len(rows) >= fewest or probes >= len(self.centres):
-                return rows
-            probes *= 2
+    def runs_near(self, points: np.ndarray, queries: np.ndarray, factor: int) -> list[Runs]:
+        """What queries at these points scan, with `factor` times the usual effort."""
+        probes, added = self.probes * factor, self._added[1]
+        all_added = len(added) <= self.added_scanned * factor
+        count = probes if all_added else max(_CELLS_FOR_ADDED, probes)
+        cells = self.centres.nearest_alone(points, count)
+        self._read_bounds(probed := np.ascontiguousarray(cells[:, :probes], np.int32))
+        built = Runs(runs_of_cells(queries, probed, self._bounds))
+        if all_added:
+            return [built, Runs.through(added, queries)] if len(added) else [built]
+        askers, places = self._holding_added(cells, factor).nonzero()
+        runs = np.column_stack([queries[askers], *self._added_in(cells[askers, places])])
+        return [built, Runs(runs[runs[:, 1] < runs[:, 2]], added)]
 
     def askers(self, pairs: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each cell's built rows and its queries, from pairs packed as cell << 32 | query."""

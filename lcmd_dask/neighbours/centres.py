@@ -3,14 +3,14 @@
 Consecutive cells lie together, so a node is simply the mean of a run of the level below.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
+from lcmd_dask.kernels.distances import HALF_SQUARED, direct_distances, paired_distances
 from lcmd_dask.kernels.kmeans import centre_scores
-from lcmd_dask.kernels.selection import lowest_unsorted
+from lcmd_dask.kernels.selection import lowest, lowest_unsorted, picked
 from lcmd_dask.spans import parts
 from lcmd_dask.store import Array, Cached, Snapshot, schema
 
@@ -21,9 +21,7 @@ TOP = 2048
 BEAM = 256
 _NODES_A_TASK = 1024
 _POINTS_AT_ONCE = 64
-
-# For each point, a number for each centre that grows with the distance to it.
-Gaps = Callable[[np.ndarray, np.ndarray], np.ndarray]
+_FEW = 48
 
 
 def _write_means(below: Array, out: Array, nodes: range) -> None:
@@ -31,6 +29,18 @@ def _write_means(below: Array, out: Array, nodes: range) -> None:
     firsts = np.arange(0, len(centres), BRANCHES)
     counts = np.diff(firsts, append=len(centres))
     out.write(nodes.start, np.add.reduceat(centres, firsts) / counts[:, None])
+
+
+def _in_order(gaps: np.ndarray, count: int) -> np.ndarray:
+    """The columns of each row's `count` lowest, the lowest first."""
+    if count <= _FEW:
+        return lowest(gaps, count)
+    places = lowest_unsorted(gaps, count)
+    return picked(places, np.argsort(picked(gaps, places), axis=1, kind="stable"))
+
+
+def _beam(count: int) -> int:
+    return max(BEAM, -(-count // 4))
 
 
 def levels_above(context: BuildContext, centres: Array) -> dict[str, Array]:
@@ -60,26 +70,36 @@ class Centres:
     def take(self, cells: np.ndarray) -> np.ndarray:
         return self._levels[0].take(cells)
 
-    def around(
-        self, points: np.ndarray, count: int, gaps_to: Gaps = centre_scores
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def around(self, points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Cells, ascending, with about the `count` nearest to each point among them; and gaps."""
-        nodes, beam = np.arange(len(self._top)), max(BEAM, -(-count // 4))
-        gaps = gaps_to(points, self._top)
+        nodes, gaps = np.arange(len(self._top)), centre_scores(points, self._top)
         for level, size in zip(self._levels[-2::-1], self._counts[-2::-1], strict=True):
             followed = np.zeros(len(nodes), bool)
-            followed[lowest_unsorted(gaps, min(beam, len(nodes)))] = True
+            followed[lowest_unsorted(gaps, min(_beam(count), len(nodes)))] = True
             nodes = (nodes[followed, None] * BRANCHES + np.arange(BRANCHES)).ravel()
             nodes = nodes[nodes < size]
-            gaps = gaps_to(points, level.take(nodes))
+            gaps = centre_scores(points, level.take(nodes))
         return nodes, gaps
 
-    def nearest(self, points: np.ndarray, count: int, gaps_to: Gaps = centre_scores) -> np.ndarray:
+    def nearest(self, points: np.ndarray, count: int) -> np.ndarray:
         """Each point's `count` nearest cells, or all, the nearest first."""
         found, count = [], min(count, len(self))
         for some in parts(points, _POINTS_AT_ONCE):
-            cells, gaps = self.around(some, count, gaps_to)
-            places = lowest_unsorted(gaps, count)
-            order = np.argsort(np.take_along_axis(gaps, places, axis=1), axis=1, kind="stable")
-            found.append(cells[np.take_along_axis(places, order, axis=1)])
+            cells, gaps = self.around(some, count)
+            found.append(cells[_in_order(gaps, count)])
         return np.vstack(found)
+
+    def nearest_alone(self, points: np.ndarray, count: int) -> np.ndarray:
+        """The same, but each point goes down the tree by itself, so that no other affects it."""
+        nodes, count = None, min(count, len(self))
+        gaps = direct_distances(HALF_SQUARED, points, self._top)
+        for level, size in zip(self._levels[-2::-1], self._counts[-2::-1], strict=True):
+            followed = lowest_unsorted(gaps, min(_beam(count), gaps.shape[1]))
+            followed = followed if nodes is None else picked(nodes, followed)
+            nodes = (followed[:, :, None] * BRANCHES + np.arange(BRANCHES)).reshape(len(gaps), -1)
+            kept, places = level.locate(nodes.clip(max=size - 1).ravel())
+            askers = np.arange(len(nodes)).repeat(nodes.shape[1])
+            gaps = paired_distances(HALF_SQUARED, points, kept, askers, places).reshape(nodes.shape)
+            gaps[nodes >= size] = np.inf
+        best = _in_order(gaps, count)
+        return best if nodes is None else picked(nodes, best)

@@ -7,10 +7,10 @@ from lcmd_dask.kernels.completion import extend_lists, pad_lists
 from lcmd_dask.kernels.weights import typical
 from lcmd_dask.store import Array, Lists, schema
 
-_STEPPING_STONES = 16
+STEPPING_STONES = 16
 _MOST_ROUNDS = 6
 # So far that the padding gets no edges and no score.
-_FAR = 1000
+FAR = 1000
 _FARTHEST = 1e15
 
 
@@ -25,7 +25,7 @@ def _take_block(given: Array, scale: float, out: Lists, rows: range) -> int:
 def _extend_block(lists: Lists, halo_bytes: int, out: Lists, rows: range) -> int:
     listed, distances = lists.read(rows)
     short = listed[:, -1:] < 0
-    stones = np.where(short, listed[:, :_STEPPING_STONES].clip(0), 0)
+    stones = np.where(short, listed[:, :STEPPING_STONES].clip(0), 0)
     for part, halo, slots in halo_batches(stones, halo_bytes // lists.row_bytes):
         extend_lists(rows[part].start, listed[part], distances[part], slots, *lists.take(halo))
     out.write(rows.start, listed, distances)
@@ -38,7 +38,7 @@ def _pad_block(lists: Lists, seed: int, out: Lists, rows: range) -> None:
         # Not in row order, which would flatter a collection that is sorted by class.
         count, rng = len(lists.rows), np.random.default_rng([seed, rows.start])
         pool = rng.choice(count, min(len(rows) + out.width, count), replace=False)
-        pad_lists(rows.start, listed, distances, pool, _FAR)
+        pad_lists(rows.start, listed, distances, pool, FAR)
     out.write(rows.start, listed, distances)
 
 

@@ -19,6 +19,7 @@ _FORMULA = r"^('*[=+\-@\t\r])"
 RANKS = pa.schema(
     {"query": pa.string(), "rank": pa.int32(), "item": pa.string(), "score": pa.float32()}
 )
+DETAILED_RANKS = pa.schema([*RANKS, ("distance", pa.float32()), ("ratio", pa.float32())])
 
 
 def ranks_table(queries: pa.Array, items: pa.Array, scores: np.ndarray) -> pa.Table:

@@ -3,7 +3,9 @@
 So are the fields of `Settings`, `Measure`, `Plan`, `StageCost` and `ClusterSummary`.
 """
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from hashlib import sha256
 from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
@@ -84,9 +86,17 @@ SKIPPED = SKIPPED_IDS, _, _, SKIPPED_REASONS = tuple(
     for name in ("ids", "paths", "stamps", "reasons")
 )
 DICTIONARY = _table("dictionary_{}", "float32", lasts="ingest")
+# A column of the input that filters can test, as text; "" where an item has no value.
+ATTRIBUTE = _table("attribute-{}", TEXT)
 # Each row's cluster, and each cluster's exemplar.
 CLUSTERS = _table("clusters", "int32")
 EXEMPLARS = _table("exemplars", "int32", holds_rows=True)
+
+
+def attribute_tables(names: Iterable[str]) -> dict[str, str]:
+    """By a digest, as a name may hold any character."""
+    return {name: ATTRIBUTE.format(sha256(name.encode()).hexdigest()[:12]) for name in names}
+
 
 # The distance of the entries that pad a list from which items were removed.
 NO_NEIGHBOUR = float(np.finfo(np.float32).max)
@@ -143,5 +153,6 @@ class Record(TypedDict, total=False):
     skipped: dict[str, Any]
     image_folder: str
     images_since_build: int
+    attributes: dict[str, str]
     clustering: dict[str, Any]
     clusters_asked: int | None

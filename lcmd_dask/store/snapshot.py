@@ -69,6 +69,11 @@ class Snapshot(Generation):
         return WhitenedMetric(self.fused, whitenings)
 
     @property
+    def attributes(self) -> dict[str, str]:
+        """Each one's table, by its name."""
+        return self.record.get("attributes", {})
+
+    @property
     def searchable(self) -> bool:
         """Whether the features give the distance between any two items."""
         return all(measure.has_features for measure in self.measures)
@@ -126,6 +131,10 @@ class Snapshot(Generation):
             for span in spans(len(ids), _IDS_AT_ONCE)
         )
         return IdIndex(batches, len(ids) - len(removed)), removed - np.arange(len(removed))
+
+    @property
+    def has_read_ids(self) -> bool:
+        return "_id_index" in vars(self)
 
     def rows_of(self, ids: IdList | Sequence[str] | np.ndarray) -> np.ndarray:
         """Each id's row, or −1. The first call with any ids reads all of the store's."""

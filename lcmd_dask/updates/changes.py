@@ -31,6 +31,11 @@ class InputChanges(ABC):
     ) -> tuple[Self, Ingested]:
         """Add the input's measures to the `wanted` items', and note what proved unusable."""
 
+    @property
+    def edited(self) -> int:
+        """How many items change in nothing that is ranked."""
+        return 0
+
     def outdates(self, base: Snapshot) -> bool:
         """Whether the store needs `written` even if no item changes."""
         return False

@@ -13,6 +13,7 @@ from lcmd_dask.limits import check_memory
 from lcmd_dask.plan import Plan
 from lcmd_dask.planning import make_plan
 from lcmd_dask.store import Snapshot, schema
+from lcmd_dask.updates.attributes import Assigned, compare_attributes
 from lcmd_dask.updates.changes import Changes, InputChanges
 from lcmd_dask.updates.vectors import compare_array
 
@@ -54,6 +55,7 @@ def find_changes(
     collection: Collection | None,
     whole: bool,
     remove: np.ndarray,
+    assigned: Assigned,
 ) -> Changes:
     removed = snapshot.rows_of(remove)
     skipped = set(snapshot[schema.SKIPPED_IDS].read() if schema.SKIPPED_IDS in snapshot else ())
@@ -81,6 +83,10 @@ def find_changes(
 
         inputs.insert(places[0], compare_images(snapshot, collection, old_rows, whole, remove))
     fresh = np.any([np.zeros(len(ids), bool), *(each.fresh for each in inputs)], axis=0)
+    offered = collection.attributes if collection else None
+    if offered or snapshot.attributes:
+        staying = np.where(fresh, -1, old_rows)
+        inputs.append(compare_attributes(snapshot, offered, staying, assigned))
     return Changes(ids, old_rows, fresh, removed, whole, next_id, inputs)
 
 

@@ -41,14 +41,10 @@ def _rank_block(
     """Each new item also goes into the lists of the old ones that it found or scored."""
     scorer = preset_of(snapshot.settings).scorer(snapshot, budget // 4)
     own = _own_rows(snapshot, out, rows)
-    (listed, distances), (order, learnt) = reach.read(rows), effective.read(rows)
-    found = [
-        scorer.scores(
-            Found(listed[b], distances[b], own_rows=own[b], effective=(order[b], learnt[b]))
-        )
-        for b in batches(*listed.shape)
-    ]
-    scored = Scores(*(np.vstack(each) for each in zip(*found, strict=True)))
+    listed, distances = reach.read(rows)
+    found = Found(listed, distances, own_rows=own, effective=effective.read(rows))
+    pieces = [scorer.scores(found.only(batch)) for batch in batches(*listed.shape)]
+    scored = Scores(*(np.vstack(each) for each in zip(*pieces, strict=True)))
     out.write(rows.start, *scored.best(out.width))
     old = snapshot.rows - len(out.rows)
     found_old, scored_old = listed < old, (scored.rows < old) & (scored.values > 0)

@@ -11,6 +11,8 @@ from lcmd_dask.ingest.features import Items, Prepared
 from lcmd_dask.plan import Plan
 from lcmd_dask.store import Array, Snapshot, schema
 
+_COLUMNS = (schema.IDS, schema.INPUT_ROWS, schema.PATHS, schema.STAMPS)
+
 
 def _split(
     snapshot: Snapshot, picks: Array, inputs: list[Array], columns: Mapping[str, Array], rows: range
@@ -29,7 +31,7 @@ def stored_items(context: BuildContext, snapshot: Snapshot, plan: Plan) -> Items
     arrays = [context.array(f"stored-{n}", m.width, "float32") for n, m in enumerate(measures)]
     columns = {
         name: context.array(f"stored_{name}", None, snapshot[name].dtype)
-        for name in (schema.IDS, schema.INPUT_ROWS, schema.PATHS, schema.STAMPS)
+        for name in (*_COLUMNS, *snapshot.attributes.values())
         if name in snapshot
     }
     picks = context.filled("kept", rows, "int32")

@@ -18,6 +18,7 @@ from lcmd_dask.store import Draft, Snapshot
 from lcmd_dask.store.clusters import without_clusters
 from lcmd_dask.store.draft import building_on, drafting, require_newest
 from lcmd_dask.updates.append import append_items
+from lcmd_dask.updates.attributes import Assigned
 from lcmd_dask.updates.changes import Changes
 from lcmd_dask.updates.compaction import compacted, is_due
 from lcmd_dask.updates.diff import check_removal, drift, find_changes, reason_to_rebuild
@@ -44,11 +45,15 @@ class Updater:
     keeper: Keeper
     patch: bool = False
 
-    def run(self, whole: bool, unwanted: Sequence[str] = ()) -> int:
+    def run(
+        self, whole: bool, unwanted: Sequence[str] = (), assigned: Assigned | None = None
+    ) -> int:
         """The number of the generation that has the changes."""
         base, remove = self.base, np.array(unwanted, object)
         with building_on(base):
-            changes = find_changes(self.runner, base, self.collection, whole, remove)
+            changes = find_changes(
+                self.runner, base, self.collection, whole, remove, assigned or {}
+            )
             outdated = any(each.outdates(base) for each in changes.inputs)
             if not (changes or outdated or (base.patches and not self.patch)):
                 require_newest(base.folder, base.number)
@@ -116,8 +121,11 @@ class Updater:
 
     def _publish(self, draft: Draft, snapshot: Snapshot, changes: Changes, reason: str) -> int:
         """With an account of the change, and with the clusters."""
+        change = {**changes.counts, "rebuilt": bool(reason), "reason": reason}
+        if snapshot.attributes:
+            change["attributes"] = sum(each.edited for each in changes.inputs)
         snapshot = snapshot.replacing(
-            change={**changes.counts, "rebuilt": bool(reason), "reason": reason},
+            change=change,
             drift=0 if reason else drift(self.base, changes),
             next_id=changes.next_id,
         )

@@ -34,6 +34,7 @@ def save_model(folder, kind="dinov2", seed=0):
         "dinov2": lambda: t.Dinov2Model(t.Dinov2Config(**EYES)),
         "classifier": lambda: t.ViTForImageClassification(t.ViTConfig(**EYES)),
         "resnet": lambda: t.ResNetModel(t.ResNetConfig(hidden_sizes=[8, 24], depths=[1, 1])),
+        "siglip": lambda: t.SiglipModel(t.SiglipConfig(text_config=LAYERS, vision_config=EYES)),
         "clip": lambda: t.CLIPModel(
             t.CLIPConfig(text_config=LAYERS, vision_config=EYES, projection_dim=24)
         ),

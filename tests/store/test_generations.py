@@ -140,6 +140,7 @@ def test_verify_names_each_bad_file_and_the_generations_that_need_it(store, lcmd
         {"file": described, "problem": "the array's description is damaged", "generations": [2]},
         {"file": flipped, "problem": "the chunk is damaged", "generations": [2]},
     ]
+    assert lcmd_dask.verify(store, workers=1) == lcmd_dask.verify(store)
     code, output, error = lcmd("verify", store)
     assert code == 1 and gone in output and "generations 1, 2, 4" in error
     assert lcmd("verify", store, "--generation", 3)[0] == 0

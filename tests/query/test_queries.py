@@ -4,6 +4,7 @@ import csv
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from scipy.spatial.distance import cdist
 
@@ -45,7 +46,7 @@ def test_a_query_agrees_with_the_list_that_indexing_gives(build, large):
     assert overlap(found[:, :50], build(vectors).ranks()[0][:100, :50]) > 0.85
 
 
-def test_an_answer_depends_on_neither_batch_nor_threads_nor_cache(large, monkeypatch):
+def test_an_answer_depends_on_neither_batch_nor_threads_nor_cache(large):
     vectors, store = large
     index = Index(store)
     batch = index.query(vectors[:20])
@@ -53,8 +54,51 @@ def test_an_answer_depends_on_neither_batch_nor_threads_nor_cache(large, monkeyp
         singles = list(pool.map(index.query, vectors[:20]))
     np.testing.assert_array_equal(np.vstack([one.scores for one in singles]), batch.scores)
     for budget in (1 << 10, 1 << 20):
-        monkeypatch.setattr("lcmd_dask.query._CACHE_BYTES", budget)
-        np.testing.assert_array_equal(Index(store).query(vectors[:20]).items, batch.items)
+        small = Index(store, memory_limit=budget)
+        np.testing.assert_array_equal(small.query(vectors[:20]).items, batch.items)
+
+
+def test_a_batch_is_read_in_blocks_that_change_no_answer(large, tmp_path, monkeypatch):
+    vectors, store = large
+    whole = Index(store).query(vectors[:50], ids=range(50, 100))
+    monkeypatch.setattr("lcmd_dask.query.reading._BLOCK_BYTES", 300)
+    np.save(tmp_path / "new.npy", vectors[:50])
+    for given in (vectors[:50], tmp_path / "new.npy", vectors[:50].tolist()):
+        assert Index(store).query(given, ids=range(50, 100)).table(details=True) == whole.table(
+            details=True
+        )
+    with pytest.raises(LcmdError, match="row 49 has a NaN"):
+        Index(store).query(np.vstack([vectors[:49], vectors[:1] * np.nan]))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "correlation", "cityblock"])
+@pytest.mark.parametrize("mode", ["exact", "candidates"])
+def test_distances_are_the_inputs_own(build, metric, mode):
+    vectors = 37 * X + 5
+    index, truth = (
+        build(vectors[OLD], metric=metric, mode=mode),
+        cdist(vectors, vectors[OLD], metric),
+    )
+    usual = np.median(np.sort(truth[OLD])[:, 10])
+    for rows, found in ((NEW, index.query(vectors[NEW])), (OLD, index.lookup(range(400)))):
+        wanted = np.take_along_axis(truth[rows], found.items.astype(int), axis=1)
+        np.testing.assert_allclose(found.distances, wanted, rtol=1e-3)
+        np.testing.assert_allclose(found.ratios, wanted / usual, rtol=1e-3)
+
+
+def test_a_matrix_gives_its_entries_as_distances(build):
+    truth = 9 * cdist(X, X[OLD])
+    index = build(truth[OLD], metric="precomputed")
+    for rows, found in ((NEW, index.query(truth[NEW])), (OLD, index.lookup(range(400), top=200))):
+        wanted = np.take_along_axis(truth[rows], found.items.astype(int), axis=1)
+        np.testing.assert_allclose(found.distances, wanted, rtol=1e-3)
+
+
+def test_a_ratio_tells_noise_from_a_real_query(large):
+    vectors, store = large
+    noise = np.random.default_rng(0).normal(size=(100, 12))
+    real, unreal = (Index(store).query(each).ratios.min(axis=1) for each in (vectors[:100], noise))
+    assert real.max() < 2 < unreal.min()
 
 
 def test_a_query_reads_a_small_part_of_the_store(large, monkeypatch):
@@ -123,3 +167,13 @@ def test_the_command_queries_and_looks_up(lcmd, tmp_path):
     lines = lcmd("query", tmp_path / "store", "--id", "007", "--top", "2")[1].splitlines()
     assert [line.split()[2] for line in lines[1:]] == list(index.ids[index.ranks()[0][7, :2]])
     assert "has no item '7'" in lcmd("query", tmp_path / "store", "--id", "7")[2]
+
+    new = tmp_path / "new.npy"
+    assert (
+        lcmd("query", tmp_path / "store", new, "--details", "--out", tmp_path / "o.parquet")[0] == 0
+    )
+    assert pq.read_table(tmp_path / "o.parquet") == index.query(new).table(details=True)
+    output = lcmd(
+        "query", tmp_path / "store", "--id", "7", "--id", "007", "--skip-unknown", "--details"
+    )[1]
+    assert output.split()[:7] == ["query", "rank", "item", "score", "distance", "ratio", "007"]

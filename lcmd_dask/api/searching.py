@@ -1,0 +1,125 @@
+"""One open generation's answers, from what users ask in to the ids that they get."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from lcmd_dask.api.matches import Matches, joined
+from lcmd_dask.curation.distances import lacks_distances, usual_distance
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.inputs.pictures import is_picture
+from lcmd_dask.limits import check_memory, whole_number
+from lcmd_dask.neighbours.queries import Passing, Points
+from lcmd_dask.query.filters import Filters, as_ids
+from lcmd_dask.query.reading import Queries, read_queries
+from lcmd_dask.query.recommending import recommend
+from lcmd_dask.query.searcher import Ranked, Searcher
+from lcmd_dask.settings import MOST_TOP
+from lcmd_dask.store import Cached, Snapshot, schema
+
+# An id, a score, a distance and a ratio, twice over while blocks are joined.
+_BYTES_A_MATCH = 40
+_MOST_EXAMPLES = 1000
+
+
+def _is_id(value: Any) -> bool:
+    return isinstance(value, str | Integral)
+
+
+class Answers:
+    """Threads may share it."""
+
+    def __init__(self, snapshot: Snapshot, budget: int | None) -> None:
+        self._snapshot, self._turn = snapshot, threading.Lock()
+        self.searcher, self.filters = Searcher(snapshot, budget), Filters(snapshot)
+        # An id takes about ten times its pointer.
+        self._ids = Cached(snapshot[schema.IDS], self.searcher.budget // 200)
+
+    @cached_property
+    def _units(self) -> tuple[np.float32, np.float32]:
+        """What turns a distance in the store into the input's, and into a ratio."""
+        snapshot, (first, *others) = self._snapshot, self._snapshot.fused.active
+        if lacks_distances(snapshot):
+            return np.float32("nan"), np.float32("nan")
+        return np.float32(1 if others else first.input_unit), np.float32(
+            1 / usual_distance(snapshot)
+        )
+
+    def _matches(self, queries: np.ndarray, ranked: Ranked) -> Matches:
+        rows, scores, distances = ranked
+        with self._turn:
+            if rows.min(initial=0) >= 0:
+                items = self._ids.take(rows)
+            else:
+                items = np.where(rows < 0, None, self._ids.take(rows.clip(0)))  # type: ignore[call-overload]
+        return Matches(queries, items, scores, *(distances * unit for unit in self._units))
+
+    def _top(self, top: int | None, default: int) -> int:
+        top = default if top is None else whole_number("--top", top, 1)
+        return whole_number("--top", min(top, self._snapshot.items), 1, MOST_TOP)
+
+    def read(self, inputs: Any, ids: Any = None, text: Any = None) -> Queries:
+        return read_queries(self._snapshot, inputs, ids, text)
+
+    def blocks(
+        self, queries: Queries, top: int | None, passing: Passing | None
+    ) -> Iterator[Matches]:
+        top = self._top(top, self._snapshot.settings.top)
+        for ids, points in queries.blocks(self.searcher.block(top)):
+            yield self._matches(ids, self.searcher.of_queries(points, top, passing))
+
+    def query(self, queries: Queries, top: int | None, passing: Passing | None) -> Matches:
+        top = self._top(top, self._snapshot.settings.top)
+        remedy = "query in smaller batches, or use `lcmd query --out`"
+        check_memory(queries.origin, queries.count, 64 + _BYTES_A_MATCH * top, remedy)
+        if blocks := list(self.blocks(queries, top, passing)):
+            return joined(blocks)
+        empty = Ranked.empty(0, self.searcher.available(top, passing))
+        return self._matches(np.empty(0, object), empty)
+
+    def _rows(self, ids: Any, skip_unknown: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        rows = self._snapshot.rows_of(ids := as_ids(ids))
+        if (rows < 0).any() and not skip_unknown:
+            raise LcmdError(f"{self._snapshot.folder.url}: has no item {ids[rows < 0][0]!r}")
+        return ids[rows >= 0], rows[rows >= 0]
+
+    def lookup(self, ids: Any, top: int | None, passing: Passing | None, skip: bool) -> Matches:
+        top, (ids, rows) = self._top(top, self._snapshot.top), self._rows(ids, skip)
+        check_memory("the lookup", len(ids), _BYTES_A_MATCH * top, "use `lcmd export`")
+        return self._matches(ids, self.searcher.of_items(rows, top, passing))
+
+    def _examples(self, given: Any) -> list[Points]:
+        """Text and whole numbers are ids, never the names of files."""
+        one = isinstance(given, str | Mapping) or is_picture(given) or getattr(given, "ndim", 1) != 1
+        listed = list(given) if hasattr(given, "__iter__") and not one else [given]
+        if any(isinstance(value, float | np.floating) for value in listed):
+            listed = [np.array(listed, float)]
+        rows = self._rows([value for value in listed if _is_id(value)])[1]
+        opened = [self.read(value) for value in listed if not _is_id(value)]
+        if (count := len(rows) + sum(each.count for each in opened)) > _MOST_EXAMPLES:
+            raise LcmdError(f"{count:,} examples were given; the limit is {_MOST_EXAMPLES:,}")
+        found = [points for each in opened for _, points in each.blocks(_MOST_EXAMPLES)]
+        return [*found, self.searcher.items(np.unique(rows))] if len(rows) else found
+
+    def recommend(self, like: Any, unlike: Any, top: int, passing: Passing | None) -> Matches:
+        if not (liked := self._examples(like)):
+            raise LcmdError("give at least one example to be like")
+        found = recommend(self.searcher, liked, self._examples(unlike), self._top(top, 1), passing)
+        return self._matches(np.array(["like"], object), found)
+
+    def embeddings(self, queries: Queries) -> np.ndarray:
+        width = self.searcher.diffused.width
+        check_memory(queries.origin, queries.count, 4 * width, "use `lcmd embed`")
+        vectors, end = np.empty((queries.count, width), np.float32), 0
+        for _, block in self.searcher.embed(queries):
+            vectors[end : (end := end + len(block))] = block
+        if end < len(vectors):
+            raise LcmdError(
+                f"{len(vectors) - end:,} of the images cannot be used, so the rows would not "
+                "match them: leave those out, or use `lcmd embed`, which names each row"
+            )
+        return vectors

@@ -1,0 +1,1 @@
+"""Answers from an open generation: queries, lookups and recommendations, under filters."""

@@ -1,0 +1,223 @@
+"""Queries in any form, as rows of the store's measures, a block at a time."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lcmd_dask.curation.distances import is_imported
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.ingest.opening import open_queries
+from lcmd_dask.ingest.readers import reader_of
+from lcmd_dask.ingest.vectors import prepared_blocks
+from lcmd_dask.inputs.collection import Ids, given_ids
+from lcmd_dask.inputs.images import ImageFiles, is_images
+from lcmd_dask.inputs.opening import open_source
+from lcmd_dask.inputs.pictures import is_picture, pictures_in
+from lcmd_dask.inputs.sources import is_location
+from lcmd_dask.measures.measure import Measure
+from lcmd_dask.neighbours.queries import Points
+from lcmd_dask.query.hits import read_hits
+from lcmd_dask.spans import parts, slices
+from lcmd_dask.store import Snapshot, schema
+
+_BLOCK_BYTES = 8 << 20
+
+# The rows of some measures, by name, for so many queries at a time.
+_Blocks = Callable[[int], Iterator[dict[str, np.ndarray]]]
+
+
+@dataclass(frozen=True)
+class Queries:
+    """`blocks(size)` gives the ids and points of up to `size` at a time, but no unusable ones."""
+
+    origin: str
+    count: int
+    blocks: Callable[[int], Iterator[tuple[np.ndarray, Points]]]
+
+
+class _Part(NamedTuple):
+    """What one input says of the queries."""
+
+    origin: str
+    rows: int
+    blocks: _Blocks
+    ids: np.ndarray | None = None
+
+
+def _vectors(measure: Measure, values: np.ndarray) -> _Part:
+    rows = np.atleast_2d(values)
+    return _Part(
+        "array", len(rows), lambda size: prepared_blocks(measure, "array", parts(rows, size))
+    )
+
+
+def _embeddings(networks: list[Measure], value: Any) -> _Part:
+    """For the network that gives so many dimensions."""
+    source = open_source(value if is_location(value) else np.atleast_2d(value), "array", "cosine")
+    (count, width), origin = source.shape, source.origin
+    if len(fitting := [measure for measure in networks if measure.width == width]) != 1:
+        widths = ", ".join(f"{measure.name} has {measure.width}" for measure in networks)
+        hint = ": give it under its network's name" * bool(fitting)
+        raise LcmdError(f"{origin}: has {width} dimensions, and {widths}{hint}")
+    ids = None if (own := source.ids()) is None else np.fromiter(own, object)
+
+    def blocks(size: int) -> Iterator[dict[str, np.ndarray]]:
+        return prepared_blocks(fitting[0], origin, source.blocks(range(count), size))
+
+    return _Part(origin, count, blocks, ids)
+
+
+def _pictures(snapshot: Snapshot, values: list[Any]) -> _Part:
+    if schema.PATHS not in snapshot:
+        names = ", ".join(measure.name for measure in snapshot.measures)
+        raise LcmdError(f"the query is an image, but the store was made from {names}")
+    # Imported here, so that a collection of vectors never loads OpenCV.
+    from lcmd_dask.ingest.describing import Describers
+
+    pictures = [picture for value in values for picture in pictures_in(value)]
+    files = ImageFiles.of("the images", [(f"image {n}",) * 3 for n in range(len(pictures))])
+    describers = Describers.of(snapshot, tuple(m for m in snapshot.measures if m.of_images))
+    blocks = partial(describers.of_queries, files, pictures, np.arange(len(pictures)))
+    return _Part(files.origin, len(pictures), blocks)
+
+
+def _texts(snapshot: Snapshot, text: Any) -> _Part:
+    from lcmd_dask.measures.network import load_network
+
+    texts = [text] if isinstance(text, str) or not hasattr(text, "__iter__") else list(text)
+    for each in texts:
+        if not (isinstance(each, str) and each.strip()):
+            raise LcmdError(f"--text {each!r}: give some words")
+    networks = {m.name: load_network(m.model, m.probe) for m in snapshot.measures if m.model}
+    if not (readers := {name: own for name, own in networks.items() if own.reads_text}):
+        raise LcmdError(
+            f"{snapshot.folder.url}: no measure of it reads text: index the images with one "
+            "that does, such as --measure siglip=google/siglip-base-patch16-224"
+        )
+
+    def blocks(size: int) -> Iterator[dict[str, np.ndarray]]:
+        for some in parts(texts, size):
+            yield {
+                name: np.stack(list(map(own.describe_text, some))) for name, own in readers.items()
+            }
+
+    return _Part("--text", len(texts), blocks, np.array(texts, object))
+
+
+def _is_greys(snapshot: Snapshot, value: Any) -> bool:
+    """An array of two dimensions that no measure would take for vectors."""
+    if not (isinstance(value, np.ndarray) and value.ndim == 2 and schema.PATHS in snapshot):
+        return False
+    vectors = [m for m in snapshot.measures if m.model or not m.of_images]
+    if value.dtype in (np.uint8, bool) and all(measure.of_images for measure in vectors):
+        return True
+    return not vectors
+
+
+def _held(snapshot: Snapshot, inputs: Any) -> tuple[list[_Part], Any]:
+    """The images in memory and the networks' embeddings; and the other inputs, or None."""
+
+    def holds_image(value: Any) -> bool:
+        values = value if isinstance(value, list) else [value]
+        return any(is_picture(each) or _is_greys(snapshot, each) for each in values)
+
+    networks = {measure.name: measure for measure in snapshot.measures if measure.model}
+    if isinstance(inputs, Mapping):
+        found, others = [], {}
+        for name, value in inputs.items():
+            if holds_image(value):
+                found.append(_pictures(snapshot, value if isinstance(value, list) else [value]))
+            elif name in networks and not is_images(value):
+                found.append(_embeddings([networks[name]], value))
+            else:
+                others[name] = value
+        return found, others or (None if found else inputs)
+    values = inputs if isinstance(inputs, list) else [inputs]
+    if any(map(holds_image, values)):
+        shown = [holds_image(value) or is_images(value) for value in values]
+        images = [value for value, is_shown in zip(values, shown, strict=True) if is_shown]
+        images = [each for v in images for each in (v if isinstance(v, list) else [v])]
+        rest = [value for value, is_shown in zip(values, shown, strict=True) if not is_shown]
+        return [_pictures(snapshot, images)], rest or None
+    only_images = all(measure.of_images for measure in snapshot.measures)
+    if networks and only_images and values and not any(map(is_images, values)):
+        value = values[0] if len(values) == 1 else inputs
+        return [_embeddings(list(networks.values()), value)], None
+    return [], inputs
+
+
+def _parts(snapshot: Snapshot, inputs: Any, ids: Ids, text: Any) -> tuple[list[_Part], Ids]:
+    """Also the ids, unless the parts have taken them."""
+    if text is not None:
+        return [_texts(snapshot, text)], ids
+    first, *others = snapshot.measures
+    # What a service sends for each request, so it is spared the guessing.
+    plain = isinstance(inputs, np.ndarray) and inputs.ndim < 3 and inputs.dtype.kind == "f"
+    lone = not (others or first.of_images or first.is_matrix)
+    if plain and lone and inputs.shape[-1:] == (first.width,):
+        return [_vectors(first, inputs)], ids
+    found, inputs = _held(snapshot, inputs)
+    if inputs is not None:
+        collection = open_queries(snapshot, inputs, ids)
+        names, ids = collection.all_ids(), None
+        for each in collection.inputs:
+            blocks = partial(reader_of(each).query_rows, snapshot)
+            found.insert(0, _Part(collection.origin, collection.count, blocks, names))
+    return found, ids
+
+
+def _names(given: _Part, ids: Ids) -> np.ndarray:
+    if (listed := given_ids(ids)) is None:
+        own = given.ids
+        return np.array(list(map(str, range(given.rows))), object) if own is None else own
+    if len(listed.distinct()) != given.rows:
+        raise LcmdError(f"{len(listed)} ids were given, but there are {given.rows} queries")
+    return listed.read()
+
+
+def _points(
+    snapshot: Snapshot, found: list[_Part], ids: Ids, size: int
+) -> Iterator[tuple[np.ndarray, Points]]:
+    measures, names = snapshot.measures, _names(found[0], ids)
+    widths = {m.name: snapshot.items if m.is_matrix else m.width for m in measures}
+    size = min(size, _BLOCK_BYTES // (4 * sum(widths.values())) + 1)
+    for own, *blocks in zip(parts(names, size), *(p.blocks(size) for p in found), strict=True):
+        rows = {name: values for block in blocks for name, values in block.items()}
+        if schema.PATHS in snapshot:
+            usable = ~np.isnan([values[:, 0] for values in rows.values()]).all(axis=0)
+            own, rows = own[usable], {name: values[usable] for name, values in rows.items()}
+        for name in widths.keys() - rows.keys():
+            rows[name] = np.full((len(own), widths[name]), np.nan, np.float32)
+        described = [rows.pop(m.name) for m in measures if m.has_features]
+        if len(own):
+            features = np.concatenate([np.empty((len(own), 0), np.float32), *described], axis=1)
+            yield own, Points(features, rows)
+
+
+def _of_hits(snapshot: Snapshot, inputs: Any, ids: Ids) -> Queries:
+    names, hits = read_hits(snapshot, inputs)
+    count = len(hits[0])
+    names = _names(_Part("the hits", count, lambda _: iter(()), names), ids)
+    points = Points(np.empty((count, 0), np.float32), hits=hits)
+    return Queries(
+        "the hits", count, lambda size: ((names[b], points.only(b)) for b in slices(count, size))
+    )
+
+
+def read_queries(snapshot: Snapshot, inputs: Any, ids: Ids = None, text: Any = None) -> Queries:
+    """`inputs` are as `settled` leaves them."""
+    if (inputs is None) == (text is None):
+        raise LcmdError("give either the queries, or text")
+    if is_imported(snapshot) and text is None:
+        return _of_hits(snapshot, inputs, ids)
+    found, ids = _parts(snapshot, inputs, ids, text)
+    first, *others = found
+    for other in others:
+        if other.rows != first.rows:
+            raise LcmdError(
+                f"{other.origin}: has {other.rows} queries, and {first.origin} {first.rows}"
+            )
+    return Queries(first.origin, first.rows, partial(_points, snapshot, found, ids))
