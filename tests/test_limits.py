@@ -107,7 +107,8 @@ def test_more_ids_than_memory_holds(refusal, tmp_path):
 @pytest.mark.parametrize("text", [NESTED, "1" * 5000], ids=["nested", "long number"])
 def test_json_that_python_cannot_hold(refusal, tmp_path, text):
     (tmp_path / "truth.json").write_text(text)
-    assert "not JSON" in refusal("evaluate", "ranks.csv", "--truth", tmp_path / "truth.json")
+    (ranks := tmp_path / "ranks.csv").write_text("query,rank,item\na,1,b\n")
+    assert "not JSON" in refusal("evaluate", ranks, "--truth", tmp_path / "truth.json")
     (declared_zarr(tmp_path, 10) / "zarr.json").write_text(text)
     assert "not a zarr array" in refusal("index", tmp_path / "a.zarr")
     assert "damaged" in refusal("info", tmp_path / "a.zarr")

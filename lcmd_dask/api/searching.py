@@ -94,7 +94,9 @@ class Answers:
 
     def _examples(self, given: Any) -> list[Points]:
         """Text and whole numbers are ids, never the names of files."""
-        one = isinstance(given, str | Mapping) or is_picture(given) or getattr(given, "ndim", 1) != 1
+        one = (
+            isinstance(given, str | Mapping) or is_picture(given) or getattr(given, "ndim", 1) != 1
+        )
         listed = list(given) if hasattr(given, "__iter__") and not one else [given]
         if any(isinstance(value, float | np.floating) for value in listed):
             listed = [np.array(listed, float)]

@@ -108,13 +108,9 @@ def _texts(snapshot: Snapshot, text: Any) -> _Part:
 
 
 def _is_greys(snapshot: Snapshot, value: Any) -> bool:
-    """An array of two dimensions that no measure would take for vectors."""
-    if not (isinstance(value, np.ndarray) and value.ndim == 2 and schema.PATHS in snapshot):
-        return False
-    vectors = [m for m in snapshot.measures if m.model or not m.of_images]
-    if value.dtype in (np.uint8, bool) and all(measure.of_images for measure in vectors):
-        return True
-    return not vectors
+    """Floats in two dimensions could be embeddings, so they are never taken for pixels."""
+    greys = isinstance(value, np.ndarray) and value.ndim == 2 and value.dtype in (np.uint8, bool)
+    return greys and all(measure.of_images for measure in snapshot.measures)
 
 
 def _held(snapshot: Snapshot, inputs: Any) -> tuple[list[_Part], Any]:

@@ -9,6 +9,8 @@ from lcmd_dask.query.searcher import Ranked, Searcher
 
 # A source's weight is halved at this rank. Otherwise one in a tight group would fill the list.
 _HALF_RANK = 20
+# Scores count in full down to this rank. The very best may be a copy's, and dwarf the rest.
+_FULL_RANK = 5
 # Keeps the order of items that only their distance ranks.
 _FLOOR = 1e-6
 _SHORTEST = 100
@@ -19,11 +21,12 @@ _SINK_REACH = 4
 def _shares(
     searcher: Searcher, examples: Sequence[Points], top: int, passing: Passing | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each entry of each example's list: its row, its share of the best score, and its rank."""
+    """For each entry of each example's list: its row, its share of a full score, and its rank."""
     found = [(np.empty(0, np.int32), np.empty(0), np.empty(0, int))]
     for points in examples:
         rows, scores, _ = searcher.ranked(points, top, passing)
-        shares = _FLOOR + scores / np.maximum(scores[:, :1], np.float32(1e-35))
+        full = np.fmin.reduce(scores[:, :_FULL_RANK], axis=1, keepdims=True, initial=np.inf)
+        shares = _FLOOR + np.minimum(scores, full) / np.maximum(full, np.float32(1e-35))
         found.append((rows[rows >= 0], shares[rows >= 0], (rows >= 0).nonzero()[1]))
     rows, shares, ranks = map(np.concatenate, zip(*found, strict=True))
     return rows, shares, ranks

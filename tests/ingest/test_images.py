@@ -14,6 +14,7 @@ from lcmd_dask import LcmdError
 from lcmd_dask.ingest import describing
 from lcmd_dask.inputs import images
 from lcmd_dask.inputs.images import open_images
+from lcmd_dask.inputs.pictures import file_pictures
 from lcmd_dask.measures.describer import UnusableImage
 from lcmd_dask.measures.images import image_measures
 from lcmd_dask.measures.shapes import DEFAULT_SHAPE_MEASURES
@@ -286,7 +287,7 @@ def test_an_interrupted_build_resumes(build, tmp_path, monkeypatch, small_dictio
     with monkeypatch.context() as patch, pytest.raises(LcmdError, match="input/output"):
         patch.setattr("lcmd_dask.build.rank", fail)
         lcmd_dask.index(folder, store, **options)
-    monkeypatch.setattr(describing, "read_image", fail)
+    monkeypatch.setattr("lcmd_dask.inputs.pictures.read_image", fail)
     with pytest.raises(LcmdError, match="the file is empty"):
         lcmd_dask.index(folder, store, strict=True, **options)
     index = lcmd_dask.index(folder, store, **options)
@@ -321,7 +322,7 @@ def test_decoded_images_are_not_held(tmp_path):
     describers, peaks = describing.Describers(image_measures(["colour"]), {}), []
     for count in (2, 40):
         tracemalloc.start()
-        describers.describe(file.paths.repeat(count), file.stamps.repeat(count))
+        describers.describe(file_pictures(file.paths, file.stamps) * count)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[0] > 1 << 20 and peaks[1] < 1.2 * peaks[0]

@@ -98,7 +98,9 @@ def save_tokenizer(folder):
 
     words = Tokenizer(models.WordLevel({"?": 0, "red": 1, "blue": 2, "sky": 3}, "?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?").save_pretrained(folder)
+    # As SigLIP's own, which gives no attention mask.
+    options = {"pad_token": "?", "model_input_names": ["input_ids"]}
+    PreTrainedTokenizerFast(tokenizer_object=words, **options).save_pretrained(folder)
 
 
 def test_a_network_takes_embeddings_and_text(album, build, tmp_path, lcmd):

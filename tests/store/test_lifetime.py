@@ -29,7 +29,10 @@ seeds = st.integers(0, 1000)
 
 @dataclass(frozen=True)
 class Generation:
-    """`numbers` has each group's cluster; None stands for a group that is about to get one."""
+    """`numbers` has each group's cluster; None stands for a group that is about to get one.
+
+    The `season` says which items are in stock, if the store has that attribute.
+    """
 
     items: dict
     top: int
@@ -37,20 +40,31 @@ class Generation:
     asked: int | None = None
     restored: int | None = None
     lists: dict = field(default_factory=dict)
+    season: int | None = None
 
     @property
     def groups(self):
         return {item: int(vector.argmax()) for item, vector in self.items.items()}
 
     def holding(self, items):
-        after = Generation(items, self.top, self.numbers, self.asked)
+        after = Generation(items, self.top, self.numbers, self.asked, season=self.season)
         if self.numbers is None:
             return after
         return replace(after, numbers=dict.fromkeys(after.groups.values()) | self.numbers)
 
 
-def arrays(items):
-    return {"inputs": np.array([*items.values()]), "ids": [*items]}
+def stock(items, season):
+    if season is None:
+        return None
+    return {"stock": {item: int(item.split()[1]) % 3 == season for item in items}}
+
+
+def arrays(items, season=None):
+    return {
+        "inputs": np.array([*items.values()]),
+        "ids": [*items],
+        "attributes": stock(items, season),
+    }
 
 
 class Lifetime(RuleBasedStateMachine):
@@ -104,16 +118,24 @@ class Lifetime(RuleBasedStateMachine):
     @rule(seed=seeds, top=st.sampled_from([12, 20]))
     def build(self, seed, top):
         items = self.fresh([*range(4)] * SIZE, seed)
-        lcmd_dask.index(**arrays(items), out=self.store, top=top, mode=self.mode)
-        self.expect(Generation(items, top))
+        lcmd_dask.index(**arrays(items, 0), out=self.store, top=top, mode=self.mode)
+        self.expect(Generation(items, top, season=0))
+
+    @precondition(lambda self: self.now.season is not None)
+    @rule()
+    def restock(self):
+        season = (self.now.season + 1) % 3
+        lcmd_dask.update(self.store, attributes=stock(self.now.items, season))
+        self.expect(replace(self.now, season=season, restored=None))
 
     @rule(kind=changes, seed=seeds, whole=st.booleans(), patch=st.booleans())
     def update(self, kind, seed, whole, patch):
         old, items = self.now.items, self.next_items(kind, seed)
         if whole:
-            lcmd_dask.update(self.store, **arrays(items), patch=patch)
+            lcmd_dask.update(self.store, **arrays(items, self.now.season), patch=patch)
         elif new := {item: v for item, v in items.items() if v is not old.get(item)}:
-            lcmd_dask.update(self.store, add=arrays(new)["inputs"], ids=[*new], patch=patch)
+            given = arrays(new, self.now.season)
+            lcmd_dask.update(self.store, add=given.pop("inputs"), **given, patch=patch)
         else:
             lcmd_dask.update(self.store, remove=old.keys() - items.keys(), patch=patch)
         self.expect(self.now.holding(items))
@@ -136,7 +158,7 @@ class Lifetime(RuleBasedStateMachine):
     @rule(kind=changes, seed=seeds, top=st.sampled_from([12, 20]), keep=st.integers(1, 4))
     def job(self, kind, seed, top, keep):
         items = self.next_items(kind, seed)
-        after = replace(self.now.holding(items), top=top)
+        after = replace(self.now.holding(items), top=top, season=None)
         if after.numbers is None:
             groups = set(after.groups.values())
             after = replace(after, numbers=dict.fromkeys(groups), asked=len(groups))
@@ -171,7 +193,8 @@ class Lifetime(RuleBasedStateMachine):
         self.history = dict(sorted(self.history.items())[-keep:])
 
     def writer(self, rebuilds, kind, seed):
-        given = arrays(items := self.next_items(kind, seed))
+        items = self.next_items(kind, seed)
+        given = arrays(items, None if rebuilds else self.now.season)
         if rebuilds:
             options = {"out": self.store, "top": 12, "mode": self.mode}
             return lambda: lcmd_dask.index(**given, **options), Generation(items, 12)
@@ -229,6 +252,10 @@ class Lifetime(RuleBasedStateMachine):
         # Once seen, a generation's lists stay as they are, in a rollback to it too.
         assert lists == (model.lists or lists)
         model = replace(model, lists=lists)
+        if model.season is not None:
+            found = index.query(CENTRES[0], top=len(lists), where={"stock": True}).items[0]
+            stocked = stock(lists, model.season)["stock"]
+            assert {*found} == {item for item in lists if stocked[item]}
         if model.numbers is None:
             assert index.clusters() is None
             return model

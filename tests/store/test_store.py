@@ -118,6 +118,9 @@ def test_stores_of_every_format_open_whole(tmp_path, version):
         found = index.query(next(tmp_path.glob(f"{name}-query*"))).items
         assert list(found[0, :3]) == list(saved["found"][0, :3])
     assert Index(tmp_path / "paper").matrix().sum().compute() > 0
+    if version > 1:
+        found = Index(tmp_path / "paper").lookup(0, where={"size": {">": 9}})
+        assert sorted(found.items[0]) == ["10", "11"]
     assert list(Index(tmp_path / "images").skipped()) == ["broken.png"]
     later = lcmd_dask.update(tmp_path / "updated", add=tmp_path / "updated-query.npy")
     assert later.ids[-1] == "130" and len(later.clusters().labels) == 130

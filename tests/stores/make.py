@@ -39,7 +39,8 @@ def make(root):
     np.save(root / "patched-query.npy", vectors[130:])
 
     distances = np.abs(vectors[:13, :1] - vectors[:12, 0])
-    lcmd_dask.index(distances[:12], root / "paper", metric="precomputed", preset="paper")
+    options = {"metric": "precomputed", "preset": "paper", "attributes": {"size": range(12)}}
+    lcmd_dask.index(distances[:12], root / "paper", **options)
     np.save(root / "paper-query.npy", distances[12:])
 
     draw(root / "pictures", 6, random)

@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 
 import lcmd_dask
 from lcmd_dask import LcmdError, update
-from lcmd_dask.ingest import describing
+from lcmd_dask.inputs import pictures
 from lcmd_dask.inputs.images import open_images
 from tests.support.pictures import (
     TINTS,
@@ -37,10 +37,8 @@ MANY, FEW = 45, 5
 @pytest.fixture
 def reads(monkeypatch):
     """A function that gives the names of the files described since it was last called."""
-    paths, read = [], describing.read_image
-    monkeypatch.setattr(
-        describing, "read_image", lambda *file: paths.append(file[0]) or read(*file)
-    )
+    paths, read = [], pictures.read_image
+    monkeypatch.setattr(pictures, "read_image", lambda *file: paths.append(file[0]) or read(*file))
 
     def drain():
         names = sorted(Path(path).name for path in paths)
