@@ -4,31 +4,12 @@ import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.lanes import prefetch
-
-EUCLIDEAN, HALF_SQUARED, CITYBLOCK, CHI_SQUARED = range(4)
+from lcmd_dask.kernels.row_distance import CHI_SQUARED, CITYBLOCK, EUCLIDEAN, row_distance
 
 # Below this share of the squared norms, |a|² + |b|² − 2ab has lost too many digits.
 _CANCELLATION = np.float32(1e-2)
 _ROWS_IN_CACHE = 64
 _ROWS_AHEAD = 8
-
-
-@kernel
-def _distance(kind: int, x: np.ndarray, y: np.ndarray) -> np.float32:
-    total = np.float32(0)
-    if kind == CITYBLOCK:
-        for i in range(len(x)):
-            total += abs(x[i] - y[i])
-        return total
-    if kind == CHI_SQUARED:
-        for i in range(len(x)):
-            gap = x[i] - y[i]
-            total += gap * gap / (x[i] + y[i] + np.float32(1e-30))
-    else:
-        for i in range(len(x)):
-            gap = x[i] - y[i]
-            total += gap * gap
-    return np.sqrt(total) if kind == EUCLIDEAN else total * np.float32(0.5)
 
 
 @kernel
@@ -40,7 +21,7 @@ def paired_distances(
         ahead = rows_b[min(i + _ROWS_AHEAD, len(rows_b) - 1)]
         for column in range(0, min(b.shape[1], 256), 16):
             prefetch(b, ahead, column)
-        distances[i] = _distance(kind, a[rows_a[i]], b[rows_b[i]])
+        distances[i] = row_distance(kind, a, rows_a[i], b, rows_b[i])
     return distances
 
 
@@ -50,7 +31,7 @@ def direct_distances(kind: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     for start in range(0, len(b), _ROWS_IN_CACHE):
         for i in range(len(a)):
             for j in range(start, min(start + _ROWS_IN_CACHE, len(b))):
-                distances[i, j] = _distance(kind, a[i], b[j])
+                distances[i, j] = row_distance(kind, a, i, b, j)
     return distances
 
 
@@ -80,7 +61,7 @@ def _products_to_distances(kind: int, products: np.ndarray, a: np.ndarray, b: np
         if doubtful:
             for j in range(len(row)):
                 if row[j] < 0:
-                    row[j] = _distance(kind, a[i], b[j])
+                    row[j] = row_distance(kind, a, i, b, j)
 
 
 def all_distances(kind: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:

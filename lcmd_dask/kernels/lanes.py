@@ -43,7 +43,7 @@ def _row_pointer(
     return builder.gep(builder.bitcast(data, vector.as_pointer()), [row])
 
 
-def _is_panel(array: Any) -> bool:
+def is_panel(array: Any) -> bool:
     return array.dtype == types.float32 and array.ndim == 2 and array.layout == "C"
 
 
@@ -76,7 +76,7 @@ def add_scaled(_: Any, total: Any, weight: Any, panel: Any, row: Any) -> Any:
         return builder.fadd(total, product, flags=["contract"])
 
     signature = total(total, types.float32, panel, types.intp)
-    return (signature, generate) if _is_panel(panel) else None
+    return (signature, generate) if is_panel(panel) else None
 
 
 @intrinsic
@@ -97,7 +97,7 @@ def store_scaled(_: Any, panel: Any, row: Any, factor: Any, values: Any) -> Any:
         return context.get_dummy_value()
 
     signature = types.void(panel, types.intp, types.float32, values)
-    return (signature, generate) if _is_panel(panel) else None
+    return (signature, generate) if is_panel(panel) else None
 
 
 @intrinsic

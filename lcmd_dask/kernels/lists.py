@@ -78,24 +78,38 @@ def list_products(
     values: np.ndarray,
 ) -> np.ndarray:
     """The dot product of own list i with the list at slots[i, j], where wanted[i, j]; else 0."""
-    products = np.zeros(slots.shape, np.float32)
-    keys = new_keys(_SLOTS_AN_ENTRY * own_items.shape[1])
-    sums = np.zeros(len(keys), np.float32)
+    products, width = np.zeros(slots.shape, np.float32), items.shape[1]
+    # Each item has one slot, so that looking it up has no branch and vectorises. The few own
+    # items that find theirs taken are `displaced`, and are looked for in every list.
+    keys = new_keys(_SLOTS_AN_ENTRY * own_items.shape[1] - 1).view(np.int32)
+    sums, mask = np.zeros(len(keys), np.float32), np.uint32(len(keys) - 1)
+    displaced, places = np.empty(own_items.shape[1], np.int64), np.empty(slots.shape[1], np.int64)
     for i in range(len(slots)):
-        used = _enter(own_items[i], own_values[i], keys, sums)
-        places = np.flatnonzero(wanted[i])
-        for number, j in enumerate(places):
-            ahead = slots[i, places[min(number + _LISTS_AHEAD, len(places) - 1)]]
-            for p in range(0, items.shape[1], _A_CACHE_LINE):
+        clashes, count = 0, 0
+        for p in range(own_items.shape[1]):
+            slot = np.uint32(own_items[i, p]) & mask
+            if not sums[slot] or keys[slot] == own_items[i, p]:
+                keys[slot], sums[slot] = own_items[i, p], sums[slot] + own_values[i, p]
+            else:
+                displaced[clashes], clashes = p, clashes + (own_values[i, p] != 0)
+        for j in range(slots.shape[1]):
+            places[count], count = j, count + wanted[i, j]
+        for number in range(count):
+            ahead = slots[i, places[min(number + _LISTS_AHEAD, count - 1)]]
+            for p in range(0, width, _A_CACHE_LINE):
                 prefetch(items, ahead, p)
                 prefetch(values, ahead, p)
-            their_items = items[slots[i, j]]
-            their_values = values[slots[i, j]]
-            total = np.float32(0)
-            for p in range(len(their_items)):
-                total += sums[slot_of(keys, their_items[p])] * their_values[p]
-            products[i, j] = total
-        keys[used], sums[used] = 0, 0
+            row, total = np.uint64(slots[i, places[number]]), np.float32(0)
+            for p in range(width):
+                slot = np.uint32(np.uint32(items[row, p]) & mask)
+                total += np.float32(keys[slot] == items[row, p]) * sums[slot] * values[row, p]
+            for clash in range(clashes):
+                item, value = own_items[i, displaced[clash]], own_values[i, displaced[clash]]
+                for p in range(width):
+                    total += np.float32(items[row, p] == item) * value * values[row, p]
+            products[i, places[number]] = total
+        for p in range(own_items.shape[1]):
+            sums[np.uint32(own_items[i, p]) & mask] = 0
     return products
 
 

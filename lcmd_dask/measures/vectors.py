@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lcmd_dask.kernels import distances
+from lcmd_dask.kernels import distances, row_distance
 
 _WIDEST_EMBEDDING = 1024
 
@@ -24,7 +24,7 @@ class VectorMetric:
 
     def embed(self, a: np.ndarray) -> np.ndarray:
         # The Hellinger distance is within a factor of two of χ².
-        return fold(np.sqrt(a) if self.kind == distances.CHI_SQUARED else a)
+        return fold(np.sqrt(a) if self.kind == row_distance.CHI_SQUARED else a)
 
 
 def fold(vectors: np.ndarray, widest: int = _WIDEST_EMBEDDING) -> np.ndarray:
@@ -41,13 +41,13 @@ def fold(vectors: np.ndarray, widest: int = _WIDEST_EMBEDDING) -> np.ndarray:
     return folded
 
 
-EUCLIDEAN = VectorMetric(distances.EUCLIDEAN)
+EUCLIDEAN = VectorMetric(row_distance.EUCLIDEAN)
 
 # Between unit vectors, half the squared distance is 1 − cos.
 VECTOR_METRICS = {
     "euclidean": EUCLIDEAN,
-    "cosine": VectorMetric(distances.HALF_SQUARED),
-    "correlation": VectorMetric(distances.HALF_SQUARED),
-    "cityblock": VectorMetric(distances.CITYBLOCK),
-    "chi2": VectorMetric(distances.CHI_SQUARED),
+    "cosine": VectorMetric(row_distance.HALF_SQUARED),
+    "correlation": VectorMetric(row_distance.HALF_SQUARED),
+    "cityblock": VectorMetric(row_distance.CITYBLOCK),
+    "chi2": VectorMetric(row_distance.CHI_SQUARED),
 }

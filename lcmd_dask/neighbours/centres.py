@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.kernels.distances import HALF_SQUARED, direct_distances, paired_distances
+from lcmd_dask.kernels.distances import direct_distances, paired_distances
 from lcmd_dask.kernels.kmeans import centre_scores
+from lcmd_dask.kernels.row_distance import HALF_SQUARED
 from lcmd_dask.kernels.selection import lowest, lowest_unsorted, picked
 from lcmd_dask.spans import parts
 from lcmd_dask.store import Array, Cached, Snapshot, schema

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
-from lcmd_dask.kernels import distances, spmm
+from lcmd_dask.kernels import distances, row_distance, spmm
 from lcmd_dask.kernels.candidates import spread
 from lcmd_dask.kernels.evaluation import gallery, list_figures, nearest_gallery_hits
 from lcmd_dask.kernels.ordering import bisection_order
@@ -17,17 +17,17 @@ from tests.lcmd.reference_paper import dominant_size
 generators = st.integers(0, 2**31).map(np.random.default_rng)
 
 PLAIN = {
-    distances.EUCLIDEAN: cdist,
-    distances.HALF_SQUARED: lambda a, b: cdist(a, b, "sqeuclidean") / 2,
-    distances.CITYBLOCK: lambda a, b: cdist(a, b, "cityblock"),
-    distances.CHI_SQUARED: lambda a, b: cdist(
+    row_distance.EUCLIDEAN: cdist,
+    row_distance.HALF_SQUARED: lambda a, b: cdist(a, b, "sqeuclidean") / 2,
+    row_distance.CITYBLOCK: lambda a, b: cdist(a, b, "cityblock"),
+    row_distance.CHI_SQUARED: lambda a, b: cdist(
         a, b, lambda x, y: ((x - y) ** 2 / (x + y)).sum() / 2
     ),
 }
 
 
 @pytest.mark.parametrize("kind", PLAIN)
-@given(generators, st.integers(1, 40), st.sampled_from([0, 1000]))
+@given(generators, st.integers(1, 100), st.sampled_from([0, 1000]))
 def test_distances_match_scipy_even_far_from_the_origin(kind, rng, width, offset):
     a = (rng.uniform(0.1, 1, (9, width)) + offset).astype(np.float32)
     b = np.vstack([a[:3], (rng.uniform(0.1, 1, (70, width)) + offset).astype(np.float32)])

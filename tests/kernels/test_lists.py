@@ -37,17 +37,17 @@ def test_a_blend_is_the_top_of_the_weighted_sum(seed, width, kept, squared):
     np.testing.assert_allclose(dense(*blended), sums, rtol=1e-5)
 
 
-@given(seeds, widths)
-def test_products_and_values_match_dense_ones(seed, width):
+@given(seeds, widths, st.sampled_from([1, 1 << 8, 1 << 20]))
+def test_products_and_values_match_dense_ones(seed, width, step):
+    """With a large `step` between the items, they all want one slot."""
     rng = np.random.default_rng(seed)
     own, theirs = random_lists(rng, 4, width), random_lists(rng, COUNT, width)
     slots = rng.integers(0, COUNT, (4, 25))
     first = lists.first_mentions(slots.astype(np.int32))
     assert first.tolist() == [[s not in row[:j] for j, s in enumerate(row)] for row in slots]
     expected = np.take_along_axis(dense(*own) @ dense(*theirs).T, slots, axis=1) * first
-    np.testing.assert_allclose(
-        lists.list_products(*own, first, slots, *theirs), expected, rtol=1e-5
-    )
+    spread = own[0] * step, own[1], first, slots, theirs[0] * step, theirs[1]
+    np.testing.assert_allclose(lists.list_products(*spread), expected, rtol=1e-5)
     found = lists.list_values(*own, slots.astype(np.int32))
     np.testing.assert_array_equal(found, np.take_along_axis(dense(*own), slots, axis=1))
 
