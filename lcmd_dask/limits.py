@@ -23,6 +23,8 @@ def size_text(size: float) -> str:
 
 def whole_number(flag: str, value: Any, low: int, high: int = _LARGEST) -> int:
     """The value as Python's own integer, which JSON can hold."""
+    if type(value) is int and low <= value <= high:
+        return value
     if isinstance(value, Integral) and abs(int(value)) > _LARGEST:
         raise LcmdError(f"{flag}: the number is too large: give one from {low} to {high:,}")
     if not isinstance(value, Integral) or not low <= int(value) <= high:

@@ -77,7 +77,7 @@ VARIANTS = {
     ),
     "the learnt metric": patched("lcmd.learning.whitened_measures", lambda _: []),
     "the leak": patched("lcmd.walk_graph._LEAK", 0),
-    "the first page": patched("kernels.ranking._FIRST_PAGE", ()),
+    "the first page": patched("kernels.ranking.FIRST_PAGE", ()),
     **{f"SAN ({k} neighbours for all)": Variant({"neighbours": k}) for k in (10, 20, 40)},
     "SAN (the densest 20 of 30)": patched("lcmd.auto.graph_rows", k_dense_rows),
     "nothing, and SAN sets the scale": patched("lcmd.auto._Stages.write_scales", scales_by_san),

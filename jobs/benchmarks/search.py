@@ -48,9 +48,11 @@ def one_by_one(search, queries, **options):
 
 
 def _by_class(labels, rng):
-    """Whole classes in a random order, and a part of the last, up to 5% of the items."""
-    order = np.lexsort([rng.random(len(labels)), rng.permutation(labels.max() + 1)[labels]])
-    return np.isin(np.arange(len(labels)), order[: len(labels) // 20])
+    """5% of the items, from three classes or as many more as it takes: one would be too easy."""
+    classes, wanted = rng.permutation(labels.max() + 1), len(labels) // 20
+    count = max(np.searchsorted(np.bincount(labels)[classes].cumsum(), wanted) + 1, 3)
+    chosen = rng.choice(np.flatnonzero(np.isin(labels, classes[:count])), wanted, replace=False)
+    return np.isin(np.arange(len(labels)), chosen)
 
 
 def filters(names=("fashion", "caltech101")):

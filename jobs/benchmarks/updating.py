@@ -1,15 +1,14 @@
 """Unseen queries and updates against indexing the same items: quality and time.
 
-python jobs/benchmarks/updating.py [small] [queries] [updates] [million]
+python jobs/benchmarks/updating.py [small] [queries] [updates]
 """
 
 import shutil
 import sys
 import time
 
-import faiss
 import numpy as np
-from datasets import WORK, fashion, fashion_labels, labelled_set, moved_fashion
+from datasets import WORK, fashion, fashion_labels, labelled_set
 
 import lcmd_dask
 from lcmd_dask.kernels.evaluation import list_figures
@@ -48,33 +47,13 @@ def small():
         print("{}: mAP {:.2f} indexed, {:.2f} unseen".format(name, *figures))
 
 
-def query_times(index, vectors, queries):
-    """Every query is new to the index, so the first ones read their chunks from the store."""
-    flat = faiss.IndexFlatL2(vectors.shape[1])
-    flat.add(vectors)
-    index.query(queries[0])
-    ours = np.array([timed(index.query, query)[1] for query in queries[1:]])
-    theirs = np.median([timed(flat.search, query[None], 100)[1] for query in queries[1:100]])
-    for label, seconds in (("first 20", ours[:20].mean()), ("median", np.median(ours))):
-        print(
-            f"one query of {len(vectors):,}, {label}: {1000 * seconds:.2f} ms, "
-            f"{seconds / theirs:.2f}× faiss flat ({1000 * theirs:.2f} ms)"
-        )
-
-
 def queries():
     vectors, labels = np.load(fashion()), fashion_labels()
     indexed = build(vectors).ranks()[0][-1000:]
     index = build(vectors[:-1000])
-    query_times(index, vectors[:-1000], vectors[-1000:])
     unseen = index.query(vectors[-1000:]).items.astype(int)
     for label, lists in (("indexed", indexed), ("unseen", unseen)):
         print(f"Fashion, 1,000 {label}: {precisions(labels[lists] == labels[-1000:, None])}")
-
-
-def million():
-    vectors = np.load(moved_fashion(1_000_000))
-    query_times(build(vectors[:-1000]), vectors[:-1000], vectors[-1000:])
 
 
 def updates():
@@ -107,7 +86,7 @@ def updates():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (small, queries, updates, million)}
+    parts = {part.__name__: part for part in (small, queries, updates)}
     for name in sys.argv[1:] or parts:
         parts[name]()
     shutil.rmtree(STORE)

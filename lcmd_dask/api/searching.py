@@ -52,11 +52,12 @@ class Answers:
     def _matches(self, queries: np.ndarray, ranked: Ranked) -> Matches:
         rows, scores, distances = ranked
         with self._turn:
-            if rows.min(initial=0) >= 0:
+            if not np.count_nonzero(rows[:, -1:] < 0):
                 items = self._ids.take(rows)
             else:
                 items = np.where(rows < 0, None, self._ids.take(rows.clip(0)))  # type: ignore[call-overload]
-        return Matches(queries, items, scores, *(distances * unit for unit in self._units))
+        unit, usual = self._units
+        return Matches(queries, items, scores, distances * unit, distances * usual)
 
     def _top(self, top: int | None, default: int) -> int:
         top = default if top is None else whole_number("--top", top, 1)

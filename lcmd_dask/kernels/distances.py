@@ -9,7 +9,7 @@ from lcmd_dask.kernels.row_distance import CHI_SQUARED, CITYBLOCK, EUCLIDEAN, ro
 # Below this share of the squared norms, |a|² + |b|² − 2ab has lost too many digits.
 _CANCELLATION = np.float32(1e-2)
 _ROWS_IN_CACHE = 64
-_ROWS_AHEAD = 8
+ROWS_AHEAD = 8
 
 
 @kernel
@@ -18,7 +18,7 @@ def paired_distances(
 ) -> np.ndarray:
     distances = np.empty(len(rows_a), np.float32)
     for i in range(len(rows_a)):
-        ahead = rows_b[min(i + _ROWS_AHEAD, len(rows_b) - 1)]
+        ahead = rows_b[min(i + ROWS_AHEAD, len(rows_b) - 1)]
         for column in range(0, min(b.shape[1], 256), 16):
             prefetch(b, ahead, column)
         distances[i] = row_distance(kind, a, rows_a[i], b, rows_b[i])

@@ -12,6 +12,9 @@ from lcmd_dask.kernels.jit import kernel
 _SPREAD = np.uint64(2654435761)
 _ROOM = 4
 
+# Some bands of a table: each band's slot from 1, or 0; the slots' rows; and the rows in a band.
+Held = tuple[np.ndarray, np.ndarray, int]
+
 
 @kernel
 def new_keys(rows: int) -> np.ndarray:

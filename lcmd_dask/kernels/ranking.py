@@ -11,7 +11,7 @@ from lcmd_dask.kernels.selection import descending, largest, picked
 Anchor = Callable[[np.ndarray, np.ndarray], None]
 
 # The places, from 1, that the input's nearest items have at worst.
-_FIRST_PAGE = (4, 6, 8, 9, 10)
+FIRST_PAGE = (4, 6, 8, 9, 10)
 _NUDGE, _USUAL_RANK = np.float32(0.1), 100
 
 
@@ -42,7 +42,7 @@ def shortlists(
 
 
 @kernel
-def _raise_to(scores: np.ndarray, places: np.ndarray) -> None:
+def raise_to(scores: np.ndarray, places: np.ndarray) -> None:
     """Raise column c, where it is below place places[c], to just above the score there."""
     page = np.empty(places[-1], np.float32)
     last = len(page) - 1
@@ -67,8 +67,8 @@ def _raise_to(scores: np.ndarray, places: np.ndarray) -> None:
 
 def keep_first_page(scores: np.ndarray, distances: np.ndarray) -> None:
     """Diffusion fills a page from one group, which may be wrong, so the input keeps a part."""
-    if places := [place for place in _FIRST_PAGE[: distances.shape[1]] if place <= scores.shape[1]]:
-        _raise_to(scores, np.array(places))
+    if places := [place for place in FIRST_PAGE[: distances.shape[1]] if place <= scores.shape[1]]:
+        raise_to(scores, np.array(places))
 
 
 def nudge(scores: np.ndarray, distances: np.ndarray) -> None:
@@ -79,7 +79,7 @@ def nudge(scores: np.ndarray, distances: np.ndarray) -> None:
 
 
 @kernel
-def _lead_with(scores: np.ndarray, copies: np.ndarray) -> None:
+def lead_with(scores: np.ndarray, copies: np.ndarray) -> None:
     for i in range(len(scores)):
         if copies[i].any():
             best = scores[i].max()
@@ -95,6 +95,6 @@ def best_first(
 
     `copies` marks the items at distance zero: they take the best score, and so come first.
     """
-    _lead_with(scores, np.ascontiguousarray(copies))
+    lead_with(scores, np.ascontiguousarray(copies))
     order, best = descending(scores, copies.shape[1])
     return picked(rows, order), best

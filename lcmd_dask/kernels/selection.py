@@ -45,7 +45,7 @@ def unpack(keys: np.ndarray, k: int, falling: bool) -> tuple[np.ndarray, np.ndar
 
 
 @kernel
-def _packed(values: np.ndarray, falling: bool) -> np.ndarray:
+def packed(values: np.ndarray, falling: bool) -> np.ndarray:
     bits, flip = values.view(np.uint32), _MAGNITUDE * np.uint32(falling)
     keys = np.empty(values.shape, np.uint64)
     for i in range(len(keys)):
@@ -54,9 +54,21 @@ def _packed(values: np.ndarray, falling: bool) -> np.ndarray:
     return keys
 
 
+@kernel
+def unpack_few(keys: np.ndarray, k: int, falling: bool) -> tuple[np.ndarray, np.ndarray]:
+    """`unpack` for one row of a few hundred keys, which are sorted by counting the smaller ones."""
+    signed, ordered = keys.view(np.int64), np.empty((1, len(keys)), np.uint64)
+    for i in range(len(keys)):
+        key, place = signed[i], 0
+        for j in range(len(signed)):
+            place += signed[j] < key
+        ordered[0, place] = keys[i]
+    return unpack(ordered, k, falling)
+
+
 def _in_order(values: np.ndarray, k: int, falling: bool) -> tuple[np.ndarray, np.ndarray]:
     # NumPy sorts with vector instructions, and numba does not.
-    (keys := _packed(np.ascontiguousarray(values, np.float32), falling)).sort(axis=1)
+    (keys := packed(np.ascontiguousarray(values, np.float32), falling)).sort(axis=1)
     return unpack(keys, min(k, keys.shape[1]), falling)
 
 

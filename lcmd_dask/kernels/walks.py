@@ -55,15 +55,10 @@ def distance_ratios(
 
 
 @kernel
-def _edges(
-    ratios: np.ndarray,
-    sizes: np.ndarray,
-    returned: np.ndarray,
-    alpha: float,
-    leak: float,
-    copy_ratio: float,
-    one_way: float,
+def edge_shares(
+    ratios: np.ndarray, sizes: np.ndarray, returned: np.ndarray, constants: tuple[float, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
+    alpha, leak, copy_ratio, one_way = constants
     shares, degrees = np.zeros(returned.shape, np.float32), np.empty(len(ratios), np.float32)
     weights, even = np.empty(returned.shape[1]), np.empty(returned.shape[1])
     for i in range(len(ratios)):
@@ -80,6 +75,10 @@ def _edges(
     return shares, degrees
 
 
+def edge_constants(alpha: float, leak: float) -> tuple[float, ...]:
+    return float(alpha), float(leak), float(_COPY_RATIO), float(_ONE_WAY_SHARE)
+
+
 def edges(
     ratios: np.ndarray, sizes: np.ndarray, returned: np.ndarray, alpha: float, leak: float = 0
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -87,8 +86,8 @@ def edges(
 
     The ratios are cut to the shape of `returned`.
     """
-    constants = float(alpha), float(leak), float(_COPY_RATIO), float(_ONE_WAY_SHARE)
-    return _edges(ratios, sizes.astype(np.int32, copy=False), returned, *constants)
+    constants = edge_constants(alpha, leak)
+    return edge_shares(ratios, sizes.astype(np.int32, copy=False), returned, constants)
 
 
 @kernel
@@ -123,9 +122,10 @@ def unit_roots(masses: np.ndarray) -> np.ndarray:
     return roots
 
 
+@kernel
 def closeness_boosts(ratios: np.ndarray) -> np.ndarray:
     """Walks cannot tell apart the very nearest items, so unusually close ones are raised."""
-    return 1 / np.minimum(np.maximum(ratios, _SMALLEST_RATIO), 1)
+    return np.float32(1) / np.minimum(np.maximum(ratios, _SMALLEST_RATIO), np.float32(1))
 
 
 @kernel

@@ -22,10 +22,22 @@ def principal_span(rows: np.ndarray, width: int, seed: int) -> np.ndarray:
     return axes
 
 
+@kernel
+def _unit_rows(rows: np.ndarray) -> np.ndarray:
+    out = np.empty_like(rows)
+    for i in range(len(rows)):
+        total = rows.dtype.type(0)
+        for j in range(rows.shape[1]):
+            total += rows[i, j] * rows[i, j]
+        length = max(np.sqrt(total), np.float32(1e-18))
+        for j in range(rows.shape[1]):
+            out[i, j] = rows[i, j] / length
+    return out
+
+
 def unit_rows(rows: np.ndarray) -> np.ndarray:
     """A row of zeros stays as it is."""
-    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
-    return rows / np.maximum(lengths, np.float32(1e-18))[:, None]
+    return _unit_rows(np.ascontiguousarray(rows))
 
 
 def scatter(differences: np.ndarray, shares: np.ndarray) -> np.ndarray:
@@ -70,3 +82,13 @@ def project(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
                 total = add_scaled(total, rows[i, column], panel, column)
             store_scaled(out, i * runs + run, np.float32(1), total)
     return out.reshape(len(rows), runs * LANES)
+
+
+@kernel
+def whiten(rows: np.ndarray, panels: np.ndarray, width: int, unit: bool) -> np.ndarray:
+    """The first `width` columns of `project`, perhaps of `unit` length. NaN stays NaN."""
+    projected = np.ascontiguousarray(project(rows, panels)[:, :width])
+    for i in range(len(rows)):
+        for j in range(width if np.isnan(rows[i, 0]) else 0):
+            projected[i, j] = np.nan
+    return _unit_rows(projected) if unit else projected

@@ -6,10 +6,13 @@ import numpy as np
 
 from lcmd_dask.compute.blocks import halo_batches
 from lcmd_dask.kernels.lists import blend_lists, list_products, list_values
+from lcmd_dask.kernels.places import Held
+from lcmd_dask.kernels.ranking import FIRST_PAGE, keep_first_page
 from lcmd_dask.kernels.selection import ascending, descending, picked, put
 from lcmd_dask.kernels.walks import (
     closeness_boosts,
     distance_ratios,
+    edge_constants,
     edges,
     local_scales,
     reversed_distances,
@@ -25,6 +28,7 @@ from lcmd_dask.store import Cached, Lists, Snapshot, schema
 _OWN_SHARE = np.float32(0.015)
 # New items that are each other's neighbours pass their walks on this many times.
 _ROUNDS = 12
+_NOTHING = np.empty(0, np.int32), np.empty((0, 0), np.float32), 1
 
 
 def whitened_bytes(snapshot: Snapshot) -> int:
@@ -52,6 +56,16 @@ class WalkScorer(Scorer):
     def _whitened(self) -> Cached:
         snapshot = self._snapshot
         return Cached(snapshot[schema.FEATURES], self._whitened_budget, snapshot.whitened.whitened)
+
+    def compiled(self) -> tuple[Held, tuple, tuple] | None:
+        """The whitened rows, the other tables and the constants, if `answer` ranks as this does."""
+        params, (items, values) = self._params, self._lists.halves
+        if self._reverse or params.anchor is not keep_first_page:
+            return None
+        sizes = self._size, params.most_edges, params.query_factor * self._lists.width
+        walking = *sizes, edge_constants(params.alpha, params.leak), np.array(FIRST_PAGE)
+        learnt = self._whitened.held if self._snapshot.record.get("whitened") else _NOTHING
+        return learnt, (self._scales.held, items.held, values.held[1]), walking
 
     def _learnt(self, found: Found, listed: np.ndarray) -> np.ndarray:
         """Queries keep coming, so for them whole chunks are whitened and kept."""

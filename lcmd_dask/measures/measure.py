@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -45,7 +46,8 @@ def check_values(metric: str, values: np.ndarray, origin: str, first_row: int = 
 
     if metric == LIST_METRIC:
         return
-    refuse(~np.isfinite(values).all(axis=1), "has a NaN or infinite value")
+    if np.count_nonzero(finite := np.isfinite(values)) < values.size:
+        refuse(~finite.all(axis=1), "has a NaN or infinite value")
     if metric == "cosine":
         refuse(~values.any(axis=1), "is all zeros, so it has no cosine distance")
     elif metric == "correlation":
@@ -119,10 +121,15 @@ class Measure:
         power = 2 if self.metric in ("cosine", "correlation") else 1
         return self.scale / self.weight * abs(self.unit) ** power
 
+    @cached_property
+    def _centre(self) -> np.ndarray:
+        return np.array(self.centre)
+
     def prepare(self, values: np.ndarray) -> np.ndarray:
         if self.metric == LIST_METRIC:
             return values
         rows = normalised(self.metric, values)
-        rows -= self.centre
+        rows -= self._centre
         rows /= self.unit
-        return rows.clip(0 if self.is_matrix else -_FARTHEST, _FARTHEST, rows).astype(np.float32)
+        np.maximum(rows, 0 if self.is_matrix else -_FARTHEST, out=rows)
+        return np.minimum(rows, _FARTHEST, out=rows).astype(np.float32)

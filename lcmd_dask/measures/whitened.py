@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lcmd_dask.kernels.whitening import in_panels, project, unit_rows
+from lcmd_dask.kernels.whitening import in_panels, whiten
 from lcmd_dask.measures.fused import FusedMetric
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.measures.vectors import fold
@@ -29,14 +29,11 @@ class Whitening:
     """An affine `matrix`, after which rows may be made of `unit` length, and are `scale` apart."""
 
     def __init__(self, matrix: np.ndarray, unit: bool, scale: float = 1) -> None:
-        self._panels, self._unit = in_panels(matrix), unit
         self.width, self.scale = matrix.shape[1], scale
+        self.arguments = in_panels(matrix), self.width, bool(unit)
 
     def __call__(self, vectors: np.ndarray) -> np.ndarray:
-        rows = project(vectors, self._panels)[:, : self.width]
-        rows = unit_rows(rows) if self._unit else rows
-        rows[np.isnan(vectors[:, 0])] = np.nan
-        return rows
+        return whiten(vectors, *self.arguments)
 
 
 class WhitenedMetric:
@@ -46,7 +43,7 @@ class WhitenedMetric:
     """
 
     def __init__(self, given: FusedMetric, whitenings: Mapping[str, Whitening]) -> None:
-        self._given, self._whitenings = given, whitenings
+        self._given, self.whitenings = given, whitenings
         measures = (
             replace(m, metric="euclidean", width=own.width, scale=own.scale, spread=own.scale)
             if (own := whitenings.get(m.name))
@@ -61,7 +58,7 @@ class WhitenedMetric:
         given = self._given
         parts = [
             whitening(vectors_of(given, measure, features))
-            if (whitening := self._whitenings.get(measure.name))
+            if (whitening := self.whitenings.get(measure.name))
             else given.part(measure, features)
             for measure in given.active
         ]

@@ -50,6 +50,7 @@ class Cells:
         self._sizes, self._a_block = sizes, sizes.parts[0].file_shape[0]
         # Filled a block at a time. Pages that are never written take no memory.
         self._bounds = np.zeros((len(sizes), 2), np.int64)
+        self._unread = -(-len(sizes) // self._a_block)
         self.probes = min(search["probes"], len(self.centres))
         self.added_scanned = search.get("added_scanned", self.probes * CELL)
 
@@ -59,7 +60,7 @@ class Cells:
         return int(self.bounds(np.array([len(self.centres) - 1]))[1][0])
 
     def _read_bounds(self, cells: np.ndarray) -> None:
-        if (known := self._bounds[cells, 1]).all():
+        if not self._unread or (known := self._bounds[cells, 1]).all():
             return
         firsts = np.unique(cells[known == 0] // self._a_block).astype(np.int64) * self._a_block
         wanted = firsts[:, None] + np.arange(self._a_block)
@@ -67,6 +68,7 @@ class Cells:
         sizes[real] = self._sizes.take(wanted[real])
         stops = firsts[:, None] * CELL + sizes.cumsum(axis=1)
         self._bounds[wanted[real]] = np.stack([stops - sizes, stops], axis=2)[real]
+        self._unread -= len(firsts)
 
     def bounds(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the cells' built rows start and stop."""

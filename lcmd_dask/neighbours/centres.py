@@ -20,6 +20,8 @@ BRANCHES = 8
 TOP = 2048
 # Nodes that are followed down: at least so many, and a quarter as many as cells are wanted.
 BEAM = 256
+# A query waits for its own search, so it follows fewer: so many, or two for each cell.
+_BEAM_ALONE = 64
 _NODES_A_TASK = 1024
 _POINTS_AT_ONCE = 64
 _FEW = 48
@@ -93,9 +95,10 @@ class Centres:
     def nearest_alone(self, points: np.ndarray, count: int) -> np.ndarray:
         """The same, but each point goes down the tree by itself, so that no other affects it."""
         nodes, count = None, min(count, len(self))
+        beam = min(_beam(count), max(2 * count, _BEAM_ALONE))
         gaps = direct_distances(HALF_SQUARED, points, self._top)
         for level, size in zip(self._levels[-2::-1], self._counts[-2::-1], strict=True):
-            followed = lowest_unsorted(gaps, min(_beam(count), gaps.shape[1]))
+            followed = lowest_unsorted(gaps, min(beam, gaps.shape[1]))
             followed = followed if nodes is None else picked(nodes, followed)
             nodes = (followed[:, :, None] * BRANCHES + np.arange(BRANCHES)).reshape(len(gaps), -1)
             kept, places = level.locate(nodes.clip(max=size - 1).ravel())

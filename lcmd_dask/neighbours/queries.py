@@ -78,12 +78,12 @@ class QuerySearch:
 
     def __init__(self, snapshot: Snapshot, budget: int) -> None:
         self._snapshot, self._metric, self._budget = snapshot, snapshot.fused.with_gaps(), budget
-        self._cells = Cells(snapshot) if schema.CELL_CENTRES in snapshot else None
-        self._shortlists = self._metric.costly and self._cells is not None
+        self.cells = Cells(snapshot) if schema.CELL_CENTRES in snapshot else None
+        self._shortlists = self._metric.costly and self.cells is not None
         self._most_rows = _PAIRS_AT_ONCE
         if schema.FEATURES in snapshot:
             features = snapshot[schema.FEATURES]
-            self._kept = Cached(features, budget // (1 + self._shortlists))
+            self.features = Cached(features, budget // (1 + self._shortlists))
             self._most_rows = max(_READ_BYTES // features.row_bytes, 1)
 
     @cached_property
@@ -99,13 +99,13 @@ class QuerySearch:
         return self._snapshot.input_positions()
 
     def items(self, rows: np.ndarray) -> Points:
-        return Points(self._kept.take(rows), {}, rows)
+        return Points(self.features.take(rows), {}, rows)
 
     def _paired(self, points: Points, askers: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """From query askers[i] to rows[i]."""
         fused, features = self._metric, points.features
         kept, places = (
-            fused.narrowed(*self._kept.locate(rows)) if features.size else (features,) * 2
+            fused.narrowed(*self.features.locate(rows)) if features.size else (features,) * 2
         )
         each = (
             points.given[m.name][askers, self._positions[rows]]
@@ -156,11 +156,11 @@ class QuerySearch:
 
     def _effort(self, passing: Passing | None, width: int) -> tuple[int, int]:
         """So many times the usual cells, or 0 to scan all items; and the fewest rows to see."""
-        if self._cells is None:
+        if self.cells is None:
             return 0, 0
         if passing is None:
             return 1, width + 1
-        usual, count = self._cells.probes * CELL, len(passing.rows)
+        usual, count = self.cells.probes * CELL, len(passing.rows)
         factor = -(-self._snapshot.items // count)
         if count <= max(usual, width) * (_SCANS_FOR_EXACT + factor / _TESTS_A_DISTANCE):
             return 0, 0
@@ -169,7 +169,7 @@ class QuerySearch:
     def _search(
         self, points: Points, width: int, passing: Passing | None, factor: int, fewest: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        count, cells, own_rows = len(points.features), self._cells, points.own_rows
+        count, cells, own_rows = len(points.features), self.cells, points.own_rows
         nearest = Nearest(np.full(count, -1, np.int32) if own_rows is None else own_rows, width)
         seen, queries = np.zeros(count, np.int64), np.arange(count)
         compare: _Compare = partial(self._paired, points)

@@ -17,7 +17,7 @@ from lcmd_dask.inputs.images import ImageFiles, is_images
 from lcmd_dask.inputs.opening import open_source
 from lcmd_dask.inputs.pictures import is_picture, pictures_in
 from lcmd_dask.inputs.sources import is_location
-from lcmd_dask.measures.measure import Measure
+from lcmd_dask.measures.measure import Measure, check_values
 from lcmd_dask.neighbours.queries import Points
 from lcmd_dask.query.hits import read_hits
 from lcmd_dask.spans import parts, slices
@@ -45,13 +45,6 @@ class _Part(NamedTuple):
     rows: int
     blocks: _Blocks
     ids: np.ndarray | None = None
-
-
-def _vectors(measure: Measure, values: np.ndarray) -> _Part:
-    rows = np.atleast_2d(values)
-    return _Part(
-        "array", len(rows), lambda size: prepared_blocks(measure, "array", parts(rows, size))
-    )
 
 
 def _embeddings(networks: list[Measure], value: Any) -> _Part:
@@ -149,12 +142,6 @@ def _parts(snapshot: Snapshot, inputs: Any, ids: Ids, text: Any) -> tuple[list[_
     """Also the ids, unless the parts have taken them."""
     if text is not None:
         return [_texts(snapshot, text)], ids
-    first, *others = snapshot.measures
-    # What a service sends for each request, so it is spared the guessing.
-    plain = isinstance(inputs, np.ndarray) and inputs.ndim < 3 and inputs.dtype.kind == "f"
-    lone = not (others or first.of_images or first.is_matrix)
-    if plain and lone and inputs.shape[-1:] == (first.width,):
-        return [_vectors(first, inputs)], ids
     found, inputs = _held(snapshot, inputs)
     if inputs is not None:
         collection = open_queries(snapshot, inputs, ids)
@@ -165,19 +152,18 @@ def _parts(snapshot: Snapshot, inputs: Any, ids: Ids, text: Any) -> tuple[list[_
     return found, ids
 
 
-def _names(given: _Part, ids: Ids) -> np.ndarray:
+def _names(count: int, own: np.ndarray | None, ids: Ids) -> np.ndarray:
     if (listed := given_ids(ids)) is None:
-        own = given.ids
-        return np.array(list(map(str, range(given.rows))), object) if own is None else own
-    if len(listed.distinct()) != given.rows:
-        raise LcmdError(f"{len(listed)} ids were given, but there are {given.rows} queries")
+        return np.array(list(map(str, range(count))), object) if own is None else own
+    if len(listed.distinct()) != count:
+        raise LcmdError(f"{len(listed)} ids were given, but there are {count} queries")
     return listed.read()
 
 
 def _points(
     snapshot: Snapshot, found: list[_Part], ids: Ids, size: int
 ) -> Iterator[tuple[np.ndarray, Points]]:
-    measures, names = snapshot.measures, _names(found[0], ids)
+    measures, names = snapshot.measures, _names(found[0].rows, found[0].ids, ids)
     widths = {m.name: snapshot.items if m.is_matrix else m.width for m in measures}
     size = min(size, _BLOCK_BYTES // (4 * sum(widths.values())) + 1)
     for own, *blocks in zip(parts(names, size), *(p.blocks(size) for p in found), strict=True):
@@ -193,10 +179,19 @@ def _points(
             yield own, Points(features, rows)
 
 
+def _vectors(
+    measure: Measure, rows: np.ndarray, ids: Ids, size: int
+) -> Iterator[tuple[np.ndarray, Points]]:
+    names, size = _names(len(rows), None, ids), min(size, _BLOCK_BYTES // (4 * measure.width) + 1)
+    for first in range(0, len(rows), size):
+        check_values(measure.metric, values := rows[first : first + size], "array", first)
+        yield names[first : first + size], Points(measure.prepare(values))
+
+
 def _of_hits(snapshot: Snapshot, inputs: Any, ids: Ids) -> Queries:
     names, hits = read_hits(snapshot, inputs)
     count = len(hits[0])
-    names = _names(_Part("the hits", count, lambda _: iter(()), names), ids)
+    names = _names(count, names, ids)
     points = Points(np.empty((count, 0), np.float32), hits=hits)
     return Queries(
         "the hits", count, lambda size: ((names[b], points.only(b)) for b in slices(count, size))
@@ -207,11 +202,17 @@ def read_queries(snapshot: Snapshot, inputs: Any, ids: Ids = None, text: Any = N
     """`inputs` are as `settled` leaves them."""
     if (inputs is None) == (text is None):
         raise LcmdError("give either the queries, or text")
+    # What a service sends for each request, so it is spared the guessing.
+    if isinstance(inputs, np.ndarray) and inputs.ndim < 3 and inputs.dtype.kind == "f":
+        own, *others = snapshot.measures
+        if not (others or own.of_images) and own.has_features and inputs.shape[-1:] == (own.width,):
+            rows = inputs.reshape(-1, own.width)
+            return Queries("array", len(rows), partial(_vectors, own, rows, ids))
     if is_imported(snapshot) and text is None:
         return _of_hits(snapshot, inputs, ids)
     found, ids = _parts(snapshot, inputs, ids, text)
-    first, *others = found
-    for other in others:
+    first = found[0]
+    for other in found[1:]:
         if other.rows != first.rows:
             raise LcmdError(
                 f"{other.origin}: has {other.rows} queries, and {first.origin} {first.rows}"

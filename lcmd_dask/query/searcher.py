@@ -18,6 +18,7 @@ from lcmd_dask.neighbours.hits import HitSearch
 from lcmd_dask.neighbours.queries import Listed, Passing, Points, QuerySearch
 from lcmd_dask.plan import list_width
 from lcmd_dask.query.reading import Queries
+from lcmd_dask.query.shortcut import LONGEST, Shortcut
 from lcmd_dask.spans import parts
 from lcmd_dask.store import Snapshot, schema
 
@@ -32,6 +33,11 @@ class Ranked(NamedTuple):
     rows: np.ndarray
     scores: np.ndarray
     distances: np.ndarray
+
+    @classmethod
+    def blank(cls, count: int, top: int) -> "Ranked":
+        """To be written to."""
+        return cls(np.empty((count, top), np.int32), *np.empty((2, count, top), np.float32))
 
     @classmethod
     def empty(cls, count: int, top: int) -> "Ranked":
@@ -54,6 +60,7 @@ class Searcher:
         self.budget = budget or default_budget(snapshot)
         described = 4 * sum(measure.width for measure in snapshot.measures if measure.has_features)
         self._row_bytes = described or _WALK_BYTES
+        self._warm = False
 
     @cached_property
     def _budgets(self) -> tuple[int, int]:
@@ -73,6 +80,10 @@ class Searcher:
     @cached_property
     def _scorer(self) -> Scorer:
         return preset_of(self.snapshot.settings).scorer(self.snapshot, self._budgets[1])
+
+    @cached_property
+    def _shortcut(self) -> Shortcut | None:
+        return Shortcut.of(self.snapshot, self._by_features, self._scorer)
 
     @cached_property
     def diffused(self) -> DiffusedVectors:
@@ -115,6 +126,10 @@ class Searcher:
             ).best(top)
         return (rows, scores), found.leading
 
+    def _step_by_step(self, points: Points, top: int, passing: Passing | None) -> Ranked:
+        (rows, scores), nearest = self._scored(points, top, passing)
+        return Ranked(rows, scores, self._search(points).distances(points, rows, nearest))
+
     def available(self, top: int, passing: Passing | None) -> int:
         return min(top, self.snapshot.items if passing is None else len(passing.rows))
 
@@ -123,8 +138,18 @@ class Searcher:
         if not (top := self.available(top, passing)):
             return Ranked.empty(len(points.features), 0)
         with self._turn:
-            (rows, scores), nearest = self._scored(points, top, passing)
-            return Ranked(rows, scores, self._search(points).distances(points, rows, nearest))
+            # The first query has everything to read, so it is spared loading the kernel.
+            warm, self._warm, snapshot = self._warm, True, self.snapshot
+            width = list_width(max(top, snapshot.plan.n_neighbours), snapshot.items)
+            if passing or points.hits or width > LONGEST or not (warm and self._shortcut):
+                return self._step_by_step(points, top, passing)
+            ranked = Ranked.blank(len(points.features), top)
+            if not self._shortcut.answer(points.features, width, ranked):
+                left = ranked.rows[:, 0] < 0
+                found = self._step_by_step(points.only(left), top, None)
+                for out, values in zip(ranked, found, strict=True):
+                    out[left] = values
+            return ranked
 
     def _lengthened(self, points: Points, top: int, passing: Passing | None) -> Listed:
         """What passes of the stored lists, and after that what a search adds."""

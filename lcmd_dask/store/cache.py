@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lcmd_dask.kernels.places import places_in_bands
+from lcmd_dask.kernels.places import Held, places_in_bands
 from lcmd_dask.spans import parts
 from lcmd_dask.store.tables import Rows
 
@@ -27,6 +27,11 @@ class Cached:
         self._slots = np.zeros(bands, np.int32)
         self._kept = np.empty((room * self._height, *row.shape[1:]), row.dtype)
         self._bands, self._used = np.empty(room, np.int64), 0
+
+    @property
+    def held(self) -> Held:
+        """For kernels. The arrays stay the same objects, whatever is loaded later."""
+        return self._slots, self._kept, self._height
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """An array that holds the rows until the next call, and their places in it."""

@@ -45,10 +45,10 @@ class CachedLists:
 
     def __init__(self, lists: Lists, budget: int) -> None:
         self.width = lists.width
-        self._halves = [Cached(half, budget // 2) for half in (lists.rows, lists.values)]
+        self.halves = [Cached(half, budget // 2) for half in (lists.rows, lists.values)]
 
     def locate(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The slots of the items' lists in the two arrays that follow, until the next call."""
         # The halves have one shape of chunks and get the same calls, so they have the same slots.
-        (rows, slots), (values, _) = (half.locate(items) for half in self._halves)
+        (rows, slots), (values, _) = (half.locate(items) for half in self.halves)
         return slots, rows, values

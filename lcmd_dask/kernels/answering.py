@@ -1,0 +1,162 @@
+"""A whole query in one call: the steps of `QuerySearch` and `WalkScorer`, on rows in memory.
+
+Between those steps Python takes four times as long as they do. A table is given as `Cached.held`
+gives it. Tuples are plain, because numba is slow to recognise named ones.
+"""
+
+import numpy as np
+
+from lcmd_dask.kernels.distances import ROWS_AHEAD, paired_distances
+from lcmd_dask.kernels.jit import kernel
+from lcmd_dask.kernels.lanes import prefetch
+from lcmd_dask.kernels.lists import blend_lists, first_mentions, list_products
+from lcmd_dask.kernels.places import Held, places_in_bands
+from lcmd_dask.kernels.ranking import lead_with, raise_to
+from lcmd_dask.kernels.row_distance import row_distance
+from lcmd_dask.kernels.selection import (
+    WORST_KEY,
+    keep_smallest,
+    packed,
+    picked,
+    rising_key,
+    unpack_few,
+)
+from lcmd_dask.kernels.walks import (
+    closeness_boosts,
+    distance_ratios,
+    edge_shares,
+    local_scales,
+    unit_roots,
+)
+from lcmd_dask.kernels.whitening import whiten
+
+_Pair = tuple[np.ndarray, np.ndarray]
+
+
+@kernel
+def _scan(
+    points: np.ndarray, query: int, metric: tuple, scanned: tuple, table: Held, keys: np.ndarray
+) -> int:
+    """Put the keys of the nearest third in front. Returns how many rows it saw; 0 if one is out."""
+    (kind, factor), (built, added, members, live), (slots, kept, height) = metric, scanned, table
+    wanted, seen, count, bound = len(keys) // 3, 0, np.uint64(0), WORST_KEY
+    low = high = offset = np.int64(0)
+    for listed, runs in enumerate((built, added)):
+        for run in range(np.searchsorted(runs[:, 0], query), len(runs)):
+            if runs[run, 0] != query:
+                break
+            for place in range(runs[run, 1], runs[run, 2]):
+                row = np.int64(members[place]) if listed else place
+                if not low <= row < high:
+                    band = row // height
+                    if not slots[band]:
+                        return 0
+                    low, high = band * height, (band + 1) * height
+                    offset = (slots[band] - 1) * height - low
+                for column in range(0, min(kept.shape[1], 256), 16):
+                    prefetch(kept, row + offset + ROWS_AHEAD, column)
+                if not len(live) or live[np.uint64(row)]:
+                    gap = np.float32(row_distance(kind, points, query, kept, row + offset) * factor)
+                    keys[count] = key = rising_key(gap.view(np.uint32), row)
+                    seen, count = seen + 1, count + np.uint64(key < bound)
+                    if count == len(keys):
+                        keep_smallest(keys, len(keys), wanted)
+                        count, bound = np.uint64(wanted), keys[wanted - 1]
+    if count > wanted:
+        keep_smallest(keys, np.int64(count), wanted)
+    return seen
+
+
+@kernel
+def _measure(
+    points: np.ndarray, query: int, metric: tuple, table: Held, rows: np.ndarray
+) -> tuple[np.ndarray, bool]:
+    places, whole = places_in_bands(rows, table[0], table[2])
+    if not whole:
+        return np.empty((1, 0), np.float32), False
+    found = paired_distances(metric[0], points, table[1], np.full(len(rows), query), places)
+    found *= metric[1]
+    return found.reshape(1, -1), True
+
+
+@kernel
+def _in_order(values: np.ndarray, count: int, falling: bool) -> _Pair:
+    return unpack_few(packed(values, falling)[0], count, falling)
+
+
+@kernel
+def _score(
+    nearest: _Pair, effective: _Pair, live: np.ndarray, tables: tuple, walking: tuple, top: int
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """As `WalkScorer.scores` and `Scores.best`; and whether all that they read was there."""
+    (listed, distances), (order, learnt), (scales, walks, values) = nearest, effective, tables
+    size, most_edges, entries, constants, first_page = walking
+    near, (slots, items, height) = picked(listed, order), walks
+    places, whole = places_in_bands(near[0], scales[0], scales[2])
+    starts, known = places_in_bands(near[0, :most_edges], slots, height)
+    if not (whole and known):
+        return listed, distances, False
+    ratios = distance_ratios(learnt, local_scales(learnt), scales[1][places].reshape(1, -1))
+    returned = np.ones((1, len(starts)), np.bool_)
+    shares, _ = edge_shares(ratios, np.full(1, size, np.int32), returned, constants)
+    visited, masses = blend_lists(starts.reshape(1, -1), shares, items, values, True, entries)
+    heaviest, masses = _in_order(masses, entries, True)
+    visited = picked(visited, heaviest)
+    rows = np.concatenate((listed[0], visited[0, : items.shape[1]])).reshape(1, -1)
+    counted = first_mentions(rows)
+    for column in range(rows.shape[1] if len(live) else 0):
+        counted[0, column] &= live[rows[0, column]]
+    places, whole = places_in_bands(rows[0], slots, height)
+    if not whole:
+        return listed, distances, False
+    places = places.reshape(1, -1)
+    scores = list_products(visited, unit_roots(masses), counted, places, items, values)
+    for column, boost in enumerate(closeness_boosts(ratios)[0]):
+        scores[0, order[0, column]] *= boost
+    raise_to(scores, first_page)
+    lead_with(scores, (distances[0, :top] == 0).reshape(1, -1))
+    best, scores = _in_order(scores, top, True)
+    return picked(rows, best), scores, True
+
+
+@kernel
+def answer(
+    features: np.ndarray,
+    whitening: tuple,
+    metrics: tuple,
+    scanned: tuple,
+    tables: tuple,
+    walking: tuple,
+    widths: tuple[int, int],
+    out: tuple[np.ndarray, np.ndarray, np.ndarray],
+) -> int:
+    """Write each query's rows, scores and distances. Returns how many are left with row −1.
+
+    The first two `tables`, and the `metrics`, each a kind and a factor, are of features and of
+    whitened rows. `whitening` may have no panels. `scanned` is the runs of built rows and of
+    added ones, query by query; the added rows; and marks for the live rows, if any are not.
+    `widths` are those of the nearest, and of the part of them that the graph would use.
+    """
+    (width, length), (rows, scores, distances) = widths, out
+    keys, left, firsts = np.empty(3 * width, np.uint64), len(features), scanned[0][:, 1]
+    rows[:, 0] = -1
+    # Queries that lie together read the same rows.
+    for query in np.argsort(firsts[:: len(firsts) // len(features)].copy()):
+        if _scan(features, query, metrics[0], scanned, tables[0], keys) <= width:
+            continue
+        nearest = listed, own = unpack_few(keys[:width], width, False)
+        own, whole = own[0, :length].reshape(1, -1), True
+        if len(whitening[0]):
+            whitened = whiten(features[query : query + 1], *whitening)
+            own, whole = _measure(whitened, 0, metrics[1], tables[1], listed[0, :length])
+        if whole:
+            effective, top = _in_order(own, length, False), rows.shape[1]
+            best, found, whole = _score(nearest, effective, scanned[3], tables[2], walking, top)
+            if whole:
+                own, whole = _measure(features, query, metrics[0], tables[0], best[0])
+        if whole:
+            for j in range(rows.shape[1]):
+                rows[query, j], scores[query, j] = best[0, j], found[0, j]
+                distances[query, j] = own[0, j]
+            left -= 1
+    return left
