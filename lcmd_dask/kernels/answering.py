@@ -46,7 +46,7 @@ def _scan(
             if runs[run, 0] != query:
                 break
             for place in range(runs[run, 1], runs[run, 2]):
-                row = np.int64(members[place]) if listed else place
+                row = np.int64(members[place] if listed else place)
                 if not low <= row < high:
                     band = row // height
                     if not slots[band]:

@@ -79,7 +79,8 @@ class WalkScorer(Scorer):
     def effective(self, found: Found) -> tuple[np.ndarray, np.ndarray]:
         """The lists' columns in order of the distance that the graph was made from, and that."""
         listed, distances, own = found.listed, found.distances, found.distances
-        if self._snapshot.record.get("whitened"):
+        # Text lies far from all images, so what was learnt from their differences only misleads.
+        if self._snapshot.record.get("whitened") and not found.of_text:
             own = self._learnt(found, listed := listed[:, : self._params.length])
         if self._reverse:
             pairs = zip(map(self._reverse.take, listed), distances[:, : own.shape[1]], strict=True)
@@ -88,9 +89,13 @@ class WalkScorer(Scorer):
             own = reversed_distances(own, ranks)
         return ascending(own)
 
-    def ratios(self, listed: np.ndarray, distances: np.ndarray) -> np.ndarray:
-        theirs = self._scales.take(listed[:, : self._params.length])
-        return distance_ratios(distances, local_scales(distances), theirs)
+    def ratios(
+        self, listed: np.ndarray, distances: np.ndarray, of_text: bool = False
+    ) -> np.ndarray:
+        """For text, only its own scale counts."""
+        own, listed = local_scales(distances), listed[:, : self._params.length]
+        theirs = own[:, None].repeat(listed.shape[1], 1) if of_text else self._scales.take(listed)
+        return distance_ratios(distances, own, theirs)
 
     def edges(self, ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The weights of the first edges of each row, and their degree."""
@@ -103,7 +108,10 @@ class WalkScorer(Scorer):
         listed, own_rows = found.listed, found.own_rows
         order, distances = found.effective or self.effective(found)
         near = picked(listed, order)
-        ratios, boosts = self.ratios(near, distances), np.ones(listed.shape, np.float32)
+        ratios, boosts = (
+            self.ratios(near, distances, found.of_text),
+            np.ones(listed.shape, np.float32),
+        )
         put(boosts, order, closeness_boosts(ratios))
         if own_rows is not None:
             slots, items, values = self._lists.locate(own_rows)

@@ -41,6 +41,7 @@ class Found(NamedTuple):
     own_rows: np.ndarray | None = None
     effective: tuple[np.ndarray, np.ndarray] | None = None
     among: Among | None = None
+    of_text: bool = False
 
     def only(self, chosen: np.ndarray | slice) -> "Found":
         def cut(values: Any) -> Any:
@@ -48,7 +49,8 @@ class Found(NamedTuple):
 
         effective = self.effective and (cut(self.effective[0]), cut(self.effective[1]))
         among = self.among and Among(cut(self.among[0]), cut(self.among[1]), self.among.marks)
-        return Found(cut(self[0]), cut(self[1]), cut(self[2]), cut(self[3]), effective, among)
+        listed, distances, features, own_rows = map(cut, self[:4])
+        return Found(listed, distances, features, own_rows, effective, among, self.of_text)
 
     @property
     def leading(self) -> tuple[np.ndarray, np.ndarray]:

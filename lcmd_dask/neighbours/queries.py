@@ -54,12 +54,13 @@ class Points(NamedTuple):
     given: Mapping[str, np.ndarray] = {}
     own_rows: np.ndarray | None = None
     hits: Listed | None = None
+    of_text: bool = False
 
     def only(self, chosen: np.ndarray | slice) -> "Points":
         given = {name: values[chosen] for name, values in self.given.items()}
         own_rows = None if self.own_rows is None else self.own_rows[chosen]
         hits = self.hits and (self.hits[0][chosen], self.hits[1][chosen])
-        return Points(self.features[chosen], given, own_rows, hits)
+        return Points(self.features[chosen], given, own_rows, hits, self.of_text)
 
 
 class Passing(NamedTuple):

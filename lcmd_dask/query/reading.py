@@ -161,7 +161,7 @@ def _names(count: int, own: np.ndarray | None, ids: Ids) -> np.ndarray:
 
 
 def _points(
-    snapshot: Snapshot, found: list[_Part], ids: Ids, size: int
+    snapshot: Snapshot, found: list[_Part], ids: Ids, of_text: bool, size: int
 ) -> Iterator[tuple[np.ndarray, Points]]:
     measures, names = snapshot.measures, _names(found[0].rows, found[0].ids, ids)
     widths = {m.name: snapshot.items if m.is_matrix else m.width for m in measures}
@@ -176,7 +176,7 @@ def _points(
         described = [rows.pop(m.name) for m in measures if m.has_features]
         if len(own):
             features = np.concatenate([np.empty((len(own), 0), np.float32), *described], axis=1)
-            yield own, Points(features, rows)
+            yield own, Points(features, rows, of_text=of_text)
 
 
 def _vectors(
@@ -217,4 +217,6 @@ def read_queries(snapshot: Snapshot, inputs: Any, ids: Ids = None, text: Any = N
             raise LcmdError(
                 f"{other.origin}: has {other.rows} queries, and {first.origin} {first.rows}"
             )
-    return Queries(first.origin, first.rows, partial(_points, snapshot, found, ids))
+    return Queries(
+        first.origin, first.rows, partial(_points, snapshot, found, ids, text is not None)
+    )

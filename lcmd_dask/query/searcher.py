@@ -109,7 +109,7 @@ class Searcher:
             nearest = search.nearest(points, list_width(wanted, count), passing)
             among, wanted = Among(*nearest, passing.marks), shown
         nearest = search.nearest(points, list_width(wanted, others))
-        return Found(*nearest, points.features, own, among=among)
+        return Found(*nearest, points.features, own, among=among, of_text=points.of_text)
 
     def _scored(self, points: Points, top: int, passing: Passing | None) -> tuple[Listed, Listed]:
         """The best rows with their scores, and the nearest with their distances."""
@@ -141,7 +141,8 @@ class Searcher:
             # The first query has everything to read, so it is spared loading the kernel.
             warm, self._warm, snapshot = self._warm, True, self.snapshot
             width = list_width(max(top, snapshot.plan.n_neighbours), snapshot.items)
-            if passing or points.hits or width > LONGEST or not (warm and self._shortcut):
+            usual = not (passing or points.hits or points.of_text) and width <= LONGEST
+            if not (usual and warm and self._shortcut):
                 return self._step_by_step(points, top, passing)
             ranked = Ranked.blank(len(points.features), top)
             if not self._shortcut.answer(points.features, width, ranked):
