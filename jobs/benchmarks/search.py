@@ -190,6 +190,7 @@ def million():
 
 
 _CALL = """
+import sys; sys.path.insert(0, {here!r})
 import time, numpy as np, lcmd_dask, baselines
 x = np.load({file!r}); queries, gallery = x[:3000], x[3000:]
 began = time.perf_counter(); found = {call}; seconds = time.perf_counter() - began
@@ -209,7 +210,8 @@ def rerank():
     }
     seconds, out = {}, WORK / "found.npy"
     for name, call in calls.items():
-        done = run(sys.executable, "-c", _CALL.format(file=str(file), call=call, out=str(out)))
+        program = _CALL.format(here=sys.path[0], file=str(file), call=call, out=str(out))
+        done = run(sys.executable, "-c", program)
         seconds[name] = float(done.log.split()[-1])
         figures = lcmd_dask.evaluate_queries(np.load(out), labels=np.split(labels, [3000]))[
             "figures"

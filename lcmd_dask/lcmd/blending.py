@@ -108,10 +108,8 @@ class WalkScorer(Scorer):
         listed, own_rows = found.listed, found.own_rows
         order, distances = found.effective or self.effective(found)
         near = picked(listed, order)
-        ratios, boosts = (
-            self.ratios(near, distances, found.of_text),
-            np.ones(listed.shape, np.float32),
-        )
+        ratios = self.ratios(near, distances, found.of_text)
+        boosts = np.ones(listed.shape, np.float32)
         put(boosts, order, closeness_boosts(ratios))
         if own_rows is not None:
             slots, items, values = self._lists.locate(own_rows)

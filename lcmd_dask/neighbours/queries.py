@@ -121,9 +121,13 @@ class QuerySearch:
     ) -> np.ndarray:
         """From query i to each of rows[i]. A costly metric spares those that are `known`."""
         askers, wanted = np.arange(len(rows)).repeat(rows.shape[1]), rows.ravel()
-        found, unknown = np.empty(rows.size, np.float32), np.s_[:]
+        found = np.full(rows.size, np.nan, np.float32)
         if known and self._metric.costly:
-            unknown = np.isnan(found := listed_distances(known, rows).ravel())
+            found = listed_distances(known, rows).ravel()
+        unknown = np.flatnonzero(np.isnan(found))
+        if len(unknown) > self._most_rows:
+            # In the store's order, so that no chunk is read twice.
+            unknown = unknown[wanted[unknown].argsort()]
         pairs = parts(askers[unknown], self._most_rows), parts(wanted[unknown], self._most_rows)
         if pieces := list(map(partial(self._paired, points), *pairs)):
             found[unknown] = np.concatenate(pieces)

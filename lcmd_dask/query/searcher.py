@@ -23,7 +23,7 @@ from lcmd_dask.spans import parts
 from lcmd_dask.store import Snapshot, schema
 
 _FEWEST_BYTES, _BYTES_AN_ITEM = 256 * MIB, 2200
-_WALK_BYTES = 1024
+_WALK_BYTES, _SPARE_ROWS = 1024, 1024
 _LISTED_A_BLOCK, _BLOCK_BYTES = 1 << 17, 8 * MIB
 
 
@@ -64,10 +64,14 @@ class Searcher:
 
     @cached_property
     def _budgets(self) -> tuple[int, int]:
-        """For the search and for the scorer, so that both keep as many rows."""
+        """For the search and for the scorer, so that both keep as many rows.
+
+        Whitening a row costs far more than reading it, so the scorer may take half to keep all.
+        """
         searched, scored = self._row_bytes, _WALK_BYTES + whitened_bytes(self.snapshot)
-        share = self.budget * searched // (searched + scored)
-        return share, self.budget - share
+        whole = min(scored * (self.snapshot.rows + _SPARE_ROWS), self.budget // 2)
+        share = max(self.budget * scored // (searched + scored), whole)
+        return self.budget - share, share
 
     @cached_property
     def _by_features(self) -> QuerySearch:

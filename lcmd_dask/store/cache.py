@@ -8,7 +8,7 @@ from lcmd_dask.kernels.places import Held, places_in_bands
 from lcmd_dask.spans import parts
 from lcmd_dask.store.tables import Rows
 
-_LOADED_AT_ONCE = 16 << 20
+_LOADED_AT_ONCE = 8 << 20
 
 
 class Cached:

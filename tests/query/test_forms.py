@@ -9,7 +9,13 @@ from scipy.spatial.distance import cdist
 
 import lcmd_dask
 from lcmd_dask import LcmdError
+from lcmd_dask.folders import Folder
+from lcmd_dask.lcmd.blending import WalkScorer
+from lcmd_dask.lcmd.scoring import Found
+from lcmd_dask.limits import MIB
 from lcmd_dask.measures.network import load_network
+from lcmd_dask.neighbours.queries import Points, QuerySearch
+from lcmd_dask.store import Snapshot
 from tests.measures.test_network import save_model, transformers  # noqa: F401
 from tests.support.pictures import (
     kind_of,
@@ -187,3 +193,15 @@ def test_another_engines_hits_are_re_ranked(build, kind, tmp_path):
 def test_hits_of_another_kind_are_refused(build, hits, message):
     with pytest.raises(LcmdError, match=message):
         build(engine(X[OLD], "distances"), metric="neighbours").query(hits)
+
+
+def test_a_far_query_such_as_text_takes_the_walks_of_its_plain_neighbours(build):
+    snapshot = Snapshot.open(Folder.at(build(X).info()["store"]))
+    assert snapshot.record["whitened"]
+    far = (X[:20] + 50 * np.random.default_rng(0).normal(size=X.shape[1])).astype(np.float32)
+    found = Found(*QuerySearch(snapshot, MIB).nearest(Points(far), 100), far)
+    scorer, plain = WalkScorer(snapshot, MIB), np.arange(100)
+    assert (scorer.effective(found)[0][:, :10] != plain[:10]).any()
+    order, distances = scorer.effective(found._replace(of_text=True))
+    assert (order == plain).all()
+    assert (np.diff(scorer.ratios(found.listed, distances, of_text=True)) >= 0).all()
