@@ -3,7 +3,7 @@
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.kernels.lanes import LANES, add_scaled, store_scaled, zero
+from lcmd_dask.kernels.lanes import HALF, add_scaled, half_zero, store_scaled
 
 # Directions with less than this share of the leading ones' scatter are hardly shrunk.
 _RIDGE = 0.1
@@ -64,24 +64,35 @@ def whitening(scattered: np.ndarray, items: int) -> tuple[np.ndarray, bool]:
 
 
 def in_panels(matrix: np.ndarray) -> np.ndarray:
-    """The columns in runs of LANES, of shape (runs, rows, LANES), for `project`."""
-    padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % LANES)))
-    return np.ascontiguousarray(padded.reshape(len(matrix), -1, LANES).transpose(1, 0, 2))
+    """The columns in runs of HALF, of shape (runs, rows, HALF), for `project`."""
+    padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % HALF)))
+    return np.ascontiguousarray(padded.reshape(len(matrix), -1, HALF).transpose(1, 0, 2))
 
 
 @kernel
 def project(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
     """[rows, 1] · matrix. Unlike BLAS, it rounds a row the same whatever rows come with it."""
-    runs, width = len(panels), rows.shape[1]
-    out = np.empty((len(rows) * runs, LANES), np.float32)
+    runs, (count, width), one = len(panels), rows.shape, np.float32(1)
+    out = np.empty((count * runs, HALF), np.float32)
     for run in range(runs):
         panel = panels[run]
-        for i in range(len(rows)):
-            total = add_scaled(zero(), np.float32(1), panel, width)
+        offset = add_scaled(half_zero(), one, panel, width)
+        # Three rows share each load, and their sums still fit in AVX's registers.
+        for i in range(0, count - 2, 3):
+            first, second, third = offset, offset, offset
+            for column in range(width):
+                first = add_scaled(first, rows[i, column], panel, column)
+                second = add_scaled(second, rows[i + 1, column], panel, column)
+                third = add_scaled(third, rows[i + 2, column], panel, column)
+            store_scaled(out, i * runs + run, one, first)
+            store_scaled(out, (i + 1) * runs + run, one, second)
+            store_scaled(out, (i + 2) * runs + run, one, third)
+        for i in range(count - count % 3, count):
+            total = offset
             for column in range(width):
                 total = add_scaled(total, rows[i, column], panel, column)
-            store_scaled(out, i * runs + run, np.float32(1), total)
-    return out.reshape(len(rows), runs * LANES)
+            store_scaled(out, i * runs + run, one, total)
+    return out.reshape(count, runs * HALF)
 
 
 @kernel
