@@ -42,7 +42,7 @@ class Index:
 
     Opening reads only the generation's record. The index goes on showing that generation while
     jobs publish later ones, until `refresh`. Threads may share it. Queries keep up to
-    `memory_limit` of what they read: by default 256 MiB, or for a large store 2.2 kB an item, up
+    `memory_limit` of what they read: by default 224 MiB, or for a large store 2.2 kB an item, up
     to a quarter of the machine's memory.
     """
 

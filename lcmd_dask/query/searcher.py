@@ -22,7 +22,7 @@ from lcmd_dask.query.shortcut import LONGEST, Shortcut
 from lcmd_dask.spans import parts
 from lcmd_dask.store import Snapshot, schema
 
-_FEWEST_BYTES, _BYTES_AN_ITEM = 256 * MIB, 2200
+_FEWEST_BYTES, _BYTES_AN_ITEM = 224 * MIB, 2200
 _WALK_BYTES, _SPARE_ROWS = 1024, 1024
 _LISTED_A_BLOCK, _BLOCK_BYTES = 1 << 17, 8 * MIB
 
