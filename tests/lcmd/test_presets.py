@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
+from lcmd_dask.store import schema
 from tests.lcmd import reference_auto as reference
 from tests.lcmd.reference_paper import paper_scores
 from tests.support.samples import (
@@ -59,6 +60,14 @@ def test_distances_are_taken_as_they_are(build):
     assert (index.ranks()[0][:, :10] == expected).mean() > 0.99
 
 
+def visits(index):
+    """Marks the items that each item's walk visits, in input order."""
+    snapshot, marks = index._snapshot, np.zeros((len(index), len(index)), bool)
+    rows, weights = snapshot.lists(schema.WALKS).take(snapshot.input_order())
+    marks[(weights > 0).nonzero()[0], snapshot.input_positions()[rows[weights > 0]]] = True
+    return marks
+
+
 @pytest.mark.parametrize("preset", ["auto", "paper"])
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("second", [B, cdist(B, B)], ids=["vectors", "matrix"])
@@ -66,7 +75,12 @@ def test_candidates_mode_with_nothing_cut_equals_exact_mode(build, preset, rever
     options = {"preset": preset, "reverse": reverse, "top": 299, "initial_neighbours": 24}
     exact = build([A, second], mode="exact", **options)
     whole = build([A, second], mode="candidates", candidates=300, **options)
-    assert_close(dense_scores(whole), dense_scores(exact), 1e-3)
+    ours, theirs = dense_scores(whole), dense_scores(exact)
+    assert_close(ours, theirs, 0.03)
+    # Rounding decides a tie for the last entry of a walk, so only equal walks score alike.
+    alike = (visits(whole) == visits(exact)).all(axis=1) if preset == "auto" else np.full(300, True)
+    assert np.count_nonzero(~alike) <= 1
+    assert_close(ours[alike][:, alike], theirs[alike][:, alike], 1e-3)
     assert overlap(whole.ranks()[0][:, :50], exact.ranks()[0][:, :50]) > 0.999
 
 

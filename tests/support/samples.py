@@ -48,11 +48,7 @@ def files_under(folder):
 
 
 def assert_close(ours, theirs, share):
-    """Scores agree to a share of each row's best.
-
-    One item may be further off: rounding decides a tie for the last entry of a walk.
-    """
+    """Scores agree to a share of each row's best."""
     others = ~np.eye(len(ours), dtype=bool)
-    errors = np.abs(ours - theirs) * others / (theirs * others).max(axis=1, keepdims=True)
-    rest = np.arange(len(ours)) != errors.sum(axis=1).argmax()
-    assert errors[rest][:, rest].max() <= share and errors.max() <= 0.03
+    ours, theirs = ours * others, theirs * others
+    assert (np.abs(ours - theirs).max(axis=1) <= share * theirs.max(axis=1)).all()
