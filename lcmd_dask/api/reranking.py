@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
+from lcmd_dask.api.embedding import in_input_order
 from lcmd_dask.build import building, publish
 from lcmd_dask.compute.resources import on_threads
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder
 from lcmd_dask.inputs.collection import open_collection
 from lcmd_dask.inputs.sources import wrap_array
-from lcmd_dask.lcmd.diffused_vectors import DiffusedVectors
 from lcmd_dask.limits import MIB, check_memory, whole_number
 from lcmd_dask.measures.measure import check_values, metric_name
 from lcmd_dask.measures.vectors import VECTOR_METRICS
 from lcmd_dask.neighbours.queries import Passing
 from lcmd_dask.query.searcher import Searcher
 from lcmd_dask.settings import MOST_TOP, Settings
-from lcmd_dask.spans import slices, spans
+from lcmd_dask.spans import slices
 from lcmd_dask.store import Snapshot, schema
 
 # Longer lists are lengthened by a search, for the queries alone.
@@ -117,10 +117,7 @@ def rerank_distances(queries: Any, gallery: Any = None, metric: str = "cosine") 
     with _indexed(vectors, metric, Settings.top) as snapshot:
         del vectors
         best, listed = _lists(snapshot, items, count, Settings.top)
-        order, diffused = snapshot.input_order(), DiffusedVectors(snapshot, _CACHE_BYTES)
-        points = np.vstack([diffused.of_rows(rows) for rows in spans(snapshot.rows, 4096)])[order]
-        walks = _walks(snapshot)[order]
-    del diffused
+        points, walks = in_input_order(snapshot), _walks(snapshot)[snapshot.input_order()]
     own, theirs = walks[-count:], walks[:items].T.tocsr()
     distances = np.empty((count, items), np.float32)
     for batch in slices(count, _PAIRS_AT_ONCE // items + 1):

@@ -40,10 +40,14 @@ class Answers:
         self._ids = Cached(snapshot[schema.IDS], self.searcher.budget // 200)
 
     @cached_property
+    def _ranks_only(self) -> bool:
+        return lacks_distances(self._snapshot)
+
+    @cached_property
     def _units(self) -> tuple[np.float32, np.float32]:
         """What turns a distance in the store into the input's, and into a ratio."""
         snapshot, (first, *others) = self._snapshot, self._snapshot.fused.active
-        if lacks_distances(snapshot):
+        if self._ranks_only:
             return np.float32("nan"), np.float32("nan")
         return np.float32(1 if others else first.input_unit), np.float32(
             1 / usual_distance(snapshot)
@@ -64,7 +68,7 @@ class Answers:
         return whole_number("--top", min(top, self._snapshot.items), 1, MOST_TOP)
 
     def read(self, inputs: Any, ids: Any = None, text: Any = None) -> Queries:
-        return read_queries(self._snapshot, inputs, ids, text)
+        return read_queries(self._snapshot, inputs, ids, text, self._ranks_only)
 
     def blocks(
         self, queries: Queries, top: int | None, passing: Passing | None

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lcmd_dask.curation.distances import lacks_distances
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.list_files import read_pairs
 from lcmd_dask.inputs.lists import LARGEST_VALUE, rank_distances
@@ -66,10 +65,10 @@ def _opened(inputs: Any) -> _Hits:
     return _Hits("the hits", None, queries, items, None)
 
 
-def _distances(snapshot: Snapshot, hits: _Hits, places: np.ndarray) -> np.ndarray:
+def _distances(snapshot: Snapshot, hits: _Hits, places: np.ndarray, ranks_only: bool) -> np.ndarray:
     """In the store's unit, from values of the kind that its lists had."""
     (measure,) = snapshot.measures
-    if lacks_distances(snapshot):
+    if ranks_only:
         return rank_distances(places + 1) / measure.scale
     if hits.values is None:
         raise LcmdError(f"{hits.origin}: the store's lists had distances, so hits need them too")
@@ -84,7 +83,9 @@ def _distances(snapshot: Snapshot, hits: _Hits, places: np.ndarray) -> np.ndarra
     return distances.clip(0) / measure.scale
 
 
-def read_hits(snapshot: Snapshot, inputs: Any) -> tuple[np.ndarray | None, Listed]:
+def read_hits(
+    snapshot: Snapshot, inputs: Any, ranks_only: bool
+) -> tuple[np.ndarray | None, Listed]:
     """The queries' own ids, if any, and their lists. A short one repeats its last hit."""
     hits = _opened(inputs)
     rows, count = snapshot.rows_of(hits.items.astype(str).astype(object)), hits.queries[-1] + 1
@@ -100,6 +101,7 @@ def read_hits(snapshot: Snapshot, inputs: Any) -> tuple[np.ndarray | None, Liste
         )
     starts, values = lengths.cumsum() - lengths, hits.values
     hits = hits._replace(values=None if values is None else values[known])
-    distances = _distances(snapshot, hits, np.arange(known.sum()) - starts.repeat(lengths))
+    places = np.arange(known.sum()) - starts.repeat(lengths)
+    distances = _distances(snapshot, hits, places, ranks_only)
     entries = starts[:, None] + np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
     return hits.query_ids, sorted_by(rows[known][entries], distances.astype(np.float32)[entries])

@@ -17,7 +17,7 @@ from lcmd_dask.inputs.images import ImageFiles, is_images
 from lcmd_dask.inputs.opening import open_source
 from lcmd_dask.inputs.pictures import is_picture, pictures_in
 from lcmd_dask.inputs.sources import is_location
-from lcmd_dask.measures.measure import Measure, check_values
+from lcmd_dask.measures.measure import Measure
 from lcmd_dask.neighbours.queries import Points
 from lcmd_dask.query.hits import read_hits
 from lcmd_dask.spans import parts, slices
@@ -183,13 +183,12 @@ def _vectors(
     measure: Measure, rows: np.ndarray, ids: Ids, size: int
 ) -> Iterator[tuple[np.ndarray, Points]]:
     names, size = _names(len(rows), None, ids), min(size, _BLOCK_BYTES // (4 * measure.width) + 1)
-    for first in range(0, len(rows), size):
-        check_values(measure.metric, values := rows[first : first + size], "array", first)
-        yield names[first : first + size], Points(measure.prepare(values))
+    for number, block in enumerate(prepared_blocks(measure, "array", parts(rows, size))):
+        yield names[number * size : (number + 1) * size], Points(block[measure.name])
 
 
-def _of_hits(snapshot: Snapshot, inputs: Any, ids: Ids) -> Queries:
-    names, hits = read_hits(snapshot, inputs)
+def _of_hits(snapshot: Snapshot, inputs: Any, ids: Ids, ranks_only: bool) -> Queries:
+    names, hits = read_hits(snapshot, inputs, ranks_only)
     count = len(hits[0])
     names = _names(count, names, ids)
     points = Points(np.empty((count, 0), np.float32), hits=hits)
@@ -198,8 +197,10 @@ def _of_hits(snapshot: Snapshot, inputs: Any, ids: Ids) -> Queries:
     )
 
 
-def read_queries(snapshot: Snapshot, inputs: Any, ids: Ids = None, text: Any = None) -> Queries:
-    """`inputs` are as `settled` leaves them."""
+def read_queries(
+    snapshot: Snapshot, inputs: Any, ids: Ids = None, text: Any = None, ranks_only: bool = False
+) -> Queries:
+    """`inputs` are as `settled` leaves them. `ranks_only` is what `lacks_distances` says."""
     if (inputs is None) == (text is None):
         raise LcmdError("give either the queries, or text")
     # What a service sends for each request, so it is spared the guessing.
@@ -209,7 +210,7 @@ def read_queries(snapshot: Snapshot, inputs: Any, ids: Ids = None, text: Any = N
             rows = inputs.reshape(-1, own.width)
             return Queries("array", len(rows), partial(_vectors, own, rows, ids))
     if is_imported(snapshot) and text is None:
-        return _of_hits(snapshot, inputs, ids)
+        return _of_hits(snapshot, inputs, ids, ranks_only)
     found, ids = _parts(snapshot, inputs, ids, text)
     first = found[0]
     for other in found[1:]:
