@@ -17,7 +17,10 @@ _EXACT_UP_TO = 5000
 _COSTLY_EXACT_UP_TO = 2000
 _SHORTEST_LISTS = 100
 _CANDIDATES = 2048
-_TILE, _LARGEST_BLOCK = 256, 8192
+_TILE, _USUAL_BLOCK = 256, 8192
+# In a larger collection a block's halo is a larger multiple of it, which a larger block undoes.
+_LARGEST_BLOCK, _FEWEST_LARGE_BLOCKS = 32768, 256
+_LARGE_BLOCKS_FIT = 1024 * MIB
 _WALK_BYTES = 1024
 _CENTRES = 48 * MIB
 
@@ -71,11 +74,18 @@ class _Job:
         if self.dense:
             return _TILE
         row_bytes = max(self.feature_bytes, 16 * self.width * max(self.terms, 1))
-        return power_of_two(min(self.count / 16, 16 * MIB / row_bytes), _TILE, _LARGEST_BLOCK)
+        block = power_of_two(min(self.count / 16, 16 * MIB / row_bytes), _TILE, _USUAL_BLOCK)
+        while (
+            2 * block <= min(self.count / _FEWEST_LARGE_BLOCKS, _LARGEST_BLOCK)
+            and self.at_rest + self.task_bytes(2 * block, _SMALLEST_HALO)
+            <= _USABLE * _LARGE_BLOCKS_FIT
+        ):
+            block *= 2
+        return block
 
-    def task_bytes(self, halo_bytes: int) -> int:
+    def task_bytes(self, block: int, halo_bytes: int) -> int:
         """The largest working set of any stage."""
-        block, count, terms = min(self.block, self.count), self.count, self.terms
+        block, count, terms = min(block, self.count), self.count, self.terms
         lists = block * self.width * 8
         graph_row = max(terms * self.width * 8, 256)
         sample = min(count, 2048)
@@ -105,9 +115,13 @@ class _Job:
             stages.append(band * max(8, terms + 4) + max(local, 48 * MIB) + 6 * lists)
         return max(stages)
 
-    def memory(self, capacity: Capacity, halo_bytes: int) -> int:
+    @property
+    def at_rest(self) -> int:
         networks = _NETWORK * sum(bool(measure.model) for measure in self.measures)
-        return _RESIDENT + KEPT_BYTES + networks + capacity.threads * self.task_bytes(halo_bytes)
+        return _RESIDENT + KEPT_BYTES + networks
+
+    def memory(self, capacity: Capacity, halo_bytes: int) -> int:
+        return self.at_rest + capacity.threads * self.task_bytes(self.block, halo_bytes)
 
     def fits(self, capacity: Capacity) -> bool:
         return self.memory(capacity, _SMALLEST_HALO) <= _USABLE * capacity.memory
