@@ -94,18 +94,19 @@ def _halves(points, classes, seed):
 
 
 def stores(names):
-    """Both methods on a default store."""
+    """Every method on a default store."""
     for name in names:
         views, metric, classes = load(name)
         count = len(set(classes))
         with tempfile.TemporaryDirectory() as store:
             lcmd_dask.index(views, store, metric=metric)
-            cut, affinity = (
+            elsc, cut, affinity = (
                 mean_nmi(classes, partial(cluster, store, count, method=method))
-                for method in ("elsc", "affinity")
+                for method in ("elsc", "graph", "affinity")
             )
             counts = [int(cluster(store, seed=seed).labels.max()) + 1 for seed in SEEDS]
-        print(f"{name}: elsc {cut:.3f}, affinity {affinity:.3f}; suggested {counts}, true {count}")
+        scores = f"elsc {elsc:.3f}, graph {cut:.3f}, affinity {affinity:.3f}"
+        print(f"{name}: {scores}; suggested {counts}, true {count}")
         if least := LEAST_BY_AFFINITY.get(name):
             must(affinity >= least, f"affinity propagation's NMI {affinity:.3f} ≥ {least}")
         _judge_suggestions(name, counts, count)

@@ -7,14 +7,14 @@ from typing import Any
 from lcmd_dask.api.elsc import fit
 from lcmd_dask.api.index import Index
 from lcmd_dask.api.partition import Clustering
-from lcmd_dask.clustering.keeping import keep
+from lcmd_dask.clustering.keeping import cluster_and_keep
+from lcmd_dask.clustering.methods import cluster_store
 from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.resources import ClientLike, Resources
 from lcmd_dask.elsc.model import Model
 from lcmd_dask.elsc.vectors import HASHED_METRICS
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
-from lcmd_dask.graph_clustering.paris import cluster_store
 from lcmd_dask.inputs.collection import Collection, named, open_collection
 from lcmd_dask.inputs.sources import is_location
 from lcmd_dask.planning import make_plan
@@ -52,7 +52,8 @@ def _through_a_store(
         make_plan(count, collection.measures, settings, available.capacity)
         runner = available.start(reads=collection.reads, writes=folder)
         with building(runner, collection, folder, settings, 0) as (_, snapshot):
-            return Clustering.of_store(snapshot, cluster_store(runner, snapshot, params, origin))
+            found = cluster_store(runner, snapshot, params, origin=origin)
+            return Clustering.of_store(snapshot, found)
 
 
 def cluster(
@@ -60,6 +61,7 @@ def cluster(
     clusters: int | None = None,
     *,
     method: str = "elsc",
+    min_size: int = 1,
     preset: str = "auto",
     consensus: str | None = None,
     metric: str | Mapping[str, str] | None = None,
@@ -83,7 +85,10 @@ def cluster(
     clusters
         How many. By default a number is suggested.
     method
-        elsc, or affinity for affinity propagation on the diffused scores.
+        elsc; graph, which cuts the graph of the re-ranked lists; or affinity, for affinity
+        propagation on them. On a store without diffused vectors, elsc runs the graph cut.
+    min_size
+        The items of a smaller cluster are left unclustered, with the number −1.
     preset
         auto, or paper for the method as published.
     consensus
@@ -97,7 +102,7 @@ def cluster(
     ----------
     Gao, Li, Tang, Wei, "An ensemble based locality sensitive image clustering method", 2013.
     """
-    params = ClusterParams(clusters, method, preset, consensus, seed)
+    params = ClusterParams(clusters, method, preset, consensus, seed, min_size)
     resources = Resources(client, workers, memory_limit)
     if (snapshot := _store_among(inputs)) is not None:
         given = {
@@ -112,8 +117,7 @@ def cluster(
             raise LcmdError(f"{snapshot.folder.url}: is a store, and {flag} is only for inputs")
         newest = Snapshot.open(snapshot.folder) if isinstance(inputs, Index) else snapshot
         with resources.running([snapshot.folder.url]) as runner:
-            found = cluster_store(runner, snapshot, params)
-        keep(snapshot, found, newest)
+            found = cluster_and_keep(runner, snapshot, newest, params)
         return Clustering.of_store(snapshot, found)
 
     collection = open_collection(inputs, metric, ids, measures, strict)
@@ -123,7 +127,7 @@ def cluster(
         fitted = fit(collection, params, resources)
         if model is not None:
             fitted.model.save(model)
-        return Clustering(fitted.labels, collection.all_ids(), choices=fitted.choices)
+        return Clustering.of_vectors(fitted.partition, collection.all_ids(), params.min_size)
     if model is not None or consensus is not None:
         raise LcmdError(
             f"{collection.origin}: --model and --consensus need --method elsc on vectors, under "

@@ -25,7 +25,7 @@ def _blocks(
     """Rows and their vectors in store order, in which nearby walks visit the same items."""
     for span in spans(snapshot.rows, _ROWS_AT_ONCE):
         live = snapshot.is_live(rows := np.arange(span.start, span.stop))
-        yield rows[live], diffused.of_rows(span)[live]
+        yield rows[live], diffused.of_rows(rows)[live]
 
 
 def in_input_order(snapshot: Snapshot) -> np.ndarray:

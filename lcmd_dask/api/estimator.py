@@ -32,7 +32,7 @@ class ELSC(ClusterMixin, BaseEstimator):
     Parameters
     ----------
     n_clusters
-        By default, three validity indices vote on it.
+        By default a number is suggested.
     preset
         auto, or paper for the method as published.
     consensus
@@ -49,7 +49,7 @@ class ELSC(ClusterMixin, BaseEstimator):
     n_clusters_
         How many clusters there are.
     choices_
-        Each index's choice where they voted, and otherwise None.
+        Without `n_clusters`, the number that each of three validity indices prefers; else None.
 
     References
     ----------
@@ -100,7 +100,8 @@ class ELSC(ClusterMixin, BaseEstimator):
             )
         collection = open_views(self._checked(X, reset=True), self.metric)
         fitted = fit(collection, params, Resources())
-        self.labels_, self.choices_ = fitted.labels, fitted.choices
+        self.labels_, suggestion = fitted.partition.labels, fitted.partition.suggestion
+        self.choices_ = suggestion.choices if suggestion else None
         return self._adopt(fitted.model)
 
     @available_if(lambda self: self.preset == "auto")
@@ -112,7 +113,7 @@ class ELSC(ClusterMixin, BaseEstimator):
         vectors = self._model.views.read(collection.arrays)
         with Resources().running(collection.reads) as runner:
             model = auto.grow(runner, self._model, vectors)
-            self.labels_ = model.assign(runner, vectors)
+            self.labels_ = model.assign(runner, vectors).labels
         return self._adopt(model)
 
     def predict(self, X: Any) -> np.ndarray:

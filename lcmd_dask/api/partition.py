@@ -1,6 +1,7 @@
 """A cluster for each item: written to a table, or scored against labels."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,10 +10,12 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
 from lcmd_dask.spans import spans
 from lcmd_dask.store import Snapshot
-from lcmd_dask.store.clusters import REMOVED, Clusters
+from lcmd_dask.store.clusters import REMOVED, UNCLUSTERED, Clusters
 
 if TYPE_CHECKING:
     import pyarrow
+
+    from lcmd_dask.kernels.clustering.partitions import Partition
 
 _ROWS_A_BATCH = 1 << 18
 
@@ -24,12 +27,19 @@ class Clustering:
     Attributes
     ----------
     labels
-        Cluster numbers from 0, in input order.
+        Cluster numbers from 0, in input order; −1 for an item whose cluster is under `min_size`.
+    method
+        The one that ran: elsc, graph or affinity.
+    confidence
+        Where the number of clusters was suggested: from 0 to 1, how clearly the numbers within a
+        factor of 1.5 of it beat all others.
+    coarser, finer
+        Then also the best number that is at most half, and at least twice, as large; or None.
+    choices
+        Then also the number that each of three classic validity indices prefers, up to 200.
     exemplars
         Under affinity propagation, each cluster's exemplar, as a position in `ids`, or −1 if an
         update has removed it.
-    choices
-        Where the number of clusters was put to the vote, each index's choice.
     converged
         False if affinity propagation stopped before its exemplars had settled.
     """
@@ -39,16 +49,40 @@ class Clustering:
     exemplars: np.ndarray | None = None
     choices: dict[str, int] | None = None
     converged: bool = True
+    method: str = "elsc"
+    confidence: float | None = None
+    coarser: int | None = None
+    finer: int | None = None
+    _representatives: np.ndarray | None = field(default=None, repr=False)
+
+    @classmethod
+    def of_vectors(
+        cls, found: "Partition", ids: np.ndarray | None, min_size: int = 1
+    ) -> "Clustering":
+        said = asdict(found.suggestion) if found.suggestion else {}
+        said.pop("count", None)
+        labels = _without_small(found.labels, min_size)
+        return cls(labels, ids, _representatives=found.representatives, **said)
 
     @classmethod
     def of_store(cls, snapshot: Snapshot, clusters: Clusters) -> "Clustering":
-        order, exemplars = snapshot.input_order(), clusters.exemplars
-        if exemplars is not None:
-            positions = np.full(snapshot.rows, REMOVED)
+        order, members, made = snapshot.input_order(), clusters.exemplars, clusters.summary
+        if members is not None:
+            positions = np.full(snapshot.rows, REMOVED, np.int32)
             positions[order] = np.arange(len(order))
-            exemplars = np.where(exemplars == REMOVED, REMOVED, positions[exemplars])
-        ids, summary = snapshot.ids_of(order), clusters.summary
-        return cls(clusters.labels[order], ids, exemplars, summary.choices, summary.converged)
+            members = np.where(members == REMOVED, REMOVED, positions[members])
+        return cls(
+            _without_small(clusters.labels[order], made.min_size),
+            snapshot.ids_of(order),
+            members if made.ran == "affinity" else None,
+            made.choices,
+            made.converged,
+            made.ran,
+            made.confidence,
+            made.coarser,
+            made.finer,
+            members,
+        )
 
     @classmethod
     def kept_in(cls, snapshot: Snapshot) -> "Clustering | None":
@@ -62,24 +96,57 @@ class Clustering:
             return np.arange(len(self.labels)).astype(str).astype(object)
         return self._ids
 
+    @property
+    def count(self) -> int:
+        """How many clusters have items."""
+        return int(np.count_nonzero(np.bincount(self.labels + 1)[1:]))
+
+    @property
+    def representatives(self) -> np.ndarray:
+        """For each cluster number, a typical member as a position in `ids`; −1 if it has none.
+
+        Where an update has removed the one that was chosen, it is the first member.
+        """
+        numbers, firsts = np.unique(self.labels, return_index=True)
+        members = np.full(numbers[-1] + 2, -1)
+        members[numbers] = firsts
+        if (chosen := self._representatives) is not None:
+            holds = np.flatnonzero((chosen >= 0) & (self.labels[chosen] == np.arange(len(chosen))))
+            members[holds] = chosen[holds]
+        return members[:-1]
+
     def evaluate(self, labels: Any) -> dict[str, Any]:
-        """NMI, ARI, pairwise F-score and accuracy against labels, given as to `Index.evaluate`."""
+        """NMI, ARI, pairwise F-score and accuracy against labels, given as to `Index.evaluate`.
+
+        An item in no cluster counts as a cluster of its own.
+        """
         return _evaluate(self.ids, self.labels, labels)
 
-    def export(self, file: Location) -> None:
-        """Write a .parquet or .csv file: item, cluster."""
+    def _batches(self) -> Iterator["pyarrow.Table"]:
         import pyarrow as pa
 
+        for rows in spans(max(len(self.labels), 1), _ROWS_A_BATCH):
+            part = np.arange(rows.start, min(rows.stop, len(self.labels)))
+            ids = pa.array(part if self._ids is None else self._ids[part]).cast(pa.string())
+            yield pa.table({"item": ids, "cluster": pa.array(self.labels[part], pa.int32())})
+
+    def table(self) -> "pyarrow.Table":
+        """The columns item and cluster."""
+        import pyarrow as pa
+
+        return pa.concat_tables(self._batches())
+
+    def export(self, file: Location) -> None:
+        """Write that table to a .parquet or .csv file."""
         from lcmd_dask.outputs.tables import write_table
 
-        schema = pa.schema({"item": pa.string(), "cluster": pa.int32()})
+        write_table(file, next(self._batches()).schema, self._batches())
 
-        def batch(rows: range) -> "pyarrow.Table":
-            part = np.arange(rows.start, rows.stop)
-            ids = pa.array(part if self._ids is None else self._ids[part]).cast(pa.string())
-            return pa.table([ids, self.labels[part]], schema=schema)
 
-        write_table(file, schema, map(batch, spans(len(self.labels), _ROWS_A_BATCH)))
+def _without_small(labels: np.ndarray, least: int) -> np.ndarray:
+    if least == 1:
+        return labels
+    return np.where(np.bincount(labels)[labels] < least, UNCLUSTERED, labels)
 
 
 def _evaluate(ids: np.ndarray, clusters: np.ndarray, labels: Any) -> dict[str, Any]:
@@ -87,13 +154,14 @@ def _evaluate(ids: np.ndarray, clusters: np.ndarray, labels: Any) -> dict[str, A
     from lcmd_dask.kernels.clustering.scores import clustering_scores
 
     classes = class_numbers(labels, ids)
-    known = classes != UNLABELLED
+    known, alone = classes != UNLABELLED, clusters == UNCLUSTERED
+    apart = np.where(alone, clusters.max() + alone.cumsum(), clusters)
     return {
         "items": len(ids),
         "labelled": int(known.sum()),
-        "clusters": len(np.unique(clusters)),
+        "clusters": len(np.unique(clusters[~alone])),
         "classes": len(np.unique(classes[known])),
-        **clustering_scores(classes[known], clusters[known]),
+        **clustering_scores(classes[known], apart[known]),
     }
 
 
@@ -107,4 +175,6 @@ def evaluate_file(file: Location, labels: Any) -> dict[str, Any]:
     if not len(ids):
         raise LcmdError(f"{file}: has no rows")
     IdList(ids, str(file)).distinct()
-    return _evaluate(ids, np.unique(names.astype(str), return_inverse=True)[1], labels)
+    distinct, numbers = np.unique(names.astype(str), return_inverse=True)
+    alone = np.isin(distinct, ("-1", "-1.0"))
+    return _evaluate(ids, np.where(alone[numbers], UNCLUSTERED, numbers), labels)

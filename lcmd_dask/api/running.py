@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import dask
-import numpy as np
 
 from lcmd_dask.api.building import check_weights, checked_plan
 from lcmd_dask.api.index import Index
@@ -106,7 +105,7 @@ def _clustering(job: Job) -> ClusterParams | None:
     if not (job.clustering or job.outputs.clusters):
         return None
     asked = job.clustering or Clustering()
-    return ClusterParams(asked.clusters, asked.method, seed=job.settings.seed or 0)
+    return ClusterParams(**asked.model_dump(), seed=job.settings.seed or 0)
 
 
 def _publish(start: _Start, keeper: Keeper, force: bool, patch: bool, summary: Summary) -> Index:
@@ -136,7 +135,7 @@ def _publish(start: _Start, keeper: Keeper, force: bool, patch: bool, summary: S
 def _make_outputs(job: Job, current: Index, keeper: Keeper, summary: Summary) -> None:
     writers: dict[str, Callable[[str], None]] = {}
     if keeper.asked and not keeper.failure and (found := current.clusters()):
-        writers["clusters"], summary.clusters = found.export, len(np.unique(found.labels))
+        writers["clusters"], summary.clusters = found.export, found.count
     if job.labels:
         summary.evaluation = current.evaluate(job.labels)
     writers["export"] = current.export

@@ -4,13 +4,15 @@ The numerics are imported where they are used, so that a store without clusters 
 """
 
 import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
 from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.runner import Runner
-from lcmd_dask.errors import LcmdError
+from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.store import Draft, Snapshot
 from lcmd_dask.store.clusters import REMOVED, Clusters, without_clusters
 from lcmd_dask.store.draft import drafting
@@ -19,7 +21,8 @@ log = logging.getLogger(__name__)
 
 
 def _params_of(clusters: Clusters) -> ClusterParams:
-    return ClusterParams(clusters.asked, clusters.summary.method, seed=clusters.summary.seed)
+    made = clusters.summary
+    return ClusterParams(clusters.asked, made.method, seed=made.seed, min_size=made.min_size)
 
 
 def _numbered_like(clusters: Clusters, earlier: np.ndarray) -> Clusters:
@@ -65,13 +68,15 @@ class Keeper:
         self, draft: Draft, snapshot: Snapshot, dropped: np.ndarray | None = None
     ) -> Snapshot:
         """`dropped` are the rows of `base` that were removed or changed; by default any may be."""
-        clusters = self._clusters(without_clusters(snapshot), dropped)
+        clusters = self._clusters(draft, without_clusters(snapshot), dropped)
         return clusters.written(draft, snapshot) if clusters else without_clusters(snapshot)
 
-    def _clusters(self, snapshot: Snapshot, dropped: np.ndarray | None) -> Clusters | None:
+    def _clusters(
+        self, draft: Draft, snapshot: Snapshot, dropped: np.ndarray | None
+    ) -> Clusters | None:
         base = self.base
         if not (base and (kept := Clusters.read(base))):
-            return self._afresh(snapshot, self.asked) if self.asked else None
+            return self._afresh(draft, snapshot, self.asked) if self.asked else None
         from lcmd_dask.clustering.extending import extend_clusters
         from lcmd_dask.clustering.predecessors import find_predecessors
 
@@ -80,9 +85,12 @@ class Keeper:
         earlier = np.where(old_rows >= 0, kept.labels[old_rows], REMOVED)
         clusters = extend_clusters(base, kept, snapshot, old_rows, by_id_alone)
         params = self.asked or _params_of(kept)
-        if clusters and params == _params_of(kept):
+        if clusters and params == replace(_params_of(kept), min_size=params.min_size):
+            clusters = replace(
+                clusters, summary=replace(clusters.summary, min_size=params.min_size)
+            )
             _warn_of_new(clusters, kept.summary.count)
-        elif fresh := self._afresh(snapshot, params):
+        elif fresh := self._afresh(draft, snapshot, params):
             why = "other clusters are asked for" if clusters else "too few items are as they were"
             log.warning(f"the store is clustered afresh, because {why}")
             clusters = _numbered_like(fresh, earlier)
@@ -90,11 +98,11 @@ class Keeper:
             _warn_of_losses(clusters, earlier)
         return clusters
 
-    def _afresh(self, snapshot: Snapshot, params: ClusterParams) -> Clusters | None:
-        from lcmd_dask.graph_clustering.paris import cluster_store
+    def _afresh(self, draft: Draft, snapshot: Snapshot, params: ClusterParams) -> Clusters | None:
+        from lcmd_dask.clustering.methods import cluster_store
 
         try:
-            return cluster_store(self.runner, snapshot, params)
+            return cluster_store(self.runner, snapshot, params, draft)
         except Exception as error:
             self.failure = error
             return None
@@ -106,17 +114,30 @@ class Keeper:
             return self.base.number
         kept = Clusters.read(self.base)
         if not kept or _params_of(kept) != self.asked:
-            clusters = self._clusters(self.base, np.empty(0, np.int32))
-            if clusters and not self.failure:
-                return _publish(self.base, clusters)
+            with _drafting(self.base, self.asked) as draft:
+                clusters = self._clusters(draft, self.base, np.empty(0, np.int32))
+                if clusters and not self.failure:
+                    return _publish(draft, self.base, clusters)
+                if not isinstance(self.failure, TransientError):
+                    draft.abandon()
         return self.base.number
 
 
-def _publish(base: Snapshot, clusters: Clusters) -> int:
-    identity = ["cluster", asdict(clusters.summary)]
+@contextmanager
+def _drafting(base: Snapshot, params: ClusterParams) -> Iterator[Draft]:
+    identity = ["cluster", asdict(params), without_clusters(base).record["tables"]]
     with drafting(base.folder, identity, base.number, sparing=True) as draft:
-        snapshot = clusters.written(draft, base)
-        return draft.publish(snapshot.record, snapshot.tables).number
+        try:
+            yield draft
+        except LcmdError as error:
+            if not isinstance(error, TransientError):
+                draft.abandon()
+            raise
+
+
+def _publish(draft: Draft, base: Snapshot, clusters: Clusters) -> int:
+    snapshot = clusters.written(draft, base)
+    return draft.publish(snapshot.record, snapshot.tables).number
 
 
 def _holds(snapshot: Snapshot, clusters: Clusters) -> bool:
@@ -129,15 +150,31 @@ def _holds(snapshot: Snapshot, clusters: Clusters) -> bool:
     )
 
 
-def keep(clustered: Snapshot, clusters: Clusters, newest: Snapshot) -> None:
-    """Publish the clusters over the generation that was the `newest` when the clustering began.
+def cluster_and_keep(
+    runner: Runner, snapshot: Snapshot, newest: Snapshot, params: ClusterParams
+) -> Clusters:
+    """Cluster a generation, and publish that over the `newest` if it has the same index.
 
     A store that is busy or read-only is left as it is: the clusters are of use all the same.
     """
-    try:
-        if without_clusters(newest).tables != without_clusters(clustered).tables:
-            raise LcmdError(f"{newest.folder.url}: has changed since generation {clustered.number}")
-        if not _holds(newest, clusters):
-            _publish(newest, clusters)
-    except LcmdError as error:
-        log.warning("the clusters are not kept in the store: %s", error)
+    from lcmd_dask.clustering.methods import cluster_store
+
+    draft, refusal = None, f"{newest.folder.url}: has changed since generation {snapshot.number}"
+    with ExitStack() as stack:
+        if same := without_clusters(newest).tables == without_clusters(snapshot).tables:
+            try:
+                draft = stack.enter_context(_drafting(newest, params))
+            except LcmdError as error:
+                refusal = str(error)
+        clusters = cluster_store(runner, snapshot, params, draft)
+        if same and _holds(newest, clusters):
+            if draft:
+                draft.abandon()
+            return clusters
+        try:
+            if not draft:
+                raise LcmdError(refusal)
+            _publish(draft, newest, clusters)
+        except LcmdError as error:
+            log.warning("the clusters are not kept in the store: %s", error)
+    return clusters

@@ -6,24 +6,26 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.limits import whole_number
 from lcmd_dask.settings import Settings
 
-METHODS = ("elsc", "affinity")
+METHODS = ("elsc", "graph", "affinity")
 CONSENSUS_FUNCTIONS = ("cspa", "hgpa", "mcla")
 
 
 @dataclass(frozen=True)
 class ClusterParams:
-    """Without `clusters`, a number is suggested."""
+    """Without `clusters`, a number is suggested. `min_size` changes only what is shown of them."""
 
     clusters: int | None = None
     method: str = "elsc"
     preset: str = "auto"
     consensus: str | None = None
     seed: int = 0
+    min_size: int = 1
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seed", Settings(preset=self.preset, seed=self.seed).seed)
         if self.clusters is not None:
             object.__setattr__(self, "clusters", whole_number("--clusters", self.clusters, 1))
+        object.__setattr__(self, "min_size", whole_number("--min-size", self.min_size, 1))
         if self.method not in METHODS:
             raise LcmdError(f"--method {self.method}: choose one of {', '.join(METHODS)}")
         if self.consensus is None:

@@ -1,6 +1,6 @@
 """`lcmd cluster` and `lcmd assign`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -18,11 +18,23 @@ from lcmd_dask.commands.options import (
     by_name,
     check_distinct,
 )
-from lcmd_dask.errors import LcmdError
+
+if TYPE_CHECKING:
+    from lcmd_dask.api.partition import Clustering
 
 Out = Annotated[str, Option(metavar="FILE", help="A .parquet or .csv file: item, cluster.")]
 
 _INDICES = {"silhouette": "Silhouette", "davies_bouldin": "Davies-Bouldin", "wint": "Wint"}
+
+
+def _say_how_sure(found: "Clustering") -> None:
+    assert found.choices and found.confidence is not None
+    if found.count == sorted(found.choices.values())[1]:
+        print(table(["index", "clusters"], [[_INDICES[n], k] for n, k in found.choices.items()]))
+    levels = {"coarser": found.coarser, "finer": found.finer}
+    others = "".join(f"; {name}: {count:,}" for name, count in levels.items() if count)
+    print(f"{found.count:,} clusters is a suggestion: set the number with --clusters")
+    print(f"confidence {found.confidence:.2f}{others}")
 
 
 def cluster(
@@ -34,8 +46,12 @@ def cluster(
         int | None, Option(metavar="K", help="How many clusters. Default: suggest a number.")
     ] = None,
     method: Annotated[
-        str, Option(metavar="elsc|affinity", help="Affinity propagation also gives exemplars.")
+        str,
+        Option(metavar="elsc|graph|affinity", help="ELSC, a graph cut, or affinity propagation."),
     ] = "elsc",
+    min_size: Annotated[
+        int, Option(metavar="N", help="The items of a smaller cluster get the number -1.")
+    ] = 1,
     preset: Preset = "auto",
     consensus: Annotated[
         str | None,
@@ -52,7 +68,7 @@ def cluster(
     ] = None,
     exemplars: Annotated[
         str | None,
-        Option(metavar="FILE", help="With --method affinity: write each cluster's exemplar."),
+        Option(metavar="FILE", help="Write a typical item of each cluster."),
     ] = None,
     seed: Seed = 0,
     workers: Workers = None,
@@ -68,13 +84,12 @@ def cluster(
     check_table_name(out)
     if exemplars:
         check_table_name(exemplars)
-        if method != "affinity":
-            raise LcmdError("--exemplars is for --method affinity")
     check_distinct([*inputs, ids], [out, model, exemplars])
     found = lcmd_dask.cluster(
         inputs,
         clusters,
         method=method,
+        min_size=min_size,
         preset=preset,
         consensus=consensus,
         metric=by_name("--metric", metric, str),
@@ -88,14 +103,16 @@ def cluster(
         memory_limit=memory_limit,
     )
     found.export(out)
-    count = int(found.labels.max()) + 1
     if exemplars:
-        Clustering(np.arange(count, dtype=np.int32), found.ids[found.exemplars]).export(exemplars)
-    if found.choices:
-        print(table(["index", "clusters"], [[_INDICES[n], k] for n, k in found.choices.items()]))
+        numbers = np.flatnonzero((members := found.representatives) >= 0)
+        Clustering(numbers, found.ids[members[numbers]]).export(exemplars)
     if clusters is None:
-        print(f"{count:,} clusters is a suggestion: set the number with --clusters")
-    print(f"{out}: {len(found.labels):,} items in {count:,} clusters")
+        _say_how_sure(found)
+    why = "" if found.method == method else ", as there are no diffused vectors to hash"
+    print(f"method: {found.method}{why}")
+    alone = np.count_nonzero(found.labels < 0)
+    rest = f", and {alone:,} in none" if alone else ""
+    print(f"{out}: {len(found.labels) - alone:,} items in {found.count:,} clusters{rest}")
 
 
 def assign(

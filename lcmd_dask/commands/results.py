@@ -136,7 +136,9 @@ def _info_text(info: dict[str, Any]) -> str:
     if info["patches"]:
         lines.append(f"patches pending: {info['patches']}")
     if clustering := info.get("clustering"):
-        lines.append("{count:,} clusters by {method}".format(**clustering))
+        from lcmd_dask.store.clusters import ClusterSummary
+
+        lines.append(f"{clustering['count']:,} clusters by {ClusterSummary(**clustering).ran}")
     if skipped := info.get("skipped", {}).get("count"):
         first = info["skipped"]["first"]
         lines.append(

@@ -164,7 +164,7 @@ class Runner:
     ) -> list[Any]:
         """`function(item)` for each item, one task each.
 
-        With a `journal`, results must be JSON, and finished tasks are not run again.
+        With a `journal`, results must be JSON or arrays, and finished tasks are not run again.
         `computed` gives each task a second argument that Dask computes first. `here` keeps
         the tasks in this process, for data that lives in its memory.
         """

@@ -6,6 +6,7 @@ import numpy as np
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.elsc import auto
+from lcmd_dask.elsc.merging import embed
 from lcmd_dask.elsc.vectors import Vectors
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.sources import Source
@@ -34,7 +35,7 @@ def fit_words(runner: Runner, source: Source, count: int, seed: int = 0) -> np.n
     rows = vectors.distinct_sample(runner, max(_SAMPLED_A_WORD * count, 1024), seed, count).rows
     projector = auto.fit_projector(rows, vectors.widths, rng)
     projected = projector.project(rows)
-    points = auto.embed(auto.sample_ensemble(projected, rng), projected)[1]
+    points = embed(auto.sample_ensemble(projected, rng), projected)[1]
     words = first_words(projector.standardise(rows), points, count, rng)
     schedule = [(max(len(vectors) // (each * count), 1), _OVERSTEP) for each in _ROUNDS]
     for number, (stride, step) in enumerate([*schedule, (1, 1.0)]):

@@ -4,7 +4,7 @@ import io
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, get_type_hints
 
 import numpy as np
@@ -14,10 +14,12 @@ from lcmd_dask.elsc.vectors import HASHED_METRICS, Vectors, View
 from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.folders import Folder, Location, MissingError
 from lcmd_dask.inputs.collection import ArrayInput
-from lcmd_dask.kernels.clustering.consensus import elect
+from lcmd_dask.kernels.clustering.consensus import tally
 from lcmd_dask.kernels.clustering.hashing import Ensemble, Projector, pieces
 from lcmd_dask.kernels.clustering.nearest import Anchors
+from lcmd_dask.kernels.clustering.partitions import Partition, best_members
 from lcmd_dask.kernels.clustering.sampling import Sample
+from lcmd_dask.kernels.kmeans import group_means
 
 FORMAT_VERSION = 1
 _FORMAT_KEY = "lcmd_model_format"
@@ -80,9 +82,19 @@ class GraphRule:
     axes: np.ndarray
     anchors: Anchors
 
-    def assign(self, ensemble: Ensemble, projected: Any) -> np.ndarray:
-        points = [ensemble.places(piece) @ self.axes for piece in projected]
-        return self.anchors.vote(np.concatenate(points))
+    @cached_property
+    def centres(self) -> np.ndarray:
+        return group_means(self.anchors.points, self.anchors.labels)
+
+    def assign(self, ensemble: Ensemble, projected: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's cluster, and its distance from that cluster's centre."""
+        points = ensemble.embed(projected, self.axes)
+        labels = self.anchors.vote(points)
+        points -= self.centres[labels]
+        return labels, np.einsum("ij,ij->i", points, points)
+
+    def renumbered(self, numbers: np.ndarray) -> "GraphRule":
+        return GraphRule(self.axes, replace(self.anchors, labels=numbers[self.anchors.labels]))
 
     def fits(self, ensemble: Ensemble, clusters: int) -> bool:
         anchors = self.anchors
@@ -103,10 +115,13 @@ class GroupRule:
 
     votes: np.ndarray
 
-    def assign(self, ensemble: Ensemble, projected: Any) -> np.ndarray:
+    def assign(self, ensemble: Ensemble, projected: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's cluster, and the negative of the votes for it."""
         groups = np.concatenate([ensemble.groups(piece).astype(np.uint8) for piece in projected])
-        count = ensemble.medoids.shape[1]
-        return np.concatenate([elect(piece, count, self.votes) for piece in pieces(groups)])
+        tallies = (tally(piece, ensemble.medoids.shape[1], self.votes) for piece in pieces(groups))
+        best = [(votes.argmax(axis=1), votes.max(axis=1)) for votes in tallies]
+        labels, most = map(np.concatenate, zip(*best, strict=True))
+        return labels.astype(np.int32), -most.astype(np.float32)
 
     def fits(self, ensemble: Ensemble, clusters: int) -> bool:
         return self.votes.shape == (ensemble.medoids.size, clusters)
@@ -129,12 +144,14 @@ class Model:
     def preset(self) -> str:
         return "auto" if isinstance(self.rule, GraphRule) else "paper"
 
-    def assign(self, runner: Runner, vectors: Vectors) -> np.ndarray:
+    def assign(self, runner: Runner, vectors: Vectors) -> Partition:
         # The tasks have no use for the sample, which is most of the model's size.
         light = replace(self, sample=Sample(self.sample.keys[:0], self.sample.rows[:0]))
-        return np.concatenate(vectors.map(runner, "assign", light._assign_block))
+        found = vectors.map(runner, "assign", light._assign_block)
+        labels, misfits = map(np.concatenate, zip(*found, strict=True))
+        return Partition(labels, best_members(labels, misfits, self.clusters))
 
-    def _assign_block(self, values: np.ndarray) -> np.ndarray:
+    def _assign_block(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.rule.assign(self.ensemble, map(self.projector.project, pieces(values)))
 
     def _is_whole(self) -> bool:
@@ -218,8 +235,7 @@ def _rebuild(kind: Any, arrays: Any, path: str, kinds: dict[str, type]) -> Any:
 
 @dataclass(frozen=True)
 class Fit:
-    """A model, the labels of its input, and each index's choice if the count was suggested."""
+    """A model, and the clusters of its input."""
 
     model: Model
-    labels: np.ndarray
-    choices: dict[str, int] | None
+    partition: Partition

@@ -1,6 +1,7 @@
 """The `paper` preset: k projections of k groups each, merged by CSPA, HGPA and MCLA."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from math import isqrt
 
@@ -14,6 +15,7 @@ from lcmd_dask.elsc.vectors import Vectors
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.kernels.clustering import consensus as merging
 from lcmd_dask.kernels.clustering.hashing import Buckets, Ensemble, Projector, gaussian_directions
+from lcmd_dask.kernels.clustering.partitions import Partition, best_members
 from lcmd_dask.kernels.clustering.sampling import Sample
 from lcmd_dask.kernels.clustering.validity import Vote, vote
 
@@ -81,11 +83,11 @@ def fit(runner: Runner, vectors: Vectors, params: ClusterParams) -> Fit:
     """
     clusters, seed, names = params.clusters, params.seed, params.consensus_functions
     rows = vectors.distinct_sample(runner, _SAMPLE, seed, clusters or 1).rows
-    choices = None
+    suggestion = None
     if clusters is None:
         most = max(min(isqrt(len(vectors) // 2), _MOST_VOTED, len(rows) // 2), 2)
-        result = _vote(rows[:_VOTE_SAMPLE], vectors.widths, most, names, seed)
-        clusters, choices = result.count, result.choices
+        suggestion = _vote(rows[:_VOTE_SAMPLE], vectors.widths, most, names, seed).suggestion
+        clusters = suggestion.count
     projector, buckets = _hashing(rows, vectors.widths, clusters, seed)
     ensemble = fit_ensemble(runner, vectors, projector, buckets, clusters)
     labels = None
@@ -107,4 +109,7 @@ def fit(runner: Runner, vectors: Vectors, params: ClusterParams) -> Fit:
     unused = Sample(np.empty(0, np.uint64), np.empty((0, clusters), np.float32))
     rule = GroupRule(votes)
     model = Model(Layout.of(vectors), seed, len(vectors), found, projector, ensemble, rule, unused)
-    return Fit(model, model.assign(runner, vectors) if labels is None else labels, choices)
+    if labels is None:
+        return Fit(model, replace(model.assign(runner, vectors), suggestion=suggestion))
+    support = merging.tally(groups, clusters, votes)[np.arange(len(labels)), labels]
+    return Fit(model, Partition(labels, best_members(labels, -support, found), suggestion))

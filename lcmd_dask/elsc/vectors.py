@@ -21,8 +21,8 @@ from lcmd_dask.spans import power_of_two, spans
 
 HASHED_METRICS = ("euclidean", "cosine", "correlation")
 _BLOCK_CELLS = 1 << 23
-# In the client: its cluster, as the tasks return it, joined, renumbered and counted.
-_BYTES_AN_ITEM = 16
+# In the client: its cluster and misfit, as the tasks return them, joined, renumbered and counted.
+_BYTES_AN_ITEM = 24
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,7 @@ class Cluster(Section):
 class Clustering(Section):
     clusters: Count | None = None
     method: str = "elsc"
+    min_size: Count = 1
 
 
 class Outputs(Section):

@@ -32,6 +32,11 @@ def group_sums(points: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray
     return sums
 
 
+def group_means(points: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    sizes = np.bincount(groups)
+    return (group_sums(points, groups, len(sizes)) / sizes.clip(1)[:, None]).astype(np.float32)
+
+
 def lloyd(points: np.ndarray, centres: np.ndarray, rounds: int) -> tuple[np.ndarray, np.ndarray]:
     """Improve the centres; also return each point's group. An empty group keeps its centre."""
     centres = centres.copy()

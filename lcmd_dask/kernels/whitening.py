@@ -46,6 +46,11 @@ def scatter(differences: np.ndarray, shares: np.ndarray) -> np.ndarray:
     return weighted.T @ weighted
 
 
+def spread_dimensions(scattered: np.ndarray) -> float:
+    """How many dimensions the scatter would fill, if it were spread evenly."""
+    return float(np.trace(scattered) ** 2 / max(np.sum(scattered**2), 1e-30))
+
+
 def whitening(scattered: np.ndarray, items: int) -> tuple[np.ndarray, bool]:
     """(C + ridge)^−½ for the scatter C, turned onto its axes and scaled to lengthen nothing.
 

@@ -24,25 +24,31 @@ def why_none(snapshot: Snapshot) -> str | None:
     return None
 
 
-class DiffusedVectors:
-    """Holds up to `budget` bytes of the items' vectors."""
+def _points(snapshot: Snapshot, features: np.ndarray) -> np.ndarray:
+    metric = snapshot.whitened
+    return metric.fused.embed(metric.whitened(features))
 
-    def __init__(self, snapshot: Snapshot, budget: int) -> None:
+
+def mean_point(snapshot: Snapshot) -> np.ndarray:
+    """Of rows of the last build, so that an update moves no vector."""
+    features = snapshot[schema.FEATURES]
+    sample = sample_rows(snapshot.plan.count, _ROWS_FOR_MEAN, snapshot.settings.seed)
+    batches = parts(sample, max(_READ_BYTES // features.row_bytes, 1))
+    total = sum(_points(snapshot, features.take(b)).sum(axis=0, dtype=float) for b in batches)
+    return np.asarray(total / len(sample), np.float32)
+
+
+class DiffusedVectors:
+    """Holds up to `budget` bytes of the items' vectors. A `mean` spares reading `mean_point`."""
+
+    def __init__(self, snapshot: Snapshot, budget: int, mean: np.ndarray | None = None) -> None:
         if reason := why_none(snapshot):
             raise LcmdError(f"{snapshot.folder.url}: has no diffused vectors, because {reason}")
         self._snapshot, features = snapshot, snapshot[schema.FEATURES]
-        # The rows of the last build, so that an update moves no vector.
-        sample = sample_rows(snapshot.plan.count, _ROWS_FOR_MEAN, snapshot.settings.seed)
-        batches = parts(sample, max(_READ_BYTES // features.row_bytes, 1))
-        total = sum(self._points(features.take(b)).sum(axis=0, dtype=float) for b in batches)
-        self._mean = np.asarray(total / len(sample), np.float32)
-        self.width = len(self._mean)
-        self._kept = Cached(features, budget, lambda rows: self._points(rows) - self._mean)
-        self._most_rows = budget // max(self._mean.nbytes, features.row_bytes)
-
-    def _points(self, features: np.ndarray) -> np.ndarray:
-        metric = self._snapshot.whitened
-        return metric.fused.embed(metric.whitened(features))
+        mean = mean_point(snapshot) if mean is None else mean
+        self.width = len(mean)
+        self._kept = Cached(features, budget, lambda rows: _points(snapshot, rows) - mean)
+        self._most_rows = budget // max(mean.nbytes, features.row_bytes)
 
     def of_walks(self, visited: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Unit rows, of shape (walks, width)."""
@@ -54,5 +60,5 @@ class DiffusedVectors:
         sums[~sums.any(axis=1), 0] = 1
         return unit_rows(sums)
 
-    def of_rows(self, rows: range) -> np.ndarray:
-        return self.of_walks(*self._snapshot.lists(schema.WALKS).read(rows))
+    def of_rows(self, rows: np.ndarray) -> np.ndarray:
+        return self.of_walks(*self._snapshot.lists(schema.WALKS).take(rows))

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from lcmd_dask.clustering.methods import cluster_store
 from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.curation.duplicates import find_duplicates
 from lcmd_dask.curation.outliers import FAR_OUT, score_outliers
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.graph_clustering.paris import cluster_store
 from lcmd_dask.inputs.labels import UNLABELLED
 from lcmd_dask.report.survey import Survey
 from lcmd_dask.store import Snapshot, schema
-from lcmd_dask.store.clusters import Clusters
+from lcmd_dask.store.clusters import UNCLUSTERED, Clusters
 
 Gallery = dict[str, Any]
 
@@ -45,7 +45,7 @@ def changed(survey: Survey) -> Gallery:
 def _cluster(
     found: Clusters, number: int, members: np.ndarray, survey: Survey, classes: np.ndarray | None
 ) -> Gallery:
-    """Its exemplar if it has one, and members from the most listed to the middling."""
+    """Its representative if it has one, and members from the most listed to the middling."""
     order = members[np.argsort(-survey.listings[members], kind="stable")]
     step = max(np.count_nonzero(survey.listings[members]) // (2 * _CLUSTER_ITEMS), 1)
     items = order[::step]
@@ -73,10 +73,12 @@ def clusters(
     rows = np.flatnonzero(snapshot.live())
     labels = found.labels[rows]
     sizes = np.bincount(labels)
+    sizes[sizes < found.summary.min_size] = 0
     largest = np.argsort(-sizes, kind="stable")[: min(_CLUSTERS, np.count_nonzero(sizes))]
     groups = [_cluster(found, int(n), rows[labels == n], survey, classes) for n in largest]
-    count = int(np.count_nonzero(sizes))
-    return {"count": count, "kept": kept is not None, "groups": groups}, found.labels
+    count, shown = int(np.count_nonzero(sizes)), np.full(snapshot.rows, UNCLUSTERED)
+    shown[rows] = np.where(sizes[labels], labels, UNCLUSTERED)
+    return {"count": count, "kept": kept is not None, "groups": groups}, shown
 
 
 def duplicates(runner: Runner, snapshot: Snapshot, runs: list[range]) -> Gallery:

@@ -128,7 +128,7 @@ function queryCard(item, ...more) {
       heading(data.ids[item]),
       box("chips",
         labelOf(item) !== undefined && html("span", {}, `label: ${labelOf(item)}`),
-        cluster !== undefined && html("a", { href: `#cluster=${cluster}` }, `cluster ${cluster}`),
+        cluster >= 0 && html("a", { href: `#cluster=${cluster}` }, `cluster ${cluster}`),
         hasLists(item) && html("span", {}, `neighbourhood of ${data.neighbourhoodSizes[item]}`)),
       more));
 }

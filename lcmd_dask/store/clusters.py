@@ -10,7 +10,7 @@ from lcmd_dask.store.draft import Draft
 from lcmd_dask.store.snapshot import Snapshot
 from lcmd_dask.store.tables import Table
 
-REMOVED = -1
+REMOVED = UNCLUSTERED = -1
 _TABLES = schema.CLUSTERS, schema.EXEMPLARS
 _SHARD = 1 << 18
 
@@ -19,8 +19,8 @@ _SHARD = 1 << 18
 class ClusterSummary:
     """How the clusters were made.
 
-    `suggested` says that no count was asked for, and `choices` has each index's choice if they
-    voted on it.
+    `method` was asked for, and `ran` is the one that ran. `suggested` says that no count was asked
+    for; the fields of a `Suggestion` then say more. Clusters under `min_size` are shown as none.
     """
 
     method: str
@@ -29,15 +29,25 @@ class ClusterSummary:
     seed: int
     choices: dict[str, int] | None = None
     converged: bool = True
+    ran: str = ""
+    min_size: int = 1
+    confidence: float | None = None
+    coarser: int | None = None
+    finer: int | None = None
+
+    def __post_init__(self) -> None:
+        # Format 1 does not say, and its `elsc` was the graph cut.
+        if not self.ran:
+            object.__setattr__(self, "ran", "graph" if self.method == "elsc" else self.method)
 
 
 @dataclass(frozen=True)
 class Clusters:
     """`labels` has a number for each row of the store, which means nothing for a removed row.
 
-    Under affinity propagation, `exemplars` has the row of each cluster's exemplar. One that an
-    update has removed is a removed row or `REMOVED`, and a whole cluster may be gone. Updates
-    may also have added clusters to the count that was `asked` for, if one was.
+    `exemplars` has the row of each cluster's representative; format 1 has them only under affinity
+    propagation. One that an update has removed is a removed row or `REMOVED`, and a whole cluster
+    may be gone. Updates may also have added clusters to the count that was `asked` for, if one was.
     """
 
     summary: ClusterSummary
@@ -54,22 +64,25 @@ class Clusters:
         asked = snapshot.record.get("clusters_asked", None if summary.suggested else summary.count)
         return cls(summary, snapshot[schema.CLUSTERS].read(), asked, exemplars)
 
-    def _unchanged(self, snapshot: Snapshot) -> tuple[Array, ...]:
-        """The parts of the snapshot's labels, if an update has only added to them."""
-        if (
-            schema.CLUSTERS not in snapshot
-            or len(old := snapshot[schema.CLUSTERS]) == snapshot.rows
-        ):
+    def _unchanged(self, snapshot: Snapshot, name: str, values: np.ndarray) -> tuple[Array, ...]:
+        """The parts of one of the snapshot's tables, if an update has only added to its values."""
+        if name not in snapshot or len(snapshot[schema.CLUSTERS]) == snapshot.rows:
             return ()
-        differing = np.flatnonzero(old.read() != self.labels[: len(old)])
-        return () if snapshot.is_live(differing).any() else old.parts
+        if len(old := snapshot[name].read()) > len(values):
+            return ()
+        differing = np.flatnonzero(old != values[: len(old)])
+        if name == schema.EXEMPLARS:
+            stale = (values[differing] != REMOVED) | snapshot.is_live(old[differing])
+        else:
+            stale = snapshot.is_live(differing)
+        return () if stale.any() else snapshot[name].parts
 
     def written(self, draft: Draft, snapshot: Snapshot) -> Snapshot:
         """The snapshot with these clusters in place of any others."""
         tables = {}
         for name, values in zip(_TABLES, (self.labels, self.exemplars), strict=True):
             if values is not None:
-                shared = self._unchanged(snapshot) if name == schema.CLUSTERS else ()
+                shared = self._unchanged(snapshot, name, values)
                 if len(new := values[sum(map(len, shared)) :]):
                     (array := draft.array(name, new.shape, "int32", _SHARD)).write(0, new)
                     shared = (*shared, array)

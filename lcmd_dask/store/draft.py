@@ -27,6 +27,7 @@ from lcmd_dask.store.generations import (
     write_receipt,
 )
 from lcmd_dask.store.integrity import faults, pieces
+from lcmd_dask.store.journal import Journal
 from lcmd_dask.store.lock import BusyError, Confirm, writer_lock
 from lcmd_dask.store.tables import Rows, Table
 from lcmd_dask.threads import at_once
@@ -34,35 +35,6 @@ from lcmd_dask.threads import at_once
 log = logging.getLogger(__name__)
 
 _JOURNAL = "journal"
-
-
-@dataclass(frozen=True)
-class Journal:
-    """The results of a stage's finished tasks, which a rerun takes instead of running them."""
-
-    folder: Folder
-    path: str
-    resumed: bool
-
-    def finished(self) -> dict[int, Any]:
-        results = {}
-
-        def read(name: str) -> None:
-            data = bytes(self.folder.get(f"{self.path}/{name}"))
-            # A power cut can leave a note empty; its tasks run again.
-            with suppress(ValueError):
-                results.update({int(task): result for task, result in json.loads(data).items()})
-
-        names = self.folder.names(self.path) if self.resumed else []
-        at_once(read, zip(name for name in names if name.endswith(".json")), self.folder.remote)
-        return results
-
-    def note(self, results: Mapping[int, Any]) -> None:
-        self.folder.put(f"{self.path}/{min(results)}.json", json.dumps(results).encode())
-
-    def clear(self) -> None:
-        with suppress(LcmdError):
-            self.folder.delete(self.path)
 
 
 @dataclass(frozen=True)
@@ -109,6 +81,11 @@ class Draft:
             raise AssertionError(f"{self.path}: two stages keep the journal {stage}")
         self._stages.add(stage)
         return Journal(self.folder, f"{self.path}/{_JOURNAL}/{stage}", self._resumed)
+
+    def abandon(self) -> None:
+        """For a run that has nothing to publish, and nothing to resume."""
+        with suppress(LcmdError):
+            _delete_run(self.folder, self.path)
 
     def _secure(self, parts: list[Array]) -> None:
         """See that the run's own arrays are whole, and on the disk before any record names them."""

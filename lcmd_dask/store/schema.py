@@ -88,7 +88,7 @@ SKIPPED = SKIPPED_IDS, _, _, SKIPPED_REASONS = tuple(
 DICTIONARY = _table("dictionary_{}", "float32", lasts="ingest")
 # A column of the input that filters can test, as text; "" where an item has no value.
 ATTRIBUTE = _table("attribute-{}", TEXT)
-# Each row's cluster, and each cluster's exemplar.
+# Each row's cluster, and each cluster's representative.
 CLUSTERS = _table("clusters", "int32")
 EXEMPLARS = _table("exemplars", "int32", holds_rows=True)
 

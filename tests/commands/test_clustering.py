@@ -67,14 +67,25 @@ def test_tables_in_different_orders_are_matched_by_id(lcmd):
     assert columns("both.parquet") == columns("plain.parquet") | {"item": ids.tolist()}
 
 
-def test_a_store_gives_exemplars(lcmd):
+@pytest.mark.parametrize("method", ["elsc", "graph", "affinity"])
+def test_a_store_gives_exemplars_and_names_its_method(lcmd, method):
     lcmd("index", "vectors.npy", "--out", "store")
-    options = ["--method", "affinity", "--exemplars", "exemplars.parquet", "--clusters", 6]
-    assert lcmd("cluster", "store", "--out", "clusters.parquet", *options)[0] == 0
+    options = ["--method", method, "--exemplars", "exemplars.parquet", "--clusters", 6]
+    assert (
+        f"method: {method}\n" in lcmd("cluster", "store", "--out", "clusters.parquet", *options)[1]
+    )
+    assert f"6 clusters by {method}" in lcmd("info", "store")[1]
     exemplars, clusters = columns("exemplars.parquet"), columns("clusters.parquet")["cluster"]
     assert (
         [clusters[int(item)] for item in exemplars["item"]] == exemplars["cluster"] == [*range(6)]
     )
+
+
+def test_items_in_no_cluster_are_counted_and_do_not_score_as_one(lcmd):
+    printed = lcmd("cluster", "vectors.npy", "--out", "a.csv", "--clusters", 6, "--min-size", 51)[1]
+    assert "0 items in 0 clusters, and 300 in none" in printed
+    scores = json.loads(lcmd("evaluate", "a.csv", "--labels", "labels.csv", "--json")[1])
+    assert (scores["clusters"], scores["f_score"]) == (0, 0)
 
 
 def test_a_folder_of_images_is_clustered(lcmd, tmp_path):
@@ -94,7 +105,7 @@ def test_a_folder_of_images_is_clustered(lcmd, tmp_path):
         ("cluster vectors.npy --out out.txt", "must end in .parquet or .csv"),
         ("cluster missing.npy --out out.csv", "missing.npy: no such file"),
         ("cluster vectors.npy --out out.csv --clusters 301", "vectors.npy: has only 300 distinct"),
-        ("cluster vectors.npy --out out.csv --exemplars e.csv", "for --method affinity"),
+        ("cluster vectors.npy --out out.csv --min-size 0", "--min-size"),
         ("cluster vectors.npy --out out.csv --model vectors.npy", "would be overwritten"),
         ("cluster vectors.npy --out labels.csv --ids labels.csv", "would be overwritten"),
         ("cluster vectors.npy --out out.csv --model labels.csv", "is not a model"),

@@ -114,7 +114,7 @@ def test_every_kind_of_array_and_of_worker_gives_the_same_clusters(tmp_path, bui
             np.testing.assert_array_equal(cluster(given, 6, client=client).labels, expected)
         np.testing.assert_array_equal(cluster(file, 6, client=client, **streamed).labels, published)
         store = build(vectors[:400], mode="candidates")
-        for method in ("elsc", "affinity"):
+        for method in ("elsc", "graph", "affinity"):
             here, there = (cluster(store, 6, method=method, client=c) for c in (None, client))
             np.testing.assert_array_equal(here.labels, there.labels)
 
@@ -187,8 +187,8 @@ def with_nan():
         (np.eye(3, 4) * [1, 0, 1, 1], {"metric": "cosine"}, "row 1 is all zeros"),
         (blobs()[0], {"clusters": 0}, "1 or more"),
         (blobs()[0], {"clusters": 2.5}, "whole number"),
-        (blobs()[0], {"clusters": 10_001}, "at most 10,000"),
-        (blobs()[0], {"method": "kmeans"}, "elsc, affinity"),
+        (blobs()[0], {"clusters": 32_769}, "at most 32,768 clusters; for more, run `lcmd index`"),
+        (blobs()[0], {"method": "kmeans"}, "elsc, graph, affinity"),
         (blobs()[0], {"preset": "best"}, "auto, paper"),
         (blobs()[0], {"consensus": "cspa"}, "--preset paper"),
         (blobs()[0], {"consensus": "vote", "preset": "paper"}, "cspa, hgpa, mcla"),

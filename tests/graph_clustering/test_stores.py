@@ -13,7 +13,7 @@ from lcmd_dask.folders import Folder
 from lcmd_dask.store.draft import drafting
 from tests.support.samples import blobs, files_under
 
-methods = pytest.mark.parametrize("method", ["elsc", "affinity"])
+methods = pytest.mark.parametrize("method", ["elsc", "graph", "affinity"])
 VECTORS, CLASSES = blobs(420, spread=0.6)
 
 
@@ -25,8 +25,8 @@ def store(tmp_path):
 
 def assert_whole(found, count):
     assert len(sizes := np.bincount(found.labels)) == count and sizes.all()
-    if found.exemplars is not None:
-        assert found.labels[found.exemplars].tolist() == list(range(count))
+    assert found.labels[found.representatives].tolist() == list(range(count))
+    assert found.exemplars is None or np.array_equal(found.exemplars, found.representatives)
 
 
 @methods
@@ -38,7 +38,7 @@ def test_every_kind_of_store_is_clustered(build, preset, mode, method):
     found = cluster(index, method=method)
     assert found.ids.tolist() == ids and found.converged and found.choices["silhouette"] == 6
     assert nmi(CLASSES, found.labels) > 0.98
-    assert (found.exemplars is None) == (method == "elsc")
+    assert (found.exemplars is None) == (method != "affinity")
     for count in (1, 2, 17, 419, 420):
         assert_whole(cluster(index, count, method=method), count)
 

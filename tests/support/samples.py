@@ -10,6 +10,14 @@ def blobs(count=300, width=8, classes=6, seed=0, spread=1.0):
     return centres[labels] + np.random.default_rng(seed).normal(0, spread, (count, width)), labels
 
 
+def people(count, width=64, spread=0.4, most=5, seed=0):
+    """One to `most` vectors around each of `count` centres, shuffled; and whose they are."""
+    rng = np.random.default_rng(seed)
+    owners = rng.permutation(np.arange(count).repeat(rng.integers(1, most + 1, count)))
+    vectors = rng.normal(size=(count, width))[owners] + rng.normal(0, spread, (len(owners), width))
+    return vectors.astype(np.float32), owners
+
+
 def sheet(count, width=12, seed=0):
     """Vectors on a curved sheet, where neighbourhoods overlap and there are no clusters."""
     place = np.random.default_rng(seed).uniform(0, 3, (count, 3))

@@ -97,9 +97,14 @@ def shared_votes(groups: np.ndarray, count: int, labels: np.ndarray) -> np.ndarr
     return (memberships(groups, count).T @ clusters).toarray() / clusters.sum(axis=0).clip(1)
 
 
+def tally(groups: np.ndarray, count: int, votes: np.ndarray) -> np.ndarray:
+    """The votes that each item's groups give each cluster."""
+    return memberships(groups, count) @ votes
+
+
 def elect(groups: np.ndarray, count: int, votes: np.ndarray) -> np.ndarray:
     """For each item, the cluster that its groups give most votes."""
-    return (memberships(groups, count) @ votes).argmax(axis=1).astype(np.int32)
+    return tally(groups, count, votes).argmax(axis=1).astype(np.int32)
 
 
 def _entropy(counts: np.ndarray) -> float:

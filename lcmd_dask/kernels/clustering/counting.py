@@ -8,6 +8,7 @@ from scipy.sparse.csgraph import connected_components
 
 from lcmd_dask.kernels.clustering.paris import Hierarchy
 from lcmd_dask.kernels.clustering.refining import LEAST_SHARE
+from lcmd_dask.kernels.clustering.suggestion import Suggestion
 from lcmd_dask.kernels.clustering.validity import Vote, vote
 
 _MOST_SUGGESTED = 200
@@ -33,24 +34,33 @@ def diffusion_embedding(graph: csr_array, rng: np.random.Generator) -> np.ndarra
     return points / np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-30)
 
 
-def suggest(hierarchy: Hierarchy, seed: int, points: Points | None = None) -> Vote:
-    """The three indices' vote on the hierarchy's levels.
-
-    They judge by the `points` themselves if those form clear, compact clusters. Images rarely
-    do, and are judged in the diffusion embedding.
-    """
-    rng = np.random.default_rng(seed)
-    probes = rng.permutation(len(hierarchy))[:_PROBES]
+def _levels(hierarchy: Hierarchy, probes: np.ndarray) -> list[tuple[int, np.ndarray]]:
     most = max(min(len(hierarchy) // 3, _MOST_SUGGESTED), 2)
-    levels = [(count, hierarchy.level(count)[probes]) for count in range(2, most + 1)]
     # Fewer clusters than components would only say which of them lie closer together.
     volumes = np.bincount(connected_components(hierarchy.graph)[1], hierarchy.volumes)
     shares = np.sort(volumes)[::-1] / volumes.sum()
     large = np.flatnonzero(shares * np.arange(1, len(shares) + 1) >= LEAST_SHARE)[-1] + 1
-    levels = levels[max(min(large, most) - 2, 0) :]
-    if (
-        points is not None
-        and (plain := vote(points(probes), levels)).silhouette > _CLEAR_SILHOUETTE
-    ):
-        return plain
-    return vote(diffusion_embedding(hierarchy.graph, rng)[probes], levels)
+    counts = range(max(min(large, most), 2), most + 1)
+    return [(count, hierarchy.level(count)[probes]) for count in counts]
+
+
+def plain_vote(hierarchy: Hierarchy, seed: int, points: Points, count: int | None = None) -> Vote:
+    """The three indices' vote on the hierarchy's levels, or on that of a `count`."""
+    probes = np.random.default_rng(seed).permutation(len(hierarchy))[:_PROBES]
+    levels = [(count, hierarchy.level(count)[probes])] if count else _levels(hierarchy, probes)
+    return vote(points(probes), levels)
+
+
+def is_clear(plain: Vote) -> bool:
+    """Whether the points form compact clusters that lie well apart. Images rarely do."""
+    return bool(plain.silhouettes.max() > _CLEAR_SILHOUETTE)
+
+
+def suggest(hierarchy: Hierarchy, seed: int, plain: Vote | None = None) -> Suggestion:
+    """By the `plain` vote if that is clear, and otherwise by one in the diffusion embedding."""
+    if plain and is_clear(plain):
+        return plain.suggestion
+    rng = np.random.default_rng(seed)
+    probes = rng.permutation(len(hierarchy))[:_PROBES]
+    points = diffusion_embedding(hierarchy.graph, rng)[probes]
+    return vote(points, _levels(hierarchy, probes)).suggestion

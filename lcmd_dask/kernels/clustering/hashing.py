@@ -155,6 +155,9 @@ class Ensemble:
         knots = self.buckets.origins + (self.medoids.T + 0.5) * self.buckets.widths
         return _places(projected, np.ascontiguousarray(knots, np.float32))
 
+    def embed(self, projected: Iterator[np.ndarray], axes: np.ndarray) -> np.ndarray:
+        return np.concatenate([self.places(piece) @ axes for piece in projected])
+
 
 def principal_axes(points: np.ndarray, count: int) -> np.ndarray:
     centred = points - points.mean(axis=0)

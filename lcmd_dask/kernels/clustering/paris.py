@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 
+from lcmd_dask.kernels.clustering.dendrogram import absorbers, groups_after
 from lcmd_dask.kernels.clustering.graphs import contract, contract_edges, edge_arrays
 from lcmd_dask.kernels.clustering.refining import LEAST_SHARE, refine
 from lcmd_dask.kernels.jit import kernel
@@ -47,15 +48,8 @@ def _agglomerate(graph: csr_array, volumes: np.ndarray) -> np.ndarray:
         closest, links = _closest(*edges, volumes)
         if not links.any():
             return np.concatenate(merges)[np.argsort(-np.concatenate(strengths), kind="stable")]
-        # Rounding can turn a tie into a cycle that has no mutual pair.
-        closest[closest[links.argmax()]] = links.argmax()
-        nodes = np.arange(len(volumes))
-        paired = closest[closest] == nodes
-        into = np.where(paired, np.minimum(nodes, closest), nodes)
-        # Near ties join at once; a hub would otherwise take a round for each of its leaves.
-        tied = ~paired & paired[closest] & (links >= _TIE * links[closest])
-        into[tied] = into[closest[tied]]
-        kept = into == nodes
+        into = absorbers(closest, int(links.argmax()), links >= _TIE * links[closest])
+        kept = into == np.arange(len(into))
         groups = (np.cumsum(kept) - 1)[into]
         links = np.minimum(links, np.minimum(ceilings, ceilings[into]))
         merges.append(np.column_stack([names[~kept], names[into[~kept]]]))
@@ -63,16 +57,6 @@ def _agglomerate(graph: csr_array, volumes: np.ndarray) -> np.ndarray:
         names, ceilings, volumes = names[kept], ceilings[kept], np.bincount(groups, volumes)
         np.minimum.at(ceilings, groups[~kept], links[~kept])
         edges = contract_edges(*edges, groups, len(names))
-
-
-def _groups(size: int, merges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The nodes that no merge absorbs, and for each node which of them it ends up in."""
-    roots = np.arange(size)
-    roots[merges[:, 0]] = merges[:, 1]
-    kept = roots == np.arange(size)
-    while not kept[roots].all():
-        roots = roots[roots]
-    return np.flatnonzero(kept), (np.cumsum(kept) - 1)[roots]
 
 
 @kernel
@@ -115,7 +99,7 @@ class Hierarchy:
         size, volumes = graph.shape[0], graph.sum(axis=1)
         merges = _agglomerate(graph, volumes)
         while len(merges) < size - 1:
-            names, groups = _groups(size, merges)
+            names, groups = groups_after(size, merges)
             sizes = np.bincount(groups).astype(np.float64)
             more = _agglomerate(bridge(groups), sizes)
             if not len(more):
@@ -130,7 +114,7 @@ class Hierarchy:
 
     def merged(self, count: int) -> np.ndarray:
         """Labels 0…count − 1, as merged."""
-        return _groups(len(self), self.merges[: len(self) - count])[1]
+        return groups_after(len(self), self.merges[: len(self) - count])[1]
 
     def _with_crumbs(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The fewest groups of which `count` are no crumbs, and a label or −1 for each group."""
@@ -158,8 +142,3 @@ class Hierarchy:
             pairs, groups = np.unique(self.merged(parts) * count + labels, return_inverse=True)
             labels = refine(contract(self.graph, groups), pairs % count)[0][groups]
         return refine(self.graph, labels)
-
-
-def by_size(labels: np.ndarray) -> np.ndarray:
-    """The same clusters, numbered from the largest, which is 0, with no gaps."""
-    return np.argsort(np.argsort(-np.bincount(labels), kind="stable")).astype(np.int32)[labels]

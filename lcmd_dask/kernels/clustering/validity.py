@@ -5,19 +5,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lcmd_dask.kernels.clustering.suggestion import Suggestion
 from lcmd_dask.kernels.kmeans import group_sums
 
 
 @dataclass(frozen=True)
 class Vote:
-    """Each index's choice of a cluster count, and the best silhouette that any count reached."""
+    """Each index's choice of a cluster count, and the silhouette of each of the `counts`."""
 
     choices: dict[str, int]
-    silhouette: float
+    counts: np.ndarray
+    silhouettes: np.ndarray
 
     @property
     def count(self) -> int:
         return sorted(self.choices.values())[1]
+
+    @property
+    def suggestion(self) -> Suggestion:
+        return Suggestion.of(self.count, self.counts, self.silhouettes, self.choices)
 
 
 def _distances(points: np.ndarray) -> np.ndarray:
@@ -75,4 +81,4 @@ def vote(points: np.ndarray, partitions: Iterable[tuple[int, np.ndarray]]) -> Vo
         )
     winners = np.array(counts)[np.argmax(scores, axis=0)].tolist()
     choices = dict(zip(("silhouette", "davies_bouldin", "wint"), winners, strict=True))
-    return Vote(choices, max(score[0] for score in scores))
+    return Vote(choices, np.array(counts), np.array(scores)[:, 0])

@@ -1,0 +1,208 @@
+"""Step 4 of the `auto` preset: merge a sample's many partitions into one, of any size."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from lcmd_dask.compute.runner import Runner
+from lcmd_dask.kernels.clustering import counting
+from lcmd_dask.kernels.clustering.dendrogram import groups_after
+from lcmd_dask.kernels.clustering.gamma import gammas
+from lcmd_dask.kernels.clustering.graphs import list_graph, neighbour_graph
+from lcmd_dask.kernels.clustering.hashing import Ensemble, principal_axes
+from lcmd_dask.kernels.clustering.nearest import neighbours
+from lcmd_dask.kernels.clustering.paris import Hierarchy
+from lcmd_dask.kernels.clustering.refining import refine
+from lcmd_dask.kernels.clustering.smoothing import Transitions, directions
+from lcmd_dask.kernels.clustering.suggestion import Suggestion
+from lcmd_dask.kernels.clustering.validity import Vote
+from lcmd_dask.kernels.clustering.ward import ward
+from lcmd_dask.kernels.kmeans import group_means, lloyd
+from lcmd_dask.kernels.whitening import scatter, spread_dimensions, whitening
+from lcmd_dask.spans import spans
+
+_GRAPH_DIMENSIONS, _WARD_DIMENSIONS = 64, 128
+_NEIGHBOURS = 10
+_QUERIES_A_TASK = 512
+_ROWS_SURVEYED = 4096
+_FEW_DIMENSIONS = 8
+_WHITENED_EDGES = 5
+_WALKED_EDGES, _WALKED_STEPS = 20, 24
+_DIFFUSED_NEIGHBOURS = 40
+_MOST_STEPS, _MOST_STEPS_IF_DIFFUSED = 200, 40
+_STEPS_AN_ITEM = 0.5
+# Smoothing would leave nothing to tell apart the items of a group that has no way out.
+_UNSMOOTHED = np.float32(0.05)
+_LLOYD_ROUNDS = 15
+
+
+def _lists(runner: Runner, points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    search = partial(neighbours, points, min(count, len(points) - 1))
+    parts = runner.map("link", search, spans(len(points), _QUERIES_A_TASK), here=True)
+    targets, distances = map(np.concatenate, zip(*parts, strict=True))
+    return targets, distances
+
+
+def _bridge(runner: Runner, points: np.ndarray, components: np.ndarray) -> csr_array:
+    """Link the graph's components so that those with the nearest centres merge first."""
+    sizes = np.bincount(components)
+    targets, distances = _lists(runner, group_means(points, components), _NEIGHBOURS)
+    weights = sizes[:, None] * sizes[targets] / (distances + 1e-30)
+    links = list_graph(targets, weights)
+    return links.maximum(links.T)
+
+
+def _edge_scatter(points: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Of the steps from the first points to their nearest few."""
+    steps = points[targets[:, :_WHITENED_EDGES]] - points[: len(targets), None]
+    steps = steps.reshape(-1, points.shape[1])
+    return scatter(steps, np.full(len(steps), 1 / len(steps), np.float32))
+
+
+def embed(
+    ensemble: Ensemble, projected: np.ndarray, dimensions: int = _GRAPH_DIMENSIONS
+) -> tuple[np.ndarray, np.ndarray]:
+    """The principal axes of a sample's places in the partitions, and the sample on them."""
+    places = ensemble.places(projected)
+    axes = principal_axes(places, dimensions)
+    return axes, places @ axes
+
+
+@dataclass(frozen=True)
+class GraphCut:
+    """For clusters that lie well apart or in few dimensions, whatever their shapes and sizes.
+
+    `points` is the sample on the `axes`. A cut's cost is its normalised cut.
+    """
+
+    axes: np.ndarray
+    points: np.ndarray
+    targets: np.ndarray
+    hierarchy: Hierarchy
+    # A grown model keeps its clusters unless a new cut costs this share of theirs.
+    much_better = 0.5
+
+    @classmethod
+    def of(cls, runner: Runner, ensemble: Ensemble, projected: np.ndarray) -> "GraphCut":
+        axes, points = embed(ensemble, projected)
+        targets, distances = _lists(runner, points, _NEIGHBOURS)
+        graph = neighbour_graph(targets, distances)
+        return cls(axes, points, targets, Hierarchy.of(graph, partial(_bridge, runner, points)))
+
+    def cut(self, count: int) -> tuple[np.ndarray, float]:
+        return self.hierarchy.cut(count)
+
+    def refine(self, labels: np.ndarray) -> tuple[np.ndarray, float]:
+        return refine(self.hierarchy.graph, labels)
+
+
+@dataclass(frozen=True)
+class WardCut:
+    """For classes that overlap in many dimensions. A cut's cost is its squared error.
+
+    `units` are the sample's diffused vectors. The larger the clusters that are asked for, the
+    further they are smoothed over `graph`.
+    """
+
+    axes: np.ndarray
+    points: np.ndarray
+    units: np.ndarray
+    graph: Callable[[], Transitions]
+    most_steps: int
+    much_better = 0.9
+
+    @classmethod
+    def of(cls, runner: Runner, ensemble: Ensemble, projected: np.ndarray) -> "WardCut":
+        """Whiten and diffuse the sample, as a store does its items."""
+        axes, points = embed(ensemble, projected, _WARD_DIMENSIONS)
+        first = points[: 2 * _ROWS_SURVEYED]
+        scattered = _edge_scatter(first, _lists(runner, first, _WHITENED_EDGES)[0])
+        matrix, unit = whitening(scattered, len(first))
+        axes, points = axes @ matrix, points @ matrix
+        centred = directions(points) if unit else points - points.mean(axis=0)
+        lists = _lists(runner, centred, _WALKED_EDGES)
+        diffused = Transitions.of(*lists, _WALKED_EDGES).diffused(centred, _WALKED_STEPS)
+        graph = partial(Transitions.of, *lists, _NEIGHBOURS)
+        return cls(axes, points, directions(diffused), graph, _MOST_STEPS)
+
+    @classmethod
+    def of_diffused(cls, runner: Runner, ensemble: Ensemble, projected: np.ndarray) -> "WardCut":
+        axes, points = embed(ensemble, projected, _WARD_DIMENSIONS)
+        units = directions(points)
+
+        def graph() -> Transitions:
+            targets = _lists(runner, units, _DIFFUSED_NEIGHBOURS)[0]
+            return Transitions(targets, np.full(targets.shape, 1 / targets.shape[1], np.float32))
+
+        return cls(axes, points, units, graph, _MOST_STEPS_IF_DIFFUSED)
+
+    @cached_property
+    def _merges(self) -> np.ndarray:
+        return ward(self.units)[0]
+
+    @cached_property
+    def gammas(self) -> np.ndarray:
+        """For 2, 3, … clusters."""
+        return gammas(self.units, self._merges)[min(1, len(self.units) - 2) :]
+
+    def suggest(self, choices: dict[str, int]) -> Suggestion:
+        counts = np.arange(len(self.gammas)) + 2
+        return Suggestion.of(int(counts[self.gammas.argmax()]), counts, self.gammas, choices)
+
+    def _smoothed(self, count: int) -> np.ndarray:
+        steps = min(int(_STEPS_AN_ITEM * (len(self.units) / count - 8)), self.most_steps)
+        if steps <= 0:
+            return self.units
+        return directions(self.graph().smoothed(self.units, steps)) + _UNSMOOTHED * self.units
+
+    def cut(self, count: int) -> tuple[np.ndarray, float]:
+        points = self._smoothed(count)
+        merges = self._merges if points is self.units else ward(points)[0]
+        return _polished(points, groups_after(len(points), merges[: len(points) - count])[1])
+
+    def refine(self, labels: np.ndarray) -> tuple[np.ndarray, float]:
+        return _polished(self._smoothed(labels.max() + 1), labels)
+
+
+def _polished(points: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float]:
+    """The labels after Lloyd's rounds, unless those empty a cluster; and their squared error."""
+    count = labels.max() + 1
+    if rounds := min(len(points) // count // 2, _LLOYD_ROUNDS):
+        moved = lloyd(points, group_means(points, labels), rounds)[1]
+        labels = moved if len(np.unique(moved)) == count else labels
+    return labels, float(np.square(points - group_means(points, labels)[labels]).sum())
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the first rows of a sample show. It is *plain* if its own graph is the one to cut."""
+
+    graph: GraphCut
+    vote: Vote
+    plain: bool
+
+    @classmethod
+    def of(
+        cls, runner: Runner, ensemble: Ensemble, projected: np.ndarray, count: int | None, seed: int
+    ) -> "Survey":
+        graph = GraphCut.of(runner, ensemble, first := projected[:_ROWS_SURVEYED])
+        level = count and min(count, len(first))
+        vote = counting.plain_vote(graph.hierarchy, seed, partial(np.take, first, axis=0), level)
+        few = spread_dimensions(_edge_scatter(first, graph.targets)) < _FEW_DIMENSIONS
+        return cls(graph, vote, few or counting.is_clear(vote))
+
+    def merging(
+        self, runner: Runner, ensemble: Ensemble, projected: np.ndarray
+    ) -> GraphCut | WardCut:
+        """For the whole sample."""
+        if self.plain and len(projected) == len(self.graph.points):
+            return self.graph
+        return (GraphCut if self.plain else WardCut).of(runner, ensemble, projected)
+
+    def suggest(self, merging: GraphCut | WardCut, seed: int) -> Suggestion:
+        if isinstance(merging, WardCut):
+            return merging.suggest(self.vote.choices)
+        return counting.suggest(self.graph.hierarchy, seed, self.vote)

@@ -1,0 +1,37 @@
+"""A cluster for each item, and a member that represents each cluster."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lcmd_dask.kernels.clustering.suggestion import Suggestion
+
+
+def ranks_by_size(labels: np.ndarray, count: int = 0) -> np.ndarray:
+    """A new number for each cluster: the largest is 0."""
+    sizes = np.bincount(labels, minlength=count)
+    return np.argsort(np.argsort(-sizes, kind="stable")).astype(np.int32)
+
+
+def best_members(labels: np.ndarray, misfits: np.ndarray, count: int) -> np.ndarray:
+    """For each cluster, the first of its items with the least misfit, or −1 if it is empty."""
+    least, members = np.full(count, np.inf, misfits.dtype), np.full(count, -1, np.int32)
+    np.minimum.at(least, labels, misfits)
+    best = np.flatnonzero(misfits == least[labels])
+    numbers, firsts = np.unique(labels[best], return_index=True)
+    members[numbers] = best[firsts]
+    return members
+
+
+@dataclass(frozen=True)
+class Partition:
+    """`representatives` has an item for each cluster. A given count has no `suggestion`."""
+
+    labels: np.ndarray
+    representatives: np.ndarray
+    suggestion: Suggestion | None = None
+    converged: bool = True
+
+    def renumbered(self, numbers: np.ndarray) -> "Partition":
+        members = self.representatives[np.argsort(numbers)]
+        return replace(self, labels=numbers[self.labels], representatives=members)
