@@ -97,7 +97,7 @@ class _Job:
             block * (4 * self.feature_bytes + 6000) + 6 * lists + _CENTRES,
             # Diffusion: the halo, panels and submatrices.
             halo_bytes
-            + block * _WALK_BYTES * 3
+            + block * _WALK_BYTES * 8
             + lists * (4 + 7 * terms)
             + self.candidates * (1536 + 4 * graph_row),
         ]
