@@ -1,6 +1,5 @@
 """Step 4 of the `auto` preset: merge a sample's many partitions into one, of any size."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -10,7 +9,7 @@ from scipy.sparse import csr_array
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.kernels.clustering import counting
 from lcmd_dask.kernels.clustering.dendrogram import groups_after
-from lcmd_dask.kernels.clustering.gamma import gammas
+from lcmd_dask.kernels.clustering.gamma import best_level, gammas
 from lcmd_dask.kernels.clustering.graphs import list_graph, neighbour_graph
 from lcmd_dask.kernels.clustering.hashing import Ensemble, principal_axes
 from lcmd_dask.kernels.clustering.nearest import neighbours
@@ -30,10 +29,12 @@ _QUERIES_A_TASK = 512
 _ROWS_SURVEYED = 4096
 _FEW_DIMENSIONS = 8
 _WHITENED_EDGES = 5
-_WALKED_EDGES, _WALKED_STEPS = 20, 24
-_DIFFUSED_NEIGHBOURS = 40
-_MOST_STEPS, _MOST_STEPS_IF_DIFFUSED = 200, 40
-_STEPS_AN_ITEM = 0.5
+_EDGES = 20
+# The widths of the kernels. That of the smoothing grows where clusters are large.
+_WALKED_ALPHA, _WALKED_STEPS, _SMOOTHING_ALPHA, _LARGE_CLUSTER = 0.45, 80, 0.75, 200
+_NEAR_ALPHA = 0.55
+# Smoothing takes these steps for each item of a mean cluster, beyond the first few.
+_STEPS_AN_ITEM, _UNSMOOTHED_ITEMS, _MOST_STEPS = 2, 8, 150
 # Smoothing would leave nothing to tell apart the items of a group that has no way out.
 _UNSMOOTHED = np.float32(0.05)
 _LLOYD_ROUNDS = 15
@@ -104,14 +105,14 @@ class WardCut:
     """For classes that overlap in many dimensions. A cut's cost is its squared error.
 
     `units` are the sample's diffused vectors. The larger the clusters that are asked for, the
-    further they are smoothed over `graph`.
+    further they are smoothed: by a `walk` over the undiffused sample, or over their own graph.
     """
 
+    runner: Runner
     axes: np.ndarray
     points: np.ndarray
     units: np.ndarray
-    graph: Callable[[], Transitions]
-    most_steps: int
+    walk: Transitions | None = None
     much_better = 0.9
 
     @classmethod
@@ -123,21 +124,15 @@ class WardCut:
         matrix, unit = whitening(scattered, len(first))
         axes, points = axes @ matrix, points @ matrix
         centred = directions(points) if unit else points - points.mean(axis=0)
-        lists = _lists(runner, centred, _WALKED_EDGES)
-        diffused = Transitions.of(*lists, _WALKED_EDGES).diffused(centred, _WALKED_STEPS)
-        graph = partial(Transitions.of, *lists, _NEIGHBOURS)
-        return cls(axes, points, directions(diffused), graph, _MOST_STEPS)
+        targets, distances = _lists(runner, centred, _EDGES)
+        units = Transitions.of(targets, distances, _WALKED_ALPHA).diffused(centred, _WALKED_STEPS)
+        walk = Transitions.of(targets[:, :_NEIGHBOURS].copy(), distances, _NEAR_ALPHA)
+        return cls(runner, axes, points, directions(units), walk)
 
     @classmethod
     def of_diffused(cls, runner: Runner, ensemble: Ensemble, projected: np.ndarray) -> "WardCut":
         axes, points = embed(ensemble, projected, _WARD_DIMENSIONS)
-        units = directions(points)
-
-        def graph() -> Transitions:
-            targets = _lists(runner, units, _DIFFUSED_NEIGHBOURS)[0]
-            return Transitions(targets, np.full(targets.shape, 1 / targets.shape[1], np.float32))
-
-        return cls(axes, points, units, graph, _MOST_STEPS_IF_DIFFUSED)
+        return cls(runner, axes, points, directions(points))
 
     @cached_property
     def _merges(self) -> np.ndarray:
@@ -145,18 +140,22 @@ class WardCut:
 
     @cached_property
     def gammas(self) -> np.ndarray:
-        """For 2, 3, … clusters."""
+        """A row for 2, 3, … clusters, and a column for each power."""
         return gammas(self.units, self._merges)[min(1, len(self.units) - 2) :]
 
     def suggest(self, choices: dict[str, int]) -> Suggestion:
-        counts = np.arange(len(self.gammas)) + 2
-        return Suggestion.of(int(counts[self.gammas.argmax()]), counts, self.gammas, choices)
+        count, scores = best_level(self.gammas)
+        return Suggestion.of(count, np.arange(len(scores)) + 2, scores, choices)
 
     def _smoothed(self, count: int) -> np.ndarray:
-        steps = min(int(_STEPS_AN_ITEM * (len(self.units) / count - 8)), self.most_steps)
-        if steps <= 0:
+        size, walk = len(self.units) / count, self.walk
+        if (steps := int(_STEPS_AN_ITEM * (size - _UNSMOOTHED_ITEMS))) <= 0:
             return self.units
-        return directions(self.graph().smoothed(self.units, steps)) + _UNSMOOTHED * self.units
+        if walk is None:
+            alpha = _SMOOTHING_ALPHA * max(size / _LARGE_CLUSTER, 1) ** 0.5
+            walk = Transitions.of(*_lists(self.runner, self.units, _EDGES), alpha)
+        smoothed = walk.smoothed(self.units, min(steps, _MOST_STEPS))
+        return directions(smoothed) + _UNSMOOTHED * self.units
 
     def cut(self, count: int) -> tuple[np.ndarray, float]:
         points = self._smoothed(count)

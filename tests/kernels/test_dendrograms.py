@@ -63,14 +63,14 @@ def test_gamma_is_the_cosine_between_similarities_and_memberships(seed, count):
     for labels in (level(merges, groups) for groups in range(1, count)):
         same = (labels[:, None] == labels)[pairs]
         powers = (cosines**power for power in (2, 4, 8))
-        expected.append(max(w @ same / np.sqrt(w @ w * same.sum() + 1e-300) for w in powers))
+        expected.append([w @ same / np.sqrt(w @ w * same.sum() + 1e-300) for w in powers])
     np.testing.assert_allclose(gammas(units, merges), expected, atol=1e-4)
 
 
 @given(seeds, counts)
 def test_diffusion_and_smoothing_are_powers_of_the_transitions(seed, count):
     points, width = random_points(seed, count), min(count - 1, 6)
-    graph = Transitions.of(*neighbours(points, width, range(count)), 4)
+    graph = Transitions.of(*neighbours(points, width, range(count)), 0.6)
     np.put_along_axis(step := np.zeros((count, count)), graph.targets, graph.shares, axis=1)
     np.testing.assert_allclose(step.sum(axis=1), 1, atol=1e-5)
     visits = np.mean([np.linalg.matrix_power(step, power) for power in range(4)], axis=0)

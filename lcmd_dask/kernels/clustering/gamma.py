@@ -14,6 +14,10 @@ _PROBES = 1024
 _PROBES_A_PRODUCT = 64
 # Similarities are the cosine to the powers 2, 4 and 8. Tight classes show under a high one.
 _POWERS = 3
+# Where no level fits well, coarse clusters are arbitrary, and finer ones are at least pure.
+_TILT = 0.4
+# Two powers whose counts are within this factor see the same clusters, unless those are tiny.
+_SAME_SCALE, _TINY = 2.5, 16
 
 
 @kernel
@@ -35,7 +39,7 @@ def _add_pairs(
 
 
 def gammas(units: np.ndarray, merges: np.ndarray) -> np.ndarray:
-    """Γ for 1, 2, … n − 1 clusters of unit vectors in random order, each under its best power.
+    """Γ for 1, 2, … n − 1 clusters of unit vectors in random order: a column for each power.
 
     It is estimated from the pairs of the first vectors.
     """
@@ -44,4 +48,19 @@ def gammas(units: np.ndarray, merges: np.ndarray) -> np.ndarray:
     for probes in parts(np.flatnonzero(order < _PROBES), _PROBES_A_PRODUCT):
         _add_pairs(ordered[probes] @ ordered.T, probes, joins, sums, totals)
     inside = sums.cumsum(axis=0)[::-1]
-    return (inside[:, :-1] / np.sqrt(inside[:, -1:] * totals + 1e-300)).max(axis=1)
+    return inside[:, :-1] / np.sqrt(inside[:, -1:] * totals + 1e-300)
+
+
+def best_level(table: np.ndarray) -> tuple[int, np.ndarray]:
+    """From Γ for 2, 3, … clusters: the best count, and a score for each."""
+    counts = np.arange(len(table)) + 2
+    scores = table * counts[:, None] ** (_TILT * (1 - table.max()) ** 2)
+    peaks, power = counts[scores.argmax(axis=0)], scores.max(axis=0).argmax()
+    # The higher power then only splits them.
+    if (
+        power
+        and _TINY * peaks[power] < len(table)
+        and _SAME_SCALE * peaks[power - 1] >= peaks[power]
+    ):
+        power -= 1
+    return int(peaks[power]), scores.max(axis=1)

@@ -9,8 +9,8 @@ from lcmd_dask.kernels.lists import weighted_sums
 from lcmd_dask.kernels.walks import distance_ratios, edges, local_scales
 from lcmd_dask.kernels.whitening import unit_rows
 
-# The width of the kernel and the leak, as a store's walks have them.
-_ALPHA, _LEAK = 0.52, 0.02
+# As a store's walks have it.
+_LEAK = 0.02
 
 
 def directions(points: np.ndarray) -> np.ndarray:
@@ -26,13 +26,12 @@ class Transitions:
     shares: np.ndarray
 
     @classmethod
-    def of(cls, targets: np.ndarray, distances: np.ndarray, width: int) -> "Transitions":
-        """Along the first `width` entries of each point's list."""
-        scales, targets = local_scales(distances), np.ascontiguousarray(targets[:, :width])
-        width = targets.shape[1]
+    def of(cls, targets: np.ndarray, distances: np.ndarray, alpha: float) -> "Transitions":
+        """Along each point's list, under a kernel of the width `alpha`."""
+        scales, width = local_scales(distances), targets.shape[1]
         ratios = distance_ratios(distances, scales, scales[targets])
         returned = places_in_their_lists(np.arange(len(targets)), targets, targets) < width
-        return cls(targets, edges(ratios, np.full(len(targets), width), returned, _ALPHA, _LEAK)[0])
+        return cls(targets, edges(ratios, np.full(len(targets), width), returned, alpha, _LEAK)[0])
 
     def diffused(self, points: np.ndarray, steps: int) -> np.ndarray:
         """The mean of what each walk visits, its start included."""
