@@ -10,6 +10,7 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder
 from lcmd_dask.ingest.features import Items
 from lcmd_dask.ingest.readers import ingest, reader_of
+from lcmd_dask.ingest.recording import record_of
 from lcmd_dask.ingest.vectors import values_digest
 from lcmd_dask.inputs.collection import Collection
 from lcmd_dask.lcmd.presets import preset_of
@@ -47,7 +48,7 @@ def building(
         items = ingest(context, collection, readers)
         require_items(collection.origin, items.count)
         next_id = items.count if collection.ids is None else None
-        yield draft, rank(context, items).replacing(next_id=next_id)
+        yield draft, rank(context, items).replacing(next_id=next_id, **record_of(collection))
 
 
 def rank(context: BuildContext, items: Items) -> Snapshot:

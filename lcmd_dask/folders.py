@@ -1,4 +1,4 @@
-"""Bytes under a local folder or an `s3://` prefix, behind one interface."""
+"""Bytes under a local folder or a bucket's prefix, behind one interface."""
 
 import errno
 import io
@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from obstore.exceptions import (
     PermissionDeniedError,
     PreconditionError,
 )
-from obstore.store import S3Store
+from obstore.store import from_url
 
 from lcmd_dask import s3
 from lcmd_dask.errors import LcmdError, TransientError
@@ -32,6 +32,9 @@ Location = str | os.PathLike[str]
 # Begins the names of short-lived files that tell whether workers share a folder.
 PROBE = ".probe-"
 
+# By how their credentials' variables begin. These are only read from.
+_OTHER_CLOUDS = {"gs://": "GOOGLE_", "az://": "AZURE_"}
+_SCHEMES = ("s3://", *_OTHER_CLOUDS)
 _TEMPORARY = re.compile(r"#[0-9a-f]{32}$")
 _READ_AHEAD = 1 << 20
 _CANNOT_FLUSH = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
@@ -64,11 +67,27 @@ def absolute(location: Location) -> str:
     text = os.fspath(location)
     if "://" not in text:
         return str(Path(text).expanduser().absolute())
-    if not text.startswith("s3://"):
-        raise LcmdError(f"{text}: only local paths and s3:// URLs are supported")
-    if not text.removeprefix("s3://").strip("/"):
+    if not text.startswith(_SCHEMES):
+        raise LcmdError(f"{text}: only local paths and {', '.join(_SCHEMES)} URLs are supported")
+    if not text.partition("://")[2].strip("/"):
         raise LcmdError(f"{text}: names no bucket")
     return text.rstrip("/")
+
+
+@lru_cache(maxsize=64)
+def _other_cloud(url: str) -> Any:
+    # Without any, the client would ask the cloud's metadata address, and hang off the cloud.
+    if not any(name.startswith(_OTHER_CLOUDS[url[:5]]) for name in os.environ):
+        raise LcmdError(f"{url}: no credentials: set the {_OTHER_CLOUDS[url[:5]]}* variables")
+    try:
+        return from_url(url)
+    except (BaseError, ValueError) as error:
+        raise LcmdError(f"{url}: {s3.cause(error)}") from error
+
+
+def check_writable(url: str) -> None:
+    if url.startswith(tuple(_OTHER_CLOUDS)):
+        raise LcmdError(f"{url}: {url[:5]} is only for inputs: write to a disk or to s3://")
 
 
 def names_in(location: Location) -> list[str]:
@@ -96,22 +115,24 @@ class Folder:
     def holding(cls, location: Location) -> tuple["Folder", str]:
         """The folder of a file, and the file's key in it."""
         parent, key = os.path.split(absolute(location))
-        if parent == "s3:":
+        if f"{parent}//" in _SCHEMES:
             raise LcmdError(f"{location}: is a bucket, not a file in one")
         return cls(parent), key
 
     @cached_property
     def local(self) -> Path | None:
-        return None if self.url.startswith("s3://") else Path(self.url)
+        return None if self.remote else Path(self.url)
 
     @property
-    def objects(self) -> S3Store:
+    def objects(self) -> Any:
         """The client of a folder that is not local."""
-        return s3.client(self.url)
+        return s3.client(self.url) if self.url.startswith("s3://") else _other_cloud(self.url)
 
     @contextmanager
     def explaining(self, action: str, key: str) -> Iterator[None]:
         """Turn a failure of the disk or the service into one line."""
+        if action in ("write", "delete"):
+            check_writable(self.url)
         try:
             yield
         except (BaseError, OSError) as error:
@@ -128,7 +149,7 @@ class Folder:
         """Whether the URL names a file and not a folder. Telling needs no right to list."""
         if self.local:
             return self.local.is_file()
-        if not s3.is_addressable(self.url.removeprefix("s3://").partition("/")[2]):
+        if not s3.is_addressable(self.url.partition("://")[2].partition("/")[2]):
             return False
         try:
             folder, key = Folder.holding(self.url)
@@ -234,7 +255,7 @@ class Folder:
 
     @property
     def remote(self) -> bool:
-        return self.url.startswith("s3://")
+        return self.url.startswith(_SCHEMES)
 
     def flush(self, keys: Iterable[str]) -> None:
         """Make local files, and the entries of folders, survive a power cut."""

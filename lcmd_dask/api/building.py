@@ -13,7 +13,13 @@ from lcmd_dask.compute.runner import Capacity
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
 from lcmd_dask.inputs.attributes import Attributes, names_of, with_attributes
-from lcmd_dask.inputs.collection import Collection, Ids, check_names, open_collection
+from lcmd_dask.inputs.collection import (
+    Collection,
+    Ids,
+    check_names,
+    open_collection,
+    with_id_column,
+)
 from lcmd_dask.limits import size_text
 from lcmd_dask.plan import Plan
 from lcmd_dask.planning import make_plan
@@ -35,9 +41,10 @@ def check_weights(collection: Collection, weights: Mapping[str, float]) -> None:
 
 def _opened(given: Mapping[str, Any]) -> tuple[Collection, Settings]:
     """From the arguments of `index`, by name."""
-    opening = {name: given[name] for name in ("inputs", "metric", "ids", "measures", "strict")}
-    collection = open_collection(**opening, apart=(kept := names_of(given["attributes"])))
-    collection = with_attributes(collection, kept, given["attributes"], given["ids"])
+    opening = {name: given[name] for name in ("inputs", "metric", "measures", "strict")}
+    ids, kept = with_id_column(given["ids"], given["id_column"]), names_of(given["attributes"])
+    collection = open_collection(**opening, ids=ids, apart=kept)
+    collection = with_attributes(collection, kept, given["attributes"], ids)
     names, weights = [measure.name for measure in collection.measures], given["weights"]
     if weights is not None and not isinstance(weights, Mapping):
         if len(weights) != len(names):
@@ -74,6 +81,7 @@ def index(
     strict: bool = False,
     weights: Mapping[str, float] | Sequence[float] | None = None,
     ids: Ids = None,
+    id_column: str | None = None,
     attributes: Attributes = None,
     preset: str = Settings.preset,
     top: int = Settings.top,
@@ -97,8 +105,9 @@ def index(
     ----------
     inputs
         A measure, a list of measures, or a mapping from names to measures. A measure is a
-        NumPy, zarr or Dask array or the path of a file: vectors of shape (n, d), or an
-        (n, n) matrix. One input may be a folder of images, or a manifest (id, path).
+        NumPy, zarr or Dask array, a DataFrame, an Arrow table or the path of a file: vectors of
+        shape (n, d), or an (n, n) matrix. FILE:COLUMN picks the vectors of a table. One input may
+        be images: a folder, a manifest (id, path), or tar, zip or Parquet files.
     out
         The store. If there is one already, it gains a generation.
     metric
@@ -114,6 +123,8 @@ def index(
         `auto` preset learns them, and `paper` makes them equal.
     ids
         A name for each row, or a file of them. By default the inputs' own, or the row numbers.
+    id_column
+        The column that has the ids: of the table of `ids` if there is one, or of the inputs.
     attributes
         What queries can be filtered by: the names of columns of the inputs or of the table of
         `ids`; or by name, a value for each item or a mapping from ids to values.

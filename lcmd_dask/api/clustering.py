@@ -15,7 +15,7 @@ from lcmd_dask.elsc.model import Model
 from lcmd_dask.elsc.vectors import HASHED_METRICS
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
-from lcmd_dask.inputs.collection import Collection, named, open_collection
+from lcmd_dask.inputs.collection import Collection, named, open_collection, with_id_column
 from lcmd_dask.inputs.sources import is_location
 from lcmd_dask.planning import make_plan
 from lcmd_dask.settings import Settings
@@ -68,6 +68,7 @@ def cluster(
     measures: str | Sequence[str] | None = None,
     strict: bool = False,
     ids: Sequence[Any] | Location | None = None,
+    id_column: str | None = None,
     model: Location | None = None,
     seed: int = 0,
     client: ClientLike = None,
@@ -95,7 +96,7 @@ def cluster(
         For the paper preset: cspa, hgpa or mcla alone, and not the most agreed of the three.
     model
         A file to save the fitted model in, for `ELSC.load` or `lcmd assign`.
-    metric, measures, strict, ids, seed, client, workers, memory_limit
+    metric, measures, strict, ids, id_column, seed, client, workers, memory_limit
         As for `index`.
 
     References
@@ -112,6 +113,7 @@ def cluster(
             "--model": model,
             "--preset": preset != "auto",
             "--ids": ids is not None,
+            "--id-column": id_column,
         }
         for flag in filter(given.get, given):
             raise LcmdError(f"{snapshot.folder.url}: is a store, and {flag} is only for inputs")
@@ -120,7 +122,7 @@ def cluster(
             found = cluster_and_keep(runner, snapshot, newest, params)
         return Clustering.of_store(snapshot, found)
 
-    collection = open_collection(inputs, metric, ids, measures, strict)
+    collection = open_collection(inputs, metric, with_id_column(ids, id_column), measures, strict)
     if method == "elsc" and _is_hashed(collection):
         if model is not None:
             Model.check_place(model)

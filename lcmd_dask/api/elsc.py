@@ -11,15 +11,20 @@ from lcmd_dask.elsc.vectors import Vectors
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.collection import Collection, named, open_collection
 from lcmd_dask.inputs.images import is_images
+from lcmd_dask.inputs.reading import Reading
 
 
-def open_views(inputs: Any, metric: str = "euclidean", ids: Any = None) -> Collection:
+def open_views(
+    inputs: Any, metric: str = "euclidean", ids: Any = None, model: Model | None = None
+) -> Collection:
+    """A `model` keeps no names of columns, so for one they are matched by position."""
     for value in filter(is_images, named(inputs).values()):
         raise LcmdError(
             f"{value}: holds images, and ELSC's models are for vectors: "
             "cluster a store of images, and extend it with `lcmd update`"
         )
-    return open_collection(inputs, metric, ids)
+    earlier = dict.fromkeys(model.views.names.tolist() if model else (), Reading())
+    return open_collection(inputs, metric, ids, earlier=earlier)
 
 
 def fit(collection: Collection, params: ClusterParams, resources: Resources) -> Fit:
@@ -31,7 +36,7 @@ def fit(collection: Collection, params: ClusterParams, resources: Resources) -> 
 
 
 def assign(model: Model, inputs: Any, resources: Resources, ids: Any = None) -> Clustering:
-    collection = open_views(inputs, ids=ids)
+    collection = open_views(inputs, ids=ids, model=model)
     vectors = model.views.read(collection.arrays)
     with resources.running(collection.reads) as runner:
         return Clustering.of_vectors(model.assign(runner, vectors), collection.all_ids())

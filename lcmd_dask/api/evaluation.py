@@ -1,5 +1,6 @@
 """Score a store's lists against labels, a block at a time."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,8 @@ from lcmd_dask.kernels.evaluation import (
 )
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.store.generations import is_store
+
+log = logging.getLogger(__name__)
 
 # From queries' rows and their lists to the figures of those of them that count.
 _Score = Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]]
@@ -42,13 +45,8 @@ def _by_class(classes: np.ndarray, in_gallery: np.ndarray) -> _Score:
     return score
 
 
-def _across_cameras(classes: np.ndarray, views: np.ndarray) -> _Score:
-    relevant = (count_equal(classes, classes) - count_equal(views, views)) * (classes != UNLABELLED)
-    if not relevant.any():
-        raise LcmdError("cameras: no label is seen by more than one")
-
+def _across_cameras(classes: np.ndarray, views: np.ndarray, relevant: np.ndarray) -> _Score:
     def score(queries: np.ndarray, lists: np.ndarray) -> dict[str, np.ndarray]:
-        lists, queries = lists[relevant[queries] > 0], queries[relevant[queries] > 0]
         hits, ignored = (each[lists] == each[queries, None] for each in (classes, views))
         return query_figures(hits, ignored, relevant[queries], "CMC")
 
@@ -56,12 +54,11 @@ def _across_cameras(classes: np.ndarray, views: np.ndarray) -> _Score:
 
 
 def _figures(
-    snapshot: Snapshot, table: schema.ListNames, classes: np.ndarray, score: _Score
+    snapshot: Snapshot, table: schema.ListNames, counting: np.ndarray, score: _Score
 ) -> dict[str, float]:
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for queries, lists, _ in snapshot.list_blocks(table):
-        labelled = classes[queries] != UNLABELLED
-        for name, values in score(queries[labelled], lists[labelled]).items():
+        for name, values in score(queries[counting[queries]], lists[counting[queries]]).items():
             totals[name] += values.sum(), len(values)
     return {name: float(total / count) for name, (total, count) in totals.items() if count}
 
@@ -77,14 +74,26 @@ def evaluate(snapshot: Snapshot, labels: Any, cameras: Any = None) -> dict[str, 
     classes[order] = class_numbers(labels, ids)
     if cameras is None:
         score = _by_class(classes, gallery(classes, snapshot[schema.INPUT_ROWS].read()))
+        others = count_equal(classes, classes) - 1
     else:
         seen[order] = read_labels(cameras, ids, "camera")[0]
         for item in ids[(seen[order] == UNLABELLED) & (classes[order] != UNLABELLED)][:1]:
             raise LcmdError(f"cameras: {item!r} has a label and no camera")
-        score = _across_cameras(classes, _views(classes, seen))
+        others = count_equal(classes, classes) - count_equal(views := _views(classes, seen), views)
+        score = _across_cameras(classes, views, others)
+    labelled = classes != UNLABELLED
+    if not (counting := labelled & (others > 0)).any():
+        cause = "no two items share a label" if cameras is None else None
+        raise LcmdError(cause or "cameras: no label is seen by more than one")
+    if left_out := int((labelled & ~counting).sum()):
+        log.warning(
+            f"{left_out:,} labelled items have nothing to find, and are left out as queries"
+        )
     return {
         "items": len(order),
-        "labelled": int((classes != UNLABELLED).sum()),
-        "input": _figures(snapshot, schema.NEIGHBOURS, classes, score),
-        "reranked": _figures(snapshot, schema.RANKS, classes, score),
+        "labelled": int(labelled.sum()),
+        "classes": len(np.unique(classes[labelled])),
+        "left_out": left_out,
+        "input": _figures(snapshot, schema.NEIGHBOURS, counting, score),
+        "reranked": _figures(snapshot, schema.RANKS, counting, score),
     }

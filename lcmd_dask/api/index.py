@@ -34,7 +34,7 @@ def _read_tile(table: Table, block_info: dict[Any, Any]) -> np.ndarray:
     return table.read(*(range(*ends) for ends in block_info[None]["array-location"]))
 
 
-_NOT_SHOWN = ("tables", "spared", "compacted")
+_NOT_SHOWN = ("tables", "spared", "compacted", "shards")
 
 
 class Index:
@@ -132,6 +132,7 @@ class Index:
         *,
         text: str | Iterable[str] | None = None,
         ids: Any = None,
+        id_column: str | None = None,
         top: int | None = None,
         where: Mapping[str, Any] | None = None,
         allowed: Iterable[Any] | None = None,
@@ -149,6 +150,8 @@ class Index:
             Instead of `inputs`, for a store of images whose network has a text side.
         ids
             A name for each query. By default its own, or its number.
+        id_column
+            The column that has those names.
         top
             The length of each list. By default the store's.
         where, allowed
@@ -156,6 +159,10 @@ class Index:
             bounds such as ``{">=": 10, "<": 50}``; and ids.
         """
         inputs, text, where, allowed = map(settled, (inputs, text, where, allowed))
+        if id_column is not None:
+            from lcmd_dask.inputs.collection import with_id_column
+
+            ids = with_id_column(ids, id_column)
 
         def ask(opened: Opened) -> Matches:
             passing = opened.answers.filters.passing(where, allowed)

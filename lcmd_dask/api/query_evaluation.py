@@ -158,8 +158,8 @@ def evaluate_queries(
     Returns
     -------
     The number of `queries` that have relevant items, how many of them are `unanswered` and
-    so score 0, and the mean `figures` in percent. Ignored items are taken out of the lists
-    first, and relevant items beyond a list's end count as never found.
+    so score 0, how many others are `left_out`, and the mean `figures` in percent. Ignored items
+    are taken out of the lists first, and relevant items beyond a list's end count as never found.
     """
     if (truth is None) == (labels is None) or (cameras is not None and labels is None):
         raise LcmdError("give either the ground truth, or labels and perhaps cameras")
@@ -188,4 +188,11 @@ def evaluate_queries(
             hits, ignored, judged.relevant[numbers], first_hit
         ).items():
             totals[name] = totals.get(name, 0) + float(values.sum()) / len(rows)
-    return {"queries": len(rows), "unanswered": len(unanswered), "figures": totals}
+    if short := int((judged.relevant > (top := found.values.shape[1])).sum()):
+        log.warning(
+            f"{found.origin}: its lists of {top:,} are too short for the relevant items of "
+            f"{short:,} queries, which lowers mAP: give `lcmd query` a larger --top"
+        )
+    left_out = len(places.keys() - judged.queries)
+    counts = {"queries": len(rows), "unanswered": len(unanswered), "left_out": left_out}
+    return {**counts, "figures": totals}

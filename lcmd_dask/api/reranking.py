@@ -1,5 +1,6 @@
 """`rerank`: arrays in and arrays out, through a store that lasts only for the call."""
 
+import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,9 @@ from lcmd_dask.compute.resources import on_threads
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder
 from lcmd_dask.inputs.collection import open_collection
+from lcmd_dask.inputs.frames import as_queries, open_frame
+from lcmd_dask.inputs.held import is_frame
+from lcmd_dask.inputs.reading import Reading, Wanted, quoted
 from lcmd_dask.inputs.sources import wrap_array
 from lcmd_dask.limits import MIB, check_memory, whole_number
 from lcmd_dask.measures.measure import check_values, metric_name
@@ -24,30 +28,39 @@ from lcmd_dask.settings import MOST_TOP, Settings
 from lcmd_dask.spans import slices
 from lcmd_dask.store import Snapshot, schema
 
+log = logging.getLogger(__name__)
+
 # Longer lists are lengthened by a search, for the queries alone.
 _LONGEST_STORED = 1000
 _CACHE_BYTES = 128 * MIB
 _PAIRS_AT_ONCE = 1 << 21
 
 
-def _vectors(name: str, given: Any, metric: str) -> np.ndarray:
+def _vectors(
+    name: str, given: Any, metric: str, like: Reading | None = None
+) -> tuple[np.ndarray, Reading]:
     if isinstance(given, str):
         raise LcmdError(f"{name}: give an array of vectors; files are for `index`")
-    source = wrap_array(given[None] if getattr(given, "ndim", 2) == 1 else given, name)
+    if is_frame(given):
+        source = open_frame(as_queries(given), name, Wanted(like=like))
+        if source.reading.left_out:
+            log.warning(f"{name}: left out {quoted(source.reading.left_out)}")
+    else:
+        source = wrap_array(given[None] if getattr(given, "ndim", 2) == 1 else given, name)
     if not source.shape[0]:
         raise LcmdError(f"{name}: has no rows")
     check_values(metric, values := source.read(range(source.shape[0])), name)
-    return values
+    return values, source.reading
 
 
 def _stacked(queries: Any, gallery: Any, metric: str) -> tuple[np.ndarray, int, int]:
     """The gallery's rows and then the queries', and how many there are of each."""
     if metric_name(metric) not in VECTOR_METRICS:
         raise LcmdError(f"metric {metric}: choose one of {', '.join(VECTOR_METRICS)}")
-    asked = _vectors("queries", queries, metric_name(metric))
+    asked, reading = _vectors("queries", queries, metric_name(metric))
     if gallery is None:
         return asked, len(asked), len(asked)
-    items = _vectors("gallery", gallery, metric_name(metric))
+    items = _vectors("gallery", gallery, metric_name(metric), reading)[0]
     if asked.shape[1] != items.shape[1]:
         raise LcmdError(f"queries: has {asked.shape[1]} dimensions, and gallery {items.shape[1]}")
     return np.vstack([items, asked]), len(items), len(asked)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import dask
@@ -20,8 +21,11 @@ from lcmd_dask.compute.slurm import slurm_workers
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
 from lcmd_dask.ingest.opening import as_stored
+from lcmd_dask.ingest.recording import packed_in
 from lcmd_dask.inputs.attributes import with_attributes
-from lcmd_dask.inputs.collection import Collection, open_collection
+from lcmd_dask.inputs.collection import Collection, open_collection, with_id_column
+from lcmd_dask.inputs.columns import OtherColumnsError
+from lcmd_dask.inputs.reading import readings_in
 from lcmd_dask.inputs.stamps import outdated
 from lcmd_dask.job.comparing import difference
 from lcmd_dask.job.reading import JobFile
@@ -68,21 +72,27 @@ class _Start:
     def of(cls, job: Job, force: bool) -> "_Start":
         require_writable(folder := Folder.at(job.store))
         last = Snapshot.open(folder) if newest_number(folder) else None
-        measures = job.measures
-        collection = open_collection(
+        measures, ids, reason = job.measures, with_id_column(job.ids, job.id_column), None
+        opening = partial(
+            open_collection,
             job.inputs,
             measures.metric,
-            job.ids,
+            ids,
             measures.images or None,
             measures.strict,
             job.attributes,
+            known=partial(packed_in, last),
         )
-        collection = with_attributes(collection, job.attributes, None, job.ids)
+        try:
+            collection = opening(earlier=last and readings_in(last.record))
+        except OtherColumnsError:
+            collection, reason = opening(), "the columns differ from the store's"
+        collection = with_attributes(collection, job.attributes, None, ids)
         # Weights may name image measures that the store has and this host would not choose.
         settings = Settings(
             weights=measures.weights or {}, **job.settings.model_dump(exclude_none=True)
         )
-        reason = difference(job, collection, settings, last) if last else None
+        reason = reason or (difference(job, collection, settings, last) if last else None)
         if reason or not last:
             check_weights(collection, settings.weights)
         if last and reason and not force and 2 * collection.count < last.items:

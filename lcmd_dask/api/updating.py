@@ -13,6 +13,7 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
 from lcmd_dask.ingest.opening import open_additions, open_items
 from lcmd_dask.inputs.attributes import by_id, read_attributes, with_attributes
+from lcmd_dask.inputs.collection import with_id_column
 from lcmd_dask.inputs.sources import is_location
 from lcmd_dask.inputs.tables import listed_ids
 from lcmd_dask.store import Snapshot
@@ -58,6 +59,7 @@ def update(
     add: Any = None,
     remove: Iterable[Any] | Location | None = None,
     ids: Any = None,
+    id_column: str | None = None,
     attributes: Mapping[str, Any] | Location | None = None,
     patch: bool = False,
     force: bool = False,
@@ -90,10 +92,10 @@ def update(
         rewrite those lists. Without it, an update leaves no patches.
     force
         Allow more than half of the items to be removed.
-    strict, client, workers, memory_limit, performance_report
+    id_column, strict, client, workers, memory_limit, performance_report
         As for `index`.
     """
-    whole = inputs is not None
+    whole, ids = inputs is not None, with_id_column(ids, id_column)
     if whole == (add is not None or remove is not None) and (whole or attributes is None):
         raise LcmdError("give either the collection as it is now, or --add and --remove")
     base = Snapshot.open(Folder.at(store))

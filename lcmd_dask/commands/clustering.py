@@ -7,6 +7,7 @@ from typer import Argument, Option
 import lcmd_dask
 from lcmd_dask.commands.display import table
 from lcmd_dask.commands.options import (
+    IdColumn,
     Ids,
     Measures,
     MemoryLimit,
@@ -63,6 +64,7 @@ def cluster(
     measures: Measures = None,
     strict: Strict = False,
     ids: Ids = None,
+    id_column: IdColumn = None,
     model: Annotated[
         str | None, Option(metavar="FILE", help="Save the fitted model, for `lcmd assign`.")
     ] = None,
@@ -75,7 +77,7 @@ def cluster(
     scheduler: Scheduler = None,
     memory_limit: MemoryLimit = None,
 ) -> None:
-    """Group the items of the inputs, or of a store, into clusters."""
+    """Group items into clusters."""
     import numpy as np
 
     from lcmd_dask.api.partition import Clustering
@@ -96,6 +98,7 @@ def cluster(
         measures=measures,
         strict=strict,
         ids=ids,
+        id_column=id_column,
         model=model,
         seed=seed,
         client=scheduler,
@@ -122,20 +125,22 @@ def assign(
     ],
     out: Out,
     ids: Ids = None,
+    id_column: IdColumn = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
     memory_limit: MemoryLimit = None,
 ) -> None:
-    """Put new vectors in a saved model's clusters, without re-clustering."""
+    """Put new vectors in a saved model's clusters."""
     from lcmd_dask.api import elsc
     from lcmd_dask.compute.resources import Resources
     from lcmd_dask.elsc.model import Model
+    from lcmd_dask.inputs.collection import with_id_column
     from lcmd_dask.outputs.tables import check_table_name
 
     check_table_name(out)
     check_distinct([model, *inputs, ids], [out])
     resources = Resources(scheduler, workers, memory_limit)
-    found = elsc.assign(Model.load(model), inputs, resources, ids)
+    found = elsc.assign(Model.load(model), inputs, resources, with_id_column(ids, id_column))
     found.export(out)
     print(f"{out}: assigned {len(found.labels):,} items")
 

@@ -8,18 +8,28 @@ from contextlib import contextmanager
 from typing import Any
 
 _SECONDS_BETWEEN_LINES = 10
+# Those that take most of a run. Others are named only while nothing else has been said for long.
+_MAIN_STAGES = ("describe", "neighbours", "walks", "diffuse", "scores")
 
 
 class _Lines(logging.Handler):
     """Plain lines, for a log file."""
 
-    last_line = 0.0
+    def __init__(self) -> None:
+        super().__init__()
+        self.verbose, self.last_line, self.awaited = False, time.monotonic(), set(_MAIN_STAGES)
+
+    def _is_news(self, record: Any) -> bool:
+        if not hasattr(record, "stage"):
+            return self.verbose or record.levelno > logging.DEBUG
+        if record.done == record.total and (self.verbose or record.stage in self.awaited):
+            self.awaited.discard(record.stage)
+            return True
+        return record.done > 0 and time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES
 
     def emit(self, record: Any) -> None:
-        if hasattr(record, "stage"):
-            due = time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES
-            if record.done < record.total and not (record.done and due):
-                return
+        if not self._is_news(record):
+            return
         self.say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
     def say(self, line: str) -> None:
@@ -66,6 +76,13 @@ def showing_progress() -> Iterator[None]:
         handler.close()
 
 
+def show_all(asked: bool) -> bool:
+    for handler in logging.getLogger("lcmd_dask").handlers:
+        if isinstance(handler, _Lines):
+            handler.verbose = asked
+    return asked
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """Aligned plain text: the first column to the left, the others to the right."""
     lines = [list(header), *([str(cell) for cell in row] for row in rows)]
@@ -95,4 +112,7 @@ def figures_table(figures: dict[str, Any]) -> str:
         for name in after
     ]
     heading = f"{figures['labelled']:,} of {figures['items']:,} items have labels"
+    heading += f", in {figures['classes']:,} classes"
+    if figures["left_out"]:
+        heading += f"; {figures['left_out']:,} with nothing to find are left out"
     return f"{heading}\n{table(['figure', 'input', 're-ranked', 'change'], rows)}"

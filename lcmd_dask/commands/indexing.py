@@ -11,12 +11,14 @@ from typer import Argument, Option
 import lcmd_dask
 from lcmd_dask.commands.display import costs_table, figures_table
 from lcmd_dask.commands.options import (
+    IdColumn,
     Ids,
     Measures,
     MemoryLimit,
     PerformanceReport,
     Scheduler,
     Strict,
+    Verbose,
     Workers,
     by_name,
     with_settings,
@@ -29,8 +31,8 @@ def index(
         list[str],
         Argument(
             metavar="INPUT...",
-            help="Measures of the same items: files of vectors or distances, and a folder or "
-            "manifest of images.",
+            help="Measures of the same items: files of vectors or distances, where FILE:COLUMN "
+            "picks a column; and images, in a folder, a manifest, or tar, zip or Parquet files.",
         ),
     ],
     out: Annotated[str, Option(metavar="STORE", help="The store to make or to add a build to.")],
@@ -45,6 +47,7 @@ def index(
     measure: Measures = None,
     strict: Strict = False,
     ids: Ids = None,
+    id_column: IdColumn = None,
     attribute: Annotated[
         list[str] | None,
         Option(metavar="COLUMN", help="Keep a column of the inputs or of --ids, for --where."),
@@ -58,6 +61,7 @@ def index(
     memory_limit: MemoryLimit = None,
     performance_report: PerformanceReport = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and stop.")] = False,
+    verbose: Verbose = False,
     **settings: Any,
 ) -> None:
     """Fuse and re-rank the inputs into a store."""
@@ -67,6 +71,7 @@ def index(
         "measures": measure,
         "strict": strict,
         "ids": ids,
+        "id_column": id_column,
         "attributes": attribute,
         "weights": by_name("--weight", weight, float),
         "client": scheduler,
@@ -78,12 +83,16 @@ def index(
         lcmd_dask.dry_run(inputs, out, **arguments)
         return
     built = lcmd_dask.index(inputs, out, performance_report=performance_report, **arguments)
-    print(costs_table(built.info()["stages"], time.perf_counter() - began), file=sys.stderr)
+    if verbose:
+        print(costs_table(built.info()["stages"], time.perf_counter() - began), file=sys.stderr)
     print(f"{out}: indexed {len(built):,} items")
 
 
 def demo() -> None:
-    """Re-rank scikit-learn's digits, and print the quality before and after."""
+    """Try it on scikit-learn's digits.
+
+    Prints the quality before and after re-ranking.
+    """
     from sklearn.datasets import load_digits
 
     pixels, labels = load_digits(return_X_y=True)

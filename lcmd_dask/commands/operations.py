@@ -23,8 +23,9 @@ def run(
         bool, Option("--check", help="Check the file, print it as understood, and stop.")
     ] = False,
 ) -> None:
-    """Build or update a store as a job file says, and print a JSON summary.
+    """Build or update a store as a job file says.
 
+    Prints a JSON summary.
     Exit codes: 0 done, 1 failed, 2 invalid job file, 3 store busy, 4 cluster failed, 5 index up
     to date but a later step failed, 6 storage unavailable or an input changing. After 3, 4 and 6,
     try again.
@@ -49,7 +50,10 @@ def run(
 
 
 def generations(store: Store, as_json: AsJson = False) -> None:
-    """List a store's generations. Readers open the last."""
+    """List a store's generations.
+
+    Readers open the last.
+    """
     from lcmd_dask.api import maintenance
 
     listed = maintenance.generations(store)
@@ -79,7 +83,7 @@ def verify(
     scheduler: Scheduler = None,
     as_json: AsJson = False,
 ) -> None:
-    """Read a whole store, and find missing or damaged chunks."""
+    """Find a store's missing or damaged chunks."""
     from lcmd_dask.api import maintenance
 
     result = maintenance.verify(store, generation=generation, client=scheduler, workers=workers)
@@ -123,7 +127,7 @@ def prune(
         bool, Option("--unfinished", help="Also delete an interrupted job's work.")
     ] = False,
 ) -> None:
-    """Delete old generations, and the data that only they need."""
+    """Delete old generations and their data."""
     from lcmd_dask.api import maintenance
 
     result = maintenance.prune(store, keep=keep, keep_days=keep_days, unfinished=unfinished)

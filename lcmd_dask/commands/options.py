@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from lcmd_dask.commands.display import show_all
 from lcmd_dask.commands.process import prepare_workers
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.settings import OPTIONS
@@ -16,6 +17,13 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")
 Ids = Annotated[
     str | None,
     Option(metavar="FILE", help="Ids for the rows: one a line, or a table with an id column."),
+]
+IdColumn = Annotated[
+    str | None, Option(metavar="NAME", help="The column of the inputs, or of --ids, with the ids.")
+]
+Verbose = Annotated[
+    bool,
+    Option("--verbose", callback=show_all, help="Print every stage, and a table of their costs."),
 ]
 Labels = Annotated[
     str | None,
@@ -94,8 +102,9 @@ def by_name(flag: str, values: list[str] | None, convert: Callable[[str], Any]) 
 def check_distinct(read: list[str | None], written: list[str | None]) -> None:
     """Refuse to write over an input, or two results to one file."""
     from lcmd_dask.folders import absolute
+    from lcmd_dask.inputs.files import picked
 
-    taken = {os.path.realpath(absolute(file)) for file in filter(None, read)}
+    taken = {os.path.realpath(absolute(picked(file)[0])) for file in filter(None, read)}
     for file in filter(None, written):
         if (name := os.path.realpath(absolute(file))) in taken:
             raise LcmdError(f"{file}: is named twice, and would be overwritten")

@@ -22,7 +22,10 @@ def report(
     labels: Labels = None,
     scheduler: Scheduler = None,
 ) -> None:
-    """Write one offline page: neighbours, clusters, duplicates, outliers and costs."""
+    """Write one offline page about a store.
+
+    It shows neighbours, clusters, duplicates, outliers and costs.
+    """
     lcmd_dask.Index(store).report(out, labels=labels, client=scheduler)
     print(f"{out}: open it in a browser")
 
@@ -45,7 +48,10 @@ def duplicates(
     ] = None,
     scheduler: Scheduler = None,
 ) -> None:
-    """Find groups of near-duplicates: item, group, ratio."""
+    """Find groups of near-duplicates.
+
+    The columns are item, group and ratio.
+    """
     found = lcmd_dask.Index(store).duplicates(out, threshold=threshold, client=scheduler)
     if len(found) and not out:
         rows = [
@@ -64,7 +70,10 @@ def outliers(
     ] = None,
     scheduler: Scheduler = None,
 ) -> None:
-    """Find the items that belong nowhere: item, score."""
+    """Find the items that belong nowhere.
+
+    The columns are item and score.
+    """
     found = lcmd_dask.Index(store).outliers(out, top=top, client=scheduler)
     if len(found) and not out:
         rows = [[r["item"], f"{r['score']:.2f}"] for r in found[:_ROWS_PRINTED].to_pylist()]

@@ -22,6 +22,8 @@ def _scores_text(figures: dict[str, Any]) -> str:
 def _queries_text(figures: dict[str, Any]) -> str:
     rows = [[name, f"{value:.2f}"] for name, value in figures["figures"].items()]
     counts = "{queries:,} queries, {unanswered:,} without results".format(**figures)
+    if figures["left_out"]:
+        counts += f"; {figures['left_out']:,} more with nothing to find are left out"
     return f"{counts}\n{table(['figure', 'percent'], rows)}"
 
 
@@ -63,9 +65,9 @@ def evaluate(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Score a store's lists before and after re-ranking, a clustering, or queries' results.
+    """Score a store, a clustering or queries' results.
 
-    Without labels, show how far a store's lists have moved.
+    A store is scored before and after re-ranking; without labels, by how far its lists have moved.
     """
     from lcmd_dask.api.evaluation import is_clusters_file
 
@@ -100,7 +102,10 @@ def export(
     ] = False,
     labels: Labels = None,
 ) -> None:
-    """Write the lists as a table: query, rank, item, score."""
+    """Write a store's lists as a table.
+
+    The columns are query, rank, item and score.
+    """
     if udlf:
         print(f"{file}: wrote {', '.join(lcmd_dask.Index(store).export_udlf(file, labels=labels))}")
     elif labels:
@@ -117,6 +122,7 @@ def _info_text(info: dict[str, Any]) -> str:
         f"{info['store']}: generation {info['generation']}, completed {info['completed']}",
         f"{info['items']:,} items, lists of {info['top']:,}, preset {info['settings']['preset']}",
         f"{plan['mode']} mode, {plan['reason']}",
+        *(f"read {line}" for line in info.get("read", ())),
     ]
     if search:
         lines.append(f"neighbour recall@{search['recall_at']}: {search['recall']:.3f}")
@@ -164,7 +170,10 @@ def _info_text(info: dict[str, Any]) -> str:
 
 
 def info(store: Store, as_json: AsJson = False) -> None:
-    """Describe a store: its measures, their weights, the neighbourhoods and the costs."""
+    """Describe a store.
+
+    Shows what was read, the measures and their weights, the neighbourhoods and the costs.
+    """
     described = lcmd_dask.Index(store).info()
     print(json.dumps(described, indent=2) if as_json else _info_text(described))
 

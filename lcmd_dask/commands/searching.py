@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import lcmd_dask
 from lcmd_dask.commands.display import table
-from lcmd_dask.commands.options import Ids, Store, check_distinct
+from lcmd_dask.commands.options import IdColumn, Ids, Store, check_distinct
 from lcmd_dask.errors import LcmdError
 
 _CONDITION = re.compile(r"(.+?)(!=|<=|>=|==|=|<|>)(.*)", re.S)
@@ -70,6 +70,7 @@ def query(
         bool, Option("--skip-unknown", help="Pass over an --id that the store lacks.")
     ] = False,
     ids: Ids = None,
+    id_column: IdColumn = None,
     top: Annotated[
         int | None, Option(help="Length of each list. Default: the store's, or 20 for --like.")
     ] = None,
@@ -80,8 +81,12 @@ def query(
         str | None, Option(metavar="FILE", help="A .parquet or .csv name. Default: print.")
     ] = None,
 ) -> None:
-    """Rank the collection for items that are not in it, or look up items by id."""
+    """Search a store.
+
+    Ranks the collection for items that are not in it, or looks up items by id.
+    """
     from lcmd_dask.api.matches import export_all
+    from lcmd_dask.inputs.collection import with_id_column
     from lcmd_dask.inputs.tables import listed_ids
     from lcmd_dask.outputs.tables import check_table_name
 
@@ -91,7 +96,7 @@ def query(
         check_table_name(out)
         check_distinct([*(inputs or []), ids, allowed], [out])
     only: Any = {"where": _conditions(where or []), "allowed": allowed and listed_ids(allowed)}
-    index = lcmd_dask.Index(store)
+    index, named = lcmd_dask.Index(store), with_id_column(ids, id_column)
     if item:
         matches = index.lookup(item, top=top, skip_unknown=skip_unknown, **only)
     elif like:
@@ -99,12 +104,12 @@ def query(
     elif out:
         answers = index._opened.answers
         queries, passing = (
-            answers.read(inputs or None, ids, text or None),
+            answers.read(inputs or None, named, text or None),
             answers.filters.passing(**only),
         )
         return export_all(answers.blocks(queries, top, passing), out, details)
     else:
-        matches = index.query(inputs or None, text=text or None, ids=ids, top=top, **only)
+        matches = index.query(inputs or None, text=text or None, ids=named, top=top, **only)
     return matches.export(out, details=details) if out else _print(matches, details)
 
 
@@ -116,14 +121,20 @@ def embed(
         Argument(metavar="[INPUT]...", help="As for `lcmd query`. Default: the store's items."),
     ] = None,
     ids: Ids = None,
+    id_column: IdColumn = None,
 ) -> None:
-    """Write diffused vectors, for another search engine: item, vector."""
+    """Write diffused vectors, for another search engine.
+
+    The columns are item and vector.
+    """
     from lcmd_dask.api.embedding import write_vectors
+    from lcmd_dask.inputs.collection import with_id_column
 
     if ids and not inputs:
         raise LcmdError("--ids names the rows of an INPUT, and none is given")
     check_distinct([*(inputs or []), ids], [out])
-    print(f"{out}: wrote the vectors of {write_vectors(store, inputs or None, ids, out):,} items")
+    count = write_vectors(store, inputs or None, with_id_column(ids, id_column), out)
+    print(f"{out}: wrote the vectors of {count:,} items")
 
 
 COMMANDS = (query, embed)

@@ -9,12 +9,14 @@ from typer import Argument, Option
 import lcmd_dask
 from lcmd_dask.commands.display import costs_table
 from lcmd_dask.commands.options import (
+    IdColumn,
     Ids,
     MemoryLimit,
     PerformanceReport,
     Scheduler,
     Store,
     Strict,
+    Verbose,
     Workers,
 )
 
@@ -33,6 +35,7 @@ def update(
         str | None, Option(metavar="IDS", help="A file of ids to remove: one a line, or a table.")
     ] = None,
     ids: Ids = None,
+    id_column: IdColumn = None,
     attributes: Annotated[
         str | None,
         Option(metavar="FILE", help="A table of ids with new values of the store's attributes."),
@@ -48,8 +51,12 @@ def update(
     scheduler: Scheduler = None,
     memory_limit: MemoryLimit = None,
     performance_report: PerformanceReport = None,
+    verbose: Verbose = False,
 ) -> None:
-    """Bring a store up to date, without a rebuild where little has changed."""
+    """Bring a store up to date.
+
+    It is rebuilt only where much has changed.
+    """
     began, before = time.perf_counter(), lcmd_dask.Index(store).info()["generation"]
     info = lcmd_dask.update(
         store,
@@ -57,6 +64,7 @@ def update(
         add=add or None,
         remove=remove,
         ids=ids,
+        id_column=id_column,
         attributes=attributes,
         patch=patch,
         force=force,
@@ -69,7 +77,8 @@ def update(
     if info["generation"] == before:
         print(f"{store}: nothing has changed")
         return
-    print(costs_table(info["stages"], time.perf_counter() - began), file=sys.stderr)
+    if verbose:
+        print(costs_table(info["stages"], time.perf_counter() - began), file=sys.stderr)
     change = "{added:,} added, {changed:,} changed, {removed:,} removed".format(**info["change"])
     if edited := info["change"].get("attributes"):
         change += f", {edited:,} with new attributes"
@@ -83,7 +92,10 @@ def compact(
     scheduler: Scheduler = None,
     memory_limit: MemoryLimit = None,
 ) -> None:
-    """Fold the patches of `lcmd update --patch` into the store's lists."""
+    """Fold a store's patches into its lists.
+
+    `lcmd update --patch` leaves them.
+    """
     patches = lcmd_dask.Index(store).info()["patches"]
     lcmd_dask.compact(store, client=scheduler, workers=workers, memory_limit=memory_limit)
     print(f"{store}: patches folded in: {patches}" if patches else f"{store}: has no patches")

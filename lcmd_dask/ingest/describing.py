@@ -1,9 +1,11 @@
 """Decode and describe images on the workers, one at a time, into the store."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +17,14 @@ from lcmd_dask.inputs.pictures import Picture, file_pictures
 from lcmd_dask.measures.describer import UnusableImage
 from lcmd_dask.measures.images import Describe, describer, dictionary_describer, longest_side
 from lcmd_dask.measures.measure import Measure
-from lcmd_dask.spans import parts, power_of_two
+from lcmd_dask.spans import parts, power_of_two, spans
 from lcmd_dask.store import TEXT, Array, Rows, Snapshot, schema
 
 log = logging.getLogger(__name__)
 
 _FEWEST_A_TASK, _MOST_A_TASK = 16, 256
 _TASKS = 256
+_TASKS_A_RUN = 16
 _SKIPS_SHOWN = 5
 
 
@@ -123,6 +126,10 @@ def _describe_block(
     }
 
 
+def _each_block(task: Callable[[range], Any], block: int, rows: range) -> list[Any]:
+    return list(map(task, spans(rows, block)))
+
+
 def describe_files(
     context: BuildContext, files: ImageFiles, describers: Describers, strict: bool = False
 ) -> Described:
@@ -137,7 +144,10 @@ def describe_files(
     ]
     has, reasons = np.ones((len(arrays), len(files)), bool), np.full(len(files), "", object)
     task = partial(_describe_block, describers, listed, arrays, strict)
-    for result in context.each_block("describe", task):
+    # A task that begins within a row group has to decode all before it.
+    size = max(min(files.stride, len(files)) // (_TASKS_A_RUN * block), 1) * block
+    found = context.map("describe", partial(_each_block, task, block), spans(len(files), size))
+    for result in chain.from_iterable(found):
         for number, reason in result["skipped"]:
             # A task that a lenient run had finished.
             if strict:

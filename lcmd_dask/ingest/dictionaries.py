@@ -30,13 +30,14 @@ _DESCRIPTORS_FOR_TRUNKS = 1 << 15
 _NODES_A_SHARD = 4096
 
 
-def _sample_block(local: _Local, quota: int, files: ImageFiles) -> list[np.ndarray]:
-    found = []
+def _sample_block(local: _Local, quota: int, files: ImageFiles) -> list[np.ndarray | None]:
+    found: list[np.ndarray | None] = []
     for path, stamp in zip(files.paths, files.stamps, strict=True):
+        found.append(None)
         with suppress(UnusableImage):
             descriptors = local(decode(read_image(path, stamp), photo.SIDE))
             kept = np.random.default_rng(len(descriptors)).permutation(len(descriptors))[:quota]
-            found.append(descriptors[kept].astype(np.uint8))
+            found[-1] = descriptors[kept].astype(np.uint8)
     return found
 
 
@@ -44,10 +45,12 @@ def _sample(
     runner: Runner, files: ImageFiles, local: _Local, images: int, descriptors: int, seed: int
 ) -> list[np.ndarray]:
     """Up to so many SIFT descriptors from up to so many images, as an array for each image."""
-    chosen = files[np.random.default_rng(seed).permutation(len(files))[:images]]
-    tasks = parts(chosen, _IMAGES_A_TASK)
+    chosen = np.random.default_rng(seed).permutation(len(files))[:images]
+    # In order, which files that hold many images are quickest to read in.
+    tasks = parts(files[np.sort(chosen)], _IMAGES_A_TASK)
     sample = partial(_sample_block, local, descriptors // len(chosen))
-    return [image for task in runner.map("sift", sample, tasks) for image in task]
+    found = [image for task in runner.map("sift", sample, tasks) for image in task]
+    return [own for place in chosen.argsort().argsort() if (own := found[place]) is not None]
 
 
 def _words(runner: Runner, descriptors: np.ndarray, most: int, seed: int) -> np.ndarray:

@@ -3,16 +3,19 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location, absolute
+from lcmd_dask.ingest.recording import packed_in
 from lcmd_dask.inputs.collection import (
     ALL,
     ArrayInput,
     Collection,
+    IdColumn,
     Ids,
     given_ids,
     named,
@@ -21,8 +24,12 @@ from lcmd_dask.inputs.collection import (
     with_images,
 )
 from lcmd_dask.inputs.files import EmptyError
+from lcmd_dask.inputs.frames import as_queries
+from lcmd_dask.inputs.held import is_frame
 from lcmd_dask.inputs.images import ImageFiles, is_images, is_table, open_images
 from lcmd_dask.inputs.opening import open_source
+from lcmd_dask.inputs.packed_images import file_of
+from lcmd_dask.inputs.reading import Reading, readings_in
 from lcmd_dask.inputs.sources import is_location
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.store import Snapshot, schema
@@ -56,7 +63,7 @@ def as_stored(collection: Collection, snapshot: Snapshot, columns: int | None = 
     """The collection with the store's fitted measures. A matrix must have `columns`, if given."""
     others = (measure for measure in snapshot.measures if not measure.of_images)
     inputs = [
-        _fitted(each, next(others), columns)
+        _fitted(each, next(others), snapshot, columns)
         if isinstance(each, ArrayInput)
         else replace(each, measures=tuple(m for m in snapshot.measures if m.of_images))
         for each in collection.inputs
@@ -64,10 +71,19 @@ def as_stored(collection: Collection, snapshot: Snapshot, columns: int | None = 
     return replace(collection, inputs=inputs)
 
 
-def _fitted(given: ArrayInput, measure: Measure, columns: int | None) -> ArrayInput:
+def _fitted(
+    given: ArrayInput, measure: Measure, snapshot: Snapshot, columns: int | None
+) -> ArrayInput:
     origin, width = given.source.origin, given.source.shape[1]
     if measure.has_features and width != measure.width:
-        raise LcmdError(f"{origin}: has {width} dimensions, but {measure.name} has {measure.width}")
+        whose = "the new items" if columns is None else "the queries"
+        advice = ""
+        if given.source.reading.vector and "readings" not in snapshot.record:
+            advice = ", and may have taken other columns: if so, rebuild it with `lcmd index`"
+        raise LcmdError(
+            f"{origin}: {whose} have {width} dimensions{given.source.reading.of_vector()}, but "
+            f"the store {snapshot.folder.url} has {measure.width} in {measure.name}{advice}"
+        )
     if measure.is_matrix and columns not in (None, width):
         raise LcmdError(
             f"{origin}: has {width} columns, but a query needs one for each of the store's "
@@ -113,12 +129,14 @@ def _beside_images(
     return with_images(others, files, of_images, strict, place)
 
 
-def _added_files(location: Location, folder: str) -> ImageFiles:
+def _added_files(snapshot: Snapshot, location: Location, folder: str, ids: Ids) -> ImageFiles:
     """Files in the store's own folder get the ids that an update of the whole would give them."""
-    files = open_images(location)
-    if folder and not is_table(location) and absolute(location).startswith(f"{folder}/"):
-        ids = [path.removeprefix(f"{folder}/") for path in files.paths]
-        return replace(files, ids=np.array(ids, object))
+    column = ids.name if isinstance(ids, IdColumn) else None
+    files = open_images(location, column, partial(packed_in, snapshot))
+    loose = not files.table and all(path == file_of(path) for path in files.paths[:1])
+    if folder and loose and absolute(location).startswith(f"{folder}/"):
+        own = [path.removeprefix(f"{folder}/") for path in files.paths]
+        return replace(files, ids=np.array(own, object))
     return files
 
 
@@ -133,17 +151,20 @@ def open_items(
     collection = None
     if values := _one_each(inputs, [measure.name for measure in measures]):
         metrics = {measure.name: measure.metric for measure in measures}
-        collection = open_arrays(values, metrics, ids, not images, snapshot.attributes)
+        earlier = readings_in(snapshot.record)
+        collection = open_arrays(values, metrics, ids, not images, snapshot.attributes, earlier)
         if not (collection.count or images):
             raise EmptyError(f"{collection.origin}: has no rows")
         collection = as_stored(collection, snapshot)
     if not images:
         assert collection
         return collection
-    if not collection and ids is not None:
+    if not collection and not isinstance(ids, IdColumn | None):
         raise LcmdError(f"{images[0]}: --ids is for vectors; images take their ids from a manifest")
     folder = "" if whole else snapshot.record["image_folder"]
-    files = _joined([_added_files(location, folder) for location in images])
+    files = _joined(
+        [_added_files(snapshot, each, folder, None if collection else ids) for each in images]
+    )
     return _beside_images(snapshot, collection, files, strict)
 
 
@@ -170,6 +191,8 @@ def _as_rows(value: Any) -> Any:
         return {name: _as_rows(each) for name, each in value.items()}
     if isinstance(value, list | tuple) and value and np.isscalar(value[0]):
         return value if isinstance(value[0], str) else np.array([value])
+    if is_frame(value):
+        return as_queries(value)
     return value[None] if getattr(value, "ndim", 2) == 1 else value
 
 
@@ -199,7 +222,10 @@ def open_queries(snapshot: Snapshot, inputs: Any, ids: Ids = None) -> Collection
     if not values:
         raise LcmdError("no queries were given")
     # Rows of distances are read as vectors are: they need not be square.
-    collection = open_arrays(values, {ALL: "euclidean"}, ids, True, snapshot.attributes)
+    earlier = readings_in(snapshot.record)
+    for name in (m.name for m in measures if m.is_matrix and earlier[m.name].by_name):
+        earlier[name] = Reading(None, [*snapshot.ids_of(snapshot.input_order())], by_name=True)
+    collection = open_arrays(values, {ALL: "euclidean"}, ids, True, snapshot.attributes, earlier)
     collection = as_stored(collection, snapshot, snapshot.items)
     return (
         _beside_images(snapshot, collection, _query_files(images, None)) if images else collection

@@ -11,13 +11,20 @@ import pyarrow as pa
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
 from lcmd_dask.ids import IdList
+from lcmd_dask.inputs.arrow_types import as_values
 from lcmd_dask.inputs.collection import Collection, Ids, ImageInput
+from lcmd_dask.inputs.files import picked
 from lcmd_dask.inputs.headings import ITEM_HEADINGS, plain
 from lcmd_dask.inputs.held import without_torch
 from lcmd_dask.inputs.images import is_table
-from lcmd_dask.inputs.parquet import as_values
 from lcmd_dask.inputs.stamps import unchanged
-from lcmd_dask.inputs.tables import PATH_HEADINGS, column_batches, has_columns, read_ids
+from lcmd_dask.inputs.tables import (
+    PATH_HEADINGS,
+    column_batches,
+    has_columns,
+    parquet_files,
+    read_ids,
+)
 
 # The names of columns; or by name, a value for each item or a mapping from ids to values.
 Attributes = str | Sequence[str] | Mapping[str, Any] | None
@@ -37,11 +44,12 @@ def names_of(attributes: Attributes) -> list[str]:
 
 
 def _table_column(location: Location, key: Sequence[str], name: str) -> np.ndarray | None:
-    """Of a table whose header also has one of the `key` headings."""
-    wanted = {"value": (plain(name),)}
-    if not has_columns(location, {"key": key, **wanted}):
+    """Of a Parquet table, or of one in text whose header also has one of the `key` headings."""
+    (file, chosen), wanted = picked(location), {"value": (plain(name),)}
+    keyed = {} if (parquet := parquet_files(file)) else {"key": [plain(chosen)] if chosen else key}
+    if not (parquet or is_table(file)) or not all(has_columns(file, h) for h in (keyed, wanted)):
         return None
-    pieces = [batch["value"] for batch in column_batches(location, {"key": key}, wanted)]
+    pieces = [batch["value"] for batch in column_batches(file, keyed, wanted)]
     chunks = [chunk for piece in pieces for chunk in piece.chunks]
     return as_values(pa.chunked_array(chunks) if chunks else [], f"{location}: {name}")
 
@@ -56,14 +64,14 @@ def _column(collection: Collection, ids: Ids, name: str) -> np.ndarray | None:
     """From the first input that has it, or else from the table of ids."""
     for each in collection.inputs:
         if isinstance(each, ImageInput):
-            manifest = each.source.origin
-            values = _table_column(manifest, PATH_HEADINGS, name) if is_table(manifest) else None
+            table = each.source.table
+            values = _table_column(table, PATH_HEADINGS, name) if table else None
         else:
             with unchanged(each.source.stamps):
                 values = each.source.column(name)
         if values is not None:
             return _of_items(values, each.item_rows, collection.count)
-    if isinstance(ids, str | PathLike) and is_table(ids):
+    if isinstance(ids, str | PathLike):
         values = _table_column(ids, ITEM_HEADINGS, name)
         return None if values is None else _of_items(values, None, collection.count)
     return None

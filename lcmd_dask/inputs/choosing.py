@@ -26,13 +26,15 @@ _SILHOUETTE_SHARE = 0.75
 def _verdicts(files: ImageFiles) -> list[bool]:
     """Whether each image of a sample is a silhouette. Broken and blank ones have no say."""
     verdicts: list[bool] = []
-    for number in np.random.default_rng(0).permutation(len(files))[:_MOST_TRIED]:
-        with suppress(UnusableImage):
-            rgba = decode(read_image(files.paths[number], files.stamps[number]), _SIDE)
-            if rgba[..., 3].any() and (rgba != rgba[0, 0]).any():
-                verdicts.append(is_silhouette(rgba))
-        if len(verdicts) == _JUDGED:
-            break
+    waiting = np.random.default_rng(0).permutation(len(files))[:_MOST_TRIED]
+    while len(waiting) and (wanted := _JUDGED - len(verdicts)):
+        # In order, which files that hold many images are quickest to read in.
+        numbers, waiting = np.sort(waiting[:wanted]), waiting[wanted:]
+        for number in numbers:
+            with suppress(UnusableImage):
+                rgba = decode(read_image(files.paths[number], files.stamps[number]), _SIDE)
+                if rgba[..., 3].any() and (rgba != rgba[0, 0]).any():
+                    verdicts.append(is_silhouette(rgba))
     return verdicts
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from os import PathLike
@@ -13,9 +13,14 @@ import numpy as np
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
 from lcmd_dask.ids import IdList
-from lcmd_dask.inputs.archives import archive_parts
+from lcmd_dask.inputs.files import picked
+from lcmd_dask.inputs.headings import plain
+from lcmd_dask.inputs.held import is_frame
 from lcmd_dask.inputs.images import ImageFiles, is_images, is_table, open_images
+from lcmd_dask.inputs.matrices import default_metric
 from lcmd_dask.inputs.opening import Names, input_name, open_source, pair_lists
+from lcmd_dask.inputs.packed_images import Known, file_of
+from lcmd_dask.inputs.reading import Reading, Wanted, quoted
 from lcmd_dask.inputs.sources import Source, is_location
 from lcmd_dask.inputs.stamps import unchanged
 from lcmd_dask.inputs.tables import composed, read_ids
@@ -24,9 +29,28 @@ from lcmd_dask.settings import MOST_DIMENSIONS, MOST_MEASURES
 
 log = logging.getLogger(__name__)
 
-Ids = Sequence[Any] | np.ndarray | Location | None
 ALL = "*"
-_ROWS_TO_RECOGNISE = 16
+
+
+@dataclass(frozen=True)
+class IdColumn:
+    """The ids are in this column of the inputs."""
+
+    name: str
+
+
+Ids = Sequence[Any] | np.ndarray | Location | IdColumn | None
+
+
+def with_id_column(ids: Ids, name: str | None) -> Ids:
+    """`--id-column` is for the table of `--ids`, if there is one, and else for the inputs."""
+    if name is None:
+        return ids
+    if not (isinstance(name, str) and plain(name)):
+        raise LcmdError(f"--id-column {name!r}: give the name of a column")
+    if ids is not None and not is_location(ids):
+        raise LcmdError("give either the ids, or the id_column that has them")
+    return IdColumn(name) if ids is None else f"{ids}:{name}"
 
 
 @dataclass(frozen=True)
@@ -57,7 +81,7 @@ class Collection:
     """Without `ids`, an item's id is its row number. Items may yet turn out to be unusable.
 
     `reads` are files and folders that the workers must be able to see. `attributes` have a
-    value for each item, as text.
+    value for each item, as text. `account` has a line on what was read from each input.
     """
 
     inputs: Sequence[ArrayInput | ImageInput]
@@ -65,6 +89,7 @@ class Collection:
     ids: IdList | None
     reads: tuple[Location, ...] = ()
     attributes: Mapping[str, np.ndarray] = field(default_factory=dict)
+    account: Sequence[str] = ()
 
     @property
     def measures(self) -> list[Measure]:
@@ -88,7 +113,8 @@ def named(inputs: Any) -> dict[str, Any]:
     if isinstance(inputs, Mapping):
         return {str(name): value for name, value in inputs.items()}
     several = isinstance(inputs, list | tuple) and all(
-        is_location(value) or np.ndim(value) == 2 for value in inputs
+        is_location(value) or (is_frame(value) and hasattr(value, "columns")) or np.ndim(value) == 2
+        for value in inputs
     )
     values = list(inputs) if several else [inputs]
     stems = [input_name(value) if is_location(value) else "array" for value in values]
@@ -108,22 +134,8 @@ def check_names(flag: str, given: Mapping[str, Any], names: Sequence[str]) -> No
             raise LcmdError(f"{flag}: no measure is called {name!r}; there are {', '.join(names)}")
 
 
-def _default_metric(source: Source) -> str:
-    count, width = source.shape
-    if count == width and count >= _ROWS_TO_RECOGNISE:
-        corner = source.read(range(_ROWS_TO_RECOGNISE))[:, :_ROWS_TO_RECOGNISE]
-        if not corner.diagonal().any() and (corner > 0).mean() > 0.5:
-            log.info(f"{source.origin}: square with a zero diagonal, so it is read as distances")
-            return "precomputed"
-        log.warning(
-            f"{source.origin}: square, but read as vectors; for a matrix, use "
-            "--metric precomputed or --metric similarity"
-        )
-    return "euclidean"
-
-
 def _measure(name: str, source: Source, metric: str | None) -> Measure:
-    metric = source.metric or metric or _default_metric(source)
+    metric = source.metric or metric or default_metric(source)
     count, width = source.shape
     if metric in MATRIX_METRICS and count != width:
         raise LcmdError(f"{source.origin}: is {count} × {width}, and a {metric} matrix is square")
@@ -144,35 +156,79 @@ def _item_rows(ids: IdList, own_ids: IdList) -> np.ndarray:
 def given_ids(ids: Ids) -> IdList | None:
     if isinstance(ids, str | PathLike):
         return IdList(read_ids(ids), str(ids))
-    return None if ids is None else IdList(ids)
+    if hasattr(ids, "to_pylist"):
+        ids = ids.to_pylist()
+    return None if ids is None or isinstance(ids, IdColumn) else IdList(ids)
+
+
+def _say(source: Source, measure: Measure, has_ids: bool, common: IdList | None) -> str:
+    """The line that says what was read. It is a warning if the user may not expect it."""
+    (count, width), reading = source.shape, source.reading
+    ids = "ids are row numbers" if common is None else f"ids from {common.origin}"
+    if has_ids:
+        ids = f"ids from {reading.ids!r}" if reading.ids else "its own ids"
+    what = f"{width:,} dimensions{reading.of_vector()}"
+    if not measure.has_features:
+        kinds = {"precomputed": "distances", "similarity": "similarities"}
+        what = f"read as {kinds.get(measure.metric, 'neighbour lists')}"
+    left_out = [f"left out {quoted(reading.left_out)}"] if reading.left_out else []
+    line = "; ".join([f"{source.origin}: {count:,} items", ids, what, *left_out])
+    log.log(logging.WARNING if reading.remarkable else logging.INFO, line)
+    for doubt in reading.doubts:
+        log.warning(f"{source.origin}: {doubt}")
+    return line
+
+
+def _check_id_column(ids: Ids, sources: Iterable[Source]) -> None:
+    if isinstance(ids, IdColumn):
+        for source in sources:
+            if plain(source.reading.ids or "") == plain(ids.name):
+                return
+        raise LcmdError(f"--id-column {ids.name}: {source.origin} has no such column")
 
 
 def open_arrays(
-    values: dict[str, Any], metrics: dict[str, str], ids: Ids, alone: bool, apart: Names = ()
+    values: dict[str, Any],
+    metrics: dict[str, str],
+    ids: Ids,
+    alone: bool,
+    apart: Names = (),
+    earlier: Mapping[str, Reading] | None = None,
 ) -> Collection:
-    """The inputs other than images. They are `alone` if there are no images."""
-    default_metric, opening = metrics.pop(ALL, None), values
+    """The inputs other than images. They are `alone` if there are no images.
+
+    They are read like the `earlier` ones of their names, or else of their places.
+    """
+    for_all, opening, earlier = metrics.pop(ALL, None), values, earlier or {}
+    if earlier.keys().isdisjoint(values) and len(earlier) == len(values):
+        earlier = dict(zip(values, earlier.values(), strict=True))
+    wanted = Wanted(ids.name if isinstance(ids, IdColumn) else None, apart=apart)
     check_names("--metric", metrics, list(values))
-    if default_metric == LIST_METRIC:
+    if for_all == LIST_METRIC:
         opening = pair_lists(values)
     sources = {
         name: open_source(
-            value, name, metrics.get(name, default_metric), alone and len(opening) == 1, apart
+            value,
+            name,
+            metrics.get(name, for_all),
+            alone and len(opening) == 1,
+            replace(wanted, like=earlier.get(name)),
         )
         for name, value in opening.items()
     }
+    _check_id_column(ids, sources.values())
     first = next(iter(sources.values()))
     count = first.shape[0]
     if (common := given_ids(ids)) is not None and len(common.distinct()) != count:
         raise LcmdError(f"{len(common)} ids were given, but {first.origin} has {count} rows")
 
-    opened = []
+    opened, account = [], []
     for name, source in sources.items():
         if source.shape[0] != count:
             raise LcmdError(
                 f"{source.origin}: has {source.shape[0]} rows, but {first.origin} has {count}"
             )
-        measure, item_rows = _measure(name, source, metrics.get(name, default_metric)), None
+        measure, item_rows = _measure(name, source, metrics.get(name, for_all)), None
         with unchanged(source.stamps):
             own_ids = None if (own := source.ids()) is None else IdList(own, source.origin)
         if own_ids is not None:
@@ -185,9 +241,9 @@ def open_arrays(
                     )
                 item_rows = _item_rows(common, own_ids)
         opened.append(ArrayInput(measure, source, item_rows))
-    files = [value for value in values.values() if is_location(value)]
-    reads = tuple((archive_parts(file) or (file,))[0] for file in files)
-    return Collection(opened, count, common, reads=reads)
+        account.append(_say(source, measure, own_ids is not None, common))
+    reads = tuple(picked(value)[0] for value in values.values() if is_location(value))
+    return Collection(opened, count, common, reads=reads, account=account)
 
 
 def require_images(files: ImageFiles) -> None:
@@ -252,7 +308,9 @@ def with_images(
         file_rows = np.arange(len(files), dtype=np.int32)
     inputs = list(collection.inputs)
     inputs.insert(place, ImageInput(files, tuple(measures), file_rows, strict))
-    return replace(collection, inputs=inputs, reads=(*collection.reads, *files.readable()[:1]))
+    log.info(line := f"{files.origin}: {len(files):,} images; {files.account}")
+    reads = (*collection.reads, *map(file_of, files.readable()[:1]))
+    return replace(collection, inputs=inputs, reads=reads, account=[*collection.account, line])
 
 
 def _image_measures(files: ImageFiles, asked: Sequence[str]) -> tuple[Measure, ...]:
@@ -270,10 +328,13 @@ def open_collection(
     measures: str | Sequence[str] | None = None,
     strict: bool = False,
     apart: Names = (),
+    earlier: Mapping[str, Reading] | None = None,
+    known: Known = dict,
 ) -> Collection:
     """Open the inputs and match up their rows. An input without ids is taken to be in order.
 
     `measures` and `strict` are for the images, if one of the inputs is a folder or a manifest.
+    `earlier` and `known` are what a store has read, for inputs that continue it.
     """
     values = named(inputs)
     if not 1 <= len(values) <= MOST_MEASURES:
@@ -290,21 +351,22 @@ def open_collection(
     if not of_images:
         if measures:
             raise LcmdError("--measure is for images, and no input is a folder or a manifest")
-        return open_arrays(values, metrics, ids, True, apart)
+        return open_arrays(values, metrics, ids, True, apart, earlier)
     if len(of_images) > 1:
         raise LcmdError(
             f"{values[of_images[1]]}: only one input can be images: "
             "give the folder that holds them all, or list them in a manifest"
         )
     place = list(values).index(of_images[0])
-    files = open_images(values.pop(of_images[0]))
+    column = ids.name if isinstance(ids, IdColumn) else None
+    files = open_images(values.pop(of_images[0]), None if values else column, known)
     require_images(files)
-    if not values and (metrics or ids is not None):
+    if not values and (metrics or (ids is not None and not column)):
         raise LcmdError(
             f"{files.origin}: --metric and --ids are for vectors and matrices; "
             "images take --measure, and their ids from a manifest"
         )
-    others = open_arrays(values, metrics, ids, False, apart) if values else None
+    others = open_arrays(values, metrics, ids, False, apart, earlier) if values else None
     chosen = _image_measures(files, [measures] if isinstance(measures, str) else measures or ())
     for each in others.arrays if others else ():
         if each.measure.name in (measure.name for measure in chosen):

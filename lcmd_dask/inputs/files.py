@@ -1,6 +1,8 @@
 """A user's file on this machine's disk, and the rows of cells that its text holds."""
 
 import csv
+import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,12 +13,18 @@ from pathlib import Path, PurePath
 from typing import TextIO
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, Location
+from lcmd_dask.folders import Folder, Location, names_in
 
 # A space stands for any run of spaces and tabs.
 SEPARATORS = "\t;|, "
 HEAD_LINES = 64
 _GLIMPSE = 2000
+# Only the name of a dataset in HDF5 has slashes.
+_PICKED = re.compile(
+    r"(.*\.(?:npz|mat|safetensors|parquet|pq|csv|tsv|txt|tab|dat)):([^/]+)"
+    r"|(.*\.(?:h5|hdf5|hdf)):/?(.+)",
+    re.I | re.S,
+)
 _LONGEST_LINE = 16 << 20
 
 # A line's number, and its cells up to the last that is not empty.
@@ -29,6 +37,18 @@ class EmptyError(LcmdError):
 
 def suffix(location: Location) -> str:
     return PurePath(location).suffix.lower()
+
+
+def picked(location: Location) -> tuple[str, str | None]:
+    """FILE:NAME or FOLDER:NAME in its two parts. A name that exists as it is picks nothing."""
+    text = os.fspath(location)
+    if ":" not in text.rpartition("://")[2] or os.path.lexists(text):
+        return text, None
+    if match := _PICKED.fullmatch(text):
+        return match[1] or match[3], match[2] or match[4]
+    folder, _, name = text.rpartition(":")
+    is_pick = name and "/" not in name and folder and names_in(folder)
+    return (folder, name) if is_pick else (text, None)
 
 
 @contextmanager

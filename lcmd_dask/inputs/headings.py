@@ -1,15 +1,24 @@
 """What the names of columns say about them."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
-
-from lcmd_dask.errors import LcmdError
 
 # The likeliest first.
 ITEM_HEADINGS = ("item", "id", "name", "file", "filename", "image", "path", "filepath")
+KEY_HEADINGS = (
+    *("imageid", "itemid", "imagepath", "imagename", "key", "uid", "uuid", "guid"),
+    *("sku", "asin", "ean", "isbn", "url", "uri"),
+)
 LABEL_HEADINGS = ("label", "class", "category", "target", "labels", "classname")
-# What pandas calls the index that it saves.
-_INDEX_HEADINGS = ("index", "unnamed:0", "indexlevel0")
+# What pandas calls an index that it saves, or has read back.
+_INDEX = re.compile(r"index|unnamed:0(\.\d+)?|indexlevel\d+|level0")
+_ID_ENDING = re.compile(r"[\s_-]id$", re.I)
+_KEY_ENDING = re.compile(
+    r"(?i:[\s_-](key|name|path|file|url|uuid|code|no))$|[a-z](Id|ID|Key|Name|Path)$"
+    r"|^(?i:(img|photo|file|product|doc|row|sample|object)(id|name|path))$"
+)
+_VECTOR = re.compile(r"embed|vector|feature|descriptor|(^|[^a-z])(embs?|vecs?|feats?)($|[^a-z])")
 
 
 def plain(heading: str) -> str:
@@ -24,26 +33,34 @@ def places_of(names: Iterable[str], headings: Sequence[str]) -> dict[str, int]:
     return {name: place for name, place in found.items() if place is not None}
 
 
-def id_column(headings: Sequence[str], origin: str) -> int | None:
-    """The place of the column whose heading says that it names the items."""
-    names = [plain(heading) for heading in headings]
-    for wanted in ITEM_HEADINGS:
-        if wanted in names:
-            return names.index(wanted)
-    places = [
-        place
-        for place, heading in enumerate(headings)
-        if re.search(r"[\s_-]id$", heading.strip().lower())
-        and names[place][:-2] not in LABEL_HEADINGS
-    ]
-    if len(places) > 1:
-        likely = [headings[place] for place in places]
-        raise LcmdError(f"{origin}: any of {likely} could hold the ids: call the right one 'id'")
-    places += [place for place, name in enumerate(names) if name in _INDEX_HEADINGS]
-    return places[0] if places else None
+def is_label(heading: str) -> bool:
+    return plain(heading).removesuffix("id") in LABEL_HEADINGS
 
 
-def is_bookkeeping(heading: str) -> bool:
-    """Whether a column of numbers is about the items, and not a dimension of their vectors."""
-    name = plain(heading)
-    return name.removesuffix("id") in LABEL_HEADINGS or name in (*ITEM_HEADINGS, *_INDEX_HEADINGS)
+def is_index(heading: str) -> bool:
+    return bool(_INDEX.fullmatch(plain(heading)))
+
+
+def ends_in_id(heading: str) -> bool:
+    return bool(_ID_ENDING.search(heading.strip())) and not is_label(heading)
+
+
+def is_key(heading: str) -> bool:
+    """Whether it says that the column names something, if not surely the items."""
+    named = plain(heading) in (*ITEM_HEADINGS, *KEY_HEADINGS) or _KEY_ENDING.search(heading.strip())
+    return bool(named or ends_in_id(heading)) and not is_label(heading)
+
+
+def is_vector(heading: str) -> bool:
+    return bool(_VECTOR.search(heading.lower()))
+
+
+def stem(heading: str) -> str:
+    """What the headings of a numbered series share."""
+    return re.sub(r"\d+", "*", heading.strip())
+
+
+def in_series(headings: Sequence[str]) -> list[bool]:
+    """Marks those that are numbered alike, such as f0 and f1."""
+    counts = Counter(stems := list(map(stem, headings)))
+    return ["*" in each and counts[each] > 1 for each in stems]

@@ -20,6 +20,11 @@ def without_torch(value: Any) -> Any:
     return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
 
 
+def is_frame(value: Any) -> bool:
+    """Whether it is a DataFrame, an Arrow table or the like, or a column of one."""
+    return any(hasattr(value, name) for name in ("iloc", "__arrow_c_stream__", "__arrow_c_array__"))
+
+
 def _file_bytes(file: Any) -> bytes:
     """From where the file stands."""
     if not isinstance(file.read(0), bytes):
@@ -34,7 +39,7 @@ def _file_bytes(file: Any) -> bytes:
 
 def settled(value: Any) -> Any:
     """With tensors as arrays, open files as bytes and iterators as lists: it can be read twice."""
-    if value is None or isinstance(value, np.ndarray | str):
+    if value is None or isinstance(value, np.ndarray | str) or is_frame(value):
         return value
     if isinstance(value, Mapping):
         return {name: settled(each) for name, each in value.items()}

@@ -21,11 +21,15 @@ from lcmd_dask.folders import (
     absolute,
     names_in,
 )
-from lcmd_dask.inputs.files import suffix
+from lcmd_dask.inputs import packed_images as packed
+from lcmd_dask.inputs.files import picked, suffix
+from lcmd_dask.inputs.headings import plain
 from lcmd_dask.inputs.held import MOST_BYTES
-from lcmd_dask.inputs.shards import shard_files
+from lcmd_dask.inputs.parquet import PARQUET_SUFFIXES
+from lcmd_dask.inputs.reading import Wanted, quoted
+from lcmd_dask.inputs.shard_files import files_under, shard_files
 from lcmd_dask.inputs.sources import is_location, is_zarr
-from lcmd_dask.inputs.tables import PATH_HEADINGS, is_manifest, read_columns
+from lcmd_dask.inputs.tables import PATH_HEADINGS, is_manifest, looking_at, read_columns
 from lcmd_dask.measures.describer import UnusableImage
 from lcmd_dask.threads import at_once
 
@@ -54,7 +58,8 @@ class ImageFiles:
     """Each file's id, its absolute path or URL, and its stamp, as arrays of `str` objects.
 
     A stamp is the size, a colon, and the modification time in nanoseconds or the ETag.
-    `folder` is the one that the ids are paths in, if there is one.
+    `folder` is the one that the ids are paths in, if there is one, and `table` has a row
+    for each. `account` says where the ids come from. Reading is quickest in runs of `stride`.
     """
 
     origin: str
@@ -62,6 +67,9 @@ class ImageFiles:
     paths: np.ndarray
     stamps: np.ndarray
     folder: str = ""
+    account: str = "ids are their paths"
+    table: str = ""
+    stride: int = 1
 
     @classmethod
     def of(cls, origin: str, rows: Sequence[Sequence[str]], folder: str = "") -> "ImageFiles":
@@ -82,11 +90,12 @@ class ImageFiles:
 
 
 def _located(path: str) -> tuple[Folder, str]:
-    if not path.startswith("s3://"):
+    scheme, found, rest = path.partition("://")
+    if not found or "/" in scheme:
         return Folder.holding(path)
     # The key stays out of the URL, where `#` and `%` would mean something else.
-    bucket, _, key = path.removeprefix("s3://").partition("/")
-    return Folder(f"s3://{bucket}"), key
+    bucket, _, key = rest.partition("/")
+    return Folder(f"{scheme}://{bucket}"), key
 
 
 @contextmanager
@@ -105,7 +114,7 @@ def _own_faults() -> Iterator[None]:
 
 
 def _can_be_read(path: str) -> bool:
-    folder, key = _located(path)
+    folder, key = _located(packed.file_of(path))
     with suppress(UnusableImage), _own_faults():
         folder.get_ranges(key, [0], 1)
         return True
@@ -117,15 +126,16 @@ def can_be_read(paths: np.ndarray) -> np.ndarray:
     return np.array(at_once(_can_be_read, zip(paths)), bool)
 
 
-def read_image(path: str, stamp: str = "0:") -> bytes:
+def read_image(path: str, stamp: str | None = None) -> bytes:
     """A file's bytes. A fault of the disk or the service is an error, not a reason to skip."""
     if stamp in _UNREADABLE:
         raise UnusableImage(stamp)
-    if int(stamp.partition(":")[0]) > MOST_BYTES:
+    if stamp and int(stamp.partition(":")[0]) > MOST_BYTES:
         raise UnusableImage(f"the file is larger than {MOST_BYTES >> 30} GiB")
     folder, key = _located(path)
     with _own_faults():
-        return bytes(folder.get(key))
+        data = packed.read_packed(path, stamp)
+        return bytes(folder.get(key)) if data is None else data
 
 
 def refuse_skipped(path: str, reason: str) -> LcmdError:
@@ -202,8 +212,11 @@ def _in_folder(location: Location) -> ImageFiles:
     return ImageFiles.of(str(location), sorted(rows), root.url)
 
 
-def _in_manifest(location: Location) -> ImageFiles:
-    listed, ids = read_columns(location, {"path": PATH_HEADINGS}, optional={"id": _ID_HEADINGS})
+def _in_manifest(location: Location, id_column: str | None) -> ImageFiles:
+    own = [plain(id_column)] if id_column else _ID_HEADINGS
+    listed, ids = read_columns(location, {"path": PATH_HEADINGS}, optional={"id": own})
+    if ids is None and id_column:
+        raise LcmdError(f"--id-column {id_column}: {location} has no such column")
     if ids is None:
         ids = listed
     for path in listed[ids == ""][:1]:
@@ -216,8 +229,10 @@ def _in_manifest(location: Location) -> ImageFiles:
             paths.append(absolute(f"{beside}/{path.removeprefix('./')}" if relative else path))
         except LcmdError as error:
             raise LcmdError(f"{location}: {error}") from None
-    stamps = at_once(_stamp, zip(paths), any(path.startswith("s3://") for path in paths))
-    return ImageFiles.of(str(location), list(zip(ids, paths, stamps, strict=True)))
+    stamps = at_once(_stamp, zip(paths), any("://" in path for path in paths))
+    files = ImageFiles.of(str(location), list(zip(ids, paths, stamps, strict=True)))
+    account = "ids are their paths" if ids is listed else "ids from its id column"
+    return replace(files, account=account, table=str(location))
 
 
 def _is_folder(location: Location) -> bool:
@@ -229,24 +244,99 @@ def is_table(location: Location) -> bool:
     return suffix(location) in _TABLE_SUFFIXES
 
 
+def _is_member(name: str) -> bool:
+    return _has_image_suffix(name) and not re.search(r"(^|/)(\.(?!\.?/)|__MACOSX/)", name)
+
+
+def _containers(location: Location) -> list[str]:
+    """The archives or Parquet files that hold an input's images, if they lie in such."""
+    file, name = picked(location)
+    if _is_folder(file):
+        archives, shards = files_under(file, packed.ARCHIVES), shard_files(file)
+    else:
+        archives, shards = ([file], []) if suffix(file) in packed.ARCHIVES else ([], [file])
+    # img2dataset puts a table beside each archive.
+    stems = {each.rpartition(".")[0] for each in archives}
+    if all(each.rpartition(".")[0] in stems and suffix(each) != ".npy" for each in shards):
+        return archives
+    if any(suffix(each) not in PARQUET_SUFFIXES for each in shards):
+        return []
+    with looking_at(shards[0]) as table:
+        if table and not name and table.holds_vectors(columns=False):
+            return []
+    return shards if packed.image_column(shards[0], name) else []
+
+
+def _in_archives(origin: str, files: list[str], known: packed.Known) -> ImageFiles:
+    tars = known() if any(suffix(file) == ".tar" for file in files) else {}
+
+    def listed(file: str) -> list[packed.Member]:
+        if suffix(file) == ".zip":
+            return packed.zip_members(file, _is_member)
+        return packed.tar_members(file, _is_member, tars.get(absolute(file), ()))
+
+    found = at_once(listed, zip(files), "://" in origin)
+    return replace(_of_members(origin, files, found), account="ids are their names in the archives")
+
+
+def _of_members(origin: str, files: list[str], found: list[list[packed.Member]]) -> ImageFiles:
+    """A name that an earlier file has taken comes after its own file's."""
+    rows, taken = [], set[str]()
+    for file, members in zip(files, found, strict=True):
+        own = file.removeprefix(origin).lstrip("/")
+        rows += [(f"{own}/{name}" if name in taken else name, *rest) for name, *rest in members]
+        taken.update(member.name for member in members)
+    return ImageFiles.of(origin, rows)
+
+
+def _in_parquet(location: Location, files: list[str], id_column: str | None) -> ImageFiles:
+    (origin, name), found = picked(location), []
+    for file in files:
+        if (column := packed.image_column(file, name)) is None:
+            raise LcmdError(f"{file}: has no images, and other files in its folder have")
+        found.append(packed.parquet_members(file, column, Wanted(id_column, ids_only=True)))
+    members, (key, *_), (left_out, *_), heights = zip(*found, strict=True)
+    if id_column and plain(key or "") != plain(id_column):
+        raise LcmdError(f"--id-column {id_column}: {origin} has no such column")
+    said = [f"ids from {key!r}" if key else "ids are file/row", f"pixels from {column!r}"]
+    account = "; ".join(said + [f"left out {quoted(left_out)}"] * bool(left_out))
+    listed = _of_members(origin, files, list(members))
+    return replace(listed, account=account, table=origin, stride=max(heights))
+
+
+def _has_loose_images(location: Location) -> bool:
+    return any(_has_image_suffix(item) for item, _ in _found(Folder.at(location)))
+
+
 def is_images(value: Any) -> bool:
-    """Whether an input is a folder of images, a manifest of them, or one image file."""
-    if not is_location(value):
+    """Whether an input is a folder of images, a manifest, files that hold some, or one image."""
+    if not is_location(value) or is_zarr(file := picked(value)[0]):
         return False
-    if not _is_folder(value):
-        return _has_image_suffix(value) or (is_table(value) and is_manifest(value))
-    if is_zarr(value):
-        return False
-    has_image = any(_has_image_suffix(item) for item, _ in _found(Folder.at(value)))
-    return has_image or not shard_files(value)
+    is_picked = file != os.fspath(value)
+    if not _is_folder(file):
+        listed = not is_picked and is_table(file) and is_manifest(file)
+        return _has_image_suffix(value) or listed or bool(_containers(value))
+    if not is_picked and (_has_loose_images(file) or not shard_files(file)):
+        return True
+    return bool(_containers(value))
 
 
-def open_images(location: Location) -> ImageFiles:
+def open_images(
+    location: Location, id_column: str | None = None, known: packed.Known = dict
+) -> ImageFiles:
     """List an input for which `is_images` holds. A folder's files come in order of their ids."""
-    if _is_folder(location):
-        return _in_folder(location)
-    if not _has_image_suffix(location):
-        return _in_manifest(location)
+    loose = _is_folder(location) and _in_folder(location)
+    files = [] if loose else _containers(location)
+    if files and suffix(files[0]) in PARQUET_SUFFIXES:
+        return _in_parquet(location, files, id_column)
+    if not (files or _is_folder(location) or _has_image_suffix(location)):
+        return _in_manifest(location, id_column)
+    if id_column:
+        raise LcmdError(f"--id-column {id_column}: {location} has no columns")
+    if files:
+        return _in_archives(str(location), files, known)
+    if loose is not False:
+        return loose
     path = absolute(location)
     if (stamp := _stamp(path)) == _MISSING:
         raise LcmdError(f"{location}: {_MISSING}")

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
+from lcmd_dask.inputs.arrow_types import Kind, is_list
 from lcmd_dask.inputs.files import HEAD_LINES, Text, open_text
 from lcmd_dask.inputs.headings import ITEM_HEADINGS, plain
 from lcmd_dask.inputs.lists import (
@@ -22,9 +23,9 @@ from lcmd_dask.inputs.lists import (
     lists_of_pairs,
     open_lists,
 )
-from lcmd_dask.inputs.parquet import is_list
 from lcmd_dask.inputs.sources import ArraySource
-from lcmd_dask.inputs.tables import NUMBER, Headings, column_batches, has_columns, restored
+from lcmd_dask.inputs.tables import Headings, column_batches, first_layout, looking_at, restored
+from lcmd_dask.inputs.text_heads import NUMBER
 
 log = logging.getLogger(__name__)
 
@@ -33,18 +34,30 @@ _NEIGHBOUR_HEADINGS = tuple(
     f"{word}{ending}" for word in ("neighbour", "neighbor") for ending in ("", "s", "id", "ids")
 )
 RESULT_HEADINGS = (*_NEIGHBOUR_HEADINGS, "target", "itemid", "docid", *ITEM_HEADINGS)
+_DISTANCES = ("distance", "distances", "dist")
+_SCORES = ("score", "scores", "similarity", "similarities")
+# Other names for the ends of an edge, which could as well be those of dimensions.
+_ENDS = (
+    *(("from", "to"), ("src", "dst"), ("i", "j"), ("u", "v"), ("a", "b"), ("left", "right")),
+    *(("row", "col"), ("row", "column"), ("fromid", "toid"), ("sourceid", "targetid")),
+    *((f"{word}1", f"{word}2") for word in (*ITEM_HEADINGS, "node")),
+    *((f"{word}a", f"{word}b") for word in ITEM_HEADINGS),
+)
+_MEASURED = {"value": (*_DISTANCES, *_SCORES, "weight")}
 _LAYOUTS: tuple[Headings, ...] = (
     {"query": QUERY_HEADINGS, "item": RESULT_HEADINGS},
     {"query": ITEM_HEADINGS, "item": _NEIGHBOUR_HEADINGS},
+    *({"query": (first,), "item": (second,), **_MEASURED} for first, second in _ENDS),
 )
 _VALUES = {
     "item": RESULT_HEADINGS,
     "rank": ("rank",),
-    "distance": ("distance", "distances", "dist"),
-    "score": ("score", "scores", "similarity", "similarities"),
+    "distance": _DISTANCES,
+    "score": _SCORES,
 }
 _INTEGER = r"-?(0|[1-9]\d{0,17})"
 _CELLS_AT_ONCE = 1 << 18
+_FEWEST_DIMENSIONS = 8
 
 
 @dataclass(frozen=True)
@@ -64,7 +77,21 @@ class Pairs:
 
 def pair_layout(location: Location) -> Headings | None:
     """The headings under which a table has queries and their results, if it does."""
-    return next((layout for layout in _LAYOUTS if has_columns(location, layout)), None)
+    return first_layout(location, _LAYOUTS)
+
+
+def has_vectors_too(location: Location) -> bool:
+    """Whether a table with such headings describes items: a row for each, with their numbers."""
+    known = {name for own in (*_LAYOUTS, _VALUES) for names in own.values() for name in names}
+    with looking_at(location) as table:
+        if table is None:
+            return False
+        others = [c for c in table.columns if plain(c.heading) not in known and not c.is_index]
+        if any(column.has_vectors for column in others):
+            return True
+        numbers = sum(column.kind in (Kind.FLOAT, Kind.WHOLE) for column in others)
+        ranked = {plain(c.heading) for c in table.columns} & {"rank", *_MEASURED["value"]}
+        return numbers >= (_FEWEST_DIMENSIONS if ranked else 2)
 
 
 def _flattened(batch: pa.Table, origin: str) -> dict[str, Any]:
@@ -105,9 +132,11 @@ def read_pairs(files: Sequence[Location], origin: str) -> Pairs:
     parts: dict[str, list[Any]] = {}
     # An item may be empty, where an engine found too few.
     required, optional = {"query": layout["query"]}, {**_VALUES, "item": layout["item"]}
+    if "value" in layout:
+        optional["score"] = (*_SCORES, "weight")
     for batch in chain.from_iterable(column_batches(f, required, optional) for f in files):
         for name, column in _flattened(batch, origin).items():
-            is_id = name in layout
+            is_id = name in ("query", "item")
             part = _encoded(column) if is_id else _numbers(column, origin, name)
             parts.setdefault(name, []).append(part)
     if not parts:

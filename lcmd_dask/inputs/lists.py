@@ -176,7 +176,9 @@ def open_lists(
     block = _CELLS_AT_ONCE // width + 1
     shape = (count, 2 * min(width, count - 1))
     names = None if (ids := items.ids()) is None else np.fromiter(ids, object)
-    lists = ListSource(origin, shape, items, values, names, _first_row(items, block))
+    lists = ListSource(
+        origin, shape, items, values, names, _first_row(items, block), reading=items.reading
+    )
     lowest, highest, rises, falls, known, unknown = np.inf, -np.inf, 0, 0, 0, 0
     for start in range(0, count, block):
         listed, found, valid = lists.entries(range(count)[start : start + block])

@@ -1,19 +1,20 @@
-"""Vectors in a Parquet file: one list column or a column a dimension, and perhaps ids."""
+"""Vectors in a Parquet file, streamed a row group at a time."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location, absolute
-from lcmd_dask.inputs.headings import id_column, is_bookkeeping, places_of
+from lcmd_dask.inputs.arrow_types import as_rows, as_text, as_values
+from lcmd_dask.inputs.columns import HEAD_ROWS, Table, matrix_order
+from lcmd_dask.inputs.headings import places_of
+from lcmd_dask.inputs.reading import ANY, UNRECORDED, Wanted
 from lcmd_dask.inputs.sources import Source
 from lcmd_dask.limits import check_rows
 from lcmd_dask.spans import spans
@@ -22,49 +23,51 @@ PARQUET_SUFFIXES = (".parquet", ".pq")
 
 
 @contextmanager
-def parquet_file(location: Location) -> Iterator[pq.ParquetFile]:
-    """Open a file for streaming. Arrow's complaints become one line that names it."""
-    folder, key = Folder.holding(location)
-    folder.size(key)
+def parquet_errors(location: Location) -> Iterator[None]:
+    """Arrow's complaints become one line that names the file."""
     try:
-        file = folder.local / key if folder.local else folder.open(key)
-        with pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as parquet:
-            yield parquet
+        yield
     except (pa.ArrowException, OSError) as error:
         raise LcmdError(f"{location}: not readable as Parquet: {error}".splitlines()[0]) from error
 
 
-def as_text(column: pa.Array | pa.ChunkedArray, origin: str, what: str, first: int = 0) -> Any:
-    """A column of ids as strings. It starts at row `first` of its file."""
-    if column.null_count:
-        row = pc.index(column.is_null(), True).as_py()
-        raise LcmdError(f"{origin}: row {first + row} has no {what}")
-    return column.cast(pa.large_string())
+def streamed(location: Location) -> pq.ParquetFile:
+    folder, key = Folder.holding(location)
+    folder.size(key)
+    file = folder.local / key if folder.local else folder.open(key)
+    return pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
 
 
-def as_values(column: Any, origin: str) -> np.ndarray:
-    """An attribute as text, with "" for no value. Equal values share one string."""
-    try:
-        if not isinstance(column, pa.Array | pa.ChunkedArray):
-            column = pa.array(column, from_pandas=True)
-        if pa.types.is_floating(column.type):
-            column = pc.if_else(pc.is_nan(column), None, column)
-        texts = pc.utf8_trim_whitespace(column.cast(pa.large_string())).fill_null("")
-    except (pa.ArrowException, TypeError, OverflowError) as error:
-        raise LcmdError(
-            f"{origin}: an attribute needs one number, text, truth value or time for each item, "
-            "all of one kind"
-        ) from error
-    coded = pa.chunked_array(texts if hasattr(texts, "chunks") else [texts]).combine_chunks()
-    coded = coded.dictionary_encode()
-    return coded.dictionary.to_numpy(zero_copy_only=False)[coded.indices.to_numpy()]
+@contextmanager
+def parquet_file(location: Location) -> Iterator[pq.ParquetFile]:
+    with parquet_errors(location), streamed(location) as file:
+        yield file
+
+
+def group_starts(file: pq.ParquetFile) -> tuple[int, ...]:
+    sizes = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
+    return tuple(np.cumsum([0, *sizes]).tolist())
+
+
+def table_of(file: pq.ParquetFile, origin: str, wanted: Wanted = ANY) -> Table:
+    schema = file.schema_arrow
+
+    def first_rows(place: int) -> pa.Array:
+        field = schema.field(place)
+        # Vectors are large, and a few show their width.
+        rows = HEAD_ROWS // 32 if pa.types.is_nested(field.type) else HEAD_ROWS
+        for batch in file.iter_batches(rows, columns=[field.name], use_threads=False):
+            return batch.column(0)
+        return pa.nulls(0, field.type)
+
+    return Table(origin, schema, first_rows, wanted)
 
 
 @dataclass(frozen=True)
 class ParquetSource(Source):
     url: str
     columns: tuple[str, ...]
-    id_column: str | None
+    id_column: str | range | None
     group_starts: tuple[int, ...]
 
     @property
@@ -93,18 +96,11 @@ class ParquetSource(Source):
                 held, start = [table[len(span) :]], span.stop
 
     def _matrix(self, table: pa.RecordBatch, start: int) -> np.ndarray:
-        lists = table.column(0)
-        if not is_list(lists.type):
-            return np.column_stack([c.to_numpy(zero_copy_only=False) for c in table.columns])
-        lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-        for row in np.flatnonzero(lengths != self.shape[1])[:1]:
-            raise LcmdError(
-                f"{self.origin}: row {start + row} has {lengths[row]} values, "
-                f"but row 0 has {self.shape[1]}"
-            )
-        return lists.flatten().to_numpy(zero_copy_only=False).reshape(len(lists), -1)
+        return as_rows(table.select(self.columns).columns, self.shape[1], self.origin, start)
 
     def ids(self) -> Iterable[str] | None:
+        if isinstance(self.id_column, range):
+            return map(str, self.id_column)
         return None if self.id_column is None else chain.from_iterable(self._id_batches())
 
     def column(self, name: str) -> np.ndarray | None:
@@ -123,59 +119,29 @@ class ParquetSource(Source):
                 first += len(batch)
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+def _range_index(schema: pa.Schema, count: int) -> tuple[str, range] | None:
+    """pandas saves an index of evenly spaced numbers as metadata, and not as a column."""
+    for index in (schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict) and index.get("name") is not None:
+            numbers = range(index["start"], index["stop"], index["step"])
+            return (str(index["name"]), numbers) if len(numbers) == count else None
+    return None
 
 
-def is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_floating(kind) or pa.types.is_integer(kind)
-
-
-def _id_column(schema: pa.Schema, others: pa.Schema, origin: str) -> str | None:
-    """The column whose name says so, or else the only text column of the `others`."""
-    names = [field.name for field in schema if not is_list(field.type)]
-    if (place := id_column(names, origin)) is not None:
-        return names[place]
-    texts = [
-        field.name
-        for field in others
-        if field.type in (pa.string(), pa.large_string()) and not is_bookkeeping(field.name)
-    ]
-    if len(texts) > 1:
-        raise LcmdError(f"{origin}: any of {texts} could hold the ids: call the right one 'id'")
-    return texts[0] if texts else None
-
-
-def _vector_columns(schema: pa.Schema, ids: str | None, origin: str) -> list[str]:
-    lists = [f.name for f in schema if is_list(f.type) and is_number(f.type.value_type)]
-    if len(lists) > 1:
-        raise LcmdError(f"{origin}: needs one column of lists of numbers, and has several: {lists}")
-    columns = lists or [
-        field.name
-        for field in schema
-        if is_number(field.type) and field.name != ids and not is_bookkeeping(field.name)
-    ]
-    if not columns:
-        raise LcmdError(f"{origin}: none of its columns holds numbers: {schema.names}")
-    return columns
-
-
-def open_parquet(location: Location, apart: Iterable[str] = ()) -> Source:
-    """Columns that are set `apart` are not taken for dimensions, nor guessed to be ids."""
+def open_parquet(location: Location, wanted: Wanted = ANY) -> ParquetSource:
     origin = str(location)
     with parquet_file(location) as file:
-        schema, metadata = file.schema_arrow, file.metadata
-        aside = places_of(apart, schema.names).values()
-        others = pa.schema(field for place, field in enumerate(schema) if place not in aside)
-        ids = _id_column(schema, others, origin)
-        columns = _vector_columns(others, ids, origin)
-        width = len(columns)
-        if metadata.num_rows and is_list(schema.field(columns[0]).type):
-            width = len(next(file.iter_batches(1, columns=columns)).column(0)[0].as_py() or [])
-    if not width:
-        raise LcmdError(f"{origin}: row 0 has no values")
-    check_rows(origin, metadata.num_rows)
-    sizes = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
-    starts = tuple(np.cumsum([0, *sizes]).tolist())
-    shape = (metadata.num_rows, width)
-    return ParquetSource(origin, shape, absolute(location), tuple(columns), ids, starts)
+        check_rows(origin, count := file.metadata.num_rows)
+        layout, schema = table_of(file, origin, wanted).layout(), file.schema_arrow
+        starts, names, reading = group_starts(file), schema.names, layout.reading
+    ids: str | range | None = None if layout.ids is None else names[layout.ids]
+    index = wanted.like is not UNRECORDED and _range_index(schema, count)
+    if index and (ids is None or index[0] == wanted.id_column):
+        ids, reading = index[1], replace(reading, ids=index[0])
+    columns = tuple(names[place] for place in layout.vector)
+    source = ParquetSource(
+        origin, (count, layout.width), absolute(location), columns, ids, starts, reading=reading
+    )
+    if count == len(columns) and (order := matrix_order(columns, list(source.ids() or ()))):
+        return replace(source, columns=tuple(columns[place] for place in order))
+    return source

@@ -9,7 +9,8 @@ from lcmd_dask.folders import Location
 from lcmd_dask.inputs.files import open_text, suffix
 from lcmd_dask.inputs.list_files import QUERY_HEADINGS, RESULT_HEADINGS
 from lcmd_dask.inputs.sources import is_location
-from lcmd_dask.inputs.tables import NUMBER, composed, read_columns
+from lcmd_dask.inputs.tables import composed, read_columns
+from lcmd_dask.inputs.text_heads import NUMBER
 
 # The words of Oxford and Paris, and of their revisited forms under the Medium protocol.
 _GRADES = {

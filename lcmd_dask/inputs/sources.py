@@ -1,11 +1,11 @@
 """Two-dimensional arrays of numbers, in files or in memory, read a block of rows at a time."""
 
-import io
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import prod
 from os import PathLike
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from obstore.exceptions import BaseError
@@ -14,13 +14,15 @@ from lcmd_dask import s3
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location, error_kind, names_in
 from lcmd_dask.inputs.held import without_torch
+from lcmd_dask.inputs.reading import Reading
 from lcmd_dask.inputs.stamps import Stamp
 from lcmd_dask.inputs.zarr_arrays import check_zarr
 from lcmd_dask.limits import check_memory, check_rows
 from lcmd_dask.settings import MOST_DIMENSIONS
-from lcmd_dask.spans import spans
+from lcmd_dask.spans import parts, spans
 
 _BYTES_A_SPARSE_ROW = 64
+_BYTES_A_RUN = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,15 @@ class Source:
     origin: str
     shape: tuple[int, ...]
     stamps: tuple[Stamp, ...] = field(default=(), kw_only=True)
+    reading: Reading = field(default_factory=Reading, kw_only=True, repr=False)
 
     def read(self, rows: range) -> np.ndarray:
         raise NotImplementedError
 
     def blocks(self, rows: range, size: int) -> Iterator[np.ndarray]:
         """The same rows as `read`, `size` at a time."""
-        return map(self.read, spans(rows, size))
+        runs = map(self.read, spans(rows, -(-self.stride // size) * size))
+        return (block for run in runs for block in parts(run, size))
 
     @property
     def stride(self) -> int:
@@ -82,12 +86,16 @@ class ArraySource(Source):
         return isinstance(self.array, np.ndarray) or store == "MemoryStore"
 
     @property
+    def stride(self) -> int:
+        return chunk_stride(self.array) if hasattr(self.array, "metadata") else 1
+
+    @property
     def lazy(self) -> bool:
         return hasattr(self.array, "__dask_graph__")
 
     def read(self, rows: range) -> np.ndarray:
         try:
-            return np.asarray(self.array[rows.start : rows.stop])
+            return np.asarray(self.array[rows.start : rows.stop]).reshape(-1, self.shape[1])
         except (OSError, ValueError, RuntimeError, BaseError) as error:
             message = f"{self.origin}: cannot read row {rows.start} on: {s3.cause(error)}"
             raise error_kind(error)(message) from error
@@ -105,26 +113,22 @@ class SparseSource(ArraySource):
         return self.array[rows.start : rows.stop].toarray()
 
 
-@dataclass(frozen=True)
-class NpySource(Source):
-    folder: Folder
-    key: str
-    dtype: np.dtype
-    fortran_order: bool
-    offset: int
-
-    def read(self, rows: range) -> np.ndarray:
-        (count, width), size = self.shape, self.dtype.itemsize
-        if self.fortran_order:
-            starts = self.offset + (np.arange(width) * count + rows.start) * size
-            data = self.folder.get_ranges(self.key, starts.tolist(), len(rows) * size)
-            return np.frombuffer(data, self.dtype).reshape(width, len(rows)).T
-        start = self.offset + rows.start * width * size
-        data = self.folder.get_ranges(self.key, [start], len(rows) * width * size)
-        return np.frombuffer(data, self.dtype).reshape(len(rows), width)
+def chunk_stride(array: Any) -> int:
+    """The height of a chunk, which is decoded whole; or less, where many lie side by side."""
+    chunks, size = array.chunks or (1,), array.dtype.itemsize
+    most = max(_BYTES_A_RUN, prod(chunks) * size) // (prod(array.shape[1:]) * size)
+    return max(min(chunks[0], most), 1)
 
 
-def check_layout(origin: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
+def table_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Without the axes of length 1 that a network leaves around each vector."""
+    fits = len(shape) > 2 and prod(shape[1:]) == max(shape[1:])
+    return (shape[0], max(shape[1:])) if fits else shape
+
+
+def check_layout(origin: str, shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
+    """Returns the shape as a table."""
+    shape = table_shape(shape)
     if dtype.hasobject:
         raise LcmdError(f"{origin}: holds Python objects, not numbers; pickles are never loaded")
     if dtype.kind not in "biuf":
@@ -132,6 +136,7 @@ def check_layout(origin: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
     if len(shape) != 2 or shape[1] == 0:
         raise LcmdError(f"{origin}: has shape {shape}, but must have one row of numbers an item")
     check_rows(origin, shape[0])
+    return shape
 
 
 def check_shape(origin: str, shape: tuple[int, ...]) -> None:
@@ -148,29 +153,6 @@ def spooled(blocks: Iterable[np.ndarray]) -> np.ndarray:
             file.write(np.ascontiguousarray(block).data)
         file.flush()
         return np.memmap(file, block.dtype, "r").reshape(-1, block.shape[1])
-
-
-def npy_header(file: IO[bytes], origin: str) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """The shape, whether the order is Fortran's, and the type."""
-    formats = np.lib.format
-    try:
-        first_version = formats.read_magic(file) == (1, 0)
-        read = formats.read_array_header_1_0 if first_version else formats.read_array_header_2_0
-        return read(file)
-    except (ValueError, RecursionError) as error:
-        raise LcmdError(f"{origin}: not a .npy file: {str(error).splitlines()[0]}") from error
-
-
-def open_npy(location: Location) -> Source:
-    origin, (folder, key) = str(location), Folder.holding(location)
-    size = folder.size(key)
-    header = io.BytesIO(folder.get_ranges(key, [0], min(size, 1 << 14)))
-    shape, fortran_order, dtype = npy_header(header, origin)
-    check_layout(origin, shape, dtype)
-    whole_rows = (size - header.tell()) // (shape[1] * dtype.itemsize)
-    if whole_rows < shape[0]:
-        raise LcmdError(f"{origin}: truncated: it has data for {whole_rows} of {shape[0]} rows")
-    return NpySource(origin, shape, folder, key, dtype, fortran_order, header.tell())
 
 
 def open_zarr(location: Location) -> Source:
@@ -199,7 +181,18 @@ def _wrap_sparse(matrix: Any, origin: str) -> ArraySource:
     return SparseSource(origin, matrix.shape, matrix.tocsr())
 
 
+def _wrap_xarray(array: Any, origin: str) -> ArraySource:
+    """The coordinates of its first dimension are the ids."""
+    source = wrap_array(array.data, origin)
+    if (name := array.dims[0]) not in array.indexes:
+        return source
+    ids = np.array(list(map(str, array.indexes[name])), object)
+    return replace(source, names=ids, reading=Reading(str(name)))
+
+
 def wrap_array(array: Any, origin: str) -> ArraySource:
+    if hasattr(array, "dims") and hasattr(array, "indexes"):
+        return _wrap_xarray(array, origin)
     array = without_torch(array)
     if hasattr(array, "tocsr"):
         return _wrap_sparse(array, origin)
@@ -208,12 +201,14 @@ def wrap_array(array: Any, origin: str) -> ArraySource:
             array = np.asarray(array)
         except ValueError as error:
             raise LcmdError(f"{origin}: not an array: {error}") from error
-    check_layout(origin, array.shape, array.dtype)
+    shape = check_layout(origin, array.shape, array.dtype)
     if np.isnan(array.shape).any():
         raise LcmdError(f"{origin}: its shape is unknown: call compute_chunk_sizes() on it first")
     if hasattr(array, "metadata"):
         check_zarr(array, origin)
-    return ArraySource(origin, array.shape, array)
+    elif shape != array.shape and hasattr(array, "reshape"):
+        array = array.reshape(shape)
+    return ArraySource(origin, shape, array)
 
 
 def is_location(value: Any) -> bool:

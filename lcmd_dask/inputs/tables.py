@@ -1,8 +1,8 @@
 """Named columns, such as labels, from Parquet or as people save them in CSV."""
 
-import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
@@ -13,18 +13,20 @@ import pyarrow.compute as pc
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
 from lcmd_dask.inputs.archives import holds_vector, read_vector
-from lcmd_dask.inputs.files import HEAD_LINES, SEPARATORS, EmptyError, Row, Text, open_text, suffix
-from lcmd_dask.inputs.headings import ITEM_HEADINGS, plain
-from lcmd_dask.inputs.parquet import PARQUET_SUFFIXES, as_text, is_list, is_number, parquet_file
+from lcmd_dask.inputs.arrow_types import as_text, is_list
+from lcmd_dask.inputs.columns import Table
+from lcmd_dask.inputs.files import HEAD_LINES, EmptyError, Row, Text, open_text, picked, suffix
+from lcmd_dask.inputs.headings import ITEM_HEADINGS, KEY_HEADINGS, is_index, is_key, plain
+from lcmd_dask.inputs.parquet import PARQUET_SUFFIXES, parquet_file, table_of
+from lcmd_dask.inputs.shard_files import files_under
+from lcmd_dask.inputs.text_heads import TextHead
 
 # For each column that a reader wants, the headings that it may have, as `plain` gives them.
 Headings = Mapping[str, Sequence[str]]
 
-NUMBER = re.compile(r"\s*[+-]?((\d+(\.\d*|,\d+)?|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)\s*", re.I)
 PATH_HEADINGS = ("path", "url", "filepath", "imagepath", "file", "filename", "image")
 _DEFUSED_FORMULA = r"^'('*[=+\-@\t\r])"
 _ROWS_A_BATCH = 1 << 17
-_FEWEST_DIMENSIONS = 8
 
 
 def restored(cells: Sequence[str]) -> pa.Array:
@@ -38,31 +40,87 @@ def composed(text: Any) -> str:
     return unicodedata.normalize("NFC", str(text))
 
 
+def _other_keys(cells: Sequence[str]) -> list[int]:
+    """Where no heading is a usual one for ids: one of a key, or else pandas' index."""
+    names = [plain(cell) for cell in cells]
+    if keys := [names.index(heading) for heading in KEY_HEADINGS if heading in names]:
+        return keys
+    if len(cells) < 2:
+        return []
+    keys = [place for place, cell in enumerate(cells) if is_key(cell)]
+    return keys if len(keys) == 1 else [n for n, cell in enumerate(cells) if is_index(cell)]
+
+
 def _places(cells: Sequence[str], headings: Headings) -> dict[str, int]:
     names = [plain(cell) for cell in cells]
-    found = {what: [names.index(h) for h in hs if h in names] for what, hs in headings.items()}
-    return {what: places[0] for what, places in found.items() if places}
+    found = {
+        what: [names.index(h) for h in own if h in names]
+        or (_other_keys(cells) if own is ITEM_HEADINGS else [])
+        for what, own in headings.items()
+    }
+    return {what: own[0] for what, own in found.items() if own}
 
 
-def _find_header(text: Text, headings: Headings) -> tuple[list[str], Iterator[Row]] | None:
-    """The header and the rows below it. A title may hold the words too, so spaces come last."""
-    for separator, glimpse in text.glimpses(SEPARATORS).items():
-        if any(len(_places(cells, headings)) == len(headings) for cells in glimpse):
-            rows = text.rows(separator)
-            for _, cells in islice(rows, HEAD_LINES):
-                if len(_places(cells, headings)) == len(headings) and (
-                    separator != " " or len(headings) > 1
-                ):
-                    return cells, rows
+def _has_all(cells: Sequence[str], headings: Headings) -> bool:
+    return len({*_places(cells, headings).values()}) == len(headings)
+
+
+def _separator(glimpses: Mapping[str, list[list[str]]], headings: Headings) -> str | None:
+    """A title may hold the words too, so spaces come last, and never for one heading."""
+    for separator, rows in glimpses.items():
+        if (separator != " " or len(headings) > 1) and any(_has_all(r, headings) for r in rows):
+            return separator
     return None
 
 
+def _find_header(text: Text, headings: Headings) -> tuple[list[str], Iterator[Row]] | None:
+    """The header and the rows below it."""
+    rows = (
+        text.rows(separator) if (separator := _separator(text.glimpses(), headings)) else iter(())
+    )
+    return next(((c, rows) for _, c in islice(rows, HEAD_LINES) if _has_all(c, headings)), None)
+
+
+def parquet_files(location: Location) -> list[str]:
+    """The file itself, or a folder's; none for any other location."""
+    own = [str(location)] if suffix(location) in PARQUET_SUFFIXES else []
+    return files_under(location, PARQUET_SUFFIXES) or own
+
+
+def _names(schema: pa.Schema) -> list[str]:
+    """With none for a column that holds images, unless it has their paths and they are needed."""
+    keyed = any(is_key(f.name) and not pa.types.is_nested(f.type) for f in schema)
+    return ["?" if keyed and pa.types.is_struct(f.type) else f.name for f in schema]
+
+
+def first_layout(location: Location, layouts: Iterable[Headings]) -> Headings | None:
+    """The first of several sets of headings that a table has all of."""
+    if files := parquet_files(location):
+        with parquet_file(files[0]) as file:
+            glimpses = {",": [_names(file.schema_arrow)]}
+    else:
+        with open_text(location) as text:
+            glimpses = text.glimpses()
+    return next((headings for headings in layouts if _separator(glimpses, headings)), None)
+
+
 def has_columns(location: Location, headings: Headings) -> bool:
+    return first_layout(location, [headings]) is not None
+
+
+@contextmanager
+def looking_at(location: Location) -> Iterator[Table | None]:
+    """A table's columns and first rows. None for text in which no table of numbers is seen."""
     if suffix(location) in PARQUET_SUFFIXES:
         with parquet_file(location) as file:
-            return len(_places(file.schema_arrow.names, headings)) == len(headings)
+            yield table_of(file, str(location))
+        return
     with open_text(location) as text:
-        return _find_header(text, headings) is not None
+        try:
+            table = TextHead(text).table()
+        except LcmdError:
+            table = None
+    yield table
 
 
 def _no_header(location: Location, headings: Headings) -> LcmdError:
@@ -102,11 +160,17 @@ def column_batches(
     Parquet's lists and `optional` columns keep their types. An `optional` column may have
     empty cells, or be absent.
     """
-    if suffix(location) not in PARQUET_SUFFIXES:
+    if not (files := parquet_files(location)):
         yield from _text_batches(location, headings, optional or {})
-        return
+    for file in files:
+        yield from _parquet_batches(file, headings, optional)
+
+
+def _parquet_batches(
+    location: Location, headings: Headings, optional: Headings | None
+) -> Iterator[pa.Table]:
     with parquet_file(location) as file:
-        names = file.schema_arrow.names
+        names = _names(file.schema_arrow)
         if len(_places(names, headings)) < len(headings):
             raise _no_header(location, headings)
         places, first = _places(names, {**headings, **(optional or {})}), 0
@@ -145,10 +209,12 @@ def read_columns(
 
 
 def _id_batches(location: Location) -> Iterator[Iterable[Any]]:
-    headings = {"id": ITEM_HEADINGS}
+    (file, name), headings = picked(location), {"id": ITEM_HEADINGS}
     if holds_vector(location):
         yield read_vector(location)
-    elif suffix(location) in PARQUET_SUFFIXES or has_columns(location, headings):
+    elif name:
+        yield from (batch[name] for batch in _text_columns(file, {name: [plain(name)]}))
+    elif parquet_files(location) or has_columns(location, headings):
         yield from (batch["id"] for batch in _text_columns(location, headings))
     else:
         with open_text(location) as text:
@@ -178,17 +244,7 @@ def listed_ids(location: Location) -> list[Any]:
 
 def is_manifest(location: Location) -> bool:
     """Whether a table lists files: it has a path column, and nothing that looks like vectors."""
-    headings = {"path": PATH_HEADINGS}
-    if suffix(location) in PARQUET_SUFFIXES:
-        with parquet_file(location) as file:
-            schema = file.schema_arrow
-        if not _places(schema.names, headings):
-            return False
-        if any(is_list(kind) and is_number(kind.value_type) for kind in schema.types):
-            return False
-        return sum(map(is_number, schema.types)) < _FEWEST_DIMENSIONS
-    with open_text(location) as text:
-        if (found := _find_header(text, headings)) is None:
-            return False
-        cells = [cell for _, row in islice(found[1], 1) for cell in row]
-    return sum(bool(NUMBER.fullmatch(cell)) for cell in cells) < _FEWEST_DIMENSIONS
+    if not has_columns(location, {"path": PATH_HEADINGS}):
+        return False
+    with looking_at(location) as table:
+        return not (table and table.holds_vectors())

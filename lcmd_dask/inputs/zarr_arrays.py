@@ -35,7 +35,7 @@ def check_zarr(array: Any, origin: str) -> None:
     if not all(array.chunks):
         raise LcmdError(f"{origin}: is damaged: its chunks have the shape {array.chunks}")
     # Not an error, because zarr does not write a chunk that holds only the fill value.
-    if array.store.supports_listing and (gaps := _rows_without_chunks(array)):
+    if array.ndim == 2 and array.store.supports_listing and (gaps := _rows_without_chunks(array)):
         shown = ", ".join(f"{rows.start} to {rows.stop - 1}" for rows in gaps[:_GAPS_SHOWN])
         more = f" ({sum(map(len, gaps)):,} in all)" if len(gaps) > _GAPS_SHOWN else ""
         log.warning(

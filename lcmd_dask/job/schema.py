@@ -116,6 +116,7 @@ class Job(Section):
     store: Text
     inputs: Annotated[list[Text] | dict[str, Text], BeforeValidator(_listed)]
     ids: Text | None = None
+    id_column: Text | None = None
     attributes: Texts = []
     labels: Text | None = None
     patch: bool = False

@@ -61,7 +61,9 @@ def find_sizes(
     longest = max(int(counts[:, 2].max()), mean)
     sizes = Sizes(out, mean, longest, float(1 - confident / context.count))
     if confident:
-        log.info(f"{label}: k̄ = {mean}, and {sizes.fallback_share:.1%} of the rows fell back on it")
+        log.debug(
+            f"{label}: k̄ = {mean}, and {sizes.fallback_share:.1%} of the rows fell back on it"
+        )
     else:
         log.warning(f"{label}: no row has a confident neighbourhood, so all take {mean} neighbours")
     return sizes

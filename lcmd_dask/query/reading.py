@@ -13,10 +13,11 @@ from lcmd_dask.ingest.opening import open_queries
 from lcmd_dask.ingest.readers import reader_of
 from lcmd_dask.ingest.vectors import prepared_blocks
 from lcmd_dask.inputs.collection import Ids, given_ids
+from lcmd_dask.inputs.held import is_frame
 from lcmd_dask.inputs.images import ImageFiles, is_images
 from lcmd_dask.inputs.opening import open_source
 from lcmd_dask.inputs.pictures import is_picture, pictures_in
-from lcmd_dask.inputs.sources import is_location
+from lcmd_dask.inputs.sources import is_location, table_shape
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.neighbours.queries import Points
 from lcmd_dask.query.hits import read_hits
@@ -49,7 +50,9 @@ class _Part(NamedTuple):
 
 def _embeddings(networks: list[Measure], value: Any) -> _Part:
     """For the network that gives so many dimensions."""
-    source = open_source(value if is_location(value) else np.atleast_2d(value), "array", "cosine")
+    source = open_source(
+        value if is_location(value) or is_frame(value) else np.atleast_2d(value), "array", "cosine"
+    )
     (count, width), origin = source.shape, source.origin
     if len(fitting := [measure for measure in networks if measure.width == width]) != 1:
         widths = ", ".join(f"{measure.name} has {measure.width}" for measure in networks)
@@ -111,6 +114,9 @@ def _held(snapshot: Snapshot, inputs: Any) -> tuple[list[_Part], Any]:
 
     def holds_image(value: Any) -> bool:
         values = value if isinstance(value, list) else [value]
+        if schema.PATHS not in snapshot:
+            # A network leaves axes of length 1 around its vectors.
+            values = [each for each in values if len(table_shape(getattr(each, "shape", ()))) != 2]
         return any(is_picture(each) or _is_greys(snapshot, each) for each in values)
 
     networks = {measure.name: measure for measure in snapshot.measures if measure.model}

@@ -8,7 +8,7 @@ import numpy as np
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.inputs.labels import UNLABELLED
-from lcmd_dask.kernels.evaluation import list_figures
+from lcmd_dask.kernels.evaluation import count_equal, list_figures
 from lcmd_dask.spans import power_of_two, slices, spans
 from lcmd_dask.store import Snapshot, schema
 
@@ -67,6 +67,11 @@ def _read_run(snapshot: Snapshot, rows: np.ndarray) -> tuple[np.ndarray, ...]:
     return before, after, (~kept).sum(axis=1), (neighbourhoods(snapshot, rows) >= 0).sum(axis=1)
 
 
+def _have_others(classes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Marks the rows whose class has other items to find."""
+    return (classes[rows] != UNLABELLED) & (count_equal(classes[rows], classes) > 1)
+
+
 def _quality(classes: np.ndarray, rows: np.ndarray, lists: np.ndarray) -> dict[str, Any]:
     """The mean figures of `lcmd evaluate`, and precision and recall along the lists."""
     class_sizes, top = np.bincount(classes[classes != UNLABELLED])[classes[rows]], lists.shape[1]
@@ -74,7 +79,7 @@ def _quality(classes: np.ndarray, rows: np.ndarray, lists: np.ndarray) -> dict[s
     sums: dict[str, Any] = {}
     for part in slices(len(rows), _PAIRS_A_TASK // top + 1):
         hits = classes[lists[part]] == classes[rows[part], None]
-        found, others = hits.cumsum(axis=1)[:, cuts - 1], np.maximum(class_sizes[part, None] - 1, 1)
+        found, others = hits.cumsum(axis=1)[:, cuts - 1], class_sizes[part, None] - 1
         curves = {"precision": 100 * found / cuts, "recall": 100 * found / others}
         for name, values in (list_figures(hits, class_sizes[part]) | curves).items():
             sums[name] = sums.get(name, 0) + values.sum(axis=0)
@@ -91,7 +96,7 @@ def survey(
     found = runner.map("survey", partial(_read_run, snapshot), parts)
     before, after, new, sizes = map(np.concatenate, zip(*found, strict=True))
     rows, quality = np.concatenate(parts), None
-    if classes is not None and (known := classes[rows] != UNLABELLED).any():
+    if classes is not None and (known := _have_others(classes, rows)).any():
         quality = {
             "queries": int(known.sum()),
             "input": _quality(classes, rows[known], before[known]),

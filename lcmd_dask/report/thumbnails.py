@@ -52,5 +52,7 @@ def _thumbnails(most_bytes: int, paths: np.ndarray) -> list[str]:
 
 def thumbnails(runner: Runner, paths: np.ndarray, total_bytes: int) -> list[str]:
     each = partial(_thumbnails, total_bytes // len(paths))
-    made = runner.map("thumbnails", each, parts(paths, _FILES_A_TASK))
-    return [text for part in made for text in part]
+    # In order, which files that hold many images are quickest to read in.
+    distinct, places = np.unique(paths, return_inverse=True)
+    made = runner.map("thumbnails", each, parts(distinct, _FILES_A_TASK))
+    return np.array([text for part in made for text in part], object)[places].tolist()

@@ -9,7 +9,15 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import PROBE, ExistsError, Folder, MissingError, RefusedError, is_temporary
+from lcmd_dask.folders import (
+    PROBE,
+    ExistsError,
+    Folder,
+    MissingError,
+    RefusedError,
+    check_writable,
+    is_temporary,
+)
 from lcmd_dask.limits import whole_number
 from lcmd_dask.store.arrays import Array, DamageError
 from lcmd_dask.store.lock import BusyError
@@ -57,6 +65,7 @@ def is_store(folder: Folder) -> bool:
 
 def require_writable(folder: Folder) -> None:
     """Refuse a place that holds anything but a store."""
+    check_writable(folder.url)
     # Listed first, so that a store which another job makes meanwhile is seen as one.
     names = folder.names()
     if is_store(folder):

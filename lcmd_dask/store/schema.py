@@ -145,6 +145,9 @@ class Record(TypedDict, total=False):
     search: dict[str, Any]
     stages: dict[str, dict[str, Any]]
     digests: list[str]
+    read: list[str]
+    readings: dict[str, dict[str, Any]]
+    shards: list[str]
     drift: int
     patches: int
     compacted: int

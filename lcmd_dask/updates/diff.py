@@ -1,12 +1,14 @@
 """What an update is to do, and whether a rebuild would do it better."""
 
 import logging
+from functools import partial
 
 import numpy as np
 
 from lcmd_dask.compute.runner import Capacity, Runner
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.ids import IdList
+from lcmd_dask.ingest.recording import shard_tokens
 from lcmd_dask.inputs.collection import Collection
 from lcmd_dask.lcmd.presets import preset_of
 from lcmd_dask.limits import check_memory
@@ -15,7 +17,7 @@ from lcmd_dask.planning import make_plan
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.updates.attributes import Assigned, compare_attributes
 from lcmd_dask.updates.changes import Changes, InputChanges
-from lcmd_dask.updates.vectors import compare_array
+from lcmd_dask.updates.vectors import compare_array, compare_shards
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +75,10 @@ def find_changes(
         raise LcmdError(f"the id {ids[int(both.argmax())]!r} is both added and removed")
     if whole:
         removed = np.flatnonzero(~np.isin(np.arange(snapshot.rows), old_rows) & snapshot.live())
+    tokens = shard_tokens(collection) if collection and snapshot.record.get("shards") else []
+    compare = partial(compare_shards, tokens) if tokens else compare_array
     inputs: list[InputChanges] = [
-        compare_array(runner, snapshot, each, old_rows)
+        compare(runner, snapshot, each, old_rows)
         for each in (collection.arrays if collection else ())
     ]
     if places := [n for n, measure in enumerate(snapshot.measures) if measure.of_images]:

@@ -11,6 +11,7 @@ from lcmd_dask.clustering.keeping import Keeper
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.ingest.recording import record_of
 from lcmd_dask.inputs.collection import Collection
 from lcmd_dask.plan import Plan
 from lcmd_dask.planning import make_plan
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def _announce(changes: Changes, reason: str) -> None:
-    log.info("{added:,} added, {changed:,} changed, {removed:,} removed".format(**changes.counts))
+    log.debug("{added:,} added, {changed:,} changed, {removed:,} removed".format(**changes.counts))
     if reason:
         log.info(f"rebuilding, because {reason}")
 
@@ -129,5 +130,10 @@ class Updater:
             drift=0 if reason else drift(self.base, changes),
             next_id=changes.next_id,
         )
+        if changes.whole and self.collection:
+            snapshot = snapshot.replacing(**record_of(self.collection))
+        elif changes:
+            # The store may no longer have what a shard holds.
+            snapshot = snapshot.replacing(shards=[])
         snapshot = self.keeper.with_clusters(draft, snapshot, changes.dropped)
         return publish(self.runner, draft, snapshot)

@@ -1,7 +1,8 @@
 """Compare offered vectors with the store's, by a hash of each row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from lcmd_dask.compute.runner import Runner
 from lcmd_dask.ingest.features import Ingested
 from lcmd_dask.ingest.vectors import ArrayReader, block_digest, input_digest
 from lcmd_dask.inputs.collection import ArrayInput
+from lcmd_dask.inputs.shards import ShardedSource
 from lcmd_dask.measures.fused import FusedMetric
 from lcmd_dask.measures.measure import Measure, check_values
 from lcmd_dask.spans import spans
@@ -79,3 +81,24 @@ def compare_array(
         stored = np.concatenate(runner.map("compare", hash_stored, [every[n] for n in wanted]))
         fresh[known] |= hashes[known] != stored[places * block + within]
     return ArrayChanges(fresh, ArrayReader(given, input_digest(digest for _, digest in found)))
+
+
+def compare_shards(
+    tokens: list[str], runner: Runner, base: Snapshot, given: ArrayInput, old_rows: np.ndarray
+) -> ArrayChanges:
+    """The same, without reading the shards whose `tokens` the store has."""
+    source, stored = given.source, set(base.record["shards"])
+    assert isinstance(source, ShardedSource)
+    changed = np.array([token not in stored for token in tokens])
+    if changed.all():
+        return compare_array(runner, base, given, old_rows)
+    rows = np.flatnonzero(changed.repeat([shard.shape[0] for shard in source.shards]))
+    shards, shape = tuple(compress(source.shards, changed)), (len(rows), source.shape[1])
+    some = ShardedSource(
+        f"the changed shards of {source.origin}", shape, shards, stamps=source.stamps
+    )
+    found = compare_array(runner, base, replace(given, source=some), old_rows[rows])
+    fresh, item_rows = np.zeros(len(old_rows), bool), np.full(len(old_rows), -1, np.int32)
+    fresh[rows], item_rows[rows] = found.fresh, np.arange(len(rows))
+    reader = replace(found.reader, given=replace(found.reader.given, item_rows=item_rows))
+    return ArrayChanges(fresh, reader)
