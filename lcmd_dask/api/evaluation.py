@@ -11,10 +11,9 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder
 from lcmd_dask.inputs.labels import UNLABELLED, class_numbers, read_labels
 from lcmd_dask.kernels.evaluation import (
+    class_figures,
     count_equal,
     gallery,
-    list_figures,
-    nearest_gallery_hits,
     query_figures,
 )
 from lcmd_dask.store import Snapshot, schema
@@ -36,11 +35,8 @@ def _by_class(classes: np.ndarray, in_gallery: np.ndarray) -> _Score:
     class_sizes = np.bincount(classes[classes != UNLABELLED])
 
     def score(queries: np.ndarray, lists: np.ndarray) -> dict[str, np.ndarray]:
-        hits, outside = classes[lists] == classes[queries, None], ~in_gallery[queries]
-        nearest = nearest_gallery_hits(hits, in_gallery[lists])[outside]
-        return list_figures(hits, class_sizes[classes[queries]]) | {
-            f"1-NN@{hits.shape[1]}": nearest
-        }
+        hits, sizes = classes[lists] == classes[queries, None], class_sizes[classes[queries]]
+        return class_figures(hits, sizes, in_gallery[queries], in_gallery[lists])
 
     return score
 

@@ -245,17 +245,37 @@ class Index:
         file: Location | None = None,
         *,
         threshold: float | None = None,
+        against: "Index | Location | None" = None,
+        details: bool = False,
         client: "ClientLike" = None,
     ) -> "pyarrow.Table":
         """Groups of near-duplicates: item, group and ratio. Also written to `file`, if given.
 
-        `ratio` is the distance to the item's nearest copy over that to its 50th neighbour. By
-        default images are compared pixel by pixel, and other items need a ratio that is unlikely
-        by chance; a `threshold` on the ratio takes the place of both.
+        `ratio` is the distance to the item's nearest copy over that to its 50th neighbour. Images
+        are confirmed pixel by pixel, and other items need a ratio that is unlikely by chance. A
+        `threshold` is the largest ratio instead. `details` adds keep, width, height, bytes and
+        reason. `against` another store, the columns are item and its copy there.
         """
-        from lcmd_dask.api.curation import duplicates
+        from lcmd_dask.api.curation import duplicates, leaks
 
-        return duplicates(self._snapshot, file, threshold, client)
+        if against is None:
+            return duplicates(self._snapshot, file, threshold, details, client)
+        if details:
+            raise LcmdError("--details says which copy to keep, and is not for --against")
+        other = against if isinstance(against, Index) else Index(against)
+        return leaks(self._snapshot, other._snapshot, file, threshold, client)
+
+    def label(
+        self, labels: Any, file: Location | None = None, *, client: "ClientLike" = None
+    ) -> "pyarrow.Table":
+        """From labels for a few items or all: item, given, suggested, confidence and doubt.
+
+        `labels` are as for `evaluate`. An item's own label has no vote on its suggestion. The
+        higher its `doubt`, the likelier the given label is wrong. Also written to `file`, if given.
+        """
+        from lcmd_dask.api.curation import label
+
+        return label(self._snapshot, labels, file, client)
 
     def outliers(
         self, file: Location | None = None, *, top: int | None = None, client: "ClientLike" = None

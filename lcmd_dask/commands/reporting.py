@@ -1,12 +1,12 @@
-"""`lcmd report`, `lcmd duplicates` and `lcmd outliers`."""
+"""`lcmd report`, `lcmd duplicates`, `lcmd outliers` and `lcmd label`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 import lcmd_dask
 from lcmd_dask.commands.display import table
-from lcmd_dask.commands.options import Labels, Scheduler, Store
+from lcmd_dask.commands.options import Labels, Scheduler, Store, check_distinct
 
 _ROWS_PRINTED = 20
 
@@ -30,8 +30,15 @@ def report(
     print(f"{out}: open it in a browser")
 
 
-def _conclude(finding: str, out: str | None, lines: int) -> None:
-    more = "; --out writes them all" if lines > _ROWS_PRINTED else ""
+def _cell(value: Any) -> Any:
+    return "" if value is None else f"{value:.3f}" if isinstance(value, float) else value
+
+
+def _conclude(found: Any, finding: str, out: str | None) -> None:
+    if len(found) and not out:
+        rows = (map(_cell, row.values()) for row in found[:_ROWS_PRINTED].to_pylist())
+        print(table(found.column_names, map(list, rows)))
+    more = "; --out writes them all" if len(found) > _ROWS_PRINTED else ""
     print(f"{out}: {finding}" if out else finding + more)
 
 
@@ -43,23 +50,30 @@ def duplicates(
         Option(
             metavar="RATIO",
             help="Copies are at most this share of the way to the 50th neighbour; 0 for exact "
-            "ones. Default: compare the images, or choose a ratio from the data.",
+            "ones. Default: chosen from the data. Images are always compared by their pixels too.",
         ),
     ] = None,
+    against: Annotated[
+        str | None, Option(metavar="STORE", help="List the items that have a copy in this store.")
+    ] = None,
+    details: Annotated[
+        bool, Option("--details", help="Add keep, width, height, bytes and reason.")
+    ] = False,
     scheduler: Scheduler = None,
 ) -> None:
     """Find groups of near-duplicates.
 
     The columns are item, group and ratio.
     """
-    found = lcmd_dask.Index(store).duplicates(out, threshold=threshold, client=scheduler)
-    if len(found) and not out:
-        rows = [
-            [r["item"], r["group"], f"{r['ratio']:.3f}"] for r in found[:_ROWS_PRINTED].to_pylist()
-        ]
-        print(table(found.column_names, rows))
-    groups = len(found["group"].unique())
-    _conclude(f"{len(found):,} near-duplicates in {groups:,} groups", out, len(found))
+    index = lcmd_dask.Index(store)
+    found = index.duplicates(
+        out, threshold=threshold, against=against, details=details, client=scheduler
+    )
+    if against:
+        _conclude(found, f"{len(found):,} of {len(index):,} items have a copy in {against}", out)
+    else:
+        groups = len(found["group"].unique())
+        _conclude(found, f"{len(found):,} near-duplicates in {groups:,} groups", out)
 
 
 def outliers(
@@ -74,11 +88,33 @@ def outliers(
 
     The columns are item and score.
     """
+    from lcmd_dask.curation.outliers import FAR_OUT
+
     found = lcmd_dask.Index(store).outliers(out, top=top, client=scheduler)
-    if len(found) and not out:
-        rows = [[r["item"], f"{r['score']:.2f}"] for r in found[:_ROWS_PRINTED].to_pylist()]
-        print(table(found.column_names, rows))
-    _conclude(f"{len(found):,} outliers", out, len(found))
+    count = int((found["score"].to_numpy() > FAR_OUT).sum())
+    among = f" among the {len(found):,} farthest out" if top else ""
+    _conclude(found, f"{count:,} outliers{among}", out)
 
 
-COMMANDS = (report, duplicates, outliers)
+def label(
+    store: Store,
+    labels: Annotated[
+        str, Option(metavar="FILE", help="Labels for a few items or all, as for `lcmd evaluate`.")
+    ],
+    out: Annotated[str, Option(metavar="FILE", help="A .parquet or .csv name.")],
+    scheduler: Scheduler = None,
+) -> None:
+    """Suggest labels, and find those that may be wrong.
+
+    The columns are item, given, suggested, confidence and doubt.
+    """
+    import pyarrow.compute as pc
+
+    check_distinct([labels], [out])
+    found = lcmd_dask.Index(store).label(labels, out, client=scheduler)
+    given = len(found) - found["given"].null_count
+    other = pc.sum(pc.not_equal(found["given"], found["suggested"])).as_py()
+    print(f"{out}: labelled {len(found):,} items from {given:,}, of which {other:,} are doubtful")
+
+
+COMMANDS = (report, duplicates, outliers, label)

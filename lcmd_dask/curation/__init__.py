@@ -1,1 +1,1 @@
-"""Near-duplicates and outliers."""
+"""Near-duplicates, leakage, outliers and labels."""

@@ -5,18 +5,32 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from lcmd_dask.measures.describer import UnusableImage
 
 # 256 MB once decoded, and about three times that on the way.
 MAX_PIXELS = 64_000_000
+# A JPEG is decoded at a fraction of its size. A progressive one takes 3 bytes a pixel even so.
+MAX_JPEG_PIXELS = 120_000_000
 # Pillow knows more, but some of them start other programs (EPS) or are hardly ever tested.
 FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_JPEG_END = b"\xff\xd9"
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @contextmanager
@@ -35,50 +49,115 @@ def _ignoring_pillow() -> Iterator[None]:
             filters.remove(own)
 
 
+class Decoded(NamedTuple):
+    """The upright `width` and `height` are the file's own, whatever the `pixels` were shrunk to."""
+
+    pixels: np.ndarray
+    width: int
+    height: int
+    frames: int
+
+
+@cache
+def _reads_heif() -> bool:
+    try:
+        from pi_heif import register_heif_opener
+    except ImportError:
+        return False
+    register_heif_opener()
+    return True
+
+
+def _opened(data: bytes) -> Image.Image:
+    is_heif = data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS and b"avif" not in data[:64]
+    if is_heif and not _reads_heif():
+        raise UnusableImage("HEIC needs an extra: pip install 'lcmd-dask[heic]'")
+    return Image.open(io.BytesIO(data), formats=["HEIF"] if is_heif else FORMATS)
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """Faulty metadata do not make an image unusable."""
+    with suppress(Exception):
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
+def _decoded(data: bytes | Image.Image, side: int | None) -> Decoded:
+    image = data if isinstance(data, Image.Image) else _opened(data)
+    size, is_jpeg = image.size, image.format in ("JPEG", "MPO") and image is not data
+    if is_jpeg and size[0] * size[1] <= MAX_JPEG_PIXELS:
+        scale = side / max(size) if side else 1 if size[0] * size[1] <= MAX_PIXELS else 0.49
+        image.draft(None, (ceil(size[0] * scale), ceil(size[1] * scale)))
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    # A JPEG's other frames are previews, depth maps and the like.
+    frames = 1 if is_jpeg or image.format == "HEIF" else getattr(image, "n_frames", 1)
+    image = image.copy() if image is data else image
+    image.load()
+    size, turn = size if is_jpeg else image.size, _turn(image)
+    # Opaque colours and greys are shrunk first, which saves two whole copies.
+    plain = image.mode in ("RGB", "L") and "transparency" not in image.info
+    shown = image if plain else _rgba(image)
+    if turn is not None:
+        shown = shown.transpose(turn)
+        size = size if shown.size == image.size else size[::-1]
+    if side:
+        shown.thumbnail((side, side))
+    return Decoded(np.asarray(shown.convert("RGBA") if plain else shown), *size, frames)
+
+
+def _without_end(data: bytes, side: int | None) -> Decoded:
+    """Some cameras leave out a JPEG's end marker. If nothing else is lacking, no filler shows."""
+    first, second = (_decoded(data + filler * 64 + _JPEG_END, side) for filler in (b"\0", b"\xaa"))
+    if not np.array_equal(first.pixels, second.pixels):
+        raise OSError("image file is truncated")
+    return first
+
+
+def decode_file(data: bytes | Image.Image, side: int | None = None) -> Decoded:
+    if data == b"":
+        raise UnusableImage("the file is empty")
+    try:
+        with _ignoring_pillow():
+            try:
+                return _decoded(data, side)
+            except OSError as error:
+                is_jpeg = isinstance(data, bytes) and data.startswith(b"\xff\xd8")
+                if not (is_jpeg and "truncated" in str(error)):
+                    raise
+                assert isinstance(data, bytes)
+                return _without_end(data, side)
+    except (UnusableImage, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        limits = f"{MAX_PIXELS:,} pixels, or {MAX_JPEG_PIXELS:,} as a JPEG"
+        raise UnusableImage(f"the image has more than {limits}") from None
+    except UnidentifiedImageError:
+        raise UnusableImage(f"truncated, or not a readable image ({', '.join(FORMATS)})") from None
+    except Exception as error:  # Pillow's readers report damage through many exception types.
+        cause = " ".join(str(error).split())
+        raise UnusableImage(f"the image is truncated or damaged ({cause})") from None
+
+
 def decode(data: bytes | Image.Image, side: int | None = None) -> np.ndarray:
     """The first frame, upright, as uint8 RGBA of shape (height, width, 4).
 
     An image with a side longer than `side` is shrunk to it, which spares a JPEG most of the work.
     """
-    if data == b"":
-        raise UnusableImage("the file is empty")
-    too_large = f"the image has more than {MAX_PIXELS:,} pixels"
-    try:
-        with _ignoring_pillow():
-            image = data
-            if not isinstance(image, Image.Image):
-                image = Image.open(io.BytesIO(image), formats=FORMATS)
-            if image.width * image.height > MAX_PIXELS:
-                raise UnusableImage(too_large)
-            if image is data:
-                image = image.copy()
-            elif side and (scale := side / max(image.size)) < 1:
-                image.draft(None, (ceil(image.width * scale), ceil(image.height * scale)))
-            ImageOps.exif_transpose(image, in_place=True)
-            # Opaque colours and greys are shrunk first, which saves two whole copies.
-            plain = image.mode in ("RGB", "L") and "transparency" not in image.info
-            shown = image if plain else _rgba(image)
-            if side:
-                shown.thumbnail((side, side))
-            return np.asarray(shown.convert("RGBA") if plain else shown)
-    except (UnusableImage, MemoryError):
-        raise
-    except Image.DecompressionBombError:
-        raise UnusableImage(too_large) from None
-    except UnidentifiedImageError:
-        raise UnusableImage(f"truncated, or not a readable image ({', '.join(FORMATS)})") from None
-    except Exception as error:  # Pillow's readers report damage through many exception types.
-        raise UnusableImage(f"the image is truncated or damaged ({error})") from None
+    return decode_file(data, side).pixels
 
 
 def _rgba(image: Image.Image) -> Image.Image:
     if image.mode != "F" and not image.mode.startswith("I"):
         return image.convert("RGBA")
-    # Pillow would clip deep greys at 255. Floats run from 0 to 1 and integers to 65,535.
+    # Pillow would clip deep greys at 255. Floats run to 1, and integers over the bits in use.
     values = np.asarray(image)
-    white = 1 if image.mode == "F" else 65535
+    white = 1 if image.mode == "F" else (1 << max(int(values.max()).bit_length(), 8)) - 1
     grey = np.nan_to_num(values.astype(np.float32), copy=False, posinf=white, neginf=0)
-    grey *= 255 / max(white, grey.max())
+    white = max(white, grey.max())
+    if 0 < (span := np.ptp(grey)) < white / 16:  # Eight bits would show next to nothing of it.
+        grey, white = grey - grey.min(), span
+    grey *= 255 / white
     rgba = np.full((*grey.shape, 4), 255, np.uint8)
     rgba[..., :3] = np.rint(grey.clip(0, 255, out=grey), out=grey)[..., None]
     if "transparency" in image.info:

@@ -33,11 +33,25 @@ from lcmd_dask.inputs.tables import PATH_HEADINGS, is_manifest, looking_at, read
 from lcmd_dask.measures.describer import UnusableImage
 from lcmd_dask.threads import at_once
 
+_RAW = "dng cr2 cr3 crw nef nrw arw sr2 srf orf rw2 raf srw pef x3f 3fr iiq rwl erf kdc mrw raw"
+# These are not decoded, but their owner should hear that they were left out.
+_UNREAD = {
+    **{f".{kind}": "camera raw files are not read: export it as JPEG" for kind in _RAW.split()},
+    **dict.fromkeys(
+        (".jxl", ".jp2", ".j2k", ".jxr", ".psd", ".exr", ".tga", ".dcm"),
+        "its format is not read: convert it to JPEG or PNG",
+    ),
+}
 SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".gif", ".bmp", ".tif", ".tiff", ".webp"}
-    | {".pbm", ".pgm", ".ppm", ".pnm", ".avif"}
-    # These cannot be decoded, but their owner should hear that they were left out.
-    | {".heic", ".heif", ".jxl", ".jp2"}
+    | {".pbm", ".pgm", ".ppm", ".pnm", ".avif", ".mpo", ".apng", ".dib", ".heic", ".heif", ".hif"}
+    | _UNREAD.keys()
+)
+# Systems keep deleted files and previews in these.
+_BINS = re.compile(
+    r"#recycle|#snapshot|@eadir|@recycle|@recently-snapshot|\.?@__thumb|\$recycle\.bin|recycler"
+    r"|__macosx|system volume information|.*\.lrdata|\.trash.*|\.thumbnails",
+    re.I,
 )
 _ID_HEADINGS = ("id", "item", "imageid", "itemid", "name")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
@@ -45,6 +59,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
 # What stands in for the stamp of a file that cannot be read, and is the reason for skipping it.
 _MISSING = "no such file"
 _FORBIDDEN = "permission denied"
+_BINNED = "in a bin"
 _MISNAMED = "the name is not UTF-8"
 _ODD_KEY = "the key has an empty part (//), a . or .. part, or a control character"
 _UNREADABLE = (_MISSING, _FORBIDDEN, _MISNAMED, _ODD_KEY)
@@ -130,6 +145,8 @@ def read_image(path: str, stamp: str | None = None) -> bytes:
     """A file's bytes. A fault of the disk or the service is an error, not a reason to skip."""
     if stamp in _UNREADABLE:
         raise UnusableImage(stamp)
+    if reason := _UNREAD.get(suffix(path)):
+        raise UnusableImage(reason)
     if stamp and int(stamp.partition(":")[0]) > MOST_BYTES:
         raise UnusableImage(f"the file is larger than {MOST_BYTES >> 30} GiB")
     folder, key = _located(path)
@@ -183,20 +200,31 @@ def _walk(root: str, within: str, ancestors: frozenset[Path]) -> Iterator[tuple[
         yield within, _FORBIDDEN
         return
     with Folder(root).explaining("list", within), os.scandir(here) as listing:
-        names = [entry.name for entry in listing if not entry.name.startswith(".")]
+        names = [e.name for e in listing if _BINS.fullmatch(e.name) or not e.name.startswith(".")]
     for name in names:
         # Unlike `Path`'s, this is false for a link that leads nowhere, whatever the cause.
         if os.path.isdir(f"{here}/{name}"):  # noqa: PTH112
-            yield from _walk(root, f"{within}{name}/", ancestors | {real})
+            if _BINS.fullmatch(name):
+                yield f"{within}{name}/", _BINNED
+            else:
+                yield from _walk(root, f"{within}{name}/", ancestors | {real})
         elif _has_image_suffix(name):
             yield within + name, _stamp(f"{here}/{name}")
+
+
+def _bin_of(item: str) -> str | None:
+    folders = item.split("/")[:-1]
+    ends = (n + 1 for n, name in enumerate(folders) if _BINS.fullmatch(name))
+    return next(("/".join(folders[:end]) + "/" for end in ends), None)
 
 
 def _objects(root: str) -> Iterator[tuple[str, str]]:
     bucket, prefix = _located(root)
     for info in bucket.files(prefix):
         item = info.key.removeprefix(f"{prefix}/")
-        if _has_image_suffix(item) and not re.search(r"/\.(?!\.?/)", f"/{item}"):
+        if binned := _bin_of(item):
+            yield binned, _BINNED
+        elif _has_image_suffix(item) and not re.search(r"/\.(?!\.?/)", f"/{item}"):
             yield item, _stamp_of(info) if s3.is_addressable(item) else _ODD_KEY
 
 
@@ -205,11 +233,16 @@ def _found(root: Folder) -> Iterator[tuple[str, str]]:
 
 
 def _in_folder(location: Location) -> ImageFiles:
-    root, rows = Folder.at(location), []
+    root, rows, bins = Folder.at(location), [], set()
     for item, stamp in _found(root):
+        if stamp == _BINNED:
+            bins.add(item)
+            continue
         text = item.encode(errors="surrogateescape").decode(errors="backslashreplace")
         rows.append((text, f"{root.url}/{text}", stamp if text == item else _MISNAMED))
-    return ImageFiles.of(str(location), sorted(rows), root.url)
+    files = ImageFiles.of(str(location), sorted(rows), root.url)
+    passed = f"; passed over {len(bins):,} bins and thumbnail folders: {quoted(sorted(bins))}"
+    return replace(files, account=files.account + passed * bool(bins))
 
 
 def _in_manifest(location: Location, id_column: str | None) -> ImageFiles:
@@ -225,6 +258,8 @@ def _in_manifest(location: Location, id_column: str | None) -> ImageFiles:
     paths = []
     for path in listed:
         relative = "://" not in path and not path.startswith(("/", "~/"))
+        if relative and "\\" in path and _stamp(f"{beside}/{path}") == _MISSING:
+            path = path.replace("\\", "/")  # As Windows writes it.
         try:
             paths.append(absolute(f"{beside}/{path.removeprefix('./')}" if relative else path))
         except LcmdError as error:
@@ -245,7 +280,7 @@ def is_table(location: Location) -> bool:
 
 
 def _is_member(name: str) -> bool:
-    return _has_image_suffix(name) and not re.search(r"(^|/)(\.(?!\.?/)|__MACOSX/)", name)
+    return _has_image_suffix(name) and not (re.search(r"(^|/)\.(?!\.?/)", name) or _bin_of(name))
 
 
 def _containers(location: Location) -> list[str]:

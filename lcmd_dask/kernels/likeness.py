@@ -1,27 +1,34 @@
-"""Whether two images are one picture, but for size, compression, brightness and a slight crop."""
+"""Whether two images are one picture, but for size, compression, brightness and a slight crop.
+
+One is laid over the other. They must then agree in their detail as a whole, in colour everywhere,
+and in every small place, which is where a changed word or figure shows.
+"""
 
 import cv2
 import numpy as np
 
-SIDE = 96
+LONGEST = 1280
+_SIDE, _FINER = 96, 256
 _COARSE = 32
 _MARGIN = 6
 _SCALES = 1.06 ** np.arange(-4, 5)
-_STOPPING = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 12, 1e-3)
+_STOPPING = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 12, 1e-4)
 _FLAT = 0.5
-
-
-def grey_square(rgba: np.ndarray) -> np.ndarray:
-    """The image on mid-grey, squeezed to `SIDE` × `SIDE`."""
-    pixels = cv2.resize(rgba, (SIDE, SIDE), interpolation=cv2.INTER_AREA).astype(np.float32)
-    return 128 + (cv2.cvtColor(pixels, cv2.COLOR_RGBA2GRAY) - 128) * pixels[..., 3] / 255
+_LEAST_ROUGH_MATCH = 0.75
+_LEAST_COVERED = 0.5
+_LEAST_DETAIL = 0.95
+_MOST_GAIN = 1.7
+# In levels of 255. JPEG blurs colour over blocks of 16 pixels.
+_COLOUR_BLOCK, _COLOUR_ANYWHERE, _COLOUR_OVERALL = 16, 14, 4
+# What may stand out in one place: a few times the pair's own noise, within bounds.
+_SPOT_FLOOR, _SPOT_TIMES, _SPOT_CEILING = 4, 5, 14
 
 
 def _shrunk(image: np.ndarray, width: int, height: int) -> np.ndarray:
     return cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA)
 
 
-def _rough_warp(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _rough_warp(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
     """The scale and shift under which the middle of `a` best matches `b`."""
     middle = _shrunk(a, _COARSE, _COARSE)[_MARGIN:-_MARGIN, _MARGIN:-_MARGIN]
     fits = []
@@ -29,8 +36,12 @@ def _rough_warp(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         match = cv2.matchTemplate(_shrunk(b, side, side), middle, cv2.TM_CCOEFF_NORMED)
         _, best, _, corner = cv2.minMaxLoc(match)
         fits.append((best, side, corner))
-    _, side, corner = max(fits)
-    shift = (np.array(corner) - _MARGIN) * SIDE / side
+    best, side, corner = max(fits)
+    if middle.std() < _FLAT:
+        return np.eye(2, 3, dtype=np.float32)
+    if best < _LEAST_ROUGH_MATCH:
+        return None
+    shift = (np.array(corner) - _MARGIN) * _SIDE / side
     return np.c_[np.eye(2) * _COARSE / side, shift].astype(np.float32)
 
 
@@ -38,21 +49,112 @@ def _detail(image: np.ndarray) -> np.ndarray:
     return cv2.GaussianBlur(image, (0, 0), 1) - cv2.GaussianBlur(image, (0, 0), 3)
 
 
-def likeness(a: np.ndarray, b: np.ndarray) -> float:
-    """The correlation of two grey squares' details, once `b` is laid over `a`.
+def _grey(rgb: np.ndarray, width: int, height: int) -> np.ndarray:
+    return _shrunk(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY), width, height).astype(np.float32)
+
+
+def _rescaled(warp: np.ndarray, first: tuple[float, ...], second: tuple[float, ...]) -> np.ndarray:
+    """The same warp, once each of its two images is enlarged by its factors."""
+
+    def enlarging(x: float, y: float) -> np.ndarray:
+        return np.array([[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]])
+
+    whole = enlarging(*second) @ np.vstack([warp, [0, 0, 1]]) @ np.linalg.inv(enlarging(*first))
+    return whole[:2].astype(np.float32)
+
+
+def _fitted(a: np.ndarray, b: np.ndarray, warp: np.ndarray) -> np.ndarray | None:
+    try:
+        return cv2.findTransformECC(a, b, warp, cv2.MOTION_AFFINE, _STOPPING)[1]
+    except cv2.error:  # This is how it says that the images have too little in common.
+        return None
+
+
+def _laid(b: np.ndarray, warp: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """`b` under a warp, and what it covers."""
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    laid = cv2.warpAffine(b, warp, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
+    return laid, cv2.warpAffine(np.ones(b.shape[:2], np.float32), warp, size, flags=flags) > 0.6
+
+
+def _alignment(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
+    """From a square of `_SIDE` over `a` to one over `b`, if their details agree under it.
 
     Coarse shading is left out, because different photographs of one kind of scene share it.
     """
-    if min(a.std(), b.std()) < _FLAT:
-        return float(np.abs(a - b).mean() < 4 * _FLAT)
-    try:
-        warp = cv2.findTransformECC(a, b, _rough_warp(a, b), cv2.MOTION_AFFINE, _STOPPING)[1]
-    except cv2.error:  # This is how it says that the images have too little in common.
-        return 0.0
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    laid = cv2.warpAffine(b, warp, a.shape, flags=flags, borderMode=cv2.BORDER_REPLICATE)
-    covered = cv2.warpAffine(np.ones_like(b), warp, a.shape, flags=flags) > 0.99
-    if covered.mean() < 0.5:
-        return 0.0
-    ours, theirs = _detail(np.where(covered, a, laid))[covered], _detail(laid)[covered]
-    return float(ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs) + 1e-6))
+    ours, theirs = _grey(a, _SIDE, _SIDE), _grey(b, _SIDE, _SIDE)
+    if max(ours.std(), theirs.std()) < _FLAT:
+        return np.eye(2, 3, dtype=np.float32) if abs(ours - theirs).mean() < 4 * _FLAT else None
+    if (warp := _rough_warp(ours, theirs)) is None or (warp := _fitted(ours, theirs, warp)) is None:
+        return None
+    laid, covered = _laid(theirs, warp, (_SIDE, _SIDE))
+    if covered.mean() < _LEAST_COVERED:
+        return None
+    ours, theirs = _detail(np.where(covered, ours, laid))[covered], _detail(laid)[covered]
+    alike = ours @ theirs >= _LEAST_DETAIL * np.linalg.norm(ours) * np.linalg.norm(theirs)
+    return warp if alike else None
+
+
+def _overlaid(a: np.ndarray, b: np.ndarray, warp: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Both as YCrCb on one grid, which is no finer than either's; and what both cover."""
+    if min(a.shape[:2]) > _SIDE:
+        factors = (_FINER / _SIDE,) * 2
+        start, squares = (
+            _rescaled(warp, factors, factors),
+            (_grey(i, _FINER, _FINER) for i in (a, b)),
+        )
+        if (finer := _fitted(next(squares), next(squares), start)) is not None:
+            warp = _rescaled(finer, *[(_SIDE / _FINER,) * 2] * 2)
+    zoom = np.abs(warp.diagonal())
+    size = np.minimum(a.shape[1::-1], zoom * b.shape[1::-1]).round().clip(1).astype(int)
+    other = np.minimum(b.shape[1::-1], size / zoom).round().clip(1).astype(int)
+    ours, theirs = (
+        cv2.cvtColor(_shrunk(image, *own.tolist()), cv2.COLOR_RGB2YCrCb).astype(np.float32)
+        for image, own in ((a, size), (b, other))
+    )
+    warp = _rescaled(warp, tuple(size / _SIDE), tuple(other / _SIDE))
+    return ours, *_laid(theirs, warp, tuple(size.tolist()))
+
+
+def _spots(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """How far each small place lies outside the other's values within a pixel of it."""
+    ours, theirs = (cv2.GaussianBlur(image, (0, 0), 0.7) for image in (ours, theirs))
+    around = np.ones((3, 3), np.uint8)
+    beyond = [
+        np.maximum(x - cv2.dilate(y, around), cv2.erode(y, around) - x)
+        for x, y in ((ours, theirs), (theirs, ours))
+    ]
+    return cv2.blur(np.maximum(*beyond).clip(0), (3, 3))
+
+
+def differences(a: np.ndarray, b: np.ndarray) -> dict[str, float] | None:
+    """Between two RGB images, each as a share of what a copy may have. None if far apart."""
+    if (warp := _alignment(a, b)) is None:
+        return None
+    ours, theirs, covered = _overlaid(a, b, warp)
+    light, other = ours[..., 0][covered], theirs[..., 0][covered]
+    gain = float((light.std() + 1) / (other.std() + 1))
+    ours[..., 1:] -= 128
+    theirs = gain * (theirs - np.array([other.mean() - light.mean() / gain, 128, 128], np.float32))
+    ours[~covered] = theirs[~covered]
+    # Brightening clips the highlights.
+    spots = _spots(*(image[..., 0].clip(*_shared(light, other, gain)) for image in (ours, theirs)))
+    noise = float(np.quantile(spots[covered], 0.9))
+    tints = np.linalg.norm(cv2.blur((ours - theirs)[..., 1:], (_COLOUR_BLOCK,) * 2), axis=2)
+    return {
+        "gain": abs(np.log(gain)) / np.log(_MOST_GAIN),
+        "spot": float(spots.max()) / min(_SPOT_FLOOR + _SPOT_TIMES * noise, _SPOT_CEILING),
+        "tint": float(tints.max()) / _COLOUR_ANYWHERE,
+        "cast": float(tints[covered].mean()) / _COLOUR_OVERALL,
+    }
+
+
+def _shared(light: np.ndarray, other: np.ndarray, gain: float) -> tuple[float, float]:
+    """The range of levels that both can show."""
+    black = float(light.mean() - gain * other.mean())
+    return max(black, 0), min(black + 255 * gain, 255)
+
+
+def same_picture(a: np.ndarray, b: np.ndarray) -> bool:
+    found = differences(a, b)
+    return found is not None and max(found.values()) <= 1

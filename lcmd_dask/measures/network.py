@@ -1,5 +1,6 @@
 """Embeddings by a pretrained network (DINOv2: Oquab et al. 2023), through `transformers`."""
 
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ _PROBE_LENGTH = 16
 _PROBE_TOLERANCE = 0.05
 # Resizing by the shorter side would blow a thin strip up to gigabytes.
 _LONGEST_ASPECT = 8
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _loading = threading.Lock()
 
 
@@ -55,9 +57,14 @@ class Network:
     def __init__(self, model: str) -> None:
         import torch
         from transformers import AutoImageProcessor, AutoModel
+        from transformers.utils import cached_file
 
         with _quiet():
             self._processor = AutoImageProcessor.from_pretrained(model, trust_remote_code=False)
+            # Given only pickled weights, transformers would ask the hub to convert them.
+            lenient = partial(cached_file, model, _raise_exceptions_for_missing_entries=False)
+            if not any(map(lenient, _WEIGHTS)):
+                raise ValueError("it has no safetensors weights, and pickles are never loaded")
             network, found = AutoModel.from_pretrained(
                 model,
                 trust_remote_code=False,
@@ -69,19 +76,28 @@ class Network:
         self._model, self._pools = model, not found["missing_keys"]
         if lacking := [key for key in found["missing_keys"] if "pooler" not in key]:
             raise ValueError(f"its weights lack {min(lacking)}")
+        names = (name for name, _ in network.named_parameters())
+        self._has_class_token = any(re.search("cls_token|class_embedding", n) for n in names)
+        if hasattr(network.config, "mask_ratio"):
+            network.config.mask_ratio = 0  # ViT-MAE would hide most of each image, at random.
         self._device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
         self._network = network.to(self._device).eval()
         self._openmp = ThreadpoolController().select(user_api="openmp")
         pattern = np.fromfunction(lambda y, x, c: (x * y * (c + 1)) // 8 % 256, (96, 96, 4))
         pattern[..., 3] = 255
         embedded = self.describe(pattern.astype(np.uint8))
+        if not np.allclose(embedded, self.describe(pattern.astype(np.uint8)), atol=1e-4):
+            raise ValueError("its embeddings are random")
         self.width, self.probe = len(embedded), embedded[:_PROBE_LENGTH].tolist()
 
     def _embed(self, pixels: Any) -> Any:
         network = self._network
         outputs = getattr(network, "get_image_features", network)(pixel_values=pixels)
-        pooled = outputs.get("pooler_output") if self._pools else None
-        return outputs.last_hidden_state[:, 0] if pooled is None else pooled
+        if self._pools and (pooled := outputs.get("pooler_output")) is not None:
+            return pooled
+        if (states := outputs.last_hidden_state).ndim == 4:
+            return states.mean(dim=(2, 3))
+        return states[:, 0] if self._has_class_token else states.mean(dim=1)
 
     def describe(self, rgba: np.ndarray) -> np.ndarray:
         """A unit vector. Images go through one by one, so that none depends on a batch."""

@@ -1,8 +1,10 @@
-"""The report's galleries: the lists that changed most, clusters, duplicates and outliers.
+"""The report's galleries: the lists that changed most, clusters, duplicates, outliers and doubts.
 
-In each, the values under "items" are rows of the store.
+In each, "items" are rows of the store, and "about" has an entry for each. A page that shows a
+sample holds the "pinned" ones, and of the others those that it has anyway.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from lcmd_dask.clustering.methods import cluster_store
 from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.curation.duplicates import find_duplicates
+from lcmd_dask.curation.labelling import spread_labels
 from lcmd_dask.curation.outliers import FAR_OUT, score_outliers
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.labels import UNLABELLED
@@ -23,9 +26,12 @@ Gallery = dict[str, Any]
 _CHANGED = 12
 _CLUSTERED_UP_TO = 20_000
 _CLUSTERS, _CLUSTER_ITEMS = 100, 10
-_GROUPS, _GROUP_ITEMS = 120, 6
+_GROUPS, _GROUP_ITEMS, _COPIES = 120, 60, 1200
 _IMAGES_SEARCHED = 20_000
-_OUTLIERS = 48
+_PINNED = 48
+_LABELLED_UP_TO = 200_000
+# So many entries of a gallery are offered to a page, which holds fewer items.
+_MOST = 50_000
 
 
 def _absent(snapshot: Snapshot, error: LcmdError) -> Gallery:
@@ -37,7 +43,8 @@ def changed(survey: Survey) -> Gallery:
     order = order[survey.new[order] > 0]
     return {
         "items": survey.rows[order],
-        "new": survey.new[order].tolist(),
+        "pinned": survey.rows[order],
+        "about": survey.new[order].tolist(),
         "mean": float(survey.new.mean()),
     }
 
@@ -78,7 +85,8 @@ def clusters(
     groups = [_cluster(found, int(n), rows[labels == n], survey, classes) for n in largest]
     count, shown = int(np.count_nonzero(sizes)), np.full(snapshot.rows, UNCLUSTERED)
     shown[rows] = np.where(sizes[labels], labels, UNCLUSTERED)
-    return {"count": count, "kept": kept is not None, "groups": groups}, shown
+    pinned = np.concatenate([rows[:0], *(group["items"] for group in groups)])
+    return {"count": count, "kept": kept is not None, "groups": groups, "pinned": pinned}, shown
 
 
 def duplicates(runner: Runner, snapshot: Snapshot, runs: list[range]) -> Gallery:
@@ -88,24 +96,54 @@ def duplicates(runner: Runner, snapshot: Snapshot, runs: list[range]) -> Gallery
         found = find_duplicates(runner, snapshot, runs)
     except LcmdError as error:
         return _absent(snapshot, error)
-    sizes = np.bincount(found.groups)
-    starts = (np.cumsum(sizes) - sizes)[:_GROUPS]
+    ends = (sizes := np.bincount(found.groups)).cumsum()
+    facts = zip(found.keep.tolist(), found.reasons, *found.sizes.T.tolist(), strict=True)
+    about = list(facts)
     groups = [
-        {"size": int(size), "items": found.rows[start : start + min(size, _GROUP_ITEMS)]}
-        for start, size in zip(starts, sizes, strict=False)
+        {
+            "number": number,
+            "size": end - start,
+            "items": found.rows[start:end],
+            "about": about[start:end],
+        }
+        for number, (start, end) in enumerate(pairwise([0, *ends[:_MOST].tolist()]))
     ]
-    searched = int(snapshot.live()[np.concatenate(runs)].sum())
-    return {"count": len(sizes), "searched": searched, "members": len(found.rows), "groups": groups}
+    pinned = np.concatenate(
+        [found.rows[:0], *(g["items"][:_GROUP_ITEMS] for g in groups[:_GROUPS])]
+    )
+    return {
+        "count": len(sizes),
+        "searched": int(snapshot.live()[np.concatenate(runs)].sum()),
+        "members": len(found.rows),
+        "unreadable": found.unreadable,
+        "groups": groups,
+        "pinned": pinned[:_COPIES],
+    }
+
+
+def _ranked(rows: np.ndarray, about: list[Any], count: int) -> Gallery:
+    return {"count": count, "items": rows, "about": about, "pinned": rows[:_PINNED]}
 
 
 def outliers(runner: Runner, snapshot: Snapshot, runs: list[range]) -> Gallery:
     try:
         rows, scores = score_outliers(runner, snapshot, runs)
     except LcmdError as error:
-        return _absent(snapshot, error) | {"items": np.arange(0)}
-    return {
-        "count": int((scores > FAR_OUT).sum()),
-        "threshold": FAR_OUT,
-        "items": rows[:_OUTLIERS],
-        "scores": [round(float(score), 2) for score in scores[:_OUTLIERS]],
-    }
+        return _absent(snapshot, error)
+    shown = min(max(count := int((scores > FAR_OUT).sum()), _PINNED), _MOST)
+    about = [[round(float(score), 2), bool(score > FAR_OUT)] for score in scores[:shown]]
+    return _ranked(rows[:shown], about, count) | {"threshold": FAR_OUT}
+
+
+def doubts(runner: Runner, snapshot: Snapshot, classes: np.ndarray) -> Gallery:
+    """The labelled items for which another label is suggested, the most doubtful first."""
+    if snapshot.items > _LABELLED_UP_TO:
+        return {"absent": "Run lcmd label on this store to find its doubtful labels."}
+    try:
+        found = spread_labels(runner, snapshot, classes)
+    except LcmdError as error:
+        return _absent(snapshot, error)
+    rows = np.flatnonzero((classes != UNLABELLED) & (found.suggested != classes))
+    shown = rows[np.argsort(-found.doubt[rows], kind="stable")[:_MOST]]
+    about = [{"label": int(found.suggested[r]), "doubt": float(found.doubt[r])} for r in shown]
+    return _ranked(shown, about, len(rows))

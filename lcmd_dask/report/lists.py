@@ -118,4 +118,7 @@ def grow_sample(
         votes[wave] = -np.inf
         voted = np.flatnonzero(votes > 0)
         wave = voted[np.argsort(-votes[voted], kind="stable")[: max(most // (4 * _WAVES), 1)]]
+        if not len(wave):  # The groups that were reached list no others.
+            rest = np.flatnonzero(snapshot.live() & (votes == 0))
+            wave = rest[:: len(rest) // len(seeds) + 1]
     return QueryLists.joined(waves)

@@ -4,8 +4,11 @@ import base64
 import hashlib
 import json
 import logging
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
+from itertools import compress
 from string import Template
 from typing import Any
 
@@ -13,8 +16,9 @@ import numpy as np
 
 from lcmd_dask.compute.resources import ClientLike, Resources
 from lcmd_dask.compute.runner import Runner
+from lcmd_dask.curation.labelling import classes_by_row
 from lcmd_dask.folders import Location
-from lcmd_dask.inputs.labels import UNLABELLED, read_labels
+from lcmd_dask.inputs.labels import UNLABELLED
 from lcmd_dask.outputs.tables import check_name, whole_file
 from lcmd_dask.report import galleries
 from lcmd_dask.report.lists import QueryLists, grow_sample, is_kept, read_lists, shown_measures
@@ -26,7 +30,8 @@ log = logging.getLogger(__name__)
 
 MOST_BYTES = 19_500_000
 MOST_IMAGES, MOST_ITEMS = 5000, 12_000
-_LONGEST_TEXT = 400
+_LONGEST_TEXT = 4000
+_USEFUL_TEXT = 400
 _SEEDS, _OUTLYING_SEEDS = 20, 8
 _SKIPPED = 500
 
@@ -42,8 +47,10 @@ def _clipped(texts: Any, longest: int) -> list[str]:
     return [t if len(t) <= longest else f"{t[:half]}…{t[-half:]}" for t in texts]
 
 
-def _rows_in(gallery: galleries.Gallery) -> list[np.ndarray]:
-    return [part["items"] for part in (gallery, *gallery.get("groups", ())) if "items" in part]
+def _apart(texts: list[str]) -> list[str]:
+    """Ids that clipping has made equal are numbered."""
+    counts = Counter(texts)
+    return [f"{text} ({n})" if counts[text] > 1 else text for n, text in enumerate(texts)]
 
 
 @dataclass(frozen=True)
@@ -58,24 +65,16 @@ class _Findings:
 
     @property
     def pinned(self) -> np.ndarray:
-        return np.concatenate([rows for g in self.galleries.values() for rows in _rows_in(g)])
+        return np.concatenate([own["pinned"] for own in self.galleries.values() if "pinned" in own])
 
     @property
     def seeds(self) -> np.ndarray:
         """Items from all over the collection, and those that a gallery invites a click on."""
         rows = self.survey.rows
         spread = rows[np.linspace(0, len(rows) - 1, _SEEDS + 2).astype(int)[1:-1]]
-        outlying = self.galleries["outliers"]["items"][:_OUTLYING_SEEDS]
+        outlying = self.galleries["outliers"].get("items", rows[:0])[:_OUTLYING_SEEDS]
         seeds = np.concatenate([self.galleries["changed"]["items"], spread, outlying])
         return seeds[np.sort(np.unique(seeds, return_index=True)[1])]
-
-
-def _labels(snapshot: Snapshot, labels: Any) -> tuple[np.ndarray | None, list[str]]:
-    if labels is None:
-        return None, []
-    order, classes = snapshot.input_order(), np.full(snapshot.rows, UNLABELLED, np.int32)
-    classes[order], names = read_labels(labels, snapshot.ids_of(order))
-    return classes, names
 
 
 def _find(runner: Runner, snapshot: Snapshot, classes: Any, names: list[str]) -> _Findings:
@@ -88,6 +87,8 @@ def _find(runner: Runner, snapshot: Snapshot, classes: Any, names: list[str]) ->
         "duplicates": galleries.duplicates(runner, snapshot, runs),
         "outliers": galleries.outliers(runner, snapshot, runs),
     }
+    if classes is not None:
+        found["doubts"] = galleries.doubts(runner, snapshot, classes)
     return _Findings(surveyed, found, classes, names, clusters)
 
 
@@ -120,14 +121,28 @@ def _facts(snapshot: Snapshot, surveyed: Survey, longest: int) -> dict[str, Any]
     }
 
 
-def _renumbered(value: Any, places: np.ndarray, labels: dict[int, int]) -> Any:
-    """A gallery with places in the page for the store's rows, and the page's label numbers."""
-    if isinstance(value, np.ndarray):
-        return places[value].tolist()
+class _Numbers(dict[int, int]):
+    """Gives each class that is asked for the next number."""
+
+    def __missing__(self, key: int) -> int:
+        return self.setdefault(key, len(self))
+
+
+def _renumbered(value: Any, places: np.ndarray, labels: _Numbers) -> Any:
+    """A gallery of the items that the page holds, under its places and its label numbers."""
     if isinstance(value, list):
         return [_renumbered(each, places, labels) for each in value]
     if not isinstance(value, dict):
         return value
+    value = {key: each for key, each in value.items() if key != "pinned"}
+    if "groups" in value:
+        value["groups"] = [own for own in value["groups"] if places[own["items"][0]] >= 0]
+    if "items" in value:
+        held = (own := places[value["items"]]) >= 0
+        value |= {
+            "items": own[held].tolist(),
+            "about": list(compress(value.get("about", ()), held)),
+        }
     return {
         key: labels[each] if key == "label" else _renumbered(each, places, labels)
         for key, each in value.items()
@@ -144,27 +159,28 @@ def _data(
     places = np.full(snapshot.rows + 1, -1, np.int32)
     places[rows] = np.arange(len(rows))
     data = _facts(snapshot, findings.survey, longest) | {
-        "ids": _clipped(snapshot.ids_of(rows), longest),
+        "ids": _apart(_clipped(snapshot.ids_of(rows), longest)),
         "lists": places[lists.lists].tolist(),
         "scores": [[float(f"{score:.3g}") for score in row] for row in lists.scores.tolist()],
         "was": lists.was.tolist(),
         "neighbourhood": [row[row >= 0].tolist() for row in places[lists.neighbourhoods]],
         "neighbourhoodSizes": (lists.neighbourhoods >= 0).sum(axis=1).tolist(),
-        "clusterOf": None if findings.clusters is None else findings.clusters[rows].tolist(),
+        "clusterOf": None,
         "labelOf": None,
     }
-    labels = {UNLABELLED: UNLABELLED}
+    if (clusters := findings.clusters) is not None:
+        sizes, held = np.bincount(clusters[clusters >= 0]), np.unique(clusters[rows])
+        data["clusterOf"] = clusters[rows].tolist()
+        data["clusterSizes"] = {int(number): int(sizes[number]) for number in held[held >= 0]}
+    data |= _renumbered(findings.galleries, places, labels := _Numbers())
     if findings.classes is not None:
-        groups = findings.galleries["clusters"].get("groups", ())
-        used = {*findings.classes[rows].tolist(), *(g["label"] for g in groups if "label" in g)}
-        ordered = sorted(used - {UNLABELLED})
-        labels |= {number: place for place, number in enumerate(ordered)}
-        data["labelOf"] = [labels[number] for number in findings.classes[rows].tolist()]
-        data["labels"] = _clipped((findings.class_names[n] for n in ordered), longest // 4)
-    return data | _renumbered(findings.galleries, places, labels), rows
+        classes = findings.classes[rows].tolist()
+        data["labelOf"] = [own if own == UNLABELLED else labels[own] for own in classes]
+        data["labels"] = _clipped((findings.class_names[n] for n in labels), longest // 4)
+    return data, rows
 
 
-def _html(data: dict[str, Any], pictures: list[str] | None) -> bytes:
+def _html(data: dict[str, Any], pictures: Sequence[str | None] | None) -> bytes:
     page, style, script = (
         files(__package__).joinpath(name).read_text("utf-8")
         for name in ("page.html", "page.css", "page.js")
@@ -191,7 +207,8 @@ def _fitted(runner: Runner, snapshot: Snapshot, findings: _Findings) -> tuple[di
         data, rows = _data(snapshot, findings, lists, longest)
         if len(_html(data, None)) <= room:
             return data, rows
-        most, longest = most * 2 // 3, longest * 2 // 3
+        # Ids are cut before items go, as long as they stay of some use.
+        most, longest = most if longest > _USEFUL_TEXT else most * 2 // 3, longest * 2 // 3
 
 
 def write_report(
@@ -200,21 +217,19 @@ def write_report(
     """Write one HTML file that shows the lists, clusters, duplicates and outliers offline.
 
     It stays under 20 MB by showing a sample of a large collection. `labels`, as for `evaluate`,
-    add marks on the hits, and precision curves.
+    add marks on the hits, precision curves and the doubtful labels.
     """
     check_name(file, ".html", ".htm")
-    classes, names = _labels(snapshot, labels)
+    classes, names = (None, []) if labels is None else classes_by_row(snapshot, labels)
     with Resources(client).running([snapshot.folder.url]) as runner:
         data, rows = _fitted(runner, snapshot, _find(runner, snapshot, classes, names))
         pictures = None
         if schema.PATHS in snapshot:
             paths = snapshot[schema.PATHS].take(rows)
-            # Each picture also takes two quotes and a comma.
-            room = MOST_BYTES - len(_html(data, None)) - 3 * len(rows)
+            # Each picture also takes two quotes and a comma, or is null.
+            room = MOST_BYTES - len(_html(data, None)) - 5 * len(rows)
             pictures = thumbnails(runner, paths, room)
-            if lost := [
-                path for path, made in zip(paths, pictures, strict=True) if path and not made
-            ]:
+            if lost := [path for path, made in zip(paths, pictures, strict=True) if made is None]:
                 log.warning(f"{len(lost):,} images can no longer be read, such as {lost[0]}")
     with whole_file(file) as path:
         path.write_bytes(_html(data, pictures))

@@ -1,5 +1,6 @@
 """What the report says of the whole collection, from all its rows or from runs of them."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.inputs.labels import UNLABELLED
-from lcmd_dask.kernels.evaluation import count_equal, list_figures
+from lcmd_dask.kernels.evaluation import class_figures, count_equal, gallery
 from lcmd_dask.spans import power_of_two, slices, spans
 from lcmd_dask.store import Snapshot, schema
 
@@ -72,18 +73,26 @@ def _have_others(classes: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return (classes[rows] != UNLABELLED) & (count_equal(classes[rows], classes) > 1)
 
 
-def _quality(classes: np.ndarray, rows: np.ndarray, lists: np.ndarray) -> dict[str, Any]:
+def _quality(
+    classes: np.ndarray, in_gallery: np.ndarray, rows: np.ndarray, lists: np.ndarray
+) -> dict[str, Any]:
     """The mean figures of `lcmd evaluate`, and precision and recall along the lists."""
     class_sizes, top = np.bincount(classes[classes != UNLABELLED])[classes[rows]], lists.shape[1]
     cuts = np.unique(np.linspace(1, top, _CURVE_POINTS).round().astype(int))
-    sums: dict[str, Any] = {}
+    sums, counts = dict[str, Any](), Counter[str]()
     for part in slices(len(rows), _PAIRS_A_TASK // top + 1):
         hits = classes[lists[part]] == classes[rows[part], None]
         found, others = hits.cumsum(axis=1)[:, cuts - 1], class_sizes[part, None] - 1
         curves = {"precision": 100 * found / cuts, "recall": 100 * found / others}
-        for name, values in (list_figures(hits, class_sizes[part]) | curves).items():
-            sums[name] = sums.get(name, 0) + values.sum(axis=0)
-    means = {name: np.round(total / len(rows), 2).tolist() for name, total in sums.items()}
+        figures = class_figures(
+            hits, class_sizes[part], in_gallery[rows[part]], in_gallery[lists[part]]
+        )
+        for name, values in (figures | curves).items():
+            sums[name], counts[name] = (
+                sums.get(name, 0) + values.sum(axis=0),
+                counts[name] + len(values),
+            )
+    means = {name: (total / counts[name]).tolist() for name, total in sums.items() if counts[name]}
     curves = {name: means.pop(name) for name in ("precision", "recall")}
     return {"cuts": cuts.tolist(), **curves, "figures": means}
 
@@ -97,10 +106,11 @@ def survey(
     before, after, new, sizes = map(np.concatenate, zip(*found, strict=True))
     rows, quality = np.concatenate(parts), None
     if classes is not None and (known := _have_others(classes, rows)).any():
+        in_gallery = gallery(classes, snapshot[schema.INPUT_ROWS].read())
         quality = {
             "queries": int(known.sum()),
-            "input": _quality(classes, rows[known], before[known]),
-            "reranked": _quality(classes, rows[known], after[known]),
+            "input": _quality(classes, in_gallery, rows[known], before[known]),
+            "reranked": _quality(classes, in_gallery, rows[known], after[known]),
         }
     listings = np.bincount(after[:, :SHOWN].ravel(), minlength=snapshot.rows)
     return Survey(rows, new, sizes, listings, quality)

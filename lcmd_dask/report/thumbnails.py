@@ -27,15 +27,15 @@ _TINY = 64
 _FILES_A_TASK = 64
 
 
-def _thumbnail(path: str, most_bytes: int) -> str:
-    """WebP in base 64, or nothing if the file has gone since it was indexed."""
+def _thumbnail(path: str, most_bytes: int) -> str | None:
+    """WebP in base 64, or None if the file has gone since it was indexed."""
     grades = [grade for grade in _GRADES if grade[2] <= most_bytes]
     try:
         image = Image.fromarray(decode(read_image(path), side=grades[0][0]))
     except TransientError:
         raise
     except LcmdError:
-        return ""
+        return None
     if max(image.size) <= _TINY:
         grades.insert(0, (_TINY, 95, 0))
     for side, quality, _ in grades:
@@ -46,11 +46,11 @@ def _thumbnail(path: str, most_bytes: int) -> str:
     return ""
 
 
-def _thumbnails(most_bytes: int, paths: np.ndarray) -> list[str]:
+def _thumbnails(most_bytes: int, paths: np.ndarray) -> list[str | None]:
     return [path and _thumbnail(path, most_bytes) for path in paths]
 
 
-def thumbnails(runner: Runner, paths: np.ndarray, total_bytes: int) -> list[str]:
+def thumbnails(runner: Runner, paths: np.ndarray, total_bytes: int) -> list[str | None]:
     each = partial(_thumbnails, total_bytes // len(paths))
     # In order, which files that hold many images are quickest to read in.
     distinct, places = np.unique(paths, return_inverse=True)

@@ -1,0 +1,119 @@
+"""Spread labels over the re-ranked lists, a block of rows at a time."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+
+from lcmd_dask.compute.blocks import BuildContext
+from lcmd_dask.compute.runner import Runner
+from lcmd_dask.folders import Folder
+from lcmd_dask.inputs.labels import UNLABELLED, read_labels
+from lcmd_dask.kernels.places import distinct
+from lcmd_dask.kernels.spreading import CLASSES_KEPT, spread
+from lcmd_dask.spans import spans
+from lcmd_dask.store import Lists, Rows, Snapshot, schema
+from lcmd_dask.store.draft import drafting
+from lcmd_dask.store.generations import newest_number
+
+_BLOCK = 8192
+_VOTERS = 40
+_POWER = 1
+_BALANCE = 1
+_ROUNDS, _MOST_ROUNDS = 10, 60
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """A class, and two numbers from 0 to 1, for each row. An unlabelled row's `doubt` is NaN."""
+
+    suggested: np.ndarray
+    confidence: np.ndarray
+    doubt: np.ndarray
+
+
+def classes_by_row(snapshot: Snapshot, labels: Any) -> tuple[np.ndarray, list[str]]:
+    """As `read_labels`, for the rows of a store."""
+    order, classes = snapshot.input_order(), np.full(snapshot.rows, UNLABELLED, np.int32)
+    classes[order], names = read_labels(labels, snapshot.ids_of(order))
+    return classes, names
+
+
+def _heard(snapshot: Snapshot, beliefs: Lists, count: int, rows: range) -> tuple[np.ndarray, ...]:
+    """What each row's list believes. The row's own label has no say."""
+    listed, scores = (own[:, :_VOTERS] for own in snapshot.lists(schema.RANKS).read(rows))
+    # A copy's score is far above all others.
+    usual = np.maximum(scores[:, min(2, scores.shape[1] - 1), None], np.float32(1e-30))
+    weights = np.minimum(scores / usual, 2) ** _POWER + np.float32(1e-6) * snapshot.is_live(listed)
+    halo, slots = distinct(np.ascontiguousarray(listed))
+    weights /= weights.sum(axis=1, keepdims=True).clip(1e-30)
+    return spread(slots, weights.astype(np.float32), *beliefs.take(halo), count)
+
+
+def _round(
+    snapshot: Snapshot, given: Rows, count: int, before: Lists | None, after: Lists, rows: range
+) -> tuple[int, np.ndarray, np.ndarray]:
+    """Write the rows' next beliefs. Returns how many have none, and the mass of their classes."""
+    shape = len(rows), CLASSES_KEPT
+    empty = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
+    classes, masses = _heard(snapshot, before, count, rows) if before else empty
+    known = (own := given.read(rows)) != UNLABELLED
+    classes[known, 0], masses[known] = own[known], np.eye(1, CLASSES_KEPT)
+    after.write(rows.start, classes, masses)
+    present, places = np.unique(classes, return_inverse=True)
+    unreached = np.count_nonzero((masses[:, 0] == 0) & snapshot.is_live(np.asarray(rows)))
+    return int(unreached), present, np.bincount(places.ravel(), masses.ravel())
+
+
+def _verdicts(
+    snapshot: Snapshot, given: Rows, beliefs: Lists, factors: np.ndarray, usual: int, rows: range
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    classes, masses = _heard(snapshot, beliefs, len(factors), rows)
+    masses, own = masses * factors[classes], given.read(rows)
+    shares = masses / masses.sum(axis=1, keepdims=True).clip(1e-300)
+    best, confidence = classes[np.arange(len(rows)), shares.argmax(axis=1)], shares.max(axis=1)
+    best = np.where(confidence > 0, best, np.where(own == UNLABELLED, usual, own))
+    agrees = classes == own[:, None]
+    doubt = (1 + (shares * ~agrees).max(axis=1) - (shares * agrees).sum(axis=1)) / 2
+    doubt[own == UNLABELLED] = np.nan
+    return best, confidence.astype(np.float32), doubt.astype(np.float32)
+
+
+@contextmanager
+def _scratch(runner: Runner, snapshot: Snapshot) -> Iterator[BuildContext]:
+    """Workers may share nothing but the store. Threads leave it alone, so it may be read-only."""
+    with tempfile.TemporaryDirectory(prefix="lcmd-") as path:
+        folder = snapshot.folder if runner.client else Folder.at(path)
+        with drafting(folder, ["label", uuid4().hex], newest_number(folder), sparing=True) as draft:
+            try:
+                yield BuildContext(runner, draft, snapshot.settings, snapshot.rows, _BLOCK, 0)
+            finally:
+                draft.abandon()
+
+
+def spread_labels(runner: Runner, snapshot: Snapshot, classes: np.ndarray) -> Labelling:
+    """From a class or `UNLABELLED` for each row."""
+    sizes, blocks = np.bincount(classes[classes != UNLABELLED]), spans(snapshot.rows, _BLOCK)
+    with _scratch(runner, snapshot) as context:
+        given, before, waiting = context.filled("given", classes, "int32"), None, -1
+        for number in range(_MOST_ROUNDS):
+            after = context.lists(f"beliefs-{number}", CLASSES_KEPT)
+            task = partial(_round, snapshot, given, len(sizes), before, after)
+            unreached, present, masses = zip(*runner.map("spread", task, blocks), strict=True)
+            if before:
+                context.draft.discard(before.rows, before.values)  # type: ignore[arg-type]
+            settled = number >= _ROUNDS and sum(unreached) in (0, waiting)
+            before, waiting = after, sum(unreached)
+            if settled or sizes.sum() == snapshot.items:
+                break
+        # A class whose examples lie in a crowd would spread further than its share of the labels.
+        totals = np.bincount(np.concatenate(present), np.concatenate(masses), len(sizes))
+        factors = (sizes / totals.clip(1e-30)) ** _BALANCE
+        task = partial(_verdicts, snapshot, given, after, factors, int(sizes.argmax()))
+        found = runner.map("suggest", task, blocks)
+    return Labelling(*map(np.concatenate, zip(*found, strict=True)))

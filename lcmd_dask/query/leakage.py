@@ -1,0 +1,89 @@
+"""The items of one store that have a copy in another."""
+
+from functools import partial
+
+import numpy as np
+
+from lcmd_dask.compute.runner import Runner
+from lcmd_dask.curation.duplicates import Yardstick
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.neighbours.queries import Points, QuerySearch
+from lcmd_dask.spans import parts
+from lcmd_dask.store import Snapshot, schema
+
+_ROWS_A_TASK = 2048
+_CACHE_BYTES = 128 << 20
+# Each store has rounded a vector in units of its own.
+_ROUNDING = 1e-4
+
+
+def _nearest(
+    snapshot: Snapshot, other: Snapshot, length: int, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The nearest row of the other store, the distance to it, and that to number `length`."""
+    features = snapshot[schema.FEATURES].take(rows)
+    converted = [
+        theirs.prepare(snapshot.fused.part(ours, features) * np.float64(ours.unit) + ours.centre)
+        for ours, theirs in zip(snapshot.measures, other.measures, strict=True)
+    ]
+    listed, distances = QuerySearch(other, _CACHE_BYTES).nearest(
+        Points(np.hstack(converted)), length
+    )
+    return listed[:, 0], distances[:, 0], distances[:, -1]
+
+
+def _by_distance(
+    runner: Runner, snapshot: Snapshot, other: Snapshot, threshold: float | None
+) -> tuple[np.ndarray, np.ndarray]:
+    ours, theirs = ([(m.metric, m.width) for m in own.measures] for own in (snapshot, other))
+    of_images = any(m.of_images for own in (snapshot, other) for m in own.measures)
+    if ours != theirs or of_images or not snapshot.searchable:
+        raise LcmdError(
+            f"{snapshot.folder.url}: cannot be compared with {other.folder.url}: both must be of "
+            "images, or of vectors with the same widths and metrics"
+        )
+    yardstick, rows = Yardstick.of(other), np.flatnonzero(snapshot.live())
+    search = partial(_nearest, snapshot, other, yardstick.length)
+    found = runner.map("search", search, parts(rows, _ROWS_A_TASK))
+    copies, near, far = map(np.concatenate, zip(*found, strict=True))
+    limit = (yardstick.chance if threshold is None else threshold) + _ROUNDING
+    close = near <= limit * np.maximum(far, yardstick.least)
+    return rows[close], copies[close]
+
+
+def _by_pixels(
+    runner: Runner, snapshot: Snapshot, other: Snapshot
+) -> tuple[np.ndarray, np.ndarray]:
+    # Imported here, so that a collection of vectors never loads OpenCV.
+    from lcmd_dask.curation.files import Files, confirmed
+    from lcmd_dask.kernels.fingerprints import likely_pairs
+
+    ours, theirs = (Files.of(runner, own, np.flatnonzero(own.live())) for own in (snapshot, other))
+    theirs = theirs[np.unique(theirs.firsts("content"))]
+    by_content = np.argsort(theirs.facts["content"])
+    equal = np.flatnonzero(np.isin(ours.facts["content"], theirs.facts["content"]))
+    twins = by_content[
+        np.searchsorted(theirs.facts["content"][by_content], ours.facts["content"][equal])
+    ]
+    rest = np.setdiff1d(np.arange(len(ours.rows)), equal)
+    pairs = likely_pairs(ours.facts["print"][rest], theirs.facts["print"])
+    pairs[:, 0] = rest[pairs[:, 0]]
+    pairs = np.vstack(
+        [np.column_stack([equal, twins]), pairs[confirmed(runner, ours, theirs, pairs)]]
+    )
+    pairs = pairs[np.unique(pairs[:, 0], return_index=True)[1]]
+    return ours.rows[pairs[:, 0]], theirs.rows[pairs[:, 1]]
+
+
+def find_leaks(
+    runner: Runner, snapshot: Snapshot, other: Snapshot, threshold: float | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that have a copy, in input order, and for each a row of the other store."""
+    if schema.PATHS in snapshot and schema.PATHS in other:
+        if threshold is not None:
+            raise LcmdError("--threshold: the images of two stores are compared by pixels alone")
+        rows, copies = _by_pixels(runner, snapshot, other)
+    else:
+        rows, copies = _by_distance(runner, snapshot, other, threshold)
+    order = np.argsort(snapshot[schema.INPUT_ROWS].take(rows))
+    return rows[order], copies[order]
