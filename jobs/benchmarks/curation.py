@@ -1,8 +1,9 @@
 """Precision and recall of `lcmd duplicates` and `lcmd outliers` on planted cases.
 
-python jobs/benchmarks/curation.py [--dinov2]
+python jobs/benchmarks/curation.py [--dinov2] [--seed N]
 """
 
+import shutil
 import sys
 import tempfile
 from itertools import combinations
@@ -10,23 +11,62 @@ from pathlib import Path
 
 import numpy as np
 from datasets import DATA, SETS, WORK, labelled_set
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageEnhance, ImageFont
 
 import lcmd_dask
 
-PHOTOS = WORK / "curation" / "photos"
+SEED = int(sys.argv[sys.argv.index("--seed") + 1]) if "--seed" in sys.argv else 1
+PHOTOS = WORK / f"curation-{SEED}" / "photos"
 COPIES = 100
 
 
 def _copy(image: Image.Image, kind: int, rng: np.random.Generator) -> tuple[Image.Image, int]:
-    """Resized, recompressed, cropped, or all three; and the JPEG quality to save it with."""
-    resize, recompress, crop = np.eye(3, dtype=bool)[kind] if kind < 3 else (True,) * 3
+    """Resized, recompressed, cropped, mirrored, turned or all; and the JPEG quality to use."""
+    resize, recompress, crop, mirror, turn = np.eye(5, dtype=bool)[kind] if kind < 5 else [True] * 5
+    if mirror:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    if turn:
+        image = image.rotate(90 * int(rng.integers(1, 4)), expand=True)
     if crop:
         left, top, right, bottom = rng.uniform(0.01, 0.08, 4) * np.tile(image.size, 2)
         image = image.crop((left, top, image.width - right, image.height - bottom))
     if resize:
         image = image.resize((np.array(image.size) * rng.uniform(0.4, 0.9)).astype(int).tolist())
     return image, int(rng.integers(15, 60)) if recompress else 90
+
+
+def _captioned(image: Image.Image, words: str) -> Image.Image:
+    font, image = ImageFont.load_default(16), image.copy()
+    ImageDraw.Draw(image).text((20, 20), words, "white", font, stroke_width=1, stroke_fill="black")
+    return image
+
+
+def _form(rng: np.random.Generator, total: int) -> Image.Image:
+    page, font = Image.new("RGB", (850, 1100), "white"), ImageFont.load_default(20)
+    (pen := ImageDraw.Draw(page)).rectangle((0, 0, 850, 130), (20, 50, 120))
+    for top in range(260, 860, 60):
+        pen.rectangle((40, top, 810, top + 60), outline="black", width=2)
+        pen.text((60, top + 18), f"Part {rng.integers(1000, 9999)}", "black", font)
+    pen.text((600, 900), f"Total {total}", "black", font)
+    return page
+
+
+def _alike(image: Image.Image, other: Image.Image, kind: int, rng: np.random.Generator) -> list:
+    """Pictures that are not copies of the image, nor of each other."""
+    if kind == 0:
+        hues = np.array(image.convert("HSV"))
+        hues[..., 0] += np.uint8(rng.integers(25, 230))
+        grey = ImageEnhance.Color(image).enhance(0)
+        return [Image.fromarray(hues, "HSV").convert("RGB") if rng.random() < 0.8 else grey]
+    if kind == 1:
+        side = int(rng.integers(20, 70))
+        left, top = (int(rng.integers(0, min(image.size) - side)) for _ in "xy")
+        (changed := image.copy()).paste(other.crop((99, 99, 99 + side, 99 + side)), (left, top))
+        return [changed]
+    if kind == 2:
+        return [_captioned(image, f"Sale ends on {day} May") for day in rng.permutation(28)[:2] + 1]
+    lines = int(rng.integers(1 << 30))
+    return [_form(np.random.default_rng(lines), n) for n in rng.permutation(900)[:2] + 100]
 
 
 def _strangers(rng: np.random.Generator) -> dict[str, Image.Image]:
@@ -51,15 +91,21 @@ def _strangers(rng: np.random.Generator) -> dict[str, Image.Image]:
 
 
 def photos() -> Path:
-    """corel1k, with copy-N.jpg made from N.jpg, and some files called stranger-*."""
+    """corel1k, with copy-N.jpg made from N.jpg, and some files called alike-* and stranger-*."""
     if not PHOTOS.exists():
         PHOTOS.mkdir(parents=True)
-        rng, originals = np.random.default_rng(0), sorted((DATA / "corel1k/images").iterdir())
+        rng, originals = np.random.default_rng(SEED), sorted((DATA / "corel1k/images").iterdir())
         for path in originals:
-            (PHOTOS / path.name).symlink_to(path)
+            shutil.copyfile(path, PHOTOS / path.name)
         for number, path in enumerate(rng.choice(originals, COPIES, replace=False)):
-            copy, quality = _copy(Image.open(path), number % 4, rng)
+            copy, quality = _copy(Image.open(path), number % 6, rng)
             copy.save(PHOTOS / f"copy-{path.name}", quality=quality)
+        for number in range(COPIES):
+            pair = (Image.open(path).convert("RGB") for path in rng.choice(originals, 2, False))
+            for place, image in enumerate(_alike(*pair, number % 4, rng)):
+                image.save(
+                    PHOTOS / f"alike-{number}-{place}.jpg", quality=int(rng.integers(75, 95))
+                )
         for name, image in _strangers(rng).items():
             image.save(PHOTOS / f"stranger-{name}.png")
     return PHOTOS
@@ -87,7 +133,7 @@ def _score(
     right = len(found & true)
     print(
         f"{title}: precision {right / max(right + len(others), 1):.3f}, "
-        f"recall {right / len(true):.3f}, other pairs {sorted(map(sorted, others))[:4]}; "
+        f"recall {right / len(true):.3f}, other pairs {sorted(map(sorted, others))[:8]}; "
         f"of {len(strays)} strays {len(flagged & strays)} are outliers, with "
         f"{len(flagged - strays)} others, and {len(highest & strays)} among the 20 highest"
     )
@@ -96,6 +142,10 @@ def _score(
 def on_photos(measures: list[str]) -> None:
     index = photo_store(measures)
     true = {frozenset((i, i.removeprefix("copy-"))) for i in index.ids if i.startswith("copy-")}
+    found = index.duplicates(details=True).to_pylist()
+    pixels = {row["item"]: np.prod(Image.open(PHOTOS / row["item"]).size) for row in found}
+    kept = {row["group"]: pixels[row["item"]] for row in found if row["keep"]}
+    print(f"{sum(pixels[r['item']] > kept[r['group']] for r in found)} outdo the file that is kept")
     _score(" + ".join(measures), index, true, {i for i in index.ids if i.startswith("stranger-")})
 
 

@@ -74,6 +74,11 @@ def gallery(classes: np.ndarray, input_rows: np.ndarray) -> np.ndarray:
     return chosen & (classes >= 0)
 
 
+def nearest_gallery_hits(hits: np.ndarray, in_gallery: np.ndarray) -> np.ndarray:
+    """100 where a list's best gallery item is a hit; 0 where it is not, or there is none."""
+    return 100 * (hits & in_gallery)[np.arange(len(hits)), in_gallery.argmax(axis=1)]
+
+
 def class_figures(
     hits: np.ndarray, class_sizes: np.ndarray, own: np.ndarray, listed: np.ndarray
 ) -> dict[str, np.ndarray]:
@@ -81,5 +86,5 @@ def class_figures(
 
     `own` and `listed` mark the queries and the entries that are in the gallery.
     """
-    nearest = 100 * (hits & listed)[np.arange(len(hits)), listed.argmax(axis=1)]
+    nearest = nearest_gallery_hits(hits, listed)
     return list_figures(hits, class_sizes) | {f"1-NN@{hits.shape[1]}": nearest[~own]}

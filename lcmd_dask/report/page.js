@@ -316,7 +316,7 @@ function qualityView() {
       }))));
   const rows = Object.entries(reranked.figures).map(([name, after]) => {
     const gain = after - input.figures[name];
-    const change = html("span", { class: gain > 0 ? "better" : gain < 0 ? "worse" : "" }, (gain > 0 ? "+" : "") + gain.toFixed(2));
+    const change = html("span", { class: gain > 0 ? "better" : gain < 0 ? "worse" : "" }, (gain < 0 ? "" : "+") + gain.toFixed(2));
     return [name, input.figures[name].toFixed(2), after.toFixed(2), change];
   });
   return [

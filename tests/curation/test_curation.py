@@ -94,6 +94,7 @@ def test_the_commands_print_or_write(lcmd, tmp_path):
     assert lcmd("duplicates", store, "--out", tmp_path / "copies.csv")[0] == 0
     assert "'=1+1" in pyarrow.csv.read_csv(tmp_path / "copies.csv")["item"].to_pylist()
     assert lcmd("outliers", store, "--top", 1)[1].split()[2] in OUTLIERS
+    assert lcmd("outliers", store, "--top", 5)[1].endswith("2 outliers among the 5 farthest out\n")
     assert "--threshold 1.5" in lcmd("duplicates", store, "--threshold", 1.5)[2]
     assert "must end in" in lcmd("outliers", store, "--out", "outliers.xls")[2]
 

@@ -33,6 +33,9 @@ def save_model(folder, kind="dinov2", seed=0):
     model = {
         "dinov2": lambda: t.Dinov2Model(t.Dinov2Config(**EYES)),
         "classifier": lambda: t.ViTForImageClassification(t.ViTConfig(**EYES)),
+        "segformer": lambda: t.SegformerModel(t.SegformerConfig(depths=[1] * 4)),
+        "mae": lambda: t.ViTMAEModel(t.ViTMAEConfig(**EYES)),
+        "jepa": lambda: t.IJepaModel(t.IJepaConfig(**EYES)),
         "resnet": lambda: t.ResNetModel(t.ResNetConfig(hidden_sizes=[8, 24], depths=[1, 1])),
         "siglip": lambda: t.SiglipModel(t.SiglipConfig(text_config=LAYERS, vision_config=EYES)),
         "clip": lambda: t.CLIPModel(
@@ -62,6 +65,22 @@ def test_photographs_get_dinov2_and_its_class_token(build, real_data, tmp_path, 
         token = model(**processor(image, return_tensors="pt")).last_hidden_state[0, 0].numpy()
     stored = column(index, "features")["buses/300.jpg"]
     np.testing.assert_allclose(stored, token / np.linalg.norm(token), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "pool"),
+    [
+        ("segformer", lambda states: states.mean((1, 2))),
+        ("mae", lambda states: states[0]),
+        ("jepa", lambda states: states.mean(0)),
+    ],
+)
+def test_models_without_a_pooler_are_pooled_as_their_authors_do(tmp_path, transformers, kind, pool):
+    (model := save_model(tmp_path, kind).eval()).config.mask_ratio = 0
+    processor, image = transformers.AutoImageProcessor.from_pretrained(tmp_path), photo("red", 0)
+    vector = pool(model(**processor(image, return_tensors="pt"))[0][0].detach().numpy())
+    found = network.Network(str(tmp_path)).describe(np.asarray(image.convert("RGBA")))
+    np.testing.assert_allclose(found, vector / np.linalg.norm(vector), atol=1e-4)
 
 
 def test_a_thin_strip_is_not_blown_up():

@@ -1,7 +1,6 @@
 """The report, as a browser shows it."""
 
 import json
-import os
 import re
 import shutil
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from scipy.spatial.distance import cdist
 
 import lcmd_dask
@@ -20,19 +19,10 @@ from tests.support.samples import blobs, sheet
 HOSTILE = ["</script><script>alert(1)</script>", "<img src=x onerror=alert(1)>", "$data 007 &é#+%"]
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("LCMD_REQUIRE_DATA") else pytest.skip)("needs chromium")
-    offline = ["--disable-background-networking", "--disable-component-update"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=offline)
-
-
 @contextmanager
-def opened(browser, file):
+def opened(browser, file, width=1280):
     """The page, which must raise no error, open no dialog and fetch nothing."""
-    page, faults = browser.new_page(offline=True), []
+    page, faults = browser.new_page(offline=True, viewport={"width": width, "height": 720}), []
     for event in ("pageerror", "console", "dialog"):
         page.on(event, lambda fault: faults.append(fault))
     page.on("request", lambda r: r.url.startswith(("file:", "data:")) or faults.append(r.url))

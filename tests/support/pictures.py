@@ -20,6 +20,18 @@ def photo(kind, seed, size=(96, 128)):
     return Image.fromarray((255 * tones[..., None] * TINTS[kind]).astype(np.uint8))
 
 
+def scene(seed, size=(192, 144)):
+    """Soft patches of colour."""
+    patches = np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8)
+    return Image.fromarray(patches).resize(size, Image.Resampling.BICUBIC)
+
+
+def scenes(folder, count=8):
+    for number in range(count):
+        save(scene(number), folder / f"p{number}.png")
+    return folder
+
+
 def silhouette(kind, seed):
     """White on black."""
     rng, angles = np.random.default_rng(seed), np.linspace(0, 2 * np.pi, 200)
