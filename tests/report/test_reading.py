@@ -179,7 +179,8 @@ def test_a_sample_of_separate_groups_is_full_and_has_true_sizes(browser, tmp_pat
     lcmd_dask.cluster(store, 120)
     monkeypatch.setattr(report_page, "MOST_ITEMS", 3000)
     lcmd_dask.Index(store).report(tmp_path / "r.html")
-    assert 2900 < len((data := data_in(tmp_path / "r.html"))["ids"]) <= 3000
+    data = data_in(tmp_path / "r.html")
+    assert 2900 < len(data["ids"]) <= 3000
     with opened(browser, tmp_path / "r.html") as page:
         visit(page, f"cluster={max(data['clusterOf'])}")
         expect(page.locator("h2")).to_contain_text("30 items")
