@@ -48,7 +48,7 @@ def building(
         items = ingest(context, collection, readers)
         require_items(collection.origin, items.count)
         next_id = items.count if collection.ids is None else None
-        yield draft, rank(context, items).replacing(next_id=next_id, **record_of(collection))
+        yield draft, rank(context, items).replacing(**record_of(collection) | {"next_id": next_id})
 
 
 def rank(context: BuildContext, items: Items) -> Snapshot:

@@ -84,7 +84,7 @@ class _Start:
             known=partial(packed_in, last),
         )
         try:
-            collection = opening(earlier=last and readings_in(last.record))
+            collection = opening(earlier=readings_in(last.record) if last else None)
         except OtherColumnsError:
             collection, reason = opening(), "the columns differ from the store's"
         collection = with_attributes(collection, job.attributes, None, ids)

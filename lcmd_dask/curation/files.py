@@ -107,7 +107,7 @@ def _confirm(task: tuple[np.ndarray, np.ndarray]) -> list[bool]:
             return any(same_picture(image(first), np.ascontiguousarray(own)) for own in poses)
         return False
 
-    return [same(*paths, scores) for paths, scores in zip(*task, strict=True)]
+    return [same(a, b, scores) for (a, b), scores in zip(*task, strict=True)]
 
 
 def confirmed(runner: Runner, first: Files, second: Files, pairs: np.ndarray) -> np.ndarray:

@@ -114,6 +114,6 @@ def spread_labels(runner: Runner, snapshot: Snapshot, classes: np.ndarray) -> La
         # A class whose examples lie in a crowd would spread further than its share of the labels.
         totals = np.bincount(np.concatenate(present), np.concatenate(masses), len(sizes))
         factors = (sizes / totals.clip(1e-30)) ** _BALANCE
-        task = partial(_verdicts, snapshot, given, after, factors, int(sizes.argmax()))
-        found = runner.map("suggest", task, blocks)
+        judge = partial(_verdicts, snapshot, given, after, factors, int(sizes.argmax()))
+        found = runner.map("suggest", judge, blocks)
     return Labelling(*map(np.concatenate, zip(*found, strict=True)))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def shard_tokens(collection: Collection) -> list[str]:
 
 def record_of(collection: Collection) -> schema.Record:
     """For the whole of a collection. The names of a matrix's columns are its ids, and not kept."""
-    readings = {
+    readings: dict[str, Any] = {
         each.measure.name: each.source.reading.record()
         | ({} if each.measure.has_features else {"vector": []})
         for each in collection.arrays

@@ -156,9 +156,9 @@ def _item_rows(ids: IdList, own_ids: IdList) -> np.ndarray:
 def given_ids(ids: Ids) -> IdList | None:
     if isinstance(ids, str | PathLike):
         return IdList(read_ids(ids), str(ids))
-    if hasattr(ids, "to_pylist"):
-        ids = ids.to_pylist()
-    return None if ids is None or isinstance(ids, IdColumn) else IdList(ids)
+    if ids is None or isinstance(ids, IdColumn):
+        return None
+    return IdList(ids.to_pylist() if hasattr(ids, "to_pylist") else ids)
 
 
 def _say(source: Source, measure: Measure, has_ids: bool, common: IdList | None) -> str:

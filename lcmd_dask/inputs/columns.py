@@ -376,10 +376,12 @@ class Table:
         by_name = not packed and all(c.heading for c in vector) and len({*names}) == len(names)
         remarkable = any(not c.is_index for c in new) and not self.wanted.vector
         reading = Reading(
-            key and key.name, names, _names(left_out), by_name, self.doubts, remarkable
+            key.name if key else None, names, _names(left_out), by_name, self.doubts, remarkable
         )
         places = [column.place for column in vector]
-        return Layout(key and key.place, places, max(width, 1), packed, self.apart, reading)
+        return Layout(
+            key.place if key else None, places, max(width, 1), packed, self.apart, reading
+        )
 
     def holds_vectors(self, columns: bool = True) -> bool:
         """Whether it has vectors, and not only a few numbers about each item.

@@ -152,10 +152,12 @@ def _rgba(image: Image.Image) -> Image.Image:
         return image.convert("RGBA")
     # Pillow would clip deep greys at 255. Floats run to 1, and integers over the bits in use.
     values = np.asarray(image)
-    white = 1 if image.mode == "F" else (1 << max(int(values.max()).bit_length(), 8)) - 1
+    white = 1.0 if image.mode == "F" else (1 << max(int(values.max()).bit_length(), 8)) - 1
     grey = np.nan_to_num(values.astype(np.float32), copy=False, posinf=white, neginf=0)
-    white = max(white, grey.max())
-    if 0 < (span := np.ptp(grey)) < white / 16:  # Eight bits would show next to nothing of it.
+    white = max(white, float(grey.max()))
+    if (
+        0 < (span := float(np.ptp(grey))) < white / 16
+    ):  # Eight bits would show next to nothing of it.
         grey, white = grey - grey.min(), span
     grey *= 255 / white
     rgba = np.full((*grey.shape, 4), 255, np.uint8)
