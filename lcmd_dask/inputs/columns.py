@@ -283,7 +283,8 @@ class Table:
         texts = [column for column in texts if column.is_distinct]
         if not (indexes and keys):
             yield [c for c in texts if (c is free[0] if self.text else len(texts) == 1)]
-        yield [c for c in scalar if new_rules and c.heading in self.indexes and c.is_distinct][:1]
+        named = [c for c in scalar if c.heading in self.indexes and not c.is_index]
+        yield [c for c in named if new_rules and c.is_distinct][:1]
         yield [c for c in keys if rank(c) == rank(keys[0])]
         if not packed and (self.text or new_rules) and self._is_counter(free):
             yield free[:1]
@@ -297,7 +298,7 @@ class Table:
         if any(column.kind is Kind.FLOAT for column in others):
             return True
         row = [column.values[0].as_py() for column in free[:_MANY]]
-        return len(first.values) >= _MANY and row != [*range(row[0], row[0] + len(row))]
+        return len(first.values) >= _MANY and row != [row[0] + n for n in range(len(row))]
 
     def key(self, vector: Sequence[Column] = ()) -> Column | None:
         like, taken = self.wanted.like, set(vector)
@@ -364,7 +365,7 @@ class Table:
         used, like = {key, *vector}, self.wanted.like
         left_out = [column for column in self.free if column not in used]
         new = [column for column in left_out if not like or column.name not in like.left_out]
-        if not key or (key.is_index and key.counts_up):
+        if not key or (key.is_index and key.kind is Kind.WHOLE):
             could = [c for c in new if c.kind in (Kind.TEXT, Kind.WHOLE) and not c.is_printed]
             if could := [c for c in could if len(c.values) >= _MANY and c.is_distinct]:
                 self.doubts.append(f"if {quoted(_names(could))} holds the ids, use --id-column")

@@ -22,7 +22,9 @@ def without_torch(value: Any) -> Any:
 
 def is_frame(value: Any) -> bool:
     """Whether it is a DataFrame, an Arrow table or the like, or a column of one."""
-    return any(hasattr(value, name) for name in ("iloc", "__arrow_c_stream__", "__arrow_c_array__"))
+    signs = "iloc", "__arrow_c_stream__", "__arrow_c_array__"
+    # xarray's arrays offer themselves to Arrow too, with a row for each value.
+    return any(hasattr(value, name) for name in signs) and not hasattr(type(value), "dims")
 
 
 def _file_bytes(file: Any) -> bytes:

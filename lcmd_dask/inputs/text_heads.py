@@ -12,7 +12,7 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.inputs.arrow_types import is_printed_vector
 from lcmd_dask.inputs.columns import Table
 from lcmd_dask.inputs.files import HEAD_LINES, SEPARATORS, EmptyError, Row, Text
-from lcmd_dask.inputs.headings import ITEM_HEADINGS, plain
+from lcmd_dask.inputs.headings import ITEM_HEADINGS, is_key, plain
 from lcmd_dask.inputs.reading import ANY, Wanted
 from lcmd_dask.settings import MOST_DIMENSIONS
 
@@ -119,8 +119,10 @@ def _split_header(head: list[Row], origin: str) -> tuple[list[str], list[Row]]:
     usual = max(Counter(filter(None, counts)).items(), key=lambda pair: pair[::-1])[0]
     # An id may be a number in some rows only.
     full = next(n for n, count in enumerate(counts) if count >= max(usual - 1, 1, min(usual, 2)))
-    if _heads_columns(head[full][1], [cells for _, cells in head[full + 1 :]]):
-        return head[full][1], head[full + 1 :]
+    for n in range(max(full - 1, 0), full + 1):
+        could = n == full or (counts[n] and len(head[n][1]) >= usual)
+        if could and _heads_columns(head[n][1], [cells for _, cells in head[n + 1 :]]):
+            return head[n][1], head[n + 1 :]
     words = [n for n in range(full) if not counts[n]]
     wide = [n for n in range(full) if len(head[n][1]) >= usual and 2 * counts[n] < usual]
     named = [n for n in wide if any(plain(cell) in ITEM_HEADINGS for cell in head[n][1])]
@@ -131,12 +133,13 @@ def _split_header(head: list[Row], origin: str) -> tuple[list[str], list[Row]]:
     return header[header[0] == "#" and len(header) > len(head[full][1]) :], head[place + 1 :]
 
 
-def _typed(cells: Sequence[str], first: bool) -> pa.Array:
+def _typed(cells: Sequence[str], heading: str, first: bool) -> pa.Array:
     """A column's first cells. Only a key's values matter, so those of fractions are left out."""
     if not (filled := [text for cell in cells if (text := cell.strip())]):
         return pa.nulls(len(cells))
-    if first:
-        numeric = 2 * sum(map(is_number, filled)) > len(filled)
+    if (named := is_key(heading)) or first:
+        numbers = sum(map(is_number, filled))
+        numeric = numbers == len(filled) if named else 2 * numbers > len(filled)
         numeric &= not any(re.fullmatch(r"0\d+", cell) for cell in filled)
     else:
         numeric = 2 * numbers_in(filled) >= len(filled) and not _DATE.match(filled[0])
@@ -165,6 +168,6 @@ class TextHead:
         rows = (cells for cells in self._first if cells != self.header or numbers_in(cells))
         columns = list(zip(*((cells + [""] * width)[:width] for cells in rows), strict=True))
         first = next((place for place, cells in enumerate(columns) if any(cells)), 0)
-        typed = [_typed(cells, place == first) for place, cells in enumerate(columns)]
+        typed = [_typed(cells, self.header[n], n == first) for n, cells in enumerate(columns)]
         schema = pa.schema(zip(self.header, (column.type for column in typed), strict=True))
         return Table(self.origin, schema, typed.__getitem__, wanted, text=True)

@@ -261,7 +261,7 @@ def test_pairs_are_neighbour_lists(tmp_path, names):
 def as_released(store):
     """Take out of a store's record what the last release did not write."""
     record = json.loads((file := next(store.glob("generations/*/zarr.json"))).read_text())
-    for key in ("read", "readings", "shards"):
+    for key in ("read", "readings", "shards", "checksum"):
         del record["attributes"][key]
     file.write_text(json.dumps(record))
 

@@ -70,13 +70,13 @@ def test_a_damaged_file_is_named(tmp_path, name):
 
 
 def test_hive_partitions(local, place, build):
-    for name, rows in zip(("", "day=2/", "day=10/"), THIRDS, strict=True):
+    for name, rows in zip(("day=2/", "day=10/", ""), THIRDS, strict=True):
         saved(local / f"{name}part.parquet", {"id": IDS[rows], "v": list(X[rows])})
     values, ids = contents(folder := copied(local, place))
     assert (values.tolist(), ids) == (X.tolist(), IDS)
     Folder.at(folder).remove("part.parquet")
     found = build(folder, attributes="day").query(X[0], where={"day": 10}, top=50)
-    assert set(found.items[0]) == set(IDS[100:])
+    assert set(found.items[0]) == set(IDS[50:100])
 
 
 def test_subfolders_are_never_mixed_or_left_out_unheard(local, caplog):
@@ -120,8 +120,8 @@ def test_an_update_reads_only_the_shards_that_have_changed(tmp_path, local, monk
     assert seen == {"1.npy", "3.npy"} and index.info()["change"]["changed"] == 1
     assert index.query(new[0], top=1).items[0, 0] == "3000"
     assert index.query(vectors[1500], top=1).items[0, 0] == "1500"
-    update(store, add=vectors[:1] + 1, ids=["0"])
-    assert update(store, local).info()["change"]["changed"] == 1
+    update(store, remove=["0"])
+    assert update(store, local).info()["change"]["added"] == 1
 
 
 def test_a_large_chunk_and_columns_in_a_bucket_are_read_once(tmp_path, s3, monkeypatch):
