@@ -23,9 +23,7 @@ from lcmd_dask.store.generations import newest_number
 
 _BLOCK = 8192
 _VOTERS = 40
-_POWER = 1
-_BALANCE = 1
-_ROUNDS, _MOST_ROUNDS = 10, 60
+_ROUNDS, _MOST_ROUNDS = 6, 60
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,8 @@ def _heard(snapshot: Snapshot, beliefs: Lists, count: int, rows: range) -> tuple
     listed, scores = (own[:, :_VOTERS] for own in snapshot.lists(schema.RANKS).read(rows))
     # A copy's score is far above all others.
     usual = np.maximum(scores[:, min(2, scores.shape[1] - 1), None], np.float32(1e-30))
-    weights = np.minimum(scores / usual, 2) ** _POWER + np.float32(1e-6) * snapshot.is_live(listed)
+    weights = np.minimum(scores / usual, 2) ** 2 + np.float32(1e-6) * snapshot.is_live(listed)
+    weights /= np.arange(listed.shape[1]) + 2
     halo, slots = distinct(np.ascontiguousarray(listed))
     weights /= weights.sum(axis=1, keepdims=True).clip(1e-30)
     return spread(slots, weights.astype(np.float32), *beliefs.take(halo), count)
@@ -113,7 +112,7 @@ def spread_labels(runner: Runner, snapshot: Snapshot, classes: np.ndarray) -> La
                 break
         # A class whose examples lie in a crowd would spread further than its share of the labels.
         totals = np.bincount(np.concatenate(present), np.concatenate(masses), len(sizes))
-        factors = (sizes / totals.clip(1e-30)) ** _BALANCE
+        factors = sizes / totals.clip(1e-30)
         judge = partial(_verdicts, snapshot, given, after, factors, int(sizes.argmax()))
         found = runner.map("suggest", judge, blocks)
     return Labelling(*map(np.concatenate, zip(*found, strict=True)))
