@@ -49,6 +49,7 @@ def builds(tmp_path_factory):
             (Folder, "get_spans", counting),
             (runner, "_run_task", run),
             (planning, "_LARGEST_BLOCK", 256),
+            (planning, "_USUAL_BLOCK", 256),
             (arrays, "_CHUNK_BYTES", 2048),
             (decoded, "KEPT_BYTES", 0),
             (sorting, "FAN_IN", 6),

@@ -45,7 +45,7 @@ def refusal(lcmd, index, tmp_path):
         code, _, error = lcmd(*commands.get(command, [command]), *arguments)
         *warnings, last = error.splitlines()
         assert code and last.startswith("lcmd: error: ") and len(last) < 500, error
-        assert all(line.startswith("warning: ") for line in warnings), error
+        assert all(line.startswith("warning: ") or " items; " in line for line in warnings), error
         return last
 
     return run

@@ -98,7 +98,7 @@ def hash_store(
     if count is None:
         suggestion = survey.suggest(merging, seed)
         if is_partial and isinstance(merging, WardCut):
-            suggestion = by_regions.reconsider(suggestion, merging.gammas.max(axis=1), seed)
+            suggestion = by_regions.reconsider(suggestion, merging.gammas[0].max(axis=1), seed)
             too_many = suggestion.count * auto.ITEMS_A_CLUSTER > len(sampled)
         count = suggestion.count
     if too_many:

@@ -54,7 +54,7 @@ def _probe(snapshot: Snapshot, embed: Embedding, rows: np.ndarray) -> tuple[np.n
     counts = np.unique(np.geomspace(2, len(units) - 1, 64).astype(int))
     levels = (groups_after(len(units), merges[: len(units) - count])[1] for count in counts)
     shares = [np.mean(1 / np.bincount(labels)[labels[: len(rows)]]) for labels in levels]
-    return gammas(units, merges)[counts - 1].max(axis=1), np.array(shares)
+    return gammas(units, merges)[0][counts - 1].max(axis=1), np.array(shares)
 
 
 @dataclass(frozen=True)

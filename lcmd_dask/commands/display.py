@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from lcmd_dask.outputs.figures import figure_rows
+
 _SECONDS_BETWEEN_LINES = 10
 # Those that take most of a run. Others are named only while nothing else has been said for long.
 _MAIN_STAGES = ("describe", "neighbours", "walks", "diffuse", "scores")
@@ -106,11 +108,7 @@ def costs_table(stages: dict[str, dict[str, Any]], total_seconds: float | None =
 
 
 def figures_table(figures: dict[str, Any]) -> str:
-    before, after = figures["input"], figures["reranked"]
-    rows = [
-        [name, f"{before[name]:.2f}", f"{after[name]:.2f}", f"{after[name] - before[name]:+.2f}"]
-        for name in after
-    ]
+    rows = figure_rows(figures["input"], figures["reranked"])
     heading = f"{figures['labelled']:,} of {figures['items']:,} items have labels"
     heading += f", in {figures['classes']:,} classes"
     if figures["left_out"]:

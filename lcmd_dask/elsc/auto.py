@@ -27,7 +27,7 @@ from lcmd_dask.kernels.clustering.scores import matching_numbers
 log = logging.getLogger(__name__)
 
 MOST_CLUSTERS = 32_768
-SAMPLE, _LEAST_SAMPLE, _MOST_SAMPLE = 16_384, 4096, 65_536
+SAMPLE, _LEAST_SAMPLE, _MOST_SAMPLE = 16_384, 8192, 65_536
 # With fewer sampled items to a cluster, many clusters have none.
 ITEMS_A_CLUSTER = 16
 _PROJECTIONS = 256

@@ -19,7 +19,7 @@ from lcmd_dask.kernels.clustering.smoothing import Transitions, directions
 from lcmd_dask.kernels.clustering.suggestion import Suggestion
 from lcmd_dask.kernels.clustering.validity import Vote
 from lcmd_dask.kernels.clustering.ward import ward
-from lcmd_dask.kernels.kmeans import group_means, lloyd
+from lcmd_dask.kernels.kmeans import group_means, lloyd, nearest_centres
 from lcmd_dask.kernels.whitening import scatter, spread_dimensions, whitening
 from lcmd_dask.spans import spans
 
@@ -31,13 +31,15 @@ _FEW_DIMENSIONS = 8
 _WHITENED_EDGES = 5
 _EDGES = 20
 # The widths of the kernels. That of the smoothing grows where clusters are large.
-_WALKED_ALPHA, _WALKED_STEPS, _SMOOTHING_ALPHA, _LARGE_CLUSTER = 0.45, 80, 0.75, 200
+_WALKED_ALPHA, _WALKED_STEPS, _SMOOTHING_ALPHA, _LARGE_CLUSTER = 0.45, 80, 0.75, 400
 _NEAR_ALPHA = 0.55
 # Smoothing takes these steps for each item of a mean cluster, beyond the first few.
 _STEPS_AN_ITEM, _UNSMOOTHED_ITEMS, _MOST_STEPS = 2, 8, 150
 # Smoothing would leave nothing to tell apart the items of a group that has no way out.
 _UNSMOOTHED = np.float32(0.05)
 _LLOYD_ROUNDS = 15
+# Smoothed clusters are tight, so a part of a large one shows it as well.
+_LEAST_MERGED, _MERGED_A_CLUSTER = 4096, 256
 
 
 def _lists(runner: Runner, points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -105,14 +107,14 @@ class WardCut:
     """For classes that overlap in many dimensions. A cut's cost is its squared error.
 
     `units` are the sample's diffused vectors. The larger the clusters that are asked for, the
-    further they are smoothed: by a `walk` over the undiffused sample, or over their own graph.
+    further they are smoothed: over the `lists` of the undiffused sample, or over their own.
     """
 
     runner: Runner
     axes: np.ndarray
     points: np.ndarray
     units: np.ndarray
-    walk: Transitions | None = None
+    lists: tuple[np.ndarray, np.ndarray] | None = None
     much_better = 0.9
 
     @classmethod
@@ -126,8 +128,8 @@ class WardCut:
         centred = directions(points) if unit else points - points.mean(axis=0)
         targets, distances = _lists(runner, centred, _EDGES)
         units = Transitions.of(targets, distances, _WALKED_ALPHA).diffused(centred, _WALKED_STEPS)
-        walk = Transitions.of(targets[:, :_NEIGHBOURS].copy(), distances, _NEAR_ALPHA)
-        return cls(runner, axes, points, directions(units), walk)
+        near = targets[:, :_NEIGHBOURS].copy(), distances
+        return cls(runner, axes, points, directions(units), near)
 
     @classmethod
     def of_diffused(cls, runner: Runner, ensemble: Ensemble, projected: np.ndarray) -> "WardCut":
@@ -139,28 +141,32 @@ class WardCut:
         return ward(self.units)[0]
 
     @cached_property
-    def gammas(self) -> np.ndarray:
-        """A row for 2, 3, … clusters, and a column for each power."""
-        return gammas(self.units, self._merges)[min(1, len(self.units) - 2) :]
+    def gammas(self) -> list[np.ndarray]:
+        """Γ and the pairs that are joined, from 2 clusters on."""
+        return [own[min(1, len(self.units) - 2) :] for own in gammas(self.units, self._merges)]
 
     def suggest(self, choices: dict[str, int]) -> Suggestion:
-        count, scores = best_level(self.gammas)
-        return Suggestion.of(count, np.arange(len(scores)) + 2, scores, choices)
+        count, scores = best_level(self.gammas[0])
+        return Suggestion.of(count, np.arange(len(scores)) + 2, scores, choices, self.gammas[1])
 
     def _smoothed(self, count: int) -> np.ndarray:
-        size, walk = len(self.units) / count, self.walk
+        size = len(self.units) / count
         if (steps := int(_STEPS_AN_ITEM * (size - _UNSMOOTHED_ITEMS))) <= 0:
             return self.units
-        if walk is None:
-            alpha = _SMOOTHING_ALPHA * max(size / _LARGE_CLUSTER, 1) ** 0.5
-            walk = Transitions.of(*_lists(self.runner, self.units, _EDGES), alpha)
+        alpha = (_NEAR_ALPHA if self.lists else _SMOOTHING_ALPHA) * max(
+            size / _LARGE_CLUSTER, 1
+        ) ** 0.5
+        walk = Transitions.of(*(self.lists or _lists(self.runner, self.units, _EDGES)), alpha)
         smoothed = walk.smoothed(self.units, min(steps, _MOST_STEPS))
         return directions(smoothed) + _UNSMOOTHED * self.units
 
     def cut(self, count: int) -> tuple[np.ndarray, float]:
         points = self._smoothed(count)
-        merges = self._merges if points is self.units else ward(points)[0]
-        return _polished(points, groups_after(len(points), merges[: len(points) - count])[1])
+        first = points[: max(_LEAST_MERGED, _MERGED_A_CLUSTER * count)]
+        merges = self._merges if points is self.units else ward(first)[0]
+        labels = groups_after(len(first), merges[: len(first) - count])[1]
+        others = nearest_centres(points[len(first) :], group_means(first, labels))
+        return _polished(points, np.concatenate([labels, others]))
 
     def refine(self, labels: np.ndarray) -> tuple[np.ndarray, float]:
         return _polished(self._smoothed(labels.max() + 1), labels)

@@ -150,9 +150,10 @@ def decode(data: bytes | Image.Image, side: int | None = None) -> np.ndarray:
 def _rgba(image: Image.Image) -> Image.Image:
     if image.mode != "F" and not image.mode.startswith("I"):
         return image.convert("RGBA")
-    # Pillow would clip deep greys at 255. Floats run to 1, and integers over the bits in use.
+    # Pillow would clip deep greys at 255. Floats run to 1, and integers over 8, 10, 12… bits.
     values = np.asarray(image)
-    white = 1.0 if image.mode == "F" else (1 << max(int(values.max()).bit_length(), 8)) - 1
+    bits = 1 if image.mode == "F" else max(-(-int(values.max()).bit_length() // 2) * 2, 8)
+    white = 2.0**bits - 1
     grey = np.nan_to_num(values.astype(np.float32), copy=False, posinf=white, neginf=0)
     white = max(white, float(grey.max()))
     if (

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.performance import check_report, require_bokeh
 from lcmd_dask.errors import LcmdError, TransientError
-from lcmd_dask.folders import Folder, Location, absolute
+from lcmd_dask.folders import Folder, Location, absolute, check_writable
 from lcmd_dask.inputs.attributes import names_of
 from lcmd_dask.job.mistakes import explain
 from lcmd_dask.job.schema import Job
@@ -125,6 +125,7 @@ def _in_table(table: str) -> Iterator[None]:
 
 
 def _check_values(job: Job) -> None:
+    check_writable(job.store)
     if not job.inputs:
         raise LcmdError("inputs is empty")
     try:

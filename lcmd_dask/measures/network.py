@@ -79,7 +79,7 @@ class Network:
         names = (name for name, _ in network.named_parameters())
         self._has_class_token = any(re.search("cls_token|class_embedding", n) for n in names)
         if hasattr(network.config, "mask_ratio"):
-            network.config.mask_ratio = 0  # ViT-MAE would hide most of each image, at random.
+            network.config.mask_ratio = 0.0  # ViT-MAE would hide most of each image, at random.
         self._device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
         self._network = network.to(self._device).eval()
         self._openmp = ThreadpoolController().select(user_api="openmp")

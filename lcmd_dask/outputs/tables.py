@@ -12,7 +12,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, Location
+from lcmd_dask.folders import Folder, Location, check_writable
 
 _FORMULA = r"^('*[=+\-@\t\r])"
 
@@ -40,6 +40,7 @@ def vectors_table(items: np.ndarray, vectors: np.ndarray) -> pa.Table:
 def check_name(location: Location, *suffixes: str) -> None:
     """Refuse a file that could not be written, before any work is done for it."""
     folder, key = Folder.holding(location)
+    check_writable(folder.url)
     if Path(key).suffix.lower() not in suffixes:
         raise LcmdError(f"{location}: the name must end in {' or '.join(suffixes)}")
     if folder.local and not folder.local.is_dir():

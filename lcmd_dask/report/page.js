@@ -305,7 +305,7 @@ function doubtsView() {
 }
 
 function qualityView() {
-  const { queries, input, reranked } = data.quality;
+  const { queries, input, reranked, figures } = data.quality;
   const curves = (title, xTitle, key) => card(
     heading(title),
     legend({ reranked: "re-ranked", input: "input" }),
@@ -314,11 +314,8 @@ function qualityView() {
         class: name,
         points: curve[key].map((value, place) => `${x(value)},${y(curve.precision[place])}`).join(" "),
       }))));
-  const rows = Object.entries(reranked.figures).map(([name, after]) => {
-    const gain = after - input.figures[name];
-    const change = html("span", { class: gain > 0 ? "better" : gain < 0 ? "worse" : "" }, (gain < 0 ? "" : "+") + gain.toFixed(2));
-    return [name, input.figures[name].toFixed(2), after.toFixed(2), change];
-  });
+  const rows = figures.map(([name, before, after, gain]) =>
+    [name, before, after, html("span", { class: gain > 0 ? "better" : gain < 0 ? "worse" : "" }, gain)]);
   return [
     note(`Means over ${counted(queries, "labelled item")}, with lists of ${whole(data.top)}.`),
     box("columns", curves("Precision along the list", "results, k", "cuts"), curves("Precision and recall", "recall, %", "recall")),

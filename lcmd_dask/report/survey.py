@@ -10,6 +10,7 @@ import numpy as np
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.inputs.labels import UNLABELLED
 from lcmd_dask.kernels.evaluation import class_figures, count_equal, gallery
+from lcmd_dask.outputs.figures import figure_rows
 from lcmd_dask.spans import power_of_two, slices, spans
 from lcmd_dask.store import Snapshot, schema
 
@@ -107,10 +108,11 @@ def survey(
     rows, quality = np.concatenate(parts), None
     if classes is not None and (known := _have_others(classes, rows)).any():
         in_gallery = gallery(classes, snapshot[schema.INPUT_ROWS].read())
-        quality = {
-            "queries": int(known.sum()),
-            "input": _quality(classes, in_gallery, rows[known], before[known]),
-            "reranked": _quality(classes, in_gallery, rows[known], after[known]),
-        }
+        old, now = (
+            _quality(classes, in_gallery, rows[known], own[known]) for own in (before, after)
+        )
+        # As text, since browsers round halves otherwise.
+        figures = figure_rows(old.pop("figures"), now.pop("figures"))
+        quality = {"queries": int(known.sum()), "input": old, "reranked": now, "figures": figures}
     listings = np.bincount(after[:, :SHOWN].ravel(), minlength=snapshot.rows)
     return Survey(rows, new, sizes, listings, quality)

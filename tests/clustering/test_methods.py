@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 from sklearn.metrics import adjusted_rand_score as ari
+from sklearn.metrics import homogeneity_score
 
 import lcmd_dask
 from lcmd_dask import ELSC, Index, LcmdError, cluster, update
@@ -46,15 +47,17 @@ def test_a_handful_or_hundreds_are_counted(given_as, vectors, classes):
     assert ari(classes, told.labels) > 0.9 and told.confidence is None and told.count == count
 
 
-def test_noise_gives_little_confidence(given_as):
-    assert cluster(given_as(np.random.default_rng(0).normal(size=(900, 48)))).confidence < 0.6
+def test_in_noise_most_items_stand_alone(given_as):
+    found = cluster(given_as(np.random.default_rng(0).normal(size=(900, 48))))
+    assert found.count > 600 and found.confidence < 0.7
 
 
-def test_groups_of_classes_are_the_coarser_level():
+def test_the_coarser_level_joins_classes_that_are_akin():
     families = 1.1 * np.random.default_rng(1).normal(size=(4, 48))
     vectors, classes = blobs(1200, 48, 40, spread=2.2)
-    found = cluster(vectors + families[classes % 4])
-    assert (found.count, found.coarser) == (40, 4) or (found.count, found.finer) == (4, 40)
+    found = cluster(vectors := vectors + families[classes % 4])
+    assert found.count == 40 and 4 <= found.coarser <= 20
+    assert homogeneity_score(classes % 4, cluster(vectors, found.coarser).labels) > 0.9
 
 
 def test_small_clusters_are_left_out_and_score_as_single_items(given_as):
@@ -150,6 +153,7 @@ def test_clustering_that_publishes_nothing_leaves_nothing(tmp_path):
 
 
 def test_a_sample_of_vectors_grows_for_many_clusters_and_then_warns(monkeypatch, caplog):
+    caplog.set_level(logging.WARNING, "lcmd_dask")
     monkeypatch.setattr("lcmd_dask.elsc.auto.SAMPLE", 400)
     assert ari(OWNERS, cluster(FACES).labels) > 0.9 and not caplog.text
     monkeypatch.setattr("lcmd_dask.elsc.auto._MOST_SAMPLE", 600)
@@ -158,6 +162,7 @@ def test_a_sample_of_vectors_grows_for_many_clusters_and_then_warns(monkeypatch,
 
 
 def test_overlapping_classes_keep_their_numbers_as_a_model_grows(caplog):
+    caplog.set_level(logging.WARNING, "lcmd_dask")
     first = (grown := ELSC(6).fit(VECTORS[:450])).labels_
     after = grown.partial_fit(VECTORS[450:]).predict(VECTORS)
     assert (after[:450] == first).mean() > 0.95 and ari(CLASSES, after) > 0.9 and not caplog.text

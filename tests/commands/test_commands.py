@@ -28,7 +28,7 @@ def files(tmp_path, monkeypatch):
 
 def test_the_main_job(lcmd, tmp_path):
     flags = ["--metric", "cosine", "--metric", "b=Chi-Square", "--weight", "b=3", "--top", "50"]
-    code, out, log = lcmd("index", "a.npy", "b.npy", "--out", "store", *flags)
+    code, out, log = lcmd("index", "a.npy", "b.npy", "--out", "store", *flags, "--verbose")
     assert (code, out) == (0, "store: indexed 200 items\n")
     assert "exact mode, because" in log and re.search(r"\nwalks +\d+\.\d\d ", log)
     assert "\x1b" not in log
@@ -66,7 +66,9 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(lcmd, tmp_path):
 def test_an_error_is_one_line(lcmd, arguments, message):
     code, out, log = lcmd(*arguments.split())
     assert (code, out) == (1, "")
-    assert log.startswith("lcmd: error: ") and message in log and log.count("\n") == 1
+    *read, error = log.splitlines()
+    assert error.startswith("lcmd: error: ") and message in error
+    assert all(" items; " in line for line in read)
 
 
 def test_the_demo_shows_a_gain(lcmd):

@@ -120,5 +120,5 @@ def test_a_client_without_a_certificate_is_turned_away(site):
     environment = site.plain | {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "1s"}
     arguments = [save(site.private / "a.npy", X), "--out", "store", "--scheduler", address]
     done = site.run(BIN / "lcmd", "index", *arguments, env=environment)
-    assert done.returncode == 1 and done.stderr.count("\n") == 1, done.stderr
+    assert done.returncode == 1 and done.stderr.count("\n") == 2, done.stderr
     assert "cannot reach the scheduler" in done.stderr

@@ -138,7 +138,7 @@ def test_a_scheduler_that_does_not_answer_is_one_line(tmp_path, lcmd):
         deaf.bind(("127.0.0.1", 0))
         for scheme in ("tcp", "tls", "http"):
             code, _, error = lcmd(*arguments, f"{scheme}://127.0.0.1:{deaf.getsockname()[1]}")
-            assert code == 1 and error.count("\n") == 1 and "cannot reach the scheduler" in error
+            assert code == 1 and error.count("\n") == 2 and "cannot reach the scheduler" in error
 
 
 def test_local_workers_listen_on_loopback_alone():

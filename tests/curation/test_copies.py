@@ -28,7 +28,7 @@ def test_copies_are_found_in_any_pose_whatever_the_measure(build, folder, small_
     for pose in Image.Transpose:
         copy = scene(1).crop((6, 3, 188, 140)).transpose(pose)
         save(copy, folder / f"{pose.name}.jpg", quality=50)
-    save(ImageEnhance.Brightness(scene(2)).enhance(1.15), folder / "p2-bright.jpg")
+    save(ImageEnhance.Brightness(scene(2)).enhance(0.85), folder / "p2-dark.jpg")
     found = groups(build(folder, measures="bow").duplicates())
     assert [(group[0], len(group)) for group in found] == [("p1.png", 8), ("p2.png", 2)]
 

@@ -64,7 +64,7 @@ def test_gamma_is_the_cosine_between_similarities_and_memberships(seed, count):
         same = (labels[:, None] == labels)[pairs]
         powers = (cosines**power for power in (2, 4, 8))
         expected.append([w @ same / np.sqrt(w @ w * same.sum() + 1e-300) for w in powers])
-    np.testing.assert_allclose(gammas(units, merges), expected, atol=1e-4)
+    np.testing.assert_allclose(gammas(units, merges)[0], expected, atol=1e-4)
 
 
 @given(seeds, counts)

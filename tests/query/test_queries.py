@@ -140,7 +140,7 @@ def test_a_tiny_store_gives_all_of_its_items(build, mode):
 @pytest.mark.parametrize(
     ("queries", "message"),
     [
-        ([X, X], "has 8 dimensions, but y has 5"),
+        ([X, X], "the queries have 8 dimensions, but the store .* has 5"),
         (X, "an input for each of x, y"),
         ([X[:2], Y[:3]], "has 3 rows"),
         ([X[:2], Y[:2] * [[1], [np.nan]]], "row 1 has a NaN"),

@@ -23,7 +23,8 @@ SAVED_FIELDS = {
     "initial_neighbours rank_threshold seed",
     Measure: "name metric width centre unit scale spread weight missing of_images model probe",
     StageCost: "seconds tasks resumed peak_bytes",
-    ClusterSummary: "method count suggested seed choices converged",
+    ClusterSummary: "method count suggested seed choices converged ran min_size confidence "
+    "coarser finer",
 }
 
 

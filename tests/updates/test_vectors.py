@@ -151,7 +151,7 @@ def test_removing_most_items_needs_force(build, tmp_path):
         ({"inputs": X, "add": X}, "give either"),
         ({"add": X[:3]}, "has no ids"),
         ({"add": X[:1], "ids": ["item 0"], "remove": ["item 0"]}, "both added and removed"),
-        ({"add": X[:1, :3], "ids": ["a"]}, "has 3 dimensions"),
+        ({"add": X[:1, :3], "ids": ["a"]}, "have 3 dimensions"),
         ({"add": X[:1] * np.nan, "ids": ["a"]}, "row 0 has a NaN"),
     ],
 )

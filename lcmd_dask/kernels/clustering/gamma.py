@@ -18,6 +18,8 @@ _POWERS = 3
 _TILT = 0.4
 # Two powers whose counts are within this factor see the same clusters, unless those are tiny.
 _SAME_SCALE, _TINY = 2.5, 16
+# Splitting off a few strays hardly changes Γ, so the coarsest level that is as good is taken.
+_AS_GOOD = 0.998
 
 
 @kernel
@@ -38,24 +40,25 @@ def _add_pairs(
                 sums[join, _POWERS] += 1
 
 
-def gammas(units: np.ndarray, merges: np.ndarray) -> np.ndarray:
+def gammas(units: np.ndarray, merges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Γ for 1, 2, … n − 1 clusters of unit vectors in random order: a column for each power.
 
-    It is estimated from the pairs of the first vectors.
+    It is estimated from the pairs of the first vectors. Also how many of those each level joins.
     """
     order, joins = leaf_order(merges)
     ordered, sums, totals = units[order], np.zeros((len(merges), _POWERS + 1)), np.zeros(_POWERS)
     for probes in parts(np.flatnonzero(order < _PROBES), _PROBES_A_PRODUCT):
         _add_pairs(ordered[probes] @ ordered.T, probes, joins, sums, totals)
     inside = sums.cumsum(axis=0)[::-1]
-    return inside[:, :-1] / np.sqrt(inside[:, -1:] * totals + 1e-300)
+    return inside[:, :-1] / np.sqrt(inside[:, -1:] * totals + 1e-300), inside[:, -1]
 
 
 def best_level(table: np.ndarray) -> tuple[int, np.ndarray]:
     """From Γ for 2, 3, … clusters: the best count, and a score for each."""
     counts = np.arange(len(table)) + 2
     scores = table * counts[:, None] ** (_TILT * (1 - table.max()) ** 2)
-    peaks, power = counts[scores.argmax(axis=0)], scores.max(axis=0).argmax()
+    peaks = counts[(scores >= _AS_GOOD * scores.max(axis=0)).argmax(axis=0)]
+    power = scores.max(axis=0).argmax()
     # The higher power then only splits them.
     if (
         power

@@ -10,7 +10,8 @@ from lcmd_dask.kernels.clustering.suggestion import Suggestion
 def ranks_by_size(labels: np.ndarray, count: int = 0) -> np.ndarray:
     """A new number for each cluster: the largest is 0."""
     sizes = np.bincount(labels, minlength=count)
-    return np.argsort(np.argsort(-sizes, kind="stable")).astype(np.int32)
+    np.minimum.at(firsts := np.full(len(sizes), len(labels)), labels, np.arange(len(labels)))
+    return np.argsort(np.lexsort([firsts, -sizes])).astype(np.int32)
 
 
 def best_members(labels: np.ndarray, misfits: np.ndarray, count: int) -> np.ndarray:
