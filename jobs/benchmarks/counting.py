@@ -57,8 +57,7 @@ def infomap(vectors, seed):
         Infomap(two_level=True, silent=True, seed=seed + 1),
     )
     search.add_links(zip(*(each.tolist() for each in graph.nonzero()), strict=True))
-    search.run()
-    modules = search.get_modules()
+    modules = search.run().modules()
     return np.array([modules[row] for row in range(len(vectors))])
 
 

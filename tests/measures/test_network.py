@@ -76,7 +76,7 @@ def test_photographs_get_dinov2_and_its_class_token(build, real_data, tmp_path, 
     ],
 )
 def test_models_without_a_pooler_are_pooled_as_their_authors_do(tmp_path, transformers, kind, pool):
-    (model := save_model(tmp_path, kind).eval()).config.mask_ratio = 0
+    (model := save_model(tmp_path, kind).eval()).config.mask_ratio = 0.0
     processor, image = transformers.AutoImageProcessor.from_pretrained(tmp_path), photo("red", 0)
     vector = pool(model(**processor(image, return_tensors="pt"))[0][0].detach().numpy())
     found = network.Network(str(tmp_path)).describe(np.asarray(image.convert("RGBA")))
