@@ -99,7 +99,7 @@ def duplicates(runner: Runner, snapshot: Snapshot, runs: list[range]) -> Gallery
     ends = (sizes := np.bincount(found.groups)).cumsum()
     facts = zip(found.keep.tolist(), found.reasons, *found.sizes.T.tolist(), strict=True)
     about = list(facts)
-    groups = [
+    groups: list[dict[str, Any]] = [
         {
             "number": number,
             "size": end - start,
