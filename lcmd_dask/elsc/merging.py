@@ -27,7 +27,7 @@ _GRAPH_DIMENSIONS, _WARD_DIMENSIONS = 64, 128
 _NEIGHBOURS = 10
 _QUERIES_A_TASK = 512
 _ROWS_SURVEYED = 4096
-_FEW_DIMENSIONS = 8
+_FEW_DIMENSIONS, _THIN_DIMENSIONS = 8, 3.5
 _WHITENED_EDGES = 5
 _EDGES = 20
 # The widths of the kernels. That of the smoothing grows where clusters are large.
@@ -65,6 +65,16 @@ def _edge_scatter(points: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return scatter(steps, np.full(len(steps), 1 / len(steps), np.float32))
 
 
+def _is_thin(distances: np.ndarray) -> bool:
+    """In d dimensions, distance grows as rank^(1/d). In tight groups it jumps at one rank only."""
+
+    def grows_fast(near: int, far: int) -> bool:
+        factor = (far / near) ** (1 / _THIN_DIMENSIONS)
+        return bool(np.mean(distances[:, far - 1] > factor * distances[:, near - 1]) > 0.5)
+
+    return distances.shape[1] == _NEIGHBOURS and grows_fast(2, 5) and grows_fast(5, _NEIGHBOURS)
+
+
 def embed(
     ensemble: Ensemble, projected: np.ndarray, dimensions: int = _GRAPH_DIMENSIONS
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -84,6 +94,7 @@ class GraphCut:
     axes: np.ndarray
     points: np.ndarray
     targets: np.ndarray
+    distances: np.ndarray
     hierarchy: Hierarchy
     # A grown model keeps its clusters unless a new cut costs this share of theirs.
     much_better = 0.5
@@ -93,7 +104,8 @@ class GraphCut:
         axes, points = embed(ensemble, projected)
         targets, distances = _lists(runner, points, _NEIGHBOURS)
         graph = neighbour_graph(targets, distances)
-        return cls(axes, points, targets, Hierarchy.of(graph, partial(_bridge, runner, points)))
+        hierarchy = Hierarchy.of(graph, partial(_bridge, runner, points))
+        return cls(axes, points, targets, distances, hierarchy)
 
     def cut(self, count: int) -> tuple[np.ndarray, float]:
         return self.hierarchy.cut(count)
@@ -202,10 +214,11 @@ class Survey:
     def merging(
         self, runner: Runner, ensemble: Ensemble, projected: np.ndarray
     ) -> GraphCut | WardCut:
-        """For the whole sample."""
-        if self.plain and len(projected) == len(self.graph.points):
+        """For the whole sample. Thin data, like views of a turning object, suit the graph."""
+        by_graph = self.plain or _is_thin(self.graph.distances)
+        if by_graph and len(projected) == len(self.graph.points):
             return self.graph
-        return (GraphCut if self.plain else WardCut).of(runner, ensemble, projected)
+        return (GraphCut if by_graph else WardCut).of(runner, ensemble, projected)
 
     def suggest(self, merging: GraphCut | WardCut, seed: int) -> Suggestion:
         if isinstance(merging, WardCut):

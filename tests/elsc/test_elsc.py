@@ -48,6 +48,13 @@ def test_clusters_need_not_be_convex():
     assert nmi(rings, cluster(vectors, 2).labels) == pytest.approx(1)
 
 
+def test_curves_through_many_dimensions_are_followed():
+    rng, angles = np.random.default_rng(0), np.linspace(0, 2 * np.pi, 150, endpoint=False)
+    waves = np.hstack([wave(np.outer(angles, [1, 2, 3])) for wave in (np.sin, np.cos)])
+    vectors = np.vstack([waves @ rng.standard_normal((6, 64)) for _ in range(8)])
+    assert nmi(np.repeat(range(8), 150), cluster(vectors, 8).labels) == pytest.approx(1)
+
+
 def test_digits_are_clustered_well_and_unseen_ones_too():
     pixels, digits = load_digits(return_X_y=True)
     fitted = ELSC(10).fit(pixels[::2])
