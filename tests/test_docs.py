@@ -79,7 +79,7 @@ def test_the_service_answers_and_follows_the_nightly_job(users_folder, lcmd):
     lines = blocks("docs/search.md", "console")[0].splitlines()
     commands = [shlex.split(line)[2:] for line in lines]
     assert [lcmd(*command)[0] for command in commands] == [0] * 4
-    service, _, *snippets = blocks("docs/search.md", "python")
+    service, *snippets = (b for b in blocks("docs/search.md", "python") if "album" not in b)
     exec(service, names := {"__name__": "service"})
     server, stop = names["ThreadingHTTPServer"](("127.0.0.1", 0), names["Similar"]), Event()
     names["REFRESH_SECONDS"] = 0.05

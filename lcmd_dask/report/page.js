@@ -29,6 +29,8 @@ const byId = (id) => document.getElementById(id);
 const box = (name, ...children) => html("div", { class: name }, children);
 const card = (...children) => html("section", { class: "card" }, children);
 const note = (...children) => html("p", { class: "note" }, children);
+// A path wraps at its slashes, not in the middle of a name.
+const wrapping = (text) => text?.split(/(?<=\/)/).map((part, place) => [place > 0 && html("wbr", {}), part]);
 const small = (text) => text && html("small", {}, text);
 const heading = (text, aside) => html("h2", {}, text, small(aside));
 const whole = (number) => number.toLocaleString("en");
@@ -134,7 +136,7 @@ function tile(item, { marks = [], badge = "", details = [] } = {}) {
   return html("a", { class: ["tile", ...marks].join(" "), href: address(item), title, "data-item": item },
     face || html("span", { class: "face" }, isMissing(item) ? "missing" : names[item]),
     badge && html("span", { class: "badge" }, badge),
-    html("span", { class: "caption" }, face || isMissing(item) ? names[item] : labelOf(item)));
+    html("span", { class: "caption" }, face || isMissing(item) ? wrapping(names[item]) : labelOf(item)));
 }
 
 const tiles = (items) => box("tiles", paged(items, tile, TILES_AT_ONCE));
