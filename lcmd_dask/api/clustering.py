@@ -51,8 +51,8 @@ def _through_a_store(
         folder = Folder.at(scratch)
         make_plan(count, collection.measures, settings, available.capacity)
         runner = available.start(reads=collection.reads, writes=folder)
-        with building(runner, collection, folder, settings, 0) as (_, snapshot):
-            found = cluster_store(runner, snapshot, params, origin=origin)
+        with building(runner, collection, folder, settings, 0) as (draft, snapshot):
+            found = cluster_store(runner, snapshot, params, draft, origin)
             return Clustering.of_store(snapshot, found)
 
 

@@ -1,13 +1,12 @@
 """ELSC on a store: hash its diffused vectors, merge on a sample, and stream all past that."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from lcmd_dask.clustering import regions
-from lcmd_dask.clustering.nodes import BLOCK, Stages
+from lcmd_dask.clustering.nodes import BLOCK, Reader, Stages
 from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.elsc import auto
 from lcmd_dask.elsc.merging import GraphCut, Survey, WardCut
@@ -23,16 +22,13 @@ from lcmd_dask.store import Snapshot, schema
 
 _HALO_BYTES = 128 << 20
 
-# The vectors of some of the store's rows.
-Reader = Callable[[np.ndarray], np.ndarray]
-
 
 def _features(snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
     return snapshot.fused.embed(snapshot[schema.FEATURES].take(rows))
 
 
 def _diffused(snapshot: Snapshot, mean: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    return DiffusedVectors(snapshot, _HALO_BYTES, mean).of_rows(rows)
+    return DiffusedVectors(snapshot, _HALO_BYTES, mean, once=True).of_rows(rows)
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,7 @@ def _hashed(
 ) -> tuple[_Hashing, np.ndarray]:
     """Steps 2 and 3 on a sample of rows. Also those rows, projected."""
     order = np.argsort(sample)
-    tasks = np.split(sample[order], np.flatnonzero(np.diff(sample[order] // (2 * BLOCK))) + 1)
+    tasks = np.split(sample[order], np.flatnonzero(np.diff(sample[order] // BLOCK)) + 1)
     values = np.vstack(stages.map(stage, read, tasks))[np.argsort(order)]
     vectors = Vectors.plain(ArraySource(stage, values.shape, values))
     projector, ensemble, projected = auto.hashed(stages.runner, vectors, values, seed)
@@ -92,9 +88,8 @@ def hash_store(
         read = partial(_diffused, snapshot, mean_point(snapshot))
         hashing, projected = _hashed(stages, "sample", read, rows[sampled], seed)
         merging = WardCut.of_diffused(runner, hashing.ensemble, projected)
-    by_regions = regions.Regions(
-        stages, snapshot, nodes, rows, partial(hashing.embed, merging.axes)
-    )
+    embed = partial(hashing.embed, merging.axes)
+    by_regions = regions.Regions(stages, snapshot, nodes, rows, embed)
     if count is None:
         suggestion = survey.suggest(merging, seed)
         if is_partial and isinstance(merging, WardCut):
@@ -102,6 +97,7 @@ def hash_store(
             too_many = suggestion.count * auto.ITEMS_A_CLUSTER > len(sampled)
         count = suggestion.count
     if too_many:
-        return Partition(*by_regions.merged(count), suggestion)
+        stored = stages.stored("embed", embed, snapshot.rows, merging.axes.shape[1], merging.axes)
+        return Partition(*replace(by_regions, embed=stored).merged(count), suggestion)
     rule = GraphRule(merging.axes, Anchors.of(merging.points, merging.cut(count)[0]))
     return Partition(*_assigned(stages, hashing, rule, rows, sampled), suggestion)

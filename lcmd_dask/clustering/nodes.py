@@ -12,10 +12,17 @@ from scipy.sparse.csgraph import connected_components
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.spans import spans
-from lcmd_dask.store import Draft, Snapshot, schema
+from lcmd_dask.store import Array, Draft, Snapshot, schema
 from lcmd_dask.store.clusters import REMOVED
 
-BLOCK = 8192
+BLOCK = 32_768
+
+# The vectors of some of the store's rows.
+Reader = Callable[[np.ndarray], np.ndarray]
+
+
+def _store(read: Reader, out: Array, rows: range) -> None:
+    out.write(rows.start, read(np.asarray(rows)))
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,15 @@ class Stages:
         journal = self.draft.journal(name) if self.draft else None
         return self.runner.map(stage, function, items, journal=journal)
 
+    def stored(self, stage: str, read: Reader, count: int, width: int, *given: Any) -> Reader:
+        """For vectors that are costly to work out, and are read several times."""
+        if not self.draft:
+            return read
+        name = f"{stage}-{tokenize(*given)}"
+        out = self.draft.array(name, (count, width), "float32", BLOCK)
+        self.map(stage, partial(_store, read, out), spans(count, BLOCK), *given)
+        return out.take
+
 
 def _copies(snapshot: Snapshot, span: range) -> np.ndarray:
     """Pairs of rows, one above the other."""
@@ -47,7 +63,7 @@ def _copies(snapshot: Snapshot, span: range) -> np.ndarray:
 def distinct_items(stages: Stages, snapshot: Snapshot) -> tuple[np.ndarray, np.ndarray]:
     """Each row's *node*, which its copies share, or `REMOVED`; and each node's first row."""
     count, live = snapshot.rows, np.flatnonzero(snapshot.live())
-    pairs = np.hstack(stages.map("copies", partial(_copies, snapshot), spans(count, 2 * BLOCK)))
+    pairs = np.hstack(stages.map("copies", partial(_copies, snapshot), spans(count, BLOCK)))
     same = connected_components(coo_array((np.ones(pairs.shape[1]), pairs), (count, count)))[1]
     firsts = np.full(count, count, np.int32)
     np.minimum.at(firsts, same[live], live.astype(np.int32))

@@ -1,13 +1,12 @@
 """Clusters too many for a sample to show: Ward's merges, a region of the store at a time."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from math import log
 
 import numpy as np
 
-from lcmd_dask.clustering.nodes import BLOCK, Stages
+from lcmd_dask.clustering.nodes import BLOCK, Reader, Stages
 from lcmd_dask.elsc.auto import ITEMS_A_CLUSTER
 from lcmd_dask.kernels.clustering.dendrogram import groups_after
 from lcmd_dask.kernels.clustering.gamma import gammas
@@ -20,15 +19,14 @@ from lcmd_dask.kernels.kmeans import group_means
 from lcmd_dask.spans import parts, rows_in, slices
 from lcmd_dask.store import Snapshot, schema
 
-_REGION, _REGIONS_A_TASK = 1024, 4
+_REGION, _REGIONS_A_TASK = 512, 32
+# A round keeps over a quarter of the groups, so a region's last merges would not be used.
+_UNMERGED = 8
 _HEADS = 8
 _LEAST_ROUNDS = 3
 # A group's mean is taken of so many members at most.
 _MEMBERS = 8
 _PROBED_REGIONS, _PROBED_HEADS = 4, 4
-
-# The points of some of the store's rows, in ELSC's embedding.
-Embedding = Callable[[np.ndarray], np.ndarray]
 
 
 def _heads(snapshot: Snapshot, width: int, rows: np.ndarray) -> np.ndarray:
@@ -36,17 +34,20 @@ def _heads(snapshot: Snapshot, width: int, rows: np.ndarray) -> np.ndarray:
 
 
 def _merges(
-    embed: Embedding, task: tuple[np.ndarray, np.ndarray, np.ndarray]
+    embed: Reader, task: tuple[np.ndarray, np.ndarray, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The dendrograms of a few regions. A task has the groups' names, sizes and members' rows."""
     names, sizes, rows = task
     means = group_means(embed(rows), np.arange(len(names)).repeat(sizes.clip(max=_MEMBERS)))
-    trees = [(names[part], *ward(means[part], sizes[part])) for part in slices(len(names), _REGION)]
+    trees = [
+        (own := names[part], *ward(means[part], sizes[part], max(len(own) // _UNMERGED, 1)))
+        for part in slices(len(names), _REGION)
+    ]
     merges = np.vstack([own[merges] for own, merges, _ in trees])
     return merges, np.concatenate([costs for *_, costs in trees])
 
 
-def _probe(snapshot: Snapshot, embed: Embedding, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _probe(snapshot: Snapshot, embed: Reader, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Γ of a region's levels, and for each level 1 over the harmonic mean of the rows' clusters."""
     listed = np.setdiff1d(_heads(snapshot, _PROBED_HEADS, rows), rows)
     units = directions(embed(np.concatenate([rows, listed[snapshot.is_live(listed)]])))
@@ -59,17 +60,17 @@ def _probe(snapshot: Snapshot, embed: Embedding, rows: np.ndarray) -> tuple[np.n
 
 @dataclass(frozen=True)
 class Regions:
-    """`nodes` has each row's node, and `rows` each node's row."""
+    """`nodes` has each row's node, and `rows` each node's row. `embed` is ELSC's embedding."""
 
     stages: Stages
     snapshot: Snapshot
     nodes: np.ndarray
     rows: np.ndarray
-    embed: Embedding
+    embed: Reader
 
     def reconsider(self, sampled: Suggestion, scores: np.ndarray, seed: int) -> Suggestion:
         """The count that a few whole regions suggest, if it is one that a sample cannot show."""
-        total, size = len(self.rows), min(2 * _REGION, len(self.rows))
+        total, size = len(self.rows), min(4 * _REGION, len(self.rows))
         starts = np.linspace(0, total - size, _PROBED_REGIONS).astype(int)
         runs = [np.random.default_rng(seed).permutation(self.rows[at : at + size]) for at in starts]
         probed = self.stages.map("probe", partial(_probe, self.snapshot, self.embed), runs)

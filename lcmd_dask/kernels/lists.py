@@ -3,7 +3,7 @@
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.kernels.lanes import prefetch
+from lcmd_dask.kernels.lanes import LANES, add_scaled, prefetch, store_scaled, zero
 from lcmd_dask.kernels.places import claim, new_keys, slot_of
 from lcmd_dask.kernels.selection import falling_key, keep_smallest, key_number
 
@@ -114,9 +114,25 @@ def list_products(
 
 
 @kernel
+def _sum_in_lanes(
+    slots: np.ndarray, shares: np.ndarray, points: np.ndarray, sums: np.ndarray
+) -> None:
+    panel, out, pieces = points.reshape(-1, LANES), sums.reshape(-1, LANES), sums.shape[1] // LANES
+    for i in range(len(slots)):
+        for piece in range(pieces):
+            total = zero()
+            for e in range(slots.shape[1]):
+                total = add_scaled(total, shares[i, e], panel, slots[i, e] * pieces + piece)
+            store_scaled(out, i * pieces + piece, np.float32(1), total)
+
+
+@kernel
 def weighted_sums(slots: np.ndarray, shares: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Σ_e shares[i, e] · points[slots[i, e]], for each i."""
     sums = np.zeros((len(slots), points.shape[1]), np.float32)
+    if points.shape[1] % LANES == 0:
+        _sum_in_lanes(slots, shares, np.ascontiguousarray(points), sums)
+        return sums
     for i in range(len(slots)):
         total = sums[i]
         for e in range(slots.shape[1]):

@@ -39,15 +39,20 @@ def mean_point(snapshot: Snapshot) -> np.ndarray:
 
 
 class DiffusedVectors:
-    """Holds up to `budget` bytes of the items' vectors. A `mean` spares reading `mean_point`."""
+    """Holds up to `budget` bytes of the items' vectors. A `mean` spares reading `mean_point`.
 
-    def __init__(self, snapshot: Snapshot, budget: int, mean: np.ndarray | None = None) -> None:
+    It whitens whole chunks for later calls, unless it is used only `once`.
+    """
+
+    def __init__(
+        self, snapshot: Snapshot, budget: int, mean: np.ndarray | None = None, once: bool = False
+    ) -> None:
         if reason := why_none(snapshot):
             raise LcmdError(f"{snapshot.folder.url}: has no diffused vectors, because {reason}")
         self._snapshot, features = snapshot, snapshot[schema.FEATURES]
         mean = mean_point(snapshot) if mean is None else mean
         self.width = len(mean)
-        self._kept = Cached(features, budget, lambda rows: _points(snapshot, rows) - mean)
+        self._kept = Cached(features, 0 if once else budget, lambda f: _points(snapshot, f) - mean)
         self._most_rows = budget // max(mean.nbytes, features.row_bytes)
 
     def of_walks(self, visited: np.ndarray, weights: np.ndarray) -> np.ndarray:

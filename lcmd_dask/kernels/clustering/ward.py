@@ -36,8 +36,12 @@ def _pool(means: np.ndarray, sizes: np.ndarray, absorbed: np.ndarray, into: np.n
             means[other, j] += share * (means[node, j] - means[other, j])
 
 
-def ward(points: np.ndarray, sizes: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """All merges, cheapest first, and their costs. Each point is the mean of `sizes` items.
+def ward(
+    points: np.ndarray, sizes: np.ndarray | None = None, until: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
+    """The merges, cheapest first, and their costs, `until` at most so many groups are left.
+
+    Each point is the mean of `sizes` items.
 
     A merge never makes a third group closer. So each round merges all mutually closest pairs,
     and only the groups whose closest has changed search again.
@@ -48,7 +52,7 @@ def ward(points: np.ndarray, sizes: np.ndarray | None = None) -> tuple[np.ndarra
     names, stale, closest = np.arange(count), np.arange(count), np.zeros(count, np.int64)
     costs, floors = np.zeros(count, np.float32), np.zeros(count, np.float32)
     merges, heights = [np.empty((0, 2), np.int64)], [np.empty(0, np.float32)]
-    while len(names) > 1:
+    while len(names) > until:
         squares, shares = np.einsum("ij,ij->i", means, means), (1 / sizes).astype(np.float32)
         for rows in parts(stale, max(_CELLS_A_PRODUCT // len(names), _LEAST_ROWS_A_PRODUCT)):
             _to_costs(table := means[rows] @ means.T, rows, squares, shares)
