@@ -23,7 +23,7 @@ _REGION, _REGIONS_A_TASK = 512, 32
 # A round keeps over a quarter of the groups, so a region's last merges would not be used.
 _UNMERGED = 8
 _HEADS = 8
-_LEAST_ROUNDS = 3
+_LEAST_ROUNDS = 2
 # A group's mean is taken of so many members at most.
 _MEMBERS = 8
 _PROBED_REGIONS, _PROBED_HEADS = 4, 4

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from queue import Empty, Queue
 from typing import TYPE_CHECKING, Any
 
+import dask
 import numpy as np
 from dask.delayed import Delayed
 
@@ -58,10 +59,12 @@ def run_on_cluster(
     """Call `collect(key, result)` as each task ends. If that raises, the rest are cancelled."""
     from distributed import as_completed
 
-    # With no worker at present, nothing is pinned.
-    futures = (pinned and _submit_in_runs(client, tasks)) or client.compute(
-        tasks, optimize_graph=False
-    )
+    # Dask warns of large graphs, as they tend to repeat data. Here each task has its own few rows.
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}):
+        # With no worker at present, nothing is pinned.
+        futures = (pinned and _submit_in_runs(client, tasks)) or client.compute(
+            tasks, optimize_graph=False
+        )
     pending = {future.key: future for future in futures}
     del futures
     arrivals = as_completed(list(pending.values()), loop=client.loop)

@@ -21,6 +21,11 @@ def _histograms(
     return buckets.histograms(map(projector.project, pieces(values)))
 
 
+def _medoids(groups: int, histograms: np.ndarray) -> np.ndarray:
+    """A kernel that is itself sent to a worker would be compiled there anew, past its cache."""
+    return column_medoids(histograms, groups)
+
+
 def fit_ensemble(
     runner: Runner,
     vectors: Vectors,
@@ -37,5 +42,5 @@ def fit_ensemble(
     parts = vectors.map(runner, "hash", partial(_histograms, projector, buckets, share))
     histograms = sum(parts, np.zeros(parts[0].shape, np.int64))
     columns = np.array_split(histograms, min(_COLUMN_TASKS, len(histograms)))
-    medoids = runner.map("medoids", partial(column_medoids, groups=groups), columns)
+    medoids = runner.map("medoids", partial(_medoids, groups), columns)
     return Ensemble(buckets, np.concatenate(medoids))

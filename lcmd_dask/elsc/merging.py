@@ -1,5 +1,6 @@
 """Step 4 of the `auto` preset: merge a sample's many partitions into one, of any size."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -20,8 +21,9 @@ from lcmd_dask.kernels.clustering.suggestion import Suggestion
 from lcmd_dask.kernels.clustering.validity import Vote
 from lcmd_dask.kernels.clustering.ward import ward
 from lcmd_dask.kernels.kmeans import group_means, lloyd, nearest_centres
+from lcmd_dask.kernels.lanes import LANES
 from lcmd_dask.kernels.whitening import scatter, spread_dimensions, whitening
-from lcmd_dask.spans import spans
+from lcmd_dask.spans import slices, spans
 
 _GRAPH_DIMENSIONS, _WARD_DIMENSIONS = 64, 128
 _NEIGHBOURS = 10
@@ -47,6 +49,14 @@ def _lists(runner: Runner, points: np.ndarray, count: int) -> tuple[np.ndarray, 
     parts = runner.map("link", search, spans(len(points), _QUERIES_A_TASK), here=True)
     targets, distances = map(np.concatenate, zip(*parts, strict=True))
     return targets, distances
+
+
+def _by_columns(
+    runner: Runner, spread: Callable[[np.ndarray, int], np.ndarray], points: np.ndarray, steps: int
+) -> np.ndarray:
+    """A walk treats each column alone, and a panel of them stays in the processor's cache."""
+    panels = [points[:, part].copy() for part in slices(points.shape[1], LANES)]
+    return np.hstack(runner.map("smooth", lambda own: spread(own, steps), panels, here=True))
 
 
 def _bridge(runner: Runner, points: np.ndarray, components: np.ndarray) -> csr_array:
@@ -139,7 +149,8 @@ class WardCut:
         axes, points = axes @ matrix, points @ matrix
         centred = directions(points) if unit else points - points.mean(axis=0)
         targets, distances = _lists(runner, centred, _EDGES)
-        units = Transitions.of(targets, distances, _WALKED_ALPHA).diffused(centred, _WALKED_STEPS)
+        walk = Transitions.of(targets, distances, _WALKED_ALPHA)
+        units = _by_columns(runner, walk.diffused, centred, _WALKED_STEPS)
         near = targets[:, :_NEIGHBOURS].copy(), distances
         return cls(runner, axes, points, directions(units), near)
 
@@ -169,7 +180,7 @@ class WardCut:
             size / _LARGE_CLUSTER, 1
         ) ** 0.5
         walk = Transitions.of(*(self.lists or _lists(self.runner, self.units, _EDGES)), alpha)
-        smoothed = walk.smoothed(self.units, min(steps, _MOST_STEPS))
+        smoothed = _by_columns(self.runner, walk.smoothed, self.units, min(steps, _MOST_STEPS))
         return directions(smoothed) + _UNSMOOTHED * self.units
 
     def cut(self, count: int) -> tuple[np.ndarray, float]:

@@ -1,5 +1,7 @@
 """Diffused vectors: the mean of the whitened vectors that an item's walk visits."""
 
+from functools import partial
+
 import numpy as np
 
 from lcmd_dask.compute.blocks import halo_batches
@@ -7,10 +9,11 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.kernels.lists import weighted_sums
 from lcmd_dask.kernels.whitening import unit_rows
 from lcmd_dask.neighbours.fusion import sample_rows
-from lcmd_dask.spans import parts
+from lcmd_dask.spans import parts, slices
 from lcmd_dask.store import Cached, Snapshot, schema
 
 _ROWS_FOR_MEAN = 1024
+_ROWS_IN_CACHE = 512
 _READ_BYTES = 8 << 20
 
 
@@ -27,6 +30,13 @@ def why_none(snapshot: Snapshot) -> str | None:
 def _points(snapshot: Snapshot, features: np.ndarray) -> np.ndarray:
     metric = snapshot.whitened
     return metric.fused.embed(metric.whitened(features))
+
+
+def _centred(snapshot: Snapshot, mean: np.ndarray, features: np.ndarray) -> np.ndarray:
+    points = np.empty((len(features), len(mean)), np.float32)
+    for part in slices(len(features), _ROWS_IN_CACHE):
+        np.subtract(_points(snapshot, features[part]), mean, out=points[part])
+    return points
 
 
 def mean_point(snapshot: Snapshot) -> np.ndarray:
@@ -52,7 +62,7 @@ class DiffusedVectors:
         self._snapshot, features = snapshot, snapshot[schema.FEATURES]
         mean = mean_point(snapshot) if mean is None else mean
         self.width = len(mean)
-        self._kept = Cached(features, 0 if once else budget, lambda f: _points(snapshot, f) - mean)
+        self._kept = Cached(features, 0 if once else budget, partial(_centred, snapshot, mean))
         self._most_rows = budget // max(mean.nbytes, features.row_bytes)
 
     def of_walks(self, visited: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -22,7 +22,8 @@ def small_samples(monkeypatch):
     """As if the collections were many times larger than a sample."""
     monkeypatch.setattr("lcmd_dask.elsc.auto.SAMPLE", 256)
     monkeypatch.setattr("lcmd_dask.clustering.regions._REGION", 128)
-    for module in ("hashing", "regions"):
+    monkeypatch.setattr("lcmd_dask.clustering.regions._REGIONS_A_TASK", 2)
+    for module in ("hashing", "nodes", "regions"):
         monkeypatch.setattr(f"lcmd_dask.clustering.{module}.BLOCK", 128)
 
 
@@ -117,7 +118,7 @@ def test_a_store_larger_than_its_sample(build, small_samples, vectors, classes, 
     assert_represented(found)
 
 
-@pytest.mark.parametrize(("count", "stage"), [(6, "assign"), (300, "merge")])
+@pytest.mark.parametrize(("count", "stage"), [(6, "assign"), (300, "embed"), (300, "merge")])
 def test_an_interrupted_clustering_goes_on(tmp_path, small_samples, count, stage):
     for name in "ab":
         lcmd_dask.index(VECTORS, tmp_path / name, mode="candidates")

@@ -13,6 +13,7 @@ from lcmd_dask.kernels.clustering.regions import best_linked, regional_order
 from lcmd_dask.kernels.clustering.smoothing import Transitions, directions
 from lcmd_dask.kernels.clustering.suggestion import Suggestion
 from lcmd_dask.kernels.clustering.ward import ward
+from lcmd_dask.kernels.lists import weighted_sums
 
 seeds, counts = st.integers(0, 2**32 - 1), st.integers(2, 40)
 
@@ -35,6 +36,21 @@ def test_ward_merges_as_scipy_does_on_repeated_points(seed, count):
     if count == 2 or costs[-half] > 1.001 * costs[-half - 1] or half == 1:
         theirs = cut_tree(tree, half)[:, 0]
         assert adjusted_rand_score(level(merges, half).repeat(sizes), theirs) == 1
+
+
+@given(seeds, counts)
+def test_ward_stopped_early_makes_some_of_the_same_merges(seed, count):
+    points = random_points(seed, count)
+    whole, early = ({*map(tuple, ward(points, None, left)[0])} for left in (1, count // 2))
+    assert early <= whole and count - len(early) <= count // 2
+
+
+@given(seeds, counts, st.sampled_from([3, 64, 100, 192]))
+def test_weighted_sums_of_any_width(seed, count, width):
+    points, shares = random_points(seed, count, width), random_points(seed + 1, 7)
+    slots = np.random.default_rng(seed).integers(0, count, shares.shape, np.int32)
+    expected = np.einsum("ie,iew->iw", shares, points[slots])
+    np.testing.assert_allclose(weighted_sums(slots, shares, points), expected, atol=1e-5)
 
 
 def test_ward_merges_copies_first_and_at_no_cost():
