@@ -1,6 +1,6 @@
 """Time and memory against the size of the collection, on two workers of 1 GiB.
 
-python jobs/benchmarks/scale.py [sizes] [ten] [workers] [wide] [copies] [model]
+python jobs/benchmarks/scale.py [sizes] [ten] [workers] [wide] [copies] [model] [chart]
 """
 
 import json
@@ -119,9 +119,7 @@ def _costs(run):
 
 
 def model():
-    """Fit cost = a · nᵇ from 100,000 to a million, check it at ten million, and draw the runs."""
-    import matplotlib.pyplot as plt
-
+    """Fit cost = a · nᵇ from 100,000 to a million, check it at ten million."""
     runs = [*json.loads(RUNS.read_text()), json.loads(TEN.read_text())]
     counts, costs = np.array([run["count"] for run in runs]), list(map(_costs, runs))
     for name in costs[0]:
@@ -139,6 +137,12 @@ def model():
             power, one = np.polyfit(workers, np.log([run[name] for run in built]), 1)
             print(f"{name} in a bucket, at a million: {np.exp(one):.4g} × workers^{power:.2f}")
 
+
+def chart():
+    import matplotlib.pyplot as plt
+
+    runs = json.loads(RUNS.read_text())
+    counts = np.array([run["count"] for run in runs])
     figure, (time, memory) = plt.subplots(1, 2, figsize=(9, 3.3), layout="constrained")
     seconds = [run["seconds"] for run in runs]
     time.loglog(counts, seconds, "o-", label="lcmd index, two workers")
@@ -158,6 +162,6 @@ def model():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (sizes, ten, workers, wide, copies, model)}
+    parts = {part.__name__: part for part in (sizes, ten, workers, wide, copies, model, chart)}
     for name in sys.argv[1:] or parts:
         parts[name]()
