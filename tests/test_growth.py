@@ -13,7 +13,7 @@ import lcmd_dask
 from lcmd_dask import planning
 from lcmd_dask.compute import runner, sorting
 from lcmd_dask.folders import Folder
-from lcmd_dask.neighbours import cells, centres, recall, shuffle
+from lcmd_dask.neighbours import cells, centres, recall
 from lcmd_dask.store import arrays, decoded, schema
 from tests.support.samples import assert_well_formed
 from tests.support.stores import on_progress
@@ -52,8 +52,7 @@ def builds(tmp_path_factory):
             (planning, "_USUAL_BLOCK", 256),
             (arrays, "_CHUNK_BYTES", 2048),
             (decoded, "KEPT_BYTES", 0),
-            (sorting, "FAN_IN", 6),
-            (shuffle, "_BLOCKS_A_SEGMENT", 12),
+            (sorting, "_FAN_IN", 12),
             (centres, "TOP", 24),
             (centres, "BEAM", 6),
             (cells, "_CENTRES_A_PROBE", 2),

@@ -1,6 +1,6 @@
 """Sort rows by a key, in passes that no size makes quadratic: a merge sort over stored blocks.
 
-Each block is sorted and stored. A pass then merges up to FAN_IN sorted runs into one. The task
+Each block is sorted and stored. A pass then merges many sorted runs into one. The task
 for a block of the result finds its rows by itself, in a *window* of each run, which the client
 cuts by a few of each block's keys, its *marks*. Dask's own shuffle would do as well on a cluster,
 but it does not run on threads, starts over when a worker is lost, and leaves nothing to resume.
@@ -18,14 +18,18 @@ from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.spans import spans
 from lcmd_dask.store import Array
 
-# A block then takes about a chunk from each run.
-FAN_IN = 128
+_FAN_IN, _ROWS_FROM_A_RUN = 128, 64
 _MARKS_A_BLOCK = 32
 _KEY = "key"
 
 Columns = dict[str, np.ndarray]
 # The width, or None for single values, and the type of each column.
 Layout = Mapping[str, tuple[int | None, str]]
+
+
+def most_runs(block: int) -> int:
+    """How many a pass merges: so many that a block takes about a chunk from each."""
+    return max(_FAN_IN, block // _ROWS_FROM_A_RUN)
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,7 @@ def sort_rows(
         return
     step = block // _MARKS_A_BLOCK if block % _MARKS_A_BLOCK == 0 else block
     blocks = -(-(segment or count) // block)
-    passes = max(ceil(log(blocks, FAN_IN) - 1e-9), 1)
+    passes = max(ceil(log(blocks, most_runs(block)) - 1e-9), 1)
     fan_in = ceil(blocks ** (1 / passes) - 1e-9)
 
     def arrays(number: int) -> dict[str, Array]:

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.runtime import rtsys
 
 from lcmd_dask.release import kernels_digest
 
@@ -57,10 +58,18 @@ class _NamedFiles(IndexDataCacheFile):
                     file.unlink()
 
 
+class _Loader(FunctionCache):
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first import all that it can compile, which machine code does not need."""
+        rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
+
 def cached(dispatcher: Any) -> Any:
     """Do for a compiled function what `cache=True` would."""
     try:
-        compiled = FunctionCache(dispatcher.py_func)
+        compiled = _Loader(dispatcher.py_func)
     except RuntimeError:
         message = "no folder can be written, so kernels are compiled each time: set NUMBA_CACHE_DIR"
         warnings.warn(message, stacklevel=1)

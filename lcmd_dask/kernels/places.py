@@ -12,8 +12,9 @@ from lcmd_dask.kernels.jit import kernel
 _SPREAD = np.uint64(2654435761)
 _ROOM = 4
 
-# Some bands of a table: each band's slot from 1, or 0; the slots' rows; and the rows in a band.
-Held = tuple[np.ndarray, np.ndarray, int]
+# Some bands of a table: each band's slot from 1, or 0; the slots' rows; the rows in a band; and
+# a clock, followed by its time at each slot's last use.
+Held = tuple[np.ndarray, np.ndarray, int, np.ndarray]
 
 
 @kernel
@@ -72,13 +73,14 @@ def _look_up(items: np.ndarray, keys: np.ndarray, places: np.ndarray) -> np.ndar
 
 
 @kernel
-def places_in_bands(rows: np.ndarray, slots: np.ndarray, height: int) -> tuple[np.ndarray, bool]:
-    """Each row's place, if band b lies in slot slots[b] from 1; and whether all have one."""
-    places, whole = np.empty(len(rows), np.int64), True
+def places_in_bands(rows: np.ndarray, table: Held) -> tuple[np.ndarray, bool]:
+    """Each row's place among the slots' rows, and whether all have one."""
+    (slots, _, height, used), places, whole = table, np.empty(len(rows), np.int64), True
+    now = used[0]
     for i in range(len(rows)):
         band, within = divmod(np.uint32(rows[i]), np.uint32(height))
         slot = slots[band] if band < len(slots) else 0
-        places[i], whole = (slot - 1) * height + within, whole and slot > 0
+        places[i], whole, used[slot] = (slot - 1) * height + within, whole and slot > 0, now
     return places, whole
 
 

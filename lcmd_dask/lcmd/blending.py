@@ -28,7 +28,7 @@ from lcmd_dask.store import Cached, Lists, Snapshot, schema
 _OWN_SHARE = np.float32(0.015)
 # New items that are each other's neighbours pass their walks on this many times.
 _ROUNDS = 12
-_NOTHING = np.empty(0, np.int32), np.empty((0, 0), np.float32), 1
+_NOTHING = np.empty(0, np.int32), np.empty((0, 0), np.float32), 1, np.zeros(1, np.int64)
 
 
 def whitened_bytes(snapshot: Snapshot) -> int:
@@ -59,13 +59,13 @@ class WalkScorer(Scorer):
 
     def compiled(self) -> tuple[Held, tuple, tuple] | None:
         """The whitened rows, the other tables and the constants, if `answer` ranks as this does."""
-        params, (items, values) = self._params, self._lists.halves
+        params, lists = self._params, self._lists
         if self._reverse or params.anchor is not keep_first_page:
             return None
-        sizes = self._size, params.most_edges, params.query_factor * self._lists.width
+        sizes = self._size, params.most_edges, params.query_factor * lists.width
         walking = *sizes, edge_constants(params.alpha, params.leak), np.array(FIRST_PAGE)
-        learnt = self._whitened.held if self._snapshot.record.get("whitened") else _NOTHING
-        return learnt, (self._scales.held, items.held, values.held[1]), walking
+        learnt = self._whitened.held() if self._snapshot.record.get("whitened") else _NOTHING
+        return learnt, (self._scales.held(), lists.held(), lists.held(1)[1]), walking
 
     def _learnt(self, found: Found, listed: np.ndarray) -> np.ndarray:
         """Queries keep coming, so for them whole chunks are whitened and kept."""

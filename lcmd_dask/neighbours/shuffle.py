@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.compute.sorting import Columns, Layout, sort_rows, write_columns
+from lcmd_dask.compute.sorting import Columns, Layout, most_runs, sort_rows, write_columns
 from lcmd_dask.ingest.features import Aligned, Column
 from lcmd_dask.kernels.kmeans import group_sums, nearest_centres
 from lcmd_dask.kernels.ordering import chain_positions, ordered_centres
@@ -23,7 +23,6 @@ from lcmd_dask.neighbours.fusion import SAMPLE_BYTES, sample_rows
 from lcmd_dask.spans import parts, spans
 from lcmd_dask.store import Array, schema
 
-_BLOCKS_A_SEGMENT = 128
 _COARSE_CELLS_A_BLOCK = 8
 _SAMPLES_A_COARSE_CELL = 16
 _SAMPLE_BYTES_AT_ONCE = 16 << 20
@@ -100,7 +99,7 @@ def arrange_in_cells(
 
     def shuffle(name: str, segment: int, consume: Callable[[range, Columns], None]) -> None:
         segments = spans(count, segment)
-        blocks = min(-(-segment // block), _BLOCKS_A_SEGMENT)
+        blocks = min(-(-segment // block), most_runs(block))
         most = min(
             blocks * _COARSE_CELLS_A_BLOCK, SAMPLE_BYTES // (4 * width * _SAMPLES_A_COARSE_CELL) + 1
         )
@@ -114,7 +113,8 @@ def arrange_in_cells(
         sort_rows(context, name, layout, produce, consume, segment)
 
     blocks, rough = -(-count // block), {}
-    segment = -(-blocks // -(-blocks // _BLOCKS_A_SEGMENT)) * block
+    # A segment is sorted in one pass.
+    segment = -(-blocks // -(-blocks // most_runs(block))) * block
     if segment < count:
         rough = {name: context.array(f"rough_{name}", *kind) for name, kind in layout.items()}
         shuffle("rough", blocks * block, partial(write_columns, rough))

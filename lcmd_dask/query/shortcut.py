@@ -46,7 +46,7 @@ class Shortcut:
         if not (isinstance(scorer, WalkScorer) and (compiled := scorer.compiled())):
             return None
         learnt, tables, walking = compiled
-        return cls(snapshot, search.cells, (search.features.held, learnt, tables), walking)
+        return cls(snapshot, search.cells, (search.features.held(), learnt, tables), walking)
 
     def answer(self, features: np.ndarray, width: int, out: tuple[np.ndarray, ...]) -> bool:
         """Write rows, scores and distances. False if it left some lists, which begin with −1."""

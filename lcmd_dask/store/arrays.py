@@ -4,11 +4,10 @@ They are read and written here and not through zarr-python: that is several time
 docs/architecture.md), and a missing chunk is an error where zarr would return fill values.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import pairwise, product
+from itertools import groupby, product
 from math import prod
 from typing import Any
 
@@ -16,15 +15,18 @@ import numpy as np
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, MissingError
-from lcmd_dask.spans import parts, power_of_two, slices
+from lcmd_dask.spans import parts, power_of_two
 from lcmd_dask.store import codecs, transfers
 from lcmd_dask.store.codecs import TEXT
+from lcmd_dask.store.decoded import worth_keeping
 from lcmd_dask.threads import at_once
 
 # Small enough that the rows around a block cost little more than themselves to read.
 _CHUNK_BYTES = 32 << 10
-# Chunks decoded before their rows are picked: few enough for a cache, or many for one wait.
-_PICKED_AT_ONCE, _FETCHED_AT_ONCE = 512 << 10, 16 << 20
+_FETCHED_AT_ONCE = 16 << 20
+
+# Is given a band's place among those that are read, and its values, which it must copy.
+_Use = Callable[[int, np.ndarray], None]
 
 
 class DamageError(LcmdError):
@@ -39,7 +41,17 @@ def _overlaps(span: range, size: int) -> Iterator[tuple[int, slice, slice]]:
 
 def _changes(ascending: np.ndarray) -> np.ndarray:
     """Where each run of equal values begins, and the last ends."""
-    return np.concatenate([[0], np.flatnonzero(np.diff(ascending)) + 1, [len(ascending)]])
+    marks = np.ones(len(ascending) + 1, bool)
+    np.not_equal(ascending[1:], ascending[:-1], out=marks[1:-1])
+    return marks.nonzero()[0]
+
+
+def _unused(bands: list[np.ndarray | None], use: _Use) -> list[int]:
+    """Uses the bands that are there, and returns the places of the others."""
+    for place, band in enumerate(bands):
+        if band is not None:
+            use(place, band)
+    return [place for place, band in enumerate(bands) if band is None]
 
 
 @dataclass(frozen=True)
@@ -175,7 +187,8 @@ class Array:
         with self._reading(position) as key:
             spans = [range(len(data := self.folder.get(key)))]
             if self.shards:
-                spans = codecs.chunk_spans(data[: len(codecs.index_span(self._chunks_a_file))])
+                index = data[: len(codecs.index_span(self._chunks_a_file))]
+                spans = codecs.chunk_spans(codecs.index_entries(index))
             if not spans or spans[-1].stop != len(data):
                 raise codecs.ChecksumError
             for span in spans:
@@ -190,34 +203,45 @@ class Array:
 
         at_once(read_tile, self._files(*box), self.folder.remote)
 
-    def _decode(self, key: str, numbers: np.ndarray, out: np.ndarray, places: list[int]) -> None:
-        """Fill some places of `out` with the shard's chunks that have those places' `numbers`."""
-        (index,) = transfers.fetch(self.folder, key, [codecs.index_span(self._chunks_a_file)])
-        found = transfers.fetch(self.folder, key, codecs.chunk_spans(index, numbers[places]))
-        for place, data in zip(places, found, strict=True):
-            codecs.decode(data, True, out[place])
+    def _fetch(self, key: str, shard: int, numbers: np.ndarray) -> list[memoryview]:
+        """Some chunks of a shard, as they are stored."""
+        # The chunks' own numbers leave the negative ones free.
+        (entries,) = transfers.kept(self.folder, self.path, [~shard])
+        if entries is None:
+            (index,) = transfers.fetch(self.folder, key, [codecs.index_span(self._chunks_a_file)])
+            transfers.keep(self.folder, self.path, ~shard, entries := codecs.index_entries(index))
+        return transfers.fetch(self.folder, key, codecs.chunk_spans(entries, numbers))
 
-    def _read_bands(self, ascending: np.ndarray, out: np.ndarray) -> None:
-        """Fill out[i] with a numbered band: all the columns of a chunk's rows."""
-        height, room = self.chunks[0], self._chunks_a_file
+    def _read_bands(self, ascending: np.ndarray, shares: np.ndarray, use: _Use) -> None:
+        """`use` each numbered band: all the columns of a chunk's rows, `shares` of them wanted."""
+        height, room, bands = self.chunks[0], self._chunks_a_file, ascending.tolist()
+        shape, dtype = (height, *self.shape[1:]), self.numpy_dtype
 
-        def read_file(first: int, last: int) -> None:
-            number = int(ascending[first]) // room
-            if not self.shards:
-                rows = range(number * height, (number + 1) * height)
-                self._read_tiles([rows, *map(range, self.shape[1:])], out[first])
-                return
-            numbers, own = ascending[first:last] % room, out[first:last]
-            with self._reading((number, *[0] * (len(self.shape) - 1))) as key:
-                transfers.decoded(
-                    self.folder, key, numbers, own, partial(self._decode, key, numbers, own)
-                )
+        def read_tiles(place: int) -> None:
+            rows = range(bands[place] * height, (bands[place] + 1) * height)
+            self._read_tiles([rows, *map(range, shape[1:])], band := np.empty(shape, dtype))
+            use(place, band)
 
-        ends = _changes(ascending // room).tolist()
-        if self.shards:
-            transfers.read_shards(self.folder, read_file, pairwise(ends))
-        else:
-            at_once(read_file, pairwise(ends), self.folder.remote)
+        def read_shard(shard: int, places: list[int]) -> None:
+            scratch = np.empty(shape, dtype)
+            with self._reading((shard, *[0] * len(shape[1:]))) as key:
+                found = self._fetch(key, shard, ascending[places] % room)
+                for place, data in zip(places, found, strict=True):
+                    band = np.empty(shape, dtype) if worth[place] else scratch
+                    codecs.decode(data, True, band)
+                    use(place, band)
+                    if band is not scratch:
+                        transfers.keep(self.folder, self.path, bands[place], band)
+
+        if not self.shards:
+            at_once(read_tiles, zip(range(len(bands))), self.folder.remote)
+            return
+        # All that is at hand goes first, or what is read would push it out before its turn.
+        if missing := _unused(transfers.kept(self.folder, self.path, bands), use):
+            worth = worth_keeping(shares, self.shape[0] * self.row_bytes).tolist()
+            for batch in parts(missing, _FETCHED_AT_ONCE // (height * self.row_bytes) + 1):
+                shards = groupby(batch, lambda place: bands[place] // room)
+                transfers.read_shards(self.folder, read_shard, ((n, [*own]) for n, own in shards))
 
     def read(self, rows: range | None = None, columns: range | None = None) -> np.ndarray:
         span = self.rows if rows is None else self.rows[rows.start : rows.stop]
@@ -229,12 +253,13 @@ class Array:
             return values
         first, skipped = divmod(span.start, self.chunks[0])
         bands = np.arange(first, -(-span.stop // self.chunks[0]))
-        self._read_bands(bands, out := np.empty((len(bands), *self.chunks), self.numpy_dtype))
+        out = np.empty((len(bands), *self.chunks), self.numpy_dtype)
+        self._read_bands(bands, np.ones(len(bands)), out.__setitem__)
         values = out.reshape(-1, *self.shape[1:])[skipped : skipped + len(span)]
         return values if columns is None else values[:, columns.start : columns.stop].copy()
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        """Any rows, in any order. Each chunk is read once and dropped."""
+        """Any rows, in any order. Each chunk is read once."""
         values = np.empty((len(rows), *self.shape[1:]), self.numpy_dtype)
         if not len(rows):
             return values
@@ -244,18 +269,14 @@ class Array:
         if rising[0] < 0 or rising[-1] >= len(self):
             raise IndexError(f"{self.path}: has no rows from {rising[0]} to {rising[-1]}")
         numbers, within = np.divmod(rising + np.int64(self.rows.start), height)
-        ends = _changes(numbers)
-        bands, lengths = numbers[ends[:-1]], np.diff(ends)
-        budget = _FETCHED_AT_ONCE if self.folder.remote else _PICKED_AT_ONCE
-        most = min(max(budget // (height * self.row_bytes), 1), len(bands))
-        places = (np.arange(len(bands)) % most * height).repeat(lengths) + within
-        held = np.empty((most, height, *self.shape[1:]), self.numpy_dtype)
-        flat = held.reshape(-1, *self.shape[1:])
-        for batch in slices(len(bands), most):
-            self._read_bands(bands[batch], held)
-            part = slice(ends[batch.start], ends[batch.stop])
+        ends = (changes := _changes(numbers)).tolist()
+
+        def pick(place: int, band: np.ndarray) -> None:
+            part = slice(ends[place], ends[place + 1])
             if order is None:
-                flat.take(places[part], axis=0, out=values[part], mode="clip")
+                band.take(within[part], 0, values[part], "clip")
             else:
-                values[order[part]] = flat[places[part]]
+                values[order[part]] = band[within[part]]
+
+        self._read_bands(numbers[changes[:-1]], (changes[1:] - changes[:-1]) / height, pick)
         return values

@@ -89,13 +89,17 @@ def encode_shard(values: Sequence[np.ndarray], room: int) -> bytes:
     return b"".join([_sealed(index.reshape(-1).data), *chunks])
 
 
-def chunk_spans(index: memoryview, numbers: np.ndarray | None = None) -> list[range]:
+def index_entries(index: memoryview) -> np.ndarray:
+    """The offset and the length of each chunk that a shard has room for."""
+    return np.frombuffer(_opened(index), "<u8").reshape(-1, 2)
+
+
+def chunk_spans(entries: np.ndarray, numbers: np.ndarray | None = None) -> list[range]:
     """Where some chunks of a shard lie, or all that it has."""
-    entries = np.frombuffer(_opened(index), "<u8").reshape(-1, 2)
-    entries = entries[entries[:, 0] != _ABSENT if numbers is None else numbers]
-    if entries.max(initial=0) >= 1 << 40:
+    listed = entries[entries[:, 0] != _ABSENT if numbers is None else numbers].tolist()
+    if any(start + length >= 1 << 40 for start, length in listed):
         raise ChecksumError
-    return [range(start, start + length) for start, length in entries.tolist()]
+    return [range(start, start + length) for start, length in listed]
 
 
 def described(dtype: str, chunks: Sequence[int], sharded: bool) -> list[dict[str, Any]]:

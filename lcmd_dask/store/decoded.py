@@ -2,34 +2,40 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 
 KEPT_BYTES = 96 << 20
+# A chunk that gives a block only a few rows is far from it, and the next will hardly need it.
+_WORTHWHILE_SHARE = 1 / 8
+
+
+def worth_keeping(shares: np.ndarray, table_bytes: int) -> np.ndarray:
+    """Marks the chunks to keep, by the share of each one's rows that is wanted."""
+    return (shares >= _WORTHWHILE_SHARE) | (2 * table_bytes <= KEPT_BYTES)
 
 
 class ChunkCache:
-    """The chunks that were used last."""
+    """The chunks that were used last. They are shared, so none may be written to."""
 
     def __init__(self) -> None:
-        self._turn, self._chunks, self._bytes = (
-            threading.Lock(),
-            OrderedDict[Hashable, np.ndarray](),
-            0,
-        )
+        self._turn, self._bytes = threading.Lock(), 0
+        self._chunks = OrderedDict[Hashable, np.ndarray]()
 
-    def get(self, key: Hashable) -> np.ndarray | None:
+    def get(self, keys: Iterable[Hashable]) -> list[np.ndarray | None]:
+        found = []
         with self._turn:
-            if key in self._chunks:
-                self._chunks.move_to_end(key)
-            return self._chunks.get(key)
+            for key in keys:
+                if (chunk := self._chunks.get(key)) is not None:
+                    self._chunks.move_to_end(key)
+                found.append(chunk)
+        return found
 
     def put(self, key: Hashable, chunk: np.ndarray) -> None:
         # The size of text is not known.
         if chunk.dtype.hasobject:
             return
-        chunk = chunk.copy()
         with self._turn:
             self._bytes += chunk.nbytes * (self._chunks.setdefault(key, chunk) is chunk)
             while self._bytes > KEPT_BYTES:

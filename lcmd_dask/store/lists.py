@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lcmd_dask.store.arrays import Array
-from lcmd_dask.store.cache import Cached
+from lcmd_dask.store.cache import CachedTables
 from lcmd_dask.store.schema import ListNames
 from lcmd_dask.store.tables import Rows
 
@@ -40,15 +40,14 @@ class Lists:
         self.values.write(start, values)
 
 
-class CachedLists:
+class CachedLists(CachedTables):
     """Lists whose chunks are read only once, as long as they fit in `budget` bytes."""
 
     def __init__(self, lists: Lists, budget: int) -> None:
+        super().__init__([lists.rows, lists.values], budget)
         self.width = lists.width
-        self.halves = [Cached(half, budget // 2) for half in (lists.rows, lists.values)]
 
     def locate(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The slots of the items' lists in the two arrays that follow, until the next call."""
-        # The halves have one shape of chunks and get the same calls, so they have the same slots.
-        (rows, slots), (values, _) = (half.locate(items) for half in self.halves)
+        slots, (rows, values) = self._locate(items)
         return slots, rows, values

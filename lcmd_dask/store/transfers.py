@@ -24,7 +24,6 @@ _WRITES_AT_ONCE = 8
 _IDLE_SECONDS = 60
 
 _pages, _chunks = PageCache(), ChunkCache()
-_turn, _idle = threading.Lock(), list[threading.Timer]()
 
 
 def _free_caches() -> None:
@@ -32,24 +31,29 @@ def _free_caches() -> None:
     _chunks.close()
 
 
-@contextmanager
-def _using_caches() -> Iterator[None]:
-    """Their space is given back when no task has begun or ended for a while."""
-    _restart_timer(None)
-    try:
-        yield
-    finally:
-        _restart_timer(threading.Timer(_IDLE_SECONDS, _free_caches))
+class _IdleTimer:
+    """Gives the caches' space back when no task has run for a while."""
+
+    def __init__(self) -> None:
+        self._turn, self._running = threading.Lock(), 0
+        self._timer: threading.Timer | None = None
+
+    def __enter__(self) -> None:
+        with self._turn:
+            self._running += 1
+            if self._timer:
+                self._timer.cancel()
+
+    def __exit__(self, *_: object) -> None:
+        with self._turn:
+            self._running -= 1
+            if not self._running:
+                self._timer = threading.Timer(_IDLE_SECONDS, _free_caches)
+                self._timer.daemon = True
+                self._timer.start()
 
 
-def _restart_timer(timer: threading.Timer | None) -> None:
-    with _turn:
-        while _idle:
-            _idle.pop().cancel()
-        if timer:
-            timer.daemon = True
-            timer.start()
-            _idle.append(timer)
+_using_caches = _IdleTimer()
 
 
 @dataclass
@@ -73,7 +77,7 @@ def task_transfers(run: str) -> Iterator[None]:
 
     A task must not read what it has written.
     """
-    with _using_caches(), ThreadPoolExecutor(_WRITES_AT_ONCE) as pool:
+    with _using_caches, ThreadPoolExecutor(_WRITES_AT_ONCE) as pool:
         token = _task.set(task := _Task(run, pool))
         try:
             yield
@@ -143,26 +147,17 @@ def fetch(folder: Folder, key: str, ascending: Sequence[range]) -> list[memoryvi
     return found
 
 
-def decoded(
-    folder: Folder,
-    key: str,
-    numbers: np.ndarray,
-    out: np.ndarray,
-    decode: Callable[[list[int]], None],
-) -> None:
-    """Fill out[i] with chunk numbers[i] of a shard. `decode` fills those that are not at hand."""
+def kept(folder: Folder, path: str, numbers: Sequence[int]) -> list[np.ndarray | None]:
+    """What the worker has of an array, for each of the numbers that it was kept under."""
     if not (task := _task.get()):
-        return decode(list(range(len(numbers))))
-    names, missing = [(task.run, folder.url, key, number) for number in numbers.tolist()], []
-    for place, chunk in enumerate(map(_chunks.get, names)):
-        if chunk is None:
-            missing.append(place)
-        else:
-            out[place] = chunk
-    if missing:
-        decode(missing)
-    for place in missing:
-        _chunks.put(names[place], out[place])
+        return [None] * len(numbers)
+    name = f"{task.run} {folder.url}/{path}"
+    return _chunks.get([(name, number) for number in numbers])
+
+
+def keep(folder: Folder, path: str, number: int, values: np.ndarray) -> None:
+    if task := _task.get():
+        _chunks.put((f"{task.run} {folder.url}/{path}", number), values)
 
 
 def read_shards(folder: Folder, read: Callable[..., None], calls: Iterable[tuple]) -> None:

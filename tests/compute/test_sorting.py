@@ -35,7 +35,7 @@ def test_rows_come_out_as_from_a_stable_sort(
         Runner(None, 1, Capacity(1, 1, 0), None),
     )
     with pytest.MonkeyPatch.context() as patch, drafting(folder, [], 0) as draft:
-        patch.setattr(sorting, "FAN_IN", 3)
+        patch.setattr(sorting, "_FAN_IN", 3)
         context = BuildContext(runner, draft, Settings(), count, BLOCK, 0)
         out = {"row": context.array("row", None, "int32")}
 
