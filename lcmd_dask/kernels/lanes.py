@@ -6,12 +6,13 @@ The type here is LLVM's generic vector, which it splits to fit SSE, AVX, AVX-512
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from lcmd_dask.kernels.jit import intrinsic
+from lcmd_dask.kernels.jit import intrinsic, kernel
 
 LANES = 64
 HALF = LANES // 2
@@ -153,3 +154,12 @@ def prefetch(_: Any, table: Any, row: Any, column: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(table, types.intp, types.intp), generate
+
+
+@kernel
+def total_of(values: np.ndarray) -> float:
+    """As `values.sum()`. To load numba's own reductions, every command would import SciPy."""
+    total = values.dtype.type(0)
+    for i in range(len(values)):
+        total += values[i]
+    return total

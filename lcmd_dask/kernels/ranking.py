@@ -81,11 +81,16 @@ def nudge(scores: np.ndarray, distances: np.ndarray) -> None:
 @kernel
 def lead_with(scores: np.ndarray, copies: np.ndarray) -> None:
     for i in range(len(scores)):
-        if copies[i].any():
-            best = scores[i].max()
+        row, copied = scores[i], False
+        for j in range(copies.shape[1]):
+            copied |= copies[i, j]
+        if copied:
+            best = row[0]
+            for score in row:
+                best = max(best, score)
             for j in range(copies.shape[1]):
                 if copies[i, j]:
-                    scores[i, j] = best
+                    row[j] = best
 
 
 def best_first(

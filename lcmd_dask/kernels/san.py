@@ -3,7 +3,7 @@
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.kernels.lanes import LANES, add_scaled, store_scaled, zero
+from lcmd_dask.kernels.lanes import LANES, add_scaled, store_scaled, total_of, zero
 from lcmd_dask.kernels.places import claim, new_keys, slot_of
 
 _CONVERGED = 1e-5
@@ -86,9 +86,11 @@ def _replicate(local: np.ndarray, largest: float, panels: np.ndarray) -> np.ndar
 @kernel
 def confident_size(shares: np.ndarray, rank_threshold: int) -> int:
     """The rank of the dominant set's farthest member, or 0 where the row is not confident."""
-    members = np.flatnonzero(shares > _MEMBER)
-    confident = len(members) > 1 and members[0] == 0 and members[1] <= rank_threshold
-    return members[-1] if confident else 0
+    nearest = farthest = 0
+    for rank in range(1, len(shares)):
+        if shares[rank] > _MEMBER:
+            nearest, farthest = nearest or rank, rank
+    return farthest if shares[0] > _MEMBER and nearest <= rank_threshold else 0
 
 
 @kernel
@@ -172,7 +174,7 @@ def listed_sizes(
             for b in range(side):
                 payoff[a, b] = (1 - payoff[a, b] / largest) * roots[a] * roots[b]
             payoff[a, a] = 0
-        shares /= shares.sum()
+        shares /= total_of(shares)
         for _ in range(_GRADIENT_STEPS):
             for a in range(side):
                 gains, total = payoff[a], shares[a]

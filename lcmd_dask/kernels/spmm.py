@@ -21,6 +21,8 @@ from lcmd_dask.kernels.places import Places, slot_of
 
 _CACHE_LINE = 64
 _ROWS_AHEAD = 4
+# Marks of the members' low bits turn most other rows away, and fit in the first-level cache.
+_MARKS = 1 << 15
 _ONE = np.uint64(1)
 
 
@@ -58,6 +60,14 @@ def panel_of(rows: int, places: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 @kernel
+def _look_ahead(rows: np.ndarray, i: int, columns: np.ndarray, weights: np.ndarray) -> None:
+    ahead = rows[min(i + _ROWS_AHEAD, len(rows) - 1)]
+    for e in range(0, columns.shape[1], _CACHE_LINE // 4):
+        prefetch(columns, ahead, e)
+        prefetch(weights, ahead, e)
+
+
+@kernel
 def _restrict(
     rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, keys: np.ndarray, places: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -68,10 +78,7 @@ def _restrict(
     found, inside = np.empty(width, np.int32), np.zeros(width + LANES, np.float32)
     end = np.uint64(0)
     for i in range(len(rows)):
-        ahead = rows[min(i + _ROWS_AHEAD, len(rows) - 1)]
-        for e in range(0, width, _CACHE_LINE // 4):
-            prefetch(columns, ahead, e)
-            prefetch(weights, ahead, e)
+        _look_ahead(rows, i, columns, weights)
         row_columns, row_weights = columns[rows[i]], weights[rows[i]]
         for e in range(width):
             found[e] = places[slot_of(keys, row_columns[e])]
@@ -103,7 +110,8 @@ def _transpose(
     ends = np.zeros(len(starts) + 1, np.int64)
     for column in columns:
         ends[np.uint32(column + 2)] += 1
-    ends = np.cumsum(ends)
+    for row in range(1, len(ends)):
+        ends[row] += ends[row - 1]
     rows, moved = np.empty_like(columns), np.empty_like(weights)
     for row in range(len(starts) - 1):
         for e in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
@@ -146,6 +154,37 @@ def _product(
 
 def multiply(matrix: Sparse, panel: np.ndarray) -> np.ndarray:
     return _product(*matrix, panel, _empty_panel(len(matrix.starts) - 1, LANES))
+
+
+@kernel
+def _restricted_product(
+    rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, table: tuple, panel: np.ndarray
+) -> np.ndarray:
+    (members, keys, places), out = table, _empty_panel(len(rows), LANES)
+    marks, likely = np.zeros(_MARKS, np.uint8), np.empty(columns.shape[1] + 1, np.uint32)
+    for member in members:
+        marks[member & (_MARKS - 1)] = 1
+    for i in range(len(rows)):
+        _look_ahead(rows, i, columns, weights)
+        row_columns, row_weights, count = columns[rows[i]], weights[rows[i]], np.uint64(0)
+        for e in range(len(row_columns)):
+            likely[count] = e
+            count += np.uint64(marks[row_columns[e] & (_MARKS - 1)])
+        total = zero()
+        for j in range(count):
+            place = places[slot_of(keys, row_columns[likely[j]])]
+            weight = row_weights[likely[j]] * np.float32(place > 0)
+            total = add_scaled(total, weight, panel, max(place - 1, 0))
+        store_scaled(out, i, 1.0, total)
+    return out
+
+
+def multiply_once(
+    members: Places, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, panel: np.ndarray
+) -> np.ndarray:
+    """`multiply` by a `submatrix` that is never made."""
+    table = members.members, members.keys, members.places
+    return _restricted_product(np.asarray(rows, np.int32), columns, weights, table, panel)
 
 
 def power(square: Sparse, panel: np.ndarray, steps: int) -> np.ndarray:

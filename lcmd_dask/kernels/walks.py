@@ -3,6 +3,7 @@
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
+from lcmd_dask.kernels.lanes import total_of
 from lcmd_dask.kernels.selection import largest
 from lcmd_dask.kernels.spmm import Sparse, summed_walks, transpose
 
@@ -116,7 +117,7 @@ def walk_vectors(
 def unit_roots(masses: np.ndarray) -> np.ndarray:
     roots = np.empty(masses.shape, np.float32)
     for i in range(len(masses)):
-        total = max(masses[i].sum(), np.float32(1e-35))
+        total = max(total_of(masses[i]), np.float32(1e-35))
         for j in range(masses.shape[1]):
             roots[i, j] = np.sqrt(masses[i, j] / total)
     return roots

@@ -7,7 +7,7 @@ import numpy as np
 from lcmd_dask.compute.blocks import halo_batches
 from lcmd_dask.kernels.lanes import LANES
 from lcmd_dask.kernels.places import Places
-from lcmd_dask.kernels.spmm import multiply, panel_of, submatrix
+from lcmd_dask.kernels.spmm import multiply_once, panel_of
 from lcmd_dask.kernels.walks import boost, closeness_boosts, walk_vectors
 from lcmd_dask.lcmd.candidates import candidate_groups
 from lcmd_dask.lcmd.ranking import Scored
@@ -63,6 +63,6 @@ def cosines(
             own = panel_of(len(support.members), entries, weights[part])
             places = slots[within] if everything else scored.assign(slots[within])
             members = halo if everything else scored.members
-            panel = multiply(submatrix(support, members, *theirs), own)
+            panel = multiply_once(support, members, *theirs, own)
             boost(panel, places[:, 1:], boosts[part])
             yield rows[part], halo.take(members), panel
