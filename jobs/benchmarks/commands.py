@@ -18,7 +18,8 @@ STORE = WORK / "store"
 class Run:
     """`client` and `worker` are the peak resident MiB of the command and of its largest child.
 
-    `read` and `written` are the bytes that its children have moved to and from files.
+    `read` and `written` are the bytes that its children have moved to and from files, and
+    `reads` is how often they asked for some.
     """
 
     seconds: float
@@ -27,6 +28,7 @@ class Run:
     log: str
     read: int
     written: int
+    reads: int
 
 
 def _peak_mib(process):
@@ -37,7 +39,7 @@ def _peak_mib(process):
 
 
 def run(*command):
-    began, client, worker, moved = time.perf_counter(), 0, 0, (0, 0)
+    began, client, worker, moved = time.perf_counter(), 0, 0, (0, 0, 0)
     WORK.mkdir(exist_ok=True)
     with (WORK / "log.txt").open("w+") as log:
         job = psutil.Popen([str(word) for word in command], stdout=log, stderr=log)
@@ -47,8 +49,8 @@ def run(*command):
                 children = job.children(recursive=True)
                 worker = max([worker, *map(_peak_mib, children)])
                 counts = [child.io_counters() for child in children]
-                now = sum(c.read_chars for c in counts), sum(c.write_chars for c in counts)
-                moved = max(moved, now)
+                keys = "read_chars", "write_chars", "read_count"
+                moved = max(moved, tuple(sum(getattr(c, key) for c in counts) for key in keys))
             with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
                 code = job.wait(0.2)
                 break

@@ -5,6 +5,7 @@ python jobs/benchmarks/scale.py [sizes] [ten] [workers] [wide] [copies] [model] 
 
 import json
 import sys
+from dataclasses import asdict
 
 import numpy as np
 from commands import STORE, describe, index, lcmd
@@ -58,9 +59,7 @@ def measured(count, vectors):
     sizes = f"{stored() / count:,.0f} stored, {done.read / count:,.0f} read"
     print(f"  bytes an item: {sizes}, {done.written / count:,.0f} written", flush=True)
     stages = {name: cost["seconds"] for name, cost in info["stages"].items()}
-    figures = {
-        key: getattr(done, key) for key in ("seconds", "client", "worker", "read", "written")
-    }
+    figures = {key: value for key, value in asdict(done).items() if key != "log"}
     predicted, files = info["plan"]["memory"] >> 20, len(list(STORE.rglob("c.*")))
     return {"count": count, "stages": stages, "predicted": predicted, "files": files, **figures}
 
@@ -111,11 +110,11 @@ def copies():
 
 
 def _costs(run):
-    """The stages' core-seconds, the bytes that the workers move, and the store's files."""
+    """The stages' core-seconds, the workers' reads and bytes, and the store's files."""
     stages = dict(run["stages"])
     costs = {name: 2 * stages.pop(name) for name in ("neighbours", "walks", "scores")}
     costs["other stages"] = 2 * sum(stages.values())
-    return costs | {name: run[name] for name in ("read", "written", "files")}
+    return costs | {name: run[name] for name in ("reads", "read", "written", "files")}
 
 
 def model():

@@ -54,8 +54,10 @@ def _before_any_command(
 
 def main() -> None:
     # Imports make many objects and no garbage: looking for it takes a fifth of a small job.
-    gc.set_threshold(100_000)
+    gc.set_threshold(400_000)
     atexit.register(gc.freeze)
+    # Once glibc has freed so large a block, it reuses smaller ones and spares their faults.
+    bytes(31 << 20)
     try:
         with owning_process(), showing_progress():
             app(prog_name="lcmd")

@@ -9,7 +9,7 @@ import numpy as np
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.kernels.lanes import LANES
-from lcmd_dask.kernels.places import distinct
+from lcmd_dask.kernels.places import Places, ascending_members, distinct
 from lcmd_dask.settings import Settings
 from lcmd_dask.spans import spans
 from lcmd_dask.store import Array, Draft, Lists, Rows, Snapshot, schema
@@ -101,17 +101,18 @@ def look_up(table: Rows, rows: np.ndarray) -> np.ndarray:
 def halo_batches(
     wanted: np.ndarray, most_rows: int, step: int = LANES
 ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-    """Split a block's queries until the rows that each part wants fit in memory.
+    """Split a block's queries into the longest parts whose wanted rows fit in memory.
 
     wanted[i] lists the rows that query i needs. Yields parts, cut at multiples of `step`, each
     with its distinct rows, the *halo*, and the slots of wanted[part] in that.
     """
-    pending = [range(len(wanted))]
-    while pending:
-        part = pending.pop()
-        halo, slots = distinct(wanted[part.start : part.stop])
-        if len(halo) <= most_rows or len(part) <= step:
-            yield slice(part.start, part.stop), halo, slots
+    wanted, start, places = np.ascontiguousarray(wanted, np.int32), 0, Places()
+    while len(rest := wanted[start:]):
+        found = places.assign_first(rest, most_rows)
+        count = len(rest) if len(found) == rest.size else len(found) // rest[0].size // step * step
+        if count:
+            found = found[: rest[:count].size].reshape(rest[:count].shape)
         else:
-            half = -(-len(part) // (2 * step)) * step
-            pending += [part[half:], part[:half]]
+            found = places.assign(rest[:step])
+        halo, found = ascending_members(places.members[: found.max(initial=-1) + 1], found)
+        yield slice(start, start := start + len(found)), halo, found

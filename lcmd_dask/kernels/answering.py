@@ -38,11 +38,8 @@ def _scan(
     points: np.ndarray, query: int, metric: tuple, scanned: tuple, table: Held, keys: np.ndarray
 ) -> int:
     """Put the keys of the nearest third in front. Returns how many rows it saw; 0 if one is out."""
-    (kind, factor), (built, added, members, live), (slots, kept, height, used) = (
-        metric,
-        scanned,
-        table,
-    )
+    (kind, factor), (built, added, members, live) = metric, scanned
+    (slots, height, used), kept = table
     wanted, seen, count, bound = len(keys) // 3, 0, np.uint64(0), WORST_KEY
     low = high = offset = np.int64(0)
     for listed, runs in enumerate((built, added)):
@@ -75,7 +72,7 @@ def _scan(
 def _measure(
     points: np.ndarray, query: int, metric: tuple, table: Held, rows: np.ndarray
 ) -> tuple[np.ndarray, bool]:
-    places, whole = places_in_bands(rows, table)
+    places, whole = places_in_bands(rows, table[0])
     if not whole:
         return np.empty((1, 0), np.float32), False
     found = paired_distances(metric[0], points, table[1], np.full(len(rows), query), places)
@@ -96,8 +93,8 @@ def _score(
     (listed, distances), (order, learnt), (scales, walks, values) = nearest, effective, tables
     size, most_edges, entries, constants, first_page = walking
     near, items = picked(listed, order), walks[1]
-    places, whole = places_in_bands(near[0], scales)
-    starts, known = places_in_bands(near[0, :most_edges], walks)
+    places, whole = places_in_bands(near[0], scales[0])
+    starts, known = places_in_bands(near[0, :most_edges], walks[0])
     if not (whole and known):
         return listed, distances, False
     ratios = distance_ratios(learnt, local_scales(learnt), scales[1][places].reshape(1, -1))
@@ -110,7 +107,7 @@ def _score(
     counted = first_mentions(rows)
     for column in range(rows.shape[1] if len(live) else 0):
         counted[0, column] &= live[rows[0, column]]
-    places, whole = places_in_bands(rows[0], walks)
+    places, whole = places_in_bands(rows[0], walks[0])
     if not whole:
         return listed, distances, False
     places = places.reshape(1, -1)

@@ -12,9 +12,11 @@ from lcmd_dask.kernels.jit import kernel
 _SPREAD = np.uint64(2654435761)
 _ROOM = 4
 
-# Some bands of a table: each band's slot from 1, or 0; the slots' rows; the rows in a band; and
+# The bands of a table that are in memory: each band's slot from 1, or 0; the rows in a band; and
 # a clock, followed by its time at each slot's last use.
-Held = tuple[np.ndarray, np.ndarray, int, np.ndarray]
+Bands = tuple[np.ndarray, int, np.ndarray]
+# Those, and the slots' rows.
+Held = tuple[Bands, np.ndarray]
 
 
 @kernel
@@ -46,17 +48,25 @@ def claim(keys: np.ndarray, row: int) -> np.uint64:
 
 @kernel
 def _collect(
-    items: np.ndarray, keys: np.ndarray, places: np.ndarray, slots: np.ndarray, count: int
+    items: np.ndarray,
+    most: int,
+    keys: np.ndarray,
+    places: np.ndarray,
+    slots: np.ndarray,
+    count: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Replace the `count` members. Returns the new ones, or none if `slots` is too short."""
+    """Replace the `count` members by up to `most` new ones. Returns those, and the items' places.
+
+    It stops at the first item that has no room.
+    """
     for slot in slots[:count]:
         keys[slot] = places[slot] = 0
-    found, members, count = np.empty(len(items), np.int32), np.empty(len(slots), np.int32), 0
+    found, members, count = np.empty(len(items), np.int32), np.empty(most, np.int32), 0
     for i in range(len(items)):
         slot = slot_of(keys, items[i])
         if not places[slot]:
-            if count == len(slots):
-                return members[:0], found
+            if count == most:
+                return members, found[:i]
             keys[slot], places[slot], slots[count] = items[i] + 1, count + 1, slot
             members[count] = items[i]
             count += 1
@@ -73,9 +83,9 @@ def _look_up(items: np.ndarray, keys: np.ndarray, places: np.ndarray) -> np.ndar
 
 
 @kernel
-def places_in_bands(rows: np.ndarray, table: Held) -> tuple[np.ndarray, bool]:
+def places_in_bands(rows: np.ndarray, bands: Bands) -> tuple[np.ndarray, bool]:
     """Each row's place among the slots' rows, and whether all have one."""
-    (slots, _, height, used), places, whole = table, np.empty(len(rows), np.int64), True
+    (slots, height, used), places, whole = bands, np.empty(len(rows), np.int64), True
     now = used[0]
     for i in range(len(rows)):
         band, within = divmod(np.uint32(rows[i]), np.uint32(height))
@@ -103,12 +113,16 @@ class Places:
 
         Returns each item's place.
         """
+        return self.assign_first(items, items.size).reshape(items.shape)
+
+    def assign_first(self, items: np.ndarray, most: int) -> np.ndarray:
+        """The same for as many of the flattened items as have `most` distinct ones."""
         flat = np.ascontiguousarray(items, np.int32).ravel()
         while True:
             table = self.keys, self.places, self._slots, len(self.members)
-            self.members, found = _collect(flat, *table)
-            if len(self.members) or not len(flat):
-                return found.reshape(items.shape)
+            self.members, found = _collect(flat, min(most, len(self._slots)), *table)
+            if len(found) == len(flat) or most <= len(self._slots):
+                return found
             self._make_room(4 * len(self._slots))
 
     def of(self, items: np.ndarray) -> np.ndarray:
@@ -120,7 +134,12 @@ class Places:
 def distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """As `np.unique` with its inverse; faster than sorting, where most rows repeat."""
     firsts = (places := Places()).assign(rows)
-    order = np.argsort(members := places.members)
+    return ascending_members(places.members, firsts)
+
+
+def ascending_members(members: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The members in order, and the `places` as they then are."""
+    order = np.argsort(members)
     ranks = np.empty(len(order), np.int32)
     ranks[order] = np.arange(len(order))
-    return members[order], ranks.take(firsts)
+    return members[order], ranks.take(places)

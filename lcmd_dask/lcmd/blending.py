@@ -28,7 +28,7 @@ from lcmd_dask.store import Cached, Lists, Snapshot, schema
 _OWN_SHARE = np.float32(0.015)
 # New items that are each other's neighbours pass their walks on this many times.
 _ROUNDS = 12
-_NOTHING = np.empty(0, np.int32), np.empty((0, 0), np.float32), 1, np.zeros(1, np.int64)
+_NOTHING = (np.empty(0, np.int32), 1, np.zeros(1, np.int64)), np.empty((0, 0), np.float32)
 
 
 def whitened_bytes(snapshot: Snapshot) -> int:

@@ -40,13 +40,13 @@ class CachedTables:
 
     def held(self, table: int = 0) -> Held:
         """For kernels. The arrays stay the same objects, whatever is loaded later."""
-        return self._slots, self._kept[table], self._height, self._used
+        return (self._slots, self._height, self._used), self._kept[table]
 
     def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
         """The rows' places in an array for each table, which holds them until the next call."""
-        flat = np.ascontiguousarray(rows, np.int32).ravel()
+        flat, (bands, _) = np.ascontiguousarray(rows, np.int32).ravel(), self.held()
         self._used[0] += 1
-        places, whole = places_in_bands(flat, self.held())
+        places, whole = places_in_bands(flat, bands)
         if not whole:
             missing = np.unique(flat[places < 0] // self._height)
             if not self._make_room(len(missing)):
@@ -56,7 +56,7 @@ class CachedTables:
             most = _LOADED_AT_ONCE // (self._height * self._tables[0].row_bytes) + 1
             for some in parts(missing, most):
                 self._load(some)
-            places, _ = places_in_bands(flat, self.held())
+            places, _ = places_in_bands(flat, bands)
         return places.reshape(rows.shape), self._kept
 
     def _make_room(self, count: int) -> bool:

@@ -39,3 +39,16 @@ def test_a_race_cannot_put_one_signatures_code_under_another(tmp_path):
     options = {"cwd": tmp_path, "env": os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}}
     succeed([sys.executable, "-c", RACE], **options)
     assert succeed([sys.executable, "-c", LATER], **options) == "7 1\n"
+
+
+BUILD = """
+import sys, numpy as np, lcmd_dask
+
+lcmd_dask.index(np.random.default_rng(0).random((600, 8)), sys.argv[1], candidates=512)
+print("scipy.linalg" in sys.modules)
+"""
+
+
+def test_a_build_from_cached_kernels_does_not_wait_for_scipy(tmp_path):
+    runs = [succeed([sys.executable, "-c", BUILD, tmp_path / name]) for name in "ab"]
+    assert runs[1].split()[-1] == "False"

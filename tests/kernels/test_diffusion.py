@@ -154,3 +154,13 @@ def test_the_gallery_is_the_first_25_of_each_class_in_input_order():
         np.array([[0, 1], [0, 1], [0, 0]]) > 0,
     )
     assert list(nearest_gallery_hits(hits, in_gallery)) == [0, 100, 0]
+
+
+@given(generators, st.integers(2, 80), st.sampled_from([0, 15, 16]))
+def test_a_product_needs_no_submatrix_even_where_low_bits_agree(rng, count, shift):
+    rows, weights, dense = random_graph(rng, count)
+    members, some = np.unique(rng.integers(count, size=count)), rng.integers(count, size=9)
+    panel = spmm.new_panel(len(members))
+    panel[:] = rng.random(panel.shape)
+    found = spmm.multiply_once(Places(members << shift), some, rows << shift, weights, panel)
+    np.testing.assert_allclose(found, dense[np.ix_(some, members)] @ panel, rtol=1e-5)

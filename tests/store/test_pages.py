@@ -1,11 +1,13 @@
 """A worker's caches of pages and of decoded chunks."""
 
+import time
+
 import dask
 import numpy as np
 import pytest
 
 from lcmd_dask.folders import Folder
-from lcmd_dask.store import Array, decoded, transfers
+from lcmd_dask.store import Array, Cached, codecs, decoded, transfers
 from lcmd_dask.store.pages import CACHE_SETTING, PAGE, PageCache
 
 VALUES = np.random.default_rng(0).random((8192, 64), np.float32)
@@ -34,3 +36,51 @@ def test_only_the_same_run_is_spared_the_bucket(s3):
     for run, expected in (("one", VALUES), ("two", 1 - VALUES)):
         with transfers.task_transfers(run):
             np.testing.assert_array_equal(array.read(), expected)
+
+
+@pytest.fixture
+def counted(tmp_path, monkeypatch):
+    """An array of 64 chunks, and a list that grows by each chunk that is decoded."""
+    array = Array(Folder.at(tmp_path), "a", VALUES.shape, "float32", (4096, 64)).sharded()
+    array.create()
+    array.write(0, VALUES)
+    calls, decode = [], codecs.decode
+    monkeypatch.setattr(codecs, "decode", lambda *given: calls.append(decode(*given)))
+    monkeypatch.setattr(transfers, "_chunks", decoded.ChunkCache())
+    return array, calls
+
+
+def test_a_halo_larger_than_the_cache_still_finds_what_is_kept(counted, monkeypatch):
+    array, calls = counted
+    monkeypatch.setattr(decoded, "KEPT_BYTES", VALUES.nbytes // 2 + 4096)
+    with transfers.task_transfers("one"):
+        array.read()
+        array.take(np.arange(0, len(VALUES), 128))
+        calls.clear()
+        np.testing.assert_array_equal(array.read(), VALUES)
+    assert len(calls) == 32
+
+
+def test_a_full_table_cache_keeps_the_bands_that_are_in_use(counted):
+    array, calls = counted
+    cached = Cached(array, 4 * 128 * 256)
+    calls.clear()
+    for band in range(1, 64):
+        rows = np.array([0, 128 * band])
+        np.testing.assert_array_equal(cached.take(rows), VALUES[rows])
+    assert len(calls) == 64
+
+
+def test_caches_are_freed_only_when_no_task_runs(counted, monkeypatch):
+    array, calls = counted
+    monkeypatch.setattr(transfers, "_IDLE_SECONDS", 0)
+    with transfers.task_transfers("one"):
+        with transfers.task_transfers("one"):
+            array.read()
+        time.sleep(0.05)
+        array.read()
+    assert len(calls) == 64
+    transfers._using_caches._timer.join()
+    with transfers.task_transfers("one"):
+        array.read()
+    assert len(calls) == 128
