@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import uuid
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -306,14 +307,14 @@ class Folder:
                         yield _file_info(path.relative_to(self.url).as_posix(), path.stat())
 
     def _objects_under(self, prefix: str) -> Iterator[FileInfo]:
-        seen = set[str]()
+        hashes = array("q")
         try:
             for page in self.objects.list(prefix or None, chunk_size=1000):
-                seen.update(item["path"] for item in page)
+                hashes.extend(hash(item["path"]) for item in page)
                 yield from map(_object_info, page)
         except InvalidPathError:
-            listed = map(_object_info, s3.list_any_keys(self.url, prefix))
-            yield from (file for file in listed if file.key not in seen)
+            listed, seen = map(_object_info, s3.list_any_keys(self.url, prefix)), set(hashes)
+            yield from (file for file in listed if hash(file.key) not in seen)
 
     def remove(self, *keys: str) -> None:
         """Delete files, if they are there."""

@@ -1,20 +1,12 @@
-"""Ids in any number, without a Python string for each in memory."""
+"""Ids in any number, found by their hashes."""
 
-import hashlib
-import json
-import threading
-import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
-from tempfile import SpooledTemporaryFile
-from typing import Any
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-
-_BATCH = 1 << 16
-_BYTES_IN_MEMORY = 16 << 20
+from lcmd_dask.texts import Texts
 
 
 def _hashes(ids: Sequence[str] | np.ndarray) -> np.ndarray:
@@ -52,56 +44,8 @@ class IdIndex:
         return np.union1d(self._order[pairs], self._order[pairs + 1])
 
 
-class IdList:
-    """Ids as text. Past a few megabytes they lie in a temporary file. `origin` is for messages."""
-
-    def __init__(self, ids: Iterable[Any], origin: str = "ids") -> None:
-        self.origin, self._count, self._ends = origin, 0, [0]
-        self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._turn, digest, texts = threading.Lock(), hashlib.sha256(), map(str, ids)
-        while batch := list(islice(texts, _BATCH)):
-            digest.update(data := self._encoded(batch))
-            self._ends.append(self._ends[-1] + self._file.write(data))
-            self._count += len(batch)
-        self.digest = digest.hexdigest()
-
-    def _encoded(self, batch: list[str]) -> bytes:
-        try:
-            return json.dumps(batch, ensure_ascii=False).encode()
-        except UnicodeEncodeError as error:
-            bad = next(item for item in batch if error.object[error.start] in item)
-            raise LcmdError(f"{self.origin}: the id {bad!r} is not valid Unicode") from None
-
-    def __len__(self) -> int:
-        return self._count
-
-    def _batch(self, number: int) -> np.ndarray:
-        with self._turn:
-            self._file.seek(self._ends[number])
-            data = self._file.read(self._ends[number + 1] - self._ends[number])
-        return np.array(json.loads(data), object)
-
-    def batches(self) -> Iterator[np.ndarray]:
-        return map(self._batch, range(len(self._ends) - 1))
-
-    def __iter__(self) -> Iterator[str]:
-        return chain.from_iterable(self.batches())
-
-    def read(self) -> np.ndarray:
-        return np.concatenate([np.empty(0, object), *self.batches()])
-
-    def __getitem__(self, place: int) -> str:
-        return self._batch(place // _BATCH)[place % _BATCH]
-
-    def where(self, marked: np.ndarray) -> "IdList":
-        starts = range(0, len(self), _BATCH)
-        kept = (
-            self._batch(number)[own]
-            for number, start in enumerate(starts)
-            if (own := marked[start : start + _BATCH]).any()
-        )
-        return IdList(chain.from_iterable(kept), self.origin)
+class IdList(Texts):
+    noun = "id"
 
     def index(self) -> IdIndex:
         return IdIndex(self.batches(), len(self))
@@ -112,9 +56,7 @@ class IdList:
     def distinct(self) -> "IdList":
         """The same ids. Any that is repeated is refused."""
         suspects, seen = self.index().repeated(), dict[str, int]()
-        marked = np.zeros(len(self), bool)
-        marked[suspects] = True
-        for row, item in zip(suspects, self.where(marked), strict=True):
+        for row, item in zip(suspects, self[suspects], strict=True):
             if seen.setdefault(item, row) != row:
                 raise LcmdError(f"{self.origin}: rows {seen[item]} and {row} share the id {item!r}")
         return self

@@ -11,7 +11,9 @@ import lcmd_dask
 PACKAGE = Path(lcmd_dask.__file__).parent
 LAYERS = [
     {"errors", "release"},
-    {"spans", "limits", "ids"},
+    {"spans", "limits"},
+    {"texts"},
+    {"ids"},
     {"settings", "plan", "threads"},
     {"kernels", "s3"},
     {"measures", "folders"},

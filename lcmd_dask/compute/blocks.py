@@ -12,7 +12,8 @@ from lcmd_dask.kernels.lanes import LANES
 from lcmd_dask.kernels.places import Places, ascending_members, distinct
 from lcmd_dask.settings import Settings
 from lcmd_dask.spans import spans
-from lcmd_dask.store import Array, Draft, Lists, Rows, Snapshot, schema
+from lcmd_dask.store import TEXT, Array, Draft, Lists, Rows, Snapshot, schema
+from lcmd_dask.texts import Texts
 
 _FILLED_SHARD = 1 << 16
 
@@ -34,8 +35,10 @@ class BuildContext:
         shape = (self.count,) if width is None else (self.count, width)
         return self.draft.array(name, shape, meaning.dtype, self.block, meaning.bits)
 
-    def filled(self, name: str, values: np.ndarray, dtype: str | None = None) -> Array:
+    def filled(self, name: str, values: np.ndarray | Texts, dtype: str | None = None) -> Array:
         """An array of any length, with values that this process holds."""
+        if isinstance(values, Texts):
+            return self.streamed(name, len(values), values.batches(), TEXT)
         whole = replace(self, count=len(values), block=min(max(len(values), 1), _FILLED_SHARD))
         (array := whole.array(name, (*values.shape, None)[1], dtype)).write(0, values)
         return array
@@ -56,7 +59,7 @@ class BuildContext:
         rows = self.array(f"{name}_rows", width, "int32")
         return Lists(rows, self.array(f"{name}_values", width, "float32"))
 
-    def columns(self, prefix: str, values: Mapping[str, np.ndarray]) -> dict[str, Rows]:
+    def columns(self, prefix: str, values: Mapping[str, np.ndarray | Texts]) -> dict[str, Rows]:
         """`filled`, for declared tables. The `prefix` tells the arrays from others of theirs."""
         return {
             n: self.filled(f"{prefix}_{n}", v, schema.meaning(n).dtype) for n, v in values.items()
@@ -104,7 +107,8 @@ def halo_batches(
     """Split a block's queries into the longest parts whose wanted rows fit in memory.
 
     wanted[i] lists the rows that query i needs. Yields parts, cut at multiples of `step`, each
-    with its distinct rows, the *halo*, and the slots of wanted[part] in that.
+    with its distinct rows, the *halo*, and the slots of wanted[part] in that. A caller
+    must let go of one halo's rows before it takes the next.
     """
     wanted, start, places = np.ascontiguousarray(wanted, np.int32), 0, Places()
     while len(rest := wanted[start:]):

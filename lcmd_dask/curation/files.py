@@ -45,8 +45,9 @@ def _identity(path: str) -> tuple[str, int]:
 
 
 def _facts(snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
-    """A file that cannot be read has a width of 0."""
+    """A file that cannot be read has a width of 0, and an item without one of −1."""
     facts, paths = np.zeros(len(rows), FACTS), snapshot[schema.PATHS].take(rows)
+    facts["width"][paths == ""] = -1
     for number in np.argsort(paths)[np.count_nonzero(paths == "") :]:
         with suppress(UnusableImage):
             image = decode_file(data := read_image(paths[number]), _GLANCE)
@@ -68,16 +69,15 @@ class Files:
 
     @classmethod
     def of(cls, runner: Runner, snapshot: Snapshot, rows: np.ndarray) -> "Files":
-        paths = snapshot[schema.PATHS].take(rows)
-        rows, paths = rows[paths != ""], paths[paths != ""]
         found = runner.map("glance", partial(_facts, snapshot), parts(rows, _FILES_A_TASK))
         facts = np.concatenate([np.zeros(0, FACTS), *found])
-        if lost := np.count_nonzero(~(readable := facts["width"] > 0)):
+        readable, unreadable = facts["width"] > 0, rows[facts["width"] == 0]
+        if lost := len(unreadable):
             log.warning(
                 f"{lost:,} images can no longer be read, and are not compared, such as "
-                f"{paths[~readable][0]}"
+                f"{snapshot[schema.PATHS].take(unreadable[:1])[0]}"
             )
-        return cls(snapshot, rows[readable], facts[readable], int(lost))
+        return cls(snapshot, rows[readable], facts[readable], lost)
 
     def __getitem__(self, chosen: np.ndarray) -> "Files":
         return Files(self.snapshot, self.rows[chosen], self.facts[chosen], self.unreadable)

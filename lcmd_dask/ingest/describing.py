@@ -18,7 +18,7 @@ from lcmd_dask.measures.describer import UnusableImage
 from lcmd_dask.measures.images import Describe, describer, dictionary_describer, longest_side
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.spans import parts, power_of_two, spans
-from lcmd_dask.store import TEXT, Array, Rows, Snapshot, schema
+from lcmd_dask.store import Array, Rows, Snapshot, schema
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +137,7 @@ def describe_files(
     block = power_of_two(len(files) / _TASKS, _FEWEST_A_TASK, _MOST_A_TASK)
     context = replace(context, count=len(files), block=block)
     # Tasks read their paths from the store, which keeps a million of them out of the graph.
-    listed = [context.filled(name, getattr(files, name), TEXT) for name in ("paths", "stamps")]
+    listed = [context.filled(name, getattr(files, name)) for name in ("paths", "stamps")]
     arrays = [
         context.array(f"described-{number}", measure.width, "float32")
         for number, measure in enumerate(describers.measures)

@@ -30,9 +30,11 @@ _DESCRIPTORS_FOR_TRUNKS = 1 << 15
 _NODES_A_SHARD = 4096
 
 
-def _sample_block(local: _Local, quota: int, files: ImageFiles) -> list[np.ndarray | None]:
+def _sample_block(
+    local: _Local, quota: int, files: list[tuple[str, str, str]]
+) -> list[np.ndarray | None]:
     found: list[np.ndarray | None] = []
-    for path, stamp in zip(files.paths, files.stamps, strict=True):
+    for _, path, stamp in files:
         found.append(None)
         with suppress(UnusableImage):
             descriptors = local(decode(read_image(path, stamp), photo.SIDE))
@@ -47,7 +49,7 @@ def _sample(
     """Up to so many SIFT descriptors from up to so many images, as an array for each image."""
     chosen = np.random.default_rng(seed).permutation(len(files))[:images]
     # In order, which files that hold many images are quickest to read in.
-    tasks = parts(files[np.sort(chosen)], _IMAGES_A_TASK)
+    tasks = parts(list(files[np.sort(chosen)].rows()), _IMAGES_A_TASK)
     sample = partial(_sample_block, local, descriptors // len(chosen))
     found = [image for task in runner.map("sift", sample, tasks) for image in task]
     return [own for place in chosen.argsort().argsort() if (own := found[place]) is not None]

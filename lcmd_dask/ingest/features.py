@@ -11,7 +11,8 @@ from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.compute.sorting import Columns, sort_rows, write_columns
 from lcmd_dask.ids import IdList
 from lcmd_dask.measures.measure import Measure
-from lcmd_dask.store import TEXT, Array, Snapshot, schema
+from lcmd_dask.store import Array, Snapshot, schema
+from lcmd_dask.texts import Texts
 
 
 class Takeable(Protocol):
@@ -27,7 +28,7 @@ class Column(Protocol):
 
 
 @dataclass(frozen=True)
-class _Numbers:
+class Numbers:
     """Each item's number, as a value of some type."""
 
     dtype: str
@@ -65,9 +66,9 @@ class Ingested:
     count: int
     snapshot: Snapshot
     inputs: tuple[Prepared, ...] = ()
-    columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+    columns: Mapping[str, np.ndarray | Texts] = field(default_factory=dict)
 
-    def adding(self, *inputs: Prepared, **columns: np.ndarray) -> "Ingested":
+    def adding(self, *inputs: Prepared, **columns: np.ndarray | Texts) -> "Ingested":
         return replace(self, inputs=(*self.inputs, *inputs), columns={**self.columns, **columns})
 
     def usable(self) -> np.ndarray:
@@ -87,11 +88,11 @@ class Ingested:
     def stored(self, context: BuildContext, ids: IdList | None) -> Items:
         """With all columns in the draft. Without `ids`, an item's id is its number."""
         columns: dict[str, Column] = {
-            schema.INPUT_ROWS: _Numbers("int32"),
-            schema.IDS: _Numbers("U10"),
+            schema.INPUT_ROWS: Numbers("int32"),
+            schema.IDS: Numbers("U10"),
         }
         if ids is not None:
-            columns[schema.IDS] = context.streamed("item_ids", len(ids), ids.batches(), TEXT)
+            columns[schema.IDS] = context.filled("item_ids", ids)
         columns |= context.columns("item", self.columns)
         return Items(self.count, self.snapshot, self.inputs, columns)
 

@@ -15,8 +15,10 @@ from lcmd_dask.ingest.dictionaries import learn_dictionaries
 from lcmd_dask.ingest.features import Ingested, Prepared
 from lcmd_dask.ingest.vectors import values_digest
 from lcmd_dask.inputs.collection import ImageInput
+from lcmd_dask.inputs.images import ImageFiles
 from lcmd_dask.inputs.pictures import file_pictures
 from lcmd_dask.store import Snapshot, schema
+from lcmd_dask.texts import Texts
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +33,16 @@ def with_skipped(context: BuildContext, snapshot: Snapshot, files: np.ndarray) -
     return snapshot.replacing(tables, skipped={"count": len(files), "first": first})
 
 
-def file_columns(files: np.ndarray, usable: np.ndarray) -> dict[str, np.ndarray]:
-    """What the store keeps of each item's file."""
-    files = np.where(usable[:, None], files, "")
-    return {schema.PATHS: files[:, PATH], schema.STAMPS: files[:, STAMP]}
+def skipped_files(files: ImageFiles, reasons: np.ndarray) -> np.ndarray:
+    """A table of those that have a reason."""
+    places = np.flatnonzero(reasons != "")
+    columns = (column.take(places) for column in (files.ids, files.paths, files.stamps))
+    return np.stack([*columns, reasons[places]], axis=1)
+
+
+def file_columns(files: ImageFiles, places: np.ndarray) -> dict[str, Texts]:
+    """What the store keeps of each item's file, which has one of the `places`, or −1."""
+    return {schema.PATHS: files.paths[places], schema.STAMPS: files.stamps[places]}
 
 
 @dataclass(frozen=True)
@@ -48,8 +56,9 @@ class ImageReader:
 
     @property
     def identity(self) -> Any:
-        columns = (self.given.source.paths, self.given.source.stamps, self.given.item_rows)
-        return [*map(asdict, self.given.measures), *map(values_digest, columns)]
+        given, files = self.given, self.given.source
+        digests = files.paths.digest, files.stamps.digest, values_digest(given.item_rows)
+        return [*map(asdict, given.measures), *digests]
 
     def ingest(self, context: BuildContext, items: Ingested) -> Ingested:
         """Learn the dictionaries and describe the files. A measure that none has is left out."""
@@ -76,12 +85,11 @@ class ImageReader:
         kept = [each.measure.name for each in prepared]
         for name in (measure.name for measure in given.measures if measure.name not in kept):
             log.warning(f"{files.origin}: {name} finds nothing in these images, so it is left out")
-        table = np.stack([files.ids, files.paths, files.stamps, described.reasons], axis=1)
         usable = (given.item_rows >= 0) & (described.reasons[given.item_rows] == "")
         tables = {schema.DICTIONARY.format(name): words for name, words in dictionaries.items()}
         snapshot = items.snapshot.replacing(tables, image_folder=files.folder, images_since_build=0)
-        snapshot = with_skipped(context, snapshot, table[described.reasons != ""])
-        columns = file_columns(table[given.item_rows], usable)
+        snapshot = with_skipped(context, snapshot, skipped_files(files, described.reasons))
+        columns = file_columns(files, np.where(usable, given.item_rows, -1))
         return replace(items, snapshot=snapshot).adding(*prepared, **columns)
 
     def query_rows(self, snapshot: Snapshot, size: int) -> Iterator[dict[str, np.ndarray]]:

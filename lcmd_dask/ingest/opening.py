@@ -4,12 +4,14 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location, absolute
+from lcmd_dask.ids import IdList
 from lcmd_dask.ingest.recording import packed_in
 from lcmd_dask.inputs.collection import (
     ALL,
@@ -115,7 +117,7 @@ def _split(snapshot: Snapshot, inputs: Any) -> tuple[list[Location], Any]:
 def _joined(parts: Sequence[ImageFiles]) -> ImageFiles:
     if len(parts) == 1:
         return parts[0]
-    rows = [row for part in parts for row in zip(part.ids, part.paths, part.stamps, strict=True)]
+    rows = (row for part in parts for row in part.rows())
     return ImageFiles.of(f"{parts[0].origin}, ...", rows)
 
 
@@ -133,10 +135,10 @@ def _added_files(snapshot: Snapshot, location: Location, folder: str, ids: Ids) 
     """Files in the store's own folder get the ids that an update of the whole would give them."""
     column = ids.name if isinstance(ids, IdColumn) else None
     files = open_images(location, column, partial(packed_in, snapshot))
-    loose = not files.table and all(path == file_of(path) for path in files.paths[:1])
+    loose = not files.table and all(path == file_of(path) for path in islice(files.paths, 1))
     if folder and loose and absolute(location).startswith(f"{folder}/"):
-        own = [path.removeprefix(f"{folder}/") for path in files.paths]
-        return replace(files, ids=np.array(own, object))
+        own = (path.removeprefix(f"{folder}/") for path in files.paths)
+        return replace(files, ids=IdList(own, files.origin))
     return files
 
 
@@ -200,10 +202,11 @@ def _query_files(images: Sequence[Location], ids: Ids) -> ImageFiles:
     files, names = _joined(list(map(open_images, images))), given_ids(ids)
     require_images(files)
     if names is None:
-        return files if len(set(files.ids)) == len(files) else replace(files, ids=files.paths)
+        distinct = len(set(files.ids)) == len(files)
+        return files if distinct else replace(files, ids=IdList(files.paths, files.origin))
     if len(names) != len(files):
         raise LcmdError(f"{len(names)} ids were given, but {files.origin} has {len(files)} images")
-    return replace(files, ids=names.read())
+    return replace(files, ids=IdList(names, files.origin))
 
 
 def open_queries(snapshot: Snapshot, inputs: Any, ids: Ids = None) -> Collection:

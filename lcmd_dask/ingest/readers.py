@@ -50,7 +50,7 @@ def ingest(context: BuildContext, collection: Collection, readers: Sequence[Read
     items = replace(items, snapshot=items.snapshot.replacing(attributes=tables))
     items = items.adding(**{tables[name]: own for name, own in collection.attributes.items()})
     if not (usable := items.usable()).all():
-        items, ids = items.only(np.flatnonzero(usable)), ids and ids.where(usable)
+        items, ids = items.only(np.flatnonzero(usable)), ids and ids[usable]
     return replace(items, inputs=tuple(map(_counted, items.inputs))).stored(context, ids)
 
 

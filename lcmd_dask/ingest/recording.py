@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-from itertools import islice
+from collections.abc import Iterator
+from itertools import chain, compress, islice
 from typing import Any
 
-import numpy as np
-
 from lcmd_dask.inputs.collection import Collection
-from lcmd_dask.inputs.packed_images import Member, known_members
+from lcmd_dask.inputs.packed_images import KnownMembers
 from lcmd_dask.inputs.shards import ShardedSource
 from lcmd_dask.store import Snapshot, schema
 
@@ -42,14 +41,13 @@ def record_of(collection: Collection) -> schema.Record:
     return {"read": account, "readings": readings, "shards": shard_tokens(collection)}
 
 
-def packed_in(snapshot: Snapshot | None) -> dict[str, list[Member]]:
+def packed_in(snapshot: Snapshot | None) -> KnownMembers:
     """The images that a store has from archives, and those that it has skipped there."""
     if snapshot is None or schema.PATHS not in snapshot:
-        return {}
-    live, tables = (
-        snapshot.live(),
-        ((schema.PATHS, _SKIPPED_PATHS), (schema.STAMPS, _SKIPPED_STAMPS)),
-    )
-    return known_members(
-        *(np.concatenate([snapshot[a].read()[live], snapshot[b].read()]) for a, b in tables)
-    )
+        return KnownMembers()
+
+    def files(paths: str, stamps: str) -> Iterator[tuple[str, str]]:
+        return zip(snapshot[paths].values(), snapshot[stamps].values(), strict=True)
+
+    live = compress(files(schema.PATHS, schema.STAMPS), snapshot.live())
+    return KnownMembers(chain(live, files(_SKIPPED_PATHS, _SKIPPED_STAMPS)))

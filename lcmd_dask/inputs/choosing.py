@@ -30,9 +30,9 @@ def _verdicts(files: ImageFiles) -> list[bool]:
     while len(waiting) and (wanted := _JUDGED - len(verdicts)):
         # In order, which files that hold many images are quickest to read in.
         numbers, waiting = np.sort(waiting[:wanted]), waiting[wanted:]
-        for number in numbers:
+        for _, path, stamp in files[numbers].rows():
             with suppress(UnusableImage):
-                rgba = decode(read_image(files.paths[number], files.stamps[number]), _SIDE)
+                rgba = decode(read_image(path, stamp), _SIDE)
                 if rgba[..., 3].any() and (rgba != rgba[0, 0]).any():
                     verdicts.append(is_silhouette(rgba))
     return verdicts

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, islice
 from os import PathLike
 from typing import Any
 
@@ -19,7 +19,7 @@ from lcmd_dask.inputs.held import is_frame
 from lcmd_dask.inputs.images import ImageFiles, is_images, is_table, open_images
 from lcmd_dask.inputs.matrices import default_metric
 from lcmd_dask.inputs.opening import Names, input_name, open_source, pair_lists
-from lcmd_dask.inputs.packed_images import Known, file_of
+from lcmd_dask.inputs.packed_images import Known, KnownMembers, file_of
 from lcmd_dask.inputs.reading import Reading, Wanted, quoted
 from lcmd_dask.inputs.sources import Source, is_location
 from lcmd_dask.inputs.stamps import unchanged
@@ -251,6 +251,17 @@ def require_images(files: ImageFiles) -> None:
         raise LcmdError(f"{files.origin}: has no images")
 
 
+def _matched(own: IdList, ids: IdList) -> tuple[np.ndarray, np.ndarray]:
+    """Each of `own` ids' place among `ids`, in any Unicode form, or −1; and the places left."""
+    matched = own.places_in(ids.index())
+    lacking, left = np.flatnonzero(matched < 0), np.ones(len(ids), bool)
+    left[matched[matched >= 0]] = False
+    respelt = IdList(map(composed, ids[unmatched := np.flatnonzero(left)])).index()
+    found, firsts = np.unique(IdList(map(composed, own[lacking])).places_in(respelt), True)
+    matched[lacking[firsts[found >= 0]]] = unmatched[found[found >= 0]]
+    return matched, np.delete(unmatched, found[found >= 0])
+
+
 def _beside(others: Collection, files: ImageFiles, ids: IdList) -> tuple[Collection, np.ndarray]:
     """The other inputs' items and then those that have only an image; and each one's file."""
     origin = others.origin
@@ -262,33 +273,29 @@ def _beside(others: Collection, files: ImageFiles, ids: IdList) -> tuple[Collect
             )
         log.warning(
             f"{origin}: has no ids, so its rows are taken to be in the images' order: "
-            f"{', '.join(files.ids[:3])}, ..."
+            f"{', '.join(islice(ids, 3))}, ..."
         )
         return replace(others, ids=ids), np.arange(len(files), dtype=np.int32)
-    unmatched, own = dict(zip(files.ids, range(len(files)), strict=True)), others.ids.read()
-    matched = [unmatched.pop(item, -1) for item in own]
-    respelt = {composed(item): item for item in unmatched}
-    for number in np.flatnonzero(np.less(matched, 0)):
-        matched[number] = unmatched.pop(respelt.get(composed(own[number]), ""), -1)
+    matched, unmatched = _matched(own := others.ids, ids)
     if len(unmatched) == len(files):
         raise LcmdError(
             f"{origin}: none of its ids, such as {own[0]!r}, is that of an image in "
             f"{files.origin}, such as {files.ids[0]!r}"
         )
-    file_rows = np.array([*matched, *unmatched.values()], np.int32)
-    if not unmatched:
+    file_rows = np.concatenate([matched, unmatched], dtype=np.int32)
+    if not len(unmatched):
         return others, file_rows
     inputs = []
     for each in others.arrays:
         if each.measure.is_matrix:
             raise LcmdError(
                 f"{each.source.origin}: a matrix needs a row for every image, and has none for "
-                f"{next(iter(unmatched))!r}"
+                f"{ids[unmatched[0]]!r}"
             )
         rows = np.full(len(file_rows), -1, np.int32)
         rows[: others.count] = np.arange(others.count) if each.item_rows is None else each.item_rows
         inputs.append(replace(each, item_rows=rows))
-    ids = IdList(chain(own, files.ids[file_rows[others.count :]]))
+    ids = IdList(chain(own, ids[unmatched]))
     return replace(others, inputs=inputs, count=len(ids), ids=ids), file_rows
 
 
@@ -300,7 +307,7 @@ def with_images(
     place: int,
 ) -> Collection:
     """The items of both. The images come after `place` of the other inputs."""
-    ids = IdList(files.ids, files.origin).distinct()
+    ids = files.ids.distinct()
     if others:
         collection, file_rows = _beside(others, files, ids)
     else:
@@ -309,7 +316,7 @@ def with_images(
     inputs = list(collection.inputs)
     inputs.insert(place, ImageInput(files, tuple(measures), file_rows, strict))
     log.info(line := f"{files.origin}: {len(files):,} images; {files.account}")
-    reads = (*collection.reads, *map(file_of, files.readable()[:1]))
+    reads = (*collection.reads, *map(file_of, islice(files.readable(), 1)))
     return replace(collection, inputs=inputs, reads=reads, account=[*collection.account, line])
 
 
@@ -329,7 +336,7 @@ def open_collection(
     strict: bool = False,
     apart: Names = (),
     earlier: Mapping[str, Reading] | None = None,
-    known: Known = dict,
+    known: Known = KnownMembers,
 ) -> Collection:
     """Open the inputs and match up their rows. An input without ids is taken to be in order.
 

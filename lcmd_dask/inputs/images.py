@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -21,6 +22,7 @@ from lcmd_dask.folders import (
     absolute,
     names_in,
 )
+from lcmd_dask.ids import IdList
 from lcmd_dask.inputs import packed_images as packed
 from lcmd_dask.inputs.files import picked, suffix
 from lcmd_dask.inputs.headings import plain
@@ -29,8 +31,10 @@ from lcmd_dask.inputs.parquet import PARQUET_SUFFIXES
 from lcmd_dask.inputs.reading import Wanted, quoted
 from lcmd_dask.inputs.shard_files import files_under, shard_files
 from lcmd_dask.inputs.sources import is_location, is_zarr
-from lcmd_dask.inputs.tables import PATH_HEADINGS, is_manifest, looking_at, read_columns
+from lcmd_dask.inputs.tables import PATH_HEADINGS, is_manifest, looking_at, text_columns
 from lcmd_dask.measures.describer import UnusableImage
+from lcmd_dask.spans import parts
+from lcmd_dask.texts import Texts, sorted_rows
 from lcmd_dask.threads import at_once
 
 _RAW = "dng cr2 cr3 crw nef nrw arw sr2 srf orf rw2 raf srw pef x3f 3fr iiq rwl erf kdc mrw raw"
@@ -55,6 +59,7 @@ _BINS = re.compile(
 )
 _ID_HEADINGS = ("id", "item", "imageid", "itemid", "name")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
+_ARCHIVES_AT_ONCE = 32
 
 # What stands in for the stamp of a file that cannot be read, and is the reason for skipping it.
 _MISSING = "no such file"
@@ -70,7 +75,7 @@ PASSING_REASONS = (_MISSING, _FORBIDDEN, _ARCHIVED)
 
 @dataclass(frozen=True)
 class ImageFiles:
-    """Each file's id, its absolute path or URL, and its stamp, as arrays of `str` objects.
+    """Each file's id, its absolute path or URL, and its stamp.
 
     A stamp is the size, a colon, and the modification time in nanoseconds or the ETag.
     `folder` is the one that the ids are paths in, if there is one, and `table` has a row
@@ -78,30 +83,35 @@ class ImageFiles:
     """
 
     origin: str
-    ids: np.ndarray
-    paths: np.ndarray
-    stamps: np.ndarray
+    ids: IdList
+    paths: Texts
+    stamps: Texts
     folder: str = ""
     account: str = "ids are their paths"
     table: str = ""
     stride: int = 1
 
     @classmethod
-    def of(cls, origin: str, rows: Sequence[Sequence[str]], folder: str = "") -> "ImageFiles":
-        ids, paths, stamps = np.array(rows, object).reshape(-1, 3).T
-        return cls(origin, ids, paths, stamps, folder)
+    def of(cls, origin: str, rows: Iterable[Sequence[str]], folder: str = "") -> "ImageFiles":
+        columns = IdList((), origin), Texts((), origin), Texts((), origin)
+        Texts.fill(columns, rows)
+        return cls(origin, *columns, folder)
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __getitem__(self, chosen: Any) -> "ImageFiles":
+    def rows(self) -> Iterator[tuple[str, str, str]]:
+        return zip(self.ids, self.paths, self.stamps, strict=True)
+
+    def __getitem__(self, chosen: np.ndarray) -> "ImageFiles":
+        """Those that are marked, or at the places. Place −1 gives empty texts."""
         return replace(
             self, ids=self.ids[chosen], paths=self.paths[chosen], stamps=self.stamps[chosen]
         )
 
-    def readable(self) -> np.ndarray:
+    def readable(self) -> Iterator[str]:
         """The paths of the files that are there to be read."""
-        return self.paths[[stamp not in _UNREADABLE for stamp in self.stamps]]
+        return (path for _, path, stamp in self.rows() if stamp not in _UNREADABLE)
 
 
 def _located(path: str) -> tuple[Folder, str]:
@@ -233,40 +243,49 @@ def _found(root: Folder) -> Iterator[tuple[str, str]]:
 
 
 def _in_folder(location: Location) -> ImageFiles:
-    root, rows, bins = Folder.at(location), [], set()
-    for item, stamp in _found(root):
-        if stamp == _BINNED:
-            bins.add(item)
-            continue
-        text = item.encode(errors="surrogateescape").decode(errors="backslashreplace")
-        rows.append((text, f"{root.url}/{text}", stamp if text == item else _MISNAMED))
-    files = ImageFiles.of(str(location), sorted(rows), root.url)
+    root, bins = Folder.at(location), set()
+
+    def named() -> Iterator[tuple[str, str]]:
+        for item, stamp in _found(root):
+            if stamp == _BINNED:
+                bins.add(item)
+                continue
+            text = item.encode(errors="surrogateescape").decode(errors="backslashreplace")
+            yield text, stamp if text == item else _MISNAMED
+
+    rows = ((item, f"{root.url}/{item}", stamp) for item, stamp in sorted_rows(named(), 2))
+    files = ImageFiles.of(str(location), rows, root.url)
     passed = f"; passed over {len(bins):,} bins and thumbnail folders: {quoted(sorted(bins))}"
     return replace(files, account=files.account + passed * bool(bins))
 
 
+def _listed_path(location: Location, beside: str, path: str) -> str:
+    relative = "://" not in path and not path.startswith(("/", "~/"))
+    if relative and "\\" in path and _stamp(f"{beside}/{path}") == _MISSING:
+        path = path.replace("\\", "/")  # As Windows writes it.
+    try:
+        return absolute(f"{beside}/{path.removeprefix('./')}" if relative else path)
+    except LcmdError as error:
+        raise LcmdError(f"{location}: {error}") from None
+
+
 def _in_manifest(location: Location, id_column: str | None) -> ImageFiles:
-    own = [plain(id_column)] if id_column else _ID_HEADINGS
-    listed, ids = read_columns(location, {"path": PATH_HEADINGS}, optional={"id": own})
-    if ids is None and id_column:
+    own, beside = [plain(id_column)] if id_column else _ID_HEADINGS, Folder.holding(location)[0].url
+    batches = text_columns(location, {"path": PATH_HEADINGS}, {"id": own})
+    has_ids = "id" in (first := next(batches))
+    if id_column and not has_ids:
         raise LcmdError(f"--id-column {id_column}: {location} has no such column")
-    if ids is None:
-        ids = listed
-    for path in listed[ids == ""][:1]:
-        raise LcmdError(f"{location}: the row of {path} has no id")
-    beside = Folder.holding(location)[0].url
-    paths = []
-    for path in listed:
-        relative = "://" not in path and not path.startswith(("/", "~/"))
-        if relative and "\\" in path and _stamp(f"{beside}/{path}") == _MISSING:
-            path = path.replace("\\", "/")  # As Windows writes it.
-        try:
-            paths.append(absolute(f"{beside}/{path.removeprefix('./')}" if relative else path))
-        except LcmdError as error:
-            raise LcmdError(f"{location}: {error}") from None
-    stamps = at_once(_stamp, zip(paths), any("://" in path for path in paths))
-    files = ImageFiles.of(str(location), list(zip(ids, paths, stamps, strict=True)))
-    account = "ids are their paths" if ids is listed else "ids from its id column"
+
+    def rows(batch: dict[str, np.ndarray]) -> Iterable[tuple[str, str, str]]:
+        ids = batch["id" if has_ids else "path"]
+        for path in batch["path"][ids == ""][:1]:
+            raise LcmdError(f"{location}: the row of {path} has no id")
+        paths = [_listed_path(location, beside, path) for path in batch["path"]]
+        stamps = at_once(_stamp, zip(paths), any("://" in path for path in paths))
+        return zip(ids, paths, stamps, strict=True)
+
+    files = ImageFiles.of(str(location), chain.from_iterable(map(rows, chain([first], batches))))
+    account = "ids from its id column" if has_ids else "ids are their paths"
     return replace(files, account=account, table=str(location))
 
 
@@ -303,39 +322,56 @@ def _containers(location: Location) -> list[str]:
 
 
 def _in_archives(origin: str, files: list[str], known: packed.Known) -> ImageFiles:
-    tars = known() if any(suffix(file) == ".tar" for file in files) else {}
+    tars = known() if any(suffix(file) == ".tar" for file in files) else packed.KnownMembers()
 
     def listed(file: str) -> list[packed.Member]:
         if suffix(file) == ".zip":
             return packed.zip_members(file, _is_member)
-        return packed.tar_members(file, _is_member, tars.get(absolute(file), ()))
+        return packed.tar_members(file, _is_member, tars.of(absolute(file)))
 
-    found = at_once(listed, zip(files), "://" in origin)
+    batches = parts(files, _ARCHIVES_AT_ONCE)
+    found = (each for some in batches for each in at_once(listed, zip(some), "://" in origin))
     return replace(_of_members(origin, files, found), account="ids are their names in the archives")
 
 
-def _of_members(origin: str, files: list[str], found: list[list[packed.Member]]) -> ImageFiles:
+def _of_members(origin: str, files: list[str], found: Iterable[list[packed.Member]]) -> ImageFiles:
     """A name that an earlier file has taken comes after its own file's."""
-    rows, taken = [], set[str]()
-    for file, members in zip(files, found, strict=True):
-        own = file.removeprefix(origin).lstrip("/")
-        rows += [(f"{own}/{name}" if name in taken else name, *rest) for name, *rest in members]
-        taken.update(member.name for member in members)
-    return ImageFiles.of(origin, rows)
+    counts: list[int] = []
+
+    def members() -> Iterator[packed.Member]:
+        for own in found:
+            counts.append(len(own))
+            yield from own
+
+    listed = ImageFiles.of(origin, members())
+    shared, names = set(listed.ids[listed.ids.index().repeated()]), iter(listed.ids)
+
+    def distinct() -> Iterator[str]:
+        taken = set[str]()
+        for file, count in zip(files, counts, strict=True):
+            prefix, own = file.removeprefix(origin).lstrip("/"), list(islice(names, count))
+            yield from (f"{prefix}/{name}" if name in taken else name for name in own)
+            taken |= shared.intersection(own)
+
+    return replace(listed, ids=IdList(distinct(), origin)) if shared else listed
 
 
 def _in_parquet(location: Location, files: list[str], id_column: str | None) -> ImageFiles:
-    (origin, name), found = picked(location), []
-    for file in files:
+    (origin, name), readings = picked(location), []
+
+    def members(file: str) -> list[packed.Member]:
         if (column := packed.image_column(file, name)) is None:
             raise LcmdError(f"{file}: has no images, and other files in its folder have")
-        found.append(packed.parquet_members(file, column, Wanted(id_column, ids_only=True)))
-    members, (key, *_), (left_out, *_), heights = zip(*found, strict=True)
+        own, *reading = packed.parquet_members(file, column, Wanted(id_column, ids_only=True))
+        readings.append((column, *reading))
+        return own
+
+    listed = _of_members(origin, files, map(members, files))
+    (*_, column), (key, *_), (left_out, *_), heights = zip(*readings, strict=True)
     if id_column and plain(key or "") != plain(id_column):
         raise LcmdError(f"--id-column {id_column}: {origin} has no such column")
     said = [f"ids from {key!r}" if key else "ids are file/row", f"pixels from {column!r}"]
     account = "; ".join(said + [f"left out {quoted(left_out)}"] * bool(left_out))
-    listed = _of_members(origin, files, list(members))
     return replace(listed, account=account, table=origin, stride=max(heights))
 
 
@@ -357,7 +393,7 @@ def is_images(value: Any) -> bool:
 
 
 def open_images(
-    location: Location, id_column: str | None = None, known: packed.Known = dict
+    location: Location, id_column: str | None = None, known: packed.Known = packed.KnownMembers
 ) -> ImageFiles:
     """List an input for which `is_images` holds. A folder's files come in order of their ids."""
     loose = _is_folder(location) and _in_folder(location)

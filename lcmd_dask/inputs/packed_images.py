@@ -10,7 +10,8 @@ import tarfile
 import threading
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from io import BytesIO
 from lzma import LZMAError
@@ -27,6 +28,7 @@ from lcmd_dask.inputs.headings import is_key, places_of, plain
 from lcmd_dask.inputs.parquet import group_starts, parquet_errors, parquet_file, streamed, table_of
 from lcmd_dask.inputs.reading import Wanted, quoted
 from lcmd_dask.measures.describer import UnusableImage
+from lcmd_dask.texts import Texts, sorted_rows
 
 ARCHIVES = (".tar", ".zip")
 _PACKED = re.compile(r"(.*\.(tar|zip|parquet|pq))#(\d+(?:,\d+)*)/(.*)", re.I | re.S)
@@ -41,21 +43,30 @@ class Member(NamedTuple):
     stamp: str
 
 
-# By a tar file's URL, the members that a store has from it. It is asked only if there is one.
-Known = Callable[[], Mapping[str, Sequence[Member]]]
-
-
 def file_of(path: str) -> str:
     """The file that holds an image."""
     return match[1] if (match := _PACKED.fullmatch(path)) else path
 
 
-def known_members(paths: np.ndarray, stamps: np.ndarray) -> dict[str, list[Member]]:
-    found: dict[str, list[Member]] = {}
-    for path, stamp in zip(paths, stamps, strict=True):
-        if match := _PACKED.fullmatch(path):
-            found.setdefault(match[1], []).append(Member(match[4], path, stamp))
-    return found
+class KnownMembers:
+    """The members that a store has from each archive, given its paths with their stamps."""
+
+    def __init__(self, files: Iterable[tuple[str, str]] = ()) -> None:
+        matches = ((_PACKED.fullmatch(path), stamp) for path, stamp in files)
+        rows = ((match[1], match[4], match[0], stamp) for match, stamp in matches if match)
+        archives, *self._columns = columns = [Texts() for _ in range(4)]
+        Texts.fill(columns, sorted_rows(rows, 4))
+        self._places, start = dict[str, range](), 0
+        for url, count in Counter(archives).items():
+            self._places[url] = range(start, start := start + count)
+
+    def of(self, url: str) -> list[Member]:
+        places = np.array(self._places.get(url, ()), int)
+        return list(map(Member, *(column.take(places) for column in self._columns)))
+
+
+# It is called only if an input has a tar file.
+Known = Callable[[], KnownMembers]
 
 
 @contextmanager
@@ -82,7 +93,7 @@ def tar_members(
     folder, key = Folder.holding(url := absolute(file))
     state = "{0.size}-{0.stamp}".format(folder.info(key))
     if known and all(member.stamp.endswith(f":{state}:{len(known)}") for member in known):
-        return sorted(known)
+        return list(known)
     with _archive(file) as data, tarfile.open(fileobj=data, mode="r:") as archive:
         # A name that was appended again replaces the earlier one.
         found = {_text(e.name): e for e in archive if e.isreg() and is_image(_text(e.name))}

@@ -183,7 +183,7 @@ def _parquet_batches(
             yield pa.table(columns)
 
 
-def _text_columns(
+def text_columns(
     location: Location, headings: Headings, optional: Headings | None = None
 ) -> Iterator[dict[str, np.ndarray]]:
     table = None
@@ -201,7 +201,7 @@ def read_columns(
     location: Location, headings: Headings, optional: Headings | None = None
 ) -> list[Any]:
     """Whole columns as arrays of `str` objects; None for an `optional` one that is absent."""
-    batches = list(_text_columns(location, headings, optional))
+    batches = list(text_columns(location, headings, optional))
     return [
         np.concatenate([batch[what] for batch in batches]) if what in batches[0] else None
         for what in (*headings, *(optional or {}))
@@ -213,9 +213,9 @@ def _id_batches(location: Location) -> Iterator[Iterable[Any]]:
     if holds_vector(location):
         yield read_vector(location)
     elif name:
-        yield from (batch[name] for batch in _text_columns(file, {name: [plain(name)]}))
+        yield from (batch[name] for batch in text_columns(file, {name: [plain(name)]}))
     elif parquet_files(location) or has_columns(location, headings):
-        yield from (batch["id"] for batch in _text_columns(location, headings))
+        yield from (batch["id"] for batch in text_columns(location, headings))
     else:
         with open_text(location) as text:
             if suffix(location) not in (".csv", ".tsv"):

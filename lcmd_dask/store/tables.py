@@ -1,15 +1,19 @@
 """Tables: rows that lie in one array or in several."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from lcmd_dask.folders import Folder
+from lcmd_dask.spans import spans
 from lcmd_dask.store.arrays import Array
 from lcmd_dask.threads import at_once
+
+_STREAMED_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,10 @@ class Table:
             Array.read, ((part, None, columns) for part in parts), parts[0].folder.remote
         )
         return read[0] if len(read) == 1 else np.concatenate(read)
+
+    def values(self) -> Iterator[Any]:
+        """Each row in turn, with few in memory."""
+        return chain.from_iterable(map(self.read, spans(len(self), _STREAMED_AT_ONCE)))
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         if len(self.parts) == 1 or rows.max(initial=0) < self.starts[1]:

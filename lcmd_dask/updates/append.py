@@ -11,6 +11,7 @@ from lcmd_dask.measures.fused import FusedMetric
 from lcmd_dask.neighbours.cells import Cells
 from lcmd_dask.spans import parts
 from lcmd_dask.store import Snapshot, Table, schema
+from lcmd_dask.texts import Texts
 from lcmd_dask.updates.changes import Changes
 
 
@@ -65,9 +66,9 @@ def append_items(
     if any(measure.of_images for measure in base.measures):
         snapshot = _recounted(context, snapshot, aligned, order, 1)
     context = replace(context, count=new.count)
-    columns = {
+    columns: dict[str, np.ndarray | Texts] = {
         **new.columns,
-        schema.IDS: changes.ids.where(changes.fresh).read(),
+        schema.IDS: changes.ids[changes.fresh],
         schema.INPUT_ROWS: new_places,
     }
     if by_cell and schema.CELL_CENTRES in base:

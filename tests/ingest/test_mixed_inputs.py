@@ -48,7 +48,7 @@ def test_an_item_that_lacks_a_measure_is_ranked_by_the_others(lcmd, tmp_path, pr
 
 def test_rows_without_ids_are_in_the_images_order(build, tmp_path, caplog):
     folder = photos(tmp_path / "in")
-    ids = open_images(folder).ids
+    ids = open_images(folder).ids.read()
     options = {"measures": "colour", "weights": [3, 1]}
     unnamed = build([vectors(ids), folder], **options)
     assert "blue/0.png, blue/1.png" in caplog.text
@@ -71,7 +71,7 @@ def test_a_matrix_covers_for_a_broken_image(build, tmp_path):
 
 def test_inputs_that_cannot_be_matched_are_refused(build, tmp_path):
     folder = photos(tmp_path / "in")
-    ids = open_images(folder).ids
+    ids = open_images(folder).ids.read()
     stems = [item.removesuffix(".png") for item in ids]
     for other, options, message in [
         (vectors(ids[1:]), {}, "14 rows and no ids, but .* 15 images"),

@@ -1,0 +1,123 @@
+"""Columns of text of any length, without a Python string for each entry in memory."""
+
+import hashlib
+import json
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import chain, islice
+from tempfile import SpooledTemporaryFile
+from typing import Any, Self, overload
+
+import numpy as np
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.spans import parts
+
+_BATCH = 1 << 16
+_BYTES_IN_MEMORY = 16 << 20
+# Entries picked in one pass over the file.
+_PICKED_AT_ONCE = 1 << 20
+
+
+def _batched(values: Iterable[Any]) -> Iterator[list[Any]]:
+    rest = iter(values)
+    return iter(lambda: list(islice(rest, _BATCH)), [])
+
+
+def sorted_rows(rows: Iterable[Sequence[str]], width: int) -> Iterator[tuple[str, ...]]:
+    """As `sorted`, but what does not fit in a few megabytes is sorted in a temporary file."""
+    import sqlite3
+
+    columns = ", ".join(f"c{number}" for number in range(width))
+    try:
+        with closing(sqlite3.connect("")) as database:
+            database.execute(f"CREATE TABLE rows ({columns})")
+            database.executemany(f"INSERT INTO rows VALUES ({', '.join('?' * width)})", rows)
+            yield from database.execute(f"SELECT * FROM rows ORDER BY {columns}")
+    except sqlite3.OperationalError as error:
+        raise LcmdError(f"cannot sort in the temporary folder: {error}; set TMPDIR") from error
+
+
+class Texts:
+    """Past a few megabytes they lie in a temporary file. `origin` is for messages."""
+
+    noun = "text"
+
+    def __init__(self, values: Iterable[Any] = (), origin: str = "ids") -> None:
+        self.origin, self._count, self._ends = origin, 0, [0]
+        self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._turn, self._digest = threading.Lock(), hashlib.sha256()
+        self._last = -1, np.empty(0, object)
+        for batch in _batched(map(str, values)):
+            self._append(batch)
+
+    @staticmethod
+    def fill(columns: Sequence["Texts"], rows: Iterable[Sequence[str]]) -> None:
+        """Give each of the empty columns its entry of every row."""
+        for batch in _batched(rows):
+            for column, values in zip(columns, zip(*batch, strict=True), strict=True):
+                column._append(values)
+
+    def _append(self, batch: Sequence[str]) -> None:
+        try:
+            data = json.dumps(batch, ensure_ascii=False).encode()
+        except UnicodeEncodeError as error:
+            bad = next(item for item in batch if error.object[error.start] in item)
+            raise LcmdError(
+                f"{self.origin}: the {self.noun} {bad!r} is not valid Unicode"
+            ) from None
+        self._digest.update(data)
+        self._ends.append(self._ends[-1] + self._file.write(data))
+        self._count += len(batch)
+
+    @property
+    def digest(self) -> str:
+        return self._digest.hexdigest()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def _batch(self, number: int) -> np.ndarray:
+        with self._turn:
+            self._file.seek(self._ends[number])
+            data = self._file.read(self._ends[number + 1] - self._ends[number])
+        return np.array(json.loads(data), object)
+
+    def batches(self) -> Iterator[np.ndarray]:
+        return map(self._batch, range(len(self._ends) - 1))
+
+    def __iter__(self) -> Iterator[str]:
+        return chain.from_iterable(self.batches())
+
+    def read(self) -> np.ndarray:
+        return np.concatenate([np.empty(0, object), *self.batches()])
+
+    def take(self, places: np.ndarray) -> np.ndarray:
+        """Place −1 gives an empty text."""
+        if places.max(initial=-1) >= len(self):
+            raise IndexError(f"{self.origin}: has no entry {places.max()}")
+        values, order = np.full(len(places), "", object), np.argsort(places)
+        numbers, firsts = np.unique(places[order] // _BATCH, return_index=True)
+        for number, own in zip(numbers, np.split(order, firsts[1:]), strict=False):
+            if number >= 0:
+                if (last := self._last)[0] != number:
+                    self._last = last = number, self._batch(number)
+                values[own] = last[1][places[own] % _BATCH]
+        return values
+
+    @overload
+    def __getitem__(self, chosen: int | np.integer) -> str: ...
+    @overload
+    def __getitem__(self, chosen: np.ndarray) -> Self: ...
+    def __getitem__(self, chosen: Any) -> Any:
+        """One text, or the column of those that are marked, or at the places."""
+        if not np.ndim(chosen):
+            return self.take(np.array([chosen]))[0]
+        places = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+        if len(places) == len(self) and (places == np.arange(len(self))).all():
+            return self
+        size = _BATCH if (places[1:] >= places[:-1]).all() else _PICKED_AT_ONCE
+        return type(self)(chain.from_iterable(map(self.take, parts(places, size))), self.origin)
