@@ -8,6 +8,7 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.lcmd.presets import preset_of
 from lcmd_dask.limits import MIB, size_text
 from lcmd_dask.measures.measure import LIST_METRIC, Measure
+from lcmd_dask.neighbours.reorder import ordering_bytes
 from lcmd_dask.plan import Plan, list_width
 from lcmd_dask.settings import FEWEST_CANDIDATES, MOST_CANDIDATES, MOST_TOP, Settings
 from lcmd_dask.spans import power_of_two
@@ -106,8 +107,7 @@ class _Job:
         if any(measure.of_images for measure in self.measures):
             stages.append(_DECODING + 2 * block * self.feature_bytes)
         if not all(measure.has_features for measure in self.measures):
-            # Putting the rows in order along the graph.
-            stages.append(count * 400)
+            stages.append(ordering_bytes(count) + 6 * lists)
         if self.dense:
             band = 4 * block * count
             local = 4 * block * ((self.settings.initial_neighbours or 100) + 1) ** 2 if terms else 0

@@ -4,15 +4,18 @@ The sizes at which the engine takes another level or pass are scaled down, to co
 """
 
 import threading
+import tracemalloc
 from collections import Counter
 
 import numpy as np
 import pytest
+from scipy.spatial import KDTree
 
 import lcmd_dask
-from lcmd_dask import planning
+from lcmd_dask import planning, texts
 from lcmd_dask.compute import runner, sorting
 from lcmd_dask.folders import Folder
+from lcmd_dask.inputs.collection import open_collection
 from lcmd_dask.neighbours import cells, centres, recall
 from lcmd_dask.store import arrays, decoded, schema
 from tests.support.samples import assert_well_formed
@@ -27,8 +30,17 @@ def plane(count):
     return points @ np.linalg.qr(np.random.default_rng(1).normal(size=(32, 2)))[0].T
 
 
+def short_lists(count):
+    distances, items = KDTree(points := plane(count)).query(points, 41)
+    return [items, distances]
+
+
 @pytest.fixture(scope="module")
 def builds(tmp_path_factory):
+    return measured(tmp_path_factory, plane)
+
+
+def measured(tmp_path_factory, inputs, **options):
     """For each size: the index, and the bytes read by each stage and by its hungriest task."""
     task, stages, built = threading.local(), [], {}
     get_spans, run_task = Folder.get_spans, runner._run_task
@@ -61,7 +73,8 @@ def builds(tmp_path_factory):
             patch.setattr(owner, name, value)
         for count in (SMALL, LARGE):
             reads, store = [], tmp_path_factory.mktemp("growth")
-            index, total = lcmd_dask.index(plane(count), store, candidates=512), Counter()
+            index = lcmd_dask.index(inputs(count), store, candidates=512, **options)
+            total = Counter()
             for stage, size in reads:
                 total[stage] += size
             built[count] = index, total, dict(sorted(reads))
@@ -88,3 +101,33 @@ def test_segments_and_a_tree_of_centres_find_the_neighbours(builds):
     assert index.info()["search"]["recall"] > 0.95
     assert_well_formed(index, 100)
     assert list(index.query(plane(LARGE)[:20], top=5).items[:, 0]) == list(map(str, range(20)))
+
+
+def test_neighbour_lists_are_put_in_order_before_they_are_extended(tmp_path_factory):
+    found = measured(tmp_path_factory, short_lists, metric="neighbours")
+    (_, small, _), (index, large, _) = found.values()
+    # A stage that read all lists for each block would take four times the bytes an item.
+    for stage in ("neighbours", "walks", "scores"):
+        assert 0 < large[stage] / LARGE < 2 * small[stage] / SMALL
+    assert large.total() / LARGE < 1.35 * small.total() / SMALL
+    listed = index._snapshot[schema.NEIGHBOURS.rows].read()
+    given = index._snapshot[schema.INPUT_ROWS].read()
+    np.testing.assert_array_equal(given[listed[:, :40]], short_lists(LARGE)[0][given, 1:])
+    # In input order, 64 rows would name about 2,400 others.
+    assert np.mean([len(np.unique(group)) for group in listed[:, :40].reshape(-1, 64 * 40)]) < 400
+
+
+def test_a_folder_is_listed_without_its_names_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(texts, "_BATCH", 64)
+    monkeypatch.setattr(texts, "_BYTES_IN_MEMORY", 1)
+    peaks = []
+    for folders in (1, 5, 25):
+        for number in range(200 * folders):
+            (folder := tmp_path / f"{number // 200}").mkdir(exist_ok=True)
+            (folder / f"{number % 200}.jpg").touch()
+        tracemalloc.start()
+        collection = open_collection(tmp_path, measures="colour")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert (ids := list(collection.ids)) == sorted(ids) and len(ids) == 5000
+    assert peaks[2] - peaks[1] < 60 * 4000

@@ -41,7 +41,9 @@ def _peak_mib(process):
 def run(*command):
     began, client, worker, moved = time.perf_counter(), 0, 0, (0, 0, 0)
     WORK.mkdir(exist_ok=True)
-    with (WORK / "log.txt").open("w+") as log:
+    # A new file, as a process that outlives an earlier command may still write to that one's.
+    (path := WORK / "log.txt").unlink(missing_ok=True)
+    with path.open("w+") as log:
         job = psutil.Popen([str(word) for word in command], stdout=log, stderr=log)
         while True:
             with suppress(psutil.Error):

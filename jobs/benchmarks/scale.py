@@ -1,15 +1,20 @@
 """Time and memory against the size of the collection, on two workers of 1 GiB.
 
-python jobs/benchmarks/scale.py [sizes] [ten] [workers] [wide] [copies] [model] [chart]
+python jobs/benchmarks/scale.py [sizes] [ten] [workers] [wide] [copies] [lists] [listing]
+    [model] [chart]
 """
 
 import json
+import shutil
 import sys
 from dataclasses import asdict
 
 import numpy as np
-from commands import STORE, describe, index, lcmd
+from commands import STORE, describe, index, lcmd, run
 from datasets import ROOT, WORK, additions, moved_fashion, with_text_ids
+
+from lcmd_dask.folders import Folder
+from lcmd_dask.store import Snapshot, schema
 
 SIZES = (30_000, 100_000, 300_000, 1_000_000)
 RUNS, TEN = WORK / "scale.json", WORK / "ten.json"
@@ -109,6 +114,36 @@ def copies():
     (WORK / "copies.npy").unlink()
 
 
+def lists():
+    """Another engine's 100 neighbours, for which those of a store stand in."""
+    for count in (100_000, 1_000_000):
+        limited(moved_fashion(count))
+        snapshot, files = Snapshot.open(Folder.at(STORE)), [WORK / "items.npy", WORK / "gaps.npy"]
+        given, order = snapshot[schema.INPUT_ROWS].read(), snapshot.input_order()
+        items, distances = snapshot.lists(schema.NEIGHBOURS).read(range(count))
+        np.save(files[0], given[items[order, :100]])
+        np.save(files[1], distances[order, :100])
+        done, info = limited(*files, "--metric", "neighbours")
+        print(
+            f"{count:,} lists: {done.read / count:,.0f} bytes read an item; {describe(done, info)}"
+        )
+
+
+def listing():
+    """What the client spends on a folder of images, before any is read."""
+    folder, made = WORK / "listed", 0
+    script = f"""from lcmd_dask.inputs.collection import open_collection
+open_collection({str(folder)!r}, measures="colour")"""
+    for count in (500_000, 2_000_000):
+        for number in range(made, made := count):
+            if not number % 1000:
+                (shop := folder / f"shop-{number // 1000:04d}").mkdir(parents=True)
+            (shop / f"photo-{number:010d}.jpg").touch()
+        done = run(sys.executable, "-c", script)
+        print(f"{count:,} images: listed in {done.seconds:.1f} s and {done.client} MiB", flush=True)
+    shutil.rmtree(folder)
+
+
 def _costs(run):
     """The stages' core-seconds, the workers' reads and bytes, and the store's files."""
     stages = dict(run["stages"])
@@ -161,6 +196,9 @@ def chart():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (sizes, ten, workers, wide, copies, model, chart)}
+    parts = {
+        part.__name__: part
+        for part in (sizes, ten, workers, wide, copies, lists, listing, model, chart)
+    }
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.kmeans import lloyd
 
 _POWER_STEPS = 4
@@ -25,6 +26,21 @@ def bisection_order(points: np.ndarray, leaf: int = 1) -> np.ndarray:
         half = -(-len(part) // (2 * leaf)) * leaf
         pending += [part[:half], part[half:]]
     return order
+
+
+@kernel
+def average_neighbours(points: np.ndarray, first: int, edges: np.ndarray) -> np.ndarray:
+    """For each point from the `first`, the mean of it and those that its edges lead to."""
+    means = points[first : first + len(edges)].copy()
+    for i in range(len(edges)):
+        mean = means[i]
+        for e in range(edges.shape[1]):
+            other = points[np.uint32(edges[i, e])]
+            for j in range(len(mean)):
+                mean[j] += other[j]
+        for j in range(len(mean)):
+            mean[j] /= edges.shape[1] + 1
+    return means
 
 
 def _unit(vector: np.ndarray) -> np.ndarray:

@@ -1,11 +1,15 @@
 """Neighbour lists from another search engine, brought to the length that the stages need."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext, halo_batches
+from lcmd_dask.ingest.features import Column, in_input_order
 from lcmd_dask.kernels.completion import extend_lists, pad_lists
 from lcmd_dask.kernels.weights import typical
-from lcmd_dask.store import Array, Lists, schema
+from lcmd_dask.neighbours.reorder import reordered
+from lcmd_dask.store import Array, Lists, Snapshot, schema
 
 STEPPING_STONES = 16
 _MOST_ROUNDS = 6
@@ -42,14 +46,25 @@ def _pad_block(lists: Lists, seed: int, out: Lists, rows: range) -> None:
     out.write(rows.start, listed, distances)
 
 
-def complete_lists(context: BuildContext, given: Array, width: int) -> tuple[Lists, float]:
-    """Full lists, and the typical distance, which is their unit.
+def imported_lists(
+    context: BuildContext, given: Array, columns: Mapping[str, Column], width: int
+) -> tuple[Snapshot, float]:
+    """Full lists and the `columns`, in store order; and the typical distance, the lists' unit.
 
     A row of `given` is the rows of an item's neighbours, or −1, and then their distances.
     """
     scale = typical(np.hsplit(given.read(range(context.block)), 2)[1])
     lists = context.lists("imported", width)
     missing = sum(context.each_block("neighbours", _take_block, given, scale, lists))
+    tables = lists.tables(schema.NEIGHBOURS) | in_input_order(context, columns)
+    # Before they are extended, or each block's halo would lie all over the collection.
+    snapshot = reordered(context, context.empty.replacing(tables))
+    lists = _completed(context, snapshot.lists(schema.NEIGHBOURS), missing)
+    return snapshot.replacing(lists.tables(schema.NEIGHBOURS)), scale
+
+
+def _completed(context: BuildContext, lists: Lists, missing: int) -> Lists:
+    width = lists.width
     for number in range(_MOST_ROUNDS if missing else 0):
         longer, before = context.lists(f"imported-{number}", width), missing
         task = (_extend_block, lists, context.halo_bytes, longer)
@@ -61,5 +76,5 @@ def complete_lists(context: BuildContext, given: Array, width: int) -> tuple[Lis
         context.each_block(
             "neighbours", _pad_block, lists, context.settings.seed, padded, part="pad"
         )
-        return padded, scale
-    return lists, scale
+        return padded
+    return lists

@@ -9,7 +9,7 @@ from lcmd_dask.measures.fused import FusedMetric, alone
 from lcmd_dask.neighbours import matrices
 from lcmd_dask.neighbours.cell_index import CellIndex
 from lcmd_dask.neighbours.fusion import fit_measures
-from lcmd_dask.neighbours.imported import complete_lists
+from lcmd_dask.neighbours.imported import imported_lists
 from lcmd_dask.neighbours.matrices import Blended
 from lcmd_dask.neighbours.recall import find_neighbours
 from lcmd_dask.neighbours.shuffle import arrange_in_cells
@@ -46,11 +46,9 @@ def knn_graph(context: BuildContext, items: Items, plan: Plan, learn: bool) -> K
     if (first := items.inputs[0]).measure.has_features:
         return _from_cells(context, items, plan, learn)
     assert isinstance(first.array, Array)
-    lists, scale = complete_lists(context, first.array, plan.width)
-    tables = lists.tables(schema.NEIGHBOURS) | in_input_order(context, items.columns)
-    snapshot = context.empty.replacing(
-        tables, measures=[asdict(replace(first.measure, scale=scale))], search={}
-    )
+    snapshot, scale = imported_lists(context, first.array, items.columns, plan.width)
+    snapshot = snapshot.replacing(measures=[asdict(replace(first.measure, scale=scale))], search={})
+    lists = snapshot.lists(schema.NEIGHBOURS)
     return KnnGraph(snapshot, lambda _: MeasureLists(lists, None, 0))
 
 

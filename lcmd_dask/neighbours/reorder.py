@@ -1,55 +1,105 @@
-"""Reorder the rows along the neighbour graph, for inputs that have no vectors to cut into cells."""
+"""Reorder the rows along the neighbour graph, for inputs that have no vectors to cut into cells.
+
+Random vectors, averaged over the graph again and again, end up alike where items are near. They
+are then shuffled as features are.
+"""
+
+from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext, look_up
+from lcmd_dask.compute.sorting import Columns, sort_rows, write_columns
+from lcmd_dask.ingest.features import Aligned, Numbers
 from lcmd_dask.kernels.lanes import LANES
-from lcmd_dask.kernels.ordering import bisection_order
+from lcmd_dask.kernels.ordering import average_neighbours, bisection_order
+from lcmd_dask.kernels.whitening import unit_rows
+from lcmd_dask.neighbours.shuffle import Source, shuffle
 from lcmd_dask.plan import Plan
-from lcmd_dask.spans import spans
+from lcmd_dask.spans import power_of_two, spans
 from lcmd_dask.store import Array, Snapshot, Table, schema
 
-# Random vectors, averaged over the graph again and again, end up alike where items are near.
 _DIMENSIONS = 16
 _EDGES = 16
 _ROUNDS = 24
+_BYTES_A_TASK = 64 << 20
 
 
-def _find_order(
-    neighbour_rows: Table, block: int, seed: int, old_rows: Array, new_rows: Array
-) -> None:
-    count = len(neighbour_rows)
-    edges = np.vstack([neighbour_rows.read(s)[:, :_EDGES].copy() for s in spans(count, block)])
-    points = np.random.default_rng(seed).standard_normal((count, _DIMENSIONS), np.float32)
-    for _round in range(_ROUNDS):
-        points = sum((points[column] for column in edges.T), points)
-        points -= points.mean(axis=0)
-        points /= np.linalg.norm(points, axis=1, keepdims=True) + np.float32(1e-30)
-    order = bisection_order(points, LANES)
-    old_rows.write(0, order)
-    new_rows.write(0, np.argsort(order))
+def _dimensions_a_task(count: int) -> int:
+    return power_of_two(_BYTES_A_TASK / (4 * count), 1, _DIMENSIONS)
 
 
-def _move_block(
-    old_rows: Array, new_rows: Array, moves: list[tuple[Table, Array, bool]], rows: range
-) -> None:
-    picks = old_rows.read(rows)
-    for source, out, holds_rows in moves:
-        values = source.take(picks)
-        out.write(rows.start, look_up(new_rows, values) if holds_rows else values)
+def ordering_bytes(count: int) -> int:
+    """What a task holds. Dimensions are averaged apart, so one is enough."""
+    return 4 * count * _dimensions_a_task(count)
+
+
+def _write_edges(listed: Table, out: Array, rows: range) -> None:
+    edges = listed.read(rows, range(out.shape[1]))
+    out.write(rows.start, np.where(edges < 0, np.asarray(rows)[:, None], edges))
+
+
+def _smooth(edges: Array, seed: int, block: int, task: tuple[int, Array]) -> None:
+    number, out = task
+    points = np.random.default_rng([seed, number]).standard_normal(out.shape, np.float32)
+    for _ in range(_ROUNDS):
+        for rows in spans(len(edges), block):
+            points[rows.start : rows.stop] = average_neighbours(
+                points, rows.start, edges.read(rows)
+            )
+    points -= points.mean(axis=0, dtype=np.float64).astype(np.float32)
+    out.write(0, points)
+
+
+def _write_order(old_rows: Array, rows: range, columns: Columns) -> None:
+    order = bisection_order(unit_rows(columns[schema.FEATURES]), LANES)
+    old_rows.write(rows.start, columns[schema.INPUT_ROWS][order])
+
+
+def _numbered(old_rows: Array, rows: range) -> tuple[np.ndarray, Columns]:
+    return old_rows.read(rows).astype(float), {"row": np.asarray(rows)}
+
+
+def _new_rows(context: BuildContext, listed: Table) -> Array:
+    """Where each row goes."""
+    edges = context.array("edges", min(listed.shape[1], _EDGES), "int32")
+    context.each_block("sort", _write_edges, listed, edges, part="edges")
+    width = _dimensions_a_task(context.count)
+    points = [context.array(f"points-{n}", width, "float32") for n in range(_DIMENSIONS // width)]
+    smooth = partial(_smooth, edges, context.settings.seed, context.block)
+    context.map("sort", smooth, list(enumerate(points)), "points")
+    old_rows, new_rows = (context.array(name, None, "int32") for name in ("old_rows", "new_rows"))
+    source = Source(unit_rows, _DIMENSIONS, Aligned(points), {schema.INPUT_ROWS: Numbers("int32")})
+    shuffle(context, source, partial(_write_order, old_rows))
+    invert = partial(_numbered, old_rows), partial(write_columns, {"row": new_rows})
+    sort_rows(context, "inverse", {"row": (None, "int32")}, *invert)
+    return new_rows
+
+
+def _renumbered(
+    tables: Mapping[str, Table], new_rows: Array, rows: range
+) -> tuple[np.ndarray, Columns]:
+    columns = {name: table.read(rows) for name, table in tables.items()}
+    for name, values in columns.items():
+        if schema.meaning(name).holds_rows:
+            values[values >= 0] = look_up(new_rows, values[values >= 0])
+    return new_rows.read(rows).astype(float), columns
+
+
+def reordered(context: BuildContext, snapshot: Snapshot) -> Snapshot:
+    """Queries can share candidates only if consecutive rows are near each other.
+
+    Lists may end in −1.
+    """
+    tables, new_rows = snapshot.tables, _new_rows(context, snapshot[schema.NEIGHBOURS.rows])
+    layout = {name: ((*table.shape, None)[1], table.dtype) for name, table in tables.items()}
+    moved = {name: context.array(f"ordered_{name}", *kind) for name, kind in layout.items()}
+    produce = partial(_renumbered, tables, new_rows)
+    sort_rows(context, "regroup", layout, produce, partial(write_columns, moved))
+    return snapshot.replacing(moved)
 
 
 def in_nearby_order(context: BuildContext, snapshot: Snapshot, plan: Plan) -> Snapshot:
-    """Queries can share candidates only if consecutive rows are near each other."""
-    if plan.mode == "exact" or schema.CELL_CENTRES in snapshot:
-        return snapshot
-    old_rows, new_rows = (context.array(name, None, "int32") for name in ("old_rows", "new_rows"))
-    listed, seed = snapshot[schema.NEIGHBOURS.rows], context.settings.seed
-    context.once("sort", _find_order, listed, context.block, seed, old_rows, new_rows)
-    moved = {
-        name: context.draft.array(f"ordered_{name}", table.shape, table.dtype, context.block)
-        for name, table in snapshot.tables.items()
-    }
-    moves = [(snapshot[name], out, schema.meaning(name).holds_rows) for name, out in moved.items()]
-    context.each_block("arrange", _move_block, old_rows, new_rows, moves, part="regroup")
-    return snapshot.replacing(moved)
+    """For lists from matrices, which are of use only in input order."""
+    return reordered(context, snapshot) if plan.dense and plan.mode != "exact" else snapshot

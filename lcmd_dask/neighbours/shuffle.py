@@ -29,7 +29,11 @@ _SAMPLE_BYTES_AT_ONCE = 16 << 20
 
 
 @dataclass(frozen=True)
-class _Source:
+class Source:
+    """Rows to shuffle by where `embed` puts their features, in `width` dimensions."""
+
+    embed: Callable[[np.ndarray], np.ndarray]
+    width: int
     features: Aligned
     columns: Mapping[str, Column]
 
@@ -56,26 +60,24 @@ def cut_into_cells(points: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarra
     return order, group_sums(points, groups, len(sizes)) / np.maximum(sizes, 1)[:, None], sizes
 
 
-def _fit_coarse(
-    fused: FusedMetric, source: _Source, seed: int, segment: int, out: Array, rows: range
-) -> None:
+def _fit_coarse(source: Source, seed: int, segment: int, out: Array, rows: range) -> None:
     """A chunk of `out` has the centres of a segment."""
     count = min(out.file_shape[0], len(rows))
     sample = rows.start + sample_rows(len(rows), count * _SAMPLES_A_COARSE_CELL, seed)
     step = max(_SAMPLE_BYTES_AT_ONCE // (4 * source.features.shape[1]), 1)
-    points = np.vstack([fused.embed(source.features.take(some)) for some in parts(sample, step)])
+    points = np.vstack([source.embed(source.features.take(some)) for some in parts(sample, step)])
     centres = ordered_centres(points, count, np.random.default_rng(seed))
     # A last segment may have fewer rows than centres. Of equal centres, the first is taken.
     out.write(rows.start // segment * out.file_shape[0], np.resize(centres, out.file_shape))
 
 
 def _positioned(
-    fused: FusedMetric, source: _Source, coarse: Array, segment: int, rows: range
+    source: Source, coarse: Array, segment: int, rows: range
 ) -> tuple[np.ndarray, Columns]:
     columns = {name: column.read(rows) for name, column in source.columns.items()}
     columns[schema.FEATURES] = source.features.read(rows)
     centres = coarse.read(spans(len(coarse), coarse.file_shape[0])[rows.start // segment])
-    points = fused.embed(columns[schema.FEATURES])
+    points = source.embed(columns[schema.FEATURES])
     return chain_positions(points, nearest_centres(points, centres), centres), columns
 
 
@@ -88,17 +90,24 @@ def _arrange(
     out[schema.CELL_SIZES].write(rows.start // CELL, sizes)
 
 
-def arrange_in_cells(
-    context: BuildContext, fused: FusedMetric, aligned: Aligned, columns: Mapping[str, Column]
-) -> dict[str, Array]:
-    """The features and the other `columns` in store order, and the cells."""
-    seed, count, block = context.settings.seed, context.count, context.block
-    source, width = _Source(aligned, columns), fused.embed(aligned.take(np.arange(1))).shape[1]
-    layout: Layout = {name: (None, schema.meaning(name).dtype) for name in columns}
-    layout = {**layout, schema.FEATURES: (aligned.shape[1], "float32")}
+def _layout(source: Source) -> Layout:
+    layout: Layout = {name: (None, schema.meaning(name).dtype) for name in source.columns}
+    return {**layout, schema.FEATURES: (source.features.shape[1], "float32")}
 
-    def shuffle(name: str, segment: int, consume: Callable[[range, Columns], None]) -> None:
-        segments = spans(count, segment)
+
+def shuffle(
+    context: BuildContext, source: Source, consume: Callable[[range, Columns], None]
+) -> None:
+    """`consume` blocks of the features and the columns, each of which has rows that are near."""
+    seed, count, block, layout = (
+        context.settings.seed,
+        context.count,
+        context.block,
+        _layout(source),
+    )
+
+    def sort(name: str, segment: int, consume: Callable[[range, Columns], None]) -> None:
+        segments, width = spans(count, segment), source.width
         blocks = min(-(-segment // block), most_runs(block))
         most = min(
             blocks * _COARSE_CELLS_A_BLOCK, SAMPLE_BYTES // (4 * width * _SAMPLES_A_COARSE_CELL) + 1
@@ -106,10 +115,8 @@ def arrange_in_cells(
         coarse = context.draft.plain(
             f"{name}_centres", (len(segments) * most, width), (most, width)
         )
-        context.map(
-            "sample", partial(_fit_coarse, fused, source, seed, segment, coarse), segments, name
-        )
-        produce = partial(_positioned, fused, source, coarse, segment)
+        context.map("sample", partial(_fit_coarse, source, seed, segment, coarse), segments, name)
+        produce = partial(_positioned, source, coarse, segment)
         sort_rows(context, name, layout, produce, consume, segment)
 
     blocks, rough = -(-count // block), {}
@@ -117,12 +124,22 @@ def arrange_in_cells(
     segment = -(-blocks // -(-blocks // most_runs(block))) * block
     if segment < count:
         rough = {name: context.array(f"rough_{name}", *kind) for name, kind in layout.items()}
-        shuffle("rough", blocks * block, partial(write_columns, rough))
-        source = _Source(Aligned([rough[schema.FEATURES]]), {n: rough[n] for n in columns})
-    cells = replace(context, count=-(-count // CELL), block=block // CELL)
-    out = {name: context.array(name, kind[0]) for name, kind in layout.items()}
+        sort("rough", blocks * block, partial(write_columns, rough))
+        columns = {name: rough[name] for name in source.columns}
+        source = replace(source, features=Aligned([rough[schema.FEATURES]]), columns=columns)
+    sort("fine", segment, consume)
+    context.draft.discard(*rough.values())
+
+
+def arrange_in_cells(
+    context: BuildContext, fused: FusedMetric, aligned: Aligned, columns: Mapping[str, Column]
+) -> dict[str, Array]:
+    """The features and the other `columns` in store order, and the cells."""
+    width = fused.embed(aligned.take(np.arange(1))).shape[1]
+    source = Source(fused.embed, width, aligned, columns)
+    cells = replace(context, count=-(-context.count // CELL), block=context.block // CELL)
+    out = {name: context.array(name, kind[0]) for name, kind in _layout(source).items()}
     out[schema.CELL_CENTRES] = cells.array(schema.CELL_CENTRES, width)
     out[schema.CELL_SIZES] = cells.array(schema.CELL_SIZES)
-    shuffle("fine", segment, partial(_arrange, fused, seed, out))
-    context.draft.discard(*rough.values())
+    shuffle(context, source, partial(_arrange, fused, context.settings.seed, out))
     return out | levels_above(context, out[schema.CELL_CENTRES])
