@@ -71,6 +71,7 @@ class DiffusedVectors:
         for part, halo, slots in halo_batches(visited, self._most_rows, 1):
             kept, places = self._kept.locate(halo)
             sums[part] = weighted_sums(places[slots], weights[part] ** 2, kept)
+            del kept
         # Only a walk that ends on the mean, as among equal items, has no direction.
         sums[~sums.any(axis=1), 0] = 1
         return unit_rows(sums)

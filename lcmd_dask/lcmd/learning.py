@@ -121,6 +121,7 @@ def learnt_distances(
         for some in parts(halo, max(_READ_BYTES // 4 // features.row_bytes, 1)):
             theirs[start : (start := start + len(some))] = metric.whitened(features.take(some))
         distances[part] = metric.to_listed(own[part], theirs, slots)
+        del theirs
     return distances
 
 

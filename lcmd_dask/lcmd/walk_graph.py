@@ -68,8 +68,9 @@ def san_sizes(lists: Lists, params: WalkParams, halo_bytes: int, rows: range) ->
     members = np.column_stack([rows, lists.rows.read(rows)[:, : params.initial]])
     ranks = np.empty(len(rows), np.int32)
     for part, halo, slots in halo_batches(members, halo_bytes // lists.row_bytes):
-        around = (slots, *lists.take(halo), params.length)
-        ranks[part] = listed_sizes(members[part], *around, params.rank_threshold)
+        ranks[part] = listed_sizes(
+            members[part], slots, *lists.take(halo), params.length, params.rank_threshold
+        )
     return np.where(ranks > 0, np.minimum(ranks + _SIZE_MARGIN, params.most_edges), 0)
 
 

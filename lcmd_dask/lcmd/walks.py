@@ -66,3 +66,4 @@ def cosines(
             panel = multiply_once(support, members, *theirs, own)
             boost(panel, places[:, 1:], boosts[part])
             yield rows[part], halo.take(members), panel
+        del theirs

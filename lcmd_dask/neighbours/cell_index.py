@@ -151,3 +151,4 @@ class CellIndex:
                 local = np.zeros((len(some), side, side), np.float32)
                 local[:, first, second] = local[:, second, first] = upper
                 yield slice(part.start + span.start, part.start + span.stop), local
+            del features
