@@ -56,9 +56,12 @@ def local_workers(count: int, memory: int, dashboard: str | None) -> Iterator["C
     """Processes of one thread each, which listen on loopback."""
     method = "forkserver" if forking.start_template() else "spawn"
     from distributed import Client, LocalCluster
+    from distributed.utils import silence_logging_cmgr
 
     options = scheduler_options(dashboard)
     with ExitStack() as stack:
+        # The cluster's own silence ends before its connections do.
+        stack.enter_context(silence_logging_cmgr(logging.CRITICAL))
         config = _LOCAL_CONFIG | {"distributed.worker.multiprocessing-method": method}
         stack.enter_context(dask.config.set(config))
         cluster = LocalCluster(
