@@ -1,6 +1,7 @@
 """Ranges of rows or of bytes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +17,12 @@ def spans(rows: int | range, size: int) -> list[range]:
 def parts(values: T, size: int) -> list[T]:
     """The same for an array or a list."""
     return [values[start : start + size] for start in range(0, len(values), size)]
+
+
+def batched(values: Iterable[T], size: int) -> Iterator[list[T]]:
+    """The same for values that come one by one."""
+    rest = iter(values)
+    return iter(lambda: list(islice(rest, size)), [])
 
 
 def slices(rows: int | range, size: int) -> list[slice]:

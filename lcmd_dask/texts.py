@@ -6,24 +6,19 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import chain, islice
+from itertools import chain
 from tempfile import SpooledTemporaryFile
 from typing import Any, Self, overload
 
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.spans import parts
+from lcmd_dask.spans import batched, parts
 
 _BATCH = 1 << 16
 _BYTES_IN_MEMORY = 16 << 20
 # Entries picked in one pass over the file.
 _PICKED_AT_ONCE = 1 << 20
-
-
-def _batched(values: Iterable[Any]) -> Iterator[list[Any]]:
-    rest = iter(values)
-    return iter(lambda: list(islice(rest, _BATCH)), [])
 
 
 def sorted_rows(rows: Iterable[Sequence[str]], width: int) -> Iterator[tuple[str, ...]]:
@@ -51,13 +46,13 @@ class Texts:
         weakref.finalize(self, self._file.close)
         self._turn, self._digest = threading.Lock(), hashlib.sha256()
         self._last = -1, np.empty(0, object)
-        for batch in _batched(map(str, values)):
+        for batch in batched(map(str, values), _BATCH):
             self._append(batch)
 
     @staticmethod
     def fill(columns: Sequence["Texts"], rows: Iterable[Sequence[str]]) -> None:
         """Give each of the empty columns its entry of every row."""
-        for batch in _batched(rows):
+        for batch in batched(rows, _BATCH):
             for column, values in zip(columns, zip(*batch, strict=True), strict=True):
                 column._append(values)
 

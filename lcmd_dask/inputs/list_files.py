@@ -26,6 +26,7 @@ from lcmd_dask.inputs.lists import (
 from lcmd_dask.inputs.sources import ArraySource
 from lcmd_dask.inputs.tables import Headings, column_batches, first_layout, looking_at, restored
 from lcmd_dask.inputs.text_heads import NUMBER
+from lcmd_dask.spans import batched
 
 log = logging.getLogger(__name__)
 
@@ -232,7 +233,7 @@ def open_ranked_lines(location: Location) -> ListSource:
         ]
         rows = chain(head[max(headers, default=0) :], rows)
         size = _CELLS_AT_ONCE // max((len(cells) for _, cells in head), default=1) + 1
-        while batch := list(islice(rows, size)):
+        for batch in batched(rows, size):
             chunks.append(_encoded(restored([cell for _, cells in batch for cell in cells])))
             lengths += [len(cells) for _, cells in batch]
             lines += [line for line, _ in batch]

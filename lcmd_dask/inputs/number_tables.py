@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +17,7 @@ from lcmd_dask.inputs.reading import ANY, Wanted
 from lcmd_dask.inputs.sources import ArraySource, spooled
 from lcmd_dask.inputs.tables import restored
 from lcmd_dask.inputs.text_heads import TextHead, is_number, numbers_in
-from lcmd_dask.spans import spans
+from lcmd_dask.spans import batched, spans
 
 _SUMMARIES = ("total", "totals", "grandtotal", "sum", "average", "mean")
 _CELLS_AT_ONCE = 1 << 18
@@ -42,7 +41,7 @@ class _Reader:
     def blocks(self, rows: Iterator[Row]) -> Iterator[np.ndarray]:
         header, size = self.header, _CELLS_AT_ONCE // (len(self.header) + self.layout.width) + 1
         rows = (row for row in rows if row[1] != header or numbers_in(header))
-        while batch := list(islice(rows, size)):
+        for batch in batched(rows, size):
             yield self._block(batch)
             self.count += len(batch)
             line, last = batch[-1]

@@ -20,6 +20,7 @@ from lcmd_dask.inputs.headings import ITEM_HEADINGS, KEY_HEADINGS, is_index, is_
 from lcmd_dask.inputs.parquet import PARQUET_SUFFIXES, parquet_file, table_of
 from lcmd_dask.inputs.shard_files import files_under
 from lcmd_dask.inputs.text_heads import TextHead
+from lcmd_dask.spans import batched
 
 # For each column that a reader wants, the headings that it may have, as `plain` gives them.
 Headings = Mapping[str, Sequence[str]]
@@ -133,7 +134,7 @@ def _text_batches(location: Location, headings: Headings, optional: Headings) ->
             raise _no_header(location, headings)
         header, rows = found
         places = _places(header, {**headings, **optional})
-        while batch := list(islice(rows, _ROWS_A_BATCH)):
+        for batch in batched(rows, _ROWS_A_BATCH):
             batch = [(line, cells) for line, cells in batch if cells != header]
             for line, cells in batch:
                 if len(cells) > len(header):
@@ -220,10 +221,10 @@ def _id_batches(location: Location) -> Iterator[Iterable[Any]]:
         with open_text(location) as text:
             if suffix(location) not in (".csv", ".tsv"):
                 lines = filter(None, map(str.strip, text.lines()))
-                yield from iter(lambda: list(islice(lines, _ROWS_A_BATCH)), [])
+                yield from batched(lines, _ROWS_A_BATCH)
                 return
             rows = text.rows("\t" if suffix(location) == ".tsv" else ",")
-            while batch := [cells for _, cells in islice(rows, _ROWS_A_BATCH)]:
+            for batch in batched((cells for _, cells in rows), _ROWS_A_BATCH):
                 if any(len(cells) > 1 for cells in batch):
                     raise _no_header(location, headings)
                 yield restored([cells[0] for cells in batch]).to_numpy(zero_copy_only=False)
