@@ -47,3 +47,11 @@ def rows_in(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """The rows of many ranges, one range after the other."""
     lengths = stops - starts
     return np.arange(lengths.sum()) + (stops - lengths.cumsum()).repeat(lengths)
+
+
+def places_in(ascending: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Where each value first stands, or −1."""
+    if not len(ascending):
+        return np.full(values.shape, -1)
+    places = np.searchsorted(ascending, values)
+    return np.where(ascending.take(places, mode="clip") == values, places, -1)

@@ -12,7 +12,7 @@ PACKAGE = Path(lcmd_dask.__file__).parent
 LAYERS = [
     {"errors", "release"},
     {"spans", "limits"},
-    {"texts"},
+    {"texts", "spools"},
     {"ids"},
     {"settings", "plan", "threads"},
     {"kernels", "s3"},

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -24,6 +24,7 @@ from lcmd_dask.compute.faults import ClusterError, explaining_faults
 from lcmd_dask.compute.frames import guard_frames
 from lcmd_dask.compute.gathering import run_on_cluster
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.spans import batched
 from lcmd_dask.store.transfers import task_transfers
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ progress_log = logging.getLogger("lcmd_dask.progress")
 
 _NOTES_A_STAGE = 4
 _SECONDS_BETWEEN_NOTES = 5
+_TASKS_A_WAVE, _BYTES_A_WAVE = 2048, 128 << 20
 
 _watched_runners: ContextVar[list["Runner"]] = ContextVar("watched_runners")
 
@@ -161,12 +163,14 @@ class Runner:
         journal: TaskJournal | None = None,
         computed: Sequence[Delayed] | None = None,
         here: bool = False,
+        progress: tuple[int, int] | None = None,
     ) -> list[Any]:
         """`function(item)` for each item, one task each.
 
         With a `journal`, results must be JSON or arrays, and finished tasks are not run again.
         `computed` gives each task a second argument that Dask computes first. `here` keeps
-        the tasks in this process, for data that lives in its memory.
+        the tasks in this process, for data that lives in its memory. `progress` has how many of
+        a longer stage's tasks came before these, and how many it has.
         """
         began = time.perf_counter()
         cost = self.costs.setdefault(stage, StageCost())
@@ -185,7 +189,8 @@ class Runner:
         }
 
         def announce() -> None:
-            state = {"stage": stage, "done": len(results), "total": len(items)}
+            before, total = progress or (0, len(items))
+            state = {"stage": stage, "done": before + len(results), "total": total}
             progress_log.debug("%(stage)s: %(done)d of %(total)d", state, extra=state)
 
         def collect(key: Any, outcome: tuple[Any, int] | LcmdError) -> None:
@@ -213,6 +218,20 @@ class Runner:
         finally:
             cost.seconds += time.perf_counter() - began
         return [results[number] for number in range(len(items))]
+
+    def stream(
+        self,
+        stage: str,
+        function: Callable[..., Any],
+        items: Iterable[Any],
+        count: int,
+        item_bytes: int = 1,
+    ) -> Iterator[Any]:
+        """`map` in waves, for `count` items or results that this process cannot hold at once."""
+        size = min(max(_BYTES_A_WAVE // item_bytes, 1), _TASKS_A_WAVE)
+        waves = batched(items, size)
+        for before in range(0, count, size):
+            yield from self.map(stage, function, next(waves), progress=(before, count))
 
     def _on_threads(self, tasks: list[Delayed], collect: Callable[[Any, Any], None]) -> None:
         keys = {task.key for task in tasks}

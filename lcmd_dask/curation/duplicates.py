@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.curation.distances import firsts, length_for, require_distances, sampled_firsts
 from lcmd_dask.kernels.curation import chance_ratio, near_places
+from lcmd_dask.spans import places_in
 from lcmd_dask.store import Snapshot, schema
 
 if TYPE_CHECKING:
@@ -62,7 +64,9 @@ def _near_pairs(
 ) -> tuple[np.ndarray, ...]:
     listed, distances = snapshot.lists(schema.NEIGHBOURS).read(rows)
     places = near_places(ratios := yardstick.ratios(distances), threshold)
-    return rows.start + places[0], listed[places], ratios[places]
+    pairs = np.column_stack([rows.start + places[0], listed[places]]).astype(np.int32)
+    live = snapshot.is_live(pairs.ravel()).reshape(-1, 2).all(axis=1)
+    return _distinct(pairs[live], ratios[places][live])
 
 
 @dataclass(frozen=True)
@@ -103,10 +107,9 @@ def _grouped(
     np.minimum.at(nearest, ends, ratios[:, None])
     facts = np.zeros((4, len(rows)), np.int64)
     if files is not None:
-        known = (places := files.places(rows)) >= 0
-        facts[:, known] = [
-            files.facts[n][places[known]] for n in ("width", "height", "bytes", "links")
-        ]
+        known = (places := places_in(files.rows, rows)) >= 0
+        own = files.facts.take(places[known])
+        facts[:, known] = [own[name] for name in ("width", "height", "bytes", "links")]
     width, height, size, symlinks = facts
     merits = np.stack([-width * height, symlinks, -size, snapshot[schema.INPUT_ROWS].take(rows)])
     order = np.lexsort([*merits[::-1], groups, -np.bincount(groups)[groups]])
@@ -115,12 +118,23 @@ def _grouped(
     return Duplicates(rows[order], numbers, nearest[order], facts[:3].T[order], reasons, lost)
 
 
+def _keys(pairs: np.ndarray) -> np.ndarray:
+    """A number for each pair, whichever way round it is."""
+    return pairs.min(axis=1).astype(np.int64) << 32 | pairs.max(axis=1)
+
+
 def _distinct(pairs: np.ndarray, ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each pair of two once, with its lowest ratio."""
-    order = np.argsort(ratios, kind="stable")
-    pairs, firsts = np.unique(np.sort(pairs[order], axis=1), axis=0, return_index=True)
-    apart = pairs[:, 0] != pairs[:, 1]
-    return pairs[apart], ratios[order][firsts][apart]
+    """Each pair of two once, with its lowest ratio, in the order of their `_keys`."""
+    order = np.lexsort([ratios, keys := _keys(pairs)])
+    keys.sort()
+    order = order[(np.diff(keys, prepend=-1) != 0) & (pairs[:, 0] != pairs[:, 1])[order]]
+    return np.sort(pairs[order], axis=1), ratios[order]
+
+
+def _untried(tried: np.ndarray, likely: np.ndarray) -> np.ndarray:
+    keys, firsts = np.unique(_keys(pairs := likely["pair"]), return_index=True)
+    fresh = (places_in(tried, keys) < 0) & (pairs[firsts, 0] != pairs[firsts, 1])
+    return likely[firsts[fresh]]
 
 
 def _by_pixels(
@@ -130,21 +144,22 @@ def _by_pixels(
 
     All links to a file are that file, and no copies of it.
     """
-    from lcmd_dask.curation.files import confirmed
-    from lcmd_dask.kernels.fingerprints import likely_pairs
+    from lcmd_dask.curation.copies import confirmed, screened, searched
+    from lcmd_dask.curation.files import are_first
 
-    real, equal = np.unique(files.firsts("file")), files.firsts("content")
-    known = ((places := files.places(pairs)) >= 0).all(axis=1)
-    pairs, ratios = equal[places[known]], ratios[known]
-    if search:
-        prints = files.facts["print"][distinct := np.unique(equal)]
-        more = distinct[likely_pairs(prints, prints)]
-        pairs, ratios = np.vstack([pairs, more]), np.r_[ratios, np.ones(len(more))]
-    pairs, ratios = _distinct(pairs, ratios)
-    same = confirmed(runner, files, files, pairs)
-    twins = np.column_stack([real, equal[real]])
-    pairs, ratios = np.vstack([pairs[same], twins]), np.r_[ratios[same], np.zeros(len(real))]
-    return _distinct(files.rows[pairs], ratios)
+    real, equal = are_first(files.firsts("file")), files.firsts("content")
+    twins = np.flatnonzero(real & ~are_first(equal))
+    comparable = files.still() & are_first(equal)
+    pairs = places_in(files.rows, pairs).astype(np.int32)
+    known = pairs.min(axis=1) >= 0
+    known[known] = comparable[equal[pairs[known]]].all(axis=1)
+    pairs, ratios = _distinct(equal[pairs[known]], ratios[known])
+    listed, among = _keys(pairs), np.flatnonzero(comparable & search).astype(np.int32)
+    more = map(partial(_untried, listed), searched(runner, files, among, files, among))
+    same = confirmed(runner, files, files, chain(screened(runner, files, pairs), more))
+    ratios = np.append(ratios, 1)[places_in(listed, _keys(same))]
+    pairs = np.vstack([same, np.column_stack([twins, equal[twins]])])
+    return _distinct(files.rows[pairs], np.r_[ratios, np.zeros(len(twins))])
 
 
 def find_duplicates(
@@ -155,19 +170,18 @@ def find_duplicates(
     limit = yardstick.chance if threshold is None else threshold
     search = of_images and threshold is None
     near = partial(_near_pairs, snapshot, yardstick, _WORTH_A_LOOK if search else limit)
-    first, second, ratios = map(np.concatenate, zip(*runner.map("pairs", near, runs), strict=True))
-    live = snapshot.is_live(first) & snapshot.is_live(second)
-    pairs, ratios = _distinct(np.column_stack([first, second])[live], ratios[live])
+    pairs, ratios = map(np.concatenate, zip(*runner.map("pairs", near, runs), strict=True))
     if not of_images:
         log.info(f"near-duplicates have a ratio of at most {limit:.2g}")
         return _grouped(snapshot, pairs, ratios, None)
     # Imported here, so that a collection of vectors never loads OpenCV.
     from lcmd_dask.curation.files import Files
 
-    rows = np.union1d(pairs, np.concatenate(runs)) if search else np.unique(pairs)
-    files = Files.of(runner, snapshot, rows[snapshot.is_live(rows)])
-    pathless = (snapshot[schema.PATHS].take(pairs.ravel()) == "").reshape(-1, 2).all(axis=1)
-    by_distance = pathless & (ratios <= limit)
+    (chosen := np.zeros(snapshot.rows, bool))[pairs] = True
+    for run in runs if search else ():
+        chosen[run.start : run.stop] = True
+    files = Files.of(runner, snapshot, chosen & snapshot.live())
+    by_distance = np.isin(pairs, files.pathless).all(axis=1) & (ratios <= limit)
     seen, their_ratios = _by_pixels(runner, files, pairs, ratios, search)
     pairs, ratios = np.vstack([seen, pairs[by_distance]]), np.r_[their_ratios, ratios[by_distance]]
     return _grouped(snapshot, pairs, ratios, files)

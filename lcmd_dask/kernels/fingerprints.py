@@ -4,14 +4,16 @@ import cv2
 import numpy as np
 from scipy.spatial import KDTree
 
-from lcmd_dask.spans import slices
+from lcmd_dask.spans import parts, slices
 
 SIDE = 8
 POSES = 8
 _NEAREST = 24
 _KEPT = 3
 LEAST_CORRELATION = 0.6
-_PAIRS_AT_ONCE = 1 << 14
+_AT_ONCE = 1 << 12
+_ROUNDS = 8
+_PLACES = np.arange(3 * SIDE**2).reshape(SIDE, SIDE, 3)
 _RINGS = np.maximum(*np.abs(np.indices((SIDE, SIDE)) - (SIDE - 1) / 2)).astype(int).clip(1, 3)
 
 
@@ -42,9 +44,11 @@ def _centred(prints: np.ndarray) -> np.ndarray:
 
 
 def correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Of shape (pairs, POSES): between first[i] and second[i] in each pose."""
-    own = _centred(first)
-    return np.stack([(own * _centred(posed(second, n))).sum(axis=1) for n in range(POSES)], axis=1)
+    """Of shape (n, k, POSES): between first[i] and each of the k in second[i], in each pose."""
+    others = _centred(second.reshape(-1, SIDE, SIDE, 3)).reshape(*second.shape[:2], -1)
+    # Undoing each pose on the one is less work than posing the k.
+    undone = [[*np.argsort(posed(_PLACES, n), None), _PLACES.size] for n in range(POSES)]
+    return others @ _centred(first)[:, np.transpose(undone)]
 
 
 def _invariants(prints: np.ndarray) -> np.ndarray:
@@ -59,25 +63,40 @@ def _invariants(prints: np.ndarray) -> np.ndarray:
     return np.hstack([rings.reshape(-1, 9) - light, light / 2, 3 * sizes, 2 * spread])
 
 
-def best_poses(first: np.ndarray, second: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """`correlations` for pairs of places in the two."""
-    some = (pairs[part].T for part in slices(len(pairs), _PAIRS_AT_ONCE))
-    return np.vstack([np.empty((0, POSES)), *(correlations(first[a], second[b]) for a, b in some)])
+def _all_invariants(prints: np.ndarray) -> np.ndarray:
+    return np.vstack([_invariants(part) for part in parts(prints, _AT_ONCE)])
 
 
-def likely_pairs(asking: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """For each fingerprint, the few others that are most like it; itself too, if it is `among`."""
-    found, count = [np.empty((0, 2), np.int64)], min(_NEAREST, len(among))
-    if not count:
-        return found[0]
-    tree = KDTree(np.vstack([_invariants(among[part]) for part in slices(len(among), 1 << 14)]))
-    for part in slices(len(asking), _PAIRS_AT_ONCE // _NEAREST):
-        near = tree.query(_invariants(asking[part]), [*range(1, count + 1)], eps=0.3)[1]
-        pairs = np.column_stack([np.arange(part.start, part.stop).repeat(count), near.ravel()])
-        scores = best_poses(asking, among, pairs).max(axis=1).reshape(near.shape)
-        best = (-scores).argsort(axis=1).argsort(axis=1) <= _KEPT
-        found.append(pairs[(best & (scores >= LEAST_CORRELATION)).ravel()])
-    return np.vstack(found)
+def cell_centres(count: int, sample: np.ndarray) -> np.ndarray:
+    """Up to `count` points, each in the midst of some fingerprints that are alike."""
+    points = _all_invariants(sample)
+    centres = np.unique(points[:: -(-len(points) // count)], axis=0)
+    for _ in range(_ROUNDS):
+        cells = KDTree(centres).query(points)[1]
+        np.add.at(sums := np.zeros_like(centres), cells, points)
+        sizes = np.bincount(cells, minlength=len(centres))
+        centres = sums[sizes > 0] / sizes[sizes > 0, None]
+    return centres
+
+
+def nearest_centres(centres: np.ndarray, count: int, prints: np.ndarray) -> np.ndarray:
+    return KDTree(centres).query(_all_invariants(prints), [*range(1, count + 1)])[1]
+
+
+def likely_pairs(asking: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each fingerprint, the few others that are most like it; itself too, if it is `among`.
+
+    Gives pairs of places in the two, and their `correlations`.
+    """
+    tree, ranks = KDTree(_all_invariants(among)), [*range(1, min(_NEAREST, len(among)) + 1)]
+    pairs, found = [], []
+    for part in slices(len(asking), _AT_ONCE // _NEAREST):
+        near = tree.query(_invariants(asking[part]), ranks, eps=0.3)[1]
+        scores = correlations(asking[part], among[near])
+        best = np.nonzero((-scores.max(axis=2)).argsort(axis=1).argsort(axis=1) <= _KEPT)
+        pairs.append(np.column_stack([part.start + best[0], near[best]]))
+        found.append(scores[best])
+    return np.vstack(pairs), np.vstack(found)
 
 
 def worth_trying(scores: np.ndarray) -> np.ndarray:

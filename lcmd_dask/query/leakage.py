@@ -8,7 +8,7 @@ from lcmd_dask.compute.runner import Runner
 from lcmd_dask.curation.duplicates import Yardstick
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.neighbours.queries import Points, QuerySearch
-from lcmd_dask.spans import parts
+from lcmd_dask.spans import parts, places_in
 from lcmd_dask.store import Snapshot, schema
 
 _ROWS_A_TASK = 2048
@@ -55,22 +55,19 @@ def _by_pixels(
     runner: Runner, snapshot: Snapshot, other: Snapshot
 ) -> tuple[np.ndarray, np.ndarray]:
     # Imported here, so that a collection of vectors never loads OpenCV.
-    from lcmd_dask.curation.files import Files, confirmed
-    from lcmd_dask.kernels.fingerprints import likely_pairs
+    from lcmd_dask.curation.copies import confirmed, searched
+    from lcmd_dask.curation.files import Files, are_first
 
-    ours, theirs = (Files.of(runner, own, np.flatnonzero(own.live())) for own in (snapshot, other))
-    theirs = theirs[np.unique(theirs.firsts("content"))]
-    by_content = np.argsort(theirs.facts["content"])
-    equal = np.flatnonzero(np.isin(ours.facts["content"], theirs.facts["content"]))
-    twins = by_content[
-        np.searchsorted(theirs.facts["content"][by_content], ours.facts["content"][equal])
-    ]
-    rest = np.setdiff1d(np.arange(len(ours.rows)), equal)
-    pairs = likely_pairs(ours.facts["print"][rest], theirs.facts["print"])
-    pairs[:, 0] = rest[pairs[:, 0]]
-    pairs = np.vstack(
-        [np.column_stack([equal, twins]), pairs[confirmed(runner, ours, theirs, pairs)]]
-    )
+    ours, theirs = (Files.of(runner, own, own.live()) for own in (snapshot, other))
+    equal, firsts = ours.having("content", theirs.values("content")), theirs.firsts("content")
+    contents = ours.facts.take(equal)["content"]
+    shared = theirs.having("content", np.sort(contents))
+    known, places = np.unique(theirs.facts.take(shared)["content"], return_index=True)
+    twins = firsts[shared[places[places_in(known, contents)]]]
+    (rest := ours.still())[equal] = False
+    among = np.flatnonzero(theirs.still() & are_first(firsts))
+    likely = searched(runner, ours, np.flatnonzero(rest), theirs, among)
+    pairs = np.vstack([np.column_stack([equal, twins]), confirmed(runner, ours, theirs, likely)])
     pairs = pairs[np.unique(pairs[:, 0], return_index=True)[1]]
     return ours.rows[pairs[:, 0]], theirs.rows[pairs[:, 1]]
 

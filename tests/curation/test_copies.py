@@ -9,8 +9,12 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageFont
 
 import lcmd_dask
 from lcmd_dask import LcmdError
+from lcmd_dask.compute import runner
+from lcmd_dask.curation import copies, files
+from lcmd_dask.kernels import fingerprints
 from tests.curation.test_curation import X, groups
 from tests.support.pictures import save, scene, scenes
+from tests.support.stores import on_progress
 
 
 @pytest.fixture
@@ -85,6 +89,43 @@ def test_images_that_have_leaked(lcmd, folder, tmp_path, small_dictionaries):
     found = lcmd_dask.index(tmp_path / "new", test, measures="bow").duplicates(against=train)
     assert found.to_pydict() == {"item": ["same.png", "turned.jpg"], "copy": ["p4.png", "p3.png"]}
     assert "2 of 3 items have a copy" in lcmd("duplicates", test, "--against", train)[1]
+
+
+def test_correlations_are_those_of_the_posed_fingerprints():
+    prints = np.random.default_rng(0).integers(0, 256, (5, 4, 8, 8, 3), np.uint8)
+    found = fingerprints.correlations(prints[:, 0], prints[:, 1:])
+    for pair, other, pose in np.ndindex(found.shape):
+        both = prints[pair, 0], fingerprints.posed(prints[pair, 1 + other], pose)
+        plain = np.corrcoef([(own - own.mean(axis=(0, 1))).ravel() for own in both])[0, 1]
+        assert found[pair, other, pose] == pytest.approx(plain, abs=1e-4)
+
+
+def test_many_images_are_searched_in_cells_and_waves(build, tmp_path, monkeypatch):
+    for number in range(120):
+        save(image := scene(number, (48, 36)), tmp_path / f"all/old/{number}.png")
+        if not number % 6:
+            save(image.rotate(90, expand=True), tmp_path / f"all/new/{number}-turned.png")
+        elif not number % 25:
+            save(image, tmp_path / f"all/new/{number}-same.png")
+    old, new, both = (
+        build(tmp_path / "all" / name, measures="colour") for name in ("old", "new", "")
+    )
+    whole, leaks = both.duplicates(details=True), new.duplicates(against=old)
+    assert len(whole) == 48 and len(leaks) == 24
+    for name, value in {"_CELL": 8, "_PRINTS_A_TASK": 4, "_MOST_IN_A_SEARCH": 30}.items():
+        monkeypatch.setattr(copies, name, value)
+    monkeypatch.setattr(files, "FILES_A_TASK", 16)
+    monkeypatch.setattr(runner, "_TASKS_A_WAVE", 4)
+    sizes, search, seen = [], fingerprints.likely_pairs, []
+    monkeypatch.setattr(
+        fingerprints, "likely_pairs", lambda *two: sizes.extend(map(len, two)) or search(*two)
+    )
+    with on_progress(lambda *state: seen.append(state)):
+        assert both.duplicates(details=True) == whole
+    assert new.duplicates(against=old) == leaks
+    assert max(sizes) == 30
+    glances = [state[1:] for state in seen if state[0] == "glance"]
+    assert glances == sorted(glances) and set(glances) == {(done, 9) for done in range(10)}
 
 
 @pytest.mark.parametrize("options", [{"metric": "cosine"}, {"mode": "candidates"}])

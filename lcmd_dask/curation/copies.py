@@ -1,0 +1,138 @@
+"""Which image files show one picture: fingerprints pick the likely pairs, and pixels confirm them.
+
+Pairs are of places in two `Files`. Many fingerprints are searched in cells, a task for each.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import pairwise, product
+
+import numpy as np
+
+from lcmd_dask.compute.runner import Runner
+from lcmd_dask.curation.files import FILES_A_TASK, PRINT, Files
+from lcmd_dask.inputs.decoding import decode_file
+from lcmd_dask.inputs.images import read_image
+from lcmd_dask.kernels import fingerprints
+from lcmd_dask.kernels.likeness import LONGEST, same_picture
+from lcmd_dask.measures.describer import UnusableImage
+from lcmd_dask.spans import parts, spans
+from lcmd_dask.spools import Spool
+from lcmd_dask.store import Snapshot, schema
+
+# The mean size of a cell, and in how many each image can be found. It is looked up in one.
+_CELL, _CELLS_AN_IMAGE = 1 << 14, 3
+_SAMPLE_A_CELL = 32
+_PRINTS_A_TASK, _MOST_IN_A_SEARCH = 1 << 14, 1 << 17
+_IMAGES_HELD = 16
+_MEMBER = np.dtype([("place", np.int32), ("print", PRINT)])
+_LIKELY = np.dtype([("pair", np.int32, 2), ("scores", np.float32, fingerprints.POSES)])
+
+
+def _likely(pairs: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    found = np.empty(len(pairs), _LIKELY)
+    found["pair"], found["scores"] = pairs, scores
+    return found[scores.max(axis=1, initial=0) >= fingerprints.LEAST_CORRELATION]
+
+
+def _screen(task: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    pairs, prints = task
+    return _likely(pairs, fingerprints.correlations(prints[:, 0], prints[:, 1:])[:, 0])
+
+
+def screened(runner: Runner, files: Files, pairs: np.ndarray) -> Iterator[np.ndarray]:
+    """The likely ones among the pairs, in batches."""
+    batches = parts(pairs, _PRINTS_A_TASK // 2)
+    tasks = ((own, files.prints.take(own.ravel()).reshape(-1, 2, *PRINT.shape)) for own in batches)
+    return runner.stream("screen", _screen, tasks, len(batches), _PRINTS_A_TASK * PRINT.itemsize)
+
+
+def _in_cells(
+    runner: Runner, files: Files, places: np.ndarray, centres: np.ndarray, cells_each: int
+) -> tuple[Spool, list[range]]:
+    """The images, cell by cell, and where each cell lies: a counting sort between files."""
+    batches, chosen = parts(places, _PRINTS_A_TASK), Spool((np.int32, (cells_each,)))
+    assign = partial(fingerprints.nearest_centres, centres, cells_each)
+    prints, size = map(files.prints.take, batches), _PRINTS_A_TASK * PRINT.itemsize
+    counts = np.zeros(len(centres), np.int64)
+    for cells in runner.stream("assign", assign, prints, len(batches), size + centres.nbytes):
+        chosen.append(cells)
+        counts += np.bincount(cells.ravel(), minlength=len(centres))
+    members, free = Spool(_MEMBER), counts.cumsum() - counts
+    # In larger batches, as each writes to every cell.
+    size = 8 * _PRINTS_A_TASK
+    for own, cells in zip(parts(places, size), chosen.batches(size), strict=True):
+        batch = np.empty(len(own), _MEMBER)
+        batch["place"], batch["print"] = own, files.prints.take(own)
+        for column in cells.T:
+            ascending = column[order := np.argsort(column, kind="stable")]
+            ranks = np.arange(len(own)) - np.searchsorted(ascending, ascending)
+            members.put(free[ascending] + ranks, batch[order])
+            free += np.bincount(column, minlength=len(centres))
+    return members, [range(*ends) for ends in pairwise([0, *free.tolist()])]
+
+
+def _search(task: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    asking, among = task
+    pairs, scores = fingerprints.likely_pairs(asking["print"], among["print"])
+    places = asking["place"][pairs[:, 0]], among["place"][pairs[:, 1]]
+    return _likely(np.column_stack(places), scores)
+
+
+def searched(
+    runner: Runner, first: Files, asking: np.ndarray, second: Files, among: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Likely pairs, in batches: for each place that is `asking`, a few of those `among`."""
+    if not (len(asking) and len(among)):
+        return
+    count = -(-len(among) // _CELL)
+    sample = among[:: -(-len(among) // (count * _SAMPLE_A_CELL))]
+    fit = partial(fingerprints.cell_centres, count)
+    (centres,) = runner.map("sample", fit, [second.prints.take(sample)])
+    ours, our_cells = _in_cells(runner, first, asking, centres, 1)
+    theirs, cells = _in_cells(runner, second, among, centres, min(_CELLS_AN_IMAGE, len(centres)))
+    shares = [
+        share
+        for cell in zip(our_cells, cells, strict=True)
+        for share in product(*(spans(rows, _MOST_IN_A_SEARCH) for rows in cell))
+    ]
+    tasks = ((ours.read(own), theirs.read(others)) for own, others in shares)
+    size = (1 + _CELLS_AN_IMAGE) * _CELL * _MEMBER.itemsize
+    yield from runner.stream("search", _search, tasks, len(shares), size)
+
+
+def _confirm(first: Snapshot, second: Snapshot, task: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    """Those of the likely pairs whose files, at their `rows`, show one picture."""
+
+    @lru_cache(maxsize=_IMAGES_HELD)
+    def image(path: str) -> np.ndarray:
+        return fingerprints.on_grey(decode_file(read_image(path), LONGEST).pixels)
+
+    def same(ours: str, theirs: str, scores: np.ndarray) -> bool:
+        with suppress(UnusableImage):
+            poses = (
+                fingerprints.posed(image(theirs), n) for n in fingerprints.worth_trying(scores)
+            )
+            return any(same_picture(image(ours), np.ascontiguousarray(own)) for own in poses)
+        return False
+
+    likely, rows = task
+    paths = first[schema.PATHS].take(rows[0]), second[schema.PATHS].take(rows[1])
+    return likely["pair"][list(map(same, *paths, likely["scores"]))]
+
+
+def confirmed(
+    runner: Runner, first: Files, second: Files, batches: Iterable[np.ndarray]
+) -> np.ndarray:
+    """The pairs that show one picture, of some batches of likely ones."""
+    likely = Spool(_LIKELY)
+    for batch in batches:
+        likely.append(batch)
+    tasks = (
+        (own, np.stack([first.rows[own["pair"][:, 0]], second.rows[own["pair"][:, 1]]]))
+        for own in likely.batches(FILES_A_TASK)
+    )
+    compare, count = partial(_confirm, first.snapshot, second.snapshot), len(likely)
+    found = runner.stream("compare", compare, tasks, -(-count // FILES_A_TASK))
+    return np.vstack([np.empty((0, 2), np.int32), *filter(len, found)])
