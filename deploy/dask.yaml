@@ -21,3 +21,5 @@ distributed:
     pre-spawn-environ:
       MALLOC_TRIM_THRESHOLD_: 67108864
       MALLOC_MMAP_THRESHOLD_: 8388608
+      # Lets a worker begin a task while the last one's writes are on their way to a bucket.
+      MALLOC_ARENA_MAX: 1

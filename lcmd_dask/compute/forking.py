@@ -15,6 +15,7 @@ WORKER_ENVIRONMENT = {
     # Dask's default hands freed memory back at once, and every block then faults it in again.
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
     "MALLOC_MMAP_THRESHOLD_": str(8 << 20),
+    "MALLOC_ARENA_MAX": "1",
 }
 
 # The modules that workers will need. None forbids a template.

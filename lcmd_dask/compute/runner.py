@@ -1,6 +1,7 @@
 """Run a stage's tasks on a Dask cluster or on this process's threads."""
 
 import logging
+import os
 import threading
 import time
 import uuid
@@ -117,8 +118,20 @@ def _watching_memory() -> Iterator[list[int]]:
         stop.set()
 
 
+def _secede() -> None:
+    from distributed import secede
+
+    # The next task gets a new thread, for which glibc would fill another arena.
+    if os.environ.get("MALLOC_ARENA_MAX") == "1":
+        secede()
+
+
 def _run_task(
-    run: str, needs: Needs | None, call: Callable[..., Any], *computed: Any
+    run: str,
+    needs: Needs | None,
+    step_aside: Callable[[], None] | None,
+    call: Callable[..., Any],
+    *computed: Any,
 ) -> tuple[Any, int] | LcmdError:
     guard_frames()
     if needs and (fault := lack(needs)):
@@ -126,7 +139,7 @@ def _run_task(
 
         return ClusterError(f"worker {get_worker().address} {fault}")
     try:
-        with _watching_memory() as peak, one_blas_thread(), task_transfers(run):
+        with _watching_memory() as peak, one_blas_thread(), task_transfers(run, step_aside):
             result = call(*computed)
     except LcmdError as error:
         # Returned, not raised: a worker would log a traceback for what is only bad input.
@@ -179,7 +192,8 @@ class Runner:
         cost.resumed += len(results)
         # The dashboard groups tasks by what comes before the dash.
         name = f"{stage}-{uuid.uuid4().hex}"
-        run = partial(_run_task, self._run, None if here else self.needs)
+        step_aside = _secede if self.client and not here else None
+        run = partial(_run_task, self._run, None if here else self.needs, step_aside)
         tasks = {
             number: dask.delayed(partial(run, partial(function, item)), name=name)(
                 *([computed[number]] if computed else []), dask_key_name=(name, number)

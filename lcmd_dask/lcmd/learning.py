@@ -60,6 +60,7 @@ def _differences(
         for theirs, share in zip(slots[:, 1:].T, shares[part].T, strict=True):
             gaps = vectors[theirs] - vectors[slots[:, 0]]
             yield gaps[known := ~np.isnan(gaps[:, 0])], share[known]
+        del vectors
 
 
 def _learn(snapshot: Snapshot, outs: Mapping[str, Array], measure: Measure) -> dict[str, Any]:

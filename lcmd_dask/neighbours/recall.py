@@ -96,9 +96,8 @@ def _cells_before(index: CellIndex, sample: np.ndarray, rows: np.ndarray, most: 
     return ranks
 
 
-def _probes_needed(
-    index: CellIndex, sample: np.ndarray, rows: np.ndarray, distances: np.ndarray
-) -> int:
+def _probes_needed(index: CellIndex, task: tuple[np.ndarray, ...]) -> int:
+    sample, rows, distances = task
     fewest = max(_FEWEST_PROBES, 4 * rows.shape[1] // CELL)
     ranks = _cells_before(index, sample, rows, most := max(MOST_PROBES, fewest))
     # Where items tie for the last places, any of them will do, wherever these ones lie.
@@ -112,6 +111,11 @@ def _search_block(index: CellIndex, out: Lists, rows: range) -> float:
     found, distances = replace(index).of_block(rows, out.width)
     out.write(rows.start, found, distances)
     return float(distances.max())
+
+
+def _share_within(listed: Rows, sample: np.ndarray, k: int, radii: np.ndarray) -> float:
+    # By distance and not by row, so that ties count; the margin is for rounding.
+    return float(np.mean(listed.take(sample)[:, :k] <= radii * (1 + 2e-5)))
 
 
 def _sample_recall(
@@ -130,8 +134,8 @@ def _sample_recall(
     if index.metric.costly:
         sample, k = sample[:_COSTLY_SAMPLE], min(k, _COSTLY_NEAREST)
         _, distances = _exact_neighbours(context, f"{name}_true", index, sample, k, scanned=False)
-    # By distance and not by row, so that ties count; the margin is for rounding.
-    return float(np.mean(listed.take(sample)[:, :k] <= distances[:, -1:] * (1 + 2e-5))), k
+    share = partial(_share_within, listed, sample, k)
+    return context.map("calibrate", share, [distances[:, -1:]], f"{name}_recall")[0], k
 
 
 def _log_recall(recall: float, k: int, text: str) -> None:
@@ -152,7 +156,10 @@ def find_neighbours(
     rows, distances = _exact_neighbours(context, f"{name}_exact", index, sample, k, scanned=True)
     probes = cells = index.snapshot.record["search"]["probes"]
     if context.count > max(_SCAN_ALL_BELOW, 4 * out.width):
-        probes = _probes_needed(index, sample[tuning], rows[tuning], distances[tuning])
+        task = sample[tuning], rows[tuning], distances[tuning]
+        (probes,) = context.map(
+            "calibrate", partial(_probes_needed, index), [task], f"{name}_probes"
+        )
     index = replace(index, snapshot=index.snapshot.replacing(search={"probes": probes}))
     largest = max(context.each_block("neighbours", _search_block, index, out, part=name))
     check = sample[checking], distances[checking]

@@ -19,11 +19,13 @@ from lcmd_dask.spans import parts, power_of_two
 from lcmd_dask.store import codecs, transfers
 from lcmd_dask.store.codecs import TEXT
 from lcmd_dask.store.decoded import worth_keeping
+from lcmd_dask.store.pages import PAGE
 from lcmd_dask.threads import at_once
 
 # Small enough that the rows around a block cost little more than themselves to read.
 _CHUNK_BYTES = 32 << 10
 _FETCHED_AT_ONCE = 16 << 20
+_SMALL_ARRAY = 48 << 20
 
 # Is given a band's place among those that are read, and its values, which it must copy.
 _Use = Callable[[int, np.ndarray], None]
@@ -208,7 +210,11 @@ class Array:
         # The chunks' own numbers leave the negative ones free.
         (entries,) = transfers.kept(self.folder, self.path, [~shard])
         if entries is None:
-            (index,) = transfers.fetch(self.folder, key, [codecs.index_span(self._chunks_a_file)])
+            room, size = self._chunks_a_file, self.file_shape[0] * self.row_bytes
+            # One wait in place of two or more, where most of the shard will be wanted.
+            whole = 2 * len(numbers) > room or self.shape[0] * self.row_bytes <= _SMALL_ARRAY
+            ahead = min(size + PAGE, _FETCHED_AT_ONCE) if whole else 0
+            (index,) = transfers.fetch(self.folder, key, [codecs.index_span(room)], ahead)
             transfers.keep(self.folder, self.path, ~shard, entries := codecs.index_entries(index))
         return transfers.fetch(self.folder, key, codecs.chunk_spans(entries, numbers))
 

@@ -57,17 +57,14 @@ class Draft:
     def array(
         self, name: str, shape: tuple[int, ...], dtype: str, height: int, bits: int | None = None
     ) -> Array:
-        """Create an array with `height` rows to a shard. Unless it is published, it is deleted."""
+        """An array with `height` rows to a shard. `publish` describes it to zarr, or deletes it."""
         height = min(height, max(shape[0], 1))
         whole = Array(self.folder, f"{self.path}/{name}", shape, dtype, (height, *shape[1:]))
-        (array := replace(whole.sharded(), bits=bits)).create()
-        return array
+        return replace(whole.sharded(), bits=bits)
 
     def plain(self, name: str, shape: tuple[int, int], chunks: tuple[int, int]) -> Array:
         """The same for floats that are read in whole chunks, and would not compress."""
-        array = Array(self.folder, f"{self.path}/{name}", shape, "float32", chunks)
-        array.create()
-        return array
+        return Array(self.folder, f"{self.path}/{name}", shape, "float32", chunks)
 
     def discard(self, *arrays: Array) -> None:
         """Free the space of arrays that only finished, journalled stages read and write."""
@@ -90,7 +87,8 @@ class Draft:
     def _secure(self, parts: list[Array]) -> None:
         """See that the run's own arrays are whole, and on the disk before any record names them."""
         folder, needed = self.folder, pieces(parts)
-        paths = {part.path for part in parts}
+        paths = {part.path: part for part in parts}
+        at_once(Array.create, zip(paths.values()), folder.remote)
         listed = zip(paths, at_once(folder.names, zip(paths), folder.remote), strict=True)
         present = {f"{path}/{name}" for path, names in listed for name in names}
         for key in sorted(needed.keys() - present):

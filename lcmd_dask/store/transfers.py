@@ -6,7 +6,7 @@ Outside a task, these are plain reads and writes.
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -22,8 +22,11 @@ from lcmd_dask.threads import at_once
 _GAP_IN_A_BUCKET = 64 << 10
 _WRITES_AT_ONCE = 8
 _IDLE_SECONDS = 60
+# So many tasks of a worker may wait for their writes, each for so many bytes, while others run.
+_TASKS_ASIDE, _BYTES_ASIDE = 4, 8 << 20
 
 _pages, _chunks = PageCache(), ChunkCache()
+_places_aside = threading.Semaphore(_TASKS_ASIDE)
 
 
 def _free_caches() -> None:
@@ -60,7 +63,8 @@ _using_caches = _IdleTimer()
 class _Task:
     run: str
     pool: ThreadPoolExecutor
-    writes: list[Future] = field(default_factory=list)
+    # With the size of each.
+    writes: list[tuple[Future, int]] = field(default_factory=list)
 
 
 _task: ContextVar[_Task | None] = ContextVar("task", default=None)
@@ -72,18 +76,23 @@ class _NotAtHandError(Exception):
 
 
 @contextmanager
-def task_transfers(run: str) -> Iterator[None]:
+def task_transfers(run: str, step_aside: Callable[[], None] | None = None) -> Iterator[None]:
     """Ends when all that was written has arrived. Only tasks of one `run` share what is cached.
 
-    A task must not read what it has written.
+    A task must not read what it has written. `step_aside` lets the next begin meanwhile.
     """
-    with _using_caches, ThreadPoolExecutor(_WRITES_AT_ONCE) as pool:
+    with _using_caches, ExitStack() as stack:
+        pool = stack.enter_context(ThreadPoolExecutor(_WRITES_AT_ONCE))
         token = _task.set(task := _Task(run, pool))
         try:
             yield
         finally:
             _task.reset(token)
-        for write in task.writes:
+        unsent = sum(size for write, size in task.writes if not write.done())
+        if step_aside and 0 < unsent <= _BYTES_ASIDE and _places_aside.acquire(blocking=False):
+            stack.callback(_places_aside.release)
+            step_aside()
+        for write, _ in task.writes:
             write.result()
 
 
@@ -92,13 +101,15 @@ def send(folder: Folder, key: str, data: bytes) -> None:
         folder.put(key, data)
         return
     if len(task.writes) == _WRITES_AT_ONCE:
-        task.writes.pop(0).result()
-    task.writes.append(task.pool.submit(folder.put, key, data))
+        task.writes.pop(0)[0].result()
+    task.writes.append((task.pool.submit(folder.put, key, data), len(data)))
     for number, page in enumerate(parts(memoryview(data), PAGE)):
         _pages.put((task.run, folder.url, key, number), page)
 
 
-def _through_pages(run: str, folder: Folder, key: str, spans: list[range]) -> list[memoryview]:
+def _through_pages(
+    run: str, folder: Folder, key: str, spans: list[range], ahead: int
+) -> list[memoryview]:
     wanted = [
         [
             (number, range(max(span.start - number * PAGE, 0), span.stop - number * PAGE))
@@ -115,6 +126,8 @@ def _through_pages(run: str, folder: Folder, key: str, spans: list[range]) -> li
             found[number, part] = kept
     if missing and not _may_wait.get():
         raise _NotAtHandError
+    if 0 in missing:
+        missing.update(range(-(-ahead // PAGE)))
     runs = joined(range(number * PAGE, (number + 1) * PAGE) for number in sorted(missing))
     fetched = {
         span.start // PAGE + number: page
@@ -134,11 +147,16 @@ def _through_pages(run: str, folder: Folder, key: str, spans: list[range]) -> li
     ]
 
 
-def fetch(folder: Folder, key: str, ascending: Sequence[range]) -> list[memoryview]:
-    """The bytes of each span. One that passes the end of the file is short."""
+def fetch(folder: Folder, key: str, ascending: Sequence[range], ahead: int = 0) -> list[memoryview]:
+    """The bytes of each span. One that passes the end of the file is short.
+
+    A task that has to ask a bucket for the start of the file asks for `ahead` bytes of it.
+    """
     task = _task.get() if folder.remote else None
     runs = joined(ascending, _GAP_IN_A_BUCKET if folder.remote else 0)
-    data = _through_pages(task.run, folder, key, runs) if task else folder.get_spans(key, runs)
+    data = (
+        _through_pages(task.run, folder, key, runs, ahead) if task else folder.get_spans(key, runs)
+    )
     found, number = [], 0
     for span in ascending:
         number += span.stop > runs[number].stop

@@ -115,7 +115,7 @@ def test_a_stopped_job_leaves_no_process_and_resumes(sabotage, send, number, cod
 PROFILED = """
 import gc, sys, threading, time
 from lcmd_dask.compute.runner import _run_task
-_run_task("run", None, int)
+_run_task("run", None, None, int)
 def churn():
     while True:
         (thread := threading.Thread(target=int)).start()

@@ -1,14 +1,18 @@
 """A worker's caches of pages and of decoded chunks."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import dask
 import numpy as np
 import pytest
 
+from lcmd_dask.compute.resources import Resources
 from lcmd_dask.folders import Folder
-from lcmd_dask.store import Array, Cached, codecs, decoded, transfers
+from lcmd_dask.store import Array, Cached, arrays, codecs, decoded, transfers
 from lcmd_dask.store.pages import CACHE_SETTING, PAGE, PageCache
+from tests.support.services import wait_until
 
 VALUES = np.random.default_rng(0).random((8192, 64), np.float32)
 
@@ -36,6 +40,40 @@ def test_only_the_same_run_is_spared_the_bucket(s3):
     for run, expected in (("one", VALUES), ("two", 1 - VALUES)):
         with transfers.task_transfers(run):
             np.testing.assert_array_equal(array.read(), expected)
+
+
+def test_a_shard_that_is_mostly_wanted_takes_one_request(s3, monkeypatch):
+    array = Array(Folder.at(s3), "a", VALUES.shape, "float32", (8192, 64)).sharded()
+    array.write(0, VALUES)
+    asked, get_spans = [], Folder.get_spans
+    monkeypatch.setattr(Folder, "get_spans", lambda *its: asked.extend(its[2]) or get_spans(*its))
+    monkeypatch.setattr(arrays, "_SMALL_ARRAY", 0)
+    for rows, pages in ((range(3000, 8000), [9]), (range(8000, 8010), [1, 1])):
+        asked.clear()
+        with transfers.task_transfers(str(rows)):
+            np.testing.assert_array_equal(array.read(rows), VALUES[rows])
+        assert [len(span) // PAGE for span in asked] == pages
+
+
+def test_a_worker_goes_on_while_a_task_waits_for_its_write(s3, relay):
+    def write(start):
+        array.write(start, VALUES[start : start + 4096])
+
+    array = Array(Folder.at(s3), "a", VALUES.shape, "float32", (4096, 64)).sharded()
+    noted, journal = [], SimpleNamespace(finished=dict)
+    journal.note = lambda results: noted.extend(results)
+    with Resources(None, 1).running([]) as runner, ThreadPoolExecutor(1) as pool:
+        relay.throttle(600, "/a/c.")
+        stage = pool.submit(runner.map, "write", write, [0, 4096], journal=journal)
+        try:
+            (worker,) = runner.client.cluster.scheduler.workers.values()
+            wait_until(lambda: len(worker.long_running) == 2, "both tasks to step aside", 60)
+            assert not noted
+        finally:
+            relay.throttle(0)
+        stage.result()
+    assert sorted(noted) == [0, 1]
+    np.testing.assert_array_equal(array.read(), VALUES)
 
 
 @pytest.fixture
