@@ -85,8 +85,8 @@ class BuildContext:
         journal = self.draft.journal(f"{stage}-{part}")
         return self.runner.map(stage, function, items, journal=journal)
 
-    def once(self, stage: str, function: Callable[..., Any], *given: Any) -> Any:
-        return self.map(stage, partial(function, *given[:-1]), given[-1:])[0]
+    def once(self, stage: str, function: Callable[..., Any], *given: Any, part: object = "") -> Any:
+        return self.map(stage, partial(function, *given[:-1]), given[-1:], part)[0]
 
     def each_block(
         self, stage: str, function: Callable[..., Any], *given: Any, part: object = ""

@@ -4,6 +4,7 @@ import cv2
 import numpy as np
 from scipy.spatial import KDTree
 
+from lcmd_dask.kernels.kmeans import lloyd
 from lcmd_dask.spans import parts, slices
 
 SIDE = 8
@@ -13,7 +14,6 @@ _KEPT = 3
 LEAST_CORRELATION = 0.6
 _AT_ONCE = 1 << 12
 _ROUNDS = 8
-_PLACES = np.arange(3 * SIDE**2).reshape(SIDE, SIDE, 3)
 _RINGS = np.maximum(*np.abs(np.indices((SIDE, SIDE)) - (SIDE - 1) / 2)).astype(int).clip(1, 3)
 
 
@@ -34,6 +34,11 @@ def posed(images: np.ndarray, pose: int) -> np.ndarray:
     return turned[..., ::-1, :] if pose >= 4 else turned
 
 
+_PLACES = np.arange(3 * SIDE**2).reshape(SIDE, SIDE, 3)
+# For each pose, a column: the order of `_centred`'s values that undoes it.
+_UNDONE = np.transpose([[*np.argsort(posed(_PLACES, n), None), _PLACES.size] for n in range(POSES)])
+
+
 def _centred(prints: np.ndarray) -> np.ndarray:
     values = prints - prints.mean(axis=(1, 2), keepdims=True, dtype=np.float32)
     # The constant makes two plain images alike.
@@ -47,8 +52,7 @@ def correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Of shape (n, k, POSES): between first[i] and each of the k in second[i], in each pose."""
     others = _centred(second.reshape(-1, SIDE, SIDE, 3)).reshape(*second.shape[:2], -1)
     # Undoing each pose on the one is less work than posing the k.
-    undone = [[*np.argsort(posed(_PLACES, n), None), _PLACES.size] for n in range(POSES)]
-    return others @ _centred(first)[:, np.transpose(undone)]
+    return others @ _centred(first)[:, _UNDONE]
 
 
 def _invariants(prints: np.ndarray) -> np.ndarray:
@@ -71,12 +75,8 @@ def cell_centres(count: int, sample: np.ndarray) -> np.ndarray:
     """Up to `count` points, each in the midst of some fingerprints that are alike."""
     points = _all_invariants(sample)
     centres = np.unique(points[:: -(-len(points) // count)], axis=0)
-    for _ in range(_ROUNDS):
-        cells = KDTree(centres).query(points)[1]
-        np.add.at(sums := np.zeros_like(centres), cells, points)
-        sizes = np.bincount(cells, minlength=len(centres))
-        centres = sums[sizes > 0] / sizes[sizes > 0, None]
-    return centres
+    centres, cells = lloyd(points, centres, _ROUNDS)
+    return centres[np.unique(cells)]
 
 
 def nearest_centres(centres: np.ndarray, count: int, prints: np.ndarray) -> np.ndarray:

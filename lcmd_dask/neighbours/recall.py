@@ -71,7 +71,7 @@ def _exact_neighbours(
     runs = spans(range(first, count), int(blocks) * context.block)
     # Read from the store once, as each of its rows lies in another chunk.
     queries = context.draft.plain(f"{name}_queries", *[(size, index.features.shape[1])] * 2)
-    context.map("calibrate", partial(_write_queries, index, queries), [sample], f"{name}_queries")
+    context.once("calibrate", _write_queries, index, queries, sample, part=f"{name}_queries")
     # A shard's height must be a multiple of its chunks'.
     height = 1 << (size - 1).bit_length()
     out = replace(context, count=len(runs) * height, block=height).lists(name, k)
@@ -96,8 +96,9 @@ def _cells_before(index: CellIndex, sample: np.ndarray, rows: np.ndarray, most: 
     return ranks
 
 
-def _probes_needed(index: CellIndex, task: tuple[np.ndarray, ...]) -> int:
-    sample, rows, distances = task
+def _probes_needed(
+    index: CellIndex, sample: np.ndarray, rows: np.ndarray, distances: np.ndarray
+) -> int:
     fewest = max(_FEWEST_PROBES, 4 * rows.shape[1] // CELL)
     ranks = _cells_before(index, sample, rows, most := max(MOST_PROBES, fewest))
     # Where items tie for the last places, any of them will do, wherever these ones lie.
@@ -134,8 +135,8 @@ def _sample_recall(
     if index.metric.costly:
         sample, k = sample[:_COSTLY_SAMPLE], min(k, _COSTLY_NEAREST)
         _, distances = _exact_neighbours(context, f"{name}_true", index, sample, k, scanned=False)
-    share = partial(_share_within, listed, sample, k)
-    return context.map("calibrate", share, [distances[:, -1:]], f"{name}_recall")[0], k
+    given = listed, sample, k, distances[:, -1:]
+    return context.once("calibrate", _share_within, *given, part=f"{name}_recall"), k
 
 
 def _log_recall(recall: float, k: int, text: str) -> None:
@@ -156,10 +157,8 @@ def find_neighbours(
     rows, distances = _exact_neighbours(context, f"{name}_exact", index, sample, k, scanned=True)
     probes = cells = index.snapshot.record["search"]["probes"]
     if context.count > max(_SCAN_ALL_BELOW, 4 * out.width):
-        task = sample[tuning], rows[tuning], distances[tuning]
-        (probes,) = context.map(
-            "calibrate", partial(_probes_needed, index), [task], f"{name}_probes"
-        )
+        given = index, sample[tuning], rows[tuning], distances[tuning]
+        probes = context.once("calibrate", _probes_needed, *given, part=f"{name}_probes")
     index = replace(index, snapshot=index.snapshot.replacing(search={"probes": probes}))
     largest = max(context.each_block("neighbours", _search_block, index, out, part=name))
     check = sample[checking], distances[checking]
