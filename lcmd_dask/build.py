@@ -8,11 +8,11 @@ from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder
+from lcmd_dask.ingest.collection import Collection
 from lcmd_dask.ingest.features import Items
 from lcmd_dask.ingest.readers import ingest, reader_of
 from lcmd_dask.ingest.recording import record_of
 from lcmd_dask.ingest.vectors import values_digest
-from lcmd_dask.inputs.collection import Collection
 from lcmd_dask.lcmd.presets import preset_of
 from lcmd_dask.limits import check_memory
 from lcmd_dask.planning import make_plan
@@ -41,7 +41,7 @@ def building(
         [each.identity for each in readers],
         collection.ids and collection.ids.digest,
         asdict(settings),
-        {name: values_digest(values) for name, values in collection.attributes.items()},
+        {n: [a.type.record(), values_digest(a.texts)] for n, a in collection.attributes.items()},
     ]
     with drafting(folder, identity, after) as draft:
         context = BuildContext(runner, draft, settings, plan.count, plan.block, plan.halo_bytes)

@@ -65,7 +65,9 @@ class FileInfo(NamedTuple):
 
 def absolute(location: Location) -> str:
     """A name for the location that means the same in a worker with another working folder."""
-    text = os.fspath(location)
+    text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
+    if not isinstance(text, str) or "\0" in text:
+        raise LcmdError(f"{location!r}: is not a path or a URL")
     if "://" not in text:
         return str(Path(text).expanduser().absolute())
     if not text.startswith(_SCHEMES):

@@ -15,7 +15,7 @@ import lcmd_dask
 from lcmd_dask import planning, texts
 from lcmd_dask.compute import runner, sorting
 from lcmd_dask.folders import Folder
-from lcmd_dask.inputs.collection import open_collection
+from lcmd_dask.ingest.collection import open_collection
 from lcmd_dask.neighbours import cells, centres, recall
 from lcmd_dask.store import arrays, decoded, schema
 from tests.support.samples import assert_well_formed

@@ -11,7 +11,7 @@ import numpy as np
 from datasets import DATA
 from threadpoolctl import threadpool_limits
 
-from lcmd_dask.inputs.decoding import decode
+from lcmd_dask.images.decoder import decode
 from lcmd_dask.kernels.matching import unpack
 from lcmd_dask.measures.shapes import SHAPE_MEASURES
 

@@ -132,7 +132,7 @@ def lists():
 def listing():
     """What the client spends on a folder of images, before any is read."""
     folder, made = WORK / "listed", 0
-    script = f"""from lcmd_dask.inputs.collection import open_collection
+    script = f"""from lcmd_dask.ingest.collection import open_collection
 open_collection({str(folder)!r}, measures="colour")"""
     for count in (500_000, 2_000_000):
         for number in range(made, made := count):

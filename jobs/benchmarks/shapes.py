@@ -13,7 +13,7 @@ from datasets import DATA, WORK
 from quality import Check, report
 
 import lcmd_dask
-from lcmd_dask.inputs.decoding import decode
+from lcmd_dask.images.decoder import decode
 from lcmd_dask.kernels.evaluation import gallery, nearest_gallery_hits
 from lcmd_dask.measures.shapes import DEFAULT_SHAPE_MEASURES, SHAPE_MEASURES
 from lcmd_dask.measures.silhouette import foreground

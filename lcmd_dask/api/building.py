@@ -3,27 +3,33 @@
 import inspect
 import logging
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, ParamSpec
 
+from lcmd_dask.api.arguments import check_arguments
 from lcmd_dask.api.index import Index, published
 from lcmd_dask.build import building, publish, require_items
 from lcmd_dask.compute.resources import ClientLike, Resources
 from lcmd_dask.compute.runner import Capacity
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
-from lcmd_dask.inputs.attributes import Attributes, names_of, with_attributes
-from lcmd_dask.inputs.collection import (
+from lcmd_dask.images.member_ids import KnownImages
+from lcmd_dask.ingest.attributes import requested_attributes, with_attributes
+from lcmd_dask.ingest.collection import (
     Collection,
-    Ids,
+    Earlier,
     check_names,
     open_collection,
     with_id_column,
 )
-from lcmd_dask.limits import size_text
+from lcmd_dask.io.column_mapping import ReadOptions
+from lcmd_dask.limits import size_text, whole_number
 from lcmd_dask.plan import Plan
 from lcmd_dask.planning import make_plan
 from lcmd_dask.settings import OPTIONS, Settings
+from lcmd_dask.store import Snapshot
 from lcmd_dask.store.draft import unfinished_bytes
 from lcmd_dask.store.generations import newest_number, require_writable
 
@@ -39,12 +45,22 @@ def check_weights(collection: Collection, weights: Mapping[str, float]) -> None:
         raise LcmdError("--weight: every measure has weight 0")
 
 
+def _images_in(store: Location) -> Iterator[tuple[str, str, str]]:
+    """Yield the images of the store that a build replaces, if there is one that can be read."""
+    with suppress(LcmdError):
+        yield from Snapshot.open(Folder.at(store)).image_files()
+
+
 def _opened(given: Mapping[str, Any]) -> tuple[Collection, Settings]:
     """From the arguments of `index`, by name."""
     opening = {name: given[name] for name in ("inputs", "metric", "measures", "strict")}
-    ids, kept = with_id_column(given["ids"], given["id_column"]), names_of(given["attributes"])
-    collection = open_collection(**opening, ids=ids, apart=kept)
-    collection = with_attributes(collection, kept, given["attributes"], ids)
+    ids = with_id_column(given["ids"], given["id_column"])
+    attributes, first_row = requested_attributes(given["attributes"]), given["first_row"]
+    first_row = None if first_row is None else whole_number("--first-row", first_row, 0, 1)
+    options = ReadOptions(attributes=list(attributes), first_row=first_row)
+    earlier = Earlier(images=KnownImages(partial(_images_in, given["out"]), relist=True))
+    collection = open_collection(**opening, ids=ids, options=options, earlier=earlier)
+    collection = with_attributes(collection, attributes, ids)
     names, weights = [measure.name for measure in collection.measures], given["weights"]
     if weights is not None and not isinstance(weights, Mapping):
         if len(weights) != len(names):
@@ -80,9 +96,10 @@ def index(
     measures: str | Sequence[str] | None = None,
     strict: bool = False,
     weights: Mapping[str, float] | Sequence[float] | None = None,
-    ids: Ids = None,
+    ids: Any = None,
     id_column: str | None = None,
-    attributes: Attributes = None,
+    attributes: Any = None,
+    first_row: int | None = None,
     preset: str = Settings.preset,
     top: int = Settings.top,
     mode: str = Settings.mode,
@@ -111,8 +128,8 @@ def index(
     out
         The store. If there is one already, it gains a generation.
     metric
-        For all measures or by name: euclidean, cosine, cityblock, correlation or chi2 for
-        vectors; precomputed or similarity for a matrix; neighbours for neighbour lists.
+        For all measures or by name: euclidean, cosine, cityblock, correlation, chi2 or hamming
+        for vectors; precomputed or similarity for a matrix; neighbours for neighbour lists.
     measures
         How the images are compared: names as for `lcmd index --measure`. By default the best
         that are installed, for silhouettes or for photographs.
@@ -122,12 +139,15 @@ def index(
         In order or by name, where a measure that is not named has weight 1. By default the
         `auto` preset learns them, and `paper` makes them equal.
     ids
-        A name for each row, or a file of them. By default the inputs' own, or the row numbers.
+        A name for each row, as a file, a list, an array, a Series or a table. By default the
+        inputs' own, or the row numbers.
     id_column
         The column that has the ids: of the table of `ids` if there is one, or of the inputs.
     attributes
         What queries can be filtered by: the names of columns of the inputs or of the table of
-        `ids`; or by name, a value for each item or a mapping from ids to values.
+        `ids`; or by name, values in any form that labels may have; or a table of ids and values.
+    first_row
+        Whether neighbour lists count the rows from 0 or from 1, if the lists do not show it.
     preset, top, mode, candidates, seed
         auto or paper; the length of each list; auto, exact or candidates; how many items nearby
         queries diffuse over; and the seed of every sample.
@@ -144,9 +164,11 @@ def index(
     Luo, Shen, Zhang, van den Hengel, "Shape Similarity Analysis by Self-Tuning Locally
     Constrained Mixed-Diffusion", IEEE Transactions on Multimedia, 2012.
     """
+    arguments = dict(locals())
+    check_arguments(**arguments)
     require_writable(folder := Folder.at(out))
     after = newest_number(folder)
-    collection, settings = _opened(locals())
+    collection, settings = _opened(arguments)
     with Resources(client, workers, memory_limit, performance_report).connect() as available:
         checked_plan(collection, folder, settings, available.capacity)
         runner = available.start(reads=collection.reads, writes=folder)
@@ -162,7 +184,9 @@ def _planning(like: Callable[P, Index]) -> Callable[P, Plan]:
     def dry_run(*args: P.args, **kwargs: P.kwargs) -> Plan:
         """What `index` would do with the same arguments: its `mode`, `memory` and `disk`."""
         (bound := signature.bind(*args, **kwargs)).apply_defaults()
-        collection, settings = _opened(given := bound.arguments)
+        given = bound.arguments
+        check_arguments(**given)
+        collection, settings = _opened(given)
         with Resources(given["client"], given["workers"], given["memory_limit"]).connect() as found:
             require_writable(folder := Folder.at(given["out"]))
             return checked_plan(collection, folder, settings, found.capacity)

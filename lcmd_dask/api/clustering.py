@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lcmd_dask.api.arguments import check_arguments
 from lcmd_dask.api.elsc import fit
 from lcmd_dask.api.index import Index
 from lcmd_dask.api.partition import Clustering
@@ -15,8 +16,8 @@ from lcmd_dask.elsc.model import Model
 from lcmd_dask.elsc.vectors import HASHED_METRICS
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
-from lcmd_dask.inputs.collection import Collection, named, open_collection, with_id_column
-from lcmd_dask.inputs.sources import is_location
+from lcmd_dask.ingest.collection import Collection, named, open_collection, with_id_column
+from lcmd_dask.io.objects import is_location
 from lcmd_dask.planning import make_plan
 from lcmd_dask.settings import Settings
 from lcmd_dask.store import Snapshot
@@ -53,7 +54,7 @@ def _through_a_store(
         runner = available.start(reads=collection.reads, writes=folder)
         with building(runner, collection, folder, settings, 0) as (draft, snapshot):
             found = cluster_store(runner, snapshot, params, draft, origin)
-            return Clustering.of_store(snapshot, found)
+            return Clustering.of_store(snapshot, found, lasting=False)
 
 
 def cluster(
@@ -67,7 +68,7 @@ def cluster(
     metric: str | Mapping[str, str] | None = None,
     measures: str | Sequence[str] | None = None,
     strict: bool = False,
-    ids: Sequence[Any] | Location | None = None,
+    ids: Any = None,
     id_column: str | None = None,
     model: Location | None = None,
     seed: int = 0,
@@ -103,6 +104,7 @@ def cluster(
     ----------
     Gao, Li, Tang, Wei, "An ensemble based locality sensitive image clustering method", 2013.
     """
+    check_arguments(**locals())
     params = ClusterParams(clusters, method, preset, consensus, seed, min_size)
     resources = Resources(client, workers, memory_limit)
     if (snapshot := _store_among(inputs)) is not None:

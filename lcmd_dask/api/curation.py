@@ -13,9 +13,9 @@ from lcmd_dask.curation.labelling import classes_by_row, spread_labels
 from lcmd_dask.curation.outliers import FAR_OUT, score_outliers
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
-from lcmd_dask.inputs.labels import UNLABELLED
+from lcmd_dask.io.labels import UNLABELLED
+from lcmd_dask.io.writers import check_table_name, write_table
 from lcmd_dask.limits import is_finite, whole_number
-from lcmd_dask.outputs.tables import check_table_name, write_table
 from lcmd_dask.query.leakage import find_leaks
 from lcmd_dask.spans import power_of_two, spans
 from lcmd_dask.store import Snapshot, schema

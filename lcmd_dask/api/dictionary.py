@@ -9,7 +9,7 @@ from lcmd_dask.compute.resources import ClientLike, Resources
 from lcmd_dask.elsc.dictionary import fit_words
 from lcmd_dask.elsc.vectors import Vectors
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.inputs.opening import open_source
+from lcmd_dask.io.vectors import open_source
 from lcmd_dask.kernels.clustering.words import nearest_words
 from lcmd_dask.limits import check_memory
 from lcmd_dask.measures.measure import check_values

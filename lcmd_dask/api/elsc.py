@@ -9,9 +9,9 @@ from lcmd_dask.elsc import auto, paper
 from lcmd_dask.elsc.model import Fit, Model
 from lcmd_dask.elsc.vectors import Vectors
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.inputs.collection import Collection, named, open_collection
-from lcmd_dask.inputs.images import is_images
-from lcmd_dask.inputs.reading import Reading
+from lcmd_dask.images.catalogue import is_images
+from lcmd_dask.ingest.collection import Collection, Earlier, named, open_collection
+from lcmd_dask.io.column_mapping import ColumnMapping
 
 
 def open_views(
@@ -23,8 +23,8 @@ def open_views(
             f"{value}: holds images, and ELSC's models are for vectors: "
             "cluster a store of images, and extend it with `lcmd update`"
         )
-    earlier = dict.fromkeys(model.views.names.tolist() if model else (), Reading())
-    return open_collection(inputs, metric, ids, earlier=earlier)
+    mappings = dict.fromkeys(model.views.names.tolist() if model else (), ColumnMapping())
+    return open_collection(inputs, metric, ids, earlier=Earlier(mappings))
 
 
 def fit(collection: Collection, params: ClusterParams, resources: Resources) -> Fit:

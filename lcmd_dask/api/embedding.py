@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from lcmd_dask.folders import Folder, Location
+from lcmd_dask.io.writers import check_name, vectors_schema, vectors_table, write_table
 from lcmd_dask.lcmd.diffused_vectors import DiffusedVectors
 from lcmd_dask.limits import check_memory
-from lcmd_dask.outputs.tables import check_name, vectors_schema, vectors_table, write_table
 from lcmd_dask.query.reading import read_queries
 from lcmd_dask.query.searcher import Searcher
 from lcmd_dask.spans import spans

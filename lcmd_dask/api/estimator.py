@@ -19,7 +19,7 @@ from lcmd_dask.elsc.model import Model
 from lcmd_dask.elsc.vectors import HASHED_METRICS
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
-from lcmd_dask.inputs.sources import is_location
+from lcmd_dask.io.objects import is_location
 from lcmd_dask.measures.measure import metric_name
 
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from lcmd_dask.curation.labelling import item_labels
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder
-from lcmd_dask.inputs.labels import UNLABELLED, class_numbers, read_labels
+from lcmd_dask.images.catalogue import is_table
+from lcmd_dask.io.labels import CAMERA, JUNK, UNLABELLED, label_names, number_classes
 from lcmd_dask.kernels.evaluation import (
     class_figures,
     count_equal,
@@ -27,8 +29,7 @@ _Score = Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]]
 
 def is_clusters_file(results: str) -> bool:
     """Whether the results are a file of clusters, and not a store."""
-    named_as_one = results.lower().endswith((".csv", ".tsv", ".parquet", ".pq"))
-    return named_as_one and not is_store(Folder.at(results))
+    return is_table(results) and not is_store(Folder.at(results))
 
 
 def _by_class(classes: np.ndarray, in_gallery: np.ndarray) -> _Score:
@@ -41,10 +42,14 @@ def _by_class(classes: np.ndarray, in_gallery: np.ndarray) -> _Score:
     return score
 
 
-def _across_cameras(classes: np.ndarray, views: np.ndarray, relevant: np.ndarray) -> _Score:
+def _across_cameras(
+    classes: np.ndarray, views: np.ndarray, is_junk: np.ndarray, relevant: np.ndarray
+) -> _Score:
+    """The protocol of Market-1501, which ignores junk and a query's own class and camera."""
+
     def score(queries: np.ndarray, lists: np.ndarray) -> dict[str, np.ndarray]:
-        hits, ignored = (each[lists] == each[queries, None] for each in (classes, views))
-        return query_figures(hits, ignored, relevant[queries], "CMC")
+        hits, same_view = (each[lists] == each[queries, None] for each in (classes, views))
+        return query_figures(hits, same_view | is_junk[lists], relevant[queries], "CMC")
 
     return score
 
@@ -67,16 +72,19 @@ def _views(classes: np.ndarray, cameras: np.ndarray) -> np.ndarray:
 def evaluate(snapshot: Snapshot, labels: Any, cameras: Any = None) -> dict[str, Any]:
     order = snapshot.input_order()
     ids, (classes, seen) = snapshot.ids_of(order), np.full((2, snapshot.rows), UNLABELLED, np.int32)
-    classes[order] = class_numbers(labels, ids)
+    names = item_labels(snapshot, labels)
+    classes[order] = number_classes(names)[0]
     if cameras is None:
         score = _by_class(classes, gallery(classes, snapshot[schema.INPUT_ROWS].read()))
         others = count_equal(classes, classes) - 1
     else:
-        seen[order] = read_labels(cameras, ids, "camera")[0]
+        seen[order] = number_classes(label_names(cameras, ids, CAMERA), CAMERA)[0]
         for item in ids[(seen[order] == UNLABELLED) & (classes[order] != UNLABELLED)][:1]:
             raise LcmdError(f"cameras: {item!r} has a label and no camera")
         others = count_equal(classes, classes) - count_equal(views := _views(classes, seen), views)
-        score = _across_cameras(classes, views, others)
+        is_junk = np.zeros(snapshot.rows, bool)
+        is_junk[order] = names.values.to_numpy(zero_copy_only=False) == JUNK
+        score = _across_cameras(classes, views, is_junk, others)
     labelled = classes != UNLABELLED
     if not (counting := labelled & (others > 0)).any():
         cause = "no two items share a label" if cameras is None else None

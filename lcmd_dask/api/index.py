@@ -12,7 +12,7 @@ from lcmd_dask.api.matches import Matches
 from lcmd_dask.api.opened import Opened
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
-from lcmd_dask.inputs.held import settled
+from lcmd_dask.io.objects import materialise
 from lcmd_dask.limits import size_in_bytes
 from lcmd_dask.store import Snapshot, Table, schema
 from lcmd_dask.store.arrays import DamageError
@@ -92,7 +92,7 @@ class Index:
         return self._snapshot.items
 
     def __contains__(self, item: Any) -> bool:
-        return self._recovering(lambda opened: bool(opened.snapshot.rows_of([str(item)])[0] >= 0))
+        return self._recovering(lambda opened: opened.answers.has(item))
 
     def __repr__(self) -> str:
         snapshot = self._snapshot
@@ -108,6 +108,7 @@ class Index:
         snapshot = self._snapshot
         record: dict[str, Any] = {k: v for k, v in snapshot.record.items() if k not in _NOT_SHOWN}
         record["patches"], record["attributes"] = snapshot.patches, list(snapshot.attributes)
+        record["attribute_types"] = self._opened.attribute_types
         shown = ("name", "metric", "width", "weight", "missing", "model")
         record["measures"] = [{key: m[key] for key in shown} for m in record["measures"]]
         return {"store": snapshot.folder.url, "generation": snapshot.number, **record}
@@ -158,9 +159,9 @@ class Index:
             Only items that pass both are listed: by attribute, a value, a list of values or
             bounds such as ``{">=": 10, "<": 50}``; and ids.
         """
-        inputs, text, where, allowed = map(settled, (inputs, text, where, allowed))
+        inputs, text, where, allowed = map(materialise, (inputs, text, where, allowed))
         if id_column is not None:
-            from lcmd_dask.inputs.collection import with_id_column
+            from lcmd_dask.ingest.collection import with_id_column
 
             ids = with_id_column(ids, id_column)
 
@@ -184,7 +185,7 @@ class Index:
         `top`, `where` and `allowed` are as for `query`. An id that the store lacks is an error,
         or with `skip_unknown` is left out of the result's `queries`.
         """
-        ids, where, allowed = map(settled, (ids, where, allowed))
+        ids, where, allowed = map(materialise, (ids, where, allowed))
 
         def ask(opened: Opened) -> Matches:
             passing = opened.answers.filters.passing(where, allowed)
@@ -206,7 +207,7 @@ class Index:
         An example is an id, or an input as for `query`; give a file as a `pathlib.Path`. The
         examples are not listed. `where` and `allowed` are as for `query`.
         """
-        like, unlike, where, allowed = map(settled, (like, unlike, where, allowed))
+        like, unlike, where, allowed = map(materialise, (like, unlike, where, allowed))
 
         def ask(opened: Opened) -> Matches:
             passing = opened.answers.filters.passing(where, allowed)
@@ -225,7 +226,7 @@ class Index:
         if inputs is None:
             return in_input_order(self._snapshot)
         answers = self._opened.answers
-        return answers.embeddings(answers.read(settled(inputs)))
+        return answers.embeddings(answers.read(materialise(inputs)))
 
     def clusters(self) -> "Clustering | None":
         """The clusters that `cluster` has kept in the store, if any."""
@@ -334,7 +335,7 @@ class Index:
         """Stream the lists to a .parquet or .csv file: query, rank, item, score."""
         import pyarrow as pa
 
-        from lcmd_dask.outputs.tables import RANKS, ranks_table, write_table
+        from lcmd_dask.io.writers import RANKS, ranks_table, write_table
 
         def tables(snapshot: Snapshot) -> Iterator["pyarrow.Table"]:
             ids = pa.array(snapshot[schema.IDS].read(), pa.string())
@@ -345,7 +346,7 @@ class Index:
 
     def export_udlf(self, folder: Location, *, labels: Any = None) -> list[str]:
         """Write the text files that the UDLF framework reads, and return their names."""
-        from lcmd_dask.outputs.udlf import export_udlf
+        from lcmd_dask.api.udlf import export_udlf
 
         return export_udlf(self._snapshot, folder, labels)
 

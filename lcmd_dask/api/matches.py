@@ -32,7 +32,7 @@ class Matches:
         """The columns query, rank, item and score; with `details`, distance and ratio too."""
         import pyarrow as pa
 
-        from lcmd_dask.outputs.tables import ranks_table
+        from lcmd_dask.io.writers import ranks_table
 
         queries, items = (pa.array(ids.ravel(), pa.string()) for ids in (self.queries, self.items))
         table = ranks_table(queries, items, self.scores)
@@ -49,7 +49,7 @@ class Matches:
 
 
 def export_all(blocks: Iterable[Matches], file: Location, details: bool) -> None:
-    from lcmd_dask.outputs.tables import DETAILED_RANKS, RANKS, write_table
+    from lcmd_dask.io.writers import DETAILED_RANKS, RANKS, write_table
 
     tables = (block.table(details=details) for block in blocks)
     write_table(file, DETAILED_RANKS if details else RANKS, tables)

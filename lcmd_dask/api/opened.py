@@ -32,6 +32,15 @@ class Opened:
 
         return Answers(self.snapshot, self.budget)
 
+    @cached_property
+    def attribute_types(self) -> dict[str, str]:
+        """The name of each attribute's Arrow type."""
+        if not self.snapshot.attributes:
+            return {}
+        from lcmd_dask.ingest.attributes import stored_types
+
+        return {name: str(own and own.dtype) for name, own in stored_types(self.snapshot).items()}
+
     def newest(self) -> "Opened":
         """Itself, if there is nothing newer. A store that was made anew counts from 1 again."""
         snapshot = Snapshot.open(self.snapshot.folder)

@@ -9,7 +9,7 @@ import numpy as np
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
 from lcmd_dask.spans import spans
-from lcmd_dask.store import Snapshot
+from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.store.clusters import REMOVED, UNCLUSTERED, Clusters
 
 if TYPE_CHECKING:
@@ -54,6 +54,8 @@ class Clustering:
     coarser: int | None = None
     finer: int | None = None
     _representatives: np.ndarray | None = field(default=None, repr=False)
+    # The store that was clustered, if it has images: it knows the ids of those in archives.
+    _snapshot: Snapshot | None = field(default=None, repr=False)
 
     @classmethod
     def of_vectors(
@@ -65,7 +67,8 @@ class Clustering:
         return cls(labels, ids, _representatives=found.representatives, **said)
 
     @classmethod
-    def of_store(cls, snapshot: Snapshot, clusters: Clusters) -> "Clustering":
+    def of_store(cls, snapshot: Snapshot, clusters: Clusters, lasting: bool = True) -> "Clustering":
+        """A store that is not `lasting` is about to be deleted."""
         order, members, made = snapshot.input_order(), clusters.exemplars, clusters.summary
         if members is not None:
             positions = np.full(snapshot.rows, REMOVED, np.int32)
@@ -82,6 +85,7 @@ class Clustering:
             made.coarser,
             made.finer,
             members,
+            snapshot if lasting and schema.PATHS in snapshot else None,
         )
 
     @classmethod
@@ -120,7 +124,7 @@ class Clustering:
 
         An item in no cluster counts as a cluster of its own.
         """
-        return _evaluate(self.ids, self.labels, labels)
+        return _evaluate(self.ids, self.labels, labels, self._snapshot)
 
     def _batches(self) -> Iterator["pyarrow.Table"]:
         import pyarrow as pa
@@ -138,7 +142,7 @@ class Clustering:
 
     def export(self, file: Location) -> None:
         """Write that table to a .parquet or .csv file."""
-        from lcmd_dask.outputs.tables import write_table
+        from lcmd_dask.io.writers import write_table
 
         write_table(file, next(self._batches()).schema, self._batches())
 
@@ -149,11 +153,16 @@ def _without_small(labels: np.ndarray, least: int) -> np.ndarray:
     return np.where(np.bincount(labels)[labels] < least, UNCLUSTERED, labels)
 
 
-def _evaluate(ids: np.ndarray, clusters: np.ndarray, labels: Any) -> dict[str, Any]:
-    from lcmd_dask.inputs.labels import UNLABELLED, class_numbers
+def _evaluate(
+    ids: np.ndarray, clusters: np.ndarray, labels: Any, snapshot: Snapshot | None = None
+) -> dict[str, Any]:
+    from lcmd_dask.images.annotations import packed_labels
+    from lcmd_dask.images.member_ids import KnownImages
+    from lcmd_dask.io.labels import UNLABELLED, read_labels
     from lcmd_dask.kernels.clustering.scores import clustering_scores
 
-    classes = class_numbers(labels, ids)
+    images = None if snapshot is None else KnownImages(snapshot.image_files)
+    classes = read_labels(packed_labels(labels, images), ids)[0]
     known, alone = classes != UNLABELLED, clusters == UNCLUSTERED
     apart = np.where(alone, clusters.max() + alone.cumsum(), clusters)
     return {
@@ -168,13 +177,21 @@ def _evaluate(ids: np.ndarray, clusters: np.ndarray, labels: Any) -> dict[str, A
 def evaluate_file(file: Location, labels: Any) -> dict[str, Any]:
     """Score a table with the columns item and cluster, whichever tool wrote it."""
     from lcmd_dask.ids import IdList
-    from lcmd_dask.inputs.headings import ITEM_HEADINGS
-    from lcmd_dask.inputs.tables import read_columns
+    from lcmd_dask.io.columns import Role, load
+    from lcmd_dask.io.tables import Table
 
-    ids, names = read_columns(file, {"item": ITEM_HEADINGS, "cluster": ("cluster",)})
+    table = load(file, "clusters", Role("cluster", ["cluster"])).data
+    positions = (
+        (table.find_ids(), table.find("cluster")) if isinstance(table, Table) else (None, None)
+    )
+    if None in positions:
+        raise LcmdError(f"{file}: needs a header with the columns item and cluster")
+    ids, names = (
+        table.ids(position, noun).to_numpy(zero_copy_only=False)
+        for position, noun in zip(positions, ("item", "cluster"), strict=True)
+    )
     if not len(ids):
         raise LcmdError(f"{file}: has no rows")
     IdList(ids, str(file)).distinct()
-    distinct, numbers = np.unique(names.astype(str), return_inverse=True)
-    alone = np.isin(distinct, ("-1", "-1.0"))
-    return _evaluate(ids, np.where(alone[numbers], UNCLUSTERED, numbers), labels)
+    numbers = np.unique(names.astype(str), return_inverse=True)[1]
+    return _evaluate(ids, np.where(names == "-1", UNCLUSTERED, numbers), labels)

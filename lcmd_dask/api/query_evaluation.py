@@ -2,197 +2,367 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from lcmd_dask.api.arguments import check_arguments
 from lcmd_dask.api.matches import Matches
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.inputs.held import without_torch
-from lcmd_dask.inputs.labels import labels_by_id
-from lcmd_dask.inputs.list_files import read_pairs
-from lcmd_dask.inputs.relevance import read_truth
-from lcmd_dask.inputs.sources import is_location
-from lcmd_dask.inputs.tables import composed
+from lcmd_dask.images.annotations import packed_labels
+from lcmd_dask.io.arrow_types import TEXT, first_true
+from lcmd_dask.io.columns import Role, load, match, match_ids, row_numbers, without_repeats
+from lcmd_dask.io.ground_truth import Grade, GroundTruth, read_ground_truth
+from lcmd_dask.io.headings import QUERY_HEADINGS
+from lcmd_dask.io.labels import CAMERA, JUNK, LABEL, read_label_column
+from lcmd_dask.io.list_tables import read_pairs
+from lcmd_dask.io.ranked_lists import has_repeats
+from lcmd_dask.io.sources import to_array
+from lcmd_dask.io.tables import Column, Table
 from lcmd_dask.kernels.evaluation import count_equal, query_figures
 from lcmd_dask.kernels.lists import first_mentions
-from lcmd_dask.spans import parts
+from lcmd_dask.measures.measure import LIST_METRIC, MATRIX_METRICS, metric_name
+from lcmd_dask.spans import parts, places_in
 
 log = logging.getLogger(__name__)
 
 _ENTRIES_AT_ONCE = 1 << 20
+_ROWS_CHECKED = 256
+# The relevant grades of each protocol of revisited Oxford and Paris. The others are ignored.
+_PROTOCOLS = {
+    "easy": (Grade.EASY,),
+    "medium": (Grade.RELEVANT, Grade.EASY, Grade.HARD),
+    "hard": (Grade.HARD,),
+}
 
 
 @dataclass(frozen=True)
 class _Results:
-    """A row of `values` a query: places in `items` and −1 after them, or distances to all."""
+    """The queries' results. `values` has a row for each query, and `metric` says what it holds.
+
+    Under `LIST_METRIC` that is positions in `items`, best first and padded with −1. Otherwise it is
+    a distance or a similarity to every item. `of_rows` says that the items are rows of a gallery.
+    """
 
     origin: str
-    queries: list[str]
-    items: list[str]
+    queries: pa.Array
+    items: pa.Array
     values: np.ndarray
+    metric: str = LIST_METRIC
+    of_rows: bool = False
 
     def lists(self, chosen: np.ndarray) -> np.ndarray:
         values = self.values[chosen]
-        places = values.argsort(axis=1, kind="stable") if values.dtype.kind == "f" else values
-        return np.ascontiguousarray(places, np.int32)
+        if self.metric == "similarity":
+            values = -values.astype(np.float64)
+        ranked = values if self.metric == LIST_METRIC else values.argsort(axis=1, kind="stable")
+        return np.ascontiguousarray(ranked, np.int32)
 
 
 @dataclass(frozen=True)
-class _Judged:
-    """The queries that count, and how many items are `relevant` to each.
+class _Judgements:
+    """The queries that are judged, with the number of items that are `relevant` to each.
 
-    `marks` gives the hits and the ignored entries of some of them, by number, and their lists.
+    `marks(numbers, lists)` returns the hits and the ignored entries in some of their lists.
     """
 
-    queries: list[str]
+    queries: pa.Array
     relevant: np.ndarray
     marks: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
-def _numbers(count: int) -> list[str]:
-    return list(map(str, range(count)))
+def _array_metric(origin: str, values: np.ndarray, gallery_size: int | None) -> str:
+    """Floats are distances. Integers are lists of rows, unless a row has one of them twice."""
+    if values.dtype.kind == "f":
+        return "precomputed"
+    head = values[:_ROWS_CHECKED]
+    is_whole_gallery = values.shape[1] == gallery_size
+    if not has_repeats(head) and not (is_whole_gallery and head.max() >= values.shape[1]):
+        return LIST_METRIC
+    if is_whole_gallery and head.min() >= 0:
+        return "precomputed"
+    raise LcmdError(
+        f"{origin}: its integers could be distances or lists of rows: "
+        'give metric="precomputed" or metric="neighbours"'
+    )
 
 
-def _opened(results: Any) -> _Results:
-    if is_location(results):
-        pairs = read_pairs([results], str(results))
-        lengths = np.bincount(pairs.queries)
-        lists = np.full((len(lengths), lengths.max()), -1, np.int32)
-        lists[np.arange(lengths.max()) < lengths[:, None]] = pairs.items
-        ids = (list(map(composed, own.to_pylist())) for own in (pairs.query_ids, pairs.item_ids))
-        return _Results(str(results), next(ids), next(ids), lists)
-    if isinstance(results, Matches):
-        coded = pa.array(results.items.ravel(), pa.string()).dictionary_encode()
-        lists = coded.indices.fill_null(-1).to_numpy().reshape(results.items.shape)
-        items = list(map(composed, coded.dictionary.to_pylist()))
-        return _Results("results", list(map(composed, results.queries)), items, lists)
-    values = np.asarray(without_torch(results[1] if isinstance(results, tuple) else results))
+def _array_results(
+    origin: str, data: Any, metric: str | None, gallery_size: int | None
+) -> _Results:
+    if isinstance(data, tuple) and len(data) == 2:
+        scores, rows = (to_array(each, origin) for each in data)
+        data = scores if scores.dtype.kind in "iu" and rows.dtype.kind == "f" else rows
+        metric = LIST_METRIC
+    values = to_array(data, origin)
     if values.ndim != 2 or not values.size or values.dtype.kind not in "iuf":
-        raise LcmdError("results: give a file, Matches, or what rerank or rerank_distances returns")
-    count = values.shape[1] if values.dtype.kind == "f" else values.max() + 1
-    return _Results("results", _numbers(len(values)), _numbers(count), values)
-
-
-def _by_truth(results: _Results, truth: Any) -> _Judged:
-    wanted = {query: own for query, own in read_truth(truth).items() if own.relevant}
-    relevant = set[str]().union(*(own.relevant for own in wanted.values()))
-    if relevant.isdisjoint(results.items) and not wanted.keys().isdisjoint(results.queries):
-        log.warning(
-            f"{results.origin}: lists no item of the ground truth, whose ids are like "
-            f"{min(relevant)!r}"
-        )
-    places, truths = {item: n for n, item in enumerate(results.items)}, list(wanted.values())
-
-    def marks(numbers: np.ndarray, lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        found = np.empty((2, *lists.shape), bool)
-        for n, number in enumerate(numbers):
-            for kind, items in enumerate((truths[number].relevant, truths[number].ignored)):
-                found[kind, n] = np.isin(lists[n], [places[i] for i in items if i in places])
-        return found[0], found[1]
-
-    return _Judged(list(wanted), np.array([len(own.relevant) for own in truths]), marks)
-
-
-def _both(given: Any, results: _Results, what: str) -> tuple[dict[str, str], dict[str, str]]:
-    if not (isinstance(given, tuple | list) and len(given) == 2):
-        raise LcmdError(f"{what}s: give a pair, the queries' and the gallery's")
-    asking = labels_by_id(given[0], np.array(results.queries, object), what)
-    return asking, labels_by_id(given[1], None, what)
-
-
-def _by_labels(results: _Results, labels: Any, cameras: Any) -> _Judged:
-    asking, gallery = _both(labels, results, "label")
-    if results.items and gallery.keys().isdisjoint(results.items):
         raise LcmdError(
-            f"the gallery's labels are for ids like {next(iter(gallery))!r}, and the results list "
-            f"{results.items[0]!r}: give them as a mapping from the ids"
+            f"{origin}: give a table, Matches, or what rerank or rerank_distances returns"
         )
-    seen = _both(cameras, results, "camera") if cameras is not None else ({}, {})
-    for named, known in zip((asking, gallery), seen, strict=True):
-        for item in named.keys() - known.keys() if cameras is not None else ():
-            raise LcmdError(f"cameras: {item!r} has a label and no camera")
-    codes: dict[Any, int] = {}
+    if values.dtype.kind == "f" and np.isnan(values.min()):
+        raise LcmdError(f"{origin}: row {np.isnan(values).any(axis=1).argmax()} has a NaN")
+    metric, queries = (
+        metric or _array_metric(origin, values, gallery_size),
+        row_numbers(len(values)),
+    )
+    if metric != LIST_METRIC:
+        return _Results(origin, queries, row_numbers(values.shape[1]), values, metric, True)
+    if values.max() < values.size:
+        return _Results(origin, queries, row_numbers(int(values.max()) + 1), values, metric, True)
+    rows, lists = np.unique(values, return_inverse=True)
+    lists = np.where(values < 0, -1, lists.reshape(values.shape))
+    return _Results(origin, queries, Column.of(rows, origin).names(), lists, metric, True)
 
-    def coded(ids: Any, side: int) -> np.ndarray:
-        """Numbers for the label, and for label and camera, which without cameras never match."""
-        named, by = (asking, gallery)[side], seen[side]
-        keys = [key for i in ids for key in (named.get(i), (named.get(i), by.get(i, side)))]
-        return np.array([codes.setdefault(key, len(codes)) for key in keys]).reshape(-1, 2).T
 
-    own, all_, listed = coded(asking, 0), coded(gallery, 1), coded([*results.items, None], 1)
-    relevant = count_equal(own[0], all_[0]) - count_equal(own[1], all_[1])
+def _open_results(results: Any, metric: str | None, gallery_size: int | None) -> _Results:
+    if isinstance(results, Matches):
+        coded = pa.array(results.items.ravel(), TEXT).dictionary_encode()
+        lists = coded.indices.fill_null(-1).to_numpy().reshape(results.items.shape)
+        return _Results("results", pa.array(results.queries, TEXT), coded.dictionary, lists)
+    loaded = load(results, "results", Role("result", (*QUERY_HEADINGS, "rank")))
+    if not isinstance(loaded.data, Table):
+        return _array_results(loaded.origin, loaded.data, metric, gallery_size)
+    pairs = read_pairs(loaded.data, best_first=True)
+    lengths = np.bincount(pairs.queries)
+    lists = np.full((len(lengths), lengths.max()), -1, np.int32)
+    lists[np.arange(lengths.max()) < lengths[:, None]] = pairs.items
+    return _Results(loaded.origin, pairs.query_ids, pairs.item_ids, lists)
+
+
+def _positions(ids: pa.Array, keys: pa.Array, origin: str) -> np.ndarray:
+    return match_ids(ids, keys, origin).fill_null(-1).to_numpy()
+
+
+def _judge_by_truth(results: _Results, truth: GroundTruth) -> dict[str, _Judgements]:
+    """Return the judgements under each protocol that has a relevant item."""
+    queries, items = (
+        ids.dictionary_encode() for ids in truth.in_terms_of(results.queries, results.items)
+    )
+    codes = np.r_[_positions(results.items, items.dictionary, truth.origin), -1]
+    if (codes < 0).all():
+        first = items.dictionary[0].as_py()
+        log.warning(
+            f"{results.origin}: lists no item of the ground truth, whose ids are like {first!r}"
+        )
+    # A pair of a query and an item is one number. An item that is never judged has code −1.
+    stride = len(items.dictionary) + 1
+    pairs = queries.indices.to_numpy().astype(np.int64) * stride + items.indices.to_numpy()
+    both = (truth.grades > 0) & np.isin(pairs, pairs[truth.grades < 0])
+    if both.any():
+        query, item = (ids[int(both.argmax())].as_py() for ids in (queries, items))
+        raise LcmdError(f"{truth.origin}: {item!r} is both relevant to {query!r} and ignored")
+
+    def judge(is_relevant: np.ndarray) -> _Judgements:
+        relevant = np.unique(pairs[is_relevant])
+        ignored = np.setdiff1d(pairs[truth.grades != Grade.IRRELEVANT], relevant)
+
+        def marks(numbers: np.ndarray, lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            listed = numbers[:, None].astype(np.int64) * stride + codes[lists]
+            return places_in(relevant, listed) >= 0, places_in(ignored, listed) >= 0
+
+        counts = np.bincount(relevant // stride, minlength=len(queries.dictionary))
+        return _Judgements(queries.dictionary, counts, marks)
+
+    chosen = {name: np.isin(truth.grades, grades) for name, grades in _PROTOCOLS.items()}
+    return {name: judge(is_relevant) for name, is_relevant in chosen.items() if is_relevant.any()}
+
+
+def _pair(given: Any, role: Role) -> tuple[Any, Any]:
+    if not (isinstance(given, tuple | list) and len(given) == 2):
+        raise LcmdError(f"{role.noun}s: give a pair, the queries' and the gallery's")
+    return (
+        (packed_labels(given[0]), packed_labels(given[1]))
+        if role is LABEL
+        else (given[0], given[1])
+    )
+
+
+def _query_column(given: Any, results: _Results, role: Role) -> Column:
+    """Return a value for each query, by its id. There may be queries that have no results."""
+    column, queries = read_label_column(given, results.queries, role), results.queries
+    if column.keys is not None and not column.index_keys:
+        return without_repeats(column, role)
+    numbers = row_numbers(len(queries))
+    queries = numbers if pc.is_in(queries, numbers).false_count == 0 else queries
+    return replace(match(column, queries, role), keys=queries)
+
+
+def _gallery_column(column: Column, results: _Results, role: Role) -> Column:
+    """Return a value for each item of the gallery, by its id. Without ids, those are its rows."""
+    if column.keys is not None and not (column.index_keys and results.of_rows):
+        return without_repeats(column, role)
+    is_matrix = results.metric != LIST_METRIC
+    rows = row_numbers(len(results.items) if is_matrix else len(column))
+    known = pa.concat_arrays([rows, pa.array(["", "-1"], TEXT)])
+    unknown = first_true(pc.invert(pc.is_in(results.items, known)))
+    if unknown is not None:
+        raise LcmdError(
+            f"the gallery's {role.noun}s are for the rows 0 to {len(column) - 1:,}, and the "
+            f"results list {results.items[unknown].as_py()!r}: give one for each row, or give "
+            "them as a mapping from the ids"
+        )
+    return replace(match(column, rows, role), keys=rows)
+
+
+def _camera_of_each(labels: Column, cameras: Column) -> pa.Array:
+    assert labels.keys is not None
+    values = match(replace(cameras, index_keys=False), labels.keys, CAMERA).values
+    lacking = first_true(pc.and_(values.is_null(), pc.not_equal(labels.values, JUNK)))
+    if lacking is not None:
+        raise LcmdError(f"cameras: {labels.keys[lacking].as_py()!r} has a label and no camera")
+    return values
+
+
+def _codes(queries: pa.Array, gallery: pa.Array) -> list[np.ndarray]:
+    """Number the values of both sides alike. Null is −1."""
+    coded = pa.concat_arrays([queries, gallery]).dictionary_encode()
+    return np.split(coded.indices.fill_null(-1).to_numpy().astype(np.int64), [len(queries)])
+
+
+def _judge_by_labels(
+    results: _Results, asking: Column, gallery: Column, cameras: Any
+) -> _Judgements:
+    assert asking.keys is not None and gallery.keys is not None
+    listed = np.r_[_positions(results.items, gallery.keys, gallery.origin), -1]
+    if len(results.items) and (listed < 0).all():
+        raise LcmdError(
+            f"the gallery's labels are for ids like {gallery.keys[0].as_py()!r}, and the results "
+            f"list {results.items[0].as_py()!r}"
+        )
+    own_class, item_class = _codes(asking.values, gallery.values)
+    is_junk = pc.equal(gallery.values, JUNK).fill_null(False).to_numpy(zero_copy_only=False)
+    item_class[is_junk] = -1
+    relevant = np.where(own_class < 0, 0, count_equal(own_class, item_class))
     if not relevant.any():
         raise LcmdError("no query has a relevant item: none of their labels is in the gallery")
-    own, queries = own[:, relevant > 0], [q for q, n in zip(asking, relevant, strict=True) if n]
+    # A view is a class as one camera sees it. Without cameras, no item shares a query's view.
+    own_view, item_view = np.full(len(asking), -2), np.full(len(gallery), -1)
+    if cameras is not None:
+        of_queries, of_gallery = _pair(cameras, CAMERA)
+        seen_by = _gallery_column(read_label_column(of_gallery, None, CAMERA), results, CAMERA)
+        own_camera, item_camera = _codes(
+            _camera_of_each(asking, _query_column(of_queries, results, CAMERA)),
+            _camera_of_each(gallery, seen_by),
+        )
+        stride = len(asking) + len(gallery)
+        own_view = np.where(relevant > 0, own_class * stride + own_camera, -2)
+        item_view = np.where(item_class < 0, -1, item_class * stride + item_camera)
+        relevant -= count_equal(own_view, item_view)
+        if not relevant.any():
+            raise LcmdError("no query has a relevant item: every match is from its own camera")
+    listed_class, listed_view = (np.r_[codes, -1][listed] for codes in (item_class, item_view))
+    listed_junk = np.r_[is_junk, False][listed] & (cameras is not None)
 
     def marks(numbers: np.ndarray, lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return listed[0, lists] == own[0, numbers, None], listed[1, lists] == own[1, numbers, None]
+        same_view = listed_view[lists] == own_view[numbers, None]
+        return listed_class[lists] == own_class[numbers, None], same_view | listed_junk[lists]
 
-    return _Judged(queries, relevant[relevant > 0], marks)
+    return _Judgements(asking.keys, relevant, marks)
+
+
+def _score(
+    results: _Results, judged: _Judgements, first_hit: str, warn: bool = True
+) -> dict[str, Any]:
+    rows = _positions(judged.queries, results.queries, results.origin)
+    counted = judged.relevant > 0
+    answered, unanswered = (
+        np.flatnonzero(counted & (rows >= 0)),
+        np.flatnonzero(counted & (rows < 0)),
+    )
+    top, count = results.values.shape[1], int(counted.sum())
+    if warn and len(unanswered):
+        lacking = judged.queries[unanswered[0]].as_py()
+        if not len(answered):
+            raise LcmdError(
+                f"{results.origin}: has no query of the ground truth: it has "
+                f"{results.queries[:1].to_pylist()}, and the ground truth {lacking!r}"
+            )
+        log.warning(
+            f"{results.origin}: lacks {len(unanswered):,} queries, such as {lacking!r}; "
+            "they score 0"
+        )
+    short = int((judged.relevant > top).sum())
+    if warn and short:
+        log.warning(
+            f"{results.origin}: its lists of {top:,} are too short for the relevant items of "
+            f"{short:,} queries, which lowers mAP: give `lcmd query` a larger --top"
+        )
+    figures: dict[str, float] = {}
+    for numbers in parts(answered, _ENTRIES_AT_ONCE // (top + 1) + 1):
+        lists = results.lists(rows[numbers]).clip(-1)
+        hits, ignored = judged.marks(numbers, lists)
+        ignored |= (lists < 0) | ~first_mentions(lists + 1)
+        for name, values in query_figures(
+            hits, ignored, judged.relevant[numbers], first_hit
+        ).items():
+            figures[name] = figures.get(name, 0) + float(values.sum()) / count
+    left_out = len(results.queries) - len(answered)
+    return {
+        "queries": count,
+        "unanswered": len(unanswered),
+        "left_out": left_out,
+        "figures": figures,
+    }
 
 
 def evaluate_queries(
-    results: Any, truth: Any = None, *, labels: Any = None, cameras: Any = None
+    results: Any,
+    truth: Any = None,
+    *,
+    labels: Any = None,
+    cameras: Any = None,
+    metric: str | None = None,
 ) -> dict[str, Any]:
     """Score queries' results against each query's relevant and ignored items.
 
     Parameters
     ----------
     results
-        `Matches`; what `rerank` or `rerank_distances` returns; or a CSV or Parquet file with the
+        `Matches`; what `rerank` or `rerank_distances` returns; or a table or a file with the
         columns query, rank and item, as `lcmd query` writes.
     truth
-        A CSV or Parquet file with the columns query, item and relevance; or a JSON file or
-        a mapping, ``{query: {"relevant": [...], "ignored": [...]}}``.
+        A table with the columns query, item and relevance; a list of relevant items for each
+        query; ``{query: {"relevant": [...], "ignored": [...]}}``; or a file of any of those, or
+        the .mat file of Oxford or Paris.
     labels
-        Instead of `truth`, a pair: the queries' labels and the gallery's. Each is a table of item
-        and label, a mapping from ids, or a label for each row. Items of a query's label are
-        relevant.
+        Instead of `truth`, a pair: the queries' labels and the gallery's, each as for
+        `Index.evaluate`. Items of a query's label are relevant.
     cameras
-        A pair in the same forms, for re-identification: items of the query's label and camera
-        are ignored, and Recall@k is called CMC@k.
+        A pair in the same forms, for the protocol of Market-1501: items of the query's label and
+        camera are ignored, and so are those labelled −1. Recall@k is then called CMC@k.
+    metric
+        What an array of results holds, where its type does not show it: precomputed for distances,
+        similarity, or neighbours for lists of rows.
 
     Returns
     -------
     The number of `queries` that have relevant items, how many of them are `unanswered` and
     so score 0, how many others are `left_out`, and the mean `figures` in percent. Ignored items
     are taken out of the lists first, and relevant items beyond a list's end count as never found.
+    If the truth grades items as easy or hard, `protocols` has the same for each of easy, medium and
+    hard, and `figures` are those of medium.
     """
+    check_arguments(metric=metric)
     if (truth is None) == (labels is None) or (cameras is not None and labels is None):
         raise LcmdError("give either the ground truth, or labels and perhaps cameras")
-    found = _opened(results)
-    judged = _by_truth(found, truth) if labels is None else _by_labels(found, labels, cameras)
-    places = {query: number for number, query in enumerate(found.queries)}
-    rows = np.array([places.get(query, -1) for query in judged.queries])
-    unanswered = [judged.queries[number] for number in np.flatnonzero(rows < 0)]
-    if len(unanswered) == len(rows):
-        raise LcmdError(
-            f"{found.origin}: has no query of the ground truth: it has "
-            f"{next(iter(places), None)!r}, and the ground truth {unanswered[0]!r}"
-        )
-    if unanswered:
-        log.warning(
-            f"{found.origin}: lacks {len(unanswered):,} queries, such as {unanswered[0]!r}; "
-            "they score 0"
-        )
-    totals, first_hit = dict[str, float](), "Recall" if cameras is None else "CMC"
-    for numbers in parts(
-        np.flatnonzero(rows >= 0), _ENTRIES_AT_ONCE // (found.values.shape[1] + 1) + 1
-    ):
-        hits, ignored = judged.marks(numbers, lists := found.lists(rows[numbers]))
-        ignored |= (lists < 0) | ~first_mentions(lists.clip(-1) + 1)
-        for name, values in query_figures(
-            hits, ignored, judged.relevant[numbers], first_hit
-        ).items():
-            totals[name] = totals.get(name, 0) + float(values.sum()) / len(rows)
-    if short := int((judged.relevant > (top := found.values.shape[1])).sum()):
-        log.warning(
-            f"{found.origin}: its lists of {top:,} are too short for the relevant items of "
-            f"{short:,} queries, which lowers mAP: give `lcmd query` a larger --top"
-        )
-    left_out = len(places.keys() - judged.queries)
-    counts = {"queries": len(rows), "unanswered": len(unanswered), "left_out": left_out}
-    return {**counts, "figures": totals}
+    metric = None if metric is None else metric_name(metric)
+    if metric not in (None, LIST_METRIC, *MATRIX_METRICS):
+        raise LcmdError(f"metric {metric}: results are precomputed, similarity or neighbours")
+    if labels is not None:
+        of_queries, of_gallery = _pair(labels, LABEL)
+        gallery = read_label_column(of_gallery, None)
+        found = _open_results(results, metric, len(gallery))
+        asking = _query_column(of_queries, found, LABEL)
+        judged = _judge_by_labels(found, asking, _gallery_column(gallery, found, LABEL), cameras)
+        return _score(found, judged, "Recall" if cameras is None else "CMC")
+    found = _open_results(results, metric, None)
+    protocols = _judge_by_truth(found, read_ground_truth(truth))
+    scores = _score(found, protocols["medium"], "Recall")
+    if len(protocols) > 1:
+        scores["protocols"] = {
+            name: _score(found, judged, "Recall", warn=False) for name, judged in protocols.items()
+        }
+    return scores

@@ -14,11 +14,13 @@ from lcmd_dask.build import building, publish
 from lcmd_dask.compute.resources import on_threads
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder
-from lcmd_dask.inputs.collection import open_collection
-from lcmd_dask.inputs.frames import as_queries, open_frame
-from lcmd_dask.inputs.held import is_frame
-from lcmd_dask.inputs.reading import Reading, Wanted, quoted
-from lcmd_dask.inputs.sources import wrap_array
+from lcmd_dask.ingest.collection import open_collection
+from lcmd_dask.io.column_mapping import ColumnMapping, ReadOptions
+from lcmd_dask.io.headings import quoted
+from lcmd_dask.io.objects import is_frame
+from lcmd_dask.io.sources import wrap_array
+from lcmd_dask.io.tables import table_of
+from lcmd_dask.io.vectors import as_queries, table_source
 from lcmd_dask.limits import MIB, check_memory, whole_number
 from lcmd_dask.measures.measure import check_values, metric_name
 from lcmd_dask.measures.vectors import VECTOR_METRICS
@@ -37,20 +39,20 @@ _PAIRS_AT_ONCE = 1 << 21
 
 
 def _vectors(
-    name: str, given: Any, metric: str, like: Reading | None = None
-) -> tuple[np.ndarray, Reading]:
+    name: str, given: Any, metric: str, like: ColumnMapping | None = None
+) -> tuple[np.ndarray, ColumnMapping]:
     if isinstance(given, str):
         raise LcmdError(f"{name}: give an array of vectors; files are for `index`")
     if is_frame(given):
-        source = open_frame(as_queries(given), name, Wanted(like=like))
-        if source.reading.left_out:
-            log.warning(f"{name}: left out {quoted(source.reading.left_out)}")
+        source = table_source(table_of(as_queries(given), name), ReadOptions(like=like))
+        if source.mapping.left_out:
+            log.warning(f"{name}: left out {quoted(source.mapping.left_out)}")
     else:
         source = wrap_array(given[None] if getattr(given, "ndim", 2) == 1 else given, name)
     if not source.shape[0]:
         raise LcmdError(f"{name}: has no rows")
     check_values(metric, values := source.read(range(source.shape[0])), name)
-    return values, source.reading
+    return values, source.mapping
 
 
 def _stacked(queries: Any, gallery: Any, metric: str) -> tuple[np.ndarray, int, int]:
@@ -95,7 +97,7 @@ def rerank(
         NumPy arrays or torch tensors, of shape (q, d) and (g, d). Without a gallery, each of
         the queries ranks the others.
     metric
-        cosine, euclidean, cityblock, correlation or chi2.
+        cosine, euclidean, cityblock, correlation, chi2 or hamming.
     top
         The length of each list, if there are so many to rank.
 

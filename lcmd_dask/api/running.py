@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
 import dask
 
+from lcmd_dask.api.arguments import check_arguments
 from lcmd_dask.api.building import check_weights, checked_plan
 from lcmd_dask.api.index import Index
 from lcmd_dask.api.maintenance import prune
@@ -20,13 +21,12 @@ from lcmd_dask.compute.resources import ClientLike, Resources, Workers
 from lcmd_dask.compute.slurm import slurm_workers
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
+from lcmd_dask.ingest.attributes import stored_types, with_attributes
+from lcmd_dask.ingest.collection import Collection, Earlier, open_collection, with_id_column
 from lcmd_dask.ingest.opening import as_stored
-from lcmd_dask.ingest.recording import packed_in
-from lcmd_dask.inputs.attributes import with_attributes
-from lcmd_dask.inputs.collection import Collection, open_collection, with_id_column
-from lcmd_dask.inputs.columns import OtherColumnsError
-from lcmd_dask.inputs.reading import readings_in
-from lcmd_dask.inputs.stamps import outdated
+from lcmd_dask.ingest.recording import earlier_reading
+from lcmd_dask.io.column_mapping import OtherColumnsError, ReadOptions
+from lcmd_dask.io.files import outdated
 from lcmd_dask.job.comparing import difference
 from lcmd_dask.job.reading import JobFile
 from lcmd_dask.job.schema import Clustering, Job
@@ -36,7 +36,7 @@ from lcmd_dask.store import Snapshot
 from lcmd_dask.store.clusters import without_clusters
 from lcmd_dask.store.draft import building_on
 from lcmd_dask.store.generations import newest_number, require_writable
-from lcmd_dask.updates.diff import check_offer
+from lcmd_dask.updates.diff import check_offer, with_stored_ids
 from lcmd_dask.updates.updater import Updater
 
 log = logging.getLogger(__name__)
@@ -73,6 +73,7 @@ class _Start:
         require_writable(folder := Folder.at(job.store))
         last = Snapshot.open(folder) if newest_number(folder) else None
         measures, ids, reason = job.measures, with_id_column(job.ids, job.id_column), None
+        options = ReadOptions(attributes=job.attributes, first_row=measures.first_row)
         opening = partial(
             open_collection,
             job.inputs,
@@ -80,19 +81,21 @@ class _Start:
             ids,
             measures.images or None,
             measures.strict,
-            job.attributes,
-            known=partial(packed_in, last),
+            options,
         )
+        earlier = earlier_reading(last) if last else Earlier()
         try:
-            collection = opening(earlier=readings_in(last.record) if last else None)
+            collection = opening(earlier)
         except OtherColumnsError:
-            collection, reason = opening(), "the columns differ from the store's"
-        collection = with_attributes(collection, job.attributes, None, ids)
+            collection = opening(replace(earlier, mappings={}))
+            reason = "the columns differ from the store's"
         # Weights may name image measures that the store has and this host would not choose.
         settings = Settings(
             weights=measures.weights or {}, **job.settings.model_dump(exclude_none=True)
         )
         reason = reason or (difference(job, collection, settings, last) if last else None)
+        types = stored_types(last, whole=True) if last and not reason else {}
+        collection = with_attributes(collection, dict.fromkeys(job.attributes), ids, types)
         if reason or not last:
             check_weights(collection, settings.weights)
         if last and reason and not force and 2 * collection.count < last.items:
@@ -122,7 +125,7 @@ def _publish(start: _Start, keeper: Keeper, force: bool, patch: bool, summary: S
     """The run's one generation, which has the index and its clusters; or else the last one."""
     runner, last, folder = keeper.runner, start.last, start.folder
     if last and not start.reason:
-        collection = as_stored(start.collection, last)
+        collection = with_stored_ids(as_stored(start.collection, last), last)
         check_offer(last, collection, runner.capacity)
         number = Updater(runner, last, collection, force, keeper, patch).run(whole=True)
     else:
@@ -193,6 +196,7 @@ def run(job: Location, *, force: bool = False) -> dict[str, Any]:
     summary has been written to the job's `outputs.summary`. `force` allows more than half of the
     store's items to go.
     """
+    check_arguments(job=job, force=force)
     summary = Summary(str(job))
     run_into(summary, job, force)
     return asdict(summary)

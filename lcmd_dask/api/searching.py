@@ -11,10 +11,11 @@ import numpy as np
 from lcmd_dask.api.matches import Matches, joined
 from lcmd_dask.curation.distances import lacks_distances, usual_distance
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.inputs.pictures import is_picture
+from lcmd_dask.images.pictures import is_picture
+from lcmd_dask.io.columns import find_ids, id_array, read_id_set
 from lcmd_dask.limits import check_memory, whole_number
 from lcmd_dask.neighbours.queries import Passing, Points
-from lcmd_dask.query.filters import Filters, as_ids
+from lcmd_dask.query.filters import Filters
 from lcmd_dask.query.reading import Queries, read_queries
 from lcmd_dask.query.recommending import recommend
 from lcmd_dask.query.searcher import Ranked, Searcher
@@ -87,10 +88,24 @@ class Answers:
         return self._matches(np.empty(0, object), empty)
 
     def _rows(self, ids: Any, skip_unknown: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        rows = self._snapshot.rows_of(ids := as_ids(ids))
+        ids = [ids] if isinstance(ids, str) else ids
+        if not (isinstance(ids, list) and all(isinstance(item, str) for item in ids)):
+            ids = id_array(read_id_set(ids, "ids"))
+        ids = np.array(ids, object)
+        rows = find_ids(ids, self._snapshot.rows_of)
         if (rows < 0).any() and not skip_unknown:
             raise LcmdError(f"{self._snapshot.folder.url}: has no item {ids[rows < 0][0]!r}")
         return ids[rows >= 0], rows[rows >= 0]
+
+    def has(self, item: Any) -> bool:
+        """Whether the store has an item of this id. What cannot be an id is not in it."""
+        if isinstance(item, str):
+            return bool(len(self._rows(item, skip_unknown=True)[0]))
+        try:
+            ids = id_array(read_id_set([item], "the id"))
+        except LcmdError:
+            return False
+        return len(ids) == 1 and self.has(ids[0])
 
     def lookup(self, ids: Any, top: int | None, passing: Passing | None, skip: bool) -> Matches:
         top, (ids, rows) = self._top(top, self._snapshot.top), self._rows(ids, skip)

@@ -1,55 +1,30 @@
 """`update`: bring a store up to date with its collection."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from lcmd_dask.api.arguments import check_arguments
 from lcmd_dask.api.index import Index, published
 from lcmd_dask.clustering.keeping import Keeper
 from lcmd_dask.compute.resources import ClientLike, Resources
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
+from lcmd_dask.ingest.attributes import (
+    assigned_attributes,
+    stored_types,
+    updated_attributes,
+    with_attributes,
+)
+from lcmd_dask.ingest.collection import with_id_column
 from lcmd_dask.ingest.opening import open_additions, open_items
-from lcmd_dask.inputs.attributes import by_id, read_attributes, with_attributes
-from lcmd_dask.inputs.collection import with_id_column
-from lcmd_dask.inputs.sources import is_location
-from lcmd_dask.inputs.tables import listed_ids
+from lcmd_dask.io.columns import id_array, read_id_set
 from lcmd_dask.store import Snapshot
 from lcmd_dask.updates import compaction
-from lcmd_dask.updates.diff import check_offer
+from lcmd_dask.updates.diff import check_offer, with_stored_ids
 from lcmd_dask.updates.updater import Updater
 
 log = logging.getLogger(__name__)
-
-
-def _ids_to_remove(remove: Any) -> list[str]:
-    listed: Any = () if remove is None else remove
-    return [str(item) for item in (listed_ids(listed) if is_location(listed) else listed)]
-
-
-def _known_attributes(base: Snapshot, attributes: Any) -> Mapping[str, Any]:
-    if attributes is None:
-        return {}
-    kept = ", ".join(base.attributes) or "none"
-    if is_location(attributes) and base.attributes:
-        return read_attributes(attributes, list(base.attributes))
-    if not isinstance(attributes, Mapping) or attributes.keys() - base.attributes.keys():
-        raise LcmdError(
-            f"{base.folder.url}: an update takes values for the store's attributes ({kept}): "
-            "to keep others, use `lcmd index --attribute` or a job file"
-        )
-    return attributes
-
-
-def _of_rows(base: Snapshot, name: str, values: Any) -> tuple[np.ndarray, np.ndarray]:
-    if not isinstance(values, Mapping):
-        raise LcmdError(f"attributes: without inputs, give {name} as a mapping from ids to values")
-    ids, texts = by_id(name, values)
-    if len(absent := ids[(rows := base.rows_of(ids)) < 0]):
-        log.warning(f"{name}: {len(absent):,} ids are not in the store, such as {absent[0]!r}")
-    return rows[rows >= 0], texts[rows >= 0]
 
 
 def update(
@@ -57,10 +32,10 @@ def update(
     inputs: Any = None,
     *,
     add: Any = None,
-    remove: Iterable[Any] | Location | None = None,
+    remove: Any = None,
     ids: Any = None,
     id_column: str | None = None,
-    attributes: Mapping[str, Any] | Location | None = None,
+    attributes: Any = None,
     patch: bool = False,
     force: bool = False,
     strict: bool = False,
@@ -81,12 +56,13 @@ def update(
     add
         Instead of `inputs`: only the new and the changed items.
     remove
-        Instead of `inputs`: the ids to remove, or a file that lists them.
+        Instead of `inputs`: the ids to remove, in any form that `ids` may have. Text is a file.
     ids
         A name for each row of `inputs` or `add`, unless they have their own.
     attributes
         New values for the store's attributes, where the inputs lack those columns: as for
         `index`, or a table with ids. Without inputs, only the ids that it names change.
+        A value that does not fit its attribute's type is refused.
     patch
         Write what is new for the other items' lists as a patch, which readers apply, and do not
         rewrite those lists. Without it, an update leaves no patches.
@@ -95,6 +71,7 @@ def update(
     id_column, strict, client, workers, memory_limit, performance_report
         As for `index`.
     """
+    check_arguments(**locals())
     whole, ids = inputs is not None, with_id_column(ids, id_column)
     if whole == (add is not None or remove is not None) and (whole or attributes is None):
         raise LcmdError("give either the collection as it is now, or --add and --remove")
@@ -109,13 +86,19 @@ def update(
         collection = open_items(base, inputs, ids, strict=strict)
     elif add is not None:
         collection = open_additions(base, add, ids, strict)
-    given, assigned = _known_attributes(base, attributes), {}
+    given = updated_attributes(base, attributes)
+    assigned = assigned_attributes(base, given) if not whole and add is None else {}
     if collection:
+        # The fields of a struct may be given together, under the struct's name.
+        from_inputs = [name for name in base.attributes if name.rpartition(".")[0] not in given]
+        requested, types = dict.fromkeys(from_inputs) | given, stored_types(base, whole)
         first_id = 0 if whole else base.record["next_id"] or 0
-        collection = with_attributes(collection, base.attributes, given, ids, first_id)
-    elif add is None:
-        assigned = {name: _of_rows(base, name, values) for name, values in given.items()}
-    unwanted = _ids_to_remove(remove)
+        collection = with_attributes(collection, requested, ids, types, first_id)
+        attributes = {name: collection.attributes.get(name) for name in base.attributes}
+        if None in attributes.values():
+            raise LcmdError(f"attributes: new items need all of {', '.join(base.attributes)}")
+        collection = with_stored_ids(replace(collection, attributes=attributes), base)
+    unwanted = () if remove is None else id_array(read_id_set(remove, "remove")).tolist()
     with Resources(client, workers, memory_limit, performance_report).connect() as available:
         if collection:
             check_offer(base, collection, available.capacity)
@@ -144,6 +127,7 @@ def compact(
     client, workers, memory_limit
         As for `index`.
     """
+    check_arguments(**locals())
     if not (base := Snapshot.open(Folder.at(store))).patches:
         return published(store, base.number)
     with Resources(client, workers, memory_limit).connect() as available:

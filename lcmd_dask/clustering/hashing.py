@@ -12,7 +12,7 @@ from lcmd_dask.elsc import auto
 from lcmd_dask.elsc.merging import GraphCut, Survey, WardCut
 from lcmd_dask.elsc.model import GraphRule
 from lcmd_dask.elsc.vectors import Vectors
-from lcmd_dask.inputs.sources import ArraySource
+from lcmd_dask.io.sources import ArraySource
 from lcmd_dask.kernels.clustering.hashing import Ensemble, Projector, pieces
 from lcmd_dask.kernels.clustering.nearest import Anchors
 from lcmd_dask.kernels.clustering.partitions import Partition, best_members

@@ -81,7 +81,7 @@ def cluster(
     import numpy as np
 
     from lcmd_dask.api.partition import Clustering
-    from lcmd_dask.outputs.tables import check_table_name
+    from lcmd_dask.io.writers import check_table_name
 
     check_table_name(out)
     if exemplars:
@@ -134,8 +134,8 @@ def assign(
     from lcmd_dask.api import elsc
     from lcmd_dask.compute.resources import Resources
     from lcmd_dask.elsc.model import Model
-    from lcmd_dask.inputs.collection import with_id_column
-    from lcmd_dask.outputs.tables import check_table_name
+    from lcmd_dask.ingest.collection import with_id_column
+    from lcmd_dask.io.writers import check_table_name
 
     check_table_name(out)
     check_distinct([model, *inputs, ids], [out])

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from lcmd_dask.outputs.figures import figure_rows
+from lcmd_dask.report.figures import figure_rows
 
 _SECONDS_BETWEEN_LINES = 10
 # Those that take most of a run. Others are named only while nothing else has been said for long.

@@ -40,7 +40,8 @@ def index(
         list[str] | None,
         Option(
             metavar="[NAME=]M",
-            help="euclidean (the default), cosine, cityblock, correlation or chi2 for vectors; "
+            help="euclidean (the default), cosine, cityblock, correlation, chi2 or hamming for "
+            "vectors; "
             "precomputed or similarity for a matrix; neighbours for lists. NAME is a file's stem.",
         ),
     ] = None,
@@ -51,6 +52,12 @@ def index(
     attribute: Annotated[
         list[str] | None,
         Option(metavar="COLUMN", help="Keep a column of the inputs or of --ids, for --where."),
+    ] = None,
+    first_row: Annotated[
+        int | None,
+        Option(
+            metavar="0|1", help="What neighbour lists count the rows from, if they do not show it."
+        ),
     ] = None,
     weight: Annotated[
         list[str] | None,
@@ -73,6 +80,7 @@ def index(
         "ids": ids,
         "id_column": id_column,
         "attributes": attribute,
+        "first_row": first_row,
         "weights": by_name("--weight", weight, float),
         "client": scheduler,
         "workers": workers,

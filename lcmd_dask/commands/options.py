@@ -102,9 +102,9 @@ def by_name(flag: str, values: list[str] | None, convert: Callable[[str], Any]) 
 def check_distinct(read: list[str | None], written: list[str | None]) -> None:
     """Refuse to write over an input, or two results to one file."""
     from lcmd_dask.folders import absolute
-    from lcmd_dask.inputs.files import picked
+    from lcmd_dask.io.formats import split_name
 
-    taken = {os.path.realpath(absolute(picked(file)[0])) for file in filter(None, read)}
+    taken = {os.path.realpath(absolute(split_name(file)[0])) for file in filter(None, read)}
     for file in filter(None, written):
         if (name := os.path.realpath(absolute(file))) in taken:
             raise LcmdError(f"{file}: is named twice, and would be overwritten")

@@ -20,11 +20,16 @@ def _scores_text(figures: dict[str, Any]) -> str:
 
 
 def _queries_text(figures: dict[str, Any]) -> str:
-    rows = [[name, f"{value:.2f}"] for name, value in figures["figures"].items()]
+    columns = {name: own["figures"] for name, own in figures.get("protocols", {}).items()}
+    columns = columns or {"percent": figures["figures"]}
+    rows = [
+        [name, *(f"{own.get(name, 0):.2f}" for own in columns.values())]
+        for name in figures["figures"]
+    ]
     counts = "{queries:,} queries, {unanswered:,} without results".format(**figures)
     if figures["left_out"]:
         counts += f"; {figures['left_out']:,} more with nothing to find are left out"
-    return f"{counts}\n{table(['figure', 'percent'], rows)}"
+    return f"{counts}\n{table(['figure', *columns], rows)}"
 
 
 def _movement_text(figures: dict[str, Any]) -> str:
@@ -138,7 +143,8 @@ def _info_text(info: dict[str, Any]) -> str:
             "{added:,} added, {changed:,} changed, {removed:,} removed: ".format(**change) + done
         )
     if info["attributes"]:
-        lines.append(f"attributes: {', '.join(info['attributes'])}")
+        typed = (f"{name} ({dtype})" for name, dtype in info["attribute_types"].items())
+        lines.append(f"attributes: {', '.join(typed)}")
     if info["patches"]:
         lines.append(f"patches pending: {info['patches']}")
     if clustering := info.get("clustering"):

@@ -1,5 +1,6 @@
 """`lcmd query` and `lcmd embed`."""
 
+import json
 import re
 from typing import Annotated, Any
 
@@ -13,10 +14,16 @@ from lcmd_dask.errors import LcmdError
 _CONDITION = re.compile(r"(.+?)(!=|<=|>=|==|=|<|>)(.*)", re.S)
 
 
-def _conditions(texts: list[str]) -> dict[str, dict[str, Any]]:
+def _conditions(texts: list[str]) -> dict[str, Any]:
     """Values for one column are alternatives, and all else must hold together."""
-    where: dict[str, dict[str, Any]] = {}
+    where: dict[str, Any] = {}
     for text in texts:
+        if text.lstrip().startswith("{"):
+            try:
+                where.setdefault("$and", []).append(json.loads(text))
+            except (ValueError, RecursionError) as error:
+                raise LcmdError(f"--where {text}: is not JSON: {error}") from error
+            continue
         if not (parts := _CONDITION.fullmatch(text)):
             raise LcmdError(f"--where {text}: give COLUMN=VALUE, or use one of != < <= > >=")
         name, sign, value = parts[1].strip(), parts[2].replace("==", "="), parts[3].strip()
@@ -44,7 +51,9 @@ Texts: Any = _several("--text", "TEXT", "Search images by words, if their networ
 Like: Any = _several("--like", "ID", "Make one list of items that are like any of these.")
 Unlike: Any = _several("--unlike", "ID", "With --like: and unlike these.")
 Where: Any = _several(
-    "--where", "COLUMN=VALUE", "List only items with this attribute; also != < <= > >=."
+    "--where",
+    "COLUMN=VALUE",
+    "List only items with this attribute; also != < <= > >=, or conditions as JSON.",
 )
 
 
@@ -86,16 +95,19 @@ def query(
     Ranks the collection for items that are not in it, or looks up items by id.
     """
     from lcmd_dask.api.matches import export_all
-    from lcmd_dask.inputs.collection import with_id_column
-    from lcmd_dask.inputs.tables import listed_ids
-    from lcmd_dask.outputs.tables import check_table_name
+    from lcmd_dask.ingest.collection import with_id_column
+    from lcmd_dask.io.columns import read_id_set
+    from lcmd_dask.io.writers import check_table_name
 
     if sum(map(bool, (inputs, item, text, like))) != 1 or (unlike and not like):
         raise LcmdError("give either the queries, or --id, --text, or --like and perhaps --unlike")
     if out:
         check_table_name(out)
         check_distinct([*(inputs or []), ids, allowed], [out])
-    only: Any = {"where": _conditions(where or []), "allowed": allowed and listed_ids(allowed)}
+    only: Any = {
+        "where": _conditions(where or []),
+        "allowed": allowed and read_id_set(allowed, allowed),
+    }
     index, named = lcmd_dask.Index(store), with_id_column(ids, id_column)
     if item:
         matches = index.lookup(item, top=top, skip_unknown=skip_unknown, **only)
@@ -128,7 +140,7 @@ def embed(
     The columns are item and vector.
     """
     from lcmd_dask.api.embedding import write_vectors
-    from lcmd_dask.inputs.collection import with_id_column
+    from lcmd_dask.ingest.collection import with_id_column
 
     if ids and not inputs:
         raise LcmdError("--ids names the rows of an INPUT, and none is given")

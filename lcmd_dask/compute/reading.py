@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from lcmd_dask.compute.runner import Runner, TaskJournal
-from lcmd_dask.inputs.sources import ArraySource, Source
-from lcmd_dask.inputs.stamps import unchanged
+from lcmd_dask.io.files import unchanged
+from lcmd_dask.io.sources import ArraySource, Source
 from lcmd_dask.spans import spans
 
 BlockFunction = Callable[[range, np.ndarray], Any]

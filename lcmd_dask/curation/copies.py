@@ -12,8 +12,8 @@ import numpy as np
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.curation.files import FILES_A_TASK, PRINT, Files
-from lcmd_dask.inputs.decoding import decode_file
-from lcmd_dask.inputs.images import read_image
+from lcmd_dask.images.catalogue import read_image
+from lcmd_dask.images.decoder import decode_file
 from lcmd_dask.kernels import fingerprints
 from lcmd_dask.kernels.likeness import LONGEST, same_picture
 from lcmd_dask.measures.describer import UnusableImage

@@ -3,6 +3,7 @@
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.io.ranked_lists import rank_distances
 from lcmd_dask.measures.measure import LIST_METRIC
 from lcmd_dask.spans import spans
 from lcmd_dask.store import Snapshot, schema
@@ -36,10 +37,15 @@ def is_imported(snapshot: Snapshot) -> bool:
 
 
 def lacks_distances(snapshot: Snapshot) -> bool:
-    """Distances that were made from ranks are the same in every list."""
+    """Whether the store was made from neighbour lists that came without distances."""
     if not is_imported(snapshot):
         return False
-    return bool(0 < (first := sampled_firsts(snapshot, 1)).min() == np.median(first))
+    recorded = snapshot.record["lists"][snapshot.measures[0].name]["distances"]
+    if recorded is not None:
+        return not recorded
+    # An older store shows it by its distances, which were then made from the ranks.
+    nearest = np.median(sampled_firsts(snapshot, 2), axis=0) * snapshot.measures[0].scale
+    return np.allclose(nearest, rank_distances(np.arange(len(nearest)) + 1), rtol=1e-3)
 
 
 def usual_distance(snapshot: Snapshot) -> float:

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from lcmd_dask.compute.runner import Runner
-from lcmd_dask.inputs.decoding import decode_file
-from lcmd_dask.inputs.images import read_image
+from lcmd_dask.images.catalogue import read_image
+from lcmd_dask.images.decoder import decode_file
 from lcmd_dask.kernels import fingerprints
 from lcmd_dask.measures.describer import UnusableImage
 from lcmd_dask.spans import places_in, slices

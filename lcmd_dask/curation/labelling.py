@@ -13,7 +13,10 @@ import numpy as np
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.folders import Folder
-from lcmd_dask.inputs.labels import UNLABELLED, read_labels
+from lcmd_dask.images.annotations import packed_labels
+from lcmd_dask.images.member_ids import KnownImages
+from lcmd_dask.io.labels import UNLABELLED, label_names, number_classes
+from lcmd_dask.io.tables import Column
 from lcmd_dask.kernels.places import distinct
 from lcmd_dask.kernels.spreading import CLASSES_KEPT, spread
 from lcmd_dask.spans import spans
@@ -35,10 +38,16 @@ class Labelling:
     doubt: np.ndarray
 
 
+def item_labels(snapshot: Snapshot, labels: Any) -> Column:
+    """Return the label of each of a store's items as text, in input order."""
+    labels = packed_labels(labels, KnownImages(snapshot.image_files))
+    return label_names(labels, snapshot.ids_of(snapshot.input_order()))
+
+
 def classes_by_row(snapshot: Snapshot, labels: Any) -> tuple[np.ndarray, list[str]]:
-    """As `read_labels`, for the rows of a store."""
-    order, classes = snapshot.input_order(), np.full(snapshot.rows, UNLABELLED, np.int32)
-    classes[order], names = read_labels(labels, snapshot.ids_of(order))
+    """Return a class number for each row of a store, or `UNLABELLED`; and the classes' names."""
+    classes = np.full(snapshot.rows, UNLABELLED, np.int32)
+    classes[snapshot.input_order()], names = number_classes(item_labels(snapshot, labels))
     return classes, names
 
 

@@ -9,7 +9,7 @@ from lcmd_dask.elsc import auto
 from lcmd_dask.elsc.merging import embed
 from lcmd_dask.elsc.vectors import Vectors
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.inputs.sources import Source
+from lcmd_dask.io.sources import Source
 from lcmd_dask.kernels.clustering.hashing import Projector
 from lcmd_dask.kernels.clustering.words import first_words, word_sums
 

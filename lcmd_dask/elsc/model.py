@@ -13,7 +13,7 @@ from lcmd_dask.compute.runner import Runner
 from lcmd_dask.elsc.vectors import HASHED_METRICS, Vectors, View
 from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.folders import Folder, Location, MissingError
-from lcmd_dask.inputs.collection import ArrayInput
+from lcmd_dask.io.sources import ArrayInput
 from lcmd_dask.kernels.clustering.consensus import tally
 from lcmd_dask.kernels.clustering.hashing import Ensemble, Projector, pieces
 from lcmd_dask.kernels.clustering.nearest import Anchors

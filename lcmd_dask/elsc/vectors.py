@@ -11,9 +11,8 @@ import numpy as np
 from lcmd_dask.compute.reading import map_blocks
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.inputs.collection import ArrayInput
-from lcmd_dask.inputs.sources import ArraySource, Source
-from lcmd_dask.inputs.stamps import unchanged
+from lcmd_dask.io.files import unchanged
+from lcmd_dask.io.sources import ArrayInput, ArraySource, Source
 from lcmd_dask.kernels.clustering.sampling import Sample
 from lcmd_dask.limits import check_memory
 from lcmd_dask.measures.measure import check_values, normalised

@@ -11,9 +11,9 @@ import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.inputs.decoding import decode
-from lcmd_dask.inputs.images import ImageFiles, refuse_skipped
-from lcmd_dask.inputs.pictures import Picture, file_pictures
+from lcmd_dask.images.catalogue import ImageFiles, refuse_skipped
+from lcmd_dask.images.decoder import decode
+from lcmd_dask.images.pictures import Picture, file_pictures
 from lcmd_dask.measures.describer import UnusableImage
 from lcmd_dask.measures.images import Describe, describer, dictionary_describer, longest_side
 from lcmd_dask.measures.measure import Measure

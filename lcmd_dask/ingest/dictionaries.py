@@ -9,9 +9,9 @@ import numpy as np
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.elsc.dictionary import fit_words
-from lcmd_dask.inputs.decoding import decode
-from lcmd_dask.inputs.images import ImageFiles, read_image
-from lcmd_dask.inputs.opening import open_source
+from lcmd_dask.images.catalogue import ImageFiles, read_image
+from lcmd_dask.images.decoder import decode
+from lcmd_dask.io.vectors import open_source
 from lcmd_dask.kernels.clustering.words import nearest_words
 from lcmd_dask.measures import bag_of_words, photo, vocabulary_tree
 from lcmd_dask.measures.bag_of_words import root_sift

@@ -10,13 +10,13 @@ import numpy as np
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.images.catalogue import ImageFiles
+from lcmd_dask.images.pictures import file_pictures
+from lcmd_dask.ingest.collection import ImageInput
 from lcmd_dask.ingest.describing import Describers, describe_files, warn_of_skipped
 from lcmd_dask.ingest.dictionaries import learn_dictionaries
 from lcmd_dask.ingest.features import Ingested, Prepared
 from lcmd_dask.ingest.vectors import values_digest
-from lcmd_dask.inputs.collection import ImageInput
-from lcmd_dask.inputs.images import ImageFiles
-from lcmd_dask.inputs.pictures import file_pictures
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.texts import Texts
 

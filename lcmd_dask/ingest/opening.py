@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,27 +11,25 @@ import numpy as np
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location, absolute
 from lcmd_dask.ids import IdList
-from lcmd_dask.ingest.recording import packed_in
-from lcmd_dask.inputs.collection import (
+from lcmd_dask.images.catalogue import ImageFiles, is_images, is_table, open_images
+from lcmd_dask.images.member_ids import KnownImages
+from lcmd_dask.images.packed import file_of
+from lcmd_dask.ingest.collection import (
     ALL,
-    ArrayInput,
     Collection,
-    IdColumn,
-    Ids,
     given_ids,
+    input_id_column,
     named,
     open_arrays,
     require_images,
     with_images,
 )
-from lcmd_dask.inputs.files import EmptyError
-from lcmd_dask.inputs.frames import as_queries
-from lcmd_dask.inputs.held import is_frame
-from lcmd_dask.inputs.images import ImageFiles, is_images, is_table, open_images
-from lcmd_dask.inputs.opening import open_source
-from lcmd_dask.inputs.packed_images import file_of
-from lcmd_dask.inputs.reading import Reading, readings_in
-from lcmd_dask.inputs.sources import is_location
+from lcmd_dask.ingest.recording import earlier_reading
+from lcmd_dask.io.column_mapping import ColumnMapping, ReadOptions
+from lcmd_dask.io.files import EmptyError
+from lcmd_dask.io.objects import is_frame, is_location
+from lcmd_dask.io.sources import ArrayInput
+from lcmd_dask.io.vectors import as_queries, open_source
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.store import Snapshot, schema
 
@@ -77,21 +74,24 @@ def _fitted(
     given: ArrayInput, measure: Measure, snapshot: Snapshot, columns: int | None
 ) -> ArrayInput:
     origin, width = given.source.origin, given.source.shape[1]
-    if measure.has_features and width != measure.width:
+    if measure.has_features and not measure.takes_width(width):
         whose = "the new items" if columns is None else "the queries"
         advice = ""
-        if given.source.reading.vector and "readings" not in snapshot.record:
+        recorded = earlier_reading(snapshot).mappings[measure.name].recorded
+        if given.source.mapping.vector and not recorded:
             advice = ", and may have taken other columns: if so, rebuild it with `lcmd index`"
         raise LcmdError(
-            f"{origin}: {whose} have {width} dimensions{given.source.reading.of_vector()}, but "
-            f"the store {snapshot.folder.url} has {measure.width} in {measure.name}{advice}"
+            f"{origin}: {whose} have {width} dimensions{given.source.mapping.describe_vector()}, "
+            f"but the store {snapshot.folder.url} has {measure.width} in {measure.name}{advice}"
         )
     if measure.is_matrix and columns not in (None, width):
         raise LcmdError(
             f"{origin}: has {width} columns, but a query needs one for each of the store's "
             f"{columns} items"
         )
-    return replace(given, measure=replace(measure, width=width))
+    return replace(
+        given, measure=measure if measure.has_features else replace(measure, width=width)
+    )
 
 
 def _split(snapshot: Snapshot, inputs: Any) -> tuple[list[Location], Any]:
@@ -131,11 +131,11 @@ def _beside_images(
     return with_images(others, files, of_images, strict, place)
 
 
-def _added_files(snapshot: Snapshot, location: Location, folder: str, ids: Ids) -> ImageFiles:
+def _added_files(location: Location, folder: str, ids: Any, known: KnownImages) -> ImageFiles:
     """Files in the store's own folder get the ids that an update of the whole would give them."""
-    column = ids.name if isinstance(ids, IdColumn) else None
-    files = open_images(location, column, partial(packed_in, snapshot))
-    loose = not files.table and all(path == file_of(path) for path in islice(files.paths, 1))
+    files = open_images(location, input_id_column(ids), known)
+    known.reserve(files.ids)
+    loose = files.table is None and all(path == file_of(path) for path in islice(files.paths, 1))
     if folder and loose and absolute(location).startswith(f"{folder}/"):
         own = (path.removeprefix(f"{folder}/") for path in files.paths)
         return replace(files, ids=IdList(own, files.origin))
@@ -143,29 +143,30 @@ def _added_files(snapshot: Snapshot, location: Location, folder: str, ids: Ids) 
 
 
 def open_items(
-    snapshot: Snapshot, inputs: Any, ids: Ids = None, *, whole: bool = True, strict: bool = False
+    snapshot: Snapshot, inputs: Any, ids: Any = None, *, whole: bool = True, strict: bool = False
 ) -> Collection:
     """Items for an update: the `whole` collection, or some to add to it."""
     images, inputs = _split(snapshot, inputs)
     measures = [measure for measure in snapshot.measures if not measure.of_images]
     if schema.PATHS in snapshot and not images:
         raise LcmdError(f"{snapshot.folder.url}: needs its images: give a folder or a manifest")
-    collection = None
+    # Images that come with vectors have the ids that the user has given those.
+    collection, earlier = None, earlier_reading(snapshot, adding=not (whole or measures))
+    options = ReadOptions(attributes=snapshot.attributes)
     if values := _one_each(inputs, [measure.name for measure in measures]):
         metrics = {measure.name: measure.metric for measure in measures}
-        earlier = readings_in(snapshot.record)
-        collection = open_arrays(values, metrics, ids, not images, snapshot.attributes, earlier)
+        collection = open_arrays(values, metrics, ids, not images, options, earlier)
         if not (collection.count or images):
             raise EmptyError(f"{collection.origin}: has no rows")
         collection = as_stored(collection, snapshot)
     if not images:
         assert collection
         return collection
-    if not collection and not isinstance(ids, IdColumn | None):
+    if not collection and ids is not None and not input_id_column(ids):
         raise LcmdError(f"{images[0]}: --ids is for vectors; images take their ids from a manifest")
     folder = "" if whole else snapshot.record["image_folder"]
     files = _joined(
-        [_added_files(snapshot, each, folder, None if collection else ids) for each in images]
+        [_added_files(each, folder, None if collection else ids, earlier.images) for each in images]
     )
     return _beside_images(snapshot, collection, files, strict)
 
@@ -177,7 +178,7 @@ def _is_empty(name: str, value: Any) -> bool:
         return True
 
 
-def open_additions(snapshot: Snapshot, inputs: Any, ids: Ids, strict: bool) -> Collection | None:
+def open_additions(snapshot: Snapshot, inputs: Any, ids: Any, strict: bool) -> Collection | None:
     """Items to add to a store; None on a night that has none."""
     try:
         return open_items(snapshot, inputs, ids, whole=False, strict=strict)
@@ -198,7 +199,7 @@ def _as_rows(value: Any) -> Any:
     return value[None] if getattr(value, "ndim", 2) == 1 else value
 
 
-def _query_files(images: Sequence[Location], ids: Ids) -> ImageFiles:
+def _query_files(images: Sequence[Location], ids: Any) -> ImageFiles:
     files, names = _joined(list(map(open_images, images))), given_ids(ids)
     require_images(files)
     if names is None:
@@ -209,7 +210,7 @@ def _query_files(images: Sequence[Location], ids: Ids) -> ImageFiles:
     return replace(files, ids=IdList(names, files.origin))
 
 
-def open_queries(snapshot: Snapshot, inputs: Any, ids: Ids = None) -> Collection:
+def open_queries(snapshot: Snapshot, inputs: Any, ids: Any = None) -> Collection:
     """Items to rank for. A vector on its own is one query.
 
     Where a store has images and other measures, queries may come with either alone.
@@ -225,10 +226,17 @@ def open_queries(snapshot: Snapshot, inputs: Any, ids: Ids = None) -> Collection
     if not values:
         raise LcmdError("no queries were given")
     # Rows of distances are read as vectors are: they need not be square.
-    earlier = readings_in(snapshot.record)
-    for name in (m.name for m in measures if m.is_matrix and earlier[m.name].by_name):
-        earlier[name] = Reading(None, [*snapshot.ids_of(snapshot.input_order())], by_name=True)
-    collection = open_arrays(values, {ALL: "euclidean"}, ids, True, snapshot.attributes, earlier)
+    earlier = earlier_reading(snapshot)
+    mappings = dict(earlier.mappings)
+    for name in (m.name for m in measures if m.is_matrix and mappings[m.name].by_name):
+        mappings[name] = ColumnMapping(
+            None, [*snapshot.ids_of(snapshot.input_order())], by_name=True
+        )
+    options, earlier = (
+        ReadOptions(attributes=snapshot.attributes),
+        replace(earlier, mappings=mappings),
+    )
+    collection = open_arrays(values, {ALL: "euclidean"}, ids, True, options, earlier)
     collection = as_stored(collection, snapshot, snapshot.items)
     return (
         _beside_images(snapshot, collection, _query_files(images, None)) if images else collection

@@ -9,9 +9,10 @@ import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.compute.runner import Runner
+from lcmd_dask.ingest.collection import Collection, ImageInput
 from lcmd_dask.ingest.features import Ingested, Items, Prepared
 from lcmd_dask.ingest.vectors import ArrayReader
-from lcmd_dask.inputs.collection import ArrayInput, Collection, ImageInput
+from lcmd_dask.io.sources import ArrayInput
 from lcmd_dask.store import Snapshot, schema
 
 log = logging.getLogger(__name__)
@@ -47,8 +48,10 @@ def ingest(context: BuildContext, collection: Collection, readers: Sequence[Read
     for reader in readers:
         items = reader.ingest(context, items)
     tables = schema.attribute_tables(collection.attributes)
-    items = replace(items, snapshot=items.snapshot.replacing(attributes=tables))
-    items = items.adding(**{tables[name]: own for name, own in collection.attributes.items()})
+    types = {name: own.type.record() for name, own in collection.attributes.items()}
+    snapshot = items.snapshot.replacing(attributes=tables, attribute_types=types)
+    items = replace(items, snapshot=snapshot)
+    items = items.adding(**{tables[name]: own.texts for name, own in collection.attributes.items()})
     if not (usable := items.usable()).all():
         items, ids = items.only(np.flatnonzero(usable)), ids and ids[usable]
     return replace(items, inputs=tuple(map(_counted, items.inputs))).stored(context, ids)

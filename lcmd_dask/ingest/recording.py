@@ -2,16 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from itertools import chain, compress, islice
+from itertools import islice
 from typing import Any
 
-from lcmd_dask.inputs.collection import Collection
-from lcmd_dask.inputs.packed_images import KnownMembers
-from lcmd_dask.inputs.shards import ShardedSource
+from lcmd_dask.images.member_ids import KnownImages
+from lcmd_dask.ingest.collection import Collection, Earlier
+from lcmd_dask.io.column_mapping import ColumnMapping
+from lcmd_dask.io.ranked_lists import ListMatrix, ListSource
+from lcmd_dask.io.shards import ShardedSource
 from lcmd_dask.store import Snapshot, schema
-
-_, _SKIPPED_PATHS, _SKIPPED_STAMPS, _ = schema.SKIPPED
 
 
 def shard_tokens(collection: Collection) -> list[str]:
@@ -24,7 +23,7 @@ def shard_tokens(collection: Collection) -> list[str]:
     states = {stamp.origin: stamp.state for stamp in source.stamps}
     ids = iter(range(collection.count) if collection.ids is None else collection.ids)
     described = (
-        [states[file], shard.reading.vector, list(islice(ids, shard.shape[0]))]
+        [states[file], shard.mapping.vector, list(islice(ids, shard.shape[0]))]
         for file, shard in zip(source.files, source.shards, strict=True)
     )
     return [hashlib.sha256(json.dumps(own).encode()).hexdigest()[:20] for own in described]
@@ -33,21 +32,25 @@ def shard_tokens(collection: Collection) -> list[str]:
 def record_of(collection: Collection) -> schema.Record:
     """For the whole of a collection. The names of a matrix's columns are its ids, and not kept."""
     readings: dict[str, Any] = {
-        each.measure.name: each.source.reading.record()
+        each.measure.name: each.source.mapping.record()
         | ({} if each.measure.has_features else {"vector": []})
         for each in collection.arrays
     }
-    account = list(collection.account)
-    return {"read": account, "readings": readings, "shards": shard_tokens(collection)}
+    sources = {each.measure.name: each.source for each in collection.arrays}
+    sources = {n: own.lists if isinstance(own, ListMatrix) else own for n, own in sources.items()}
+    return {
+        "read": list(collection.account),
+        "readings": readings,
+        "lists": {n: own.record() for n, own in sources.items() if isinstance(own, ListSource)},
+        "shards": shard_tokens(collection),
+    }
 
 
-def packed_in(snapshot: Snapshot | None) -> KnownMembers:
-    """The images that a store has from archives, and those that it has skipped there."""
-    if snapshot is None or schema.PATHS not in snapshot:
-        return KnownMembers()
-
-    def files(paths: str, stamps: str) -> Iterator[tuple[str, str]]:
-        return zip(snapshot[paths].values(), snapshot[stamps].values(), strict=True)
-
-    live = compress(files(schema.PATHS, schema.STAMPS), snapshot.live())
-    return KnownMembers(chain(live, files(_SKIPPED_PATHS, _SKIPPED_STAMPS)))
+def earlier_reading(snapshot: Snapshot, adding: bool = False) -> Earlier:
+    """Return what a store has recorded, for inputs that continue it or are `adding` to it."""
+    recorded = snapshot.record["readings"]
+    names = [measure.name for measure in snapshot.measures if not measure.of_images]
+    mappings = {name: ColumnMapping(**recorded[name]) for name in names}
+    first_rows = {own["first_row"] for own in snapshot.record["lists"].values()}
+    first_row = first_rows.pop() if len(first_rows) == 1 else None
+    return Earlier(mappings, first_row, KnownImages(snapshot.image_files, adding))

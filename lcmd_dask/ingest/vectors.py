@@ -13,10 +13,9 @@ from lcmd_dask.compute.reading import map_blocks
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.ingest.features import Ingested, Prepared, of_items
-from lcmd_dask.inputs.collection import ArrayInput
-from lcmd_dask.inputs.lists import ListSource
-from lcmd_dask.inputs.sources import Source
-from lcmd_dask.inputs.stamps import ChangedError, unchanged
+from lcmd_dask.io.files import ChangedError, unchanged
+from lcmd_dask.io.ranked_lists import ListSource
+from lcmd_dask.io.sources import ArrayInput, Source
 from lcmd_dask.limits import check_memory
 from lcmd_dask.measures.measure import (
     LIST_METRIC,
@@ -82,7 +81,7 @@ def _survey(runner: Runner, measure: Measure, source: Source, block: int) -> tup
         measure = replace(measure, unit=unit)
     elif isinstance(source, ListSource):
         measure = replace(measure, centre=float(source.zero), unit=source.sign)
-    else:
+    elif measure.metric != "hamming":
         measure = replace(measure, centre=np.median(centres, axis=0).tolist(), unit=unit)
     return measure, input_digest(g.digest for g in glances)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from lcmd_dask.inputs.collection import Collection
+from lcmd_dask.ingest.collection import Collection
 from lcmd_dask.job.schema import Job
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.settings import Settings

@@ -14,11 +14,11 @@ from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.performance import check_report, require_bokeh
 from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.folders import Folder, Location, absolute, check_writable
-from lcmd_dask.inputs.attributes import names_of
+from lcmd_dask.ingest.attributes import requested_attributes
+from lcmd_dask.io.writers import check_name
 from lcmd_dask.job.mistakes import explain
 from lcmd_dask.job.schema import Job
 from lcmd_dask.measures.measure import metric_name
-from lcmd_dask.outputs.tables import check_name
 from lcmd_dask.settings import Settings
 
 _MOST_BYTES = 1 << 20
@@ -129,7 +129,7 @@ def _check_values(job: Job) -> None:
     if not job.inputs:
         raise LcmdError("inputs is empty")
     try:
-        names_of(job.attributes)
+        requested_attributes(job.attributes)
     except LcmdError as error:
         raise LcmdError(str(error).replace("--attribute", "attributes")) from error
     with _in_table("settings"):

@@ -53,6 +53,7 @@ class Measures(Section):
     strict: bool = False
     metric: Text | dict[str, Text] | None = None
     weights: dict[str, float] | None = None
+    first_row: Annotated[int, Field(ge=0, le=1)] | None = None
 
 
 _KEYS: dict[str, Any] = {name: (each.type | None, None) for name, each in OPTIONS.items()}  # type: ignore[operator]

@@ -50,11 +50,16 @@ def query_figures(
         return 100 * np.bincount(lists, values, len(hits))
 
     cuts = [k for k in CUTS if k <= top]
+    # The mP@k of revisited Oxford and Paris cuts k at the rank of the last relevant item.
+    last = np.bincount(lists, ranks * (found == relevant[lists]), len(hits))
+    last = np.where(last > 0, last, np.inf)
+    oxford_cuts = cuts if first_hit == "Recall" else []
     return {
         f"mAP@{top}": summed(found / ranks) / relevant,
         f"trapezoid mAP@{top}": summed(found / ranks + just_before) / 2 / relevant,
         f"MRR@{top}": summed((found == 1) / ranks),
         **{f"P@{k}": summed(ranks <= k) / k for k in cuts},
+        **{f"mP@{k}": summed(ranks <= k) / np.minimum(last, k) for k in oxford_cuts},
         **{f"{first_hit}@{k}": summed((found == 1) & (ranks <= k)) for k in cuts},
     }
 

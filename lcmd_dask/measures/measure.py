@@ -30,7 +30,7 @@ _FARTHEST = 1e15
 
 
 def metric_name(text: str) -> str:
-    plain = re.sub(r"[-_ ]", "", text.lower())
+    plain = re.sub(r"[-_ ]", "", str(text).lower())
     name = _OTHER_NAMES.get(plain, plain)
     if name not in (known := (*VECTOR_METRICS, *MATRIX_METRICS, LIST_METRIC)):
         raise LcmdError(f"--metric {text}: choose one of {', '.join(known)}")
@@ -54,6 +54,9 @@ def check_values(metric: str, values: np.ndarray, origin: str, first_row: int = 
         refuse((values == values[:, :1]).all(axis=1), "is constant, so it has no correlation")
     elif metric == "chi2":
         refuse((values < 0).any(axis=1), "has a negative value, and χ² compares histograms")
+    elif metric == "hamming":
+        is_byte = (values == np.rint(values)) & (values >= -128) & (values <= 255)
+        refuse(~is_byte.all(axis=1), "has a value that is neither a bit nor a byte of packed bits")
     elif metric == "precomputed":
         rounding = 1e-5 * np.abs(values, dtype=np.float64).max(axis=1)
         negative = values.min(axis=1) < -rounding
@@ -78,6 +81,7 @@ class Measure:
     A similarity has its largest entry as the centre and a negative unit. `scale` is the typical
     distance, and `spread` the typical distance between embeddings.
 
+    Under the Hamming metric they are bits, and `width` counts those even if the input packs them.
     For neighbour lists, a distance is centre + unit · the engine's value.
 
     A measure `of_images` is known by its name, or else by its network's `model`, and its rows are
@@ -118,8 +122,14 @@ class Measure:
     @property
     def input_unit(self) -> float:
         """A distance of 1 in the store, as the input would give it, if this is its only measure."""
+        if self.metric == "hamming":
+            return 2 * self.scale / self.weight
         power = 2 if self.metric in ("cosine", "correlation") else 1
         return self.scale / self.weight * abs(self.unit) ** power
+
+    def takes_width(self, width: int) -> bool:
+        """Whether vectors of this width can be rows of this measure."""
+        return width == self.width or (self.metric == "hamming" and 8 * width == self.width)
 
     @cached_property
     def _centre(self) -> np.ndarray:
@@ -128,6 +138,14 @@ class Measure:
     def prepare(self, values: np.ndarray) -> np.ndarray:
         if self.metric == LIST_METRIC:
             return values
+        if self.metric == "hamming":
+            is_packed = values.shape[1] != self.width
+            bits = (
+                np.unpackbits(values.astype(np.int16).astype(np.uint8), axis=1)
+                if is_packed
+                else values > 0
+            )
+            return bits.astype(np.float32)
         rows = normalised(self.metric, values)
         rows -= self._centre
         rows /= self.unit

@@ -49,5 +49,7 @@ VECTOR_METRICS = {
     "cosine": VectorMetric(row_distance.HALF_SQUARED),
     "correlation": VectorMetric(row_distance.HALF_SQUARED),
     "cityblock": VectorMetric(row_distance.CITYBLOCK),
+    # Between rows of bits, the squared distance is the Hamming distance.
+    "hamming": VectorMetric(row_distance.HALF_SQUARED),
     "chi2": VectorMetric(row_distance.CHI_SQUARED),
 }

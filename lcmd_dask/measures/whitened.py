@@ -17,7 +17,9 @@ def whitened_measures(fused: FusedMetric) -> list[Measure]:
     """Those that compare by a dot product, unless the others cannot cheaply be compared again."""
     if fused.costly or not all(measure.has_features for measure in fused.measures):
         return []
-    return [m for m in fused.active if m.metric in ("euclidean", "cosine", "correlation")]
+    return [
+        m for m in fused.active if m.metric in ("euclidean", "cosine", "correlation", "hamming")
+    ]
 
 
 def vectors_of(fused: FusedMetric, measure: Measure, features: np.ndarray) -> np.ndarray:

@@ -7,14 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.inputs.list_files import read_pairs
-from lcmd_dask.inputs.lists import LARGEST_VALUE, rank_distances
-from lcmd_dask.inputs.sources import is_location
+from lcmd_dask.io.columns import Role, find_ids, load
+from lcmd_dask.io.headings import QUERY_HEADINGS
+from lcmd_dask.io.list_tables import read_pairs
+from lcmd_dask.io.objects import has_columns, is_location
+from lcmd_dask.io.ranked_lists import LARGEST_VALUE, is_whole, rank_distances
+from lcmd_dask.io.sources import to_array
+from lcmd_dask.io.tables import Column, Table
 from lcmd_dask.kernels.selection import sorted_by
 from lcmd_dask.neighbours.queries import Listed
 from lcmd_dask.store import Snapshot
 
 _FORMS = "give (ids, distances), a mapping from ids to distances, or a table of query and item"
+# How surely some numbers are distances and not ids.
+_SORTED_INTEGERS, _WHOLE_FLOATS, _FRACTIONS = 1, 2, 3
 
 
 class _Hits(NamedTuple):
@@ -39,30 +45,51 @@ def _entries(lists: Any) -> tuple[np.ndarray, np.ndarray]:
     lengths = list(map(len, lists))
     for number in np.flatnonzero(np.equal(lengths, 0))[:1]:
         raise LcmdError(f"query {number} has no hits")
-    return np.arange(len(lists)).repeat(lengths), np.array(list(chain.from_iterable(lists)))
+    return np.arange(len(lists)).repeat(lengths), to_array(
+        list(chain.from_iterable(lists)), "the hits"
+    )
 
 
-def _opened(inputs: Any) -> _Hits:
+def _likeness_to_values(queries: np.ndarray, entries: np.ndarray) -> int:
+    """Tell distances from ids. Hamming distances are integers too, but are sorted in each list."""
+    if entries.dtype.kind == "f":
+        return _FRACTIONS if not is_whole(entries) else _WHOLE_FLOATS
+    if entries.dtype.kind not in "iu":
+        return 0
+    steps = np.diff(entries.astype(np.int64))[np.diff(queries) == 0]
+    return _SORTED_INTEGERS if (steps >= 0).all() or (steps <= 0).all() else 0
+
+
+def _ids(entries: np.ndarray) -> np.ndarray:
+    return Column.of(entries, "the hits").names().fill_null("").to_numpy(zero_copy_only=False)
+
+
+def _opened(inputs: Any, ranks_only: bool) -> _Hits:
     if isinstance(inputs, list) and len(inputs) == 1 and is_location(inputs[0]):
         inputs = inputs[0]
-    if is_location(inputs):
-        pairs = read_pairs([inputs], str(inputs))
+    if is_location(inputs) or has_columns(inputs):
+        table = load(inputs, "the hits", Role("hit", QUERY_HEADINGS)).data
+        if not isinstance(table, Table):
+            raise LcmdError(f"{inputs}: is not a table of hits: {_FORMS}")
+        pairs = read_pairs(table)
         names, items = (ids.to_numpy(False) for ids in (pairs.query_ids, pairs.item_ids))
-        return _Hits(str(inputs), names, pairs.queries, items[pairs.items], pairs.values)
+        return _Hits(table.origin, names, pairs.queries, items[pairs.items], pairs.values)
     if isinstance(inputs, Mapping):
-        inputs = list(inputs), list(map(float, inputs.values()))
+        inputs = list(inputs), list(inputs.values())
     if _is_list(inputs) and len(inputs) == 2 and all(map(_is_list, inputs)):
-        (queries, items), (others, values) = sorted(
-            map(_entries, inputs), key=lambda each: each[1].dtype.kind == "f"
-        )
-        if values.dtype.kind == "f" and items.dtype.kind != "f":
-            if not np.array_equal(queries, others):
+        first, second = map(_entries, inputs)
+        likeness = [_likeness_to_values(*each) for each in (first, second)]
+        # Without distances in the store, two lists of integers are two queries.
+        if max(likeness) > ranks_only * _SORTED_INTEGERS and min(likeness) < _FRACTIONS:
+            if likeness[0] > likeness[1]:
+                first, second = second, first
+            if not np.array_equal(first[0], second[0]):
                 raise LcmdError("the hits' ids and their distances differ in shape")
-            return _Hits("the hits", None, queries, items, values)
+            return _Hits("the hits", None, first[0], _ids(first[1]), second[1])
     queries, items = _entries(inputs)
     if items.dtype.kind == "f":
         raise LcmdError(f"the store was made from neighbour lists, and has no vectors: {_FORMS}")
-    return _Hits("the hits", None, queries, items, None)
+    return _Hits("the hits", None, queries, _ids(items), None)
 
 
 def _distances(snapshot: Snapshot, hits: _Hits, places: np.ndarray, ranks_only: bool) -> np.ndarray:
@@ -87,8 +114,8 @@ def read_hits(
     snapshot: Snapshot, inputs: Any, ranks_only: bool
 ) -> tuple[np.ndarray | None, Listed]:
     """The queries' own ids, if any, and their lists. A short one repeats its last hit."""
-    hits = _opened(inputs)
-    rows, count = snapshot.rows_of(hits.items.astype(str).astype(object)), hits.queries[-1] + 1
+    hits = _opened(inputs, ranks_only)
+    rows, count = find_ids(hits.items, snapshot.rows_of), hits.queries[-1] + 1
     known = rows >= 0
     if hits.values is not None:
         known &= np.abs(hits.values) < LARGEST_VALUE

@@ -9,15 +9,15 @@ import numpy as np
 
 from lcmd_dask.curation.distances import is_imported
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.images.catalogue import ImageFiles, is_images
+from lcmd_dask.images.pictures import is_picture, pictures_in
+from lcmd_dask.ingest.collection import given_ids
 from lcmd_dask.ingest.opening import open_queries
 from lcmd_dask.ingest.readers import reader_of
 from lcmd_dask.ingest.vectors import prepared_blocks
-from lcmd_dask.inputs.collection import Ids, given_ids
-from lcmd_dask.inputs.held import is_frame
-from lcmd_dask.inputs.images import ImageFiles, is_images
-from lcmd_dask.inputs.opening import open_source
-from lcmd_dask.inputs.pictures import is_picture, pictures_in
-from lcmd_dask.inputs.sources import is_location, table_shape
+from lcmd_dask.io.objects import is_frame, is_location
+from lcmd_dask.io.sources import matrix_shape
+from lcmd_dask.io.vectors import open_source
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.neighbours.queries import Points
 from lcmd_dask.query.hits import read_hits
@@ -116,7 +116,7 @@ def _held(snapshot: Snapshot, inputs: Any) -> tuple[list[_Part], Any]:
         values = value if isinstance(value, list) else [value]
         if schema.PATHS not in snapshot:
             # A network leaves axes of length 1 around its vectors.
-            values = [each for each in values if len(table_shape(getattr(each, "shape", ()))) != 2]
+            values = [each for each in values if len(matrix_shape(getattr(each, "shape", ()))) != 2]
         return any(is_picture(each) or _is_greys(snapshot, each) for each in values)
 
     networks = {measure.name: measure for measure in snapshot.measures if measure.model}
@@ -144,7 +144,7 @@ def _held(snapshot: Snapshot, inputs: Any) -> tuple[list[_Part], Any]:
     return [], inputs
 
 
-def _parts(snapshot: Snapshot, inputs: Any, ids: Ids, text: Any) -> tuple[list[_Part], Ids]:
+def _parts(snapshot: Snapshot, inputs: Any, ids: Any, text: Any) -> tuple[list[_Part], Any]:
     """Also the ids, unless the parts have taken them."""
     if text is not None:
         return [_texts(snapshot, text)], ids
@@ -158,7 +158,7 @@ def _parts(snapshot: Snapshot, inputs: Any, ids: Ids, text: Any) -> tuple[list[_
     return found, ids
 
 
-def _names(count: int, own: np.ndarray | None, ids: Ids) -> np.ndarray:
+def _names(count: int, own: np.ndarray | None, ids: Any) -> np.ndarray:
     if (listed := given_ids(ids)) is None:
         return np.array(list(map(str, range(count))), object) if own is None else own
     if len(listed.distinct()) != count:
@@ -167,7 +167,7 @@ def _names(count: int, own: np.ndarray | None, ids: Ids) -> np.ndarray:
 
 
 def _points(
-    snapshot: Snapshot, found: list[_Part], ids: Ids, of_text: bool, size: int
+    snapshot: Snapshot, found: list[_Part], ids: Any, of_text: bool, size: int
 ) -> Iterator[tuple[np.ndarray, Points]]:
     measures, names = snapshot.measures, _names(found[0].rows, found[0].ids, ids)
     widths = {m.name: snapshot.items if m.is_matrix else m.width for m in measures}
@@ -186,14 +186,14 @@ def _points(
 
 
 def _vectors(
-    measure: Measure, rows: np.ndarray, ids: Ids, size: int
+    measure: Measure, rows: np.ndarray, ids: Any, size: int
 ) -> Iterator[tuple[np.ndarray, Points]]:
     names, size = _names(len(rows), None, ids), min(size, _BLOCK_BYTES // (4 * measure.width) + 1)
     for number, block in enumerate(prepared_blocks(measure, "array", parts(rows, size))):
         yield names[number * size : (number + 1) * size], Points(block[measure.name])
 
 
-def _of_hits(snapshot: Snapshot, inputs: Any, ids: Ids, ranks_only: bool) -> Queries:
+def _of_hits(snapshot: Snapshot, inputs: Any, ids: Any, ranks_only: bool) -> Queries:
     names, hits = read_hits(snapshot, inputs, ranks_only)
     count = len(hits[0])
     names = _names(count, names, ids)
@@ -204,7 +204,7 @@ def _of_hits(snapshot: Snapshot, inputs: Any, ids: Ids, ranks_only: bool) -> Que
 
 
 def read_queries(
-    snapshot: Snapshot, inputs: Any, ids: Ids = None, text: Any = None, ranks_only: bool = False
+    snapshot: Snapshot, inputs: Any, ids: Any = None, text: Any = None, ranks_only: bool = False
 ) -> Queries:
     """`inputs` are as `settled` leaves them. `ranks_only` is what `lacks_distances` says."""
     if (inputs is None) == (text is None):

@@ -16,7 +16,7 @@ from lcmd_dask.curation.duplicates import find_duplicates
 from lcmd_dask.curation.labelling import spread_labels
 from lcmd_dask.curation.outliers import FAR_OUT, score_outliers
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.inputs.labels import UNLABELLED
+from lcmd_dask.io.labels import UNLABELLED
 from lcmd_dask.report.survey import Survey
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.store.clusters import UNCLUSTERED, Clusters

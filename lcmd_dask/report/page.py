@@ -18,8 +18,8 @@ from lcmd_dask.compute.resources import ClientLike, Resources
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.curation.labelling import classes_by_row
 from lcmd_dask.folders import Location
-from lcmd_dask.inputs.labels import UNLABELLED
-from lcmd_dask.outputs.tables import check_name, whole_file
+from lcmd_dask.io.labels import UNLABELLED
+from lcmd_dask.io.writers import check_name, whole_file
 from lcmd_dask.report import galleries
 from lcmd_dask.report.lists import QueryLists, grow_sample, is_kept, read_lists, shown_measures
 from lcmd_dask.report.survey import SHOWN, Survey, survey, surveyed_runs

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from lcmd_dask.compute.runner import Runner
-from lcmd_dask.inputs.labels import UNLABELLED
+from lcmd_dask.io.labels import UNLABELLED
 from lcmd_dask.kernels.evaluation import class_figures, count_equal, gallery
-from lcmd_dask.outputs.figures import figure_rows
+from lcmd_dask.report.figures import figure_rows
 from lcmd_dask.spans import power_of_two, slices, spans
 from lcmd_dask.store import Snapshot, schema
 

@@ -9,8 +9,8 @@ from PIL import Image
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError, TransientError
-from lcmd_dask.inputs.decoding import decode
-from lcmd_dask.inputs.images import read_image
+from lcmd_dask.images.catalogue import read_image
+from lcmd_dask.images.decoder import decode
 from lcmd_dask.spans import parts
 
 # Sides and WebP qualities, the best first, with the bytes that a photograph then takes as text.

@@ -21,10 +21,11 @@ from lcmd_dask.folders import (
 from lcmd_dask.limits import whole_number
 from lcmd_dask.store.arrays import Array, DamageError
 from lcmd_dask.store.lock import BusyError
+from lcmd_dask.store.migrations import upgrade
 from lcmd_dask.store.schema import PATCHED_TABLES, UNPATCHED, Record
 from lcmd_dask.store.tables import Table
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _FORMAT_KEY = "lcmd_format"
 _CHECKSUM = "checksum"
 # Written after a record and beside it, so that the record cannot be lost without a trace.
@@ -165,7 +166,7 @@ class Generation:
         try:
             record = json.loads(data)["attributes"]
             if record.pop(_CHECKSUM, None) in (None, _checksum(record)):
-                return cls(folder, number, _as_used(record))
+                return cls(folder, number, upgrade(_as_used(record)))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             pass
         raise DamageError(f"{folder.url}/{key}: the record is damaged: see `lcmd rollback`")
@@ -201,7 +202,7 @@ def _as_used(record: Record) -> Record:
 
 def publish(folder: Folder, number: int, record: Record) -> Generation:
     """Make a record the store's newest generation, in one atomic write."""
-    record = json.loads(json.dumps(record))
+    record = json.loads(json.dumps(upgrade(record)))
     put_group(folder, "generations")
     folder.flush(["generations/zarr.json"])
     saved = _as_saved(record)

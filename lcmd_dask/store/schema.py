@@ -86,7 +86,7 @@ SKIPPED = SKIPPED_IDS, _, _, SKIPPED_REASONS = tuple(
     for name in ("ids", "paths", "stamps", "reasons")
 )
 DICTIONARY = _table("dictionary_{}", "float32", lasts="ingest")
-# A column of the input that filters can test, as text; "" where an item has no value.
+# Values that filters can test, as the text of their recorded type; "" where an item has none.
 ATTRIBUTE = _table("attribute-{}", TEXT)
 # Each row's cluster, and each cluster's representative.
 CLUSTERS = _table("clusters", "int32")
@@ -147,6 +147,7 @@ class Record(TypedDict, total=False):
     digests: list[str]
     read: list[str]
     readings: dict[str, dict[str, Any]]
+    lists: dict[str, dict[str, Any]]
     shards: list[str]
     drift: int
     patches: int
@@ -157,5 +158,6 @@ class Record(TypedDict, total=False):
     image_folder: str
     images_since_build: int
     attributes: dict[str, str]
+    attribute_types: dict[str, Any]
     clustering: dict[str, Any]
     clusters_asked: int | None

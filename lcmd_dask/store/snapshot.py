@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -71,7 +72,7 @@ class Snapshot(Generation):
     @property
     def attributes(self) -> dict[str, str]:
         """Each one's table, by its name."""
-        return self.record.get("attributes", {})
+        return self.record["attributes"]
 
     @property
     def searchable(self) -> bool:
@@ -143,6 +144,15 @@ class Snapshot(Generation):
         index, gaps = self._id_index
         places = ids.places_in(index) if isinstance(ids, IdList) else index.find(ids)
         return places + np.searchsorted(gaps, places, side="right").astype(np.int32)
+
+    def image_files(self) -> Iterator[tuple[str, str, str]]:
+        """Yield the id, path and stamp of each item's image, and then of each skipped file."""
+        if schema.PATHS in self:
+            files = zip(
+                *(self[n].values() for n in (schema.IDS, schema.PATHS, schema.STAMPS)), strict=True
+            )
+            yield from (file for file in compress(files, self.live()) if file[1])
+            yield from zip(*(self[name].values() for name in schema.SKIPPED[:3]), strict=True)
 
     def ids_of(self, rows: np.ndarray) -> np.ndarray:
         return self[schema.IDS].take(rows.ravel()).reshape(rows.shape)

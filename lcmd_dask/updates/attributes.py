@@ -7,37 +7,49 @@ from typing import Any, Self
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
+from lcmd_dask.ingest.attributes import stored_attribute
 from lcmd_dask.ingest.features import Ingested
 from lcmd_dask.ingest.vectors import values_digest
+from lcmd_dask.io.attributes import Attribute
 from lcmd_dask.spans import parts, spans
 from lcmd_dask.store import TEXT, Snapshot, schema
 from lcmd_dask.updates.changes import InputChanges
 
 _ROWS_AT_ONCE = 1 << 16
-
 # By name: some of the store's rows, and a value for each.
-Assigned = Mapping[str, tuple[np.ndarray, np.ndarray]]
+Assigned = Mapping[str, tuple[np.ndarray, Attribute]]
 
 
 @dataclass(frozen=True)
 class AttributeChanges(InputChanges):
-    """The store is to keep `tables`. `offered` has a value for each offered item.
+    """What happens to the attributes. Each mapping is by the attributes' names.
 
-    `edits` are for the items that stay, in ascending rows.
+    Attributes
+    ----------
+    tables, types
+        What the store is to record.
+    offered
+        A text for each offered item.
+    edits
+        Ascending rows of items that stay, and their new texts.
+    migrated
+        The whole of each attribute that had no recorded type, in the spelling of its new one.
+    retyped
+        Whether an attribute that stays gets another type.
     """
 
     tables: dict[str, str]
+    types: dict[str, Any]
     offered: Mapping[str, np.ndarray]
-    edits: Assigned
+    edits: Mapping[str, tuple[np.ndarray, np.ndarray]]
+    migrated: Mapping[str, np.ndarray]
+    retyped: bool
 
     @property
     def identity(self) -> Any:
         edits = (part for edit in self.edits.values() for part in edit)
-        return [
-            self.tables,
-            list(self.edits),
-            *map(values_digest, (*self.offered.values(), *edits)),
-        ]
+        digests = map(values_digest, (*self.offered.values(), *edits))
+        return [self.tables, self.types, list(self.edits), *digests]
 
     @property
     def edited(self) -> int:
@@ -49,45 +61,61 @@ class AttributeChanges(InputChanges):
         return self, items.adding(**{self.tables[n]: own for n, own in self.offered.items()})
 
     def outdates(self, base: Snapshot) -> bool:
-        return bool(self.edits) or self.tables != base.attributes
+        return bool(self.edits) or self.retyped or self.tables != base.attributes
+
+    def _edited_block(self, base: Snapshot, name: str, span: range) -> np.ndarray:
+        if name in self.migrated:
+            block = self.migrated[name][span.start : span.stop].copy()
+        elif self.tables[name] in base:
+            block = base[self.tables[name]].read(span)
+        else:
+            block = np.full(len(span), "", object)
+        if name in self.edits:
+            rows, texts = self.edits[name]
+            own = slice(*np.searchsorted(rows, [span.start, span.stop]))
+            block[rows[own] - span.start] = texts[own]
+        return block
 
     def written(self, context: BuildContext, base: Snapshot) -> Snapshot:
-        def edited(name: str, span: range) -> np.ndarray:
-            table, (rows, values) = self.tables[name], self.edits[name]
-            block = base[table].read(span) if table in base else np.full(len(span), "", object)
-            own = slice(*np.searchsorted(rows, [span.start, span.stop]))
-            block[rows[own] - span.start] = values[own]
-            return block
-
-        blocks, dropped = spans(base.rows, _ROWS_AT_ONCE), set(base.attributes.values())
-        dropped -= set(self.tables.values())
-        tables = {
-            self.tables[name]: context.streamed(
-                f"edited_{self.tables[name]}", base.rows, (edited(name, s) for s in blocks), TEXT
-            )
-            for name in self.edits
-        }
-        return base.without(dropped.__contains__).replacing(tables, attributes=self.tables)
+        tables = {}
+        for name in {**self.edits, **self.migrated}:
+            table = self.tables[name]
+            blocks = (self._edited_block(base, name, s) for s in spans(base.rows, _ROWS_AT_ONCE))
+            tables[table] = context.streamed(f"edited_{table}", base.rows, blocks, TEXT)
+        dropped = set(base.attributes.values()) - set(self.tables.values())
+        kept = base.without(dropped.__contains__)
+        return kept.replacing(tables, attributes=self.tables, attribute_types=self.types)
 
 
 def compare_attributes(
-    base: Snapshot,
-    offered: Mapping[str, np.ndarray] | None,
-    staying: np.ndarray,
-    assigned: Assigned,
+    base: Snapshot, offered: Mapping[str, Attribute] | None, staying: np.ndarray, assigned: Assigned
 ) -> AttributeChanges:
-    """`staying` has each offered item's row, or −1 where it will get a new one."""
+    """`staying` has each offered item's row, or −1 where the item will get a new row."""
     tables = base.attributes if offered is None else schema.attribute_tables(offered)
-    kept, edits = staying >= 0, {}
-    given = {name: (staying[kept], values[kept]) for name, values in (offered or {}).items()}
-    for name, (rows, values) in {**given, **assigned}.items():
-        order = np.argsort(rows)
-        if tables[name] in base:
-            differing = (
-                some[base[tables[name]].take(rows[some]) != values[some]]
-                for some in parts(order, _ROWS_AT_ONCE)
-            )
+    old_types = {n: own for n, own in base.record["attribute_types"].items() if n in tables}
+    migrated = {
+        name: stored_attribute(base, name) for name, own in old_types.items() if own is None
+    }
+    old_types |= {name: attribute.type.record() for name, attribute in migrated.items()}
+    types, edits, stays = dict(old_types), {}, staying >= 0
+    given = {
+        n: (staying[stays], Attribute(a.type, a.texts[stays])) for n, a in (offered or {}).items()
+    }
+    for name, (rows, attribute) in {**given, **assigned}.items():
+        types[name], texts, order = attribute.type.record(), attribute.texts, np.argsort(rows)
+        if name in old_types:
+            old = migrated[name].texts if name in migrated else base[tables[name]]
+            blocks = parts(order, _ROWS_AT_ONCE)
+            differing = (some[old.take(rows[some]) != texts[some]] for some in blocks)
             order = np.concatenate([order[:0], *differing])
-        if len(order) or tables[name] not in base:
-            edits[name] = rows[order], values[order]
-    return AttributeChanges(np.zeros(len(staying), bool), tables, offered or {}, edits)
+        if len(order) or name not in old_types:
+            edits[name] = rows[order], texts[order]
+    return AttributeChanges(
+        fresh=np.zeros(len(staying), bool),
+        tables=tables,
+        types=types,
+        offered={name: attribute.texts for name, attribute in (offered or {}).items()},
+        edits=edits,
+        migrated={name: attribute.texts for name, attribute in migrated.items()},
+        retyped=any(types[name]["type"] != own["type"] for name, own in old_types.items()),
+    )

@@ -1,6 +1,7 @@
 """What an update is to do, and whether a rebuild would do it better."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,8 +9,9 @@ import numpy as np
 from lcmd_dask.compute.runner import Capacity, Runner
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.ids import IdList
+from lcmd_dask.ingest.collection import Collection
 from lcmd_dask.ingest.recording import shard_tokens
-from lcmd_dask.inputs.collection import Collection
+from lcmd_dask.io.columns import find_ids, float_name
 from lcmd_dask.lcmd.presets import preset_of
 from lcmd_dask.limits import check_memory
 from lcmd_dask.plan import Plan
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 _MOST_DRIFT = 0.3
 # In the client: the hashes of its id and of its vector, and its rows.
 _BYTES_AN_ITEM = 80
+_IDS_CHECKED = 1024
 
 
 def check_offer(snapshot: Snapshot, collection: Collection, capacity: Capacity) -> None:
@@ -33,6 +36,21 @@ def check_offer(snapshot: Snapshot, collection: Collection, capacity: Capacity) 
     check_memory(collection.origin, collection.count, _BYTES_AN_ITEM, "use `lcmd index`")
     if collection.count > snapshot.items:
         make_plan(collection.count, snapshot.measures, snapshot.settings, capacity)
+
+
+def with_stored_ids(collection: Collection, snapshot: Snapshot) -> Collection:
+    """Spell the id 3 as `3.0` where the store does. Readers drop the `.0` of whole numbers."""
+    ids = collection.ids
+    if not ids or float_name(ids[0]) == ids[0]:
+        return collection
+    first_stored = snapshot[schema.IDS].read(range(min(snapshot.rows, _IDS_CHECKED)))
+    if not any(item.endswith(".0") for item in first_stored):
+        return collection
+    floats = IdList(map(float_name, ids))
+    only_as_float = (snapshot.rows_of(ids) < 0) & (snapshot.rows_of(floats) >= 0)
+    respelt = only_as_float & (floats.places_in(ids.index()) < 0)
+    chosen = (new if use else old for old, new, use in zip(ids, floats, respelt, strict=True))
+    return replace(collection, ids=IdList(chosen, ids.origin))
 
 
 def _offered_ids(
@@ -59,7 +77,7 @@ def find_changes(
     remove: np.ndarray,
     assigned: Assigned,
 ) -> Changes:
-    removed = snapshot.rows_of(remove)
+    removed = find_ids(remove, snapshot.rows_of)
     skipped = set(snapshot[schema.SKIPPED_IDS].read() if schema.SKIPPED_IDS in snapshot else ())
     if absent := [item for item in remove[removed < 0] if item not in skipped]:
         # Not an error, so that running the same command twice is harmless.

@@ -9,6 +9,8 @@ import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.images.catalogue import PASSING_REASONS, ImageFiles, can_be_read, refuse_skipped
+from lcmd_dask.ingest.collection import Collection, ImageInput
 from lcmd_dask.ingest.describing import Describers, describe_files, warn_of_skipped
 from lcmd_dask.ingest.features import Ingested, Prepared
 from lcmd_dask.ingest.images import (
@@ -21,8 +23,6 @@ from lcmd_dask.ingest.images import (
     with_skipped,
 )
 from lcmd_dask.ingest.vectors import values_digest
-from lcmd_dask.inputs.collection import Collection, ImageInput
-from lcmd_dask.inputs.images import PASSING_REASONS, ImageFiles, can_be_read, refuse_skipped
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.spans import parts
 from lcmd_dask.store import Array, Snapshot, schema

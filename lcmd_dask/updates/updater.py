@@ -11,8 +11,8 @@ from lcmd_dask.clustering.keeping import Keeper
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.ingest.collection import Collection
 from lcmd_dask.ingest.recording import record_of
-from lcmd_dask.inputs.collection import Collection
 from lcmd_dask.plan import Plan
 from lcmd_dask.planning import make_plan
 from lcmd_dask.store import Draft, Snapshot

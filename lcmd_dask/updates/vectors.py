@@ -12,8 +12,8 @@ from lcmd_dask.compute.reading import map_blocks
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.ingest.features import Ingested
 from lcmd_dask.ingest.vectors import ArrayReader, block_digest, input_digest
-from lcmd_dask.inputs.collection import ArrayInput
-from lcmd_dask.inputs.shards import ShardedSource
+from lcmd_dask.io.shards import ShardedSource
+from lcmd_dask.io.sources import ArrayInput
 from lcmd_dask.measures.fused import FusedMetric
 from lcmd_dask.measures.measure import Measure, check_values
 from lcmd_dask.spans import spans

@@ -11,10 +11,10 @@ from PIL import Image, ImageOps
 
 import lcmd_dask
 from lcmd_dask import LcmdError
+from lcmd_dask.images import catalogue
+from lcmd_dask.images.catalogue import open_images
+from lcmd_dask.images.pictures import file_pictures
 from lcmd_dask.ingest import describing
-from lcmd_dask.inputs import images
-from lcmd_dask.inputs.images import open_images
-from lcmd_dask.inputs.pictures import file_pictures
 from lcmd_dask.measures.describer import UnusableImage
 from lcmd_dask.measures.images import image_measures
 from lcmd_dask.measures.shapes import DEFAULT_SHAPE_MEASURES
@@ -171,7 +171,7 @@ def test_a_blank_silhouette_is_skipped_and_has_no_say_in_the_choice(build, tmp_p
 def test_what_may_not_be_read_is_skipped(build, folder, monkeypatch):
     # Permissions do not bind root, who runs the tests in CI.
     monkeypatch.setattr(
-        images.os, "access", lambda path, _: not str(path).endswith(("blue", "red/0.png"))
+        catalogue.os, "access", lambda path, _: not str(path).endswith(("blue", "red/0.png"))
     )
     found = skipped(build(folder, measures="colour"))
     assert found == {"blue/": "permission denied", "red/0.png": "permission denied"}
@@ -185,7 +185,7 @@ def test_an_impossible_path_is_named(tmp_path):
 
 def test_a_huge_file_is_skipped_unread(build, folder):
     with (folder / "film.tif").open("wb") as file:
-        file.truncate(images.MOST_BYTES + 1)
+        file.truncate(catalogue.MOST_BYTES + 1)
     assert "larger than 1 GiB" in skipped(build(folder, measures="colour"))["film.tif"]
 
 
@@ -287,7 +287,7 @@ def test_an_interrupted_build_resumes(build, tmp_path, monkeypatch, small_dictio
     with monkeypatch.context() as patch, pytest.raises(LcmdError, match="input/output"):
         patch.setattr("lcmd_dask.build.rank", fail)
         lcmd_dask.index(folder, store, **options)
-    monkeypatch.setattr("lcmd_dask.inputs.pictures.read_image", fail)
+    monkeypatch.setattr("lcmd_dask.images.pictures.read_image", fail)
     with pytest.raises(LcmdError, match="the file is empty"):
         lcmd_dask.index(folder, store, strict=True, **options)
     index = lcmd_dask.index(folder, store, **options)
@@ -298,7 +298,7 @@ def test_an_interrupted_build_resumes(build, tmp_path, monkeypatch, small_dictio
 
 def test_a_fault_of_the_disk_is_an_error_and_not_a_skipped_file(tmp_path):
     with pytest.raises(LcmdError, match="cannot read") as raised:
-        images.read_image(str(tmp_path))
+        catalogue.read_image(str(tmp_path))
     assert not isinstance(raised.value, UnusableImage)
 
 

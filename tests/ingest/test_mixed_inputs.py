@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 
 import lcmd_dask
 from lcmd_dask import LcmdError
-from lcmd_dask.inputs.images import open_images
+from lcmd_dask.images.catalogue import open_images
 from tests.support.pictures import (
     assert_classes_lead,
     column,

@@ -8,7 +8,7 @@ from PIL import Image
 from scipy.spatial.distance import cdist
 
 import lcmd_dask
-from lcmd_dask.inputs.decoding import decode
+from lcmd_dask.images.decoder import decode
 from lcmd_dask.measures import bag_of_words, network, vocabulary_tree
 from lcmd_dask.measures.bag_of_words import root_sift
 from lcmd_dask.measures.overlap_metric import MOST_WORDS, PLACES, OverlapMetric, sparse_row

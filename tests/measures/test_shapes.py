@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageDraw
 from scipy.spatial.distance import cdist
 
-from lcmd_dask.inputs.decoding import decode
+from lcmd_dask.images.decoder import decode
 from lcmd_dask.measures.describer import UnusableImage
 from lcmd_dask.measures.shapes import SHAPE_MEASURES
 from lcmd_dask.measures.silhouette import foreground, is_silhouette

@@ -11,8 +11,8 @@ from scipy.spatial.distance import cdist
 
 import lcmd_dask
 from lcmd_dask import LcmdError, update
-from lcmd_dask.inputs import pictures
-from lcmd_dask.inputs.images import open_images
+from lcmd_dask.images import pictures
+from lcmd_dask.images.catalogue import open_images
 from tests.support.pictures import (
     TINTS,
     assert_classes_lead,

@@ -1,0 +1,241 @@
+"""Attributes: typed values of the items, which filters can test.
+
+A store keeps each attribute's Arrow type, and each value as the text that Arrow prints for it. That
+text is lossless given the type, and zarr has no arrays of lists or of nullable values.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.io import text_values
+from lcmd_dask.io.arrow_types import TEXT, cleaned, first_true, is_list
+from lcmd_dask.io.tables import Column
+
+# Wide enough to hold any integer or decimal of a column exactly.
+EXACT_NUMBER = pa.decimal256(76, 30)
+
+
+@dataclass(frozen=True)
+class AttributeType:
+    """An Arrow type, and whether it was inferred from untyped text such as a CSV file's.
+
+    Text that came `from_text` keeps words like `NA`, which may be Namibia or a missing value.
+    """
+
+    dtype: pa.DataType
+    from_text: bool = False
+
+    def record(self) -> dict[str, Any]:
+        return {"type": str(self.dtype), "from_text": self.from_text}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "AttributeType":
+        return cls(_parse_type(record["type"]), record["from_text"])
+
+    @property
+    def is_settled(self) -> bool:
+        """False until some item has had a value."""
+        return self.dtype not in (pa.null(), pa.list_(pa.null()))
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """A value for each of some items, as the store keeps it: text, which is empty for none."""
+
+    type: AttributeType
+    texts: np.ndarray
+
+
+class _MisfitError(Exception):
+    """The value in `row` cannot be converted."""
+
+    def __init__(self, row: int) -> None:
+        self.row = row
+
+
+def _parse_type(text: str) -> pa.DataType:
+    kind, arguments = re.split(r"[<\[(]|$", text)[0], re.findall(r"-?\w+", text)[1:]
+    if kind == "list":
+        return pa.list_(_parse_type(text.removeprefix("list<item: ").removesuffix(">")))
+    if kind == "timestamp":
+        return pa.timestamp(arguments[0], "UTC" if "tz" in arguments else None)
+    if kind == "decimal128":
+        return pa.decimal128(*map(int, arguments))
+    return pa.type_for_alias(text)
+
+
+def _storage_type(dtype: pa.DataType, origin: str) -> pa.DataType:
+    """Return the type that a store keeps for a column of this type."""
+    if types.is_dictionary(dtype):
+        return _storage_type(dtype.value_type, origin)
+    if is_list(dtype) and not types.is_nested(dtype.value_type):
+        return pa.list_(_storage_type(dtype.value_type, origin))
+    if types.is_nested(dtype):
+        raise LcmdError(
+            f"{origin}: is of the type {dtype}, and an attribute needs a number, text, a truth "
+            "value or a time for each item, or a list of those"
+        )
+    if types.is_timestamp(dtype):
+        return pa.timestamp(dtype.unit, dtype.tz and "UTC")
+    if types.is_date(dtype):
+        return pa.date32()
+    if types.is_decimal(dtype):
+        return pa.decimal128(38, min(dtype.scale, EXACT_NUMBER.scale))
+    if types.is_duration(dtype):
+        return pa.int64()
+    if types.is_floating(dtype):
+        return pa.float64() if types.is_float64(dtype) else pa.float32()
+    is_kept = types.is_integer(dtype) or types.is_boolean(dtype) or types.is_null(dtype)
+    return dtype if is_kept else pa.string()
+
+
+def _cast(values: pa.Array, *steps: pa.DataType) -> pa.Array:
+    """Cast through each type in turn. If that fails, halving finds the first value at fault."""
+    try:
+        result = values
+        for dtype in steps:
+            result = result.cast(dtype)
+        return result
+    except pa.ArrowInvalid:
+        if len(values) == 1:
+            raise _MisfitError(0) from None
+    middle = len(values) // 2
+    _cast(values[:middle], *steps)
+    try:
+        return _cast(values[middle:], *steps)
+    except _MisfitError as error:
+        raise _MisfitError(middle + error.row) from None
+
+
+def _parse(texts: pa.Array, dtype: pa.DataType, column: Column) -> pa.Array:
+    """Parse text as a type that is not text. A value that is not of that kind becomes null."""
+    if types.is_boolean(dtype):
+        return text_values.parse_booleans(texts, digits=True)
+    if types.is_temporal(dtype):
+        times = text_values.parse_times(texts)
+        converted = _cast(times, dtype)
+        # A cast to a date drops the time of day without complaint.
+        return pc.if_else(pc.equal(converted.cast(times.type), times), converted, None)
+    numbers = text_values.parse_numbers(texts, column.origin, column.decimal_mark)
+    return (
+        _cast(numbers, dtype) if types.is_floating(dtype) else _cast(numbers, EXACT_NUMBER, dtype)
+    )
+
+
+def _convert_lists(column: Column, target: AttributeType) -> pa.Array:
+    lists = column.values
+    if not is_list(lists.type):
+        if types.is_nested(lists.type):
+            raise _MisfitError(0)
+        texts = text_values.without_words(lists.cast(TEXT), ("", *text_values.MISSING_WORDS))
+        lists = text_values.parse_lists(texts)
+    offsets = np.r_[0, pc.list_value_length(lists).fill_null(0).to_numpy().cumsum()]
+    elements = replace(column, values=cleaned(lists.flatten()), decimal_mark=".")
+    try:
+        converted = _convert(elements, replace(target, dtype=target.dtype.value_type))
+    except _MisfitError as error:
+        raise _MisfitError(int(np.searchsorted(offsets, error.row, "right")) - 1) from None
+    return pa.LargeListArray.from_arrays(offsets, converted)
+
+
+def _convert(column: Column, target: AttributeType) -> pa.Array:
+    """Return a column's values in the target's type, or raise `_MisfitError`."""
+    values, dtype = column.values, target.dtype
+    if values.null_count == len(values) or types.is_null(dtype):
+        return pa.nulls(len(values))
+    if is_list(dtype):
+        return _convert_lists(column, target)
+    is_text = values.type == TEXT or types.is_time(values.type)
+    wants_text = dtype == pa.string()
+    if types.is_nested(values.type) or (wants_text and not (is_text or target.from_text)):
+        raise _MisfitError(first_true(values.is_valid()) or 0)
+    if values.type == dtype and not wants_text:
+        return values
+    if types.is_timestamp(values.type):
+        values = values.cast(pa.timestamp(values.type.unit))
+    texts = text_values.without_words(pc.utf8_trim_whitespace(values.cast(TEXT)), ("",))
+    if wants_text:
+        return texts
+    if column.untyped:
+        texts = text_values.without_words(texts)
+    parsed = _parse(texts, dtype, column)
+    misfit = first_true(pc.and_(parsed.is_null(), texts.is_valid()))
+    if misfit is not None:
+        raise _MisfitError(misfit)
+    return parsed
+
+
+def _type_of(column: Column) -> AttributeType:
+    if not column.untyped:
+        return AttributeType(_storage_type(column.values.type, column.origin))
+    if column.values.type != TEXT:
+        return AttributeType(pa.null())
+    if column.declared_text:
+        return AttributeType(pa.string(), True)
+    dtype = text_values.infer_type(column.values, column.origin, column.decimal_mark)
+    return AttributeType(dtype, True)
+
+
+def _encode(values: pa.Array) -> np.ndarray:
+    if is_list(values.type):
+        lists = values.cast(pa.large_list(TEXT)).to_pylist()
+        tags = ([tag for tag in each if tag is not None] for each in lists)
+        values = pa.array(
+            [json.dumps(each, ensure_ascii=False) if each else None for each in tags], TEXT
+        )
+    # Equal values share one string.
+    coded = values.cast(TEXT).fill_null("").dictionary_encode()
+    return coded.dictionary.to_numpy(zero_copy_only=False)[coded.indices.to_numpy()]
+
+
+def decode_texts(texts: pa.Array, dtype: pa.DataType) -> pa.Array:
+    """Return the values that a store's texts stand for. None of the texts may be empty."""
+    if is_list(dtype):
+        lists = pa.array([json.loads(text) for text in texts.to_pylist()], pa.list_(TEXT))
+        return pa.ListArray.from_arrays(
+            lists.offsets, decode_texts(lists.flatten(), dtype.value_type)
+        )
+    return pa.nulls(len(texts)) if types.is_null(dtype) else texts.cast(dtype)
+
+
+def to_attribute(
+    name: str, column: Column, stored: AttributeType | None, item_of: Callable[[int], str]
+) -> Attribute:
+    """Convert a column to the `stored` type, or else to its own.
+
+    A value that does not fit is refused. `item_of(row)` gives its item's id, for the message.
+    """
+    column = replace(column, origin=f"{column.origin}: the attribute {name}")
+    target = stored if stored and stored.is_settled else _type_of(column)
+    try:
+        if column.odd_row is not None and target is not stored and target.dtype == pa.string():
+            raise LcmdError(
+                f"{column.origin} mixes kinds of value, as item {item_of(column.odd_row)!r} "
+                "shows: give values that are all of one kind"
+            )
+        return Attribute(target, _encode(_convert(column, target)))
+    except _MisfitError as error:
+        value, item = column.values[error.row].as_py(), item_of(error.row)
+        raise LcmdError(
+            f"{column.origin} is of the type {target.dtype}, and item {item!r} has {value!r}: "
+            "correct it, or use `lcmd index` to change the type"
+        ) from None
+
+
+def from_untyped_texts(texts: np.ndarray) -> Attribute:
+    """Give a type to the text of a store that has recorded none, as if it came from a CSV file."""
+    values = text_values.without_words(pa.array(texts, TEXT), ("",))
+    try:
+        return to_attribute("", Column("", values, untyped=True), None, str)
+    except LcmdError:
+        # Numbers such as 1,200, which could be read in two ways, were compared as text.
+        return Attribute(AttributeType(pa.string(), True), texts)

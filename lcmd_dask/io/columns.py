@@ -1,0 +1,486 @@
+"""The one reader of values for items: ids, labels, cameras, attributes and ground truth.
+
+Each may come as a file of any format, a list, a mapping, an array, a tensor, a Series, a DataFrame
+or an Arrow table. It leaves as a `Column`, which `match` then lines up with the items.
+"""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import names_in
+from lcmd_dask.io import formats, headings
+from lcmd_dask.io.arrow_types import TEXT, all_match, cleaned, first_true, is_list
+from lcmd_dask.io.files import EmptyError
+from lcmd_dask.io.formats import ArrayFormat, DocumentFormat, TableFormat
+from lcmd_dask.io.headings import quoted
+from lcmd_dask.io.objects import has_columns, is_location, is_pandas
+from lcmd_dask.io.shards import ShardedTable, files_under
+from lcmd_dask.io.sheets import Sheet
+from lcmd_dask.io.sources import StoredArray
+from lcmd_dask.io.tables import Column, Table, is_records, table_of
+from lcmd_dask.io.zarr import is_zarr
+from lcmd_dask.limits import check_memory
+
+log = logging.getLogger(__name__)
+
+_BYTES_PER_VALUE = 128
+_INTEGER = r"^(0|-?[1-9]\d*)$"
+# Ways for one line to hold an id and a value: UDLF's `name:class`, and ImageNet's `name class`.
+_PAIR_PATTERNS = (
+    r"^(?P<key>.*\S)\s*:\s*(?P<value>.*)$",
+    r"^(?P<key>.*?\.[[:alpha:]]{3,4})[\s,;|]+(?P<value>.+)$",
+    r"^(?P<key>.*[^\s,;|])[\s,;|]+(?P<value>[^\s,;|]+)$",
+)
+
+
+@dataclass(frozen=True)
+class Role:
+    """What the values are for: a `noun` for messages, and the `headings` that they may have."""
+
+    noun: str
+    headings: Sequence[str]
+
+
+ID = Role("id", headings.ID_HEADINGS)
+
+
+@dataclass(frozen=True)
+class NamedColumn:
+    """One column of a table, by its name. Without a `table`, it is a column of the inputs."""
+
+    name: str
+    table: Any = None
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """An opened argument. `data` is a `Table`, or any Python value that is not a table.
+
+    `name` is the column that the user has picked. `index` has a pandas object's keys.
+    """
+
+    origin: str
+    data: Any
+    name: str | None = None
+    index: Column | None = None
+
+
+def pick_array(
+    file: str, name: str | None, arrays: Mapping[str, StoredArray], fit: list[str]
+) -> list[str]:
+    """Return the array that is named, or else those that `fit`. Finding none is an error."""
+    if name is None and (fit or "" in arrays):
+        return fit or [""]
+    if name in arrays:
+        return [str(name)]
+    if "" in arrays:
+        raise LcmdError(f"{file}: holds one array, so there is no {name!r} to pick")
+    held = ", ".join(f"{each} {array.shape}" for each, array in arrays.items()) or "nothing"
+    lacking = f"no array called {name!r}" if name else "no array of the right shape"
+    raise LcmdError(f"{file}: has {lacking}; it holds {held}")
+
+
+def _load_array(file: str, name: str | None, file_format: ArrayFormat, role: Role) -> np.ndarray:
+    with file_format.open(file) as arrays:
+        stems = {each: headings.normalise(each.rpartition("/")[2]) for each in arrays}
+        headed = [n for n, stem in stems.items() if {stem, stem[:-1]} & set(role.headings)]
+        vectors = [each for each, array in arrays.items() if array.is_vector]
+        first, *others = pick_array(file, name, arrays, headed or vectors)
+        if others:
+            raise LcmdError(
+                f"{file}: holds {', '.join([first, *others])}: pick one, as {file}:{first}"
+            )
+        check_memory(file, prod(arrays[first].shape), _BYTES_PER_VALUE, "is its shape right?")
+        return arrays[first].load()
+
+
+def _load_file(location: Any, role: Role) -> Loaded:
+    origin, (file, name) = str(location), formats.split_name(location)
+    file_format = formats.format_of(file)
+    if is_zarr(file):
+        return Loaded(
+            origin, _load_array(f"{file}/{name or ''}".rstrip("/"), None, formats.ZARR, role)
+        )
+    if names_in(file):
+        shards = files_under(file, [formats.PARQUET])
+        if not shards:
+            raise LcmdError(
+                f"{file}: is a folder without Parquet files: give a file of {role.noun}s"
+            )
+        return Loaded(file, ShardedTable.of_parquet(file, shards), name)
+    wanted = [name] if name else role.headings
+    if isinstance(file_format, TableFormat):
+        return Loaded(file, file_format.open(file, wanted, False), name)
+    if isinstance(file_format, ArrayFormat):
+        return Loaded(origin, _load_array(file, name, file_format, role))
+    if isinstance(file_format, DocumentFormat):
+        return replace(load(file_format.load(file), file, role), name=name)
+    if file_format or formats.is_refused(file):
+        raise formats.unknown_format(file)
+    # A list of names may have any suffix.
+    return Loaded(file, formats.TEXT.open(file, wanted, False))
+
+
+def _pandas_index(value: Any, origin: str) -> Column | None:
+    """Return a pandas object's index as keys, unless it is the default row counter."""
+    index = value.index
+    if index.nlevels > 1:
+        if value.ndim == 1:
+            raise LcmdError(f"{origin}: its index has several levels: keep only that of the ids")
+        return None
+    unnamed_integers = index.name is None and index.dtype.kind in "iu"
+    if not len(index) or (unnamed_integers and np.array_equal(index, np.arange(len(index)))):
+        return None
+    return replace(Column.of(index.to_series(), origin), index_keys=unnamed_integers)
+
+
+def load(value: Any, origin: str, role: Role) -> Loaded:
+    """Open a file, or convert a table in memory. `origin` names a value that is not a file."""
+    if isinstance(value, Loaded):
+        return value
+    if isinstance(value, NamedColumn):
+        loaded = replace(load(value.table, origin, Role(role.noun, [value.name])), name=value.name)
+    elif is_location(value):
+        loaded = _load_file(value, role)
+    else:
+        value = value.compute() if hasattr(type(value), "__dask_graph__") else value
+        index = _pandas_index(value, origin) if is_pandas(value) else None
+        is_table = has_columns(value) or is_records(value)
+        loaded = Loaded(origin, table_of(value, origin) if is_table else value, index=index)
+    if loaded.name and not isinstance(loaded.data, Table):
+        raise LcmdError(f"{loaded.origin}: is not a table, so it has no column {loaded.name!r}")
+    return loaded
+
+
+def _required_names(column: Column, noun: str) -> pa.Array:
+    names = column.names()
+    if names.null_count:
+        raise LcmdError(f"{column.origin}: row {first_true(names.is_null())} has no {noun}")
+    return names
+
+
+def _plain_column(loaded: Loaded) -> Column:
+    """Read anything that is not a table. A mapping or a Series may have keys."""
+    data, origin, index = loaded.data, loaded.origin, loaded.index
+    if isinstance(data, Column):
+        return data
+    if isinstance(data, Mapping):
+        index, data = Column.of(list(data), origin), list(data.values())
+    elif isinstance(data, bytes) or not (isinstance(data, Iterable) or hasattr(data, "__array__")):
+        data = [data]
+    elif len(getattr(data, "shape", ())) == 2 and 1 in data.shape and not is_pandas(data):
+        data = data.reshape(-1)  # MATLAB has no arrays of one dimension.
+    return _with_index(Column.of(data, origin), index)
+
+
+def _with_index(column: Column, index: Column | None) -> Column:
+    if index is None:
+        return column
+    return replace(column, keys=_required_names(index, "id"), index_keys=index.index_keys)
+
+
+def _no_header(table: Table, role: Role) -> LcmdError:
+    columns = "column id" if role is ID else f"columns item and {role.noun}"
+    return LcmdError(f"{table.origin}: needs a header with the {columns}")
+
+
+def data_positions(table: Table) -> list[int]:
+    """Return the columns that are neither empty nor a row counter that pandas has saved."""
+
+    def is_counter(position: int) -> bool:
+        head = table.head(position).to_pylist()
+        return table.is_index(position) and head == list(range(len(head)))
+
+    present = [n for n, name in enumerate(table.names) if name or table.types[n] != pa.null()]
+    return [position for position in present if not is_counter(position)]
+
+
+def _is_key_like(table: Table, position: int) -> bool:
+    head = cleaned(table.head(position))
+    return head.type == TEXT and len(pc.unique(head)) == len(head)
+
+
+def _find_key(table: Table, role: Role, value: int | None, positions: list[int]) -> int | None:
+    """Return the column of ids, beside the column of values if that is known."""
+    key, others = table.find_ids(value), [position for position in positions if position != value]
+    if key in others:
+        return key
+    if not table.untyped:
+        return None
+    # In a CSV file, the ids may have any heading, or none.
+    if not any(table.names) and len(positions) == 2 and table.types[positions[0]] == pa.string():
+        return positions[0]
+    if value is not None and len(others) == 1 and not headings.is_label(table.names[others[0]]):
+        is_distinct = len(pc.unique(table.head(others[0]))) == len(table.head(others[0]))
+        return others[0] if is_distinct else None
+    if value is not None and any(_is_key_like(table, position) for position in others):
+        raise _no_header(table, role)
+    return None
+
+
+def _table_column(loaded: Loaded, role: Role, one_hot: bool) -> Column:
+    table: Table = loaded.data
+    if isinstance(table, Sheet):
+        table.require_rows()
+    names = [loaded.name] if loaded.name else list(role.headings)
+    positions, position = data_positions(table), table.find(*names)
+    column = table.column(*names)
+    if column is None and loaded.name:
+        raise LcmdError(
+            f"{table.origin}: has no column {loaded.name!r}; it has {quoted(table.names)}"
+        )
+    key = _find_key(table, role, position, positions)
+    others = [each for each in positions if each != key]
+    if column is None:
+        if len(others) == 1 and not headings.is_label(table.names[others[0]]):
+            column = table.read(others[0])
+        elif one_hot and len(others) > 1 and all(table.names[each] for each in others):
+            fields = [table.read(each).values for each in others]
+            struct = pa.StructArray.from_arrays(fields, [table.names[each] for each in others])
+            column = Column(table.origin, struct)
+        else:
+            raise _no_header(table, role)
+    if key is None:
+        return _with_index(column, loaded.index)
+    return replace(column, keys=table.ids(key, "item"))
+
+
+def _split_pairs(column: Column, role: Role, ids: pa.Array | None) -> Column:
+    """Split lines such as `3.jpg 0` into keys and values, if most of them begin with an item."""
+    lines = column.values
+    for pattern in _PAIR_PATTERNS:
+        pairs = pc.extract_regex(lines, pattern)
+        keys = pc.struct_field(pairs, "key")
+        distinct = pc.unique(keys.drop_null())
+        is_udlf = role.noun == "label" and pattern == _PAIR_PATTERNS[0]
+        items = len(distinct) if is_udlf else sum(map(formats.is_image_name, distinct.to_pylist()))
+        if ids is not None:
+            items = max(items, pc.is_in(distinct, ids).true_count)
+        if 2 * items < len(lines) or not items:
+            continue
+        if keys.null_count:
+            line = lines[first_true(keys.is_null())].as_py()
+            raise LcmdError(f"{column.origin}: the line {line!r} is not a name and its {role.noun}")
+        values = pc.struct_field(pairs, "value")
+        return replace(column, keys=keys, values=pc.if_else(pc.equal(values, ""), None, values))
+    return column
+
+
+def to_column(
+    loaded: Loaded, role: Role, ids: pa.Array | None = None, one_hot: bool = False
+) -> Column:
+    """Read the values for items from a `Loaded` argument.
+
+    The `ids` help to recognise lines that begin with an item. With `one_hot`, a table that has no
+    column for the role gives all its other columns as a struct.
+    """
+    if isinstance(loaded.data, set | frozenset):
+        raise LcmdError(f"{loaded.origin}: a set has no order: give a list, or a mapping from ids")
+    if not isinstance(loaded.data, Table):
+        return _plain_column(loaded)
+    column = _table_column(loaded, role, one_hot)
+    return _split_pairs(column, role, ids) if loaded.data.names == [""] else column
+
+
+# Matching keys to items
+
+
+def _decomposed(ids: pa.Array) -> pa.Array:
+    """macOS names files with é as two characters, and people type one."""
+    return pc.utf8_normalize(ids, "NFD")
+
+
+def _path_tails(name: str, with_stems: bool) -> Iterator[str]:
+    parts = name.replace("\\", "/").split("/")
+    for start in range(len(parts)):
+        tail = "/".join(parts[start:])
+        yield tail
+        if tail.endswith(".0") or (with_stems and formats.is_image_name(tail)):
+            yield tail.rpartition(".")[0]
+
+
+def _match_tails(long: pa.Array, short: pa.Array, origin: str) -> dict[int, int]:
+    """Map positions in `long` to those of the `short` names that they end in."""
+    # Plain integers may be row numbers, which need not be the numbers in the files' names.
+    with_stems = not all_match(short, _INTEGER)
+    positions = {name: position for position, name in enumerate(short.to_pylist())}
+    found: dict[int, int] = {}
+    owners: dict[str, str] = {}
+    for position, name in enumerate(long.to_pylist()):
+        tail = next((tail for tail in _path_tails(name, with_stems) if tail in positions), None)
+        if tail is not None:
+            if owners.setdefault(tail, name) != name:
+                raise LcmdError(f"{origin}: {tail!r} could be {owners[tail]!r} or {name!r}")
+            found[position] = positions[tail]
+    return found
+
+
+def match_ids(ids: pa.Array, keys: pa.Array, origin: str) -> pa.Array:
+    """Return each id's position among the keys, or null.
+
+    If no key is an id, they may be the same paths from another folder, or without their suffix.
+    """
+    ids, keys = _decomposed(ids), _decomposed(keys)
+    positions = pc.index_in(ids, keys)
+    if positions.null_count < len(ids) or not len(keys):
+        return positions
+    found = _match_tails(ids, keys, origin)
+    found = found or {item: key for key, item in _match_tails(keys, ids, origin).items()}
+    if found:
+        item, key = next(iter(found.items()))
+        log.info(f"{origin}: {keys[key].as_py()!r} is taken for {ids[item].as_py()!r}, and so on")
+    return pa.array([found.get(item) for item in range(len(ids))], pa.int32())
+
+
+def without_repeats(column: Column, role: Role) -> Column:
+    """Keep one value for each key. A key with two different values is refused."""
+    assert column.keys is not None
+    keys, values = column.keys, column.values
+    if len(pc.unique(_decomposed(keys))) == len(keys):
+        return column
+    chosen: dict[str, int] = {}
+    listed = values.to_pylist()
+    for row, key in enumerate(_decomposed(keys).to_pylist()):
+        earlier = listed[chosen.setdefault(key, row)]
+        if earlier is None:
+            chosen[key] = row
+        elif listed[row] not in (None, earlier):
+            raise LcmdError(
+                f"{column.origin}: item {keys[row].as_py()!r} has two different {role.noun}s, "
+                f"{earlier!r} and {listed[row]!r}, and may have only one"
+            )
+    return column.take(pa.array(list(chosen.values())))
+
+
+def match(column: Column, ids: pa.Array, role: Role) -> Column:
+    """Return a value for each of the ids, in their order, with null for an item that has none."""
+    origin = column.origin
+    if column.keys is None:
+        if len(column) != len(ids):
+            raise LcmdError(f"{origin}: has {len(column):,} values for {len(ids):,} items")
+        return column
+    column = without_repeats(column, role)
+    assert column.keys is not None
+    positions = match_ids(ids, column.keys, origin)
+    matched = len(ids) - positions.null_count
+    if column.index_keys and matched < len(column) and (len(column) == len(ids) or not matched):
+        raise LcmdError(
+            f"{origin}: is matched by its index, which has numbers that are not items: "
+            "to match by position, give .to_numpy()"
+        )
+    if len(column) and len(ids) and not matched:
+        raise LcmdError(
+            f"{origin}: none of its items is in the collection: it is for ids like "
+            f"{column.keys[0].as_py()!r}, and the items' are like {ids[0].as_py()!r}"
+        )
+    return replace(column, keys=None).take(positions)
+
+
+def find_ids(ids: np.ndarray, find: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Return `find(ids)`, which is −1 for an unknown id. Other spellings are tried for those."""
+    rows = find(ids)
+    for respell in (composed_name, _decomposed_name, float_name):
+        missing = np.flatnonzero(rows < 0)
+        if len(missing):
+            rows[missing] = find(np.array([respell(item) for item in ids[missing]], object))
+    return rows
+
+
+def composed_name(item: str) -> str:
+    return unicodedata.normalize("NFC", item)
+
+
+def _decomposed_name(item: str) -> str:
+    return unicodedata.normalize("NFD", item)
+
+
+def float_name(item: str) -> str:
+    """Spell the id `3` as `3.0`. A store has that where its ids are such text, as versions are."""
+    return f"{item}.0" if re.fullmatch(r"-?\d+", item) else item
+
+
+# Ids themselves
+
+
+def _id_position(loaded: Loaded) -> int | None:
+    table: Table = loaded.data
+    if loaded.name:
+        position = table.find(loaded.name)
+        if position is None:
+            raise LcmdError(f"--id-column {loaded.name}: {table.origin} has no such column")
+        return position
+    positions, position = data_positions(table), table.find_ids()
+    if len(positions) == 1 and position not in positions:
+        return positions[0]
+    if position is None and table.names:
+        raise _no_header(table, ID)
+    return position
+
+
+def _table_ids(loaded: Loaded) -> Iterator[str]:
+    position = _id_position(loaded)
+    for batch in () if position is None else loaded.data.id_batches(position):
+        yield from batch.to_pylist()
+
+
+def read_row_ids(value: Any, inputs: Iterable[Any] = ()) -> Iterable[str]:
+    """Read an id for each row of the `inputs`. Those of a file are read as they are iterated.
+
+    A mapping or a Series whose keys are all the row numbers is put in their order. A Series that
+    shares its index with one of the inputs is in the right order already.
+    """
+    loaded = load(value, "ids", ID)
+    if isinstance(loaded.data, Table):
+        return _table_ids(loaded)
+    column = to_column(loaded, ID)
+    if is_pandas(value) and any(is_pandas(e) and e.index.equals(value.index) for e in inputs):
+        return _required_names(column, "id").to_pylist()
+    keys = column.keys
+    if keys is not None:
+        order = pc.index_in(row_numbers(len(column)), keys)
+        if not order.null_count:
+            if column.index_keys:
+                log.warning(
+                    "ids: its index gives each id's row; for its own order, use .to_numpy()"
+                )
+            column = replace(column, values=column.values.take(order))
+        elif isinstance(loaded.data, Mapping):
+            return keys.to_pylist()
+    return _required_names(column, "id").to_pylist()
+
+
+def read_id_set(value: Any, origin: str) -> Column:
+    """Read ids in any order, perhaps none. A mapping gives its keys, and a mask is refused."""
+    try:
+        loaded = load(value, origin, ID)
+        if isinstance(loaded.data, Table):
+            return Column(loaded.origin, pa.array(_table_ids(loaded), TEXT))
+    except EmptyError:
+        return Column(origin, pa.array([], TEXT))
+    data = list(loaded.data) if isinstance(loaded.data, Mapping) else loaded.data
+    column = _plain_column(Loaded(loaded.origin, data))
+    while is_list(column.values.type):
+        column = replace(column, values=cleaned(column.values.flatten()))
+    if pa.types.is_boolean(column.values.type):
+        raise LcmdError(f"{origin}: give ids, such as index.ids[mask], and not a mask")
+    return column
+
+
+def id_array(column: Column) -> np.ndarray:
+    """Return a column of ids as an array of `str` objects, without any that are missing."""
+    return column.names().drop_null().to_numpy(zero_copy_only=False)
+
+
+def row_numbers(count: int, first: int = 0) -> pa.Array:
+    """Return the ids of items that have none of their own."""
+    return pa.array(np.arange(first, first + count)).cast(TEXT)

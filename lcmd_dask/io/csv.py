@@ -1,0 +1,231 @@
+"""Tables in text, with any of the usual separators.
+
+The separator is chosen once, from the first lines. `pyarrow.csv` then parses the file a chunk at a
+time. It needs every row to have the same number of cells, so a chunk with short rows, blank rows or
+runs of spaces goes to the standard library's slower parser, which gives the same cells.
+"""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from typing import TextIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Location
+from lcmd_dask.io.arrow_types import TEXT
+from lcmd_dask.io.files import NotTextError, open_text
+from lcmd_dask.io.headers import Row, find_named_header, is_number, usual_width
+from lcmd_dask.io.sheets import HEAD_LINES, Block, Sheet
+from lcmd_dask.io.vector_cells import is_printed_vector
+
+# In order of preference. A space stands for any run of spaces and tabs.
+_SEPARATORS = "\t;|, "
+# The separator of a file whose every line is one cell.
+NO_SEPARATOR = ""
+_MAX_LINE = 16 << 20
+_CHARACTERS_PER_CHUNK = 1 << 20
+_CHARACTERS_SNIFFED = 2000
+_ROWS_CHECKED_FOR_VECTORS = 8
+# Arrow has a cost for each column of each chunk, which outweighs its speed in wider tables.
+_MAX_ARROW_COLUMNS = 2048
+_END = "\ufffe"
+
+
+def _read_lines(file: TextIO, origin: str, first_line: int = 1) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE), ""), first_line):
+        if len(line) == _MAX_LINE:
+            raise LcmdError(
+                f"{origin}: line {number} is longer than the limit of {_MAX_LINE:,} characters"
+            )
+        if "\0" in line:
+            raise NotTextError(f"{origin}: not UTF-8 text: save it as UTF-8")
+        yield line
+
+
+def _split(lines: Iterable[str], separator: str, origin: str, first_line: int = 1) -> Iterator[Row]:
+    """Split lines into cells, leaving out blank rows and the empty cells that end a row."""
+    if separator == NO_SEPARATOR:
+        yield from ((n, [line.strip()]) for n, line in enumerate(lines, first_line) if line.strip())
+        return
+    if separator == " ":
+        lines = (line.replace("\t", " ") for line in lines)
+    # A quote that is never closed swallows the marker, and would otherwise go unnoticed.
+    reader = csv.reader(chain(lines, [_END]), delimiter=separator, skipinitialspace=True)
+    line = first_line
+    try:
+        for cells in reader:
+            if cells == [_END]:
+                return
+            if cells and cells[-1].endswith(_END):
+                raise csv.Error("it opens a quote that is never closed")
+            while cells and not cells[-1].strip():
+                cells.pop()
+            if cells:
+                yield line, cells
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        raise LcmdError(f"{origin}: line {line} is not readable: {error}") from error
+
+
+def _split_loosely(lines: Sequence[str], separator: str) -> list[Row]:
+    """Split each line on its own, and tolerate anything, as the separator may be the wrong one."""
+    rows: list[Row] = []
+    for number, line in enumerate(lines, 1):
+        with suppress(LcmdError):
+            rows += _split([line, '"'] if line.count('"') % 2 else [line], separator, "", number)
+    return rows
+
+
+def _has_whole_vector(cells: list[str]) -> bool:
+    """A lone cell needs brackets. Without them, it is a line that another separator would split."""
+    vectors = (cell.strip() for cell in cells if is_printed_vector(cell))
+    return any(cell[-1] in "]})" or (len(cells) > 1 and cell[0] not in "[{") for cell in vectors)
+
+
+def _vector_row_width(location: Location, separator: str) -> int:
+    """Return the width of an early row, if this separator leaves a whole vector in one cell."""
+    with suppress(LcmdError), open_text(location) as file:
+        rows = _split(_read_lines(file, ""), separator, "")
+        early = [cells for _, cells in islice(rows, _ROWS_CHECKED_FOR_VECTORS)]
+        if early and separator != " " and _has_whole_vector(early[-1]):
+            return len(early[-1])
+    return 0
+
+
+def _choose_separator(
+    location: Location, default: str, wanted: Sequence[str], numbers: bool
+) -> str:
+    """Prefer the separator that shows a header, and then the one that shows the most numbers.
+
+    A file without a header that need not hold `numbers` keeps the `default` of its suffix, unless
+    that is for a table and another separator splits most of its lines.
+    """
+    with open_text(location) as file:
+        lines = islice(_read_lines(file, str(location)), HEAD_LINES)
+        starts = [line[:_CHARACTERS_SNIFFED] for line in lines]
+    splits = {separator: _split_loosely(starts, separator) for separator in _SEPARATORS}
+
+    def shows_header(separator: str) -> bool:
+        rows = splits[separator]
+        position = find_named_header(rows, wanted)
+        if position is None or len(rows[position][1]) < 2:
+            return False
+        if separator != " ":
+            return True
+        # A heading such as `File name` is one heading.
+        is_one_heading = find_named_header([(1, [" ".join(rows[position][1])])], wanted) == 0
+        return not is_one_heading and usual_width(rows[position + 1 :]) > 1
+
+    def splits_most_lines(separator: str) -> bool:
+        return 2 * sum(len(cells) > 1 for _, cells in splits[separator]) > len(splits[separator])
+
+    def evidence(separator: str) -> tuple[int, ...]:
+        counts = [(sum(map(is_number, c)), sum(map(bool, c))) for _, c in splits[separator]]
+        return (
+            _vector_row_width(location, separator),
+            sum(max(2 * numeric - filled, 0) for numeric, filled in counts),
+            sum(numeric for numeric, _ in counts),
+            splits_most_lines(separator),
+        )
+
+    headed = [separator for separator in _SEPARATORS if shows_header(separator)]
+    if len(headed) == 1:
+        return headed[0]
+    if headed or numbers:
+        return max([each for each in headed if each != " "] or _SEPARATORS, key=evidence)
+    if default == NO_SEPARATOR:
+        return default
+    return next(filter(splits_most_lines, _SEPARATORS.strip(" ")), default)
+
+
+def _decimal_mark(rows: Sequence[list[str]], separator: str) -> str:
+    """Return the mark of the first number that cannot have thousands, or else the usual one."""
+    sure = re.compile(r"\s*-?(\d+([.,])(\d\d?|\d{4,})|0([.,])\d+)\s*")
+    for match in filter(None, map(sure.fullmatch, chain.from_iterable(rows))):
+        if separator != "," or "." in match[0]:
+            return match[2] or match[4]
+    return "," if separator == ";" else "."
+
+
+class CsvTable(Sheet):
+    """A table in UTF-8 text. `default` is the separator that its suffix stands for."""
+
+    def __init__(
+        self, default: str, location: Location, wanted: Sequence[str], numbers: bool
+    ) -> None:
+        self.separator = _choose_separator(location, default, wanted, numbers)
+        super().__init__(str(location), wanted, numbers)
+        self.decimal_mark = _decimal_mark(self.first_rows, self.separator)
+
+    def rows(self) -> Iterator[Row]:
+        with open_text(self.origin) as file:
+            yield from _split(_read_lines(file, self.origin), self.separator, self.origin)
+
+    def _chunks(self, first_line: int) -> Iterator[tuple[int, str]]:
+        """Yield whole lines, about a megabyte at a time, with the number of the first."""
+        with open_text(self.origin) as file:
+            for _ in range(first_line - 1):
+                file.readline()
+            for start in iter(lambda: file.read(_CHARACTERS_PER_CHUNK), ""):
+                pieces, quotes, size = [start], start.count('"'), 0
+                # Finish the line, and any quoted cell that goes on over more lines.
+                for line in _read_lines(file, self.origin, first_line + start.count("\n")):
+                    pieces.append(line)
+                    quotes += line.count('"')
+                    size += len(line)
+                    if quotes % 2 == 0 or size > _CHARACTERS_PER_CHUNK:
+                        break
+                text = "".join(pieces)
+                yield first_line, text
+                first_line += text.count("\n")
+
+    def blocks(self) -> Iterator[Block]:
+        if self.first_line is None:
+            return
+        for first_line, text in self._chunks(self.first_line):
+            block = self._parse_with_arrow(text, first_line)
+            if block:
+                yield block
+            else:
+                yield from self.blocks_of(self._split_chunk(text, first_line))
+
+    def _split_chunk(self, text: str, first_line: int) -> Iterator[Row]:
+        lines = (f"{line}\n" for line in text.split("\n"))
+        return _split(lines, self.separator, self.origin, first_line)
+
+    def _parse_with_arrow(self, text: str, first_line: int) -> Block | None:
+        """Return None unless the text is rows of data with exactly one cell for each column."""
+        width = len(self.names)
+        if self.separator == NO_SEPARATOR or width > _MAX_ARROW_COLUMNS:
+            return None
+        if '"' in text and (text.count('"') % 2 or ' "' in text):
+            return None
+        if self.separator == " " and any(gap in f"\n{text}" for gap in ("  ", "\t", "\n ")):
+            return None
+        data, names = text.encode(), [str(position) for position in range(width)]
+        try:
+            table = pa.csv.read_csv(
+                pa.BufferReader(data),
+                pa.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+                pa.csv.ParseOptions(delimiter=self.separator, newlines_in_values=True),
+                pa.csv.ConvertOptions(column_types=dict.fromkeys(names, TEXT), check_utf8=False),
+            )
+        except pa.ArrowInvalid:
+            return None
+        chunks = [chunk for column in table.columns for chunk in column.chunks]
+        cells = pc.utf8_trim_whitespace(pa.chunked_array(chunks, TEXT).combine_chunks())
+        grid = np.arange(len(cells), dtype=np.int32).reshape(width, -1).T
+        has_text = pc.binary_length(cells).to_numpy().reshape(width, -1).any(axis=0)
+        heading = max(self.names, key=len)
+        under_heading = cells.take(grid[:, self.names.index(heading)])
+        may_repeat_header = heading and pc.any(pc.ends_with(under_heading, heading)).as_py()
+        if not len(grid) or not has_text.all() or may_repeat_header:
+            return None
+        return Block(cells, grid, lambda: [n for n, _ in self._split_chunk(text, first_line)])

@@ -1,0 +1,208 @@
+"""A retrieval benchmark's ground truth: the items that each query should find, or may."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.io import formats
+from lcmd_dask.io.arrow_types import TEXT, all_match, is_list
+from lcmd_dask.io.columns import Loaded, Role, load, row_numbers, to_column
+from lcmd_dask.io.headers import is_number
+from lcmd_dask.io.headings import QUERY_HEADINGS, normalise
+from lcmd_dask.io.list_tables import RESULT_HEADINGS, exploded
+from lcmd_dask.io.objects import is_location
+from lcmd_dask.io.sheets import Sheet
+from lcmd_dask.io.tables import Column, Table
+from lcmd_dask.io.text_values import is_printed_lists, parse_lists
+
+
+class Grade(IntEnum):
+    IGNORED = -1
+    IRRELEVANT = 0
+    RELEVANT = 1
+    # The two kinds of relevant item in revisited Oxford and Paris.
+    EASY = 2
+    HARD = 3
+
+
+_GRADES = {
+    **dict.fromkeys(("relevant", "positive", "good", "ok", "yes", "true"), Grade.RELEVANT),
+    **dict.fromkeys(("irrelevant", "negative", "no", "false"), Grade.IRRELEVANT),
+    **dict.fromkeys(("ignored", "ignore", "junk", "unclear"), Grade.IGNORED),
+    "easy": Grade.EASY,
+    "hard": Grade.HARD,
+}
+_GRADE_HEADINGS = ("relevance", "relevant", "rel", "grade", "judgement", "judgment", "label")
+_TRUTH = Role("item", ("gnd", "neighbors", "neighbours", *QUERY_HEADINGS))
+# The revisited benchmarks keep each query's crop under this name.
+_CROP = "bbx"
+
+
+@dataclass(frozen=True)
+class GroundTruth:
+    """An entry for each judged pair: its query's id, its item's id and its `Grade`.
+
+    Where a file numbers its queries and items and also names them, the ids are the numbers, and
+    `query_names` and `item_names` have the name of each number.
+    """
+
+    origin: str
+    queries: pa.Array
+    items: pa.Array
+    grades: np.ndarray
+    query_names: pa.Array | None = None
+    item_names: pa.Array | None = None
+
+    def in_terms_of(self, queries: pa.Array, items: pa.Array) -> tuple[pa.Array, pa.Array]:
+        """Return the entries' queries and items: by name, unless these results are numbers."""
+
+        def spelt(ids: pa.Array, names: pa.Array | None, results: pa.Array) -> pa.Array:
+            keep = names is None or all_match(results, r"^(0|-?[1-9]\d*|)$")
+            return ids if keep else names.take(ids.cast(pa.int64()))  # type: ignore[union-attr]
+
+        return spelt(self.queries, self.query_names, queries), spelt(
+            self.items, self.item_names, items
+        )
+
+
+def _grade(text: str | None, origin: str) -> Grade:
+    word = (text or "").strip().lower()
+    if word in _GRADES:
+        return _GRADES[word]
+    if is_number(word) and word != "nan":
+        return Grade(int(np.sign(float(word.replace(",", ".")))))
+    raise LcmdError(f"{origin}: the relevance {text or ''!r} is not relevant, ignored or a number")
+
+
+def _lists(column: Column, what: str) -> pa.Array:
+    values = column.values
+    if values.type == TEXT and column.untyped and is_printed_lists(values):
+        return parse_lists(values)
+    if values.type == pa.null():
+        return pa.nulls(len(values), pa.list_(TEXT))
+    if not is_list(values.type):
+        raise LcmdError(f"{column.origin}: the {what} items of a query are not a list")
+    return values
+
+
+_Entries = dict[str, pa.Array]
+
+
+def _list_entries(queries: pa.Array, column: Column, grade: str) -> _Entries:
+    """Return the entries of a list of items for each query, which all have one grade."""
+    entries = exploded({"query": queries, "item": _lists(column, grade)}, column.origin)
+    items = Column.of(entries["item"], column.origin).names()
+    return {
+        "query": entries["query"],
+        "item": items,
+        "grade": pa.repeat(pa.scalar(grade, TEXT), len(items)),
+    }
+
+
+def _table_entries(table: Table) -> Iterator[_Entries]:
+    """A table has a row for each pair, or a row for each query and a list for each grade."""
+    if isinstance(table, Sheet):
+        table.require_rows()
+    query, item = table.find(*QUERY_HEADINGS), table.find(*RESULT_HEADINGS, "items")
+    if query is not None and item is not None:
+        queries, items = table.ids(query, "query"), table.read(item)
+        if is_list(items.values.type) or (items.untyped and is_printed_lists(items.values)):
+            yield _list_entries(queries, items, "relevant")
+            return
+        grade = table.find(*_GRADE_HEADINGS)
+        grades = pa.repeat("relevant", len(queries)) if grade is None else table.read(grade).values
+        yield {
+            "query": queries,
+            "item": table.ids(item, "item"),
+            "grade": Column.of(grades, table.origin).names(),
+        }
+        return
+    query = table.find_ids() if query is None else query
+    graded = [n for n, name in enumerate(table.names) if normalise(name) in _GRADES]
+    if not graded:
+        raise LcmdError(f"{table.origin}: needs a header with the columns query and item")
+    for position in graded:
+        column = table.read(position)
+        queries = row_numbers(len(column)) if query is None else table.ids(query, "query")
+        yield _list_entries(queries, column, normalise(table.names[position]))
+
+
+def _column_entries(loaded: Loaded) -> Iterator[_Entries]:
+    """Each query has a list of relevant items, or a mapping from grades to lists."""
+    data, origin = loaded.data, loaded.origin
+    if isinstance(data, Mapping | list | tuple):
+        by_query = data if isinstance(data, Mapping) else dict(enumerate(data))
+        data = {q: v if isinstance(v, Mapping) else {"relevant": v} for q, v in by_query.items()}
+    # An array with one row or one column is still a list for each row.
+    is_matrix = len(getattr(data, "shape", ())) == 2
+    column = (
+        Column.of(data, origin)
+        if is_matrix
+        else to_column(Loaded(origin, data, index=loaded.index), _TRUTH)
+    )
+    queries = row_numbers(len(column)) if column.keys is None else column.keys
+    if not pa.types.is_struct(column.values.type):
+        yield _list_entries(queries, column, "relevant")
+        return
+    for grade, values in zip(column.values.type.names, column.values.flatten(), strict=True):
+        if grade != _CROP:
+            _grade(grade, origin)
+            yield _list_entries(queries, Column(origin, values), grade)
+
+
+def _from_matlab(structs: np.ndarray, origin: str) -> list[dict[str, np.ndarray]]:
+    """Convert the `gnd` of Oxford and Paris, whose lists count the images from 1."""
+    grades = [name for name in structs.dtype.names or () if name != _CROP]
+    try:
+        return [
+            {n: each[n].ravel().astype(np.int64) - 1 for n in grades} for each in structs.ravel()
+        ]
+    except (ValueError, TypeError, AttributeError) as error:
+        raise LcmdError(f"{origin}: its fields are not lists of numbers") from error
+
+
+def _matlab_names(location: Any, name: str, count: int) -> pa.Array | None:
+    file = formats.split_name(location)[0]
+    file_format = formats.format_of(file)
+    if not isinstance(file_format, formats.ArrayFormat):
+        return None
+    with file_format.open(file) as arrays:
+        names = Column.of(arrays[name].load().ravel(), file).names() if name in arrays else None
+    return names if names is not None and len(names) >= count else None
+
+
+def read_ground_truth(truth: Any) -> GroundTruth:
+    """Read a table of query, item and relevance, or a list of items for each query.
+
+    Queries without ids are numbered from 0. In a list, −1 is padding.
+    """
+    loaded = load(truth, "truth", _TRUTH)
+    origin = loaded.origin
+    is_matlab = isinstance(loaded.data, np.ndarray) and bool(loaded.data.dtype.names)
+    if is_matlab:
+        loaded = Loaded(origin, _from_matlab(loaded.data, origin))
+    found = (
+        _table_entries(loaded.data) if isinstance(loaded.data, Table) else _column_entries(loaded)
+    )
+    empty = dict.fromkeys(("query", "item", "grade"), pa.array([], TEXT))
+    entries = pa.concat_tables([pa.table(each) for each in (empty, *found)])
+    entries = entries.filter(pc.not_equal(entries["item"], "-1"))
+    queries, items, words = (column.combine_chunks() for column in entries.columns)
+    coded = words.dictionary_encode(null_encoding="encode")
+    by_word = np.array([_grade(word, origin) for word in coded.dictionary.to_pylist()], np.int8)
+    grades = by_word[coded.indices.to_numpy()]
+    if not (grades > 0).any():
+        raise LcmdError(f"{origin}: no query has a relevant item")
+    if not (is_matlab and is_location(truth)):
+        return GroundTruth(origin, queries, items, grades)
+    names = (
+        _matlab_names(truth, name, pc.max(ids.cast(pa.int64())).as_py() + 1)
+        for name, ids in (("qimlist", queries), ("imlist", items))
+    )
+    return GroundTruth(origin, queries, items, grades, *names)

@@ -1,0 +1,145 @@
+"""Find the header among the first rows of a CSV file or a spreadsheet.
+
+People put titles and export details above a header, and programs may write none at all.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from lcmd_dask.io import headings
+from lcmd_dask.io.headings import ID_HEADINGS, normalise
+from lcmd_dask.io.vector_cells import is_printed_vector
+
+# A line's number, and its cells up to the last that is not empty. Blank lines have no row.
+Row = tuple[int, list[str]]
+
+NUMBER = re.compile(r"\s*[+-]?((\d+(\.\d*|,\d+)?|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)\s*", re.I)
+# What belongs in a column of numbers even if it cannot be read. It is refused, not passed over.
+_MEANT_AS_NUMBER = re.compile(
+    r"\W*\d[\W\de]*|\s*(#?n/?a|null|none|[+-]?(nan|inf)|#\S+[!?])\s*", re.I
+)
+_WHOLE = re.compile(r"\s*\d+\s*")
+_KNOWN_HEADINGS = frozenset(
+    (*ID_HEADINGS, *headings.KEY_HEADINGS, *headings.LABEL_HEADINGS, *headings.QUERY_HEADINGS)
+)
+_MIN_NUMBERED_COLUMNS = 4
+_MIN_COLUMNS_OF_INTEGERS = 8
+
+
+def is_number(cell: str) -> bool:
+    return NUMBER.fullmatch(cell) is not None
+
+
+def count_numbers(cells: Sequence[str]) -> int:
+    """Count the cells that are meant as numbers or as whole vectors."""
+    return sum(bool(_MEANT_AS_NUMBER.fullmatch(cell) or is_printed_vector(cell)) for cell in cells)
+
+
+def usual_width(rows: Iterable[Row]) -> int:
+    """Return the commonest number of cells in a row, or 0 if there are no rows."""
+    widths = Counter(len(cells) for _, cells in rows)
+    return max(widths, key=widths.__getitem__, default=0)
+
+
+def counts_up(cells: Sequence[str]) -> bool:
+    """Whether the cells are 0, 1, 2 and so on, or 1, 2, 3 and so on."""
+    return any(list(cells) == [str(n + first) for n in range(len(cells))] for first in (0, 1))
+
+
+def find_named_header(head: Sequence[Row], wanted: Sequence[str]) -> int | None:
+    """Return the position of the row with the most headings that are known or `wanted`."""
+    known = _KNOWN_HEADINGS | {normalise(name) for name in wanted}
+    scores = {}
+    for position, (line, cells) in enumerate(head):
+        names = [normalise(cell) for cell in cells]
+        count = len({n for n, c in zip(names, cells, strict=True) if n in known or _is_id(c)})
+        is_sure = "id" in names or "item" in names
+        numbers = [cell for cell in cells if is_number(cell)]
+        if not count or (numbers and not (is_sure and all(map(_WHOLE.fullmatch, numbers)))):
+            continue
+        # A title is narrower than the table. In a single column, a heading could be a value.
+        is_wide = count > 1 or len(cells) >= usual_width(head[position + 1 :])
+        starts_table = position == 0 or head[position - 1][0] < line - 1
+        if is_wide and (len(cells) > 1 or is_sure or starts_table):
+            scores[position] = count, is_sure, len(cells), starts_table
+    return max(scores, key=scores.__getitem__, default=None)
+
+
+def _is_id(cell: str) -> bool:
+    return normalise(cell).endswith("id") and headings.is_key(cell)
+
+
+def _is_numbered_header(cells: list[str], below: list[str]) -> bool:
+    """Whether a row of numbers is a header after all, as pandas writes it or a matrix has it."""
+    numbers = [cell.strip() for cell in cells if is_number(cell)]
+    if not all(map(_WHOLE.fullmatch, numbers)):
+        return False
+    if any(normalise(cell) in ID_HEADINGS for cell in cells) or (not cells[0] and below[0]):
+        return True
+    beneath = [other for cell, other in zip(cells, below, strict=False) if is_number(cell)]
+    above_fractions = not all(map(_WHOLE.fullmatch, beneath))
+    if above_fractions and len(numbers) >= _MIN_NUMBERED_COLUMNS:
+        return counts_up(sorted(numbers, key=int))
+    if len(numbers) < 2 or not counts_up(numbers):
+        return False
+    if above_fractions:
+        return len(numbers) == len(cells)
+    # The distances among points on a line begin like this too, but their diagonal is zero.
+    return len(numbers) >= _MIN_COLUMNS_OF_INTEGERS and beneath[1:2] != ["0"]
+
+
+def _is_word2vec(head: Sequence[Row]) -> bool:
+    """Whether the first line is the count and the width of the named vectors below it."""
+    (_, first), *others = head
+    if not (others and len(first) == 2 and all(map(_WHOLE.fullmatch, first))):
+        return False
+    width = int(first[1][:18])
+    return width > 1 and all(len(cells) == width + 1 for _, cells in others)
+
+
+def _header_above_numbers(head: Sequence[Row]) -> tuple[list[str], int]:
+    """Judge by where the rows of numbers begin, if no heading is a known one."""
+    counts = [count_numbers(cells) for _, cells in head]
+    if not any(counts):
+        return [], 0
+    if _is_word2vec(head):
+        return ["id", *[""] * int(head[0][1][1])], 1
+    frequencies = Counter(filter(None, counts))
+    usual = max(frequencies, key=lambda count: (frequencies[count], count))
+    # A row may have one number fewer, as an id may be a number in some rows only.
+    enough = max(usual - 1, min(usual, 2))
+    first_full = next(n for n, count in enumerate(counts) if count >= enough)
+    for n in range(max(first_full - 1, 0), min(first_full + 1, len(head) - 1)):
+        is_candidate = n == first_full or (counts[n] and len(head[n][1]) >= usual)
+        if is_candidate and _is_numbered_header(head[n][1], head[n + 1][1]):
+            return head[n][1], n + 1
+    wide = [n for n in range(first_full) if len(head[n][1]) >= usual and 2 * counts[n] < usual]
+    if wide:
+        return head[wide[-1]][1], wide[-1] + 1
+    titles = [n for n in range(first_full) if not counts[n]]
+    return [], titles[-1] + 1 if titles else 0
+
+
+def split_header(
+    head: Sequence[Row], wanted: Sequence[str], numbers: bool
+) -> tuple[list[str], int]:
+    """Return a heading for each column, empty where there is none, and the first row of data.
+
+    Unless the table should hold `numbers`, only a row with known headings counts as its header.
+    """
+    position = find_named_header(head, wanted)
+    if position is not None:
+        header, start = head[position][1], position + 1
+    else:
+        header, start = _header_above_numbers(head) if numbers else ([], 0)
+    if start == len(head):
+        return header, start
+    width, first = usual_width(head[start:]), head[start][1]
+    if header[:1] == ["#"] and len(header) > len(first):
+        header = header[1:]  # NumPy writes its header as a comment.
+    if position is not None and 2 * count_numbers(first) <= len(first):
+        return header, start  # More cells than headings are then a fault, such as a stray comma.
+    if header and len(header) == width - 1 and not is_number(first[0]):
+        header = ["", *header]  # R gives its row names no heading.
+    return header + [""] * (width - len(header)), start

@@ -1,0 +1,216 @@
+"""Class labels and cameras, in the forms that data sets ship them in."""
+
+import logging
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Folder, names_in
+from lcmd_dask.io import formats
+from lcmd_dask.io.arrow_types import TEXT, cleaned, first_true, is_list
+from lcmd_dask.io.columns import Role, load, match, row_numbers, to_column
+from lcmd_dask.io.headings import LABEL_HEADINGS, quoted
+from lcmd_dask.io.objects import is_location
+from lcmd_dask.io.shards import files_under
+from lcmd_dask.io.tables import Column
+from lcmd_dask.io.text_values import (
+    MISSING_WORDS,
+    is_printed_lists,
+    parse_booleans,
+    parse_lists,
+    without_words,
+)
+from lcmd_dask.io.zarr import is_zarr
+
+log = logging.getLogger(__name__)
+
+LABEL = Role("label", (*LABEL_HEADINGS, "labelid", "classid", "categoryid", "pid", "personid"))
+CAMERA = Role("camera", ("camera", "cam", "cameraid", "camid"))
+UNLABELLED = -1
+# The label of noise, and in re-identification of junk images.
+JUNK = "-1"
+
+# What is left of a missing value after a program has converted a typed column to text.
+_MISSING_AS_TEXT = ("", "nan", "<NA>")
+_SPLIT = re.compile(
+    r"(bounding_box_)?(train(ing|val)?|test(ing)?|val(id(ation)?)?|dev|eval|query|gallery)"
+    r"([ _-]?(\d+|set|data|images))?",
+    re.I,
+)
+# Folders that hold images, and say nothing about their class.
+_CONTAINER = re.compile(r"images?|imgs?|jpegimages", re.I)
+_NO_CLASS = re.compile(r"_?un(labell?ed|sorted|classified|categori[sz]ed|annotated)\w*", re.I)
+
+
+def folder_classes(paths: Sequence[str], origin: str) -> pa.Array:
+    """Return the class of each path, which is its folder without the names of any splits.
+
+    A path directly in a split, or in a folder such as `unlabelled`, has none.
+    """
+    folders = [path.rpartition("/")[0] for path in paths]
+    siblings = defaultdict(set)
+    for folder in set(folders):
+        names = folder.split("/")
+        for depth, name in enumerate(names):
+            siblings[tuple(names[:depth])].add(name)
+
+    def is_class_called_train(names: list[str]) -> bool:
+        others = siblings[tuple(names[:-1])] - {names[-1]}
+        others = {n for n in others if not (_CONTAINER.fullmatch(n) or _NO_CLASS.fullmatch(n))}
+        return bool(others) and not any(map(_SPLIT.fullmatch, others))
+
+    def class_of(folder: str) -> str | None:
+        names = folder.split("/")
+        if any(map(_NO_CLASS.fullmatch, names)):
+            return None
+        kept = [n for n in names if not (_SPLIT.fullmatch(n) or _CONTAINER.fullmatch(n))]
+        if _SPLIT.fullmatch(names[-1]):
+            return "/".join([*kept, names[-1]]) if is_class_called_train(names) else None
+        is_bare_split = _CONTAINER.fullmatch(names[-1]) and _SPLIT.fullmatch(["", *names][-2])
+        return None if is_bare_split else "/".join(kept) or None
+
+    classes = {folder: class_of(folder) for folder in dict.fromkeys(folders)}
+    names = [name for name in dict.fromkeys(classes.values()) if name]
+    if not names:
+        raise LcmdError(
+            f"{origin}: labels come from subfolders that are classes, and its images lie in splits "
+            f"or in no subfolder, as {paths[0]!r} does: give a table of item and label"
+        )
+    _warn_of_lookalikes(origin, names, [name.rpartition("/")[2] for name in names])
+    return pa.array([classes[folder] for folder in folders], TEXT)
+
+
+def _warn_of_lookalikes(origin: str, names: Sequence[str], simplified: Sequence[str]) -> None:
+    seen: dict[str, str] = {}
+    for name, simple in zip(names, simplified, strict=True):
+        if seen.setdefault(simple, name) != name:
+            log.warning(f"{origin}: {seen[simple]!r} and {name!r} count as two classes")
+            return
+
+
+def _is_image_folder(location: Any, ids: pa.Array | None) -> bool:
+    if not (is_location(location) and names_in(location)) or is_zarr(location):
+        return False
+    first = ids[0].as_py() if ids else ""
+    has_first_item = "/" in first and Folder.at(f"{location}/{first}").is_file()
+    return has_first_item or not files_under(location, [formats.PARQUET])
+
+
+def _coco_column(document: Mapping[str, Any], origin: str) -> Column:
+    """Return a row for each annotation: its image's file name, and its category's name."""
+    try:
+        files = {image["id"]: image["file_name"] for image in document["images"]}
+        names = {category["id"]: category["name"] for category in document["categories"]}
+        keys = [files[each["image_id"]] for each in document["annotations"]]
+        labels = [names[each["category_id"]] for each in document["annotations"]]
+    except (KeyError, TypeError) as error:
+        raise LcmdError(f"{origin}: not a whole COCO file, as it lacks {error}") from error
+    return replace(Column.of(labels, origin), keys=Column.of(keys, origin).names())
+
+
+def _several_labels(column: Column, row: int, role: Role) -> LcmdError:
+    item = f"row {row}" if column.keys is None else f"item {column.keys[row].as_py()!r}"
+    return LcmdError(f"{column.origin}: {item} has several {role.noun}s, and may have only one")
+
+
+def _as_flags(values: pa.Array) -> np.ndarray | None:
+    """Return values that are all 0 or 1, or false or true, as booleans. Null counts as 0."""
+    if pa.types.is_nested(values.type):
+        return None
+    flags = parse_booleans(values.cast(TEXT).fill_null("0"), digits=True)
+    return None if flags.null_count else flags.to_numpy(zero_copy_only=False)
+
+
+def _from_one_hot(column: Column, flags: np.ndarray, names: Sequence[str], role: Role) -> Column:
+    counts = flags.sum(axis=1)
+    if (counts > 1).any():
+        raise _several_labels(column, int((counts > 1).argmax()), role)
+    classes = pa.array([None if _NO_CLASS.fullmatch(name) else name for name in names], TEXT)
+    values = classes.take(pa.array(flags.argmax(axis=1), mask=counts == 0))
+    return replace(column, values=values, untyped=False)
+
+
+def _single_labels(column: Column, role: Role) -> Column:
+    """Turn one-hot rows and lists of one into plain values, and refuse several labels an item."""
+    values = column.values
+    if pa.types.is_struct(values.type):
+        fields = [_as_flags(field) for field in values.flatten()]
+        flags = [field for field in fields if field is not None]
+        if len(flags) < len(fields):
+            raise LcmdError(
+                f"{column.origin}: needs a header with the columns item and {role.noun}; "
+                f"or pick one of {quoted(values.type.names)}, as FILE:COLUMN"
+            )
+        return _from_one_hot(column, np.column_stack(flags), values.type.names, role)
+    if values.type == TEXT and is_printed_lists(values):
+        values = parse_lists(values)
+    elif values.type == TEXT and column.untyped:
+        numbers = first_true(pc.match_substring_regex(values, r"^\d+([\s;|]+\d+)+$"))
+        if numbers is not None:
+            raise _several_labels(column, numbers, role)
+    if not is_list(values.type):
+        return column
+    lengths = pc.list_value_length(values).fill_null(0).to_numpy()
+    elements = cleaned(values.flatten())
+    width = int(lengths.max(initial=0))
+    if width <= 1:
+        return replace(
+            column, values=elements.take(pa.array(lengths.cumsum() - 1, mask=lengths == 0))
+        )
+    one_hot = _as_flags(elements) if (lengths == width).all() else None
+    if one_hot is None:
+        raise _several_labels(column, int((lengths > 1).argmax()), role)
+    return _from_one_hot(column, one_hot.reshape(-1, width), row_numbers(width).to_pylist(), role)
+
+
+def read_label_column(labels: Any, ids: pa.Array | None, role: Role = LABEL) -> Column:
+    """Read labels or cameras as text, with null for none. They are not yet matched to the ids."""
+    if role is LABEL and _is_image_folder(labels, ids):
+        if not ids:
+            raise LcmdError(f"{labels}: a gallery's labels need a table of item and label")
+        return Column(str(labels), folder_classes(ids.to_pylist(), str(labels)), ids)
+    loaded = load(labels, f"{role.noun}s", role)
+    if isinstance(loaded.data, Mapping) and {"images", "annotations"} <= loaded.data.keys():
+        column = _coco_column(loaded.data, loaded.origin)
+    else:
+        column = to_column(loaded, role, ids, one_hot=role is LABEL)
+    if column.values.type == TEXT:
+        words = (*MISSING_WORDS, "") if column.untyped else _MISSING_AS_TEXT
+        column = replace(column, values=without_words(column.values, words))
+    column = _single_labels(column, role)
+    coded = column.names().dictionary_encode()
+    names = [unicodedata.normalize("NFC", name) for name in coded.dictionary.to_pylist()]
+    if not names:
+        raise LcmdError(f"{column.origin}: has no {role.noun}s")
+    values = pa.array([JUNK if name == "-1.0" else name for name in names], TEXT)
+    return replace(column, values=values.take(coded.indices), untyped=False)
+
+
+def label_names(labels: Any, ids: Sequence[str] | np.ndarray, role: Role = LABEL) -> Column:
+    """Return each item's label or camera as text, or null."""
+    items = pa.array(ids, TEXT)
+    return match(read_label_column(labels, items, role), items, role)
+
+
+def number_classes(column: Column, role: Role = LABEL) -> tuple[np.ndarray, list[str]]:
+    """Return a class number for each of some `label_names`, or `UNLABELLED`; and the classes."""
+    values = without_words(column.values, (JUNK,)) if role is LABEL else column.values
+    coded = values.dictionary_encode()
+    names = coded.dictionary.to_pylist()
+    if not names:
+        raise LcmdError(f"{column.origin}: has no {role.noun}s for the items of the collection")
+    _warn_of_lookalikes(column.origin, names, [name.casefold() for name in names])
+    return coded.indices.fill_null(UNLABELLED).to_numpy(), names
+
+
+def read_labels(labels: Any, ids: Sequence[str] | np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """Return a class number for each id, or `UNLABELLED`; and the names of the classes."""
+    return number_classes(label_names(labels, ids))

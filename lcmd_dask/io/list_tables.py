@@ -1,0 +1,273 @@
+"""Ranked lists in tables: a row for each pair, as `lcmd export` writes, or one for each query."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.io.arrow_types import TEXT, Kind, all_match, cleaned, decoded, first_true, is_list
+from lcmd_dask.io.column_mapping import ColumnChooser, ReadOptions
+from lcmd_dask.io.csv import CsvTable
+from lcmd_dask.io.headers import Row, counts_up, is_number
+from lcmd_dask.io.headings import ID_HEADINGS, QUERY_HEADINGS, normalise
+from lcmd_dask.io.ranked_lists import (
+    ABSENT,
+    ListSource,
+    lead_with_themselves,
+    lists_of_pairs,
+    open_lists,
+)
+from lcmd_dask.io.sheets import CELLS_PER_BLOCK, HEAD_LINES, restored
+from lcmd_dask.io.sources import ArraySource
+from lcmd_dask.io.tables import Column, Table
+from lcmd_dask.io.text_values import without_words
+from lcmd_dask.spans import batched
+
+_NEIGHBOUR_HEADINGS = tuple(
+    f"{word}{ending}" for word in ("neighbour", "neighbor") for ending in ("", "s", "id", "ids")
+)
+RESULT_HEADINGS = (*_NEIGHBOUR_HEADINGS, "target", "itemid", "docid", *ID_HEADINGS)
+_DISTANCES = ("distance", "distances", "dist")
+_SCORES = ("score", "scores", "similarity", "similarities")
+_VALUES = (*_DISTANCES, *_SCORES, "weight")
+# Names for the two ends of an edge. They could be dimensions, unless the table has values too.
+_EDGE_ENDS = (
+    *(("from", "to"), ("src", "dst"), ("i", "j"), ("u", "v"), ("a", "b"), ("left", "right")),
+    *(("row", "col"), ("row", "column"), ("fromid", "toid"), ("sourceid", "targetid")),
+    *((f"{word}1", f"{word}2") for word in (*ID_HEADINGS, "node")),
+    *((f"{word}a", f"{word}b") for word in ID_HEADINGS),
+)
+PAIR_HEADINGS = (*QUERY_HEADINGS, *RESULT_HEADINGS, "rank", *_VALUES, *chain(*_EDGE_ENDS))
+_PADDING = ("", "-1", "None", "null", "NA", "nan")
+_INTEGER = r"-?(0|[1-9]\d{0,17})"
+_MIN_DIMENSIONS = 8
+_MAX_TITLE_LINES = 8
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Entries sorted by query, and then by rank or else in the table's order.
+
+    `queries` are positions in `query_ids`, and `items` in `item_ids`. An item's id is empty where
+    an engine has found too few.
+    """
+
+    query_ids: pa.Array
+    item_ids: pa.Array
+    queries: np.ndarray
+    items: np.ndarray
+    values: np.ndarray | None
+    similarities: bool
+
+
+def pair_columns(table: Table) -> dict[str, int] | None:
+    """Return the positions of `query` and `item`, and of any `rank`, `distance` and `score`."""
+    positions: dict[str, int] = {}
+    for position, name in enumerate(table.names):
+        positions.setdefault(normalise(name), position)
+
+    def find(names: Sequence[str]) -> int | None:
+        return next((positions[name] for name in names if name in positions), None)
+
+    layouts = [
+        (QUERY_HEADINGS, RESULT_HEADINGS, _SCORES),
+        (ID_HEADINGS, _NEIGHBOUR_HEADINGS, _SCORES),
+    ]
+    if find(_VALUES) is not None:
+        layouts += [((a,), (b,), (*_SCORES, "weight")) for a, b in _EDGE_ENDS]  # type: ignore[misc]
+    for queries, items, scores in layouts:
+        names = {"query": queries, "item": items, "rank": ["rank"], "distance": _DISTANCES}
+        found = {role: find(own) for role, own in {**names, "score": scores}.items()}
+        if found["query"] is not None and found["item"] is not None:
+            return {role: position for role, position in found.items() if position is not None}
+    return None
+
+
+def has_vectors_too(table: Table) -> bool:
+    """Whether a table with the headings of pairs has a row for each item, with its vector."""
+    columns = ColumnChooser(table).columns
+    others = [c for c in columns if normalise(c.heading) not in PAIR_HEADINGS and not c.is_index]
+    if any(column.has_vectors for column in others):
+        return True
+    numbers = sum(column.kind in (Kind.FLOAT, Kind.INTEGER) for column in others)
+    return numbers >= (2 if table.find("rank", *_VALUES) is None else _MIN_DIMENSIONS)
+
+
+def exploded(columns: dict[str, pa.Array], origin: str) -> dict[str, pa.Array]:
+    """Make a row for each pair, where a table has a row for each query with a list of items."""
+    columns = {role: decoded(column) for role, column in columns.items()}
+    if not is_list(columns["item"].type):
+        return columns
+    parents = pc.list_parent_indices(columns["item"])
+    for role, column in columns.items():
+        if is_list(column.type) and not pc.list_parent_indices(column).equals(parents):
+            raise LcmdError(f"{origin}: its lists of items and of {role}s differ in length")
+    return {n: c.flatten() if is_list(c.type) else c.take(parents) for n, c in columns.items()}
+
+
+def _numbers(column: pa.Array, origin: str, role: str) -> np.ndarray:
+    if column.type == TEXT:
+        column = pc.replace_substring(without_words(column), ",", ".")
+    try:
+        return column.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    except pa.ArrowException as error:
+        raise LcmdError(f"{origin}: a {role} is not a number: {error}") from error
+
+
+def _numbered(chunks: Sequence[pa.Array]) -> tuple[pa.Array, np.ndarray]:
+    """Return the distinct texts of dictionary-encoded chunks, and each entry's position in them."""
+    whole = pa.chunked_array(chunks).unify_dictionaries().combine_chunks()
+    return whole.dictionary, whole.indices.to_numpy()
+
+
+def _numbered_ids(chunks: Sequence[pa.Array], table: Table) -> tuple[pa.Array, np.ndarray]:
+    distinct, positions = _numbered(chunks)
+    names = Column(table.origin, without_words(distinct, ("",)), untyped=table.untyped).names()
+    coded = names.fill_null("").dictionary_encode()
+    return coded.dictionary, coded.indices.to_numpy()[positions]
+
+
+def read_pairs(table: Table, best_first: bool = False) -> Pairs:
+    """Read a table of pairs. With `best_first`, one without ranks is sorted by its values."""
+    origin, positions = table.origin, pair_columns(table)
+    if positions is None:
+        raise LcmdError(f"{origin}: needs a header with the columns query and item")
+    pieces: dict[str, list[Any]] = defaultdict(list)
+    for batch in table.batches(list(positions.values())):
+        for role, values in exploded(dict(zip(positions, batch, strict=True)), origin).items():
+            if role in ("query", "item"):
+                names = Column(origin, cleaned(values)).names()
+                pieces[role].append(names.fill_null("").dictionary_encode())
+            else:
+                pieces[role].append(_numbers(cleaned(values), origin, role))
+    if not sum(map(len, pieces["query"])):
+        raise LcmdError(f"{origin}: has no rows")
+    query_ids, queries = _numbered_ids(pieces.pop("query"), table)
+    item_ids, items = _numbered_ids(pieces.pop("item"), table)
+    if first_true(pc.equal(query_ids, "")) is not None:
+        table.ids(positions["query"], "query")  # This says which row has none.
+    numbers = {role: np.concatenate(pieces.pop(role)) for role in list(pieces)}
+    order = np.lexsort([numbers["rank"], queries] if "rank" in numbers else [queries])
+    has_item = pc.not_equal(item_ids, "").to_numpy(False)[items]
+    lengths = np.bincount(queries, has_item)
+    if not lengths.all():
+        query = query_ids[lengths.argmin()].as_py()
+        raise LcmdError(f"{origin}: {query!r} stands as a query, with no item")
+    values = numbers.get("distance", numbers.get("score"))
+    if values is None or np.isnan(values).all():
+        return Pairs(query_ids, item_ids, queries[order], items[order], None, False)
+    lacking = np.isnan(values) & has_item & pc.not_equal(item_ids, "-1").to_numpy(False)[items]
+    if lacking.any():
+        row = lacking.argmax()
+        pair = f"{query_ids[queries[row]].as_py()!r} and {item_ids[items[row]].as_py()!r}"
+        raise LcmdError(f"{origin}: the row of {pair} has no distance or score")
+    similarities = "distance" not in numbers
+    if best_first and "rank" not in numbers:
+        order = np.lexsort([-values if similarities else values, queries])
+    return Pairs(query_ids, item_ids, queries[order], items[order], values[order], similarities)
+
+
+def _rows_of(texts: pa.Array, ids: pa.Array) -> np.ndarray:
+    """Return each text's row. One that has none gets a row past the end, or else is padding."""
+    rows = pc.index_in(texts, ids).fill_null(len(ids) + 1).to_numpy().copy()
+    padding = pc.is_in(texts, pa.array(_PADDING, texts.type)).to_numpy(False)
+    rows[padding & (rows > len(ids))] = ABSENT
+    return rows
+
+
+def open_pair_table(table: Table) -> ListSource:
+    """The items are the queries: in numerical order if they are numbers, and else as they come."""
+    pairs = read_pairs(table)
+    ids = pairs.query_ids
+    if all_match(ids, f"^{_INTEGER}$"):
+        ids = ids.take(pc.sort_indices(ids.cast(pa.int64())))
+    queries = _rows_of(pairs.query_ids, ids)[pairs.queries]
+    order = np.argsort(queries, kind="stable")
+    items = _rows_of(pairs.item_ids, ids)[pairs.items[order]]
+    found = queries[order], items, None if pairs.values is None else pairs.values[order]
+    return lists_of_pairs(table.origin, len(ids), found, pairs.similarities).with_ids(ids)
+
+
+def has_ranked_lines(table: CsvTable) -> bool:
+    """Whether a text file can only be ranked lists: of names, or of rows that lead their lists."""
+    rows = table.first_rows
+    width = min(map(len, rows), default=0)
+    cells = [cell for row in rows for cell in row[: min(width, HEAD_LINES)]]
+    if width < 3 or len(rows) < 3:
+        return False
+    if not any(table.names) and all(re.fullmatch(_INTEGER, cell) for cell in cells):
+        return lead_with_themselves(np.array(cells, np.float64).reshape(len(rows), -1))
+    return table.separator == " " and not any(map(is_number, cells))
+
+
+def _lines_above_lists(head: list[Row]) -> tuple[int, bool]:
+    """Return how many rows are titles or a header, and whether the last of them is a header."""
+    body = [cell for _, cells in head[-max(len(head) // 2, 1) :] for cell in cells]
+    of_numbers = all(map(is_number, body))
+    count, is_header = 0, False
+    for position, (_, (first, *others)) in enumerate(head[: min(_MAX_TITLE_LINES, len(head) - 1)]):
+        is_text_above_numbers = of_numbers and not is_number(first)
+        numbered = [re.sub(r"^\D*", "", cell.strip()) for cell in others]
+        # Ranks as headings are numbered alike, and the heading of the queries is not one of them.
+        has_ranks = len(others) > 1 and counts_up(numbered) and not re.search(r"\d", first)
+        if normalise(first) in ("", *QUERY_HEADINGS, *ID_HEADINGS) or has_ranks:
+            count, is_header = position + 1, True
+        elif is_text_above_numbers:
+            count, is_header = position + 1, len(others) + 1 == len(head[position + 1][1])
+    return count, is_header
+
+
+def _query_names(starts: list[Row], origin: str) -> pa.Array:
+    """Return each line's first name. A copy may tie with the query, so taken names are passed."""
+    names: dict[str, None] = {}
+    for line, cells in starts:
+        name = next((cell.strip() for cell in cells if cell.strip() not in names), None)
+        if name is None:
+            raise LcmdError(f"{origin}: line {line} must begin with its query, and repeats another")
+        names[name] = None
+    return restored(pa.array(list(names), TEXT)).fill_null("")
+
+
+def _in_query_order(lists: np.ndarray) -> np.ndarray:
+    """Lines that were sorted in some other way still begin with every query once."""
+    firsts = np.sort(lists[:, 0])
+    if len(lists) > HEAD_LINES and np.array_equal(firsts - firsts[0], np.arange(len(lists))):
+        return lists[np.argsort(lists[:, 0])]
+    return lists
+
+
+def open_ranked_lines(table: CsvTable, options: ReadOptions) -> ListSource:
+    """Read a line for each query. Of row numbers, line i is item i's. Of names, it is the first."""
+    origin, rows = table.origin, table.rows()
+    head = list(islice(rows, HEAD_LINES))
+    if not head:
+        raise LcmdError(f"{origin}: has no rows")
+    skipped, has_header = _lines_above_lists(head)
+    chunks, lengths, starts = [], [], []
+    size = CELLS_PER_BLOCK // max(len(cells) for _, cells in head) + 1
+    for batch in batched(chain(head[skipped:], rows), size):
+        cells = pc.utf8_trim_whitespace(pa.array([c for _, row in batch for c in row], TEXT))
+        chunks.append(restored(cells).fill_null("").dictionary_encode())
+        lengths += [len(row) for _, row in batch]
+        starts += [(line, row[:4]) for line, row in batch]
+    texts, entries = _numbered(chunks)
+    count = len(lengths)
+    if all_match(texts, f"^{_INTEGER}$"):
+        numbers = texts.cast(pa.int64()).to_numpy()[entries]
+        # Under a header, a first column without repeats has the queries.
+        has_queries = has_header and len({row[0] for _, row in starts}) == count
+        if not has_queries and np.mean(numbers <= count) >= 0.5:
+            lists = np.full((count, max(lengths)), ABSENT, np.int64)
+            lists[np.arange(max(lengths)) < np.array(lengths)[:, None]] = numbers
+            lists = _in_query_order(lists)
+            return open_lists(ArraySource(origin, lists.shape, lists), None, options)
+    ids = _query_names(starts, origin)
+    found = np.repeat(np.arange(count), lengths), _rows_of(texts, ids)[entries], None
+    return lists_of_pairs(origin, count, found).with_ids(ids)

@@ -1,0 +1,65 @@
+"""MATLAB's .mat files."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lcmd_dask.folders import Location
+from lcmd_dask.io.files import local_path, reporting_damage
+from lcmd_dask.io.hdf5 import datasets_in, hdf5_file
+from lcmd_dask.io.sources import StoredArray, spooled
+from lcmd_dask.spans import spans
+
+_CELLS_PER_READ = 1 << 22
+
+
+def _arrays_before_7_3(path: Path) -> dict[str, StoredArray]:
+    """A cell array of text is one vector. Any other cell array gives X{1}, X{2} and so on."""
+    from scipy.io import loadmat
+
+    arrays = {}
+    for name, value in loadmat(path, appendmat=False).items():
+        if name.startswith("__"):
+            continue
+        cells = list(value.ravel()) if value.dtype == object else []
+        if value.dtype.kind == "U":
+            # The rows of a character matrix are padded with spaces.
+            arrays[name] = np.strings.rstrip(value)
+        elif not cells:
+            arrays[name] = value
+        elif all(cell.dtype.kind == "U" for cell in cells):
+            arrays[name] = np.array(["".join(cell) for cell in cells])
+        else:
+            arrays |= {f"{name}{{{number}}}": cell for number, cell in enumerate(cells, 1)}
+    return {name: StoredArray.of(array) for name, array in arrays.items()}
+
+
+def _transposed(dataset: Any) -> np.ndarray:
+    width, count = dataset.shape
+    blocks = spans(count, max(_CELLS_PER_READ // width, 1))
+    return spooled(dataset[:, rows.start : rows.stop].T for rows in blocks)
+
+
+@contextmanager
+def open_mat(location: Location) -> Iterator[dict[str, StoredArray]]:
+    from scipy.io.matlab import MatReadError, matfile_version
+
+    damage = MatReadError, zlib.error, TypeError, KeyError, IndexError
+    with local_path(location) as path, reporting_damage(location, "a .mat file", *damage):
+        if matfile_version(str(path), appendmat=False)[0] < 2:
+            yield _arrays_before_7_3(path)
+            return
+        # Version 7.3 is HDF5, with every array transposed.
+        with hdf5_file(path) as file:
+            yield {
+                name: StoredArray(data.shape[::-1], data.dtype.kind, partial(_transposed, data))
+                for name, data in datasets_in(file).items()
+                if data.ndim == 2
+                and "/" not in name
+                and data.attrs.get("MATLAB_class") not in (b"char", b"cell")
+            }

@@ -1,0 +1,210 @@
+"""Python objects, such as tensors, lists and DataFrames, as NumPy arrays and Arrow arrays."""
+
+import datetime
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from itertools import chain
+from os import PathLike, fspath
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+import pyarrow as pa
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.io.arrow_types import TEXT, cleaned
+
+# The largest image file that is read.
+MAX_FILE_BYTES = 1 << 30
+
+# Values of one family can share a column. A bool is an int to Python, so it comes first.
+_FAMILIES: dict[str, Any] = {
+    "truth value": bool,
+    "number": int | float | Decimal,
+    "text": str,
+    "time": datetime.date,
+    "time of day": datetime.time,
+    "duration": datetime.timedelta,
+    "list": list,
+    "mapping": dict,
+}
+
+
+def is_location(value: Any) -> bool:
+    return isinstance(value, str | PathLike)
+
+
+def is_pandas(value: Any) -> bool:
+    return hasattr(value, "iloc") and hasattr(value, "index") and not isinstance(value, type)
+
+
+def is_frame(value: Any) -> bool:
+    """Whether a value is a DataFrame, an Arrow table or the like, or one column of such a table."""
+    is_arrow = hasattr(value, "__arrow_c_stream__") or hasattr(value, "__arrow_c_array__")
+    # xarray's arrays offer themselves to Arrow too, with a row for each value.
+    return (is_pandas(value) or is_arrow) and not hasattr(type(value), "dims")
+
+
+def has_columns(value: Any) -> bool:
+    """Whether a value is a whole table in memory, and not one column."""
+    return is_frame(value) and (hasattr(type(value), "columns") or hasattr(type(value), "schema"))
+
+
+def without_torch(value: Any) -> Any:
+    """Return a tensor as a NumPy array, from any device. Other values are returned as they are."""
+    if not (hasattr(type(value), "detach") and hasattr(type(value), "cpu")):
+        return value
+    tensor = value.detach().cpu().to_dense()
+    # NumPy has no bfloat16.
+    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+
+
+def _read_file(file: Any) -> bytes:
+    if getattr(file, "closed", False) or not isinstance(file.read(0), bytes):
+        raise LcmdError("the file of an image must be open, in binary mode ('rb')")
+    data = bytearray()
+    for piece in iter(lambda: file.read(1 << 20), b""):
+        data += piece
+        if len(data) > MAX_FILE_BYTES:
+            raise LcmdError(f"the file is larger than {MAX_FILE_BYTES >> 30} GiB")
+    return bytes(data)
+
+
+def materialise(value: Any, depth: int = 0) -> Any:
+    """Make a value safe to read twice: iterators become lists, and open files become bytes."""
+    if value is None or isinstance(value, np.ndarray | str | type) or is_frame(value):
+        return value
+    if depth > 32:
+        raise LcmdError("an argument has lists or mappings that are nested too deeply")
+    if isinstance(value, Mapping):
+        return {name: materialise(each, depth + 1) for name, each in value.items()}
+    if hasattr(value, "read") and not hasattr(value, "shape"):
+        return _read_file(value)
+    if isinstance(value, list | tuple) or hasattr(value, "__next__"):
+        listed = list(value)
+        if set(map(type, listed)) <= {str, int, float}:
+            return listed
+        return [materialise(each, depth + 1) for each in listed]
+    return without_torch(value)
+
+
+def _builtin(value: Any, origin: str) -> Any:
+    """Return a value as one of Python's own types, with None for any kind of missing value."""
+    value = without_torch(value)
+    if isinstance(value, np.datetime64):
+        value = value.astype("datetime64[us]")
+    if isinstance(value, np.float32 | np.float16):
+        value = float(str(value))  # The digits that it was written with.
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    elif isinstance(value, pa.Scalar):
+        value = value.as_py()
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    if isinstance(value, float | Decimal) and value != value:
+        return None
+    if isinstance(value, PathLike | UUID):
+        value = fspath(value) if isinstance(value, PathLike) else str(value)
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, tuple | range | set | frozenset):
+        return list(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if is_frame(value) and not has_columns(value):
+        return array_to_arrow(value, origin)[0].to_pylist()
+    if not isinstance(value, tuple(_FAMILIES.values())):
+        raise LcmdError(f"{origin}: holds a {type(value).__name__}, which is not text or a number")
+    return value
+
+
+def _family(value: Any) -> str:
+    return next(name for name, kinds in _FAMILIES.items() if isinstance(value, kinds))
+
+
+def _spelled_out(values: Sequence[Any]) -> pa.Array:
+    def text(value: Any) -> str:
+        return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+    return pa.array([None if value is None else text(value) for value in values], TEXT)
+
+
+def _lists_to_arrow(values: Sequence[Any], origin: str) -> pa.Array:
+    """A value that stands alone among lists is a list of one."""
+    lists = [[] if v is None else v if isinstance(v, list) else [v] for v in values]
+    offsets = np.cumsum([0, *map(len, lists)])
+    elements, _ = _sequence_to_arrow(list(chain.from_iterable(lists)), origin)
+    missing = pa.array([value is None for value in values], pa.bool_())
+    return pa.LargeListArray.from_arrays(offsets, elements, mask=missing)
+
+
+def _mappings_to_arrow(values: Sequence[dict | None], origin: str) -> pa.Array:
+    names = list(dict.fromkeys(name for value in values for name in value or ()))
+    if not names:
+        return pa.nulls(len(values))
+    columns = ([(value or {}).get(name) for value in values] for name in names)
+    fields = [_sequence_to_arrow(column, origin)[0] for column in columns]
+    return pa.StructArray.from_arrays(fields, [str(name) for name in names])
+
+
+def _sequence_to_arrow(values: Sequence[Any], origin: str) -> tuple[pa.Array, int | None]:
+    value_types = set(map(type, values)) - {type(None)}
+    if value_types <= {str}:
+        return pa.array(values, TEXT if value_types else pa.null()), None
+    if not value_types <= {int, float}:
+        values = [_builtin(value, origin) for value in values]
+        families = [None if value is None else _family(value) for value in values]
+        present = [family for family in dict.fromkeys(families) if family]
+        if "list" in present:
+            return _lists_to_arrow(values, origin), None
+        if present == ["mapping"]:
+            return _mappings_to_arrow(values, origin), None
+        if len(present) > 1:
+            return _spelled_out(values), families.index(min(present[::-1], key=families.count))
+        if datetime.date in value_types and len(set(map(type, values)) - {type(None)}) > 1:
+            # Arrow would cut the times to whole days.
+            day = datetime.date
+            values = [
+                datetime.datetime(*v.timetuple()[:3]) if type(v) is day else v for v in values
+            ]
+    try:
+        return cleaned(pa.array(values, from_pandas=True)), None
+    except (pa.ArrowException, OverflowError, TypeError):
+        # No type of Arrow's holds these numbers exactly.
+        return _spelled_out([None if value != value else value for value in values]), None
+
+
+def array_to_arrow(values: Any, origin: str) -> tuple[pa.Array, int | None]:
+    """Convert a sequence, an array, a tensor or a Series to a `cleaned` Arrow array.
+
+    The rows of a two-dimensional array become lists.
+
+    Returns
+    -------
+    The array, and None. If the values are of different kinds, such as numbers and text, the array
+    holds all of them as text, and comes with the position of a value of the rarest kind.
+    """
+    try:
+        if hasattr(values, "__dask_graph__"):
+            values = values.compute()
+        if is_frame(values) and not (is_pandas(values) and values.dtype == object):
+            convert = pa.array if is_pandas(values) else pa.chunked_array
+            return cleaned(convert([values] if isinstance(values, pa.Array) else values)), None
+        values = without_torch(values)
+        if not hasattr(values, "__array__"):
+            return _sequence_to_arrow(list(values), origin)
+        array = np.atleast_1d(np.asanyarray(values))
+        if array.ndim > 1:
+            elements, _ = array_to_arrow(np.asarray(array).ravel(), origin)
+            offsets = np.arange(len(array) + 1) * (array.size // max(len(array), 1))
+            return pa.LargeListArray.from_arrays(offsets, elements), None
+        if array.dtype.kind in "OSUTV":
+            return _sequence_to_arrow(array.tolist(), origin)
+        return cleaned(pa.array(array.astype(array.dtype.newbyteorder("="), copy=False))), None
+    except LcmdError:
+        raise
+    except UnicodeEncodeError as error:
+        raise LcmdError(f"{origin}: {error.object!r} is not valid Unicode") from None
+    except (pa.ArrowException, TypeError, ValueError, RecursionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise LcmdError(f"{origin}: not readable as a column of values: {cause}") from error

@@ -1,0 +1,125 @@
+"""Parquet files, streamed a row group at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lcmd_dask.folders import Folder, Location, absolute
+from lcmd_dask.io.files import reporting_damage
+from lcmd_dask.io.sources import Source
+from lcmd_dask.io.tables import BATCH_ROWS, HEAD_ROWS, Table
+from lcmd_dask.io.vector_cells import to_rows
+from lcmd_dask.limits import check_rows
+from lcmd_dask.spans import spans
+
+
+def parquet_errors(location: Location) -> AbstractContextManager[None]:
+    return reporting_damage(location, "Parquet", pa.ArrowException)
+
+
+def open_parquet_file(location: Location) -> pq.ParquetFile:
+    folder, key = Folder.holding(location)
+    folder.size(key)  # A missing file gets our own message.
+    file = folder.local / key if folder.local else folder.open(key)
+    return pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+
+
+@contextmanager
+def parquet_file(location: Location) -> Iterator[pq.ParquetFile]:
+    with parquet_errors(location), open_parquet_file(location) as file:
+        yield file
+
+
+def group_starts(file: pq.ParquetFile) -> tuple[int, ...]:
+    """Return the first row of each row group, and then the number of rows."""
+    sizes = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
+    return tuple(np.cumsum([0, *sizes]).tolist())
+
+
+@dataclass(frozen=True)
+class ParquetSource(Source):
+    url: str
+    columns: tuple[str, ...]
+    group_starts: tuple[int, ...]
+
+    @property
+    def stride(self) -> int:
+        # A row group can only be decoded from its start.
+        return int(np.diff(self.group_starts).max(initial=1))
+
+    def read(self, rows: range) -> np.ndarray:
+        return next(self.blocks(rows, len(rows)))
+
+    def blocks(self, rows: range, size: int) -> Iterator[np.ndarray]:
+        first = int(np.searchsorted(self.group_starts, rows.start, side="right")) - 1
+        groups = range(first, len(self.group_starts) - 1)
+        with parquet_file(self.url) as file:
+            batches = file.iter_batches(size, groups, self.columns, use_threads=False)
+            # `held` has the rows from `start` to `stop`.
+            held: list[pa.RecordBatch] = []
+            start = stop = self.group_starts[first]
+            for span in spans(rows, size):
+                while stop < span.stop:
+                    if stop <= span.start:
+                        held, start = [], stop
+                    held.append(next(batches))
+                    stop += len(held[-1])
+                rest = pa.concat_batches(held)[span.start - start :]
+                columns = rest[: len(span)].select(self.columns).columns
+                yield to_rows(columns, self.shape[1], self.origin, span.start)
+                held, start = [rest[len(span) :]], span.stop
+
+
+class ParquetTable(Table):
+    """A Parquet file. It is open only while it is being read.
+
+    pandas saves a named index of evenly spaced numbers as metadata. Here it is the last column.
+    """
+
+    def __init__(
+        self, location: Location, _wanted: Sequence[str] = (), _numbers: bool = False
+    ) -> None:
+        with parquet_file(location) as file:
+            schema, self.group_starts = file.schema_arrow, group_starts(file)
+            super().__init__(str(location), schema)
+            indexes = (schema.pandas_metadata or {}).get("index_columns", ())
+        check_rows(self.origin, len(self))
+        self.fields: list[str] = schema.names
+        self._range_index = range(0)
+        for index in indexes:
+            if isinstance(index, dict) and index.get("name") is not None:
+                numbers = range(index["start"], index["stop"], index["step"])
+                if len(numbers) == len(self):
+                    self._range_index = numbers
+                    self.names.append(str(index["name"]))
+                    self.index_names.append(str(index["name"]))
+                    self.types.append(pa.int64())
+
+    def __len__(self) -> int:
+        return self.group_starts[-1]
+
+    def batches(self, positions: Sequence[int], size: int = BATCH_ROWS) -> Iterator[list[pa.Array]]:
+        stored = {n: self.fields[n] for n in positions if n < len(self.fields)}
+        start = 0
+        with parquet_file(self.origin) as file:
+            for batch in file.iter_batches(size, columns=[*stored.values()], use_threads=False):
+                index = self._range_index[start : start + len(batch)]
+                start += len(batch)
+                yield [batch[stored[n]] if n in stored else pa.array(index) for n in positions]
+
+    def head(self, position: int) -> pa.Array:
+        # Vectors are large, and a few are enough to show their width.
+        size = HEAD_ROWS // 32 if pa.types.is_nested(self.types[position]) else HEAD_ROWS
+        for (values,) in self.batches([position], size):
+            return values
+        return pa.nulls(0, self.types[position])
+
+    def source(self, positions: Sequence[int], width: int) -> Source:
+        """Return the vectors in these columns as a source that the workers read."""
+        columns = tuple(self.fields[position] for position in positions)
+        shape, url = (len(self), width), absolute(self.origin)
+        return ParquetSource(self.origin, shape, url, columns, self.group_starts)

@@ -1,0 +1,286 @@
+"""Neighbour lists that another search engine has made, brought into one form."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.io.column_mapping import ReadOptions
+from lcmd_dask.io.sources import ArraySource, Source
+from lcmd_dask.kernels.selection import sorted_by
+from lcmd_dask.measures.measure import LIST_METRIC
+from lcmd_dask.spans import spans
+
+log = logging.getLogger(__name__)
+
+ABSENT = -1
+# Engines pad their lists with the largest float, which is above this.
+LARGEST_VALUE = 1e30
+_ROUNDING = 1e-4
+_CELLS_PER_BLOCK = 1 << 21
+_HEAD_ROWS = 64
+_MIN_CUT = 128
+
+
+def rank_distances(ranks: np.ndarray) -> np.ndarray:
+    """Stand in for missing distances with those of points spread evenly in four dimensions."""
+    return ranks**0.25
+
+
+@dataclass(frozen=True)
+class ListSource(Source):
+    """Row i has the rows of item i's k neighbours, nearest first, and then their k distances.
+
+    A list has no repeats, and not its own item. A short one is padded with `ABSENT`, at its last
+    distance. A distance is `zero + sign * value`, where the value is the engine's. The engine
+    numbers its rows from `first_row`.
+    """
+
+    items: Source
+    values: Source | None
+    first_row: int = 0
+    sign: int = 1
+    zero: float = 0
+    largest: float = 1
+
+    @property
+    def metric(self) -> str:
+        return LIST_METRIC
+
+    @property
+    def in_memory(self) -> bool:
+        # A Dask array cannot be computed from within a task.
+        return any(part and (part.in_memory or part.lazy) for part in (self.items, self.values))
+
+    def record(self) -> dict[str, Any]:
+        """Return what a store keeps about the lists."""
+        return {"distances": self.values is not None, "first_row": self.first_row}
+
+    def entries(self, rows: range) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the engine's rows, counted from 0, its values, and which are not padding."""
+        items = self.items.read(rows).astype(np.float64) - self.first_row
+        values = np.zeros(items.shape) if self.values is None else self.values.read(rows)
+        values = values.astype(np.float64)
+        valid = (items >= 0) & (items < self.shape[0]) & (np.abs(values) < LARGEST_VALUE)
+        return items, np.where(valid, values, 0), valid
+
+    def read(self, rows: range) -> np.ndarray:
+        items, values, valid = self.entries(rows)
+        valid &= items != np.asarray(rows)[:, None]
+        distances = np.where(valid, np.maximum(self.zero + self.sign * values, 0), np.inf)
+        items, distances = sorted_by(np.where(valid, items, ABSENT), distances)
+        by_item = np.argsort(items, axis=1, kind="stable")
+        same_as_previous = np.diff(np.take_along_axis(items, by_item, axis=1), axis=1) == 0
+        repeated = np.zeros(items.shape, bool)
+        np.put_along_axis(repeated, by_item[:, 1:], same_as_previous, axis=1)
+        items[repeated], distances[repeated] = ABSENT, np.inf
+        items, distances = (part[:, : self.shape[1] // 2] for part in sorted_by(items, distances))
+        if self.values is None:
+            distances[:] = rank_distances(np.arange(1, items.shape[1] + 1))
+        last = distances.max(axis=1, where=items != ABSENT, initial=-1, keepdims=True)
+        return np.hstack([items, np.where(items == ABSENT, np.abs(last), distances)])
+
+
+@dataclass(frozen=True)
+class ListMatrix(Source):
+    """Lists as a distance matrix, in which all that is not listed is as far as the farthest."""
+
+    lists: ListSource
+
+    @classmethod
+    def of(cls, lists: ListSource) -> "ListMatrix":
+        shape = (lists.shape[0],) * 2
+        return cls(lists.origin, shape, lists, table=lists.table, id_position=lists.id_position)
+
+    @property
+    def metric(self) -> str:
+        return "precomputed"
+
+    @property
+    def in_memory(self) -> bool:
+        return self.lists.in_memory
+
+    def read(self, rows: range) -> np.ndarray:
+        items, distances = np.hsplit(self.lists.read(rows), 2)
+        # The spare last column takes what is `ABSENT`.
+        matrix = np.full((len(rows), self.shape[1] + 1), self.lists.largest, np.float32)
+        np.put_along_axis(matrix, items.astype(np.int64), distances, axis=1)
+        matrix[np.arange(len(rows)), rows] = 0
+        return matrix[:, :-1]
+
+
+def is_whole(values: np.ndarray) -> bool:
+    values = np.nan_to_num(values)
+    return bool((values == np.rint(values)).all())
+
+
+def has_repeats(lists: np.ndarray) -> bool:
+    """Whether any row names an item twice. Negative numbers are padding."""
+    ordered = np.sort(lists, axis=1)
+    return bool(((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any())
+
+
+def _own_number(head: np.ndarray) -> int | None:
+    """If most lists begin with their own item, return the number of the first: 0 or 1."""
+    own = (head[:, 0] - np.arange(len(head))).tolist()
+    return next((first for first in (0, 1) if own.count(first) >= 0.8 * len(own)), None)
+
+
+def lead_with_themselves(head: np.ndarray) -> bool:
+    """Whether the first rows of an array can only be lists, each with its own item first."""
+    if min(head.shape) < 3 or not is_whole(head) or head.min() < ABSENT:
+        return False
+    return _own_number(head) is not None and not has_repeats(head)
+
+
+def looks_like_lists(source: Source) -> bool:
+    count, width = source.shape
+    if source.lazy or not count or width > count:
+        return False
+    head = source.head(_HEAD_ROWS)
+    return lead_with_themselves(head) and head.max() <= count
+
+
+def items_and_values(a: Source, b: Source) -> tuple[Source, Source] | None:
+    """If two arrays are row numbers and their distances, in either order, return them in that."""
+
+    def likeness_to_rows(source: Source) -> tuple[bool, bool]:
+        head = source.head(_HEAD_ROWS)
+        steps = np.diff(head.clip(-LARGEST_VALUE, LARGEST_VALUE), axis=1)
+        # Hamming distances are whole too, but they only rise, up to any padding.
+        steps = steps[head[:, 1:] != ABSENT]
+        return is_whole(head), is_whole(head) and bool((steps < 0).any() and (steps > 0).any())
+
+    first, second = likeness_to_rows(a), likeness_to_rows(b)
+    if a.shape != b.shape or first == second:
+        return None
+    return (a, b) if first > second else (b, a)
+
+
+def _find_first_row(items: Source, block: int, options: ReadOptions) -> int | None:
+    """Tell whether the rows are numbered from 0, or from 1 as in MATLAB and R; None if unsure.
+
+    Only lists that count from 0 can name row 0, and only the others row n. But each number is also
+    used to pad the other kind of list, so it is weaker evidence at the end of a list.
+    """
+    count = items.shape[0]
+    anywhere, inside = set(), set()
+    for values in items.blocks(range(count), block):
+        if values.dtype.kind == "f" and not is_whole(values):
+            raise LcmdError(
+                f"{items.origin}: holds fractions, and neighbour lists are of row numbers"
+            )
+        for first, number in enumerate((0, count)):
+            found = values == number
+            if found.any():
+                anywhere.add(first)
+            if (found[:, :-1] & ~found[:, 1:]).any():
+                inside.add(first)
+    shown = [firsts.pop() for firsts in (inside, anywhere) if len(firsts) == 1]
+    own = _own_number(items.head(_HEAD_ROWS))
+    evidence = options.first_row, own, *shown, options.usual_first_row
+    return next((first_row for first_row in evidence if first_row is not None), None)
+
+
+def _self_similarity(highest: float) -> float:
+    """Return an item's similarity to itself: 0 for negated distances, and 1 for cosines."""
+    return next((best for best in (0, 1) if highest <= best + _ROUNDING), 1.05 * highest)
+
+
+def open_lists(
+    items: Source, values: Source | None, options: ReadOptions, similarities: bool = False
+) -> ListSource:
+    """Check lists of row numbers, and find how their values become distances.
+
+    Values that fall along the lists are similarities. If they are in no order, `similarities` says.
+    """
+    (count, width), origin = items.shape, items.origin
+    if count < 2:
+        raise LcmdError(f"{origin}: a ranking needs at least 2 items, not {count}")
+    block = _CELLS_PER_BLOCK // width + 1
+    first_row = _find_first_row(items, block, options)
+    if first_row:
+        log.info(f"{origin}: its rows are numbered from 1")
+    shape, ids = (count, 2 * min(width, count - 1)), items.ids()
+    lists = ListSource(origin, shape, items, values, first_row or 0, mapping=items.mapping)
+    lists = lists if ids is None else lists.with_ids(list(ids))
+    lowest, highest = np.inf, -np.inf
+    rises = falls = known = unknown = 0
+    for rows in spans(count, block):
+        listed, found, valid = lists.entries(rows)
+        steps = np.diff(found, axis=1)[valid[:, 1:] & valid[:, :-1]]
+        rises, falls = rises + int((steps > 0).sum()), falls + int((steps < 0).sum())
+        lowest = found.min(where=valid, initial=lowest)
+        highest = found.max(where=valid, initial=highest)
+        known += int(valid.sum())
+        # SciPy pads with row n, and other engines with the largest integer.
+        unknown += int(((listed > count) & (listed < 2**31 - 2)).sum())
+    if known <= unknown:
+        raise LcmdError(
+            f"{origin}: most of its neighbours are not among its {count:,} items: it needs a "
+            "list for every item, made by searching the collection for its own items"
+        )
+    if first_row is None:
+        raise LcmdError(
+            f"{origin}: its lists do not show whether they count the rows from 0 or from 1: "
+            "give `lcmd index` --first-row 0 or --first-row 1"
+        )
+    if unknown:
+        log.warning(f"{origin}: {unknown:,} neighbours have no list of their own, and are ignored")
+    if values is None:
+        return replace(lists, largest=float(rank_distances(np.array(width + 1))))
+    if falls > 9 * rises or (similarities and rises <= 9 * falls):
+        zero = _self_similarity(highest)
+        log.info(f"{origin}: its values are similarities, read as distances of {zero:.3g} − value")
+        return replace(lists, sign=-1, zero=zero, largest=zero - lowest)
+    # Negative distances are negated similarities, as pgvector gives inner products.
+    zero = _self_similarity(-lowest) if -lowest > _ROUNDING * abs(highest) else 0
+    return replace(lists, zero=zero, largest=zero + highest)
+
+
+def lists_of_pairs(
+    origin: str,
+    count: int,
+    pairs: tuple[np.ndarray, np.ndarray, np.ndarray | None],
+    similarities: bool = False,
+) -> ListSource:
+    """Make lists from (queries, items, values), which are sorted by query and then best first."""
+    queries, items, values = pairs
+    lengths = np.bincount(queries, minlength=count)
+    # One item that is near everything must not make all the lists long.
+    width = int(min(lengths.max(initial=1), max(_MIN_CUT, 2 * np.median(lengths))))
+    ranks = np.arange(len(queries)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    kept = ranks < width
+
+    def padded(entries: np.ndarray, dtype: type) -> Source:
+        array: np.ndarray = np.full((count, width), ABSENT, dtype)
+        array[queries[kept], ranks[kept]] = entries[kept]
+        return ArraySource(origin, array.shape, array)
+
+    found = None if values is None else padded(values, np.float64)
+    return open_lists(padded(items, np.int32), found, ReadOptions(first_row=0), similarities)
+
+
+def lists_of_sparse(source: ArraySource, similarities: bool) -> ListSource:
+    """A sparse matrix lists the pairs that are near. What it leaves out is far, and not at 0."""
+    count, width = source.shape
+    if count != width:
+        raise LcmdError(f"{source.origin}: is {count} × {width}, and a matrix of pairs is square")
+    pairs = source.array.tocoo()
+    rows, columns, values = pairs.row, pairs.col, pairs.data.astype(np.float64)
+    if np.isnan(values).any():
+        raise LcmdError(f"{source.origin}: row {rows[np.isnan(values).argmax()]} has a NaN")
+    if (rows <= columns).all() or (rows >= columns).all():
+        rows, columns, values = np.r_[rows, columns], np.r_[columns, rows], np.r_[values, values]
+    off_diagonal = values[rows != columns]
+    if len(off_diagonal) and np.ptp(off_diagonal) == 0:
+        raise LcmdError(
+            f"{source.origin}: all its entries are {off_diagonal[0]:g}, so they rank nothing: "
+            "save the distances, not the connections"
+        )
+    order = np.lexsort([-values if similarities else values, rows])
+    found = rows[order], columns[order], values[order]
+    lists = lists_of_pairs(source.origin, count, found, similarities)
+    return replace(lists, table=source.table, id_position=source.id_position)

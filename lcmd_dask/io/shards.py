@@ -1,0 +1,280 @@
+"""A folder of shards, as one array or one table."""
+
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import PurePath
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Location, names_in
+from lcmd_dask.io.arrow_types import TEXT
+from lcmd_dask.io.column_mapping import ColumnChooser, ReadOptions
+from lcmd_dask.io.formats import PARQUET, SHARD_GROUPS, Format, format_of, suffix
+from lcmd_dask.io.headings import find_headings
+from lcmd_dask.io.parquet import ParquetTable
+from lcmd_dask.io.sources import Source
+from lcmd_dask.io.tables import Column, Table, concatenate
+from lcmd_dask.limits import check_rows
+from lcmd_dask.spans import spans
+
+log = logging.getLogger(__name__)
+
+_MAX_DEPTH = 8
+_MAX_DOUBTS_SHOWN = 3
+# Where clip-retrieval puts its vectors of images.
+_CLIP_FOLDER = "img_emb"
+# Table formats that keep deleted rows in their Parquet files, by the folder of their log.
+_LOGGED_TABLES = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+
+Opener = Callable[[str, ReadOptions], Source]
+
+
+def _natural_order(name: str) -> list[int | str]:
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))]
+
+
+def _walk(folder: str, formats: Sequence[Format], depth: int, everywhere: bool) -> Iterator[str]:
+    """Spark's and macOS's own files are passed over, and so is a store."""
+    names = [name for name in names_in(folder) if not name.startswith((".", "_"))]
+    if "zarr.json" in names:
+        return
+    everywhere |= not any(format_of(name) in formats for name in names)
+    for name in sorted(names, key=_natural_order):
+        path, is_partition = f"{folder}/{name}", "=" in name
+        if format_of(name) in formats and not (is_partition and names_in(path)):
+            yield path
+        elif depth and (is_partition or (everywhere and not suffix(name)[1:2].isalpha())):
+            yield from _walk(path, formats, depth - 1, everywhere)
+
+
+def files_under(folder: Location, formats: Sequence[Format], everywhere: bool = False) -> list[str]:
+    """List the files of some formats, with part-2 before part-10.
+
+    Hive's partitions are always entered. Other subfolders are entered if no such file lies beside
+    them, or with `everywhere`.
+    """
+    return list(_walk(str(folder).rstrip("/"), formats, _MAX_DEPTH, everywhere))
+
+
+def shard_files(folder: Location) -> list[str]:
+    """List the shards of vectors in a folder. For a file, the list is empty."""
+    return next(filter(None, (files_under(folder, group) for group in SHARD_GROUPS)), [])
+
+
+def _partition(file: str, folder: str) -> dict[str, str | None]:
+    """Return the columns that Hive keeps in the names of a file's folders."""
+    names = file.removeprefix(folder.rstrip("/")).split("/")[:-1]
+    pairs = (map(unquote, name.split("=", 1)) for name in names if "=" in name)
+    return {key: value.replace("__HIVE_DEFAULT_PARTITION__", "") or None for key, value in pairs}
+
+
+def _refuse_logged_table(folder: str) -> None:
+    kinds = [_LOGGED_TABLES[name] for name in names_in(folder) if name in _LOGGED_TABLES]
+    if any(name.endswith(".metadata.json") for name in names_in(f"{folder}/metadata")):
+        kinds.append("Iceberg")
+    if kinds:
+        raise LcmdError(
+            f"{folder}: is a table in the {kinds[0]} format, whose files also hold deleted rows: "
+            "export its current rows as plain Parquet"
+        )
+
+
+class ShardedTable(Table):
+    """The tables of several files, one below the other, under the headings of the first.
+
+    `tables` has None for a file that has no columns. Hive's partition keys are columns too.
+    """
+
+    def __init__(
+        self, origin: str, files: Sequence[str], tables: Sequence[Table | None], rows: Sequence[int]
+    ) -> None:
+        self._files, self._tables, self._rows = files, tables, rows
+        self._partitions = [_partition(file, origin) for file in files]
+        self.partition_keys = list(dict.fromkeys(chain.from_iterable(self._partitions)))
+        first = tables[0]
+        fields = dict(zip(first.names, first.types, strict=True)) if first else {}
+        super().__init__(origin, pa.schema(fields | dict.fromkeys(self.partition_keys, TEXT)))
+        self.index_names = first.index_names if first else []
+
+    @classmethod
+    def of_parquet(cls, origin: str, files: Sequence[str]) -> "ShardedTable":
+        _refuse_logged_table(origin)
+        tables = [ParquetTable(file) for file in files]
+        return cls(origin, files, tables, [len(table) for table in tables])
+
+    def _shard_batches(self, shard: int, names: Sequence[str]) -> Iterator[list[pa.Array]]:
+        table, partition = self._tables[shard], self._partitions[shard]
+        stored = find_headings(set(names) - partition.keys(), table.names if table else ())
+        for name in names:
+            if name not in stored and name not in partition:
+                file = self._files[shard]
+                raise LcmdError(f"{file}: lacks {name}, which other files in its folder have")
+        whole = [[pa.nulls(self._rows[shard])]]
+        for batch in table.batches([*stored.values()]) if table and stored else whole:
+            columns = dict(zip(stored, batch, strict=False))
+            for key, value in partition.items():
+                columns[key] = pa.repeat(pa.scalar(value, TEXT), len(batch[0]))
+            yield [columns[name] for name in names]
+
+    def batches(self, positions: Sequence[int]) -> Iterator[list[pa.Array]]:
+        names = [self.names[position] for position in positions]
+        for shard in np.flatnonzero(self._rows).tolist():
+            yield from self._shard_batches(shard, names)
+
+    def read(self, position: int) -> Column:
+        """Read a column, whose type may differ between the files. A partition key is untyped."""
+        pieces = [Column.of(values, self.origin) for (values,) in self.batches([position])]
+        column = concatenate(pieces or [Column(self.origin, pa.nulls(0))], self.origin)
+        key = self.names[position]
+        if key not in self.partition_keys:
+            return column
+        # Writers pad numbers with zeros so that the folders sort, as in month=07.
+        texts = {each[key] for each in self._partitions if each.get(key)}
+        numbers = {int(text) for text in texts if text and re.fullmatch(r"[0-9]{1,15}", text)}
+        if len(numbers) == len(texts):
+            return Column(self.origin, column.values.cast(pa.int64()))
+        return replace(column, untyped=True)
+
+
+@dataclass(frozen=True)
+class ShardedSource(Source):
+    """The rows of several `shards`, one below the other. Each has one of the `files`."""
+
+    shards: tuple[Source, ...]
+    files: Sequence[str] = ()
+
+    @property
+    def stride(self) -> int:
+        return max((shard.stride for shard in self.shards), default=1)
+
+    def read(self, rows: range) -> np.ndarray:
+        return next(self.blocks(rows, len(rows)))
+
+    def _pieces(self, rows: range, size: int) -> Iterator[np.ndarray]:
+        start = 0
+        for shard in self.shards:
+            own = range(shard.shape[0])[max(rows.start - start, 0) : max(rows.stop - start, 0)]
+            if own:
+                yield from shard.blocks(own, size)
+            start += shard.shape[0]
+
+    def blocks(self, rows: range, size: int) -> Iterator[np.ndarray]:
+        pieces, held = self._pieces(rows, size), list[np.ndarray]()
+        for span in spans(rows, size):
+            while sum(map(len, held)) < len(span):
+                held.append(next(pieces))
+            joined = np.concatenate(held)
+            yield joined[: len(span)]
+            held = [joined[len(span) :]]
+
+    def ids(self) -> Iterable[str] | None:
+        without = [shard for shard in self.shards if shard.id_position is None]
+        if len(without) == len(self.shards):
+            return None
+        if without:
+            raise LcmdError(f"{without[0].origin}: has no ids, and other files in its folder have")
+        return chain.from_iterable(shard.ids() or () for shard in self.shards)
+
+
+def _open_alike(files: Sequence[str], options: ReadOptions, opener: Opener) -> list[Source]:
+    """Read every file like the first that has rows, so that columns are matched by name."""
+    sources: list[Source] = []
+    first = None
+    for file in files:
+        source = opener(file, replace(options, like=first.mapping) if first else options)
+        if first is None and source.shape[0]:
+            first = source
+        sources.append(source)
+    return sources
+
+
+def _open_metadata(file: str, options: ReadOptions) -> Source:
+    table = ParquetTable(file)
+    layout = ColumnChooser(table, options).layout(ids_only=True)
+    return Source(
+        file, (len(table), 0), mapping=layout.mapping, table=table, id_position=layout.ids
+    )
+
+
+def _split_metadata(origin: str, files: list[str], name: str | None) -> tuple[list[str], list[str]]:
+    """Return the files of vectors, and the Parquet files beside them that describe their rows."""
+    tables = [file for file in files if format_of(file) is PARQUET]
+    arrays = [file for file in files if format_of(file) is not PARQUET]
+    if not (arrays and tables):
+        return files, []
+    folders = list(dict.fromkeys(PurePath(file).parent.name for file in arrays))
+    if name or (len(folders) > 1 and not _partition(arrays[0], origin)):
+        chosen = name or _CLIP_FOLDER
+        if chosen not in folders:
+            raise LcmdError(
+                f"{origin}: has vectors in {', '.join(folders)}: pick one, as {origin}:{folders[0]}"
+            )
+        arrays = [file for file in arrays if PurePath(file).parent.name == chosen]
+    if len(arrays) != len(tables):
+        raise LcmdError(
+            f"{origin}: has {len(arrays)} .npy and {len(tables)} Parquet files: give each shard "
+            "of vectors one of metadata, or keep them apart"
+        )
+    return arrays, tables
+
+
+def _check_subfolders(origin: str, files: list[str]) -> None:
+    """Refuse subfolders that may be different measures, and warn of any that were not entered."""
+    folders = [PurePath(file.removeprefix(origin.rstrip("/"))).parts[1:-1] for file in files]
+    plain = list(dict.fromkeys("/".join(n for n in names if "=" not in n) for names in folders))
+    if len(plain) > 1:
+        raise LcmdError(f"{origin}: has shards in {', '.join(plain)}: give one of those folders")
+    formats = [each for each in [format_of(files[0])] if each]
+    rest = set(files_under(origin, formats, everywhere=True)) - set(files)
+    if rest:
+        log.warning(f"{origin}: {len(rest):,} files in subfolders are left out: {min(rest)}")
+
+
+def _with_metadata(shard: Source, metadata: Source) -> Source:
+    if shard.shape[0] != metadata.shape[0]:
+        raise LcmdError(
+            f"{metadata.origin}: has {metadata.shape[0]:,} rows, but {shard.origin} has "
+            f"{shard.shape[0]:,}"
+        )
+    mapping = replace(metadata.mapping, vector=[PurePath(shard.origin).parent.name])
+    return replace(shard, mapping=mapping, table=metadata.table, id_position=metadata.id_position)
+
+
+def open_shards(origin: str, files: list[str], options: ReadOptions, opener: Opener) -> Source:
+    """Open a folder's `shard_files` as one source. `opener` opens one file."""
+    _refuse_logged_table(origin)
+    files, metadata_files = _split_metadata(origin, files, options.vector)
+    if metadata_files:
+        options = replace(options, vector=None)
+        metadata = _open_alike(metadata_files, options, _open_metadata)
+        shards = list(map(_with_metadata, _open_alike(files, options, opener), metadata))
+    else:
+        _check_subfolders(origin, files)
+        shards = _open_alike(files, options, opener)
+    kept = [number for number, shard in enumerate(shards) if shard.shape[0]] or [0]
+    files, shards = [files[number] for number in kept], [shards[number] for number in kept]
+    first, rows = shards[0], [shard.shape[0] for shard in shards]
+    for shard in shards:
+        if shard.shape[1] != first.shape[1]:
+            raise LcmdError(
+                f"{shard.origin}: has {shard.shape[1]} dimensions, but {first.origin} has "
+                f"{first.shape[1]}; give different measures as separate inputs"
+            )
+    check_rows(origin, sum(rows))
+    table = ShardedTable(origin, files, [shard.table for shard in shards], rows)
+    left_out = [name for shard in shards for name in shard.mapping.left_out]
+    left_out += [
+        key for key in table.partition_keys if not find_headings(options.attributes, [key])
+    ]
+    doubts = list(dict.fromkeys(doubt for shard in shards for doubt in shard.mapping.doubts))
+    mapping = replace(
+        first.mapping, left_out=list(dict.fromkeys(left_out)), doubts=doubts[:_MAX_DOUBTS_SHOWN]
+    )
+    shape = sum(rows), first.shape[1]
+    return ShardedSource(origin, shape, tuple(shards), files, mapping=mapping, table=table)

@@ -1,0 +1,289 @@
+"""Grids of cells that record no types: what CSV files and spreadsheets have in common."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.io.arrow_types import TEXT, first_true
+from lcmd_dask.io.column_mapping import Layout
+from lcmd_dask.io.files import EmptyError
+from lcmd_dask.io.headers import NUMBER, Row, count_numbers, is_number, split_header
+from lcmd_dask.io.headings import is_key, normalise
+from lcmd_dask.io.sources import spooled
+from lcmd_dask.io.tables import Table
+from lcmd_dask.io.vector_cells import is_printed_vector, to_rows
+from lcmd_dask.settings import MOST_DIMENSIONS
+
+HEAD_LINES = 64
+CELLS_PER_BLOCK = 1 << 18
+_MIN_HEAD_LINES = 8
+_DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[/.]\d\d?[/.]\d{4}")
+# Our writers put an apostrophe before text that a spreadsheet would run as a formula.
+_DEFUSED_FORMULA = r"^'('*[=+\-@\t\r])"
+_TOTALS = ("total", "totals", "grandtotal")
+_SUMMARIES = (*_TOTALS, "sum", "average", "mean", "avg", "summe", "gesamt", "somme", "suma")
+
+
+def restored(cells: pa.Array) -> pa.Array:
+    """Return trimmed cells with null for the empty ones, and without a defusing apostrophe."""
+    cells = pc.replace_substring_regex(cells, _DEFUSED_FORMULA, r"\1")
+    return pc.if_else(pc.equal(cells, ""), None, cells)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some rows of a sheet. `cells[grid[row, column]]` is a cell's trimmed text.
+
+    `lines` returns each row's line number. It may be slow, and is only for messages.
+    """
+
+    cells: pa.Array
+    grid: np.ndarray
+    lines: Callable[[], Sequence[int]]
+
+    def select(self, columns: Sequence[int]) -> pa.Array:
+        """Return the cells of these columns, row by row."""
+        return self.cells.take(self.grid[:, columns].ravel())
+
+
+def _sample(cells: Sequence[str], heading: str, is_first: bool) -> pa.Array:
+    """Give a column's first cells the type that they look like.
+
+    Only the values of a possible key matter, so fractions are left as nulls.
+    """
+    filled = [cell.strip() for cell in cells if cell.strip()]
+    if not filled:
+        return pa.nulls(len(cells))
+    named_as_key = is_key(heading)
+    if named_as_key or is_first:
+        numbers = sum(map(is_number, filled))
+        numeric = numbers == len(filled) if named_as_key else 2 * numbers > len(filled)
+        numeric &= not any(re.fullmatch(r"0\d+", cell) for cell in filled)
+    else:
+        numeric = 2 * count_numbers(filled) >= len(filled) and not _DATE.match(filled[0])
+    if not numeric or is_printed_vector(filled[0]):
+        return pa.array([cell.strip() or None for cell in cells], pa.string())
+    if all(re.fullmatch(r"-?\d{1,37}", cell) for cell in filled):
+        return pa.array(list(map(int, filled)), pa.decimal128(38, 0))
+    return pa.nulls(len(cells), pa.float64())
+
+
+class Sheet(Table):
+    """A table of text under a header that has to be found. A format implements `rows`.
+
+    Parameters
+    ----------
+    wanted
+        Headings that the caller looks for, which help to tell the header from a title.
+    numbers
+        Whether the sheet should hold vectors, so that a header may be any row above numbers.
+    """
+
+    untyped = True
+
+    def __init__(self, origin: str, wanted: Sequence[str], numbers: bool) -> None:
+        self.origin = origin
+        head = self._read_head()
+        header, start = split_header(head, wanted, numbers)
+        self._header = [cell.strip() for cell in header]
+        # Tables that were joined end to end repeat their header. One of numbers could be data.
+        self._repeats_header = any(header) and not count_numbers(header)
+        self.first_line = head[start][0] if start < len(head) else None
+        self.first_rows = [cells for _, cells in head[start:] if not self._is_header(cells)]
+        width = len(header)
+        columns = list(
+            zip(*((cells + [""] * width)[:width] for cells in self.first_rows), strict=True)
+        )
+        first = next((position for position, cells in enumerate(columns) if any(cells)), 0)
+        self._samples = [
+            _sample(cells, header[n], n == first) for n, cells in enumerate(columns or [()] * width)
+        ]
+        self._kept: dict[int, list[pa.Array]] = {}
+        types = (sample.type for sample in self._samples)
+        super().__init__(origin, pa.schema(zip(header, types, strict=True)))
+
+    def rows(self) -> Iterator[Row]:
+        """Yield every row that is not blank, including any title and the header."""
+        raise NotImplementedError
+
+    def _read_head(self) -> list[Row]:
+        head: list[Row] = []
+        for line, cells in self.rows():
+            if len(cells) > MOST_DIMENSIONS + HEAD_LINES:
+                raise LcmdError(
+                    f"{self.origin}: line {line} has {len(cells):,} cells; the limit is "
+                    f"{MOST_DIMENSIONS:,} dimensions"
+                )
+            head.append((line, cells))
+            is_large = len(head) >= _MIN_HEAD_LINES and len(head) * len(cells) > CELLS_PER_BLOCK
+            if is_large or len(head) == HEAD_LINES:
+                break
+        return head
+
+    def _is_header(self, cells: list[str]) -> bool:
+        if not self._repeats_header or cells[0].strip().lstrip("\ufeff") != self._header[0]:
+            return False
+        return [cell.strip() for cell in cells[1:]] == self._header[1:]
+
+    def blocks_of(self, rows: Iterable[Row]) -> Iterator[Block]:
+        """Put rows of data into blocks. Short rows are padded, and long ones are refused."""
+        width = len(self.names)
+        cells: list[str] = []
+        lines: list[int] = []
+        for line, row in chain(rows, [(0, [])]):
+            if len(row) > width:
+                raise LcmdError(
+                    f"{self.origin}: line {line} has {len(row)} cells, and the table has {width} "
+                    "columns: put quotes around text that holds the separator"
+                )
+            if row and not self._is_header(row):
+                cells += row
+                cells += [""] * (width - len(row))
+                lines.append(line)
+            if lines and (not row or len(cells) >= CELLS_PER_BLOCK):
+                grid = np.arange(len(cells), dtype=np.int32).reshape(-1, width)
+                yield Block(pc.utf8_trim_whitespace(pa.array(cells, TEXT)), grid, lines.copy)
+                cells, lines = [], []
+
+    def blocks(self) -> Iterator[Block]:
+        """Yield the rows below the header."""
+        first = self.first_line
+        return self.blocks_of(row for row in self.rows() if first is not None and row[0] >= first)
+
+    def batches(self, positions: Sequence[int]) -> Iterator[list[pa.Array]]:
+        if self._kept.keys() >= set(positions):
+            yield from map(list, zip(*(self._kept[n] for n in positions), strict=True))
+            return
+        for block in self.blocks():
+            yield [restored(block.select([position])) for position in positions]
+
+    def head(self, position: int) -> pa.Array:
+        return self._samples[position]
+
+    def describe_row(self, row: int) -> str:
+        for block in self.blocks():
+            if row < len(block.grid):
+                break
+            row -= len(block.grid)
+        return f"line {block.lines()[row]}"
+
+    def read_vectors(self, layout: Layout) -> np.ndarray:
+        """Read the vectors into a temporary file. The same pass keeps the ids and attributes."""
+        self.require_rows()
+        kept: dict[int, list[pa.Array]] = {
+            position: [] for position in (layout.ids, *layout.attributes) if position is not None
+        }
+        numbers = _NumberReader(self, layout)
+
+        def vectors() -> Iterator[np.ndarray]:
+            for block in self.blocks():
+                for position, pieces in kept.items():
+                    pieces.append(restored(block.select([position])))
+                yield numbers.read(block)
+            numbers.finish(block)
+
+        values = spooled(vectors())
+        self._kept = kept
+        return values
+
+    def require_rows(self) -> None:
+        if not self.first_rows:
+            raise EmptyError(f"{self.origin}: has no rows")
+
+
+class _NumberReader:
+    """Turns the blocks of a sheet into numbers, and refuses what could be misread."""
+
+    def __init__(self, sheet: Sheet, layout: Layout) -> None:
+        self._sheet, self._origin, self._layout = sheet, sheet.origin, layout
+        self._thousands_mark = "," if sheet.decimal_mark == "." else "."
+        # Where each of the two marks was first seen.
+        self._marks: dict[str, str] = {}
+        self._could_be_thousands = True
+        self._count = 0
+        self._sums = self._last_row = np.zeros(layout.width)
+
+    def _describe_cell(self, block: Block, cells: pa.Array, number: int) -> str:
+        row, column = divmod(number, len(self._layout.vector))
+        position, text = self._layout.vector[column], cells[number].as_py()
+        heading = self._sheet.names[position] or position + 1
+        return (
+            f"{repr(text) if text else 'the cell'} (line {block.lines()[row]}, column {heading!r})"
+        )
+
+    def read(self, block: Block) -> np.ndarray:
+        cells = block.select(self._layout.vector)
+        if self._layout.packed:
+            values = to_rows([cells], self._layout.width, self._origin, self._count)
+        else:
+            values = self._parse(block, cells).reshape(len(block.grid), -1)
+        self._count += len(values)
+        with np.errstate(all="ignore"):
+            self._sums, self._last_row = self._sums + values.sum(axis=0), values[-1]
+        return values
+
+    def _parse(self, block: Block, cells: pa.Array) -> np.ndarray:
+        possible_marks = "."
+        try:
+            values = cells.cast(pa.float64()).to_numpy()
+        except pa.ArrowInvalid:
+            possible_marks = ".,"
+            plain = pc.match_substring_regex(cells, f"(?i)^(?:{NUMBER.pattern})$")
+            numbers = pc.if_else(plain, pc.replace_substring(cells, ",", "."), "nan")
+            values = numbers.cast(pa.float64()).to_numpy()
+        finite = np.isfinite(values)
+        if not finite.all():
+            bad = int(finite.argmin())
+            cause = "is not a finite, plain number" if cells[bad].as_py() else "is empty"
+            raise LcmdError(f"{self._origin}: {self._describe_cell(block, cells, bad)} {cause}")
+        for mark in possible_marks:
+            self._note_mark(block, cells, mark)
+        return values
+
+    def _note_mark(self, block: Block, cells: pa.Array, mark: str) -> None:
+        in_doubt = mark == self._thousands_mark and self._could_be_thousands
+        if mark in self._marks and not in_doubt:
+            return
+        marked = pc.match_substring(cells, mark)
+        first = first_true(marked)
+        if first is not None and mark not in self._marks:
+            self._marks[mark] = self._describe_cell(block, cells, first)
+        if len(self._marks) == 2:
+            raise LcmdError(
+                f"{self._origin}: has both {' and '.join(self._marks.values())}: save it with one "
+                "decimal mark and without thousands separators"
+            )
+        if in_doubt:
+            grouped = pc.match_substring_regex(cells, rf"^[+-]?[1-9]\d?\d?[{mark}]\d\d\d$")
+            self._could_be_thousands = grouped.true_count == marked.true_count
+
+    def _ends_in_totals(self, block: Block) -> bool:
+        """A word such as `mean` may be an id or a value, so the numbers must bear it out."""
+        cells = block.cells.take(block.grid[-1]).to_pylist()
+        key = "" if self._layout.ids is None else cells[self._layout.ids]
+        if normalise(key) in _TOTALS and not key.islower():
+            return True
+        if self._count < 3 or not any(normalise(c).rstrip(":") in _SUMMARIES for c in cells):
+            return False
+        sums = self._sums - self._last_row
+        tolerance = 0.01 * np.abs(self._last_row).max()
+        summaries = sums, sums / (self._count - 1)
+        return any(np.allclose(each, self._last_row, atol=tolerance) for each in summaries)
+
+    def finish(self, last_block: Block) -> None:
+        if self._ends_in_totals(last_block):
+            line = last_block.lines()[-1]
+            raise LcmdError(
+                f"{self._origin}: line {line} is a row of totals, not an item: delete it"
+            )
+        if self._thousands_mark in self._marks and self._could_be_thousands:
+            raise LcmdError(
+                f"{self._origin}: {self._marks[self._thousands_mark]} could have decimals or "
+                "thousands: save it without thousands separators, or with more decimals"
+            )

@@ -1,0 +1,252 @@
+"""Two-dimensional arrays of numbers, in files or in memory, read a block of rows at a time."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from math import prod
+from typing import Any, Self
+
+import numpy as np
+from obstore.exceptions import BaseError
+
+from lcmd_dask import s3
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import error_kind
+from lcmd_dask.io.column_mapping import ColumnMapping
+from lcmd_dask.io.files import Stamp
+from lcmd_dask.io.objects import without_torch
+from lcmd_dask.io.tables import MemoryTable, Table
+from lcmd_dask.limits import check_memory, check_rows
+from lcmd_dask.measures.measure import Measure
+from lcmd_dask.spans import parts, spans
+
+_BYTES_PER_SPARSE_ROW = 64
+_MAX_BYTES_PER_READ = 64 << 20
+
+
+@dataclass(frozen=True)
+class Source:
+    """Rows of numbers. A format implements `read`.
+
+    Attributes
+    ----------
+    origin
+        The file or argument that the rows come from, for messages.
+    stamps
+        The state of its files before they were opened.
+    table, id_position
+        A table with a row for each row, if there is one, and the position of the ids in it.
+        Attributes are read from it too. It is not sent to the workers.
+    """
+
+    origin: str
+    shape: tuple[int, ...]
+    stamps: tuple[Stamp, ...] = field(default=(), kw_only=True)
+    mapping: ColumnMapping = field(default_factory=ColumnMapping, kw_only=True, repr=False)
+    table: Table | None = field(default=None, kw_only=True, repr=False)
+    id_position: int | None = field(default=None, kw_only=True, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"table": None}
+
+    def read(self, rows: range) -> np.ndarray:
+        raise NotImplementedError
+
+    def blocks(self, rows: range, size: int) -> Iterator[np.ndarray]:
+        """Yield the same rows as `read`, `size` at a time."""
+        runs = map(self.read, spans(rows, -(-self.stride // size) * size))
+        return (block for run in runs for block in parts(run, size))
+
+    def head(self, count: int) -> np.ndarray:
+        """Return up to `count` of the first rows, as float64."""
+        return self.read(range(min(self.shape[0], count))).astype(np.float64)
+
+    @property
+    def stride(self) -> int:
+        """How many rows one task should read, where starting in the middle is costly."""
+        return 1
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether only this process can reach the values."""
+        return False
+
+    @property
+    def lazy(self) -> bool:
+        """Whether the values are a Dask array that has yet to be computed."""
+        return False
+
+    @property
+    def metric(self) -> str | None:
+        """The metric that the rows are meant for, if the kind of input settles it."""
+        return None
+
+    def ids(self) -> Iterable[str] | None:
+        """Return the rows' own ids, if they have any. They are read as they are iterated."""
+        if self.table is None or self.id_position is None:
+            return None
+        batches = self.table.id_batches(self.id_position)
+        return chain.from_iterable(batch.to_pylist() for batch in batches)
+
+    def with_ids(self, ids: Any) -> Self:
+        """Return the same rows under these ids, which may be any sequence or array."""
+        return replace(self, table=MemoryTable.of(self.origin, {"id": ids}), id_position=0)
+
+
+@dataclass(frozen=True)
+class ArrayInput:
+    """A source as one measure of a collection.
+
+    `item_rows` has each item's row in the source, or −1. It is None if the rows are in order.
+    """
+
+    measure: Measure
+    source: Source
+    item_rows: np.ndarray | None = None
+
+    @property
+    def measures(self) -> tuple[Measure, ...]:
+        return (self.measure,)
+
+
+@dataclass(frozen=True)
+class ArraySource(Source):
+    """A NumPy or Dask array, or any other that can be sliced by rows."""
+
+    array: Any = field(repr=False)
+
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self.array, np.ndarray)
+
+    @property
+    def lazy(self) -> bool:
+        return hasattr(self.array, "__dask_graph__")
+
+    def read(self, rows: range) -> np.ndarray:
+        try:
+            return np.asarray(self.array[rows.start : rows.stop]).reshape(-1, self.shape[1])
+        except (OSError, ValueError, RuntimeError, BaseError) as error:
+            message = f"{self.origin}: cannot read row {rows.start} on: {s3.cause(error)}"
+            raise error_kind(error)(message) from error
+
+
+@dataclass(frozen=True)
+class SparseSource(ArraySource):
+    """A SciPy matrix in CSR form. As vectors, its missing entries are zeros."""
+
+    @property
+    def in_memory(self) -> bool:
+        return True
+
+    def read(self, rows: range) -> np.ndarray:
+        return self.array[rows.start : rows.stop].toarray()
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """An array in a file, of any shape and type, that has not been loaded yet.
+
+    `kind` is NumPy's letter for its type. One that workers can read in blocks has `open_source`.
+    """
+
+    shape: tuple[int, ...]
+    kind: str
+    load: Callable[[], Any]
+    open_source: Callable[[], Source] | None = None
+
+    @classmethod
+    def of(cls, array: Any) -> "StoredArray":
+        return cls(array.shape, array.dtype.kind, lambda: array)
+
+    @property
+    def is_vector(self) -> bool:
+        return sum(length > 1 for length in self.shape) == 1
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.kind in "biuf" and len(matrix_shape(self.shape)) == 2
+
+
+def chunk_stride(array: Any) -> int:
+    """Return the height of a chunk, which is decoded whole, or less if many lie side by side."""
+    chunks, item_size = array.chunks or (1,), array.dtype.itemsize
+    budget = max(_MAX_BYTES_PER_READ, prod(chunks) * item_size)
+    return max(min(chunks[0], budget // (prod(array.shape[1:]) * item_size)), 1)
+
+
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Drop the axes of length 1 that a network leaves around each vector."""
+    fits = len(shape) > 2 and prod(shape[1:]) == max(shape[1:])
+    return (shape[0], max(shape[1:])) if fits else shape
+
+
+def checked_shape(origin: str, shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
+    """Return the `matrix_shape` of an array, and refuse one that is not rows of numbers."""
+    shape = matrix_shape(shape)
+    if dtype.hasobject:
+        raise LcmdError(f"{origin}: holds Python objects, not numbers; pickles are never loaded")
+    if dtype.kind not in "biuf":
+        raise LcmdError(f"{origin}: holds {dtype} values, not real numbers")
+    if len(shape) != 2 or shape[1] == 0:
+        raise LcmdError(f"{origin}: has shape {shape}, but must have one row of numbers an item")
+    check_rows(origin, shape[0])
+    return shape
+
+
+def spooled(blocks: Iterable[np.ndarray]) -> np.ndarray:
+    """Stack one or more blocks of rows in a temporary file, so that they take no memory."""
+    with tempfile.TemporaryFile() as file:
+        for block in blocks:
+            file.write(np.ascontiguousarray(block).data)
+        file.flush()
+        return np.memmap(file, block.dtype, "r").reshape(-1, block.shape[1])
+
+
+def _wrap_sparse(matrix: Any, origin: str) -> Source:
+    checked_shape(origin, matrix.shape, matrix.dtype)
+    check_memory(origin, matrix.shape[0], _BYTES_PER_SPARSE_ROW, "is its shape right?")
+    try:
+        # SciPy trusts the indices, and would read past the end of its arrays.
+        if hasattr(matrix, "check_format"):
+            matrix.check_format(full_check=True)
+    except ValueError as error:
+        raise LcmdError(f"{origin}: the sparse matrix is damaged: {error}") from error
+    return SparseSource(origin, matrix.shape, matrix.tocsr())
+
+
+def _wrap_xarray(array: Any, origin: str) -> Source:
+    """The coordinates of its first dimension are the ids."""
+    source = wrap_array(array.data, origin)
+    name = array.dims[0]
+    if name not in array.indexes:
+        return source
+    ids = [str(item) for item in array.indexes[name]]
+    return replace(source.with_ids(ids), mapping=ColumnMapping(str(name)))
+
+
+def to_array(value: Any, origin: str) -> np.ndarray:
+    """Convert nested lists or a tensor to a NumPy array."""
+    try:
+        return np.asarray(without_torch(value))
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise LcmdError(f"{origin}: not an array: {str(error).splitlines()[0]}") from error
+
+
+def wrap_array(array: Any, origin: str) -> Source:
+    """Make a source of a NumPy, Dask, xarray or sparse array, a tensor, or nested lists."""
+    if all(hasattr(type(array), name) for name in ("dims", "indexes", "data")):
+        return _wrap_xarray(array, origin)
+    if hasattr(type(array), "tocsr"):
+        return _wrap_sparse(array, origin)
+    if isinstance(array, np.ma.MaskedArray) and array.dtype.kind in "biuf":
+        array = np.ma.filled(array.astype(np.float64), np.nan)
+    if not hasattr(array, "shape") or not isinstance(getattr(array, "dtype", None), np.dtype):
+        array = to_array(array, origin)
+    shape = checked_shape(origin, array.shape, array.dtype)
+    if np.isnan(array.shape).any():
+        raise LcmdError(f"{origin}: its shape is unknown: call compute_chunk_sizes() on it first")
+    if shape != array.shape and hasattr(array, "reshape"):
+        array = array.reshape(shape)
+    return ArraySource(origin, shape, array)

@@ -1,0 +1,155 @@
+"""Truth values, numbers, times and lists, parsed from the cells of a CSV file or a spreadsheet.
+
+Each parser takes an Arrow array of text, and gives null for a cell that is not of its kind.
+"""
+
+import re
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.io.arrow_types import TEXT, all_match, first_true
+
+# What R, pandas, spreadsheets and databases write in a cell that has no value.
+MISSING_WORDS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NaT", "<NA>", "NULL", "null", r"\N")
+# These mean the same among numbers or times, but could be names among text.
+_PLACEHOLDERS = (*MISSING_WORDS, "None", "none", "-", "?", "")
+_TRUE, _FALSE = ("true", "yes"), ("false", "no")
+
+# A leading zero, or more digits than a float holds, marks a code such as a postcode.
+_CODE = r"^(0\d+|\d{16,})$"
+_NUMBER = (
+    r"(?i)^[+-]?(inf|infinity|([1-9]\d?\d?({thousands}\d\d\d)+|\d+)([{decimal}]\d*)?(e[+-]?\d+)?"
+    r"|[{decimal}]\d+(e[+-]?\d+)?)$"
+)
+_ISO_TIME = (
+    r"^\d{4}-(0[1-9]|1[012])-(0[1-9]|[12]\d|3[01])"
+    r"([T ]([01]\d|2[0-3])(:[0-5]\d(:[0-5]\d(\.\d{1,9})?)?)?(Z|[+-]\d\d(:?\d\d)?)?)?$"
+)
+_ZONE = r"[T ]\d\d.*(Z|[+-]\d\d(:?\d\d)?)$"
+_SLASHED_DATE = r"^(\d\d?)[/-](\d\d?)[/-](\d{4})"
+# Substitutions that turn other spellings of a time into ISO 8601.
+_TO_ISO = (
+    (r"^(\d\d?)\.(\d\d?)\.(\d{4})", r"\3-\2-\1"),
+    (r"^(\d{4})/(\d\d?)/(\d\d?)", r"\1-\2-\3"),
+    (r"^(\d{4})-(\d)-", r"\1-0\2-"),
+    (r"^(\d{4}-\d\d)-(\d)($|[T ])", r"\1-0\2\3"),
+    (r" (\d):", r" 0\1:"),
+    (r" UTC$", "Z"),
+)
+_LIST_ELEMENT = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s'"][^,'"]*)""")
+
+
+def without_words(texts: pa.Array, words: tuple[str, ...] = _PLACEHOLDERS) -> pa.Array:
+    """Replace the cells that are one of the `words` with null."""
+    return pc.if_else(pc.is_in(texts, pa.array(words, texts.type)), None, texts)
+
+
+def parse_booleans(texts: pa.Array, digits: bool = False) -> pa.Array:
+    """Parse true and false, or yes and no. With `digits`, 1 and 0 count too."""
+    true, false = ((*_TRUE, "1", "1.0"), (*_FALSE, "0", "0.0")) if digits else (_TRUE, _FALSE)
+    positions = pc.index_in(pc.utf8_lower(texts), pa.array([*true, *false], texts.type))
+    return pc.less(positions, len(true))
+
+
+def _with_decimal_mark(texts: pa.Array, decimal: str) -> pa.Array:
+    thousands = "," if decimal == "." else "."
+    pattern = _NUMBER.format(thousands=f"[{thousands}]", decimal=decimal)
+    digits = pc.replace_substring(pc.replace_substring(texts, thousands, ""), ",", ".")
+    return pc.if_else(pc.match_substring_regex(texts, pattern), pc.utf8_ltrim(digits, "+"), None)
+
+
+def parse_numbers(texts: pa.Array, origin: str, decimal_mark: str = ".") -> pa.Array:
+    """Return the numbers as plain text, with a decimal point and no thousands separators.
+
+    The decimal mark is the one under which most cells are numbers. If the cells fit both, as
+    `1,200` does, they must use `decimal_mark`, which is the one that their file suggests.
+    """
+    usual = _with_decimal_mark(texts, decimal_mark)
+    other_mark = "," if decimal_mark == "." else "."
+    if not pc.any(pc.match_substring(texts, other_mark)).as_py():
+        return usual
+    other = _with_decimal_mark(texts, other_mark)
+    if usual.null_count != other.null_count:
+        return min(usual, other, key=lambda numbers: numbers.null_count)
+    doubtful = first_true(pc.not_equal(usual, other))
+    if doubtful is not None and usual.null_count == texts.null_count:
+        raise LcmdError(
+            f"{origin}: {texts[doubtful].as_py()!r} could have decimals or thousands: "
+            "save it without thousands separators, or with more decimals"
+        )
+    return usual
+
+
+def _slashed_dates_as_iso(texts: pa.Array) -> pa.Array:
+    """Rewrite dates like 31/12/2024, if some cell shows whether the day or the month is first."""
+    day_first = pc.any(pc.match_substring_regex(texts, r"^(1[3-9]|[23]\d)[/-]\d\d?[/-]")).as_py()
+    month_first = pc.any(pc.match_substring_regex(texts, r"^\d\d?[/-](1[3-9]|[23]\d)[/-]")).as_py()
+    if day_first == month_first:
+        return texts
+    order = r"\3-\2-\1" if day_first else r"\3-\1-\2"
+    return pc.replace_substring_regex(texts, _SLASHED_DATE, order)
+
+
+def parse_times(texts: pa.Array) -> pa.Array:
+    """Return timestamps in UTC. A time that names no zone is taken to be in UTC."""
+    if not all_match(texts, _ISO_TIME):
+        texts = _slashed_dates_as_iso(texts)
+        for pattern, replacement in _TO_ISO:
+            texts = pc.replace_substring_regex(texts, pattern, replacement)
+        texts = pc.if_else(pc.match_substring_regex(texts, _ISO_TIME), texts, None)
+    unit = "ns" if pc.any(pc.match_substring_regex(texts, r"\.\d{7}")).as_py() else "us"
+    zoned = pc.match_substring_regex(texts, _ZONE)
+    try:
+        with_zone = pc.if_else(zoned, texts, None).cast(pa.timestamp(unit, "UTC"))
+        without_zone = pc.if_else(zoned, None, texts).cast(pa.timestamp(unit))
+    except pa.ArrowInvalid:
+        # Some date does not exist. Halving finds it, and keeps the others.
+        if len(texts) == 1:
+            return pa.nulls(1, pa.timestamp("us"))
+        halves = parse_times(texts[: len(texts) // 2]), parse_times(texts[len(texts) // 2 :])
+        return pa.concat_arrays([half.cast(pa.timestamp("us"), safe=False) for half in halves])
+    return pc.coalesce(with_zone.cast(pa.timestamp(unit)), without_zone)
+
+
+def is_printed_lists(texts: pa.Array) -> bool:
+    """Whether the cells are lists as JSON, Python or NumPy prints them."""
+    return texts.null_count < len(texts) and all_match(texts, r"(?s)^\[[^\[\]{}]*\]$")
+
+
+def parse_lists(texts: pa.Array) -> pa.Array:
+    """Return lists of text. A cell without brackets is a list of one value."""
+
+    def elements(cell: str) -> list[str]:
+        if not (cell.startswith("[") and cell.endswith("]")):
+            return [cell]
+        if re.fullmatch(r"\[[-+.\d\s]*\]", cell):
+            return cell[1:-1].split()
+        found = ["".join(groups).strip() for groups in _LIST_ELEMENT.findall(cell[1:-1])]
+        if "\\" in cell:
+            escaped = (element.encode("latin-1", "backslashreplace") for element in found)
+            return [element.decode("unicode_escape", "replace") for element in escaped]
+        return found
+
+    cells = texts.to_pylist()
+    return pa.array([cell and elements(cell) for cell in cells], pa.list_(TEXT))
+
+
+def infer_type(texts: pa.Array, origin: str, decimal_mark: str = ".") -> pa.DataType:
+    """Return the type that every cell with a value can be parsed as.
+
+    All numbers are floats, because a spreadsheet writes the price 10.0 as 10.
+    """
+    filled = pc.unique(without_words(texts).drop_null())
+    if not len(filled):
+        return pa.null()
+    if is_printed_lists(filled):
+        return pa.list_(infer_type(parse_lists(filled).flatten(), origin))
+    if not parse_booleans(filled).null_count:
+        return pa.bool_()
+    has_codes = pc.any(pc.match_substring_regex(filled, _CODE)).as_py()
+    if not has_codes and not parse_numbers(filled, origin, decimal_mark).null_count:
+        return pa.float64()
+    times = parse_times(filled)
+    return pa.string() if times.null_count else times.type

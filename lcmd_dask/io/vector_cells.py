@@ -1,0 +1,110 @@
+"""Rows of numbers from Arrow columns: a column for each dimension, or a vector in each cell."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.io.arrow_types import NUMERIC_KINDS, Kind, decoded, is_list, kind_of, vector_field
+
+# All that is not a number where Python, NumPy, PyTorch or PostgreSQL prints a vector.
+_PUNCTUATION = r"np\.\w+\(|tensor\(|array\(|dtype=[\w.]+|[\]\[(){},;]"
+_PRINTED_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf)|\.\.\.", re.I)
+_MIN_UNBRACKETED = 4
+_CHARACTERS_CHECKED = 400
+_MAX_SPARSE_WIDTH = 2**24
+
+
+def is_printed_vector(text: str) -> bool:
+    """Whether a cell is a list of numbers, such as `[0.1, 0.2]` or `0.1 0.2 0.3 0.4`."""
+    words = re.sub(_PUNCTUATION, " ", text[:_CHARACTERS_CHECKED]).split()
+    if len(text) > _CHARACTERS_CHECKED:
+        words = words[:-1]
+    if re.match(r"\s*(tensor\(|array\()?[\[{]", text):
+        enough = len(words) > 0
+    else:
+        enough = len(words) >= _MIN_UNBRACKETED and "." in text
+    return enough and all(map(_PRINTED_NUMBER.fullmatch, words))
+
+
+def _to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """Null becomes NaN."""
+    column = decoded(column)
+    if types.is_decimal(column.type) or (column.null_count and types.is_boolean(column.type)):
+        column = column.cast(pa.float64())
+    return column.to_numpy(zero_copy_only=False)
+
+
+def _parse_printed(texts: pa.Array, origin: str) -> pa.Array:
+    spaced = pc.utf8_trim_whitespace(pc.replace_substring_regex(texts, _PUNCTUATION, " "))
+    if pc.any(pc.match_substring(spaced, "...")).as_py():
+        raise LcmdError(
+            f"{origin}: its vectors were shortened with '...' as they were printed: "
+            "save them as lists, or in Parquet"
+        )
+    words = pc.utf8_split_whitespace(pc.if_else(pc.equal(spaced, ""), None, spaced))
+    try:
+        return words.cast(pa.large_list(pa.float64()))
+    except pa.ArrowInvalid as error:
+        raise LcmdError(f"{origin}: a vector has something other than numbers: {error}") from error
+
+
+def _flatten(lists: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    ends = np.arange(len(lists) + 1)
+    while is_list(lists.type):
+        lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+        ends = np.r_[0, lengths.cumsum()][ends]
+        lists = decoded(lists.flatten())
+    return np.diff(ends), _to_numpy(lists)
+
+
+def _densify(vectors: pa.Array, origin: str) -> tuple[np.ndarray, np.ndarray]:
+    """Spark's vectors are sparse where they have a size, and dense elsewhere."""
+    counts, values = _flatten(pc.struct_field(vectors, "values"))
+    index_counts, indices = _flatten(pc.struct_field(vectors, "indices"))
+    sizes = pc.struct_field(vectors, "size")
+    sparse = sizes.is_valid().to_numpy(zero_copy_only=False)
+    lengths = np.where(sparse, sizes.fill_null(0).to_numpy(), counts)
+    fits = np.array_equal(index_counts, counts * sparse)
+    fits = fits and 0 <= lengths.min() <= lengths.max() < _MAX_SPARSE_WIDTH
+    if not fits or ((indices < 0) | (indices >= lengths.repeat(index_counts))).any():
+        raise LcmdError(f"{origin}: a sparse vector's indices do not fit its values or its size")
+    positions = np.arange(len(values)) - (counts.cumsum() - counts).repeat(counts)
+    positions[sparse.repeat(counts)] = indices
+    dense = np.zeros(lengths.sum(), values.dtype)
+    dense[positions + (lengths.cumsum() - lengths).repeat(counts)] = values
+    return lengths, dense
+
+
+def unpack_vectors(column: pa.Array, origin: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the length of the vector in each cell, and all their numbers end to end."""
+    column = decoded(column)
+    kind = kind_of(column.type)
+    if kind is Kind.TEXT:
+        return _flatten(_parse_printed(column, origin))
+    if kind is Kind.RECORD:
+        values = np.column_stack([_to_numpy(field) for field in column.flatten()])
+        return np.full(len(values), values.shape[1]), values.ravel()
+    if types.is_struct(column.type):
+        if "indices" in column.type.names and len(column):
+            return _densify(column, origin)
+        return unpack_vectors(pc.struct_field(column, vector_field(column.type)), origin)
+    return _flatten(column)
+
+
+def to_rows(columns: Sequence[pa.Array], width: int, origin: str, first_row: int) -> np.ndarray:
+    """Return an array of shape (rows, width). `first_row` is for messages."""
+    if kind_of(columns[0].type) in NUMERIC_KINDS:
+        return np.column_stack([_to_numpy(column) for column in columns])
+    lengths, values = unpack_vectors(columns[0], origin)
+    wrong = np.flatnonzero(lengths != width)
+    if len(wrong):
+        row = wrong[0]
+        raise LcmdError(
+            f"{origin}: row {first_row + row} has {lengths[row]} values, but row 0 has {width}"
+        )
+    return values.reshape(len(lengths), width)

@@ -1,0 +1,344 @@
+"""Open an input, from a file or from memory, as vectors, a matrix or neighbour lists."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Location, absolute
+from lcmd_dask.io import formats, headings, list_tables, ranked_lists
+from lcmd_dask.io.column_mapping import ColumnChooser, ColumnMapping, ReadOptions, matrix_order
+from lcmd_dask.io.columns import pick_array
+from lcmd_dask.io.csv import CsvTable
+from lcmd_dask.io.files import EmptyError, Stamp, stamps_of, unchanged
+from lcmd_dask.io.formats import ArrayFormat, DocumentFormat, TableFormat
+from lcmd_dask.io.objects import is_frame, is_location, is_pandas
+from lcmd_dask.io.parquet import ParquetTable
+from lcmd_dask.io.ranked_lists import ListMatrix, ListSource
+from lcmd_dask.io.shards import ShardedTable, open_shards, shard_files
+from lcmd_dask.io.sheets import HEAD_LINES, Sheet, restored
+from lcmd_dask.io.sources import (
+    ArraySource,
+    Source,
+    SparseSource,
+    StoredArray,
+    matrix_shape,
+    spooled,
+    wrap_array,
+)
+from lcmd_dask.io.tables import MemoryTable, Table, is_records, table_of
+from lcmd_dask.io.vector_cells import to_rows
+from lcmd_dask.io.zarr import is_zarr, is_zarr_array, wrap_zarr
+from lcmd_dask.limits import check_rows
+from lcmd_dask.measures.measure import LIST_METRIC
+from lcmd_dask.settings import MOST_DIMENSIONS
+from lcmd_dask.spans import spans
+
+log = logging.getLogger(__name__)
+
+_HEAD_ROWS = 64
+_MIN_MATRIX_ROWS = 3
+# With fewer rows, chance alone can make distances look like similarities.
+_MIN_ROWS_TO_CORRELATE = 8
+_CLEAR_CORRELATION = 0.3
+
+
+@dataclass(frozen=True)
+class _ArrowSource(Source):
+    """Vectors in the columns of a table in memory."""
+
+    columns: list[pa.Array] = field(repr=False)
+
+    @property
+    def in_memory(self) -> bool:
+        return True
+
+    def read(self, rows: range) -> np.ndarray:
+        columns = [column[rows.start : rows.stop] for column in self.columns]
+        return to_rows(columns, self.shape[1], self.origin, rows.start)
+
+
+def _is_matrix(values: np.ndarray) -> bool:
+    """Whether a square array has a diagonal of zeros, or one of its rows' largest values."""
+    head = values[:HEAD_LINES]
+    return bool((head.argmax(axis=1) == np.arange(len(head))).all()) or not values.diagonal().any()
+
+
+def table_source(table: Table, options: ReadOptions) -> Source:
+    """Choose a table's ids and vectors. A matrix's columns are put in the order of its rows."""
+    if isinstance(table, Sheet):
+        table.require_rows()
+    layout = ColumnChooser(table, options).layout()
+    values = table.read_vectors(layout) if isinstance(table, Sheet) else None
+    count = len(table if values is None else values)  # type: ignore[arg-type]
+    names = restored(pa.array(layout.mapping.vector, pa.string())).to_pylist()
+    is_square = count == len(layout.vector)
+    ids = table.ids(layout.ids).to_pylist() if is_square and layout.ids is not None else []
+    order = matrix_order(names, ids)
+    positions = [layout.vector[n] for n in order] if order else layout.vector
+    if values is not None:
+        if order:
+            values = spooled(
+                values[rows.start : rows.stop, order] for rows in spans(count, HEAD_LINES)
+            )
+        source: Source = ArraySource(table.origin, values.shape, values)
+        if is_square and layout.ids is None and layout.mapping.by_name and _is_matrix(values):
+            return replace(source.with_ids(names), mapping=layout.mapping)
+    elif isinstance(table, ParquetTable):
+        source = table.source(positions, layout.width)
+    else:
+        assert isinstance(table, MemoryTable)
+        source = _ArrowSource(
+            table.origin, (count, layout.width), list(map(table.values, positions))
+        )
+    return replace(source, mapping=layout.mapping, table=table, id_position=layout.ids)
+
+
+def _open_table(table: Table, metric: str | None, options: ReadOptions) -> Source:
+    """Open a table as neighbour lists if that is what it holds, and else as vectors."""
+    if not options.vector and metric in (None, LIST_METRIC):
+        if _holds_pairs(table, metric):
+            return list_tables.open_pair_table(table)
+        if isinstance(table, CsvTable) and (metric or list_tables.has_ranked_lines(table)):
+            return list_tables.open_ranked_lines(table, options)
+    return table_source(table, options)
+
+
+def _holds_pairs(table: Table, metric: str | None) -> bool:
+    return bool(
+        list_tables.pair_columns(table) and (metric or not list_tables.has_vectors_too(table))
+    )
+
+
+def _id_array_name(
+    arrays: Mapping[str, StoredArray], count: int, options: ReadOptions
+) -> str | None:
+    """Return the vector that is named, or else one called ids, names, paths or the like."""
+    like = options.like or ColumnMapping()
+    names = [name for name, each in arrays.items() if each.is_vector and max(each.shape) == count]
+    stems = {name: name.rpartition("/")[2].removesuffix("s") for name in names}
+    found = [name for name in names if name == (options.id_column or like.ids)]
+    found += [name for name in names if headings.normalise(stems[name]) in headings.ID_HEADINGS]
+    found += [name for name in names if like.recorded and headings.is_key(stems[name])]
+    return found[0] if found else None
+
+
+def _open_arrays(
+    file: str, file_format: ArrayFormat, options: ReadOptions, most: int
+) -> list[Source]:
+    """Open the array that is picked, or else all the matrices, of which there may be `most`."""
+    origin = f"{file}:{options.vector}" if options.vector else file
+    with file_format.open(file) as arrays:
+        shapes = {name: matrix_shape(each.shape) for name, each in arrays.items() if each.is_matrix}
+        fit = [name for name, shape in shapes.items() if min(shape) > 1] or list(shapes)
+        chosen = pick_array(file, options.vector, arrays, fit)
+        if len(chosen) > most:
+            raise LcmdError(
+                f"{file}: holds the arrays {', '.join(chosen)}: pick one, as {file}:{chosen[0]}, "
+                "or use --metric neighbours for ids with distances"
+            )
+        sources = []
+        for array in (arrays[name] for name in chosen):
+            # The limits are checked first, as loading may unpack a whole file.
+            count, width = (*matrix_shape(array.shape), 0, 0)[:2]
+            check_rows(origin, count)
+            if count != width > MOST_DIMENSIONS:
+                raise LcmdError(
+                    f"{origin}: has {width:,} dimensions; the limit is {MOST_DIMENSIONS:,}"
+                )
+            sources.append(
+                array.open_source() if array.open_source else wrap_array(array.load(), origin)
+            )
+        if chosen == [""]:
+            return sources
+        key = _id_array_name(arrays, sources[0].shape[0], options)
+        columns = {name: arrays[name].load().ravel() for name in filter(None, [key])}
+        for name in headings.find_headings(arrays, list(options.attributes)):
+            columns[name] = arrays[name].load().squeeze()
+        table = MemoryTable.of(file, columns)
+    left_out = [name for name in arrays if name not in (*columns, *chosen)]
+    mapping, id_position = ColumnMapping(key, chosen, left_out), 0 if key else None
+    return [
+        replace(each, mapping=mapping, table=table, id_position=id_position) for each in sources
+    ]
+
+
+def open_vector_table(file: str, file_format: TableFormat, options: ReadOptions) -> Table:
+    """Open a table that is expected to hold numbers."""
+    wanted = [*filter(None, [options.id_column, options.vector]), *options.attributes]
+    return file_format.open(file, wanted, True)
+
+
+def _open_shard(file: str, options: ReadOptions) -> Source:
+    file_format = formats.format_of(file)
+    if isinstance(file_format, ArrayFormat):
+        return _open_arrays(file, file_format, options, 1)[0]
+    return table_source(ParquetTable(file), options)
+
+
+def _open_file(location: Location, metric: str | None, options: ReadOptions) -> list[Source]:
+    file, name = formats.split_name(location)
+    if is_zarr(file):
+        return _open_arrays(f"{file}/{name}" if name else file, formats.ZARR, options, 1)
+    options, file_format = replace(options, vector=name), formats.format_of(absolute(file))
+    shards = shard_files(file)
+    if shards:
+        may_be_pairs = not name and metric in (None, LIST_METRIC)
+        may_be_pairs &= all(formats.format_of(shard) is formats.PARQUET for shard in shards)
+        if may_be_pairs and _holds_pairs(ParquetTable(shards[0]), metric):
+            return [list_tables.open_pair_table(ShardedTable.of_parquet(file, shards))]
+        return [open_shards(file, shards, options, _open_shard)]
+    if isinstance(file_format, ArrayFormat):
+        return _open_arrays(file, file_format, options, 2 if metric == LIST_METRIC else 1)
+    if isinstance(file_format, TableFormat):
+        return [_open_table(open_vector_table(file, file_format, options), metric, options)]
+    if isinstance(file_format, DocumentFormat):
+        document = file_format.load(file)
+        if not document:
+            raise EmptyError(f"{file}: has no rows")
+        if isinstance(document, dict):
+            document = [{"id": item, "vector": vector} for item, vector in document.items()]
+        return _open(document, file, metric, options)
+    raise formats.unknown_format(file)
+
+
+def _open(value: Any, name: str, metric: str | None, options: ReadOptions) -> list[Source]:
+    if isinstance(value, Source):
+        return [value]
+    if is_location(value):
+        return _open_file(value, metric, options)
+    if is_frame(value) or is_records(value):
+        return [_open_table(table_of(value, name), metric, options)]
+    return [wrap_zarr(value, name) if is_zarr_array(value) else wrap_array(value, name)]
+
+
+def _stamps(value: Any) -> tuple[Stamp, ...]:
+    if is_location(value):
+        file = formats.split_name(value)[0]
+        # Other files in a folder of shards may change, such as those of the store.
+        shards = [] if is_zarr(file) else shard_files(file)
+        return stamps_of(shards or [file])
+    return value.stamps if isinstance(value, Source) else ()
+
+
+def _as_lists_if_meant(sources: list[Source], metric: str | None, options: ReadOptions) -> Source:
+    source, *others = sources
+    if others:
+        pair = ranked_lists.items_and_values(source, others[0])
+        if pair is None:
+            raise LcmdError(f"{source.origin}: its two arrays are not ids and their distances")
+        return ranked_lists.open_lists(*pair, options)
+    if isinstance(source, ListSource):
+        return source
+    if isinstance(source, SparseSource):
+        if metric in (LIST_METRIC, "precomputed", "similarity"):
+            return ranked_lists.lists_of_sparse(source, similarities=metric == "similarity")
+        if metric is None and source.shape[0] == source.shape[1]:
+            raise LcmdError(
+                f"{source.origin}: is sparse and square: say what it holds, with --metric "
+                "precomputed, similarity, or a metric for vectors such as cosine"
+            )
+    elif metric == LIST_METRIC or (metric is None and ranked_lists.looks_like_lists(source)):
+        return ranked_lists.open_lists(source, None, options)
+    return source
+
+
+def open_source(
+    value: Any,
+    name: str,
+    metric: str | None = None,
+    alone: bool = True,
+    options: ReadOptions | None = None,
+) -> Source:
+    """Open a file by its path or URL, or wrap an array or a table, which messages call `name`.
+
+    `metric` is what the user has asked for, and the source's own `metric` overrules it. Neighbour
+    lists that are not `alone` become a matrix, which can be fused with the other measures.
+    """
+    stamps, options = _stamps(value), options or ReadOptions()
+    with unchanged(stamps):
+        source = _as_lists_if_meant(_open(value, name, metric, options), metric, options)
+    if isinstance(source, ListSource) and not alone:
+        source = ListMatrix.of(source)
+    return replace(source, stamps=stamps)
+
+
+def pair_lists(values: dict[str, Any], options: ReadOptions) -> dict[str, Any]:
+    """Join two inputs into one, if they are an array of row numbers and one of their distances."""
+
+    def is_array(value: Any) -> bool:
+        if not is_location(value):
+            return True
+        file = formats.split_name(value)[0]
+        return isinstance(formats.format_of(file), ArrayFormat) or is_zarr(file)
+
+    if len(values) != 2 or not all(map(is_array, values.values())):
+        return values
+    stamps = tuple(stamp for value in values.values() for stamp in _stamps(value))
+    sources = {name: _open(value, name, "euclidean", options)[0] for name, value in values.items()}
+    pair = ranked_lists.items_and_values(*sources.values())
+    if pair is None:
+        return values
+    name = next(name for name, source in sources.items() if source is pair[0])
+    return {name: replace(ranked_lists.open_lists(*pair, options), stamps=stamps)}
+
+
+def as_queries(value: Any) -> Any:
+    """A row of a DataFrame comes as a Series, and is one query."""
+    is_row = is_pandas(value) and value.ndim == 1 and len(value) and np.isscalar(value.iloc[0])
+    return value.to_frame().T.infer_objects() if is_row else value
+
+
+def input_name(location: Location) -> str:
+    """Return the name of a file's measure: its stem, or the one column or array that is picked."""
+    file, name = formats.split_name(location)
+    return name if name and not {*name} & {*",*"} else PurePath(absolute(file)).stem
+
+
+def _looks_like_similarities(rows: np.ndarray) -> bool:
+    """Whether the entries are large between items whose rows are alike, as no distances are."""
+    own, pairs = np.arange(len(rows)), np.triu_indices(len(rows), 1)
+    rows[own, own] = rows.mean(axis=1)
+    # Some items are far from all, which makes all rows alike.
+    profiles = rows - rows.mean(axis=0)
+    with np.errstate(all="ignore"):
+        return np.corrcoef(np.corrcoef(profiles)[pairs], rows[pairs])[0, 1] > _CLEAR_CORRELATION
+
+
+def _looks_like_packed_bits(head: np.ndarray) -> bool:
+    """Binary codes use all bytes about equally, which pixels and quantised values do not."""
+    if head.dtype not in (np.uint8, np.int8) or head.size < 256:
+        return False
+    eighths = np.bincount(head.view(np.uint8).ravel() >> 5, minlength=8)
+    return bool(eighths.min() > head.size / 20)
+
+
+def default_metric(source: Source) -> str:
+    """Return the metric of an input for which the user has named none."""
+    count, width = source.shape
+    if count == width and count >= _MIN_MATRIX_ROWS:
+        rows = source.head(_HEAD_ROWS)
+        corner = rows[:16, :16]
+        if not corner.diagonal().any() and (corner > 0).mean() > 0.5:
+            if count >= _MIN_ROWS_TO_CORRELATE and _looks_like_similarities(rows):
+                raise LcmdError(
+                    f"{source.origin}: has a zero diagonal, but is largest between items that are "
+                    "alike: use --metric similarity, or --metric precomputed for distances"
+                )
+            return "precomputed"
+        log.warning(
+            f"{source.origin}: square, but read as vectors; for a matrix, use "
+            "--metric precomputed or --metric similarity"
+        )
+    elif (
+        count
+        and not source.lazy
+        and _looks_like_packed_bits(source.read(range(min(count, _HEAD_ROWS))))
+    ):
+        log.warning(f"{source.origin}: if its bytes are packed bits, use --metric hamming")
+    return "euclidean"

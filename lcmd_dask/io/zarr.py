@@ -1,0 +1,116 @@
+"""Zarr arrays as inputs."""
+
+import json
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Folder, Location, names_in
+from lcmd_dask.io.files import reporting_damage
+from lcmd_dask.io.sources import ArraySource, Source, StoredArray, checked_shape, chunk_stride
+
+log = logging.getLogger(__name__)
+
+_CHUNK_KEY = re.compile(r"(?:c[./])?(\d+)[./](\d+)")
+
+
+def is_zarr(location: Location) -> bool:
+    return bool({"zarr.json", ".zarray", ".zgroup"} & set(names_in(location)))
+
+
+def is_zarr_array(value: Any) -> bool:
+    return type(value).__module__.startswith("zarr.") and hasattr(value, "dtype")
+
+
+@dataclass(frozen=True)
+class ZarrSource(ArraySource):
+    """A zarr array, which refuses rows that lie wholly in missing chunks.
+
+    zarr reads a missing chunk as the fill value, so such rows would look like equal vectors.
+    """
+
+    @property
+    def in_memory(self) -> bool:
+        return type(self.array.store).__name__ == "MemoryStore"
+
+    @property
+    def stride(self) -> int:
+        return chunk_stride(self.array)
+
+    def read(self, rows: range) -> np.ndarray:
+        values = super().read(rows)
+        fill = self.array.fill_value or 0
+        suspect = (values == fill).all(axis=1)
+        if suspect.any():
+            missing = suspect & (self._with_fill(int(not fill)).read(rows) != fill).all(axis=1)
+            if missing.any():
+                raise LcmdError(
+                    f"{self.origin}: row {rows[missing.argmax()]} is unusable, as it lies in a "
+                    "missing chunk: write it again, with write_empty_chunks if it should be all "
+                    f"{fill}"
+                )
+        return values
+
+    def _with_fill(self, value: int) -> ArraySource:
+        """Return the array under another fill value, which only missing chunks will show."""
+        import zarr
+
+        metadata = replace(self.array.metadata, fill_value=self.array.dtype.type(value))
+        array = zarr.Array(zarr.AsyncArray(metadata, self.array.store_path))
+        return ArraySource(self.origin, self.shape, array)
+
+
+def _warn_of_partial_rows(array: Any, origin: str) -> None:
+    """Rows that lack only some chunks are read, as zarr does not write a chunk of fill values."""
+    from zarr.core.sync import collect_aiterator
+
+    height, width = array.shards or array.chunks
+    prefix = f"{array.path}/".lstrip("/")
+    keys = collect_aiterator(array.store.list_prefix(prefix))
+    chunks = filter(None, (_CHUNK_KEY.fullmatch(key.removeprefix(prefix)) for key in keys))
+    present = Counter(int(chunk[1]) for chunk in chunks if int(chunk[2]) * width < array.shape[1])
+    bands = sorted(band for band, count in present.items() if count * width < array.shape[1])
+    if bands:
+        last_row = min((bands[-1] + 1) * height, array.shape[0]) - 1
+        log.warning(
+            f"{origin}: lacks chunks in rows {bands[0] * height} to {last_row}, "
+            f"which are read as {array.fill_value}"
+        )
+
+
+def _refuse_unsafe(array: Any, origin: str) -> None:
+    codecs = {key: value for key, value in array.metadata.to_dict().items() if key != "attributes"}
+    if "pickle" in json.dumps(codecs, default=str):
+        raise LcmdError(f"{origin}: its chunks are pickled, and pickles are never loaded")
+    if not all(array.chunks):
+        raise LcmdError(f"{origin}: is damaged: its chunks have the shape {array.chunks}")
+
+
+def wrap_zarr(array: Any, origin: str) -> Source:
+    shape = checked_shape(origin, array.shape, array.dtype)
+    _refuse_unsafe(array, origin)
+    if array.ndim == 2 and array.store.supports_listing:
+        _warn_of_partial_rows(array, origin)
+    return ZarrSource(origin, shape, array)
+
+
+@contextmanager
+def open_zarr(location: Location) -> Iterator[dict[str, StoredArray]]:
+    import zarr
+
+    origin, folder = str(location), Folder.at(location)
+    store = folder.local or zarr.storage.ObjectStore(folder.objects, read_only=True)
+    damage = TypeError, KeyError, ArithmeticError, RuntimeError
+    with reporting_damage(origin, "a zarr array", *damage), folder.explaining("read", ""):
+        array = zarr.open_array(store, mode="r")
+        _refuse_unsafe(array, origin)
+        open_source = partial(wrap_zarr, array, origin)
+        yield {"": StoredArray(array.shape, array.dtype.kind, lambda: array[...], open_source)}

@@ -1,0 +1,60 @@
+"""Zip files, whose members are listed and read without unpacking."""
+
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable
+from io import BytesIO
+from lzma import LZMAError
+
+from lcmd_dask.errors import LcmdError
+from lcmd_dask.folders import Folder
+from lcmd_dask.io.files import reporting_damage
+from lcmd_dask.io.tar import Member
+
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+# A member's local header, which ends in the lengths of its name and its extra field.
+_LOCAL_HEADER = struct.Struct("<4s22x2H")
+_DAMAGE = zipfile.BadZipFile, zlib.error, LZMAError, NotImplementedError, struct.error
+
+
+def utf8_name(name: str) -> str:
+    """Repair a name that is UTF-8 but was read as code page 437.
+
+    The standard says that names without a flag are in that code page, but macOS and Info-ZIP write
+    UTF-8 there.
+    """
+    try:
+        return name.encode("cp437").decode()
+    except UnicodeError:
+        return name
+
+
+def list_zip(file: str, is_wanted: Callable[[str], bool]) -> list[Member]:
+    folder, key = Folder.holding(file)
+    with reporting_damage(file, "a zip file", *_DAMAGE), folder.open(key) as data:
+        entries = zipfile.ZipFile(data).infolist()
+    members = []
+    for entry in entries:
+        name = entry.filename if entry.flag_bits & _UTF8_NAME else utf8_name(entry.filename)
+        if is_wanted(name) and not entry.is_dir():
+            if entry.flag_bits & _ENCRYPTED:
+                raise LcmdError(f"{file}: is encrypted: unpack it first")
+            packing = entry.file_size, entry.compress_size, entry.compress_type, entry.CRC
+            members.append(
+                Member(name, (entry.header_offset, *packing), entry.file_size, entry.CRC)
+            )
+    return sorted(members)
+
+
+def read_zip(file: str, address: tuple[int, ...]) -> bytes:
+    folder, key = Folder.holding(file)
+    entry = zipfile.ZipInfo(key)
+    start, entry.file_size, entry.compress_size, entry.compress_type, entry.CRC = address
+    with reporting_damage(file, "a zip file", *_DAMAGE):
+        header = folder.get_ranges(key, [start], _LOCAL_HEADER.size)
+        _, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+        start += _LOCAL_HEADER.size + name_length + extra_length
+        data = folder.get_ranges(key, [start], entry.compress_size)
+        # The read is bounded, whatever the data would unpack to.
+        return zipfile.ZipExtFile(BytesIO(data), "r", entry).read(entry.file_size + 1)
