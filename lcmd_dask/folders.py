@@ -151,7 +151,8 @@ class Folder:
     def is_file(self) -> bool:
         """Whether the URL names a file and not a folder. Telling needs no right to list."""
         if self.local:
-            return self.local.is_file()
+            with self.explaining("read", ""):
+                return self.local.is_file()
         if not s3.is_addressable(self.url.partition("://")[2].partition("/")[2]):
             return False
         try:
@@ -160,6 +161,10 @@ class Folder:
             return folder.size(key) > 0
         except (MissingError, RefusedError):
             return False
+
+    def is_local_folder(self) -> bool:
+        with self.explaining("read", ""):
+            return bool(self.local and self.local.is_dir())
 
     def get(self, key: str) -> memoryview:
         with self.explaining("read", key):

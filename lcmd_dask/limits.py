@@ -37,7 +37,9 @@ def size_in_bytes(flag: str, size: int | str) -> int:
     from dask.utils import parse_bytes
 
     with suppress(ValueError, OverflowError, AttributeError):
-        if (count := parse_bytes(size)) > 0:
+        # Dask reads an empty text as one byte.
+        count = parse_bytes(size) if str(size).strip() else 0
+        if count > 0:
             return count
     raise LcmdError(f"{flag} {size!r} is not a size such as 4GiB")
 

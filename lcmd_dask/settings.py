@@ -52,8 +52,9 @@ class Settings:
             flag, allowed = f"--{name.replace('_', '-')}", option.metadata["allowed"]
             if option.type is str and (value := getattr(self, name)) not in allowed:
                 raise LcmdError(f"{flag} {value}: choose one of {', '.join(allowed)}")
-            if option.type is not str and allowed and (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, whole_number(flag, value, *allowed))
+            left_to_preset = option.default is None and getattr(self, name) is None
+            if option.type is not str and allowed and not left_to_preset:
+                object.__setattr__(self, name, whole_number(flag, getattr(self, name), *allowed))
         if self.alpha is not None:
             if not (is_finite(self.alpha) and self.alpha > 0):
                 raise LcmdError(f"--alpha {self.alpha}: give a number above 0")

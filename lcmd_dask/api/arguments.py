@@ -4,13 +4,19 @@ An option has the same name and the same types in every function. Data, such as 
 labels, are checked by their readers in `io`, and numbers where their limits are known.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
+from functools import wraps
+from numbers import Real
 from os import PathLike
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def _of(*types: Any) -> Callable[[Any], bool]:
@@ -28,9 +34,9 @@ def _is_names(value: Any) -> bool:
 
 
 def _is_weights(value: Any) -> bool:
-    return isinstance(value, Mapping | list | tuple) or (
-        isinstance(value, np.ndarray) and value.ndim == 1
-    )
+    is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+    weights = value.values() if isinstance(value, Mapping) else value if is_sequence else [None]
+    return all(isinstance(weight, Real) for weight in weights)
 
 
 def _is_client(value: Any) -> bool:
@@ -40,11 +46,13 @@ def _is_client(value: Any) -> bool:
 _PATHS = "store out file folder job model performance_report"
 _FLAGS = "strict force patch reverse details skip_unknown unfinished"
 _WORDS = "preset mode method consensus id_column name"
+_NUMBERS = "to nearest threshold alpha keep_days"
 # What to give, and the test of it, by the option's name. None always passes.
 _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(_PATHS.split(), ("a path or a URL", _of(str, PathLike))),
     **dict.fromkeys(_FLAGS.split(), ("True or False", _of(int, np.bool_))),
     **dict.fromkeys(_WORDS.split(), ("a name", _of(str))),
+    **dict.fromkeys(_NUMBERS.split(), ("a number", _of(Real))),
     "metric": ("the name of a metric; a matrix of your own is an input, not a metric", _is_metric),
     "measures": ("the names of measures, such as colour", _is_names),
     "weights": ("a list of numbers, or a mapping from names to numbers", _is_weights),
@@ -53,10 +61,21 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 }
 
 
-def check_arguments(**arguments: Any) -> None:
-    """Raise `LcmdError` for an option of the wrong type. Other arguments are passed over."""
-    for name, value in arguments.items():
-        if name in _RULES and value is not None:
-            expected, is_valid = _RULES[name]
-            if not is_valid(value):
-                raise LcmdError(f"{name}: was given a {type(value).__name__}: give {expected}")
+def check_argument(name: str, value: Any) -> None:
+    if value is not None and name in _RULES:
+        expected, is_valid = _RULES[name]
+        if not is_valid(value):
+            raise LcmdError(f"{name}: was given a {type(value).__name__}: give {expected}")
+
+
+def checked(function: Callable[P, T]) -> Callable[P, T]:
+    """Make a public function refuse arguments of the wrong type with an `LcmdError`."""
+    names = list(inspect.signature(function).parameters)
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        for name, value in (*zip(names, args, strict=False), *kwargs.items()):
+            check_argument(name, value)
+        return function(*args, **kwargs)
+
+    return call

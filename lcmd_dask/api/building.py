@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, ParamSpec
 
-from lcmd_dask.api.arguments import check_arguments
+from lcmd_dask.api.arguments import checked
 from lcmd_dask.api.index import Index, published
 from lcmd_dask.build import building, publish, require_items
 from lcmd_dask.compute.resources import ClientLike, Resources
@@ -88,6 +88,7 @@ def checked_plan(
     return plan
 
 
+@checked
 def index(
     inputs: Any,
     out: Location,
@@ -164,11 +165,9 @@ def index(
     Luo, Shen, Zhang, van den Hengel, "Shape Similarity Analysis by Self-Tuning Locally
     Constrained Mixed-Diffusion", IEEE Transactions on Multimedia, 2012.
     """
-    arguments = dict(locals())
-    check_arguments(**arguments)
     require_writable(folder := Folder.at(out))
     after = newest_number(folder)
-    collection, settings = _opened(arguments)
+    collection, settings = _opened(locals())
     with Resources(client, workers, memory_limit, performance_report).connect() as available:
         checked_plan(collection, folder, settings, available.capacity)
         runner = available.start(reads=collection.reads, writes=folder)
@@ -185,7 +184,6 @@ def _planning(like: Callable[P, Index]) -> Callable[P, Plan]:
         """What `index` would do with the same arguments: its `mode`, `memory` and `disk`."""
         (bound := signature.bind(*args, **kwargs)).apply_defaults()
         given = bound.arguments
-        check_arguments(**given)
         collection, settings = _opened(given)
         with Resources(given["client"], given["workers"], given["memory_limit"]).connect() as found:
             require_writable(folder := Folder.at(given["out"]))
@@ -193,7 +191,7 @@ def _planning(like: Callable[P, Index]) -> Callable[P, Plan]:
 
     dry_run.__qualname__ = "dry_run"
     dry_run.__signature__ = signature.replace(return_annotation=Plan)  # type: ignore[attr-defined]
-    return dry_run
+    return checked(dry_run)
 
 
 dry_run = _planning(index)

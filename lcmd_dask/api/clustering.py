@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lcmd_dask.api.arguments import check_arguments
+from lcmd_dask.api.arguments import checked
 from lcmd_dask.api.elsc import fit
 from lcmd_dask.api.index import Index
 from lcmd_dask.api.partition import Clustering
@@ -57,6 +57,7 @@ def _through_a_store(
             return Clustering.of_store(snapshot, found, lasting=False)
 
 
+@checked
 def cluster(
     inputs: Any,
     clusters: int | None = None,
@@ -104,7 +105,6 @@ def cluster(
     ----------
     Gao, Li, Tang, Wei, "An ensemble based locality sensitive image clustering method", 2013.
     """
-    check_arguments(**locals())
     params = ClusterParams(clusters, method, preset, consensus, seed, min_size)
     resources = Resources(client, workers, memory_limit)
     if (snapshot := _store_among(inputs)) is not None:

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from lcmd_dask.api.arguments import checked
 from lcmd_dask.compute.resources import ClientLike, Resources
 from lcmd_dask.elsc.dictionary import fit_words
 from lcmd_dask.elsc.vectors import Vectors
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.io.vectors import open_source
 from lcmd_dask.kernels.clustering.words import nearest_words
-from lcmd_dask.limits import check_memory
+from lcmd_dask.limits import check_memory, whole_number
 from lcmd_dask.measures.measure import check_values
 from lcmd_dask.settings import Settings
 
@@ -29,6 +30,7 @@ class Dictionary:
         check_values("euclidean", self.words, source.origin)
 
     @classmethod
+    @checked
     def fit(
         cls,
         descriptors: Any,
@@ -41,10 +43,11 @@ class Dictionary:
     ) -> "Dictionary":
         """Learn that many words from a file or a NumPy, zarr or Dask array, read in blocks."""
         source = open_source(descriptors, "descriptors")
-        seed = Settings(seed=seed).seed
+        seed, words = Settings(seed=seed).seed, whole_number("words", words, 1)
         with Resources(client, workers, memory_limit).running() as runner:
             return cls(fit_words(runner, source, words, seed))
 
+    @checked
     def assign(self, descriptors: Any, nearest: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Each descriptor's nearest words and its Euclidean distances to them.
 

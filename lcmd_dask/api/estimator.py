@@ -1,6 +1,7 @@
 """ELSC as a scikit-learn estimator."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from lcmd_dask.api.arguments import check_argument
 from lcmd_dask.api.elsc import assign, fit, open_views
 from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.resources import Resources
@@ -21,6 +23,20 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
 from lcmd_dask.io.objects import is_location
 from lcmd_dask.measures.measure import metric_name
+
+
+class _WrongTypeError(LcmdError, TypeError):
+    """scikit-learn's conventions ask for a `TypeError` where an array holds objects."""
+
+
+@contextmanager
+def _as_own_errors() -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        raise _WrongTypeError(str(error)) from error
+    except (ValueError, OverflowError, RuntimeError) as error:
+        raise LcmdError(str(error)) from error
 
 
 class ELSC(ClusterMixin, BaseEstimator):
@@ -75,7 +91,8 @@ class ELSC(ClusterMixin, BaseEstimator):
         views = isinstance(X, Mapping) and not issparse(X)
         # Files and chunked arrays may not fit in memory; values are checked block by block.
         if not views and not is_location(X) and not hasattr(X, "chunks"):
-            X = validate_data(self, X, reset=reset, ensure_all_finite=False)
+            with _as_own_errors():
+                X = validate_data(self, X, reset=reset, ensure_all_finite=False)
         elif reset and hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
         return X if views else {"X": X}
@@ -91,7 +108,10 @@ class ELSC(ClusterMixin, BaseEstimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         seed: Any = self.random_state
         if not isinstance(seed, Integral):
-            seed = check_random_state(seed).randint(2**31)
+            with _as_own_errors():
+                seed = check_random_state(seed).randint(2**31)
+        for name in ("preset", "consensus", "metric"):
+            check_argument(name, getattr(self, name))
         params = ClusterParams(self.n_clusters, "elsc", self.preset, self.consensus, int(seed))
         if metric_name(self.metric) not in HASHED_METRICS:
             raise LcmdError(

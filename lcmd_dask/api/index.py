@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from lcmd_dask.api.arguments import checked
 from lcmd_dask.api.matches import Matches
 from lcmd_dask.api.opened import Opened
 from lcmd_dask.errors import LcmdError
@@ -46,6 +47,7 @@ class Index:
     to a quarter of the machine's memory.
     """
 
+    @checked
     def __init__(
         self,
         store: Location,
@@ -127,6 +129,7 @@ class Index:
             items[positions[queries]], scores[positions[queries]] = positions[lists], values
         return items, scores
 
+    @checked
     def query(
         self,
         inputs: Any = None,
@@ -171,6 +174,7 @@ class Index:
 
         return self._recovering(ask)
 
+    @checked
     def lookup(
         self,
         ids: Iterable[Any] | str | int,
@@ -193,6 +197,7 @@ class Index:
 
         return self._recovering(ask)
 
+    @checked
     def recommend(
         self,
         like: Any,
@@ -215,6 +220,7 @@ class Index:
 
         return self._recovering(ask)
 
+    @checked
     def embeddings(self, inputs: Any = None) -> np.ndarray:
         """Diffused vectors, whose plain cosine has most of the lists' gain: float32 unit rows.
 
@@ -241,6 +247,7 @@ class Index:
         ids, reasons = snapshot[schema.SKIPPED_IDS], snapshot[schema.SKIPPED_REASONS]
         return dict(zip(ids.read(), reasons.read(), strict=True))
 
+    @checked
     def duplicates(
         self,
         file: Location | None = None,
@@ -266,6 +273,7 @@ class Index:
         other = against if isinstance(against, Index) else Index(against)
         return leaks(self._snapshot, other._snapshot, file, threshold, client)
 
+    @checked
     def label(
         self, labels: Any, file: Location | None = None, *, client: "ClientLike" = None
     ) -> "pyarrow.Table":
@@ -278,6 +286,7 @@ class Index:
 
         return label(self._snapshot, labels, file, client)
 
+    @checked
     def outliers(
         self, file: Location | None = None, *, top: int | None = None, client: "ClientLike" = None
     ) -> "pyarrow.Table":
@@ -290,12 +299,14 @@ class Index:
 
         return outliers(self._snapshot, file, top, client)
 
+    @checked
     def report(self, file: Location, *, labels: Any = None, client: "ClientLike" = None) -> None:
         """Write one HTML file, which works offline, for looking through the results."""
         from lcmd_dask.report.page import write_report
 
         write_report(self._snapshot, file, labels, client)
 
+    @checked
     def matrix(self, name: str = "diffused") -> "dask.array.Array":
         """The n × n `distance`, `affinity` or `diffused` matrix of exact mode, in input order."""
         import dask.array
@@ -312,6 +323,7 @@ class Index:
         meta = np.empty((0, 0), np.float32)
         return dask.array.map_blocks(partial(_read_tile, table), chunks=chunks, meta=meta)
 
+    @checked
     def evaluate(self, labels: Any = None, *, cameras: Any = None) -> dict[str, Any]:
         """Retrieval figures of the `input`'s lists and of the `reranked` ones.
 
@@ -331,6 +343,7 @@ class Index:
             return movement(self._snapshot)
         return evaluate(self._snapshot, labels, cameras)
 
+    @checked
     def export(self, file: Location) -> None:
         """Stream the lists to a .parquet or .csv file: query, rank, item, score."""
         import pyarrow as pa
@@ -344,6 +357,7 @@ class Index:
 
         write_table(file, RANKS, tables(self._snapshot))
 
+    @checked
     def export_udlf(self, folder: Location, *, labels: Any = None) -> list[str]:
         """Write the text files that the UDLF framework reads, and return their names."""
         from lcmd_dask.api.udlf import export_udlf

@@ -3,6 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
+from lcmd_dask.api.arguments import checked
 from lcmd_dask.compute.resources import ClientLike, Resources, on_threads
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location, MissingError
@@ -34,6 +35,7 @@ def _made_by(generation: Generation) -> str:
     return "update" if record.get("change") else "index"
 
 
+@checked
 def generations(store: Location) -> list[dict[str, Any]]:
     """A store's generations, oldest first.
 
@@ -69,6 +71,7 @@ def _faults(folder: Folder, needed: dict[str, Piece], where: Resources) -> list[
         return [fault for found in runner.map("verify", faults, tasks) for fault in found]
 
 
+@checked
 def verify(
     store: Location,
     *,
@@ -110,6 +113,7 @@ def verify(
     }
 
 
+@checked
 def rollback(store: Location, *, to: int | None = None) -> int:
     """Make an earlier generation current: the one before, or number `to`.
 
@@ -119,6 +123,7 @@ def rollback(store: Location, *, to: int | None = None) -> int:
     return history.roll_back(Folder.at(store), to)
 
 
+@checked
 def prune(
     store: Location, *, keep: int = 2, keep_days: float = 0, unfinished: bool = False
 ) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lcmd_dask.api.arguments import checked
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
 
@@ -28,6 +29,7 @@ class Matches:
     distances: np.ndarray | None = None
     ratios: np.ndarray | None = None
 
+    @checked
     def table(self, *, details: bool = False) -> "pyarrow.Table":
         """The columns query, rank, item and score; with `details`, distance and ratio too."""
         import pyarrow as pa
@@ -43,6 +45,7 @@ class Matches:
                 table = table.append_column(name, pa.array(values.ravel(), from_pandas=True))
         return table.filter(items.is_valid()) if items.null_count else table
 
+    @checked
     def export(self, file: Location, *, details: bool = False) -> None:
         """Write the table to a .parquet or .csv file."""
         export_all([self], file, details)

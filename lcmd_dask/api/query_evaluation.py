@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lcmd_dask.api.arguments import check_arguments
+from lcmd_dask.api.arguments import checked
 from lcmd_dask.api.matches import Matches
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.images.annotations import packed_labels
@@ -308,6 +308,7 @@ def _score(
     }
 
 
+@checked
 def evaluate_queries(
     results: Any,
     truth: Any = None,
@@ -345,7 +346,6 @@ def evaluate_queries(
     If the truth grades items as easy or hard, `protocols` has the same for each of easy, medium and
     hard, and `figures` are those of medium.
     """
-    check_arguments(metric=metric)
     if (truth is None) == (labels is None) or (cameras is not None and labels is None):
         raise LcmdError("give either the ground truth, or labels and perhaps cameras")
     metric = None if metric is None else metric_name(metric)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
+from lcmd_dask.api.arguments import checked
 from lcmd_dask.api.embedding import in_input_order
 from lcmd_dask.build import building, publish
 from lcmd_dask.compute.resources import on_threads
@@ -18,7 +19,7 @@ from lcmd_dask.ingest.collection import open_collection
 from lcmd_dask.io.column_mapping import ColumnMapping, ReadOptions
 from lcmd_dask.io.headings import quoted
 from lcmd_dask.io.objects import is_frame
-from lcmd_dask.io.sources import wrap_array
+from lcmd_dask.io.sources import to_array, wrap_array
 from lcmd_dask.io.tables import table_of
 from lcmd_dask.io.vectors import as_queries, table_source
 from lcmd_dask.limits import MIB, check_memory, whole_number
@@ -48,7 +49,9 @@ def _vectors(
         if source.mapping.left_out:
             log.warning(f"{name}: left out {quoted(source.mapping.left_out)}")
     else:
-        source = wrap_array(given[None] if getattr(given, "ndim", 2) == 1 else given, name)
+        source = wrap_array(
+            to_array(given, name)[None] if getattr(given, "ndim", 2) == 1 else given, name
+        )
     if not source.shape[0]:
         raise LcmdError(f"{name}: has no rows")
     check_values(metric, values := source.read(range(source.shape[0])), name)
@@ -86,6 +89,7 @@ def _lists(snapshot: Snapshot, items: int, queries: int, top: int) -> tuple[np.n
     return scores.copy(), positions[rows].astype(np.int64)
 
 
+@checked
 def rerank(
     queries: Any, gallery: Any = None, metric: str = "cosine", top: int = 100
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -120,6 +124,7 @@ def _walks(snapshot: Snapshot) -> csr_array:
     return csr_array((weights.ravel(), visited.ravel(), starts), shape=(len(visited),) * 2)
 
 
+@checked
 def rerank_distances(queries: Any, gallery: Any = None, metric: str = "cosine") -> np.ndarray:
     """The same as a float32 matrix of shape (q, g), in which smaller is nearer.
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import dask
 
-from lcmd_dask.api.arguments import check_arguments
+from lcmd_dask.api.arguments import checked
 from lcmd_dask.api.building import check_weights, checked_plan
 from lcmd_dask.api.index import Index
 from lcmd_dask.api.maintenance import prune
@@ -189,6 +189,7 @@ def run_into(summary: Summary, job: Location, force: bool) -> None:
         _carry_out(checked, force, summary)
 
 
+@checked
 def run(job: Location, *, force: bool = False) -> dict[str, Any]:
     """Carry out a job file, as `lcmd run` does, and return the summary.
 
@@ -196,7 +197,6 @@ def run(job: Location, *, force: bool = False) -> dict[str, Any]:
     summary has been written to the job's `outputs.summary`. `force` allows more than half of the
     store's items to go.
     """
-    check_arguments(job=job, force=force)
     summary = Summary(str(job))
     run_into(summary, job, force)
     return asdict(summary)

@@ -13,6 +13,8 @@ from lcmd_dask.curation.distances import lacks_distances, usual_distance
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.images.pictures import is_picture
 from lcmd_dask.io.columns import find_ids, id_array, read_id_set
+from lcmd_dask.io.objects import materialise
+from lcmd_dask.io.sources import to_array
 from lcmd_dask.limits import check_memory, whole_number
 from lcmd_dask.neighbours.queries import Passing, Points
 from lcmd_dask.query.filters import Filters
@@ -117,9 +119,10 @@ class Answers:
         one = (
             isinstance(given, str | Mapping) or is_picture(given) or getattr(given, "ndim", 1) != 1
         )
-        listed = list(given) if hasattr(given, "__iter__") and not one else [given]
+        given = given.to_pylist() if not one and hasattr(given, "to_pylist") else given
+        listed = materialise(list(given)) if np.iterable(given) and not one else [given]
         if any(isinstance(value, float | np.floating) for value in listed):
-            listed = [np.array(listed, float)]
+            listed = [to_array(listed, "the example")]
         rows = self._rows([value for value in listed if _is_id(value)])[1]
         opened = [self.read(value) for value in listed if not _is_id(value)]
         if (count := len(rows) + sum(each.count for each in opened)) > _MOST_EXAMPLES:

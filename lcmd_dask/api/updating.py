@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from lcmd_dask.api.arguments import check_arguments
+from lcmd_dask.api.arguments import checked
 from lcmd_dask.api.index import Index, published
 from lcmd_dask.clustering.keeping import Keeper
 from lcmd_dask.compute.resources import ClientLike, Resources
@@ -27,6 +27,7 @@ from lcmd_dask.updates.updater import Updater
 log = logging.getLogger(__name__)
 
 
+@checked
 def update(
     store: Location,
     inputs: Any = None,
@@ -71,7 +72,6 @@ def update(
     id_column, strict, client, workers, memory_limit, performance_report
         As for `index`.
     """
-    check_arguments(**locals())
     whole, ids = inputs is not None, with_id_column(ids, id_column)
     if whole == (add is not None or remove is not None) and (whole or attributes is None):
         raise LcmdError("give either the collection as it is now, or --add and --remove")
@@ -111,6 +111,7 @@ def update(
     return published(store, number)
 
 
+@checked
 def compact(
     store: Location,
     *,
@@ -127,7 +128,6 @@ def compact(
     client, workers, memory_limit
         As for `index`.
     """
-    check_arguments(**locals())
     if not (base := Snapshot.open(Folder.at(store))).patches:
         return published(store, base.number)
     with Resources(client, workers, memory_limit).connect() as available:

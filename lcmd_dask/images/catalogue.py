@@ -287,7 +287,7 @@ def _in_manifest(location: Location, id_column: str | None) -> ImageFiles:
 
 def _is_folder(location: Location) -> bool:
     folder = Folder.at(location)
-    return folder.local.is_dir() if folder.local else bool(names_in(location))
+    return folder.is_local_folder() if folder.local else bool(names_in(location))
 
 
 def is_table(location: Location) -> bool:

@@ -28,7 +28,7 @@ from lcmd_dask.ingest.recording import earlier_reading
 from lcmd_dask.io.column_mapping import ColumnMapping, ReadOptions
 from lcmd_dask.io.files import EmptyError
 from lcmd_dask.io.objects import is_frame, is_location
-from lcmd_dask.io.sources import ArrayInput
+from lcmd_dask.io.sources import ArrayInput, to_array
 from lcmd_dask.io.vectors import as_queries, open_source
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.store import Snapshot, schema
@@ -196,7 +196,7 @@ def _as_rows(value: Any) -> Any:
         return value if isinstance(value[0], str) else np.array([value])
     if is_frame(value):
         return as_queries(value)
-    return value[None] if getattr(value, "ndim", 2) == 1 else value
+    return to_array(value, "the query")[None] if getattr(value, "ndim", 2) == 1 else value
 
 
 def _query_files(images: Sequence[Location], ids: Any) -> ImageFiles:

@@ -23,7 +23,7 @@ from lcmd_dask.io.arrow_types import TEXT, all_match, cleaned, first_true, is_li
 from lcmd_dask.io.files import EmptyError
 from lcmd_dask.io.formats import ArrayFormat, DocumentFormat, TableFormat
 from lcmd_dask.io.headings import quoted
-from lcmd_dask.io.objects import has_columns, is_location, is_pandas
+from lcmd_dask.io.objects import has_columns, is_location, is_pandas, refuse_code
 from lcmd_dask.io.shards import ShardedTable, files_under
 from lcmd_dask.io.sheets import Sheet
 from lcmd_dask.io.sources import StoredArray
@@ -146,6 +146,7 @@ def _pandas_index(value: Any, origin: str) -> Column | None:
 
 def load(value: Any, origin: str, role: Role) -> Loaded:
     """Open a file, or convert a table in memory. `origin` names a value that is not a file."""
+    refuse_code(value, origin)
     if isinstance(value, Loaded):
         return value
     if isinstance(value, NamedColumn):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from itertools import chain
 from os import PathLike, fspath
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 from uuid import UUID
 
@@ -35,12 +36,12 @@ def is_location(value: Any) -> bool:
 
 
 def is_pandas(value: Any) -> bool:
-    return hasattr(value, "iloc") and hasattr(value, "index") and not isinstance(value, type)
+    return hasattr(type(value), "iloc")
 
 
 def is_frame(value: Any) -> bool:
     """Whether a value is a DataFrame, an Arrow table or the like, or one column of such a table."""
-    is_arrow = hasattr(value, "__arrow_c_stream__") or hasattr(value, "__arrow_c_array__")
+    is_arrow = any(hasattr(type(value), f"__arrow_c_{kind}__") for kind in ("stream", "array"))
     # xarray's arrays offer themselves to Arrow too, with a row for each value.
     return (is_pandas(value) or is_arrow) and not hasattr(type(value), "dims")
 
@@ -50,13 +51,22 @@ def has_columns(value: Any) -> bool:
     return is_frame(value) and (hasattr(type(value), "columns") or hasattr(type(value), "schema"))
 
 
+def refuse_code(value: Any, origin: str) -> None:
+    """Refuse a class, a module or a function, which can have the attributes that data have."""
+    if isinstance(value, type | ModuleType | FunctionType | BuiltinFunctionType):
+        raise LcmdError(f"{origin}: has {value!r} in the place of data")
+
+
 def without_torch(value: Any) -> Any:
     """Return a tensor as a NumPy array, from any device. Other values are returned as they are."""
     if not (hasattr(type(value), "detach") and hasattr(type(value), "cpu")):
         return value
-    tensor = value.detach().cpu().to_dense()
-    # NumPy has no bfloat16.
-    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+    try:
+        tensor = value.detach().cpu().to_dense()
+        # NumPy has no bfloat16.
+        return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+    except (RuntimeError, TypeError) as error:
+        raise LcmdError(f"a tensor cannot be read: {str(error).splitlines()[0]}") from error
 
 
 def _read_file(file: Any) -> bytes:
@@ -72,8 +82,9 @@ def _read_file(file: Any) -> bytes:
 
 def materialise(value: Any, depth: int = 0) -> Any:
     """Make a value safe to read twice: iterators become lists, and open files become bytes."""
-    if value is None or isinstance(value, np.ndarray | str | type) or is_frame(value):
+    if value is None or isinstance(value, np.ndarray | str) or is_frame(value):
         return value
+    refuse_code(value, "an argument")
     if depth > 32:
         raise LcmdError("an argument has lists or mappings that are nested too deeply")
     if isinstance(value, Mapping):
@@ -90,6 +101,7 @@ def materialise(value: Any, depth: int = 0) -> Any:
 
 def _builtin(value: Any, origin: str) -> Any:
     """Return a value as one of Python's own types, with None for any kind of missing value."""
+    refuse_code(value, origin)
     value = without_torch(value)
     if isinstance(value, np.datetime64):
         value = value.astype("datetime64[us]")
@@ -185,6 +197,8 @@ def array_to_arrow(values: Any, origin: str) -> tuple[pa.Array, int | None]:
     holds all of them as text, and comes with the position of a value of the rarest kind.
     """
     try:
+        if has_columns(values):
+            raise TypeError("it is a whole table")
         if hasattr(values, "__dask_graph__"):
             values = values.compute()
         if is_frame(values) and not (is_pandas(values) and values.dtype == object):

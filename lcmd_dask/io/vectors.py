@@ -17,7 +17,7 @@ from lcmd_dask.io.columns import pick_array
 from lcmd_dask.io.csv import CsvTable
 from lcmd_dask.io.files import EmptyError, Stamp, stamps_of, unchanged
 from lcmd_dask.io.formats import ArrayFormat, DocumentFormat, TableFormat
-from lcmd_dask.io.objects import is_frame, is_location, is_pandas
+from lcmd_dask.io.objects import is_frame, is_location, is_pandas, refuse_code
 from lcmd_dask.io.parquet import ParquetTable
 from lcmd_dask.io.ranked_lists import ListMatrix, ListSource
 from lcmd_dask.io.shards import ShardedTable, open_shards, shard_files
@@ -208,6 +208,7 @@ def _open_file(location: Location, metric: str | None, options: ReadOptions) -> 
 
 
 def _open(value: Any, name: str, metric: str | None, options: ReadOptions) -> list[Source]:
+    refuse_code(value, name)
     if isinstance(value, Source):
         return [value]
     if is_location(value):

@@ -43,7 +43,7 @@ def check_name(location: Location, *suffixes: str) -> None:
     check_writable(folder.url)
     if Path(key).suffix.lower() not in suffixes:
         raise LcmdError(f"{location}: the name must end in {' or '.join(suffixes)}")
-    if folder.local and not folder.local.is_dir():
+    if folder.local and not folder.is_local_folder():
         raise LcmdError(f"{location}: there is no folder {folder.url}")
 
 

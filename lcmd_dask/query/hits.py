@@ -34,7 +34,7 @@ class _Hits(NamedTuple):
 
 
 def _is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))
+    return isinstance(value, list | tuple) or (hasattr(value, "__array__") and np.ndim(value) > 0)
 
 
 def _entries(lists: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -83,7 +83,7 @@ def _pictures(snapshot: Snapshot, values: list[Any]) -> _Part:
 def _texts(snapshot: Snapshot, text: Any) -> _Part:
     from lcmd_dask.measures.network import load_network
 
-    texts = [text] if isinstance(text, str) or not hasattr(text, "__iter__") else list(text)
+    texts = list(text) if np.iterable(text) and not isinstance(text, str) else [text]
     for each in texts:
         if not (isinstance(each, str) and each.strip()):
             raise LcmdError(f"--text {each!r}: give some words")

@@ -43,7 +43,7 @@ def put_group(folder: Folder, path: str, attributes: Mapping[str, Any] | None = 
 
 def is_store(folder: Folder) -> bool:
     """Whether the folder is a store. A store of a later format is refused."""
-    if folder.local and not folder.local.is_dir():
+    if folder.local and not folder.is_local_folder():
         return False
     try:
         group = folder.get_json("zarr.json")
