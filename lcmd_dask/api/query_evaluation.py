@@ -272,6 +272,8 @@ def _score(
         np.flatnonzero(counted & (rows >= 0)),
         np.flatnonzero(counted & (rows < 0)),
     )
+    # Summed in the order of the results, the figures do not depend on that of the truth.
+    answered = answered[np.argsort(rows[answered])]
     top, count = results.values.shape[1], int(counted.sum())
     if warn and len(unanswered):
         lacking = judged.queries[unanswered[0]].as_py()

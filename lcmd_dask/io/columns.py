@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import names_in
+from lcmd_dask.ids import IdIndex
 from lcmd_dask.io import formats, headings
 from lcmd_dask.io.arrow_types import TEXT, all_match, cleaned, first_true, is_list
 from lcmd_dask.io.files import EmptyError
@@ -27,9 +28,10 @@ from lcmd_dask.io.objects import has_columns, is_location, is_pandas, refuse_cod
 from lcmd_dask.io.shards import ShardedTable, files_under
 from lcmd_dask.io.sheets import Sheet
 from lcmd_dask.io.sources import StoredArray
-from lcmd_dask.io.tables import Column, Table, is_records, table_of
+from lcmd_dask.io.tables import BATCH_ROWS, Column, Table, is_records, table_of
 from lcmd_dask.io.zarr import is_zarr
 from lcmd_dask.limits import check_memory
+from lcmd_dask.spans import parts
 
 log = logging.getLogger(__name__)
 
@@ -267,7 +269,7 @@ def _split_pairs(column: Column, role: Role, ids: pa.Array | None) -> Column:
         items = len(distinct) if is_udlf else sum(map(formats.is_image_name, distinct.to_pylist()))
         if ids is not None:
             items = max(items, pc.is_in(distinct, ids).true_count)
-        if 2 * items < len(lines) or not items:
+        if 2 * items <= len(lines):
             continue
         if keys.null_count:
             line = lines[first_true(keys.is_null())].as_py()
@@ -301,10 +303,15 @@ def _decomposed(ids: pa.Array) -> pa.Array:
     return pc.utf8_normalize(ids, "NFD")
 
 
+def _id_batches(ids: pa.Array) -> Iterator[np.ndarray]:
+    """Yield ids for an `IdIndex`, which takes much less memory than Arrow's hash tables."""
+    return (_decomposed(part).to_numpy(zero_copy_only=False) for part in parts(ids, BATCH_ROWS))
+
+
 def _path_tails(name: str, with_stems: bool) -> Iterator[str]:
-    parts = name.replace("\\", "/").split("/")
-    for start in range(len(parts)):
-        tail = "/".join(parts[start:])
+    folders = name.replace("\\", "/").split("/")
+    for start in range(len(folders)):
+        tail = "/".join(folders[start:])
         yield tail
         if tail.endswith(".0") or (with_stems and formats.is_image_name(tail)):
             yield tail.rpartition(".")[0]
@@ -331,10 +338,11 @@ def match_ids(ids: pa.Array, keys: pa.Array, origin: str) -> pa.Array:
 
     If no key is an id, they may be the same paths from another folder, or without their suffix.
     """
+    index = IdIndex(_id_batches(keys), len(keys))
+    positions = np.concatenate([np.empty(0, np.int32), *map(index.find, _id_batches(ids))])
+    if (positions >= 0).any() or not len(keys):
+        return pa.array(positions, mask=positions < 0)
     ids, keys = _decomposed(ids), _decomposed(keys)
-    positions = pc.index_in(ids, keys)
-    if positions.null_count < len(ids) or not len(keys):
-        return positions
     found = _match_tails(ids, keys, origin)
     found = found or {item: key for key, item in _match_tails(keys, ids, origin).items()}
     if found:
@@ -347,7 +355,7 @@ def without_repeats(column: Column, role: Role) -> Column:
     """Keep one value for each key. A key with two different values is refused."""
     assert column.keys is not None
     keys, values = column.keys, column.values
-    if len(pc.unique(_decomposed(keys))) == len(keys):
+    if not len(IdIndex(_id_batches(keys), len(keys)).repeated()):
         return column
     chosen: dict[str, int] = {}
     listed = values.to_pylist()

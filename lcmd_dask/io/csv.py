@@ -30,7 +30,8 @@ _SEPARATORS = "\t;|, "
 # The separator of a file whose every line is one cell.
 NO_SEPARATOR = ""
 _MAX_LINE = 16 << 20
-_CHARACTERS_PER_CHUNK = 1 << 20
+_CHARACTERS_PER_CHUNK = 1 << 19
+_MAX_QUOTED_CELL = 1 << 20
 _CHARACTERS_SNIFFED = 2000
 _ROWS_CHECKED_FOR_VECTORS = 8
 # Arrow has a cost for each column of each chunk, which outweighs its speed in wider tables.
@@ -169,7 +170,7 @@ class CsvTable(Sheet):
             yield from _split(_read_lines(file, self.origin), self.separator, self.origin)
 
     def _chunks(self, first_line: int) -> Iterator[tuple[int, str]]:
-        """Yield whole lines, about a megabyte at a time, with the number of the first."""
+        """Yield whole lines, half a megabyte at a time, with the number of the first."""
         with open_text(self.origin) as file:
             for _ in range(first_line - 1):
                 file.readline()
@@ -180,7 +181,7 @@ class CsvTable(Sheet):
                     pieces.append(line)
                     quotes += line.count('"')
                     size += len(line)
-                    if quotes % 2 == 0 or size > _CHARACTERS_PER_CHUNK:
+                    if quotes % 2 == 0 or size > _MAX_QUOTED_CELL:
                         break
                 text = "".join(pieces)
                 yield first_line, text
@@ -203,9 +204,9 @@ class CsvTable(Sheet):
     def _parse_with_arrow(self, text: str, first_line: int) -> Block | None:
         """Return None unless the text is rows of data with exactly one cell for each column."""
         width = len(self.names)
-        if self.separator == NO_SEPARATOR or width > _MAX_ARROW_COLUMNS:
-            return None
-        if '"' in text and (text.count('"') % 2 or ' "' in text):
+        # A line that is one cell has no quoting. It is split at a character that text never has.
+        quote = self.separator != NO_SEPARATOR and '"'
+        if width > _MAX_ARROW_COLUMNS or (quote and (text.count(quote) % 2 or ' "' in text)):
             return None
         if self.separator == " " and any(gap in f"\n{text}" for gap in ("  ", "\t", "\n ")):
             return None
@@ -214,7 +215,9 @@ class CsvTable(Sheet):
             table = pa.csv.read_csv(
                 pa.BufferReader(data),
                 pa.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
-                pa.csv.ParseOptions(delimiter=self.separator, newlines_in_values=True),
+                pa.csv.ParseOptions(
+                    delimiter=self.separator or "\x1f", quote_char=quote, newlines_in_values=True
+                ),
                 pa.csv.ConvertOptions(column_types=dict.fromkeys(names, TEXT), check_utf8=False),
             )
         except pa.ArrowInvalid:

@@ -63,6 +63,9 @@ def folder_classes(paths: Sequence[str], origin: str) -> pa.Array:
             siblings[tuple(names[:depth])].add(name)
 
     def is_class_called_train(names: list[str]) -> bool:
+        """Such a class lies inside a split, or beside other classes."""
+        if any(map(_SPLIT.fullmatch, names[:-1])) and names[-1].lower() == "train":
+            return True
         others = siblings[tuple(names[:-1])] - {names[-1]}
         others = {n for n in others if not (_CONTAINER.fullmatch(n) or _NO_CLASS.fullmatch(n))}
         return bool(others) and not any(map(_SPLIT.fullmatch, others))

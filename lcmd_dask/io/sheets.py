@@ -21,7 +21,8 @@ from lcmd_dask.io.vector_cells import is_printed_vector, to_rows
 from lcmd_dask.settings import MOST_DIMENSIONS
 
 HEAD_LINES = 64
-CELLS_PER_BLOCK = 1 << 18
+CELLS_PER_BLOCK = 1 << 15
+_MAX_HEAD_CELLS = 1 << 18
 _MIN_HEAD_LINES = 8
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[/.]\d\d?[/.]\d{4}")
 # Our writers put an apostrophe before text that a spreadsheet would run as a formula.
@@ -121,7 +122,7 @@ class Sheet(Table):
                     f"{MOST_DIMENSIONS:,} dimensions"
                 )
             head.append((line, cells))
-            is_large = len(head) >= _MIN_HEAD_LINES and len(head) * len(cells) > CELLS_PER_BLOCK
+            is_large = len(head) >= _MIN_HEAD_LINES and len(head) * len(cells) > _MAX_HEAD_CELLS
             if is_large or len(head) == HEAD_LINES:
                 break
         return head
@@ -229,20 +230,21 @@ class _NumberReader:
         return values
 
     def _parse(self, block: Block, cells: pa.Array) -> np.ndarray:
-        possible_marks = "."
+        # Looking in the raw bytes is much quicker than matching each cell.
+        raw = cells.buffers()[2].to_pybytes()
+        marks = [mark for mark in ".," if mark.encode() in raw]
+        numbers = pc.replace_substring(cells, ",", ".") if "," in marks else cells
         try:
-            values = cells.cast(pa.float64()).to_numpy()
-        except pa.ArrowInvalid:
-            possible_marks = ".,"
-            plain = pc.match_substring_regex(cells, f"(?i)^(?:{NUMBER.pattern})$")
-            numbers = pc.if_else(plain, pc.replace_substring(cells, ",", "."), "nan")
             values = numbers.cast(pa.float64()).to_numpy()
+        except pa.ArrowInvalid:
+            plain = pc.match_substring_regex(cells, f"(?i)^(?:{NUMBER.pattern})$")
+            values = pc.if_else(plain, numbers, "nan").cast(pa.float64()).to_numpy()
         finite = np.isfinite(values)
         if not finite.all():
             bad = int(finite.argmin())
             cause = "is not a finite, plain number" if cells[bad].as_py() else "is empty"
             raise LcmdError(f"{self._origin}: {self._describe_cell(block, cells, bad)} {cause}")
-        for mark in possible_marks:
+        for mark in marks:
             self._note_mark(block, cells, mark)
         return values
 

@@ -14,7 +14,7 @@ from lcmd_dask.io.objects import array_to_arrow, has_columns, is_pandas
 
 # The first rows of a column, from which its role is judged.
 HEAD_ROWS = 1024
-BATCH_ROWS = 1 << 16
+BATCH_ROWS = 1 << 14
 
 
 def _names_in(batches: Iterable[pa.Array], origin: str, untyped: bool) -> Iterator[pa.Array]:

@@ -43,9 +43,8 @@ log = logging.getLogger(__name__)
 
 _HEAD_ROWS = 64
 _MIN_MATRIX_ROWS = 3
-# With fewer rows, chance alone can make distances look like similarities.
-_MIN_ROWS_TO_CORRELATE = 8
 _CLEAR_CORRELATION = 0.3
+_MIN_BYTES_TO_JUDGE = 128
 
 
 @dataclass(frozen=True)
@@ -312,11 +311,17 @@ def _looks_like_similarities(rows: np.ndarray) -> bool:
 
 
 def _looks_like_packed_bits(head: np.ndarray) -> bool:
-    """Binary codes use all bytes about equally, which pixels and quantised values do not."""
-    if head.dtype not in (np.uint8, np.int8) or head.size < 256:
+    """Whether a byte's top three bits are as independent as those of a binary code.
+
+    In pixels and quantised values they go together, and differ from the low bits.
+    """
+    if head.dtype not in (np.uint8, np.int8) or head.size < _MIN_BYTES_TO_JUDGE:
         return False
-    eighths = np.bincount(head.view(np.uint8).ravel() >> 5, minlength=8)
-    return bool(eighths.min() > head.size / 20)
+    codes = head.view(np.uint8).ravel()
+    density, ones = np.bitwise_count(codes).mean() / 8, np.bitwise_count(np.arange(8))
+    expected = density**ones * (1 - density) ** (3 - ones)
+    observed = np.bincount(codes >> 5, minlength=8) / len(codes)
+    return bool(0.1 < density < 0.9 and np.abs(observed - expected).sum() < 0.25)
 
 
 def default_metric(source: Source) -> str:
@@ -326,7 +331,7 @@ def default_metric(source: Source) -> str:
         rows = source.head(_HEAD_ROWS)
         corner = rows[:16, :16]
         if not corner.diagonal().any() and (corner > 0).mean() > 0.5:
-            if count >= _MIN_ROWS_TO_CORRELATE and _looks_like_similarities(rows):
+            if _looks_like_similarities(rows):
                 raise LcmdError(
                     f"{source.origin}: has a zero diagonal, but is largest between items that are "
                     "alike: use --metric similarity, or --metric precomputed for distances"

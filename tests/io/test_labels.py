@@ -1,5 +1,7 @@
 """Scores that cannot flatter."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -49,3 +51,84 @@ def test_labels_as_pandas_writes_them(tmp_path, key, options):
     labels = pd.Series(["cat", "dog", "cat"], ["a", "b", "c"], name="label").rename_axis(key)
     labels.to_csv(tmp_path / "labels.csv", **options)
     assert read_labels(tmp_path / "labels.csv", np.array([*"abc"], object))[0].tolist() == [0, 1, 0]
+
+
+IMAGES = ["train/a 1.jpg", "train/b.jpg", "train/c.jpg"]
+COCO = {
+    "images": [{"id": n + 7, "file_name": name[6:]} for n, name in enumerate(IMAGES)],
+    "categories": [{"id": 1, "name": "cat"}, {"id": 2, "name": "dog"}],
+    "annotations": [{"image_id": i, "category_id": c} for i, c in [(8, 2), (7, 1), (7, 1)]],
+}
+
+
+def names_of(labels, ids=IMAGES):
+    classes, names = read_labels(labels, ids)
+    return [None if number < 0 else names[number] for number in classes]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("coco.json", json.dumps(COCO)),
+        ("train.txt", "train/b.jpg dog\ntrain/a 1.jpg cat\n"),
+        ("train.lst", "C:\\data\\train\\b.jpg\tdog\nC:\\data\\train\\a 1.jpg\tcat\n"),
+        ("pairs.csv", "b.jpg,dog\na 1.jpg,cat\n"),
+        ("kaggle.csv", "id,breed\nb,dog\na 1,cat\nc,NA\n"),
+        ("_classes.csv", "filename, cat, dog, Unlabeled\nb.jpg,0,1,0\na 1.jpg,1,0,0\nc.jpg,0,0,1"),
+        ("flags.csv", "image;dog;cat\nb.jpg;TRUE;\na 1.jpg;FALSE;TRUE\nc.jpg;;\n"),
+        ("lists.csv", "item,labels\nb.jpg,['dog']\na 1.jpg,['cat']\nc.jpg,[]\n"),
+        ("details.csv", "Name;Export 7\n\nItem;Label\nb.jpg;dog\nItem;Label\na 1.jpg;cat\n"),
+    ],
+)
+def test_labels_as_data_sets_ship_them(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert names_of(tmp_path / name) == ["cat", "dog", None]
+
+
+def test_one_hot_rows_and_typed_text():
+    assert names_of(np.eye(3)[[2, 0, 2]]) == ["2", "0", "2"]
+    assert names_of(["NA", float("nan"), "None"]) == ["NA", None, "None"]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [[0, 9], [9, 0], [1]],
+        {"train/b.jpg": {"cat", "dog"}},
+        COCO | {"annotations": [{"image_id": 7, "category_id": each} for each in (1, 2)]},
+        pd.DataFrame({"item": IMAGES, "cat": [1, 0, 1], "dog": [0, 1, 1]}),
+        pd.DataFrame({"item": IMAGES[:1] * 2, "label": ["cat", "dog"]}),
+    ],
+)
+def test_several_labels_for_one_item_are_refused(labels):
+    with pytest.raises(LcmdError, match="may have only one"):
+        names_of(labels)
+
+
+def test_a_file_name_that_fits_two_items_is_refused():
+    with pytest.raises(LcmdError, match=r"could be 'a/1\.jpg' or 'b/1\.jpg'"):
+        names_of({"1.jpg": "cat"}, ["a/1.jpg", "b/1.jpg"])
+    with pytest.raises(LcmdError, match="none of its items"):
+        names_of({0: "cat", 1: "dog"}, ["0.jpg", "1.jpg"])
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        {"train/cat": "cat", "test": None, "unlabeled": None, "Unsorted/2024": None},
+        {"train/bus": "bus", "train/train": "train", "val/train": "train"},
+        {"bus": "bus", "train": "train", "": None},
+        {"train/n01/images": "n01", "val/images": None},
+    ],
+)
+def test_only_the_folders_of_classes_are_labels(tmp_path, classes):
+    (tmp_path / "any").mkdir()
+    ids = [f"{folder}/1.jpg".lstrip("/") for folder in classes]
+    assert names_of(tmp_path, ids) == list(classes.values())
+
+
+@pytest.mark.parametrize("layout", ["images/{}", "set/{}/images", "coco/{}2017"])
+def test_a_layout_of_splits_alone_is_refused(tmp_path, layout):
+    (tmp_path / "any").mkdir()
+    with pytest.raises(LcmdError, match="lie in splits"):
+        names_of(tmp_path, [f"{layout.format(split)}/1.jpg" for split in ("train", "val")])

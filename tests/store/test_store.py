@@ -121,6 +121,12 @@ def test_stores_of_every_format_open_whole(tmp_path, version):
     if version > 1:
         found = Index(tmp_path / "paper").lookup(0, where={"size": {">": 9}})
         assert sorted(found.items[0]) == ["10", "11"]
+    if version > 2:
+        where = {"version": "1.10", "tags": "new", "added": {">": "2026-01-05"}}
+        assert sorted(Index(tmp_path / "paper").lookup(0, where=where).items[0]) == ["10", "7"]
+        assert Index(tmp_path / "lists").info()["lists"] == {
+            "array": {"distances": False, "first_row": 1}
+        }
     assert list(Index(tmp_path / "images").skipped()) == ["broken.png"]
     later = lcmd_dask.update(tmp_path / "updated", add=tmp_path / "updated-query.npy")
     assert later.ids[-1] == "130" and len(later.clusters().labels) == 130

@@ -40,8 +40,16 @@ def make(root):
 
     distances = np.abs(vectors[:13, :1] - vectors[:12, 0])
     options = {"metric": "precomputed", "preset": "paper", "attributes": {"size": range(12)}}
+    options["attributes"] |= {
+        "version": ["1.1", "1.10", None] * 4,
+        "tags": [["new", "sale"], ["new"], []] * 4,
+        "added": np.datetime64("2026-01-01T00:00:00") + np.arange(12) * 86_400,
+    }
     lcmd_dask.index(distances[:12], root / "paper", **options)
     np.save(root / "paper-query.npy", distances[12:])
+
+    nearest = np.abs(vectors[:12, :1] - vectors[:12, 0]).argsort()[:, :6]
+    lcmd_dask.index(nearest + 1, root / "lists", metric="neighbours")
 
     draw(root / "pictures", 6, random)
     draw(root / "images-query", 1, random)
