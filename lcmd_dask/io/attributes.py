@@ -5,6 +5,7 @@ text is lossless given the type, and zarr has no arrays of lists or of nullable 
 """
 
 import json
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.io import text_values
 from lcmd_dask.io.arrow_types import TEXT, cleaned, first_true, is_list
 from lcmd_dask.io.tables import Column
+
+log = logging.getLogger(__name__)
 
 # Wide enough to hold any integer or decimal of a column exactly.
 EXACT_NUMBER = pa.decimal256(76, 30)
@@ -185,6 +188,17 @@ def _type_of(column: Column) -> AttributeType:
     return AttributeType(dtype, True)
 
 
+def _warn_of_odd_text(column: Column, item_of: Callable[[int], str]) -> None:
+    """Say so if a few cells keep a column of numbers from being read as numbers."""
+    filled = text_values.without_words(column.values)
+    is_odd = pc.invert(pc.match_substring_regex(filled, r"^[-+\d.,]+$"))
+    if 0 < 4 * is_odd.true_count < is_odd.false_count:
+        row = first_true(is_odd) or 0
+        log.warning(
+            f"{column.origin} is text, as item {item_of(row)!r} has {filled[row].as_py()!r}"
+        )
+
+
 def _encode(values: pa.Array) -> np.ndarray:
     if is_list(values.type):
         lists = values.cast(pa.large_list(TEXT)).to_pylist()
@@ -216,12 +230,14 @@ def to_attribute(
     """
     column = replace(column, origin=f"{column.origin}: the attribute {name}")
     target = stored if stored and stored.is_settled else _type_of(column)
-    try:
-        if column.odd_row is not None and target is not stored and target.dtype == pa.string():
+    if target is not stored and target.dtype == pa.string() and column.untyped:
+        if column.odd_row is not None:
             raise LcmdError(
                 f"{column.origin} mixes kinds of value, as item {item_of(column.odd_row)!r} "
                 "shows: give values that are all of one kind"
             )
+        _warn_of_odd_text(column, item_of)
+    try:
         return Attribute(target, _encode(_convert(column, target)))
     except _MisfitError as error:
         value, item = column.values[error.row].as_py(), item_of(error.row)
@@ -235,7 +251,9 @@ def from_untyped_texts(texts: np.ndarray) -> Attribute:
     """Give a type to the text of a store that has recorded none, as if it came from a CSV file."""
     values = text_values.without_words(pa.array(texts, TEXT), ("",))
     try:
-        return to_attribute("", Column("", values, untyped=True), None, str)
-    except LcmdError:
+        column = Column("", values, untyped=True)
+        target = _type_of(column)
+        return Attribute(target, _encode(_convert(column, target)))
+    except (LcmdError, _MisfitError):
         # Numbers such as 1,200, which could be read in two ways, were compared as text.
         return Attribute(AttributeType(pa.string(), True), texts)

@@ -14,7 +14,8 @@ from lcmd_dask.io.arrow_types import TEXT, all_match, first_true
 # What R, pandas, spreadsheets and databases write in a cell that has no value.
 MISSING_WORDS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NaT", "<NA>", "NULL", "null", r"\N")
 # These mean the same among numbers or times, but could be names among text.
-_PLACEHOLDERS = (*MISSING_WORDS, "None", "none", "-", "?", "")
+_SPREADSHEET_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!")
+_PLACEHOLDERS = (*MISSING_WORDS, *_SPREADSHEET_ERRORS, "None", "none", "-", "?", "")
 _TRUE, _FALSE = ("true", "yes"), ("false", "no")
 
 # A leading zero, or more digits than a float holds, marks a code such as a postcode.
@@ -29,10 +30,16 @@ _ISO_TIME = (
 )
 _ZONE = r"[T ]\d\d.*(Z|[+-]\d\d(:?\d\d)?)$"
 _SLASHED_DATE = r"^(\d\d?)[/-](\d\d?)[/-](\d{4})"
+_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
 # Substitutions that turn other spellings of a time into ISO 8601.
 _TO_ISO = (
     (r"^(\d\d?)\.(\d\d?)\.(\d{4})", r"\3-\2-\1"),
     (r"^(\d{4})/(\d\d?)/(\d\d?)", r"\1-\2-\3"),
+    (r"^([[:alpha:]]{3,9})\.? (\d\d?),? (\d{4})", r"\2 \1 \3"),
+    *(
+        (rf"(?i)^(\d\d?)[ -]{month}[a-z]*\.?[ -](\d{{4}})", rf"\2-{number}-\1")
+        for number, month in enumerate(_MONTHS.split(), 1)
+    ),
     (r"^(\d{4})-(\d)-", r"\1-0\2-"),
     (r"^(\d{4}-\d\d)-(\d)($|[T ])", r"\1-0\2\3"),
     (r" (\d):", r" 0\1:"),
@@ -66,6 +73,10 @@ def parse_numbers(texts: pa.Array, origin: str, decimal_mark: str = ".") -> pa.A
     The decimal mark is the one under which most cells are numbers. If the cells fit both, as
     `1,200` does, they must use `decimal_mark`, which is the one that their file suggests.
     """
+    if not pc.all(pc.string_is_ascii(texts), min_count=0).as_py():
+        # Spreadsheets write full-width digits, a true minus, and no-break spaces for thousands.
+        texts = pc.replace_substring_regex(texts, r"[\x{a0}\x{202f}’](\d\d\d)", r"\1")
+        texts = pc.replace_substring(pc.utf8_normalize(texts, "NFKD"), "−", "-")
     usual = _with_decimal_mark(texts, decimal_mark)
     other_mark = "," if decimal_mark == "." else "."
     if not pc.any(pc.match_substring(texts, other_mark)).as_py():
@@ -151,5 +162,8 @@ def infer_type(texts: pa.Array, origin: str, decimal_mark: str = ".") -> pa.Data
     has_codes = pc.any(pc.match_substring_regex(filled, _CODE)).as_py()
     if not has_codes and not parse_numbers(filled, origin, decimal_mark).null_count:
         return pa.float64()
+    # Most text shows in its first value that it is not times, which spares parsing the rest.
+    if not re.search(r"\d{4}", filled[0].as_py()):
+        return pa.string()
     times = parse_times(filled)
     return pa.string() if times.null_count else times.type

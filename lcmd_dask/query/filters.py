@@ -168,6 +168,11 @@ class AttributeFilter:
         """Mark the texts that spell one of these truth values, numbers or times."""
         if family == _TIMES:
             self._require_text_is(family, "a time")
+        elif self._text_as(family).null_count == len(self._values) > 0:
+            raise LcmdError(
+                f"{self._origin}: it holds text, such as {self._values[0].as_py()!r}, and was "
+                f"given {family}"
+            )
         parsed = _parse_like(operands, _READ_AS[family], self._origin).drop_null()
         marks = pc.is_in(self._text_as(family), parsed)
         padded = first_true(pc.and_(marks, pc.match_substring_regex(self._comparable, r"^0\d+$")))

@@ -80,6 +80,8 @@ def test_typed_values(values, condition, expected):
     [
         (["1.5", "NA", "-", "30"], {"<": 10}, [0]),
         (["1.5", "#N/A", "30"], None, [1]),
+        (["1\u00a0741,5", "−3", "#DIV/0!"], {">": 0}, [0]),
+        (["5 Jan 2024", "March 7, 2024"], {">": "2024-02-01"}, [1]),
         (["NA", "EU"], "NA", [0]),
         (["NA", "EU"], None, [0]),
         (["1,200.50", "999"], {">": 1000}, [0]),
@@ -102,12 +104,18 @@ def test_cells_of_a_csv_file(cells, condition, expected):
         (["1,200", "15"], 1200, "decimals or thousands"),
         (["01/02/2025", "03/04/2025"], datetime.date(2025, 2, 1), "such as '01/02/2025'"),
         (["2025-02-28", "2025-02-30"], {">": "2025-01-01"}, "such as '2025-02-30'"),
+        (["$12", "$5"], 12, "it holds text"),
         (["12", "ask us"], {"<": 20}, "such as 'ask us'"),
     ],
 )
 def test_cells_that_cannot_be_compared_are_named(cells, condition, message):
     with pytest.raises(LcmdError, match=message):
         rows_passing(Column("a", pa.array(cells, pa.large_string()), untyped=True), condition)
+
+
+def test_one_odd_cell_among_numbers_is_named(caplog):
+    column = Column("a", pa.array([*"12345", "ask us"], pa.large_string()), untyped=True)
+    assert rows_passing(column, 2) == [1] and "item '5' has 'ask us'" in caplog.text
 
 
 def passing(index, where):
