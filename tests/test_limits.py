@@ -110,7 +110,7 @@ def test_json_that_python_cannot_hold(refusal, tmp_path, text):
     (ranks := tmp_path / "ranks.csv").write_text("query,rank,item\na,1,b\n")
     assert "not JSON" in refusal("evaluate", ranks, "--truth", tmp_path / "truth.json")
     (declared_zarr(tmp_path, 10) / "zarr.json").write_text(text)
-    assert "not a zarr array" in refusal("index", tmp_path / "a.zarr")
+    assert "not readable as a zarr array" in refusal("index", tmp_path / "a.zarr")
     assert "damaged" in refusal("info", tmp_path / "a.zarr")
     lcmd_dask.index(X, tmp_path / "store")
     (tmp_path / "store/generations/000001/zarr.json").write_text(text)
@@ -145,7 +145,7 @@ def test_an_id_that_is_not_unicode(index, tmp_path):
         lambda: lcmd_dask.cluster(X, 2, ids=ids),
         lambda: index.query(X, ids=ids),
     ):
-        with pytest.raises(LcmdError, match=r"the id 'a\\udc80' is not valid Unicode"):
+        with pytest.raises(LcmdError, match=r"'a\\udc80' is not valid Unicode"):
             call()
 
 

@@ -30,7 +30,7 @@ def _is_metric(value: Any) -> bool:
 
 def _is_names(value: Any) -> bool:
     names = value if isinstance(value, list | tuple) else [value]
-    return all(isinstance(name, str) for name in names)
+    return value is False or all(isinstance(name, str) for name in names)
 
 
 def _is_weights(value: Any) -> bool:

@@ -131,7 +131,7 @@ def cluster(
         fitted = fit(collection, params, resources)
         if model is not None:
             fitted.model.save(model)
-        return Clustering.of_vectors(fitted.partition, collection.all_ids(), params.min_size)
+        return Clustering.of_vectors(fitted.partition, collection, params.min_size)
     if model is not None or consensus is not None:
         raise LcmdError(
             f"{collection.origin}: --model and --consensus need --method elsc on vectors, under "

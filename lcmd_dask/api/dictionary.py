@@ -43,7 +43,7 @@ class Dictionary:
     ) -> "Dictionary":
         """Learn that many words from a file or a NumPy, zarr or Dask array, read in blocks."""
         source = open_source(descriptors, "descriptors")
-        seed, words = Settings(seed=seed).seed, whole_number("words", words, 1)
+        seed, words = Settings(seed=seed).seed, whole_number("words", words, 0)
         with Resources(client, workers, memory_limit).running() as runner:
             return cls(fit_words(runner, source, words, seed))
 

@@ -39,4 +39,4 @@ def assign(model: Model, inputs: Any, resources: Resources, ids: Any = None) -> 
     collection = open_views(inputs, ids=ids, model=model)
     vectors = model.views.read(collection.arrays)
     with resources.running(collection.reads) as runner:
-        return Clustering.of_vectors(model.assign(runner, vectors), collection.all_ids())
+        return Clustering.of_vectors(model.assign(runner, vectors), collection)

@@ -78,7 +78,8 @@ def evaluate(snapshot: Snapshot, labels: Any, cameras: Any = None) -> dict[str, 
         score = _by_class(classes, gallery(classes, snapshot[schema.INPUT_ROWS].read()))
         others = count_equal(classes, classes) - 1
     else:
-        seen[order] = number_classes(label_names(cameras, ids, CAMERA), CAMERA)[0]
+        seen_by = label_names(cameras, ids, CAMERA, snapshot.record["frame_index"])
+        seen[order] = number_classes(seen_by, CAMERA)[0]
         for item in ids[(seen[order] == UNLABELLED) & (classes[order] != UNLABELLED)][:1]:
             raise LcmdError(f"cameras: {item!r} has a label and no camera")
         others = count_equal(classes, classes) - count_equal(views := _views(classes, seen), views)

@@ -15,6 +15,7 @@ from lcmd_dask.store.clusters import REMOVED, UNCLUSTERED, Clusters
 if TYPE_CHECKING:
     import pyarrow
 
+    from lcmd_dask.ingest.collection import Collection
     from lcmd_dask.kernels.clustering.partitions import Partition
 
 _ROWS_A_BATCH = 1 << 18
@@ -56,15 +57,23 @@ class Clustering:
     _representatives: np.ndarray | None = field(default=None, repr=False)
     # The store that was clustered, if it has images: it knows the ids of those in archives.
     _snapshot: Snapshot | None = field(default=None, repr=False)
+    # See `ColumnMapping.frame_index`.
+    _frame_index: str | None = field(default=None, repr=False)
 
     @classmethod
     def of_vectors(
-        cls, found: "Partition", ids: np.ndarray | None, min_size: int = 1
+        cls, found: "Partition", collection: "Collection", min_size: int = 1
     ) -> "Clustering":
         said = asdict(found.suggestion) if found.suggestion else {}
         said.pop("count", None)
         labels = _without_small(found.labels, min_size)
-        return cls(labels, ids, _representatives=found.representatives, **said)
+        return cls(
+            labels,
+            collection.all_ids(),
+            _representatives=found.representatives,
+            _frame_index=collection.frame_index,
+            **said,
+        )
 
     @classmethod
     def of_store(cls, snapshot: Snapshot, clusters: Clusters, lasting: bool = True) -> "Clustering":
@@ -86,6 +95,7 @@ class Clustering:
             made.finer,
             members,
             snapshot if lasting and schema.PATHS in snapshot else None,
+            snapshot.record["frame_index"],
         )
 
     @classmethod
@@ -124,7 +134,7 @@ class Clustering:
 
         An item in no cluster counts as a cluster of its own.
         """
-        return _evaluate(self.ids, self.labels, labels, self._snapshot)
+        return _evaluate(self.ids, self.labels, labels, self._snapshot, self._frame_index)
 
     def _batches(self) -> Iterator["pyarrow.Table"]:
         import pyarrow as pa
@@ -154,7 +164,11 @@ def _without_small(labels: np.ndarray, least: int) -> np.ndarray:
 
 
 def _evaluate(
-    ids: np.ndarray, clusters: np.ndarray, labels: Any, snapshot: Snapshot | None = None
+    ids: np.ndarray,
+    clusters: np.ndarray,
+    labels: Any,
+    snapshot: Snapshot | None = None,
+    frame_index: str | None = None,
 ) -> dict[str, Any]:
     from lcmd_dask.images.annotations import packed_labels
     from lcmd_dask.images.member_ids import KnownImages
@@ -162,7 +176,7 @@ def _evaluate(
     from lcmd_dask.kernels.clustering.scores import clustering_scores
 
     images = None if snapshot is None else KnownImages(snapshot.image_files)
-    classes = read_labels(packed_labels(labels, images), ids)[0]
+    classes = read_labels(packed_labels(labels, images), ids, frame_index)[0]
     known, alone = classes != UNLABELLED, clusters == UNCLUSTERED
     apart = np.where(alone, clusters.max() + alone.cumsum(), clusters)
     return {
@@ -177,7 +191,8 @@ def _evaluate(
 def evaluate_file(file: Location, labels: Any) -> dict[str, Any]:
     """Score a table with the columns item and cluster, whichever tool wrote it."""
     from lcmd_dask.ids import IdList
-    from lcmd_dask.io.columns import Role, load
+    from lcmd_dask.io.columns import load
+    from lcmd_dask.io.headings import Role
     from lcmd_dask.io.tables import Table
 
     table = load(file, "clusters", Role("cluster", ["cluster"])).data

@@ -14,11 +14,12 @@ from lcmd_dask.api.matches import Matches
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.images.annotations import packed_labels
 from lcmd_dask.io.arrow_types import TEXT, first_true
-from lcmd_dask.io.columns import Role, load, match, match_ids, row_numbers, without_repeats
+from lcmd_dask.io.columns import load
 from lcmd_dask.io.ground_truth import Grade, GroundTruth, read_ground_truth
-from lcmd_dask.io.headings import QUERY_HEADINGS
+from lcmd_dask.io.headings import QUERY_HEADINGS, Role
 from lcmd_dask.io.labels import CAMERA, JUNK, LABEL, read_label_column
 from lcmd_dask.io.list_tables import read_pairs
+from lcmd_dask.io.matching import match, match_ids, row_numbers, without_repeats
 from lcmd_dask.io.ranked_lists import has_repeats
 from lcmd_dask.io.sources import to_array
 from lcmd_dask.io.tables import Column, Table
@@ -74,25 +75,28 @@ class _Judgements:
     marks: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
-def _array_metric(origin: str, values: np.ndarray, gallery_size: int | None) -> str:
-    """Floats are distances. Integers are lists of rows, unless a row has one of them twice."""
+def _array_metric(origin: str, values: np.ndarray, gallery: Any) -> str:
+    """Floats are distances. Integers are lists of rows, unless a row has one of them twice.
+
+    `gallery` is the labels of the gallery, if there are any.
+    """
     if values.dtype.kind == "f":
         return "precomputed"
     head = values[:_ROWS_CHECKED]
+    gallery_size = None if gallery is None else len(read_label_column(gallery, None))
     is_whole_gallery = values.shape[1] == gallery_size
     if not has_repeats(head) and not (is_whole_gallery and head.max() >= values.shape[1]):
         return LIST_METRIC
-    if is_whole_gallery and head.min() >= 0:
+    counts_from_one = head.min() == 1 and head.max() == gallery_size and not has_repeats(head)
+    if is_whole_gallery and head.min() >= 0 and not counts_from_one:
         return "precomputed"
     raise LcmdError(
         f"{origin}: its integers could be distances or lists of rows: "
-        'give metric="precomputed" or metric="neighbours"'
+        'give metric="precomputed" or metric="neighbours" with rows that count from 0'
     )
 
 
-def _array_results(
-    origin: str, data: Any, metric: str | None, gallery_size: int | None
-) -> _Results:
+def _array_results(origin: str, data: Any, metric: str | None, gallery: Any) -> _Results:
     if isinstance(data, tuple) and len(data) == 2:
         scores, rows = (to_array(each, origin) for each in data)
         data = scores if scores.dtype.kind in "iu" and rows.dtype.kind == "f" else rows
@@ -105,7 +109,7 @@ def _array_results(
     if values.dtype.kind == "f" and np.isnan(values.min()):
         raise LcmdError(f"{origin}: row {np.isnan(values).any(axis=1).argmax()} has a NaN")
     metric, queries = (
-        metric or _array_metric(origin, values, gallery_size),
+        metric or _array_metric(origin, values, gallery),
         row_numbers(len(values)),
     )
     if metric != LIST_METRIC:
@@ -117,14 +121,14 @@ def _array_results(
     return _Results(origin, queries, Column.of(rows, origin).names(), lists, metric, True)
 
 
-def _open_results(results: Any, metric: str | None, gallery_size: int | None) -> _Results:
+def _open_results(results: Any, metric: str | None, gallery: Any) -> _Results:
     if isinstance(results, Matches):
         coded = pa.array(results.items.ravel(), TEXT).dictionary_encode()
         lists = coded.indices.fill_null(-1).to_numpy().reshape(results.items.shape)
         return _Results("results", pa.array(results.queries, TEXT), coded.dictionary, lists)
     loaded = load(results, "results", Role("result", (*QUERY_HEADINGS, "rank")))
     if not isinstance(loaded.data, Table):
-        return _array_results(loaded.origin, loaded.data, metric, gallery_size)
+        return _array_results(loaded.origin, loaded.data, metric, gallery)
     pairs = read_pairs(loaded.data, best_first=True)
     lengths = np.bincount(pairs.queries)
     lists = np.full((len(lengths), lengths.max()), -1, np.int32)
@@ -242,7 +246,9 @@ def _judge_by_labels(
     own_view, item_view = np.full(len(asking), -2), np.full(len(gallery), -1)
     if cameras is not None:
         of_queries, of_gallery = _pair(cameras, CAMERA)
-        seen_by = _gallery_column(read_label_column(of_gallery, None, CAMERA), results, CAMERA)
+        seen_by = _gallery_column(
+            read_label_column(of_gallery, results.items, CAMERA), results, CAMERA
+        )
         own_camera, item_camera = _codes(
             _camera_of_each(asking, _query_column(of_queries, results, CAMERA)),
             _camera_of_each(gallery, seen_by),
@@ -355,8 +361,8 @@ def evaluate_queries(
         raise LcmdError(f"metric {metric}: results are precomputed, similarity or neighbours")
     if labels is not None:
         of_queries, of_gallery = _pair(labels, LABEL)
-        gallery = read_label_column(of_gallery, None)
-        found = _open_results(results, metric, len(gallery))
+        found = _open_results(results, metric, of_gallery)
+        gallery = read_label_column(of_gallery, found.items, all_ids=False)
         asking = _query_column(of_queries, found, LABEL)
         judged = _judge_by_labels(found, asking, _gallery_column(gallery, found, LABEL), cameras)
         return _score(found, judged, "Recall" if cameras is None else "CMC")

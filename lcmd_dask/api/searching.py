@@ -12,7 +12,8 @@ from lcmd_dask.api.matches import Matches, joined
 from lcmd_dask.curation.distances import lacks_distances, usual_distance
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.images.pictures import is_picture
-from lcmd_dask.io.columns import find_ids, id_array, read_id_set
+from lcmd_dask.io.columns import id_array, read_id_set
+from lcmd_dask.io.matching import find_ids
 from lcmd_dask.io.objects import materialise
 from lcmd_dask.io.sources import to_array
 from lcmd_dask.limits import check_memory, whole_number

@@ -1,7 +1,6 @@
 """`update`: bring a store up to date with its collection."""
 
 import logging
-from dataclasses import replace
 from typing import Any
 
 from lcmd_dask.api.arguments import checked
@@ -12,13 +11,13 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
 from lcmd_dask.ingest.attributes import (
     assigned_attributes,
-    stored_types,
     updated_attributes,
-    with_attributes,
+    with_updated_attributes,
 )
 from lcmd_dask.ingest.collection import with_id_column
 from lcmd_dask.ingest.opening import open_additions, open_items
 from lcmd_dask.io.columns import id_array, read_id_set
+from lcmd_dask.io.matching import Items
 from lcmd_dask.store import Snapshot
 from lcmd_dask.updates import compaction
 from lcmd_dask.updates.diff import check_offer, with_stored_ids
@@ -89,16 +88,10 @@ def update(
     given = updated_attributes(base, attributes)
     assigned = assigned_attributes(base, given) if not whole and add is None else {}
     if collection:
-        # The fields of a struct may be given together, under the struct's name.
-        from_inputs = [name for name in base.attributes if name.rpartition(".")[0] not in given]
-        requested, types = dict.fromkeys(from_inputs) | given, stored_types(base, whole)
-        first_id = 0 if whole else base.record["next_id"] or 0
-        collection = with_attributes(collection, requested, ids, types, first_id)
-        attributes = {name: collection.attributes.get(name) for name in base.attributes}
-        if None in attributes.values():
-            raise LcmdError(f"attributes: new items need all of {', '.join(base.attributes)}")
-        collection = with_stored_ids(replace(collection, attributes=attributes), base)
-    unwanted = () if remove is None else id_array(read_id_set(remove, "remove")).tolist()
+        collection = with_updated_attributes(collection, base, given, ids, whole)
+        collection = with_stored_ids(collection, base)
+    items = Items.found_by(base.rows_of, base.items)
+    unwanted = () if remove is None else id_array(read_id_set(remove, "remove", items)).tolist()
     with Resources(client, workers, memory_limit, performance_report).connect() as available:
         if collection:
             check_offer(base, collection, available.capacity)

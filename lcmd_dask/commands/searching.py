@@ -97,6 +97,7 @@ def query(
     from lcmd_dask.api.matches import export_all
     from lcmd_dask.ingest.collection import with_id_column
     from lcmd_dask.io.columns import read_id_set
+    from lcmd_dask.io.matching import Items
     from lcmd_dask.io.writers import check_table_name
 
     if sum(map(bool, (inputs, item, text, like))) != 1 or (unlike and not like):
@@ -104,11 +105,11 @@ def query(
     if out:
         check_table_name(out)
         check_distinct([*(inputs or []), ids, allowed], [out])
-    only: Any = {
-        "where": _conditions(where or []),
-        "allowed": allowed and read_id_set(allowed, allowed),
-    }
+    only: Any = {"where": _conditions(where or []), "allowed": None}
     index, named = lcmd_dask.Index(store), with_id_column(ids, id_column)
+    if allowed:
+        items = Items.found_by(index._snapshot.rows_of, len(index))
+        only["allowed"] = read_id_set(allowed, allowed, items)
     if item:
         matches = index.lookup(item, top=top, skip_unknown=skip_unknown, **only)
     elif like:

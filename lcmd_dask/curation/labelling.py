@@ -41,7 +41,8 @@ class Labelling:
 def item_labels(snapshot: Snapshot, labels: Any) -> Column:
     """Return the label of each of a store's items as text, in input order."""
     labels = packed_labels(labels, KnownImages(snapshot.image_files))
-    return label_names(labels, snapshot.ids_of(snapshot.input_order()))
+    ids = snapshot.ids_of(snapshot.input_order())
+    return label_names(labels, ids, frame_index=snapshot.record["frame_index"])
 
 
 def classes_by_row(snapshot: Snapshot, labels: Any) -> tuple[np.ndarray, list[str]]:

@@ -4,6 +4,7 @@ They may be class folders inside an archive, WebDataset's `.cls` members, or col
 file that img2dataset writes beside each archive.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -66,9 +67,16 @@ def _class_members(archive: str, members: list[str]) -> Column | None:
     classes: dict[str, list[bytes]] = {}
     for member, data in zip(found, contents, strict=True):
         classes.setdefault(_sample_key(member.name), []).append(data.strip())
-    labels = [
-        classes[key].pop(0) if classes.get(key) else None for key in map(_sample_key, members)
-    ]
+    images = Counter(map(_sample_key, members))
+    seen: Counter[str] = Counter()
+    labels = []
+    for name in members:
+        key = _sample_key(name)
+        own = classes.get(key, [])
+        # A sample may also have several images, such as `1.left.jpg` and `1.right.jpg`.
+        turn = key if len(own) == images[key] else name
+        labels.append(own[seen[turn]] if seen[turn] < len(own) else None)
+        seen[turn] += 1
     return replace(Column.of(labels, archive), untyped=True)
 
 

@@ -15,20 +15,17 @@ from lcmd_dask.ingest.collection import Collection, ImageInput
 from lcmd_dask.io import formats
 from lcmd_dask.io.arrow_types import TEXT, cleaned
 from lcmd_dask.io.attributes import Attribute, AttributeType, from_untyped_texts, to_attribute
-from lcmd_dask.io.columns import (
-    ID,
-    NamedColumn,
-    Role,
-    data_positions,
+from lcmd_dask.io.columns import NamedColumn, data_positions, load, to_column
+from lcmd_dask.io.files import unchanged
+from lcmd_dask.io.headings import ID, Role, find_headings, normalise
+from lcmd_dask.io.matching import (
+    Items,
+    check_row_numbers,
     find_ids,
-    load,
     match,
     row_numbers,
-    to_column,
     without_repeats,
 )
-from lcmd_dask.io.files import unchanged
-from lcmd_dask.io.headings import find_headings, normalise
 from lcmd_dask.io.objects import has_columns, is_location
 from lcmd_dask.io.tables import Column, Table, is_records
 from lcmd_dask.store import Snapshot
@@ -57,7 +54,8 @@ def _table_columns(table: Any, wanted: Sequence[str]) -> Requested:
     own = [data.names[n] for n in data_positions(data) if n != key and data.names[n]]
     names = [name for name in wanted if find_headings([name, name.partition(".")[0]], own)]
     if not (names if wanted else own):
-        raise LcmdError(f"{loaded.origin}: needs a header with id and any of: {', '.join(wanted)}")
+        others = f"any of: {', '.join(wanted)}" if wanted else "the attributes' names"
+        raise LcmdError(f"{loaded.origin}: needs a header with id and {others}")
     return {name: replace(loaded, name=name) for name in names or own}
 
 
@@ -163,19 +161,39 @@ def with_attributes(
             column = _input_column(collection, ids, name)
         else:
             role = Role("value", [name])
-            column = match(to_column(load(values, name, role), role, items()), items(), role)
+            column = to_column(load(values, name, role), role, Items.of(items()))
+            column = match(column, items(), role, collection.frame_index)
         for field, own in _fields(name, column):
             dtype = (stored or {}).get(field)
             attributes[field] = to_attribute(field, own, dtype, lambda row: items()[row].as_py())
     return replace(collection, attributes=attributes)
 
 
-def stored_attribute(snapshot: Snapshot, name: str) -> Attribute:
-    """Read the whole of an attribute. A row that has been removed has no value."""
+def with_updated_attributes(
+    collection: Collection, snapshot: Snapshot, given: Requested, ids: Any, whole: bool
+) -> Collection:
+    """Return an update's items with all the store's attributes, `given` or from their inputs."""
+    # The fields of a struct may be given together, under the struct's name.
+    from_inputs = [name for name in snapshot.attributes if name.rpartition(".")[0] not in given]
+    requested, types = dict.fromkeys(from_inputs) | given, stored_types(snapshot, whole)
+    first_id = 0 if whole else snapshot.record["next_id"] or 0
+    found = with_attributes(collection, requested, ids, types, first_id).attributes
+    if not found.keys() >= snapshot.attributes.keys():
+        raise LcmdError(f"attributes: new items need all of {', '.join(snapshot.attributes)}")
+    return replace(collection, attributes={name: found[name] for name in snapshot.attributes})
+
+
+def stored_attribute(
+    snapshot: Snapshot, name: str, offered: AttributeType | None = None
+) -> Attribute:
+    """Read the whole of an attribute. A row that has been removed has no value.
+
+    If the store has recorded no type for it, it is read as the type that an update has `offered`.
+    """
     texts = np.where(snapshot.live(), snapshot[snapshot.attributes[name]].read(), "")
     record = snapshot.record["attribute_types"][name]
     if record is None:
-        return from_untyped_texts(texts)
+        return from_untyped_texts(texts, offered)
     return Attribute(AttributeType.from_record(record), texts)
 
 
@@ -204,12 +222,14 @@ def assigned_attributes(
     types, assigned = stored_types(snapshot) if requested else {}, {}
     for name, values in requested.items():
         role = Role("value", [name])
-        loaded = load(values, name, role)
-        is_lines = isinstance(loaded.data, Table) and loaded.data.names == [""]
-        column = to_column(loaded, role, _all_ids(snapshot) if is_lines else None)
+        items = Items.found_by(snapshot.rows_of, snapshot.items)
+        column = to_column(load(values, name, role), role, items)
+        frame_index = snapshot.record["frame_index"]
         if column.keys is None or (column.index_keys and len(column) == snapshot.items):
             all_ids = _all_ids(snapshot)
-            column = replace(match(column, all_ids, role), keys=all_ids)
+            column = replace(match(column, all_ids, role, frame_index), keys=all_ids)
+        elif column.index_keys and frame_index:
+            check_row_numbers(column, _all_ids(snapshot), frame_index)
         column = without_repeats(column, role)
         assert column.keys is not None
         ids = column.keys.to_numpy(zero_copy_only=False)

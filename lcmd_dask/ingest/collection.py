@@ -17,10 +17,11 @@ from lcmd_dask.images.member_ids import KnownImages
 from lcmd_dask.images.packed import file_of
 from lcmd_dask.io.attributes import Attribute
 from lcmd_dask.io.column_mapping import ColumnMapping, ReadOptions
-from lcmd_dask.io.columns import NamedColumn, composed_name, read_row_ids
+from lcmd_dask.io.columns import NamedColumn, read_row_ids
 from lcmd_dask.io.files import unchanged
 from lcmd_dask.io.formats import split_name
 from lcmd_dask.io.headings import normalise, quoted
+from lcmd_dask.io.matching import composed_name
 from lcmd_dask.io.objects import has_columns, is_location
 from lcmd_dask.io.sources import ArrayInput, Source
 from lcmd_dask.io.vectors import default_metric, input_name, open_source, pair_lists
@@ -84,6 +85,12 @@ class Collection:
     @property
     def arrays(self) -> list[ArrayInput]:
         return [each for each in self.inputs if isinstance(each, ArrayInput)]
+
+    @property
+    def frame_index(self) -> str | None:
+        """See `ColumnMapping`. It counts only for an input that has the items' order."""
+        in_order = (each.source.mapping for each in self.arrays if each.item_rows is None)
+        return next(filter(None, (mapping.frame_index for mapping in in_order)), None)
 
     @property
     def origin(self) -> str:

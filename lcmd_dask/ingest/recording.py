@@ -41,6 +41,7 @@ def record_of(collection: Collection) -> schema.Record:
     return {
         "read": list(collection.account),
         "readings": readings,
+        "frame_index": collection.frame_index,
         "lists": {n: own.record() for n, own in sources.items() if isinstance(own, ListSource)},
         "shards": shard_tokens(collection),
     }

@@ -121,7 +121,7 @@ def to_names(values: pa.Array, origin: str) -> pa.Array:
     if types.is_struct(values.type) and "path" in values.type.names:
         # Hugging Face keeps an image as a struct of its bytes and its path.
         values = cleaned(pc.struct_field(values, "path"))
-    if types.is_nested(values.type):
+    if types.is_nested(values.type) or types.is_interval(values.type):
         raise LcmdError(f"{origin}: holds values of the type {values.type}, not text or numbers")
     if types.is_boolean(values.type):
         return pc.if_else(values, "True", "False").cast(TEXT)

@@ -18,7 +18,7 @@ from pyarrow import types
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.io import text_values
-from lcmd_dask.io.arrow_types import TEXT, cleaned, first_true, is_list
+from lcmd_dask.io.arrow_types import TEXT, all_match, cleaned, first_true, is_list
 from lcmd_dask.io.tables import Column
 
 log = logging.getLogger(__name__)
@@ -228,7 +228,8 @@ def to_attribute(
 
     A value that does not fit is refused. `item_of(row)` gives its item's id, for the message.
     """
-    column = replace(column, origin=f"{column.origin}: the attribute {name}")
+    file = "" if column.origin in (name, "attributes") else f"{column.origin}: "
+    column = replace(column, origin=f"{file}the attribute {name}")
     target = stored if stored and stored.is_settled else _type_of(column)
     if target is not stored and target.dtype == pa.string() and column.untyped:
         if column.odd_row is not None:
@@ -247,12 +248,23 @@ def to_attribute(
         ) from None
 
 
-def from_untyped_texts(texts: np.ndarray) -> Attribute:
-    """Give a type to the text of a store that has recorded none, as if it came from a CSV file."""
-    values = text_values.without_words(pa.array(texts, TEXT), ("",))
+def _migrated_type(column: Column) -> AttributeType:
+    """Infer a type as for a CSV file, but keep as text what format 2 compared as text."""
+    values, inferred = column.values, _type_of(column)
+    has_placeholders = text_values.without_words(values).null_count > values.null_count
+    has_other_times = types.is_temporal(inferred.dtype) and not all_match(
+        values, text_values.ISO_TIME
+    )
+    if has_placeholders or has_other_times or is_list(inferred.dtype):
+        return AttributeType(pa.string(), True)
+    return inferred
+
+
+def from_untyped_texts(texts: np.ndarray, offered: AttributeType | None = None) -> Attribute:
+    """Give a type to the text of a store that has recorded none: the `offered` one, if it fits."""
+    column = Column("", text_values.without_words(pa.array(texts, TEXT), ("",)), untyped=True)
     try:
-        column = Column("", values, untyped=True)
-        target = _type_of(column)
+        target = offered if offered and offered.is_settled else _migrated_type(column)
         return Attribute(target, _encode(_convert(column, target)))
     except (LcmdError, _MisfitError):
         # Numbers such as 1,200, which could be read in two ways, were compared as text.

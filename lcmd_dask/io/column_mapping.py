@@ -45,6 +45,8 @@ class ColumnMapping:
         Whether each dimension is a column with its own heading.
     recorded
         False for a store that was built before mappings were kept.
+    frame_index
+        For a DataFrame that had been sorted or filtered, a digest of its index.
     doubts
         Warnings about other ways to read the table.
     surprising
@@ -56,6 +58,7 @@ class ColumnMapping:
     left_out: Sequence[str] = ()
     by_name: bool = False
     recorded: bool = True
+    frame_index: str | None = field(default=None, compare=False)
     doubts: Sequence[str] = field(default=(), compare=False)
     surprising: bool = field(default=False, compare=False)
 

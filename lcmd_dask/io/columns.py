@@ -1,13 +1,11 @@
 """The one reader of values for items: ids, labels, cameras, attributes and ground truth.
 
 Each may come as a file of any format, a list, a mapping, an array, a tensor, a Series, a DataFrame
-or an Arrow table. It leaves as a `Column`, which `match` then lines up with the items.
+or an Arrow table. It leaves as a `Column`, which `matching` then lines up with the items.
 """
 
 import logging
-import re
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -18,42 +16,32 @@ import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import names_in
-from lcmd_dask.ids import IdIndex
 from lcmd_dask.io import formats, headings
-from lcmd_dask.io.arrow_types import TEXT, all_match, cleaned, first_true, is_list
+from lcmd_dask.io.arrow_types import TEXT, cleaned, first_true, is_list
 from lcmd_dask.io.files import EmptyError
 from lcmd_dask.io.formats import ArrayFormat, DocumentFormat, TableFormat
-from lcmd_dask.io.headings import quoted
+from lcmd_dask.io.headings import ID, Role, quoted
+from lcmd_dask.io.matching import Items, find_key, index_digest, row_numbers
 from lcmd_dask.io.objects import has_columns, is_location, is_pandas, refuse_code
 from lcmd_dask.io.shards import ShardedTable, files_under
 from lcmd_dask.io.sheets import Sheet
 from lcmd_dask.io.sources import StoredArray
-from lcmd_dask.io.tables import BATCH_ROWS, Column, Table, is_records, table_of
+from lcmd_dask.io.tables import Column, MemoryTable, Table, is_records, table_of
 from lcmd_dask.io.zarr import is_zarr
 from lcmd_dask.limits import check_memory
-from lcmd_dask.spans import parts
 
 log = logging.getLogger(__name__)
 
 _BYTES_PER_VALUE = 128
-_INTEGER = r"^(0|-?[1-9]\d*)$"
+_MAX_COLUMNS_IN_MAPPING = 256
 # Ways for one line to hold an id and a value: UDLF's `name:class`, and ImageNet's `name class`.
 _PAIR_PATTERNS = (
     r"^(?P<key>.*\S)\s*:\s*(?P<value>.*)$",
-    r"^(?P<key>.*?\.[[:alpha:]]{3,4})[\s,;|]+(?P<value>.+)$",
+    # Tiny ImageNet has a bounding box after the class.
+    r"^(?P<key>.*?\.[[:alpha:]]{3,4})[\s,;|]+(?P<value>.+?)(?:(?:\t\d+){4})?$",
     r"^(?P<key>.*[^\s,;|])[\s,;|]+(?P<value>[^\s,;|]+)$",
+    r"^(?P<key>[^\s,;|]+)[\s,;|]+(?P<value>.+)$",
 )
-
-
-@dataclass(frozen=True)
-class Role:
-    """What the values are for: a `noun` for messages, and the `headings` that they may have."""
-
-    noun: str
-    headings: Sequence[str]
-
-
-ID = Role("id", headings.ID_HEADINGS)
 
 
 @dataclass(frozen=True)
@@ -92,7 +80,10 @@ def pick_array(
     raise LcmdError(f"{file}: has {lacking}; it holds {held}")
 
 
-def _load_array(file: str, name: str | None, file_format: ArrayFormat, role: Role) -> np.ndarray:
+def _load_array(
+    origin: str, file: str, name: str | None, file_format: ArrayFormat, role: Role
+) -> Loaded:
+    """Load one array. If the file also has distinct ids for its values, they are the keys."""
     with file_format.open(file) as arrays:
         stems = {each: headings.normalise(each.rpartition("/")[2]) for each in arrays}
         headed = [n for n, stem in stems.items() if {stem, stem[:-1]} & set(role.headings)]
@@ -103,16 +94,20 @@ def _load_array(file: str, name: str | None, file_format: ArrayFormat, role: Rol
                 f"{file}: holds {', '.join([first, *others])}: pick one, as {file}:{first}"
             )
         check_memory(file, prod(arrays[first].shape), _BYTES_PER_VALUE, "is its shape right?")
-        return arrays[first].load()
+        values, keys = arrays[first].load(), None
+        names = [n for n in vectors if n != first and {stems[n], stems[n][:-1]} & {*ID.headings}]
+        names = [each for each in names if prod(arrays[each].shape) == prod(arrays[first].shape)]
+        if names and first in vectors and role.noun != ID.noun:
+            keys = Column.of(arrays[names[0]].load().ravel(), origin)
+    is_distinct = keys is not None and len(pc.unique(keys.names())) == len(keys)
+    return Loaded(origin, values, index=keys if is_distinct else None)
 
 
 def _load_file(location: Any, role: Role) -> Loaded:
     origin, (file, name) = str(location), formats.split_name(location)
     file_format = formats.format_of(file)
     if is_zarr(file):
-        return Loaded(
-            origin, _load_array(f"{file}/{name or ''}".rstrip("/"), None, formats.ZARR, role)
-        )
+        return _load_array(origin, f"{file}/{name or ''}".rstrip("/"), None, formats.ZARR, role)
     if names_in(file):
         shards = files_under(file, [formats.PARQUET])
         if not shards:
@@ -124,7 +119,7 @@ def _load_file(location: Any, role: Role) -> Loaded:
     if isinstance(file_format, TableFormat):
         return Loaded(file, file_format.open(file, wanted, False), name)
     if isinstance(file_format, ArrayFormat):
-        return Loaded(origin, _load_array(file, name, file_format, role))
+        return _load_array(origin, file, name, file_format, role)
     if isinstance(file_format, DocumentFormat):
         return replace(load(file_format.load(file), file, role), name=name)
     if file_format or formats.is_refused(file):
@@ -146,6 +141,24 @@ def _pandas_index(value: Any, origin: str) -> Column | None:
     return replace(Column.of(index.to_series(), origin), index_keys=unnamed_integers)
 
 
+def frame_index(value: Any) -> str | None:
+    """Return the `index_digest` of a DataFrame that has been sorted or filtered, or else None."""
+    is_unnamed = is_pandas(value) and value.index.name is None and value.index.dtype.kind in "iu"
+    index = _pandas_index(value, "inputs") if is_unnamed else None
+    return None if index is None else index_digest(index.names())
+
+
+def _is_columns(value: Any, role: Role) -> bool:
+    """Whether a mapping has a list under each heading, and not a value under each id."""
+    if not isinstance(value, Mapping) or len(value) > _MAX_COLUMNS_IN_MAPPING:
+        return False
+    if not all(isinstance(each, list) or getattr(each, "ndim", 0) == 1 for each in value.values()):
+        return False
+    stems = {headings.normalise(str(name)) for name in value}
+    is_headed = any({heading, f"{heading}s"} & stems for heading in role.headings)
+    return is_headed and len(set(map(len, value.values()))) == 1
+
+
 def load(value: Any, origin: str, role: Role) -> Loaded:
     """Open a file, or convert a table in memory. `origin` names a value that is not a file."""
     refuse_code(value, origin)
@@ -155,8 +168,12 @@ def load(value: Any, origin: str, role: Role) -> Loaded:
         loaded = replace(load(value.table, origin, Role(role.noun, [value.name])), name=value.name)
     elif is_location(value):
         loaded = _load_file(value, role)
+    elif _is_columns(value, role):
+        loaded = Loaded(origin, MemoryTable.of(origin, {str(n): v for n, v in value.items()}))
     else:
         value = value.compute() if hasattr(type(value), "__dask_graph__") else value
+        if hasattr(type(value), "to_series") and len(getattr(value, "indexes", ())) == 1:
+            value = value.to_series() if value.ndim == 1 else value  # An xarray with its ids.
         index = _pandas_index(value, origin) if is_pandas(value) else None
         is_table = has_columns(value) or is_records(value)
         loaded = Loaded(origin, table_of(value, origin) if is_table else value, index=index)
@@ -213,10 +230,13 @@ def _is_key_like(table: Table, position: int) -> bool:
     return head.type == TEXT and len(pc.unique(head)) == len(head)
 
 
-def _find_key(table: Table, role: Role, value: int | None, positions: list[int]) -> int | None:
+def _find_key(loaded: Loaded, role: Role, value: int | None, items: Items | None) -> int | None:
     """Return the column of ids, beside the column of values if that is known."""
-    key, others = table.find_ids(value), [position for position in positions if position != value]
-    if key in others:
+    table: Table = loaded.data
+    positions = data_positions(table)
+    others = [position for position in positions if position != value]
+    key = find_key(table, items, value, sure=value is not None and not loaded.name)
+    if key in positions:
         return key
     if not table.untyped:
         return None
@@ -224,14 +244,15 @@ def _find_key(table: Table, role: Role, value: int | None, positions: list[int])
     if not any(table.names) and len(positions) == 2 and table.types[positions[0]] == pa.string():
         return positions[0]
     if value is not None and len(others) == 1 and not headings.is_label(table.names[others[0]]):
-        is_distinct = len(pc.unique(table.head(others[0]))) == len(table.head(others[0]))
-        return others[0] if is_distinct else None
+        head = table.head(others[0])
+        if len(pc.unique(head)) == len(head):
+            return others[0]
     if value is not None and any(_is_key_like(table, position) for position in others):
         raise _no_header(table, role)
     return None
 
 
-def _table_column(loaded: Loaded, role: Role, one_hot: bool) -> Column:
+def _table_column(loaded: Loaded, role: Role, items: Items | None, one_hot: bool) -> Column:
     table: Table = loaded.data
     if isinstance(table, Sheet):
         table.require_rows()
@@ -242,7 +263,7 @@ def _table_column(loaded: Loaded, role: Role, one_hot: bool) -> Column:
         raise LcmdError(
             f"{table.origin}: has no column {loaded.name!r}; it has {quoted(table.names)}"
         )
-    key = _find_key(table, role, position, positions)
+    key = _find_key(loaded, role, position, items)
     others = [each for each in positions if each != key]
     if column is None:
         if len(others) == 1 and not headings.is_label(table.names[others[0]]):
@@ -258,177 +279,62 @@ def _table_column(loaded: Loaded, role: Role, one_hot: bool) -> Column:
     return replace(column, keys=table.ids(key, "item"))
 
 
-def _split_pairs(column: Column, role: Role, ids: pa.Array | None) -> Column:
+def _split_pairs(column: Column, role: Role, items: Items | None) -> Column:
     """Split lines such as `3.jpg 0` into keys and values, if most of them begin with an item."""
     lines = column.values
+    best, most = None, len(lines) // 2
     for pattern in _PAIR_PATTERNS:
         pairs = pc.extract_regex(lines, pattern)
-        keys = pc.struct_field(pairs, "key")
-        distinct = pc.unique(keys.drop_null())
-        is_udlf = role.noun == "label" and pattern == _PAIR_PATTERNS[0]
-        items = len(distinct) if is_udlf else sum(map(formats.is_image_name, distinct.to_pylist()))
-        if ids is not None:
-            items = max(items, pc.is_in(distinct, ids).true_count)
-        if 2 * items <= len(lines):
+        distinct = pc.unique(pc.struct_field(pairs, "key").drop_null())
+        if len(distinct) <= most:
             continue
-        if keys.null_count:
-            line = lines[first_true(keys.is_null())].as_py()
-            raise LcmdError(f"{column.origin}: the line {line!r} is not a name and its {role.noun}")
-        values = pc.struct_field(pairs, "value")
-        return replace(column, keys=keys, values=pc.if_else(pc.equal(values, ""), None, values))
-    return column
+        is_udlf = role.noun == "label" and pattern == _PAIR_PATTERNS[0]
+        named = len(distinct) if is_udlf else sum(map(formats.is_image_name, distinct.to_pylist()))
+        if items and named <= most:
+            named = items.count_named(distinct)
+        if named > most:
+            best, most = pairs, named
+        if most == len(lines):
+            break
+    if best is None:
+        return column
+    keys, values = best.flatten()
+    if keys.null_count:
+        line = lines[first_true(keys.is_null())].as_py()
+        raise LcmdError(f"{column.origin}: the line {line!r} is not a name and its {role.noun}")
+    return replace(column, keys=keys, values=pc.if_else(pc.equal(values, ""), None, values))
 
 
 def to_column(
-    loaded: Loaded, role: Role, ids: pa.Array | None = None, one_hot: bool = False
+    loaded: Loaded, role: Role, items: Items | None = None, one_hot: bool = False
 ) -> Column:
     """Read the values for items from a `Loaded` argument.
 
-    The `ids` help to recognise lines that begin with an item. With `one_hot`, a table that has no
-    column for the role gives all its other columns as a struct.
+    The `items` help to recognise a column of their ids, and lines that begin with one. With
+    `one_hot`, a table that has no column for the role gives all its other columns as a struct.
     """
     if isinstance(loaded.data, set | frozenset):
         raise LcmdError(f"{loaded.origin}: a set has no order: give a list, or a mapping from ids")
     if not isinstance(loaded.data, Table):
         return _plain_column(loaded)
-    column = _table_column(loaded, role, one_hot)
-    return _split_pairs(column, role, ids) if loaded.data.names == [""] else column
-
-
-# Matching keys to items
-
-
-def _decomposed(ids: pa.Array) -> pa.Array:
-    """macOS names files with é as two characters, and people type one."""
-    return pc.utf8_normalize(ids, "NFD")
-
-
-def _id_batches(ids: pa.Array) -> Iterator[np.ndarray]:
-    """Yield ids for an `IdIndex`, which takes much less memory than Arrow's hash tables."""
-    return (_decomposed(part).to_numpy(zero_copy_only=False) for part in parts(ids, BATCH_ROWS))
-
-
-def _path_tails(name: str, with_stems: bool) -> Iterator[str]:
-    folders = name.replace("\\", "/").split("/")
-    for start in range(len(folders)):
-        tail = "/".join(folders[start:])
-        yield tail
-        if tail.endswith(".0") or (with_stems and formats.is_image_name(tail)):
-            yield tail.rpartition(".")[0]
-
-
-def _match_tails(long: pa.Array, short: pa.Array, origin: str) -> dict[int, int]:
-    """Map positions in `long` to those of the `short` names that they end in."""
-    # Plain integers may be row numbers, which need not be the numbers in the files' names.
-    with_stems = not all_match(short, _INTEGER)
-    positions = {name: position for position, name in enumerate(short.to_pylist())}
-    found: dict[int, int] = {}
-    owners: dict[str, str] = {}
-    for position, name in enumerate(long.to_pylist()):
-        tail = next((tail for tail in _path_tails(name, with_stems) if tail in positions), None)
-        if tail is not None:
-            if owners.setdefault(tail, name) != name:
-                raise LcmdError(f"{origin}: {tail!r} could be {owners[tail]!r} or {name!r}")
-            found[position] = positions[tail]
-    return found
-
-
-def match_ids(ids: pa.Array, keys: pa.Array, origin: str) -> pa.Array:
-    """Return each id's position among the keys, or null.
-
-    If no key is an id, they may be the same paths from another folder, or without their suffix.
-    """
-    index = IdIndex(_id_batches(keys), len(keys))
-    positions = np.concatenate([np.empty(0, np.int32), *map(index.find, _id_batches(ids))])
-    if (positions >= 0).any() or not len(keys):
-        return pa.array(positions, mask=positions < 0)
-    ids, keys = _decomposed(ids), _decomposed(keys)
-    found = _match_tails(ids, keys, origin)
-    found = found or {item: key for key, item in _match_tails(keys, ids, origin).items()}
-    if found:
-        item, key = next(iter(found.items()))
-        log.info(f"{origin}: {keys[key].as_py()!r} is taken for {ids[item].as_py()!r}, and so on")
-    return pa.array([found.get(item) for item in range(len(ids))], pa.int32())
-
-
-def without_repeats(column: Column, role: Role) -> Column:
-    """Keep one value for each key. A key with two different values is refused."""
-    assert column.keys is not None
-    keys, values = column.keys, column.values
-    if not len(IdIndex(_id_batches(keys), len(keys)).repeated()):
-        return column
-    chosen: dict[str, int] = {}
-    listed = values.to_pylist()
-    for row, key in enumerate(_decomposed(keys).to_pylist()):
-        earlier = listed[chosen.setdefault(key, row)]
-        if earlier is None:
-            chosen[key] = row
-        elif listed[row] not in (None, earlier):
-            raise LcmdError(
-                f"{column.origin}: item {keys[row].as_py()!r} has two different {role.noun}s, "
-                f"{earlier!r} and {listed[row]!r}, and may have only one"
-            )
-    return column.take(pa.array(list(chosen.values())))
-
-
-def match(column: Column, ids: pa.Array, role: Role) -> Column:
-    """Return a value for each of the ids, in their order, with null for an item that has none."""
-    origin = column.origin
-    if column.keys is None:
-        if len(column) != len(ids):
-            raise LcmdError(f"{origin}: has {len(column):,} values for {len(ids):,} items")
-        return column
-    column = without_repeats(column, role)
-    assert column.keys is not None
-    positions = match_ids(ids, column.keys, origin)
-    matched = len(ids) - positions.null_count
-    if column.index_keys and matched < len(column) and (len(column) == len(ids) or not matched):
-        raise LcmdError(
-            f"{origin}: is matched by its index, which has numbers that are not items: "
-            "to match by position, give .to_numpy()"
-        )
-    if len(column) and len(ids) and not matched:
-        raise LcmdError(
-            f"{origin}: none of its items is in the collection: it is for ids like "
-            f"{column.keys[0].as_py()!r}, and the items' are like {ids[0].as_py()!r}"
-        )
-    return replace(column, keys=None).take(positions)
-
-
-def find_ids(ids: np.ndarray, find: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """Return `find(ids)`, which is −1 for an unknown id. Other spellings are tried for those."""
-    rows = find(ids)
-    for respell in (composed_name, _decomposed_name, float_name):
-        missing = np.flatnonzero(rows < 0)
-        if len(missing):
-            rows[missing] = find(np.array([respell(item) for item in ids[missing]], object))
-    return rows
-
-
-def composed_name(item: str) -> str:
-    return unicodedata.normalize("NFC", item)
-
-
-def _decomposed_name(item: str) -> str:
-    return unicodedata.normalize("NFD", item)
-
-
-def float_name(item: str) -> str:
-    """Spell the id `3` as `3.0`. A store has that where its ids are such text, as versions are."""
-    return f"{item}.0" if re.fullmatch(r"-?\d+", item) else item
+    column = _table_column(loaded, role, items, one_hot)
+    return _split_pairs(column, role, items) if loaded.data.names == [""] else column
 
 
 # Ids themselves
 
 
-def _id_position(loaded: Loaded) -> int | None:
+def _id_position(loaded: Loaded, items: Items | None) -> int | None:
     table: Table = loaded.data
     if loaded.name:
         position = table.find(loaded.name)
         if position is None:
             raise LcmdError(f"--id-column {loaded.name}: {table.origin} has no such column")
         return position
-    positions, position = data_positions(table), table.find_ids()
+    positions = data_positions(table)
+    # Without a header, several columns could all be ids.
+    has_choice = len(positions) > 1 and any(table.names)
+    position = find_key(table, items if has_choice else None, None, sure=False)
     if len(positions) == 1 and position not in positions:
         return positions[0]
     if position is None and table.names:
@@ -436,8 +342,8 @@ def _id_position(loaded: Loaded) -> int | None:
     return position
 
 
-def _table_ids(loaded: Loaded) -> Iterator[str]:
-    position = _id_position(loaded)
+def _table_ids(loaded: Loaded, items: Items | None = None) -> Iterator[str]:
+    position = _id_position(loaded, items)
     for batch in () if position is None else loaded.data.id_batches(position):
         yield from batch.to_pylist()
 
@@ -468,19 +374,21 @@ def read_row_ids(value: Any, inputs: Iterable[Any] = ()) -> Iterable[str]:
     return _required_names(column, "id").to_pylist()
 
 
-def read_id_set(value: Any, origin: str) -> Column:
+def read_id_set(value: Any, origin: str, items: Items | None = None) -> Column:
     """Read ids in any order, perhaps none. A mapping gives its keys, and a mask is refused."""
     try:
         loaded = load(value, origin, ID)
         if isinstance(loaded.data, Table):
-            return Column(loaded.origin, pa.array(_table_ids(loaded), TEXT))
+            return Column(loaded.origin, pa.array(_table_ids(loaded, items), TEXT))
     except EmptyError:
         return Column(origin, pa.array([], TEXT))
-    data = list(loaded.data) if isinstance(loaded.data, Mapping) else loaded.data
+    is_mapping = isinstance(loaded.data, Mapping)
+    data = list(loaded.data) if is_mapping else loaded.data
     column = _plain_column(Loaded(loaded.origin, data))
     while is_list(column.values.type):
         column = replace(column, values=cleaned(column.values.flatten()))
-    if pa.types.is_boolean(column.values.type):
+    has_false = is_mapping and any(v is False or v is np.False_ for v in loaded.data.values())
+    if has_false or pa.types.is_boolean(column.values.type):
         raise LcmdError(f"{origin}: give ids, such as index.ids[mask], and not a mask")
     return column
 
@@ -488,8 +396,3 @@ def read_id_set(value: Any, origin: str) -> Column:
 def id_array(column: Column) -> np.ndarray:
     """Return a column of ids as an array of `str` objects, without any that are missing."""
     return column.names().drop_null().to_numpy(zero_copy_only=False)
-
-
-def row_numbers(count: int, first: int = 0) -> pa.Array:
-    """Return the ids of items that have none of their own."""
-    return pa.array(np.arange(first, first + count)).cast(TEXT)

@@ -140,7 +140,13 @@ def _choose_separator(
     if len(headed) == 1:
         return headed[0]
     if headed or numbers:
-        return max([each for each in headed if each != " "] or _SEPARATORS, key=evidence)
+        best = max([each for each in headed if each != " "] or _SEPARATORS, key=evidence)
+        # Under a single heading, spaces that do not separate numbers are parts of names.
+        is_one_column = best == " " and not evidence(best)[1]
+        whole_lines = _split_loosely(starts, NO_SEPARATOR)
+        if is_one_column and find_named_header(whole_lines, wanted) is not None:
+            return default
+        return best
     if default == NO_SEPARATOR:
         return default
     return next(filter(splits_most_lines, _SEPARATORS.strip(" ")), default)

@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.io import formats
 from lcmd_dask.io.arrow_types import TEXT, all_match, is_list
-from lcmd_dask.io.columns import Loaded, Role, load, row_numbers, to_column
+from lcmd_dask.io.columns import Loaded, load, to_column
 from lcmd_dask.io.headers import is_number
-from lcmd_dask.io.headings import QUERY_HEADINGS, normalise
+from lcmd_dask.io.headings import QUERY_HEADINGS, Role, normalise, quoted
 from lcmd_dask.io.list_tables import RESULT_HEADINGS, exploded
+from lcmd_dask.io.matching import row_numbers
 from lcmd_dask.io.objects import is_location
 from lcmd_dask.io.sheets import Sheet
 from lcmd_dask.io.tables import Column, Table
@@ -39,6 +40,7 @@ _GRADES = {
     "hard": Grade.HARD,
 }
 _GRADE_HEADINGS = ("relevance", "relevant", "rel", "grade", "judgement", "judgment", "label")
+_SMALL_GRADES = {f"{number}{ending}" for number in range(-1, 5) for ending in ("", ".0")}
 _TRUTH = Role("item", ("gnd", "neighbors", "neighbours", *QUERY_HEADINGS))
 # The revisited benchmarks keep each query's crop under this name.
 _CROP = "bbx"
@@ -96,8 +98,17 @@ _Entries = dict[str, pa.Array]
 
 def _list_entries(queries: pa.Array, column: Column, grade: str) -> _Entries:
     """Return the entries of a list of items for each query, which all have one grade."""
-    entries = exploded({"query": queries, "item": _lists(column, grade)}, column.origin)
+    lists = _lists(column, grade)
+    entries = exploded({"query": queries, "item": lists}, column.origin)
     items = Column.of(entries["item"], column.origin).names()
+    widths = pc.unique(pc.list_value_length(lists)).to_pylist()
+    if len(widths) == 1 and (widths[0] or 0) > 2 and all_match(items, "^(0|1|False|True)$"):
+        # These are not lists, but a matrix with a mark for each item.
+        marked = np.flatnonzero(pc.match_substring_regex(items, "1|True").fill_null(False))
+        entries["query"], items = (
+            entries["query"].take(marked),
+            pa.array(marked % widths[0]).cast(TEXT),
+        )
     return {
         "query": entries["query"],
         "item": items,
@@ -105,17 +116,41 @@ def _list_entries(queries: pa.Array, column: Column, grade: str) -> _Entries:
     }
 
 
-def _table_entries(table: Table) -> Iterator[_Entries]:
+def _grade_position(table: Table, name: str | None, used: tuple[int, int]) -> int | None:
+    """Return the column of grades. One that looks like grades is not passed over in silence."""
+    position = table.find(name) if name else table.find(*_GRADE_HEADINGS)
+    if position is not None:
+        return position
+    if name:
+        raise LcmdError(f"{table.origin}: has no column {name!r}; it has {quoted(table.names)}")
+    for position, heading in enumerate(table.names):
+        is_other = position in used or table.is_index(position) or normalise(heading) == "rank"
+        if is_other or pa.types.is_nested(table.types[position]):
+            continue
+        words = pc.utf8_lower(pc.unique(table.read(position).values).cast(TEXT)).to_pylist()
+        if all(word in _GRADES or word in _SMALL_GRADES for word in words):
+            if len({_grade(word, table.origin) > 0 for word in words}) == 1:
+                continue
+            if normalise(heading) == "score":
+                return position
+            raise LcmdError(
+                f"{table.origin}: its column {heading!r} could say which items are relevant: "
+                "head it relevance, or delete it"
+            )
+    return None
+
+
+def _table_entries(table: Table, name: str | None) -> Iterator[_Entries]:
     """A table has a row for each pair, or a row for each query and a list for each grade."""
     if isinstance(table, Sheet):
         table.require_rows()
-    query, item = table.find(*QUERY_HEADINGS), table.find(*RESULT_HEADINGS, "items")
+    query, item = table.find(*QUERY_HEADINGS), table.find(*RESULT_HEADINGS, "items", "corpusid")
     if query is not None and item is not None:
         queries, items = table.ids(query, "query"), table.read(item)
         if is_list(items.values.type) or (items.untyped and is_printed_lists(items.values)):
             yield _list_entries(queries, items, "relevant")
             return
-        grade = table.find(*_GRADE_HEADINGS)
+        grade = _grade_position(table, name, (query, item))
         grades = pa.repeat("relevant", len(queries)) if grade is None else table.read(grade).values
         yield {
             "query": queries,
@@ -188,7 +223,9 @@ def read_ground_truth(truth: Any) -> GroundTruth:
     if is_matlab:
         loaded = Loaded(origin, _from_matlab(loaded.data, origin))
     found = (
-        _table_entries(loaded.data) if isinstance(loaded.data, Table) else _column_entries(loaded)
+        _table_entries(loaded.data, loaded.name)
+        if isinstance(loaded.data, Table)
+        else _column_entries(loaded)
     )
     empty = dict.fromkeys(("query", "item", "grade"), pa.array([], TEXT))
     entries = pa.concat_tables([pa.table(each) for each in (empty, *found)])

@@ -6,6 +6,7 @@ People put titles and export details above a header, and programs may write none
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from lcmd_dask.io import headings
 from lcmd_dask.io.headings import ID_HEADINGS, normalise
@@ -23,6 +24,7 @@ _WHOLE = re.compile(r"\s*\d+\s*")
 _KNOWN_HEADINGS = frozenset(
     (*ID_HEADINGS, *headings.KEY_HEADINGS, *headings.LABEL_HEADINGS, *headings.QUERY_HEADINGS)
 )
+_MAX_HEADERS_OF_ONE_COLUMN = 3
 _MIN_NUMBERED_COLUMNS = 4
 _MIN_COLUMNS_OF_INTEGERS = 8
 
@@ -47,22 +49,52 @@ def counts_up(cells: Sequence[str]) -> bool:
     return any(list(cells) == [str(n + first) for n in range(len(cells))] for first in (0, 1))
 
 
+def _known_headings(head: Sequence[Row], position: int, known: set[str]) -> set[str]:
+    """Return a row's known headings. A word that comes again in its column is a value."""
+    cells = head[position][1]
+    columns = [n for n, cell in enumerate(cells) if normalise(cell) in known or _is_id(cell)]
+    if not columns:
+        return set()
+    # Tables that were joined end to end repeat their whole header.
+    others = [row for _, row in head if row != cells]
+    if len(cells) == 1 and len(head) - len(others) > _MAX_HEADERS_OF_ONE_COLUMN:
+        return set()
+    rows = [row for row in others if len(row) == len(cells)]
+    return {normalise(cells[n]) for n in columns if all(row[n] != cells[n] for row in rows)}
+
+
+def _may_follow_titles(head: Sequence[Row], position: int, headings_known: int) -> bool:
+    """Whether a row can be a header, although it lies directly below other rows."""
+    cells, above = head[position][1], head[position - 1][1]
+    below = head[position + 1][1] if position + 1 < len(head) else []
+    if len(cells) == 1:
+        # In one column, a heading could be a value. A title shows by its several words.
+        titles = all(len(row) > 1 or " " in row[0].strip() for _, row in head[:position])
+        return titles and normalise(cells[0]) in ("id", "item")
+    if len(above) != len(cells):
+        return True
+    if any(map(is_number, cells)):
+        return False
+    return headings_known > 1 or count_numbers(below) > 0
+
+
 def find_named_header(head: Sequence[Row], wanted: Sequence[str]) -> int | None:
     """Return the position of the row with the most headings that are known or `wanted`."""
-    known = _KNOWN_HEADINGS | {normalise(name) for name in wanted}
+    known = {*_KNOWN_HEADINGS, *map(normalise, wanted)}
     scores = {}
     for position, (line, cells) in enumerate(head):
-        names = [normalise(cell) for cell in cells]
-        count = len({n for n, c in zip(names, cells, strict=True) if n in known or _is_id(c)})
+        names = _known_headings(head, position, known)
+        if not names:
+            continue
         is_sure = "id" in names or "item" in names
         numbers = [cell for cell in cells if is_number(cell)]
-        if not count or (numbers and not (is_sure and all(map(_WHOLE.fullmatch, numbers)))):
+        if numbers and not (is_sure and all(map(_WHOLE.fullmatch, numbers))):
             continue
-        # A title is narrower than the table. In a single column, a heading could be a value.
-        is_wide = count > 1 or len(cells) >= usual_width(head[position + 1 :])
+        # A title is narrower than the table.
+        is_wide = len(names) > 1 or len(cells) >= usual_width(head[position + 1 :])
         starts_table = position == 0 or head[position - 1][0] < line - 1
-        if is_wide and (len(cells) > 1 or is_sure or starts_table):
-            scores[position] = count, is_sure, len(cells), starts_table
+        if is_wide and (starts_table or _may_follow_titles(head, position, len(names))):
+            scores[position] = len(names), is_sure, len(cells), starts_table
     return max(scores, key=scores.__getitem__, default=None)
 
 
@@ -70,8 +102,26 @@ def _is_id(cell: str) -> bool:
     return normalise(cell).endswith("id") and headings.is_key(cell)
 
 
+def _is_axis(cells: list[str]) -> bool:
+    """Whether a word is followed by numbers in even steps, such as years or wavelengths."""
+    if len(cells) <= _MIN_NUMBERED_COLUMNS or is_number(cells[0]):
+        return False
+    if not all(map(is_number, cells[1:])):
+        return False
+    numbers = [float(cell.replace(",", ".")) for cell in cells[1:]]
+    steps = [b - a for a, b in pairwise(numbers)]
+    # A few values could have nearly even steps by chance.
+    tolerance = abs(steps[0]) * (0.25 if len(numbers) >= _MIN_COLUMNS_OF_INTEGERS else 1e-6)
+    # The distances among points on a line rise evenly too, but from zero.
+    return bool(numbers[0]) and all(abs(step - steps[0]) < tolerance for step in steps)
+
+
 def _is_numbered_header(cells: list[str], below: list[str]) -> bool:
     """Whether a row of numbers is a header after all, as pandas writes it or a matrix has it."""
+    has_fractions = any(is_number(cell) and not _WHOLE.fullmatch(cell) for cell in below)
+    is_long = len(cells) > _MIN_COLUMNS_OF_INTEGERS
+    if (has_fractions or is_long) and _is_axis(cells) and not _is_axis(below):
+        return True
     numbers = [cell.strip() for cell in cells if is_number(cell)]
     if not all(map(_WHOLE.fullmatch, numbers)):
         return False
@@ -121,6 +171,12 @@ def _header_above_numbers(head: Sequence[Row]) -> tuple[list[str], int]:
     return [], titles[-1] + 1 if titles else 0
 
 
+def _heads_an_index(head: Sequence[Row]) -> bool:
+    """Whether only the first row has an empty first cell, as pandas and R write their index."""
+    filled = [bool(cells[0].strip()) for _, cells in head]
+    return len(head) > 1 and not filled[0] and all(filled[1:])
+
+
 def split_header(
     head: Sequence[Row], wanted: Sequence[str], numbers: bool
 ) -> tuple[list[str], int]:
@@ -131,15 +187,22 @@ def split_header(
     position = find_named_header(head, wanted)
     if position is not None:
         header, start = head[position][1], position + 1
+    elif numbers:
+        header, start = _header_above_numbers(head)
     else:
-        header, start = _header_above_numbers(head) if numbers else ([], 0)
+        header, start = (head[0][1], 1) if _heads_an_index(head) else ([], 0)
     if start == len(head):
         return header, start
     width, first = usual_width(head[start:]), head[start][1]
     if header[:1] == ["#"] and len(header) > len(first):
         header = header[1:]  # NumPy writes its header as a comment.
+    lacks_one = bool(header) and all(len(cells) == len(header) + 1 for _, cells in head[start:])
+    if lacks_one and first[0] == "1" and counts_up([cells[0] for _, cells in head[start:]]):
+        return ["", *header], start  # R gives its row numbers no heading.
     if position is not None and 2 * count_numbers(first) <= len(first):
         return header, start  # More cells than headings are then a fault, such as a stray comma.
     if header and len(header) == width - 1 and not is_number(first[0]):
         header = ["", *header]  # R gives its row names no heading.
+    elif lacks_one and position is not None and _WHOLE.fullmatch(first[0]):
+        return header, start  # The column without a heading could be the first or the last.
     return header + [""] * (width - len(header)), start

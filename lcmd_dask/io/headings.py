@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 # Each list is in the form that `normalise` gives, with the likeliest heading first.
 ID_HEADINGS = ("item", "id", "name", "file", "filename", "image", "path", "filepath")
@@ -12,6 +13,7 @@ KEY_HEADINGS = (
 )
 PATH_HEADINGS = ("path", "url", "filepath", "imagepath", "file", "filename", "image")
 LABEL_HEADINGS = ("label", "class", "category", "target", "labels", "classname")
+CAMERA_HEADINGS = ("camera", "cam", "cameraid", "camid")
 QUERY_HEADINGS = ("query", "queryid", "qid", "source")
 
 # What pandas calls an index that it saves, or has read back.
@@ -23,6 +25,17 @@ _KEY_ENDING = re.compile(
 )
 _VECTOR = re.compile(r"embed|vector|feature|descriptor|(^|[^a-z])(embs?|vecs?|feats?)($|[^a-z])")
 _NAMES_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Role:
+    """What some values are for: a `noun` for messages, and the `headings` that they may have."""
+
+    noun: str
+    headings: Sequence[str]
+
+
+ID = Role("id", ID_HEADINGS)
 
 
 def normalise(heading: str) -> str:

@@ -16,8 +16,9 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, names_in
 from lcmd_dask.io import formats
 from lcmd_dask.io.arrow_types import TEXT, cleaned, first_true, is_list
-from lcmd_dask.io.columns import Role, load, match, row_numbers, to_column
-from lcmd_dask.io.headings import LABEL_HEADINGS, quoted
+from lcmd_dask.io.columns import load, to_column
+from lcmd_dask.io.headings import CAMERA_HEADINGS, LABEL_HEADINGS, Role, quoted
+from lcmd_dask.io.matching import Items, match, row_numbers
 from lcmd_dask.io.objects import is_location
 from lcmd_dask.io.shards import files_under
 from lcmd_dask.io.tables import Column
@@ -33,10 +34,11 @@ from lcmd_dask.io.zarr import is_zarr
 log = logging.getLogger(__name__)
 
 LABEL = Role("label", (*LABEL_HEADINGS, "labelid", "classid", "categoryid", "pid", "personid"))
-CAMERA = Role("camera", ("camera", "cam", "cameraid", "camid"))
+CAMERA = Role("camera", CAMERA_HEADINGS)
 UNLABELLED = -1
 # The label of noise, and in re-identification of junk images.
 JUNK = "-1"
+_JUNK_SPELLING = re.compile(r"-0*1(\.0+)?")
 
 # What is left of a missing value after a program has converted a typed column to text.
 _MISSING_AS_TEXT = ("", "nan", "<NA>")
@@ -68,11 +70,16 @@ def folder_classes(paths: Sequence[str], origin: str) -> pa.Array:
             return True
         others = siblings[tuple(names[:-1])] - {names[-1]}
         others = {n for n in others if not (_CONTAINER.fullmatch(n) or _NO_CLASS.fullmatch(n))}
-        return bool(others) and not any(map(_SPLIT.fullmatch, others))
+        splits = sum(bool(_SPLIT.fullmatch(name)) for name in others)
+        return len(others) > splits and (not splits or any(map(_SPLIT.fullmatch, names[:-1])))
 
     def class_of(folder: str) -> str | None:
         names = folder.split("/")
-        if any(map(_NO_CLASS.fullmatch, names)):
+        # A folder that holds all the others is the data set itself.
+        is_root = len(siblings[tuple(names)]) > 1 and all(
+            len(siblings[tuple(names[:depth])]) == 1 for depth in range(len(names))
+        )
+        if is_root or any(map(_NO_CLASS.fullmatch, names)):
             return None
         kept = [n for n in names if not (_SPLIT.fullmatch(n) or _CONTAINER.fullmatch(n))]
         if _SPLIT.fullmatch(names[-1]):
@@ -174,17 +181,31 @@ def _single_labels(column: Column, role: Role) -> Column:
     return _from_one_hot(column, one_hot.reshape(-1, width), row_numbers(width).to_pylist(), role)
 
 
-def read_label_column(labels: Any, ids: pa.Array | None, role: Role = LABEL) -> Column:
-    """Read labels or cameras as text, with null for none. They are not yet matched to the ids."""
+def _refuse_joined_labels(column: Column, names: Sequence[str], role: Role) -> None:
+    """Refuse a label such as `cat|dog`, whose parts are labels too."""
+    known = set(names)
+    for name in names:
+        pieces = re.split(r"\s*[|;,]\s*", name)
+        if len(pieces) > 1 and known.issuperset(pieces):
+            raise _several_labels(column, pc.index(column.names(), name).as_py(), role)
+
+
+def read_label_column(
+    labels: Any, ids: pa.Array | None, role: Role = LABEL, all_ids: bool = True
+) -> Column:
+    """Read labels or cameras as text, with null for none. They are not yet matched to the ids.
+
+    Unless these are `all_ids`, the labels may be for more items, as those of a gallery are.
+    """
     if role is LABEL and _is_image_folder(labels, ids):
-        if not ids:
+        if not (ids and all_ids):
             raise LcmdError(f"{labels}: a gallery's labels need a table of item and label")
         return Column(str(labels), folder_classes(ids.to_pylist(), str(labels)), ids)
     loaded = load(labels, f"{role.noun}s", role)
     if isinstance(loaded.data, Mapping) and {"images", "annotations"} <= loaded.data.keys():
         column = _coco_column(loaded.data, loaded.origin)
     else:
-        column = to_column(loaded, role, ids, one_hot=role is LABEL)
+        column = to_column(loaded, role, Items.of(ids) if ids else None, one_hot=role is LABEL)
     if column.values.type == TEXT:
         words = (*MISSING_WORDS, "") if column.untyped else _MISSING_AS_TEXT
         column = replace(column, values=without_words(column.values, words))
@@ -193,14 +214,17 @@ def read_label_column(labels: Any, ids: pa.Array | None, role: Role = LABEL) -> 
     names = [unicodedata.normalize("NFC", name) for name in coded.dictionary.to_pylist()]
     if not names:
         raise LcmdError(f"{column.origin}: has no {role.noun}s")
-    values = pa.array([JUNK if name == "-1.0" else name for name in names], TEXT)
+    _refuse_joined_labels(column, coded.dictionary.to_pylist(), role)
+    values = pa.array([JUNK if _JUNK_SPELLING.fullmatch(name) else name for name in names], TEXT)
     return replace(column, values=values.take(coded.indices), untyped=False)
 
 
-def label_names(labels: Any, ids: Sequence[str] | np.ndarray, role: Role = LABEL) -> Column:
-    """Return each item's label or camera as text, or null."""
+def label_names(
+    labels: Any, ids: Sequence[str] | np.ndarray, role: Role = LABEL, frame_index: str | None = None
+) -> Column:
+    """Return each item's label or camera as text, or null. `frame_index` is as for `match`."""
     items = pa.array(ids, TEXT)
-    return match(read_label_column(labels, items, role), items, role)
+    return match(read_label_column(labels, items, role), items, role, frame_index)
 
 
 def number_classes(column: Column, role: Role = LABEL) -> tuple[np.ndarray, list[str]]:
@@ -214,6 +238,8 @@ def number_classes(column: Column, role: Role = LABEL) -> tuple[np.ndarray, list
     return coded.indices.fill_null(UNLABELLED).to_numpy(), names
 
 
-def read_labels(labels: Any, ids: Sequence[str] | np.ndarray) -> tuple[np.ndarray, list[str]]:
+def read_labels(
+    labels: Any, ids: Sequence[str] | np.ndarray, frame_index: str | None = None
+) -> tuple[np.ndarray, list[str]]:
     """Return a class number for each id, or `UNLABELLED`; and the names of the classes."""
-    return number_classes(label_names(labels, ids))
+    return number_classes(label_names(labels, ids, LABEL, frame_index))

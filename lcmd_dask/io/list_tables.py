@@ -135,7 +135,10 @@ def _numbered_ids(chunks: Sequence[pa.Array], table: Table) -> tuple[pa.Array, n
 
 
 def read_pairs(table: Table, best_first: bool = False) -> Pairs:
-    """Read a table of pairs. With `best_first`, one without ranks is sorted by its values."""
+    """Read a table of pairs. With `best_first`, one without ranks is sorted by its values.
+
+    Scores that only ever rise along the lists are distances under another name, and stay in order.
+    """
     origin, positions = table.origin, pair_columns(table)
     if positions is None:
         raise LcmdError(f"{origin}: needs a header with the columns query and item")
@@ -169,7 +172,8 @@ def read_pairs(table: Table, best_first: bool = False) -> Pairs:
         pair = f"{query_ids[queries[row]].as_py()!r} and {item_ids[items[row]].as_py()!r}"
         raise LcmdError(f"{origin}: the row of {pair} has no distance or score")
     similarities = "distance" not in numbers
-    if best_first and "rank" not in numbers:
+    steps = np.diff(values[order])[np.diff(queries[order]) == 0] if best_first else np.empty(0)
+    if (steps < 0).any() and "rank" not in numbers:
         order = np.lexsort([-values if similarities else values, queries])
     return Pairs(query_ids, item_ids, queries[order], items[order], values[order], similarities)
 
@@ -207,8 +211,17 @@ def has_ranked_lines(table: CsvTable) -> bool:
     return table.separator == " " and not any(map(is_number, cells))
 
 
+def _is_header_of_pandas(head: list[Row]) -> bool:
+    """Whether the first line counts the columns. As a list, it would have its own item first."""
+    first, *others = (cells for _, cells in head)
+    leading = sum(cells[0].strip() == str(row) for row, cells in enumerate(others, 1))
+    return len(first) > 2 and first[0] == "0" and counts_up(first) and 2 * leading < len(others)
+
+
 def _lines_above_lists(head: list[Row]) -> tuple[int, bool]:
     """Return how many rows are titles or a header, and whether the last of them is a header."""
+    if _is_header_of_pandas(head):
+        return 1, False
     body = [cell for _, cells in head[-max(len(head) // 2, 1) :] for cell in cells]
     of_numbers = all(map(is_number, body))
     count, is_header = 0, False
@@ -259,8 +272,9 @@ def open_ranked_lines(table: CsvTable, options: ReadOptions) -> ListSource:
         starts += [(line, row[:4]) for line, row in batch]
     texts, entries = _numbered(chunks)
     count = len(lengths)
-    if all_match(texts, f"^{_INTEGER}$"):
-        numbers = texts.cast(pa.int64()).to_numpy()[entries]
+    spelt = Column(origin, texts, untyped=True).names()
+    if all_match(spelt, f"^{_INTEGER}$"):
+        numbers = spelt.cast(pa.int64()).to_numpy()[entries]
         # Under a header, a first column without repeats has the queries.
         has_queries = has_header and len({row[0] for _, row in starts}) == count
         if not has_queries and np.mean(numbers <= count) >= 0.5:

@@ -186,6 +186,13 @@ def _sequence_to_arrow(values: Sequence[Any], origin: str) -> tuple[pa.Array, in
         return _spelled_out([None if value != value else value for value in values]), None
 
 
+def holds_intervals(values: Any) -> bool:
+    """Whether these are pandas' intervals or periods, which are known by how they print."""
+    dtype = getattr(values, "dtype", None)
+    dtype = getattr(getattr(dtype, "categories", None), "dtype", dtype)
+    return str(dtype).startswith(("interval[", "period["))
+
+
 def array_to_arrow(values: Any, origin: str) -> tuple[pa.Array, int | None]:
     """Convert a sequence, an array, a tensor or a Series to a `cleaned` Arrow array.
 
@@ -201,6 +208,8 @@ def array_to_arrow(values: Any, origin: str) -> tuple[pa.Array, int | None]:
             raise TypeError("it is a whole table")
         if hasattr(values, "__dask_graph__"):
             values = values.compute()
+        if holds_intervals(values):
+            values = [None if each != each else str(each) for each in values]
         if is_frame(values) and not (is_pandas(values) and values.dtype == object):
             convert = pa.array if is_pandas(values) else pa.chunked_array
             return cleaned(convert([values] if isinstance(values, pa.Array) else values)), None

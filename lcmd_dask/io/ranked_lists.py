@@ -180,6 +180,11 @@ def _find_first_row(items: Source, block: int, options: ReadOptions) -> int | No
                 inside.add(first)
     shown = [firsts.pop() for firsts in (inside, anywhere) if len(firsts) == 1]
     own = _own_number(items.head(_HEAD_ROWS))
+    if None not in (own, options.first_row) and own != options.first_row:
+        raise LcmdError(
+            f"{items.origin}: its lists begin with their own rows, counted from {own}: "
+            f"leave out --first-row {options.first_row}"
+        )
     evidence = options.first_row, own, *shown, options.usual_first_row
     return next((first_row for first_row in evidence if first_row is not None), None)
 

@@ -1,6 +1,7 @@
 """Grids of cells that record no types: what CSV files and spreadsheets have in common."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -28,7 +29,14 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[/.]\d\d?[/.]\d{4}")
 # Our writers put an apostrophe before text that a spreadsheet would run as a formula.
 _DEFUSED_FORMULA = r"^'('*[=+\-@\t\r])"
 _TOTALS = ("total", "totals", "grandtotal")
-_SUMMARIES = (*_TOTALS, "sum", "average", "mean", "avg", "summe", "gesamt", "somme", "suma")
+_SUMMARIES = (
+    *(*_TOTALS, "sum", "average", "mean", "avg", "all"),
+    *("summe", "gesamt", "gesamtergebnis", "mittelwert", "somme", "moyenne", "suma", "promedio"),
+)
+# Below a table there may be a sum, a mean and a deviation.
+_SUMMARY_ROWS = 4
+# With this many rows and columns, no item is the sum of the others by chance.
+_MIN_ROWS_SUMMED, _MIN_COLUMNS_SUMMED = 8, 4
 
 
 def restored(cells: pa.Array) -> pa.Array:
@@ -187,7 +195,7 @@ class Sheet(Table):
                 for position, pieces in kept.items():
                     pieces.append(restored(block.select([position])))
                 yield numbers.read(block)
-            numbers.finish(block)
+            numbers.finish()
 
         values = spooled(vectors())
         self._kept = kept
@@ -208,7 +216,10 @@ class _NumberReader:
         self._marks: dict[str, str] = {}
         self._could_be_thousands = True
         self._count = 0
-        self._sums = self._last_row = np.zeros(layout.width)
+        self._sums = np.zeros(layout.width)
+        # The first row and the last few, which could be totals: the block, the row, its numbers.
+        self._first: list[tuple[Block, int, np.ndarray]] = []
+        self._last: deque[tuple[Block, int, np.ndarray]] = deque(maxlen=_SUMMARY_ROWS)
 
     def _describe_cell(self, block: Block, cells: pa.Array, number: int) -> str:
         row, column = divmod(number, len(self._layout.vector))
@@ -226,7 +237,9 @@ class _NumberReader:
             values = self._parse(block, cells).reshape(len(block.grid), -1)
         self._count += len(values)
         with np.errstate(all="ignore"):
-            self._sums, self._last_row = self._sums + values.sum(axis=0), values[-1]
+            self._sums += values.sum(axis=0)
+        self._first = self._first or [(block, 0, values[0])]
+        self._last.extend((block, row, values[row]) for row in range(len(values))[-_SUMMARY_ROWS:])
         return values
 
     def _parse(self, block: Block, cells: pa.Array) -> np.ndarray:
@@ -265,25 +278,37 @@ class _NumberReader:
             grouped = pc.match_substring_regex(cells, rf"^[+-]?[1-9]\d?\d?[{mark}]\d\d\d$")
             self._could_be_thousands = grouped.true_count == marked.true_count
 
-    def _ends_in_totals(self, block: Block) -> bool:
-        """A word such as `mean` may be an id or a value, so the numbers must bear it out."""
-        cells = block.cells.take(block.grid[-1]).to_pylist()
+    def _is_summary(
+        self, cells: list[str], values: np.ndarray, sums: np.ndarray, count: int
+    ) -> bool:
+        """Whether a row sums up `count` others. `mean` may be an id, so the numbers decide."""
         key = "" if self._layout.ids is None else cells[self._layout.ids]
-        if normalise(key) in _TOTALS and not key.islower():
+        if normalise(key).rstrip(":") in _TOTALS and not key.islower():
             return True
-        if self._count < 3 or not any(normalise(c).rstrip(":") in _SUMMARIES for c in cells):
+        largest = np.abs(values).max()
+        if count < 2 or not largest:
             return False
-        sums = self._sums - self._last_row
-        tolerance = 0.01 * np.abs(self._last_row).max()
-        summaries = sums, sums / (self._count - 1)
-        return any(np.allclose(each, self._last_row, atol=tolerance) for each in summaries)
+        if any(normalise(cell).rstrip(":") in _SUMMARIES for cell in cells):
+            return any(np.allclose(s, values, atol=largest / 100) for s in (sums, sums / count))
+        is_large = count >= _MIN_ROWS_SUMMED and np.count_nonzero(values) >= _MIN_COLUMNS_SUMMED
+        return bool(is_large and not key and np.allclose(sums, values, atol=largest / 1000))
 
-    def finish(self, last_block: Block) -> None:
-        if self._ends_in_totals(last_block):
-            line = last_block.lines()[-1]
-            raise LcmdError(
-                f"{self._origin}: line {line} is a row of totals, not an item: delete it"
-            )
+    def _refuse_totals(self) -> None:
+        for rows in (reversed(self._last), self._first):
+            sums, count = self._sums, self._count
+            for block, row, values in rows:
+                sums, count = sums - values, count - 1
+                if self._is_summary(
+                    block.cells.take(block.grid[row]).to_pylist(), values, sums, count
+                ):
+                    raise LcmdError(
+                        f"{self._origin}: line {block.lines()[row]} is a row of totals, not an "
+                        "item: delete it"
+                    )
+
+    def finish(self) -> None:
+        with np.errstate(all="ignore"):
+            self._refuse_totals()
         if self._thousands_mark in self._marks and self._could_be_thousands:
             raise LcmdError(
                 f"{self._origin}: {self._marks[self._thousands_mark]} could have decimals or "

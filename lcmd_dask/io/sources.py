@@ -58,9 +58,13 @@ class Source:
         runs = map(self.read, spans(rows, -(-self.stride // size) * size))
         return (block for run in runs for block in parts(run, size))
 
+    def peek(self, count: int) -> np.ndarray:
+        """Return up to `count` of the first rows, only to judge what kind of input this is."""
+        return self.read(range(min(self.shape[0], count)))
+
     def head(self, count: int) -> np.ndarray:
-        """Return up to `count` of the first rows, as float64."""
-        return self.read(range(min(self.shape[0], count))).astype(np.float64)
+        """Return the same as `peek`, as float64."""
+        return self.peek(count).astype(np.float64)
 
     @property
     def stride(self) -> int:

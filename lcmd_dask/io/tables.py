@@ -10,22 +10,26 @@ import pyarrow.compute as pc
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.io import headings
 from lcmd_dask.io.arrow_types import TEXT, all_match, cleaned, decoded, first_true, to_names
-from lcmd_dask.io.objects import array_to_arrow, has_columns, is_pandas
+from lcmd_dask.io.headings import normalise
+from lcmd_dask.io.objects import array_to_arrow, has_columns, holds_intervals, is_pandas
 
 # The first rows of a column, from which its role is judged.
 HEAD_ROWS = 1024
 BATCH_ROWS = 1 << 14
+_SAVETXT = r"^-?\d\.\d{18}e\+\d\d$"
 
 
 def _names_in(batches: Iterable[pa.Array], origin: str, untyped: bool) -> Iterator[pa.Array]:
     """Yield each batch as the text of ids or labels.
 
-    pandas writes whole numbers as `3.0` once one of them is missing. So in untyped text whose
-    first batch has only whole numbers, the `.0` is dropped.
+    pandas writes whole numbers as `3.0` once one of them is missing, and `np.savetxt` as
+    `3.000000000000000000e+00`. In untyped text whose first batch has only such, they are integers.
     """
     whole = None if untyped else False
     for batch in batches:
         names = to_names(cleaned(batch), origin)
+        if untyped and all_match(names[:1], _SAVETXT) and all_match(names, _SAVETXT):
+            names = to_names(names.cast(pa.float64()), origin)
         if whole is None:
             whole = all_match(names, r"^-?\d+(\.0)?$")
         yield pc.replace_substring_regex(names, r"^(-?\d+)\.0$", r"\1") if whole else names
@@ -183,6 +187,7 @@ class Table:
         others = [n for n in range(len(self.names)) if n != excluded]
         flat = [n for n in others if not pa.types.is_nested(self.types[n])]
         keys = [n for n in flat if headings.is_key(self.names[n])]
+        keys = [n for n in keys if normalise(self.names[n]) not in headings.CAMERA_HEADINGS]
         candidates = keys or others
         known = headings.find_headings(
             (*headings.ID_HEADINGS, *headings.KEY_HEADINGS), [self.names[n] for n in candidates]
@@ -238,6 +243,8 @@ def records_to_columns(records: Sequence[Mapping[Any, Any]], origin: str) -> dic
 
 
 def _pandas_column(values: Any, origin: str) -> Column:
+    if holds_intervals(values):
+        return Column.of(values, origin)
     try:
         return Column(origin, pa.array(values, from_pandas=True))
     except (pa.ArrowException, TypeError, ValueError, OverflowError):

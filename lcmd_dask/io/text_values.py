@@ -15,7 +15,7 @@ from lcmd_dask.io.arrow_types import TEXT, all_match, first_true
 MISSING_WORDS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NaT", "<NA>", "NULL", "null", r"\N")
 # These mean the same among numbers or times, but could be names among text.
 _SPREADSHEET_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!")
-_PLACEHOLDERS = (*MISSING_WORDS, *_SPREADSHEET_ERRORS, "None", "none", "-", "?", "")
+_PLACEHOLDERS = (*MISSING_WORDS, *_SPREADSHEET_ERRORS, "None", "-", "?", "")
 _TRUE, _FALSE = ("true", "yes"), ("false", "no")
 
 # A leading zero, or more digits than a float holds, marks a code such as a postcode.
@@ -24,7 +24,7 @@ _NUMBER = (
     r"(?i)^[+-]?(inf|infinity|([1-9]\d?\d?({thousands}\d\d\d)+|\d+)([{decimal}]\d*)?(e[+-]?\d+)?"
     r"|[{decimal}]\d+(e[+-]?\d+)?)$"
 )
-_ISO_TIME = (
+ISO_TIME = (
     r"^\d{4}-(0[1-9]|1[012])-(0[1-9]|[12]\d|3[01])"
     r"([T ]([01]\d|2[0-3])(:[0-5]\d(:[0-5]\d(\.\d{1,9})?)?)?(Z|[+-]\d\d(:?\d\d)?)?)?$"
 )
@@ -45,7 +45,10 @@ _TO_ISO = (
     (r" (\d):", r" 0\1:"),
     (r" UTC$", "Z"),
 )
-_LIST_ELEMENT = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s'"][^,'"]*)""")
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_LIST_ELEMENT = re.compile(rf"""{_QUOTED}|[^,\s'"][^,'"]*""")
+# NumPy 2 prints its values with their types.
+_NUMPY_VALUE = re.compile(rf"np\.\w+\(({_QUOTED}|[^()]*)\)")
 
 
 def without_words(texts: pa.Array, words: tuple[str, ...] = _PLACEHOLDERS) -> pa.Array:
@@ -105,11 +108,11 @@ def _slashed_dates_as_iso(texts: pa.Array) -> pa.Array:
 
 def parse_times(texts: pa.Array) -> pa.Array:
     """Return timestamps in UTC. A time that names no zone is taken to be in UTC."""
-    if not all_match(texts, _ISO_TIME):
+    if not all_match(texts, ISO_TIME):
         texts = _slashed_dates_as_iso(texts)
         for pattern, replacement in _TO_ISO:
             texts = pc.replace_substring_regex(texts, pattern, replacement)
-        texts = pc.if_else(pc.match_substring_regex(texts, _ISO_TIME), texts, None)
+        texts = pc.if_else(pc.match_substring_regex(texts, ISO_TIME), texts, None)
     unit = "ns" if pc.any(pc.match_substring_regex(texts, r"\.\d{7}")).as_py() else "us"
     zoned = pc.match_substring_regex(texts, _ZONE)
     try:
@@ -126,7 +129,19 @@ def parse_times(texts: pa.Array) -> pa.Array:
 
 def is_printed_lists(texts: pa.Array) -> bool:
     """Whether the cells are lists as JSON, Python or NumPy prints them."""
-    return texts.null_count < len(texts) and all_match(texts, r"(?s)^\[[^\[\]{}]*\]$")
+    pattern = rf"(?s)^\[({_QUOTED}|[^\[\]{{}}])*\]$"
+    return texts.null_count < len(texts) and all_match(texts, pattern)
+
+
+def _unquoted(element: str) -> str:
+    if element[0] not in "'\"":
+        return element.strip()
+    text = element[1:-1]
+    if "\\" in text:
+        text = text.encode("latin-1", "backslashreplace").decode("unicode_escape", "replace")
+        # JSON writes an emoji as two halves.
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text.strip()
 
 
 def parse_lists(texts: pa.Array) -> pa.Array:
@@ -137,11 +152,7 @@ def parse_lists(texts: pa.Array) -> pa.Array:
             return [cell]
         if re.fullmatch(r"\[[-+.\d\s]*\]", cell):
             return cell[1:-1].split()
-        found = ["".join(groups).strip() for groups in _LIST_ELEMENT.findall(cell[1:-1])]
-        if "\\" in cell:
-            escaped = (element.encode("latin-1", "backslashreplace") for element in found)
-            return [element.decode("unicode_escape", "replace") for element in escaped]
-        return found
+        return list(map(_unquoted, _LIST_ELEMENT.findall(_NUMPY_VALUE.sub(r"\1", cell[1:-1]))))
 
     cells = texts.to_pylist()
     return pa.array([cell and elements(cell) for cell in cells], pa.list_(TEXT))
@@ -155,7 +166,10 @@ def infer_type(texts: pa.Array, origin: str, decimal_mark: str = ".") -> pa.Data
     filled = pc.unique(without_words(texts).drop_null())
     if not len(filled):
         return pa.null()
-    if is_printed_lists(filled):
+    # Words in brackets, such as `[deleted]`, are text.
+    if is_printed_lists(filled) and all_match(
+        filled, r"""^\[\s*([-+\d'"\]]|np\.|(?i:true|false))"""
+    ):
         return pa.list_(infer_type(parse_lists(filled).flatten(), origin))
     if not parse_booleans(filled).null_count:
         return pa.bool_()

@@ -13,7 +13,7 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location, absolute
 from lcmd_dask.io import formats, headings, list_tables, ranked_lists
 from lcmd_dask.io.column_mapping import ColumnChooser, ColumnMapping, ReadOptions, matrix_order
-from lcmd_dask.io.columns import pick_array
+from lcmd_dask.io.columns import frame_index, pick_array
 from lcmd_dask.io.csv import CsvTable
 from lcmd_dask.io.files import EmptyError, Stamp, stamps_of, unchanged
 from lcmd_dask.io.formats import ArrayFormat, DocumentFormat, TableFormat
@@ -201,7 +201,10 @@ def _open_file(location: Location, metric: str | None, options: ReadOptions) -> 
         if not document:
             raise EmptyError(f"{file}: has no rows")
         if isinstance(document, dict):
-            document = [{"id": item, "vector": vector} for item, vector in document.items()]
+            document = [
+                {**row, "id": item} if isinstance(row, dict) else {"id": item, "vector": row}
+                for item, row in document.items()
+            ]
         return _open(document, file, metric, options)
     raise formats.unknown_format(file)
 
@@ -213,7 +216,10 @@ def _open(value: Any, name: str, metric: str | None, options: ReadOptions) -> li
     if is_location(value):
         return _open_file(value, metric, options)
     if is_frame(value) or is_records(value):
-        return [_open_table(table_of(value, name), metric, options)]
+        source = _open_table(table_of(value, name), metric, options)
+        if isinstance(source, ListSource):
+            return [source]
+        return [replace(source, mapping=replace(source.mapping, frame_index=frame_index(value)))]
     return [wrap_zarr(value, name) if is_zarr_array(value) else wrap_array(value, name)]
 
 
@@ -310,11 +316,23 @@ def _looks_like_similarities(rows: np.ndarray) -> bool:
         return np.corrcoef(np.corrcoef(profiles)[pairs], rows[pairs])[0, 1] > _CLEAR_CORRELATION
 
 
-def _looks_like_packed_bits(head: np.ndarray) -> bool:
+def _is_list_of_classes(source: Source) -> bool:
+    """Whether the rows are images, each with one whole number or with a one-hot row."""
+    if not formats.is_image_name(next(iter(source.ids() or ()), "")):
+        return False
+    head = source.head(_HEAD_ROWS)
+    is_one_hot = np.isin(head, (0, 1)).all() and (head.sum(axis=1) == 1).all()
+    return bool(is_one_hot or (head.shape[1] == 1 and ranked_lists.is_whole(head)))
+
+
+def _looks_like_packed_bits(source: Source) -> bool:
     """Whether a byte's top three bits are as independent as those of a binary code.
 
     In pixels and quantised values they go together, and differ from the low bits.
     """
+    if source.lazy or not source.shape[0]:
+        return False
+    head = source.peek(_HEAD_ROWS)
     if head.dtype not in (np.uint8, np.int8) or head.size < _MIN_BYTES_TO_JUDGE:
         return False
     codes = head.view(np.uint8).ravel()
@@ -341,10 +359,11 @@ def default_metric(source: Source) -> str:
             f"{source.origin}: square, but read as vectors; for a matrix, use "
             "--metric precomputed or --metric similarity"
         )
-    elif (
-        count
-        and not source.lazy
-        and _looks_like_packed_bits(source.read(range(min(count, _HEAD_ROWS))))
-    ):
+    elif _is_list_of_classes(source):
+        raise LcmdError(
+            f"{source.origin}: has images and their classes, not vectors: give the folder of "
+            "images as the input, and this as --labels; for vectors, give --metric"
+        )
+    elif _looks_like_packed_bits(source):
         log.warning(f"{source.origin}: if its bytes are packed bits, use --metric hamming")
     return "euclidean"

@@ -45,6 +45,9 @@ class ZarrSource(ArraySource):
     def stride(self) -> int:
         return chunk_stride(self.array)
 
+    def peek(self, count: int) -> np.ndarray:
+        return super().read(range(min(self.shape[0], count)))
+
     def read(self, rows: range) -> np.ndarray:
         values = super().read(rows)
         fill = self.array.fill_value or 0

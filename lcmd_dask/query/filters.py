@@ -17,8 +17,9 @@ from lcmd_dask.ingest.attributes import stored_attribute
 from lcmd_dask.io import formats, text_values
 from lcmd_dask.io.arrow_types import TEXT, first_true, is_list
 from lcmd_dask.io.attributes import EXACT_NUMBER, Attribute, decode_texts
-from lcmd_dask.io.columns import find_ids, id_array, read_id_set
+from lcmd_dask.io.columns import id_array, read_id_set
 from lcmd_dask.io.headings import find_headings
+from lcmd_dask.io.matching import Items, find_ids
 from lcmd_dask.io.tables import Column
 from lcmd_dask.neighbours.queries import Passing
 from lcmd_dask.store import Snapshot
@@ -183,6 +184,8 @@ class AttributeFilter:
 
     def _equal(self, given: Any) -> np.ndarray:
         operands, family = self._operands(given)
+        if self._from_text and self._dtype != pa.string():
+            operands = text_values.without_words(operands)  # The file's `NA` became no value.
         texts, wants_none = operands.drop_null(), bool(operands.null_count)
         marks = pc.is_in(self._comparable, self._parse_operands(texts).drop_null())
         if self._is_text and family != _TEXT:
@@ -283,7 +286,9 @@ class Filters:
         return bool(formats.format_of(allowed)) and self._snapshot.rows_of([allowed])[0] < 0
 
     def _rows_allowed(self, allowed: Any) -> np.ndarray:
-        rows = find_ids(id_array(read_id_set(allowed, "allowed")), self._snapshot.rows_of)
+        find = self._snapshot.rows_of
+        ids = read_id_set(allowed, "allowed", Items.found_by(find, self._snapshot.items))
+        rows = find_ids(id_array(ids), find)
         marks = np.zeros(self._snapshot.rows, bool)
         marks[rows[rows >= 0]] = True
         return marks

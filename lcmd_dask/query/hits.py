@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.io.columns import Role, find_ids, load
-from lcmd_dask.io.headings import QUERY_HEADINGS
+from lcmd_dask.io.columns import load
+from lcmd_dask.io.headings import QUERY_HEADINGS, Role
 from lcmd_dask.io.list_tables import read_pairs
+from lcmd_dask.io.matching import find_ids
 from lcmd_dask.io.objects import has_columns, is_location
 from lcmd_dask.io.ranked_lists import LARGEST_VALUE, is_whole, rank_distances
 from lcmd_dask.io.sources import to_array

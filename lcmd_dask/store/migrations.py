@@ -20,6 +20,7 @@ def upgrade(record: Record) -> Record:
         "readings": {measure["name"]: {"recorded": False} for measure in inputs},
         # Format 2 kept attributes as untyped text. It counted lists from 0 where it was in doubt.
         "attribute_types": dict.fromkeys(record.get("attributes", {})),
+        "frame_index": None,
         "lists": {name: {"distances": None, "first_row": 0} for name in lists},
     }
     return defaults | record

@@ -147,6 +147,7 @@ class Record(TypedDict, total=False):
     digests: list[str]
     read: list[str]
     readings: dict[str, dict[str, Any]]
+    frame_index: str | None
     lists: dict[str, dict[str, Any]]
     shards: list[str]
     drift: int

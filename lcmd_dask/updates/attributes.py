@@ -93,8 +93,11 @@ def compare_attributes(
     """`staying` has each offered item's row, or −1 where the item will get a new row."""
     tables = base.attributes if offered is None else schema.attribute_tables(offered)
     old_types = {n: own for n, own in base.record["attribute_types"].items() if n in tables}
+    new_types = {name: attribute.type for name, attribute in (offered or {}).items()}
     migrated = {
-        name: stored_attribute(base, name) for name, own in old_types.items() if own is None
+        name: stored_attribute(base, name, new_types.get(name))
+        for name, own in old_types.items()
+        if own is None
     }
     old_types |= {name: attribute.type.record() for name, attribute in migrated.items()}
     types, edits, stays = dict(old_types), {}, staying >= 0

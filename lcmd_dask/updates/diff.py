@@ -11,7 +11,7 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.ids import IdList
 from lcmd_dask.ingest.collection import Collection
 from lcmd_dask.ingest.recording import shard_tokens
-from lcmd_dask.io.columns import find_ids, float_name
+from lcmd_dask.io.matching import find_ids, float_name
 from lcmd_dask.lcmd.presets import preset_of
 from lcmd_dask.limits import check_memory
 from lcmd_dask.plan import Plan

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import lcmd_dask
+from lcmd_dask.images.annotations import packed_labels
 from lcmd_dask.images.catalogue import open_images, read_image
 from lcmd_dask.images.member_ids import KnownImages
 from tests.io.test_columns import saved
@@ -139,3 +140,11 @@ def test_the_table_beside_each_tar_has_attributes_and_labels(tmp_path, build):
     assert sorted(index.query(picture(0), where={"width": 30}).items[0]) == ["002.png", "102.png"]
     assert "".join(given_labels(index, tmp_path / "in").values()) == "baabaa"
     assert given_labels(index, f"{tmp_path}/in:width")["101.png"] == "20"
+
+
+def test_the_images_of_one_sample_share_its_class(tmp_path):
+    members = [*pictures(0, 2, "{}.left.png"), *pictures(2, 2, "{}.right.png")]
+    archive = write(tmp_path / "a.tar", [*members, ("0.cls", b"7"), ("1.cls", b"8")])
+    column = packed_labels(archive)
+    classes = dict(zip(column.keys.to_pylist(), column.values.to_pylist(), strict=True))
+    assert classes == {name: "78"[int(name[0])] for name, _ in members}

@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from lcmd_dask.images.decoder import MAX_PIXELS, decode
-from lcmd_dask.io.formats import FORMATS
+from lcmd_dask.images.decoder import FORMATS, MAX_PIXELS, decode
 from lcmd_dask.measures.describer import UnusableImage
 
 NOISE = np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8)

@@ -185,7 +185,7 @@ def test_an_impossible_path_is_named(tmp_path):
 
 def test_a_huge_file_is_skipped_unread(build, folder):
     with (folder / "film.tif").open("wb") as file:
-        file.truncate(catalogue.MOST_BYTES + 1)
+        file.truncate(catalogue.MAX_FILE_BYTES + 1)
     assert "larger than 1 GiB" in skipped(build(folder, measures="colour"))["film.tif"]
 
 
@@ -238,7 +238,7 @@ def test_a_manifest_of_paths_alone_names_items_by_them(build, folder):
         ("id,path\na,red/0.png\na,red/1.png\n", "share the id 'a'"),
         ("id,path\na,red/0.png\nb,\n", "line 3 has no path"),
         ("id,path\n", "has no"),
-        ("id,path\n,red/0.png\n", "red/0.png has no id"),
+        ("id,path\n,red/0.png\n", "line 2 has no id"),
         ("id,path\na,ftp://127.0.0.1/a.png\n", "only local paths and s3"),
     ],
 )

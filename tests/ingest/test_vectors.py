@@ -129,7 +129,7 @@ def test_very_wide_vectors_are_searched_through_a_sketch(build):
         ({"top": 0}, "--top 0"),
         ({"alpha": float("nan")}, "--alpha"),
         ({"preset": "best"}, "auto, paper"),
-        ({"metric": "hamming"}, "choose one of euclidean"),
+        ({"metric": "mahalanobis"}, "choose one of euclidean"),
         ({"metric": "precomputed"}, "is square"),
         ({"metric": {"b": "cosine"}}, "no measure is called 'b'"),
         ({"weights": {"array": 0}}, "every measure has weight 0"),
@@ -146,16 +146,25 @@ def test_bad_options_are_refused(build, options, message):
 
 
 @pytest.mark.parametrize(
-    ("options", "key", "rows"),
+    ("options", "key", "row"),
     [
-        ({"chunks": (10, 8)}, "c/2/0", "20 to 29"),
-        ({"chunks": (20, 3)}, "c/2/2", "40 to 44"),
-        ({"chunks": (10, 8), "zarr_format": 2}, "0.0", "0 to 9"),
-        ({"chunks": (5, 8), "shards": (20, 8)}, "c/1/0", "20 to 39"),
+        ({"chunks": (10, 8)}, "c/2/0", 20),
+        ({"chunks": (10, 8), "zarr_format": 2}, "0.0", 0),
+        ({"chunks": (5, 8), "shards": (20, 8)}, "c/1/0", 20),
     ],
 )
-def test_a_zarr_that_lacks_a_chunk_is_a_warning(build, tmp_path, caplog, options, key, rows):
+def test_rows_in_a_missing_chunk_are_refused(build, tmp_path, options, key, row):
     zarr.create_array(tmp_path / "g.zarr", name="a", data=blobs(45)[0], **options)
+    build(path := tmp_path / "g.zarr/a")
+    (path / key).unlink()
+    for given in (path, zarr.open_group(path.parent)["a"]):
+        with pytest.raises(LcmdError, match=f"row {row} is unusable, as it lies in a missing"):
+            build(given)
+
+
+def test_rows_that_lack_one_of_their_chunks_are_a_warning(build, tmp_path, caplog):
+    key, rows = "c/2/2", "40 to 44"
+    zarr.create_array(tmp_path / "g.zarr", name="a", data=blobs(45)[0], chunks=(20, 3))
     build(path := tmp_path / "g.zarr/a")
     assert "lacks" not in caplog.text
     (path / key).unlink()

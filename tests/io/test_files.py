@@ -153,7 +153,7 @@ def test_labels_read_the_same_however_they_were_saved(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (b"0,cat\n1,dog\n", "needs a header"),
+        (b"0,cat,x\n1,dog,y\n", "needs a header"),
         (b"item,label\n0,cat\n0,dog\n", "two different labels"),
         (b"item,label\n0,cat\n,dog\n", "line 3 has no item"),
         (b"item,label\n0,\n1\n", "has no labels"),

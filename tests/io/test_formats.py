@@ -16,6 +16,7 @@ import lcmd_dask
 from lcmd_dask import LcmdError
 from lcmd_dask.io import csv as csv_format
 from lcmd_dask.io import formats
+from lcmd_dask.io.columns import read_row_ids
 from lcmd_dask.io.labels import read_labels
 from tests.io.test_columns import read, saved, warned
 from tests.io.test_containers import save_workbook
@@ -186,3 +187,46 @@ def test_a_header_above_ranked_lines_is_no_item(tmp_path, header, ids):
     lines = [",".join(ids[n] for n in row) for row in cdist(X, X).argsort()[:, :4]]
     (tmp_path / "top.csv").write_text("\n".join([header, *lines]))
     assert read(tmp_path / "top.csv", metric="neighbours")[1] == ids
+
+
+def write_rows(path, rows):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
+@pytest.mark.parametrize("header", [range(400, 416, 2), np.arange(8) / 2 + 400.5])
+def test_wavelengths_are_a_header(tmp_path, header):
+    assert read(write_rows(tmp_path / "v.csv", [["Sample", *header], *ROWS])) == (X.tolist(), IDS)
+
+
+@pytest.mark.parametrize("word", ["id", "item"])
+def test_an_id_that_is_spelt_like_a_heading_loses_no_rows(tmp_path, word):
+    ids, counts = [*IDS[:5], word, *IDS[6:]], np.abs(X * 64).astype(int).tolist()
+    rows = [[item, *row] for item, row in zip(ids, counts, strict=True)]
+    assert read(write_rows(tmp_path / "v.csv", rows)) == (counts, ids)
+    for listed in (ids, [f"{word} {number}" for number in range(9)]):
+        (tmp_path / "ids.txt").write_text("\n".join(listed))
+        assert list(read_row_ids(tmp_path / "ids.txt")) == listed
+
+
+@pytest.mark.parametrize(
+    ("rows", "line"),
+    [
+        ([["Total", *X.sum(axis=0)], *ROWS], 2),
+        ([*ROWS, ["All", *X.sum(axis=0)]], 42),
+        ([*ROWS, ["mean", *X.mean(axis=0)], ["sd", *X.std(axis=0)]], 42),
+        ([*ROWS, ["", *X.sum(axis=0)]], 42),
+    ],
+    ids=["first", "margins", "two", "unnamed"],
+)
+def test_rows_of_totals_are_refused(tmp_path, rows, line):
+    with pytest.raises(LcmdError, match=f"line {line} is a row of totals"):
+        read(write_rows(tmp_path / "v.csv", [HEADER, *rows]))
+
+
+def test_a_list_of_images_and_classes_is_not_vectors(tmp_path, build):
+    (tmp_path / "train.txt").write_text("".join(f"{n}.jpg {n % 3}\n" for n in range(12)))
+    with pytest.raises(LcmdError, match="this as --labels"):
+        build(tmp_path / "train.txt")
+    assert len(build(tmp_path / "train.txt", metric="euclidean")) == 12

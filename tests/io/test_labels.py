@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from lcmd_dask import LcmdError, evaluate_queries
-from lcmd_dask.io.labels import read_labels
+from lcmd_dask.io.labels import folder_classes, read_labels
 from tests.support.samples import blobs
 
 X, CLASSES = blobs(60, spread=3)
@@ -132,3 +132,45 @@ def test_a_layout_of_splits_alone_is_refused(tmp_path, layout):
     (tmp_path / "any").mkdir()
     with pytest.raises(LcmdError, match="lie in splits"):
         names_of(tmp_path, [f"{layout.format(split)}/1.jpg" for split in ("train", "val")])
+
+
+@pytest.mark.parametrize("word", ["image", "target", "key", "item"])
+@pytest.mark.parametrize("line", ["{0},{1}", "{1}"])
+def test_a_class_that_is_spelt_like_a_heading(tmp_path, word, line):
+    ids, labels = [f"p{number}" for number in range(12)], [word, "text", "audio"] * 4
+    (tmp_path / "a.csv").write_text("\n".join(map(line.format, ids, labels)))
+    assert names_of(tmp_path / "a.csv", ids) == labels
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.txt", "a.jpg\tn1\t0\t3\t44\t62\nb.jpg\tn2\t5\t3\t44\t62\n", ["n1", "n2"]),
+        ("a.txt", f"{-1:.18e}\n{2:.18e}\n", [None, "2"]),
+        ("a.txt", "-001\n0002\n", [None, "0002"]),
+        ("a.tsv", '"id"\t"label"\n"1"\t"b.jpg"\t7\n"2"\t"a.jpg"\t5\n', ["5", "7"]),
+    ],
+    ids=["boxes", "savetxt", "padded", "R"],
+)
+def test_labels_as_programs_write_them(tmp_path, name, text, expected):
+    (tmp_path / name).write_text(text)
+    assert names_of(tmp_path / name, ["a.jpg", "b.jpg"]) == expected
+
+
+@pytest.mark.parametrize("joined", ["cat|dog", "cat; dog", "dog,cat"])
+def test_labels_that_are_joined_in_one_cell_are_refused(joined):
+    with pytest.raises(LcmdError, match="row 2 has several labels"):
+        names_of(["cat", "dog", joined])
+    assert names_of(["cat", "owl", joined])[2] == joined
+
+
+def test_bins_are_labels():
+    bins = pd.cut(pd.Series([1, 7, None]), [0.5, 5.5, 9.5])
+    assert names_of(bins) == ["(0.5, 5.5]", "(5.5, 9.5]", None]
+
+
+def test_loose_images_and_classes_that_sound_like_splits():
+    paths = ["set/a.jpg", "set/cat/b.jpg", "set/dog/c.jpg"]
+    assert folder_classes(paths, "").to_pylist() == [None, "set/cat", "set/dog"]
+    classes = ["gallery", "kitchen", "train"]
+    assert folder_classes([f"val/{name}/a.jpg" for name in classes], "").to_pylist() == classes

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -178,3 +179,17 @@ def test_queries_are_scored_without_their_ignored_items(tmp_path):
     ]:
         with pytest.raises(LcmdError, match=message):
             evaluate_queries(tmp_path / "results.csv", faulty)
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["with itself", "without"])
+def test_lists_as_pandas_and_numpy_save_them(tmp_path, first):
+    lists = ITEMS[:, first:]
+    pd.DataFrame(lists).to_csv(tmp_path / "a.csv", index=False)
+    np.savetxt(tmp_path / "a.txt", lists)
+    for name in ("a.csv", "a.txt"):
+        assert np.array_equal(read(tmp_path / name)[0], read(lists)[0])
+
+
+def test_a_first_row_that_the_lists_contradict_is_refused():
+    with pytest.raises(LcmdError, match="counted from 0"):
+        open_source(ITEMS, "lists", "neighbours", options=ReadOptions(first_row=1))

@@ -72,7 +72,7 @@ def test_neighbour_lists_stand_in_for_the_vectors(build, large, length):
 def test_lists_that_lead_nowhere_are_padded_at_score_zero(build):
     pairs = np.column_stack([np.arange(300) ^ 1, np.full(300, -1)])
     pairs[:2] = -1
-    index = build(pairs, metric="neighbours")
+    index = build(pairs, metric="neighbours", first_row=0)
     assert_well_formed(index, 100)
     items, scores = index.ranks()
     assert (items[2:, 0] == pairs[2:, 0]).all()

@@ -173,14 +173,19 @@ def test_a_padded_partition_is_a_number(tmp_path, build):
     assert all(passing(index, {"month": month}) == [0, 2, 4] for month in (7, "7", "07"))
 
 
+def forget_types(store):
+    """Make a store's record that of format 2."""
+    file = next(store.glob("generations/*/zarr.json"))
+    record = json.loads(file.read_text())
+    for key in ("attribute_types", "lists", "frame_index", "checksum"):
+        del record["attributes"][key]
+    file.write_text(json.dumps(record))
+
+
 def test_the_untyped_attributes_of_format_2_are_migrated(tmp_path):
     texts = {"price": ["1,5", "2", "", "30,25", "2", "2"], "sold": ["Yes", "no"] * 3}
     lcmd_dask.index(X, tmp_path, attributes=texts | {"zip": ["007", "7"] * 3, "n": ["1,200"] * 6})
-    file = next(tmp_path.glob("generations/*/zarr.json"))
-    record = json.loads(file.read_text())
-    for key in ("attribute_types", "lists", "checksum"):
-        del record["attributes"][key]
-    file.write_text(json.dumps(record))
+    forget_types(tmp_path)
     types = {"price": "double", "sold": "bool", "zip": "string", "n": "string"}
     where = {"price": {"<": 10}, "sold": "true", "zip": "007", "n": "1,200"}
     assert Index(tmp_path).info()["attribute_types"] == types
@@ -193,3 +198,27 @@ def test_the_untyped_attributes_of_format_2_are_migrated(tmp_path):
     assert {n: t["type"] for n, t in index._snapshot.record["attribute_types"].items()} == types
     lcmd_dask.rollback(tmp_path)
     assert passing(Index(tmp_path), where) == [0, 4]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[1, 2], ["-", "2"], ["none", "yes"], ["[0, 1]", "[1, 2]"], ["01/02/2024", "13/04/2024"]],
+)
+def test_an_older_store_filters_as_before_and_sees_no_change(tmp_path, values):
+    lcmd_dask.index(X, tmp_path, attributes={"a": values * 3})
+    forget_types(tmp_path)
+    assert passing(Index(tmp_path), {"a": values[0]}) == [0, 2, 4]
+    assert lcmd_dask.update(tmp_path, X, attributes={"a": values * 3}).info()["generation"] == 1
+
+
+@pytest.mark.parametrize("tag", ["😀", '12" vinyl', "men's", "a [b]", "back\\slash", "a, b"])
+@pytest.mark.parametrize("spell", [json.dumps, repr, lambda tags: repr([*np.array(tags)])])
+def test_printed_lists_keep_every_character(tag, spell):
+    cells = pa.array([spell(["x"]), spell([tag, "x"])], pa.large_string())
+    assert rows_passing(Column("", cells, untyped=True), tag) == [1]
+
+
+@pytest.mark.parametrize("cells", [["[deleted]", "[removed]"], ["NA", "3"], ["none", "3"]])
+def test_a_cell_passes_a_filter_for_its_own_text(cells):
+    column = Column("", pa.array(cells, pa.large_string()), untyped=True)
+    assert rows_passing(column, cells[0]) == [0]

@@ -118,3 +118,26 @@ def test_revisited_oxford(tmp_path, lcmd):
             ours = [figures[key] for key in (f"trapezoid mAP@{SIZE}", "mP@1", "mP@5", "mP@10")]
             np.testing.assert_allclose(ours, 100 * np.mean(scores, axis=0))
     assert lcmd(*command)[1].splitlines()[1].split() == ["figure", "easy", "medium", "hard"]
+
+
+def test_ground_truth_that_marks_every_pair():
+    rng = np.random.default_rng(0)
+    distances, marks = rng.random((4, SIZE)), rng.random((4, SIZE)) < 0.3
+    expected = evaluate_queries(distances, [np.flatnonzero(row) for row in marks])
+    queries, items = np.indices(marks.shape).reshape(2, -1)
+    table = pd.DataFrame({"query-id": queries, "corpus-id": items, "score": marks.ravel() * 1})
+    for truth in (marks, marks * 1, table):
+        assert evaluate_queries(distances, truth) == expected
+    with pytest.raises(LcmdError, match="'match' could say which items are relevant"):
+        evaluate_queries(distances, table.rename(columns={"score": "match"}))
+
+
+def test_rows_that_count_from_one_are_not_taken_for_distances():
+    with pytest.raises(LcmdError, match="could be distances or lists"):
+        evaluate_queries(np.array([[3, 1, 2]]), labels=(["a"], ["a", "b", "a"]))
+
+
+def test_scores_that_rise_along_the_lists_keep_their_order():
+    results = pd.DataFrame({"query": "q", "item": [*"abc"], "score": [0.1, 0.5, 0.9]})
+    assert evaluate_queries(results, {"q": ["a"]})["figures"]["MRR@3"] == 100
+    assert evaluate_queries(results.iloc[[1, 2, 0]], {"q": ["c"]})["figures"]["MRR@3"] == 100

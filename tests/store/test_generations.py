@@ -166,12 +166,12 @@ def test_a_damaged_record_is_refused_and_can_be_left_behind(store):
 
 
 def test_a_store_of_a_later_format_is_left_alone(store, lcmd):
-    Folder.at(store).put_json("zarr.json", {"attributes": {"lcmd_format": 3}})
+    Folder.at(store).put_json("zarr.json", {"attributes": {"lcmd_format": 99}})
     before = keys(store)
     for command in ("generations", "verify", "rollback", "prune", "info"):
         code, _, error = lcmd(command, store)
-        assert code == 1 and "format version 3" in error and "upgrade lcmd-dask" in error
-    with pytest.raises(LcmdError, match="format version 3"):
+        assert code == 1 and "format version 99" in error and "upgrade lcmd-dask" in error
+    with pytest.raises(LcmdError, match="format version 99"):
         lcmd_dask.update(store, X[:61])
     assert keys(store) == before
 
