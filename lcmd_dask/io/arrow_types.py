@@ -102,6 +102,8 @@ def cleaned(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     if kind is Kind.BYTES:
         raw = values.to_pylist()
         return pa.array([data and data.decode(errors="backslashreplace") for data in raw], TEXT)
+    if types.is_interval(values.type):
+        return pa.array([each and str(each) for each in values.to_pylist()], TEXT)
     return values.cast(TEXT) if kind is Kind.TEXT else values
 
 
@@ -121,7 +123,7 @@ def to_names(values: pa.Array, origin: str) -> pa.Array:
     if types.is_struct(values.type) and "path" in values.type.names:
         # Hugging Face keeps an image as a struct of its bytes and its path.
         values = cleaned(pc.struct_field(values, "path"))
-    if types.is_nested(values.type) or types.is_interval(values.type):
+    if types.is_nested(values.type):
         raise LcmdError(f"{origin}: holds values of the type {values.type}, not text or numbers")
     if types.is_boolean(values.type):
         return pc.if_else(values, "True", "False").cast(TEXT)

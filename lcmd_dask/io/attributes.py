@@ -199,6 +199,18 @@ def _warn_of_odd_text(column: Column, item_of: Callable[[int], str]) -> None:
         )
 
 
+def _require_four_digit_years(column: Column, item_of: Callable[[int], str]) -> None:
+    """Arrow prints other years, but cannot parse them back. They come from a wrong unit."""
+    times = column.values
+    if types.is_timestamp(times.type):
+        times = times.cast(pa.timestamp(times.type.unit))
+    row = first_true(pc.invert(pc.match_substring_regex(times.cast(TEXT), r"^\d{4}-")))
+    if row is not None:
+        raise LcmdError(
+            f"{column.origin}: item {item_of(row)!r} has a time outside the years 0 to 9999"
+        )
+
+
 def _encode(values: pa.Array) -> np.ndarray:
     if is_list(values.type):
         lists = values.cast(pa.large_list(TEXT)).to_pylist()
@@ -230,6 +242,8 @@ def to_attribute(
     """
     file = "" if column.origin in (name, "attributes") else f"{column.origin}: "
     column = replace(column, origin=f"{file}the attribute {name}")
+    if types.is_timestamp(column.values.type) or types.is_date(column.values.type):
+        _require_four_digit_years(column, item_of)
     target = stored if stored and stored.is_settled else _type_of(column)
     if target is not stored and target.dtype == pa.string() and column.untyped:
         if column.odd_row is not None:

@@ -234,8 +234,9 @@ def to_array(value: Any, origin: str) -> np.ndarray:
     """Convert nested lists or a tensor to a NumPy array."""
     try:
         return np.asarray(without_torch(value))
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise LcmdError(f"{origin}: not an array: {str(error).splitlines()[0]}") from error
+    except Exception as error:  # Each library has its own errors for what it cannot convert.
+        cause = str(error).partition("\n")[0]
+        raise LcmdError(f"{origin}: not an array: {cause}") from error
 
 
 def wrap_array(array: Any, origin: str) -> Source:

@@ -222,3 +222,8 @@ def test_printed_lists_keep_every_character(tag, spell):
 def test_a_cell_passes_a_filter_for_its_own_text(cells):
     column = Column("", pa.array(cells, pa.large_string()), untyped=True)
     assert rows_passing(column, cells[0]) == [0]
+
+
+def test_milliseconds_that_are_typed_as_seconds_are_refused():
+    with pytest.raises(LcmdError, match="item '1' has a time outside the years"):
+        rows_passing(Column("", pa.array([0, 1_700_000_000_000], pa.timestamp("s"))), None)
