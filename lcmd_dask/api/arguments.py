@@ -46,7 +46,7 @@ def _is_client(value: Any) -> bool:
 _PATHS = "store out file folder job model performance_report"
 _FLAGS = "strict force patch reverse details skip_unknown unfinished"
 _WORDS = "preset mode method consensus id_column name"
-_NUMBERS = "to nearest threshold alpha keep_days"
+_NUMBERS = "to nearest words threshold alpha keep_days"
 # What to give, and the test of it, by the option's name. None always passes.
 _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(_PATHS.split(), ("a path or a URL", _of(str, PathLike))),

@@ -12,7 +12,7 @@ from lcmd_dask.elsc.vectors import Vectors
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.io.vectors import open_source
 from lcmd_dask.kernels.clustering.words import nearest_words
-from lcmd_dask.limits import check_memory, whole_number
+from lcmd_dask.limits import check_memory
 from lcmd_dask.measures.measure import check_values
 from lcmd_dask.settings import Settings
 
@@ -43,7 +43,7 @@ class Dictionary:
     ) -> "Dictionary":
         """Learn that many words from a file or a NumPy, zarr or Dask array, read in blocks."""
         source = open_source(descriptors, "descriptors")
-        seed, words = Settings(seed=seed).seed, whole_number("words", words, 0)
+        seed = Settings(seed=seed).seed
         with Resources(client, workers, memory_limit).running() as runner:
             return cls(fit_words(runner, source, words, seed))
 

@@ -25,7 +25,7 @@ def _read_sheets(location: Location) -> dict[str, list[list[Any]]]:
     ):
         book = CalamineWorkbook.from_filelike(file)
         for name in (s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible):
-            sheet = book.get_sheet_by_name(name)
+            sheet = book.get_sheet_by_name(name, load_merged_cells=True)
             sheets[name] = cells = sheet.to_python(skip_empty_area=False)
             for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
                 for row in cells[top + 1 : bottom + 1]:
