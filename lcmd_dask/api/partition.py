@@ -57,7 +57,7 @@ class Clustering:
     _representatives: np.ndarray | None = field(default=None, repr=False)
     # The store that was clustered, if it has images: it knows the ids of those in archives.
     _snapshot: Snapshot | None = field(default=None, repr=False)
-    # See `ColumnMapping.frame_index`.
+    # If the items came from a sorted or filtered DataFrame, a digest of its index.
     _frame_index: str | None = field(default=None, repr=False)
 
     @classmethod

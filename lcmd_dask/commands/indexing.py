@@ -41,8 +41,8 @@ def index(
         Option(
             metavar="[NAME=]M",
             help="euclidean (the default), cosine, cityblock, correlation, chi2 or hamming for "
-            "vectors; "
-            "precomputed or similarity for a matrix; neighbours for lists. NAME is a file's stem.",
+            "vectors; precomputed or similarity for a matrix; neighbours for lists. "
+            "NAME is a file's stem.",
         ),
     ] = None,
     measure: Measures = None,

@@ -49,7 +49,7 @@ _BINS = re.compile(
     re.I,
 )
 _ID_HEADINGS = ("id", "item", "imageid", "itemid", "name")
-# A column of bytes under such a heading has the images themselves.
+# What a column of paths may hold. A column of bytes has the images themselves.
 _PATH_KINDS = Kind.TEXT, Kind.INTEGER, Kind.OTHER
 _ARCHIVES_AT_ONCE = 32
 

@@ -88,7 +88,7 @@ class Collection:
 
     @property
     def frame_index(self) -> str | None:
-        """See `ColumnMapping`. It counts only for an input that has the items' order."""
+        """If the items came from a sorted or filtered DataFrame, a digest of its index."""
         in_order = (each.source.mapping for each in self.arrays if each.item_rows is None)
         return next(filter(None, (mapping.frame_index for mapping in in_order)), None)
 

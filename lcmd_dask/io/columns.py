@@ -56,7 +56,8 @@ class NamedColumn:
 class Loaded:
     """An opened argument. `data` is a `Table`, or any Python value that is not a table.
 
-    `name` is the column that the user has picked. `index` has a pandas object's keys.
+    `name` is the column that the user has picked. `index` has any keys that come with the data,
+    such as the index of a pandas object.
     """
 
     origin: str
@@ -80,27 +81,39 @@ def pick_array(
     raise LcmdError(f"{file}: has {lacking}; it holds {held}")
 
 
+def _arrays_named_for(arrays: Mapping[str, StoredArray], role: Role) -> list[str]:
+    """Return the arrays whose name is one of the role's headings, or its plural."""
+    stems = {name: headings.normalise(name.rpartition("/")[2]) for name in arrays}
+    return [name for name, stem in stems.items() if {stem, stem[:-1]} & set(role.headings)]
+
+
+def _array_keys(arrays: Mapping[str, StoredArray], chosen: str, origin: str) -> Column | None:
+    """Return the ids that a file has for its `chosen` vector, unless it has none or they repeat."""
+    if not arrays[chosen].is_vector:
+        return None
+    for name in _arrays_named_for(arrays, ID):
+        is_as_long = prod(arrays[name].shape) == prod(arrays[chosen].shape)
+        if name != chosen and arrays[name].is_vector and is_as_long:
+            keys = Column.of(arrays[name].load().ravel(), origin)
+            return keys if len(pc.unique(keys.names())) == len(keys) else None
+    return None
+
+
 def _load_array(
     origin: str, file: str, name: str | None, file_format: ArrayFormat, role: Role
 ) -> Loaded:
-    """Load one array. If the file also has distinct ids for its values, they are the keys."""
+    """Load one array of a file, with any ids that the file has for its values."""
     with file_format.open(file) as arrays:
-        stems = {each: headings.normalise(each.rpartition("/")[2]) for each in arrays}
-        headed = [n for n, stem in stems.items() if {stem, stem[:-1]} & set(role.headings)]
         vectors = [each for each, array in arrays.items() if array.is_vector]
-        first, *others = pick_array(file, name, arrays, headed or vectors)
+        first, *others = pick_array(file, name, arrays, _arrays_named_for(arrays, role) or vectors)
         if others:
             raise LcmdError(
                 f"{file}: holds {', '.join([first, *others])}: pick one, as {file}:{first}"
             )
         check_memory(file, prod(arrays[first].shape), _BYTES_PER_VALUE, "is its shape right?")
-        values, keys = arrays[first].load(), None
-        names = [n for n in vectors if n != first and {stems[n], stems[n][:-1]} & {*ID.headings}]
-        names = [each for each in names if prod(arrays[each].shape) == prod(arrays[first].shape)]
-        if names and first in vectors and role.noun != ID.noun:
-            keys = Column.of(arrays[names[0]].load().ravel(), origin)
-    is_distinct = keys is not None and len(pc.unique(keys.names())) == len(keys)
-    return Loaded(origin, values, index=keys if is_distinct else None)
+        values = arrays[first].load()
+        keys = None if role.noun == ID.noun else _array_keys(arrays, first, origin)
+    return Loaded(origin, values, index=keys)
 
 
 def _load_file(location: Any, role: Role) -> Loaded:
@@ -218,8 +231,10 @@ def data_positions(table: Table) -> list[int]:
     """Return the columns that are neither empty nor a row counter that pandas has saved."""
 
     def is_counter(position: int) -> bool:
+        if not table.is_index(position):
+            return False
         head = table.head(position).to_pylist()
-        return table.is_index(position) and head == list(range(len(head)))
+        return head == list(range(len(head)))
 
     present = [n for n, name in enumerate(table.names) if name or table.types[n] != pa.null()]
     return [position for position in present if not is_counter(position)]
@@ -230,17 +245,18 @@ def _is_key_like(table: Table, position: int) -> bool:
     return head.type == TEXT and len(pc.unique(head)) == len(head)
 
 
-def _find_key(loaded: Loaded, role: Role, value: int | None, items: Items | None) -> int | None:
-    """Return the column of ids, beside the column of values if that is known."""
+def _key_position(
+    loaded: Loaded, role: Role, positions: list[int], value: int | None, items: Items | None
+) -> int | None:
+    """Return which of the `positions` has the ids. `value` is that of the values, if known."""
     table: Table = loaded.data
-    positions = data_positions(table)
     others = [position for position in positions if position != value]
-    key = find_key(table, items, value, sure=value is not None and not loaded.name)
+    key = find_key(table, items, value, only_value=value is not None and not loaded.name)
     if key in positions:
         return key
     if not table.untyped:
         return None
-    # In a CSV file, the ids may have any heading, or none.
+    # Ids that name no item are still taken as ids, so that the rows are not matched by position.
     if not any(table.names) and len(positions) == 2 and table.types[positions[0]] == pa.string():
         return positions[0]
     if value is not None and len(others) == 1 and not headings.is_label(table.names[others[0]]):
@@ -263,7 +279,7 @@ def _table_column(loaded: Loaded, role: Role, items: Items | None, one_hot: bool
         raise LcmdError(
             f"{table.origin}: has no column {loaded.name!r}; it has {quoted(table.names)}"
         )
-    key = _find_key(loaded, role, position, items)
+    key = _key_position(loaded, role, positions, position, items)
     others = [each for each in positions if each != key]
     if column is None:
         if len(others) == 1 and not headings.is_label(table.names[others[0]]):
@@ -334,7 +350,7 @@ def _id_position(loaded: Loaded, items: Items | None) -> int | None:
     positions = data_positions(table)
     # Without a header, several columns could all be ids.
     has_choice = len(positions) > 1 and any(table.names)
-    position = find_key(table, items if has_choice else None, None, sure=False)
+    position = find_key(table, items if has_choice else None, None, only_value=False)
     if len(positions) == 1 and position not in positions:
         return positions[0]
     if position is None and table.names:

@@ -239,18 +239,20 @@ def _could_be_key(column: Profile) -> bool:
     return column.is_distinct and not (is_counter or headings.is_label(column.heading))
 
 
-def find_key(table: Table, items: Items | None, value: int | None, sure: bool) -> int | None:
+def find_key(table: Table, items: Items | None, value: int | None, only_value: bool) -> int | None:
     """Return the column that names most items, or else the one that is headed like ids.
 
     Distinct whole numbers under another heading could also be an attribute, such as a rank. They
-    are refused, unless the caller is `sure` that nothing but the `value` column holds values.
+    are refused, unless `only_value` says that no column but the one at `value` holds values.
     """
     headed = table.find_ids(value)
     if items is None:
         return headed
     columns = [c for c in ColumnChooser(table).columns if c.position != headed]
     # The ids may themselves be kept as an attribute.
-    columns = [c for c in columns if c.position != value or (c.kind is Kind.TEXT and not sure)]
+    columns = [
+        c for c in columns if c.position != value or (c.kind is Kind.TEXT and not only_value)
+    ]
     rivals = {column.position: column for column in columns if _could_be_key(column)}
     if not rivals:
         return headed
@@ -265,7 +267,11 @@ def find_key(table: Table, items: Items | None, value: int | None, sure: bool) -
     if best == headed or shares[best] <= 0.5:
         return headed
     heading = rivals[best].heading
-    if rivals[best].kind is Kind.INTEGER and heading and not (sure or headings.is_key(heading)):
+    if (
+        rivals[best].kind is Kind.INTEGER
+        and heading
+        and not (only_value or headings.is_key(heading))
+    ):
         raise LcmdError(
             f"{table.origin}: its column {heading!r} could hold ids or values: head the ids `id`"
         )
