@@ -12,15 +12,15 @@ from lcmd_dask.neighbours.reorder import ordering_bytes
 from lcmd_dask.plan import Plan, list_width
 from lcmd_dask.settings import FEWEST_CANDIDATES, MOST_CANDIDATES, MOST_TOP, Settings
 from lcmd_dask.spans import power_of_two
-from lcmd_dask.store.decoded import KEPT_BYTES
+from lcmd_dask.tuning import TUNING
 
 _EXACT_UP_TO = 5000
 _COSTLY_EXACT_UP_TO = 2000
 _SHORTEST_LISTS = 100
 _CANDIDATES = 2048
-_TILE, _USUAL_BLOCK = 256, 8192
-# In a larger collection a block's halo is a larger multiple of it, which a larger block undoes.
-_LARGEST_BLOCK, _FEWEST_LARGE_BLOCKS = 32768, 256
+_TILE = 256
+# Blocks grow beyond their usual size only while the collection still has this many.
+_FEWEST_LARGE_BLOCKS = 256
 _LARGE_BLOCKS_FIT = 1024 * MIB
 _WALK_BYTES = 1024
 _CENTRES = 48 * MIB
@@ -32,7 +32,7 @@ _NETWORK = 300 * MIB
 _DECODING = 160 * MIB
 # Dask restarts a worker at this share of its limit.
 _USABLE = 0.95
-_SMALLEST_HALO, _LARGEST_HALO = 32 * MIB, 160 * MIB
+_SMALLEST_HALO = 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,11 @@ class _Job:
         if self.dense:
             return _TILE
         row_bytes = max(self.feature_bytes, 16 * self.width * max(self.terms, 1))
-        block = power_of_two(min(self.count / 16, 16 * MIB / row_bytes), _TILE, _USUAL_BLOCK)
+        block = power_of_two(
+            min(self.count / 16, 16 * MIB / row_bytes), _TILE, TUNING.usual_block_rows
+        )
         while (
-            2 * block <= min(self.count / _FEWEST_LARGE_BLOCKS, _LARGEST_BLOCK)
+            2 * block <= min(self.count / _FEWEST_LARGE_BLOCKS, TUNING.max_block_rows)
             and self.at_rest + self.task_bytes(2 * block, _SMALLEST_HALO)
             <= _USABLE * _LARGE_BLOCKS_FIT
         ):
@@ -118,7 +120,7 @@ class _Job:
     @property
     def at_rest(self) -> int:
         networks = _NETWORK * sum(bool(measure.model) for measure in self.measures)
-        return _RESIDENT + KEPT_BYTES + networks
+        return _RESIDENT + TUNING.chunk_cache_bytes + networks
 
     def memory(self, capacity: Capacity, halo_bytes: int) -> int:
         return self.at_rest + capacity.threads * self.task_bytes(self.block, halo_bytes)
@@ -189,7 +191,7 @@ def make_plan(
     _check_limits(job)
     if not job.fits(capacity):
         raise _refusal(job, capacity)
-    halo_bytes = _LARGEST_HALO
+    halo_bytes = TUNING.max_halo_bytes
     while job.memory(capacity, halo_bytes) > _USABLE * capacity.memory:
         halo_bytes -= _SMALLEST_HALO
     return Plan(

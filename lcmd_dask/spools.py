@@ -9,15 +9,15 @@ from numpy.typing import DTypeLike
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.spans import spans
+from lcmd_dask.tuning import TUNING
 
-_BATCH = 1 << 16
 # Reading so many records costs no more than passing over them.
 _GAP = 16
 
 
 def _runs(ascending: np.ndarray, gap: int) -> Iterator[slice]:
     """Stretches of places with at most `gap` between them, none beyond its batch."""
-    breaks = (np.diff(ascending) > gap + 1) | (np.diff(ascending // _BATCH) > 0)
+    breaks = (np.diff(ascending) > gap + 1) | (np.diff(ascending // TUNING.spool_batch_size) > 0)
     ends = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(ascending)]
     return map(slice, ends[:-1], ends[1:]) if len(ascending) else iter(())
 
@@ -54,8 +54,8 @@ class Spool:
         data = self._file.read(len(span) * self._dtype.itemsize)
         return np.frombuffer(data, self._dtype, len(span))
 
-    def batches(self, size: int = _BATCH) -> Iterator[np.ndarray]:
-        return map(self.read, spans(self._count, size))
+    def batches(self, size: int | None = None) -> Iterator[np.ndarray]:
+        return map(self.read, spans(self._count, size or TUNING.spool_batch_size))
 
     def take(self, places: np.ndarray) -> np.ndarray:
         order, records = np.argsort(places), np.empty(len(places), self._dtype)
@@ -66,6 +66,6 @@ class Spool:
 
     def column(self, field: str) -> np.ndarray:
         values = np.empty(self._count, self._dtype[field])
-        for span in spans(self._count, _BATCH):
+        for span in spans(self._count, TUNING.spool_batch_size):
             values[span.start : span.stop] = self.read(span)[field]
         return values

@@ -14,9 +14,8 @@ import numpy as np
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.spans import batched, parts
+from lcmd_dask.tuning import TUNING
 
-_BATCH = 1 << 16
-_BYTES_IN_MEMORY = 16 << 20
 # Entries picked in one pass over the file.
 _PICKED_AT_ONCE = 1 << 20
 
@@ -42,17 +41,17 @@ class Texts:
 
     def __init__(self, values: Iterable[Any] = (), origin: str = "ids") -> None:
         self.origin, self._count, self._ends = origin, 0, [0]
-        self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+        self._file = SpooledTemporaryFile(TUNING.max_text_bytes_in_memory)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._turn, self._digest = threading.Lock(), hashlib.sha256()
         self._last = -1, np.empty(0, object)
-        for batch in batched(map(str, values), _BATCH):
+        for batch in batched(map(str, values), TUNING.text_batch_size):
             self._append(batch)
 
     @staticmethod
     def fill(columns: Sequence["Texts"], rows: Iterable[Sequence[str]]) -> None:
         """Give each of the empty columns its entry of every row."""
-        for batch in batched(rows, _BATCH):
+        for batch in batched(rows, TUNING.text_batch_size):
             for column, values in zip(columns, zip(*batch, strict=True), strict=True):
                 column._append(values)
 
@@ -95,12 +94,12 @@ class Texts:
         if places.max(initial=-1) >= len(self):
             raise IndexError(f"{self.origin}: has no entry {places.max()}")
         values, order = np.full(len(places), "", object), np.argsort(places)
-        numbers, firsts = np.unique(places[order] // _BATCH, return_index=True)
+        numbers, firsts = np.unique(places[order] // TUNING.text_batch_size, return_index=True)
         for number, own in zip(numbers, np.split(order, firsts[1:]), strict=False):
             if number >= 0:
                 if (last := self._last)[0] != number:
                     self._last = last = number, self._batch(number)
-                values[own] = last[1][places[own] % _BATCH]
+                values[own] = last[1][places[own] % TUNING.text_batch_size]
         return values
 
     @overload
@@ -114,5 +113,5 @@ class Texts:
         places = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
         if len(places) == len(self) and (places == np.arange(len(self))).all():
             return self
-        size = _BATCH if (places[1:] >= places[:-1]).all() else _PICKED_AT_ONCE
+        size = TUNING.text_batch_size if (places[1:] >= places[:-1]).all() else _PICKED_AT_ONCE
         return type(self)(chain.from_iterable(map(self.take, parts(places, size))), self.origin)

@@ -2,13 +2,16 @@ import itertools
 import os
 import sys
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import lcmd_dask.commands
+from lcmd_dask import Index
 from lcmd_dask.ingest import dictionaries
+from lcmd_dask.tuning import TUNING
 from tests.support.relay import relaying
 from tests.support.samples import sheet
 from tests.support.services import BUCKET, s3_server
@@ -30,7 +33,7 @@ def real_data():
 
 
 @pytest.fixture
-def build(tmp_path):
+def build(tmp_path) -> Callable[..., Index]:
     """`lcmd_dask.index` into a fresh store."""
     stores = (tmp_path / f"store-{number}" for number in itertools.count())
     return lambda inputs, **options: lcmd_dask.index(inputs, next(stores), **options)
@@ -47,6 +50,17 @@ def lcmd(monkeypatch, capsys):
         return (ended.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def tune(monkeypatch) -> Callable[..., None]:
+    """`tune(field=value, ...)` sets fields of `TUNING` until the end of the test."""
+
+    def set_fields(**fields):
+        for name, value in fields.items():
+            monkeypatch.setattr(TUNING, name, value)
+
+    return set_fields
 
 
 @pytest.fixture

@@ -12,12 +12,11 @@ import pytest
 from scipy.spatial import KDTree
 
 import lcmd_dask
-from lcmd_dask import planning, texts
-from lcmd_dask.compute import runner, sorting
+from lcmd_dask.compute import runner
 from lcmd_dask.folders import Folder
 from lcmd_dask.ingest.collection import open_collection
-from lcmd_dask.neighbours import cells, centres, recall
-from lcmd_dask.store import arrays, decoded, schema
+from lcmd_dask.store import schema
+from tests.support.internals import snapshot_of, tuned
 from tests.support.samples import assert_well_formed
 from tests.support.stores import on_progress
 
@@ -56,21 +55,23 @@ def measured(tmp_path_factory, inputs, **options):
         reads.append((stages[-1], task.read))
         return outcome
 
-    with pytest.MonkeyPatch.context() as patch, on_progress(lambda name, *_: stages.append(name)):
-        for owner, name, value in (
-            (Folder, "get_spans", counting),
-            (runner, "_run_task", run),
-            (planning, "_LARGEST_BLOCK", 256),
-            (planning, "_USUAL_BLOCK", 256),
-            (arrays, "_CHUNK_BYTES", 2048),
-            (decoded, "KEPT_BYTES", 0),
-            (sorting, "_FAN_IN", 12),
-            (centres, "TOP", 24),
-            (centres, "BEAM", 6),
-            (cells, "_CENTRES_A_PROBE", 2),
-            (recall, "_BLOCKS_AN_EXACT_TASK", (2, 2)),
-        ):
-            patch.setattr(owner, name, value)
+    with (
+        tuned(
+            max_block_rows=256,
+            usual_block_rows=256,
+            chunk_bytes=2048,
+            chunk_cache_bytes=0,
+            min_sort_fan_in=12,
+            centre_tree_top_nodes=24,
+            centre_tree_beam=6,
+            centres_per_probe=2,
+            blocks_per_exact_task=(2, 2),
+        ),
+        pytest.MonkeyPatch.context() as patch,
+        on_progress(lambda name, *_: stages.append(name)),
+    ):
+        patch.setattr(Folder, "get_spans", counting)
+        patch.setattr(runner, "_run_task", run)
         for count in (SMALL, LARGE):
             reads, store = [], tmp_path_factory.mktemp("growth")
             index = lcmd_dask.index(inputs(count), store, candidates=512, **options)
@@ -97,7 +98,7 @@ def test_no_task_reads_much_more(builds, stage):
 
 def test_segments_and_a_tree_of_centres_find_the_neighbours(builds):
     index = builds[LARGE][0]
-    assert schema.CENTRE_LEVELS.format(1) in index._snapshot
+    assert schema.CENTRE_LEVELS.format(1) in snapshot_of(index)
     assert index.info()["search"]["recall"] > 0.95
     assert_well_formed(index, 100)
     assert list(index.query(plane(LARGE)[:20], top=5).items[:, 0]) == list(map(str, range(20)))
@@ -110,16 +111,15 @@ def test_neighbour_lists_are_put_in_order_before_they_are_extended(tmp_path_fact
     for stage in ("neighbours", "walks", "scores"):
         assert 0 < large[stage] / LARGE < 2 * small[stage] / SMALL
     assert large.total() / LARGE < 1.35 * small.total() / SMALL
-    listed = index._snapshot[schema.NEIGHBOURS.rows].read()
-    given = index._snapshot[schema.INPUT_ROWS].read()
+    listed = snapshot_of(index)[schema.NEIGHBOURS.rows].read()
+    given = snapshot_of(index)[schema.INPUT_ROWS].read()
     np.testing.assert_array_equal(given[listed[:, :40]], short_lists(LARGE)[0][given, 1:])
     # In input order, 64 rows would name about 2,400 others.
     assert np.mean([len(np.unique(group)) for group in listed[:, :40].reshape(-1, 64 * 40)]) < 400
 
 
-def test_a_folder_is_listed_without_its_names_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(texts, "_BATCH", 64)
-    monkeypatch.setattr(texts, "_BYTES_IN_MEMORY", 1)
+def test_a_folder_is_listed_without_its_names_in_memory(tmp_path, tune):
+    tune(text_batch_size=64, max_text_bytes_in_memory=1)
     peaks = []
     for folders in (1, 5, 25):
         for number in range(200 * folders):

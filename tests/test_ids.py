@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lcmd_dask import LcmdError, ids
-from lcmd_dask import texts as columns
 from lcmd_dask.ids import IdList
 from lcmd_dask.texts import Texts, sorted_rows
+from tests.support.internals import tuned
 
 texts = st.text('ab\0é"\n#', max_size=3)
 
@@ -17,9 +17,10 @@ texts = st.text('ab\0é"\n#', max_size=3)
 def _small_batches(request):
     """In the second round the first hash has only four values."""
     hashes = ids._hashes
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(columns, "_BATCH", 4)
-        patch.setattr(columns, "_BYTES_IN_MEMORY", 50)
+    with (
+        tuned(text_batch_size=4, max_text_bytes_in_memory=50),
+        pytest.MonkeyPatch.context() as patch,
+    ):
         if request.param == "colliding":
             patch.setattr(ids, "_hashes", lambda some: hashes(some) & [[3], [-1]])
         yield

@@ -10,7 +10,7 @@ import lcmd_dask
 
 PACKAGE = Path(lcmd_dask.__file__).parent
 LAYERS = [
-    {"errors", "release"},
+    {"errors", "release", "tuning"},
     {"spans", "limits"},
     {"texts", "spools"},
     {"ids"},

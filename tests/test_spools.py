@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from lcmd_dask import LcmdError, spools
 from lcmd_dask.spans import places_in
 from lcmd_dask.spools import Spool
+from tests.support.internals import tuned
 
 PLACES = st.lists(st.integers(0, 299)).map(lambda places: np.array(places, np.int32))
 
@@ -15,8 +16,7 @@ PLACES = st.lists(st.integers(0, 299)).map(lambda places: np.array(places, np.in
 @given(changed=PLACES, taken=PLACES, cut=st.integers(0, 300))
 def test_a_spool_behaves_as_an_array(changed, taken, cut):
     array, spool = np.arange(1800, dtype=np.int16).reshape(300, 2, 3), Spool((np.int16, (2, 3)))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spools, "_BATCH", 64)
+    with tuned(spool_batch_size=64):
         spool.append(array[:cut])
         spool.append(array[cut:])
         array[changed := np.unique(changed)] *= -1
@@ -25,8 +25,8 @@ def test_a_spool_behaves_as_an_array(changed, taken, cut):
     np.testing.assert_array_equal(np.concatenate([*spool.batches(70)]), array)
 
 
-def test_a_column_spans_batches(monkeypatch):
-    monkeypatch.setattr(spools, "_BATCH", 2)
+def test_a_column_spans_batches(tune):
+    tune(spool_batch_size=2)
     records = np.array([(n, b"x" * n) for n in range(5)], [("size", "i4"), ("name", "S4")])
     (spool := Spool(records.dtype)).append(records)
     assert spool.column("name").tolist() == [b"", b"x", b"xx", b"xxx", b"xxxx"]

@@ -12,6 +12,8 @@ from datasets import labelled_set
 from sklearn.neighbors import NearestNeighbors
 
 import lcmd_dask
+from lcmd_dask.folders import Folder
+from lcmd_dask.store import Snapshot
 
 SETS = ("digits", "coil20", "embeddings/office10", "embeddings/flowers5", "embeddings/eth80")
 HELD_OUT_CLASSES = 5
@@ -54,7 +56,7 @@ def recall():
     with tempfile.TemporaryDirectory() as store:
         lcmd_dask.index(x[:45_000], store)
         index = lcmd_dask.update(store, add=x[45_000:])
-        snapshot = index._snapshot
+        snapshot = Snapshot.open(Folder.at(store))
         listed = snapshot["neighbour_rows"].take(snapshot.rows_of(index.ids[45_000:]))[:, :100]
         found = snapshot["ids"].read().astype(int)[listed]
     true = NearestNeighbors(n_neighbors=101).fit(x).kneighbors(x[45_000:])[1][:, 1:]

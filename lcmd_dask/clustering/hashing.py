@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from lcmd_dask.clustering import regions
-from lcmd_dask.clustering.nodes import BLOCK, Reader, Stages
+from lcmd_dask.clustering.nodes import Reader, Stages
 from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.elsc import auto
 from lcmd_dask.elsc.merging import GraphCut, Survey, WardCut
@@ -19,6 +19,7 @@ from lcmd_dask.kernels.clustering.partitions import Partition, best_members
 from lcmd_dask.lcmd.diffused_vectors import DiffusedVectors, mean_point
 from lcmd_dask.spans import parts
 from lcmd_dask.store import Snapshot, schema
+from lcmd_dask.tuning import TUNING
 
 _HALO_BYTES = 128 << 20
 
@@ -49,7 +50,8 @@ def _hashed(
 ) -> tuple[_Hashing, np.ndarray]:
     """Steps 2 and 3 on a sample of rows. Also those rows, projected."""
     order = np.argsort(sample)
-    tasks = np.split(sample[order], np.flatnonzero(np.diff(sample[order] // BLOCK)) + 1)
+    blocks = sample[order] // TUNING.clustering_block_rows
+    tasks = np.split(sample[order], np.flatnonzero(np.diff(blocks)) + 1)
     values = np.vstack(stages.map(stage, read, tasks))[np.argsort(order)]
     vectors = Vectors.plain(ArraySource(stage, values.shape, values))
     projector, ensemble, projected = auto.hashed(stages.runner, vectors, values, seed)
@@ -61,7 +63,8 @@ def _assigned(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each node's cluster, and each cluster's representative. The rule's anchors are `sampled`."""
     anchors = rule.anchors
-    found = stages.map("assign", partial(hashing.assign, rule), parts(rows, BLOCK), anchors.labels)
+    blocks = parts(rows, TUNING.clustering_block_rows)
+    found = stages.map("assign", partial(hashing.assign, rule), blocks, anchors.labels)
     labels, misfits = map(np.concatenate, zip(*found, strict=True))
     # Items that diffusion has made equal may be in different clusters.
     labels[sampled] = anchors.labels
@@ -73,7 +76,8 @@ def hash_store(
 ) -> Partition:
     """Clusters of the nodes, whose `rows` ascend. Holds a sample, and a few numbers a node."""
     runner, count, seed, suggestion = stages.runner, params.clusters, params.seed, None
-    sampled = np.random.default_rng(seed).choice(len(rows), min(len(rows), auto.SAMPLE), False)
+    sample_size = min(len(rows), TUNING.elsc_sample_size)
+    sampled = np.random.default_rng(seed).choice(len(rows), sample_size, False)
     hashing, projected = _hashed(
         stages, "survey", partial(_features, snapshot), rows[sampled], seed
     )

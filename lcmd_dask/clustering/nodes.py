@@ -14,8 +14,7 @@ from lcmd_dask.compute.runner import Runner
 from lcmd_dask.spans import spans
 from lcmd_dask.store import Array, Draft, Snapshot, schema
 from lcmd_dask.store.clusters import REMOVED
-
-BLOCK = 32_768
+from lcmd_dask.tuning import TUNING
 
 # The vectors of some of the store's rows.
 Reader = Callable[[np.ndarray], np.ndarray]
@@ -48,8 +47,9 @@ class Stages:
         if not self.draft:
             return read
         name = f"{stage}-{tokenize(*given)}"
-        out = self.draft.array(name, (count, width), "float32", BLOCK)
-        self.map(stage, partial(_store, read, out), spans(count, BLOCK), *given)
+        out = self.draft.array(name, (count, width), "float32", TUNING.clustering_block_rows)
+        blocks = spans(count, TUNING.clustering_block_rows)
+        self.map(stage, partial(_store, read, out), blocks, *given)
         return out.take
 
 
@@ -63,7 +63,8 @@ def _copies(snapshot: Snapshot, span: range) -> np.ndarray:
 def distinct_items(stages: Stages, snapshot: Snapshot) -> tuple[np.ndarray, np.ndarray]:
     """Each row's *node*, which its copies share, or `REMOVED`; and each node's first row."""
     count, live = snapshot.rows, np.flatnonzero(snapshot.live())
-    pairs = np.hstack(stages.map("copies", partial(_copies, snapshot), spans(count, BLOCK)))
+    blocks = spans(count, TUNING.clustering_block_rows)
+    pairs = np.hstack(stages.map("copies", partial(_copies, snapshot), blocks))
     same = connected_components(coo_array((np.ones(pairs.shape[1]), pairs), (count, count)))[1]
     firsts = np.full(count, count, np.int32)
     np.minimum.at(firsts, same[live], live.astype(np.int32))

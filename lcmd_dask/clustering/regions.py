@@ -6,7 +6,7 @@ from math import log
 
 import numpy as np
 
-from lcmd_dask.clustering.nodes import BLOCK, Reader, Stages
+from lcmd_dask.clustering.nodes import Reader, Stages
 from lcmd_dask.elsc.auto import ITEMS_A_CLUSTER
 from lcmd_dask.kernels.clustering.dendrogram import groups_after
 from lcmd_dask.kernels.clustering.gamma import gammas
@@ -18,8 +18,8 @@ from lcmd_dask.kernels.clustering.ward import ward
 from lcmd_dask.kernels.kmeans import group_means
 from lcmd_dask.spans import parts, rows_in, slices
 from lcmd_dask.store import Snapshot, schema
+from lcmd_dask.tuning import TUNING
 
-_REGION, _REGIONS_A_TASK = 512, 32
 # A round keeps over a quarter of the groups, so a region's last merges would not be used.
 _UNMERGED = 8
 _HEADS = 8
@@ -41,7 +41,7 @@ def _merges(
     means = group_means(embed(rows), np.arange(len(names)).repeat(sizes.clip(max=_MEMBERS)))
     trees = [
         (own := names[part], *ward(means[part], sizes[part], max(len(own) // _UNMERGED, 1)))
-        for part in slices(len(names), _REGION)
+        for part in slices(len(names), TUNING.groups_per_region)
     ]
     merges = np.vstack([own[merges] for own, merges, _ in trees])
     return merges, np.concatenate([costs for *_, costs in trees])
@@ -70,7 +70,7 @@ class Regions:
 
     def reconsider(self, sampled: Suggestion, scores: np.ndarray, seed: int) -> Suggestion:
         """The count that a few whole regions suggest, if it is one that a sample cannot show."""
-        total, size = len(self.rows), min(4 * _REGION, len(self.rows))
+        total, size = len(self.rows), min(4 * TUNING.groups_per_region, len(self.rows))
         starts = np.linspace(0, total - size, _PROBED_REGIONS).astype(int)
         runs = [np.random.default_rng(seed).permutation(self.rows[at : at + size]) for at in starts]
         probed = self.stages.map("probe", partial(_probe, self.snapshot, self.embed), runs)
@@ -97,7 +97,7 @@ class Regions:
             spread = rows_in(0 * taken, taken) * own.repeat(taken) // taken.repeat(taken)
             return names, own, self.rows[members[starts[names].repeat(taken) + spread]]
 
-        tasks = list(map(task, parts(order, _REGION * _REGIONS_A_TASK)))
+        tasks = list(map(task, parts(order, TUNING.groups_per_region * TUNING.regions_per_task)))
         found = self.stages.map("merge", partial(_merges, self.embed), tasks)
         merges, costs = map(np.concatenate, zip(*found, strict=True))
         cheapest = np.argsort(costs, kind="stable")[: len(sizes) - count]
@@ -106,9 +106,8 @@ class Regions:
     def merged(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Each node's cluster, and for each cluster the member that the others list most."""
         read = partial(_heads, self.snapshot, _HEADS)
-        heads = np.vstack(
-            [self.nodes[h] for h in self.stages.map("link", read, parts(self.rows, BLOCK))]
-        )
+        blocks = parts(self.rows, TUNING.clustering_block_rows)
+        heads = np.vstack([self.nodes[h] for h in self.stages.map("link", read, blocks)])
         groups = np.arange(total := len(self.rows), dtype=np.int32)
         rounds = _LEAST_ROUNDS + int(log(total / count, 4))
         levels = np.unique(np.geomspace(total, count, rounds + 1).round().astype(int))[-2::-1]

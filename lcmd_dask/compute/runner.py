@@ -27,6 +27,7 @@ from lcmd_dask.compute.gathering import run_on_cluster
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.spans import batched
 from lcmd_dask.store.transfers import task_transfers
+from lcmd_dask.tuning import TUNING
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -36,7 +37,7 @@ progress_log = logging.getLogger("lcmd_dask.progress")
 
 _NOTES_A_STAGE = 4
 _SECONDS_BETWEEN_NOTES = 5
-_TASKS_A_WAVE, _BYTES_A_WAVE = 2048, 128 << 20
+_BYTES_A_WAVE = 128 << 20
 
 _watched_runners: ContextVar[list["Runner"]] = ContextVar("watched_runners")
 
@@ -242,7 +243,7 @@ class Runner:
         item_bytes: int = 1,
     ) -> Iterator[Any]:
         """`map` in waves, for `count` items or results that this process cannot hold at once."""
-        size = min(max(_BYTES_A_WAVE // item_bytes, 1), _TASKS_A_WAVE)
+        size = min(max(_BYTES_A_WAVE // item_bytes, 1), TUNING.max_tasks_per_wave)
         waves = batched(items, size)
         for before in range(0, count, size):
             yield from self.map(stage, function, next(waves), progress=(before, count))

@@ -17,8 +17,9 @@ import numpy as np
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.spans import spans
 from lcmd_dask.store import Array
+from lcmd_dask.tuning import TUNING
 
-_FAN_IN, _ROWS_FROM_A_RUN = 128, 64
+_ROWS_FROM_A_RUN = 64
 _MARKS_A_BLOCK = 32
 _KEY = "key"
 
@@ -29,7 +30,7 @@ Layout = Mapping[str, tuple[int | None, str]]
 
 def most_runs(block: int) -> int:
     """How many a pass merges: so many that a block takes about a chunk from each."""
-    return max(_FAN_IN, block // _ROWS_FROM_A_RUN)
+    return max(TUNING.min_sort_fan_in, block // _ROWS_FROM_A_RUN)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from itertools import pairwise, product
 import numpy as np
 
 from lcmd_dask.compute.runner import Runner
-from lcmd_dask.curation.files import FILES_A_TASK, PRINT, Files
+from lcmd_dask.curation.files import PRINT, Files
 from lcmd_dask.images.catalogue import read_image
 from lcmd_dask.images.decoder import decode_file
 from lcmd_dask.kernels import fingerprints
@@ -20,11 +20,11 @@ from lcmd_dask.measures.describer import UnusableImage
 from lcmd_dask.spans import parts, spans
 from lcmd_dask.spools import Spool
 from lcmd_dask.store import Snapshot, schema
+from lcmd_dask.tuning import TUNING
 
-# The mean size of a cell, and in how many each image can be found. It is looked up in one.
-_CELL, _CELLS_AN_IMAGE = 1 << 14, 3
+# In how many cells each image can be found. It is looked up in one.
+_CELLS_AN_IMAGE = 3
 _SAMPLE_A_CELL = 32
-_PRINTS_A_TASK, _MOST_IN_A_SEARCH = 1 << 14, 1 << 17
 _IMAGES_HELD = 16
 _MEMBER = np.dtype([("place", np.int32), ("print", PRINT)])
 _LIKELY = np.dtype([("pair", np.int32, 2), ("scores", np.float32, fingerprints.POSES)])
@@ -43,25 +43,27 @@ def _screen(task: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
 
 def screened(runner: Runner, files: Files, pairs: np.ndarray) -> Iterator[np.ndarray]:
     """The likely ones among the pairs, in batches."""
-    batches = parts(pairs, _PRINTS_A_TASK // 2)
+    batches = parts(pairs, TUNING.fingerprints_per_task // 2)
     tasks = ((own, files.prints.take(own.ravel()).reshape(-1, 2, *PRINT.shape)) for own in batches)
-    return runner.stream("screen", _screen, tasks, len(batches), _PRINTS_A_TASK * PRINT.itemsize)
+    return runner.stream(
+        "screen", _screen, tasks, len(batches), TUNING.fingerprints_per_task * PRINT.itemsize
+    )
 
 
 def _in_cells(
     runner: Runner, files: Files, places: np.ndarray, centres: np.ndarray, cells_each: int
 ) -> tuple[Spool, list[range]]:
     """The images, cell by cell, and where each cell lies: a counting sort between files."""
-    batches, chosen = parts(places, _PRINTS_A_TASK), Spool((np.int32, (cells_each,)))
+    batches, chosen = parts(places, TUNING.fingerprints_per_task), Spool((np.int32, (cells_each,)))
     assign = partial(fingerprints.nearest_centres, centres, cells_each)
-    prints, size = map(files.prints.take, batches), _PRINTS_A_TASK * PRINT.itemsize
+    prints, size = map(files.prints.take, batches), TUNING.fingerprints_per_task * PRINT.itemsize
     counts = np.zeros(len(centres), np.int64)
     for cells in runner.stream("assign", assign, prints, len(batches), size + centres.nbytes):
         chosen.append(cells)
         counts += np.bincount(cells.ravel(), minlength=len(centres))
     members, free = Spool(_MEMBER), counts.cumsum() - counts
     # In larger batches, as each writes to every cell.
-    size = 8 * _PRINTS_A_TASK
+    size = 8 * TUNING.fingerprints_per_task
     for own, cells in zip(parts(places, size), chosen.batches(size), strict=True):
         batch = np.empty(len(own), _MEMBER)
         batch["place"], batch["print"] = own, files.prints.take(own)
@@ -86,7 +88,7 @@ def searched(
     """Likely pairs, in batches: for each place that is `asking`, a few of those `among`."""
     if not (len(asking) and len(among)):
         return
-    count = -(-len(among) // _CELL)
+    count = -(-len(among) // TUNING.fingerprints_per_cell)
     sample = among[:: -(-len(among) // (count * _SAMPLE_A_CELL))]
     fit = partial(fingerprints.cell_centres, count)
     (centres,) = runner.map("sample", fit, [second.prints.take(sample)])
@@ -95,10 +97,10 @@ def searched(
     shares = [
         share
         for cell in zip(our_cells, cells, strict=True)
-        for share in product(*(spans(rows, _MOST_IN_A_SEARCH) for rows in cell))
+        for share in product(*(spans(rows, TUNING.max_fingerprints_per_search) for rows in cell))
     ]
     tasks = ((ours.read(own), theirs.read(others)) for own, others in shares)
-    size = (1 + _CELLS_AN_IMAGE) * _CELL * _MEMBER.itemsize
+    size = (1 + _CELLS_AN_IMAGE) * TUNING.fingerprints_per_cell * _MEMBER.itemsize
     yield from runner.stream("search", _search, tasks, len(shares), size)
 
 
@@ -131,8 +133,8 @@ def confirmed(
         likely.append(batch)
     tasks = (
         (own, np.stack([first.rows[own["pair"][:, 0]], second.rows[own["pair"][:, 1]]]))
-        for own in likely.batches(FILES_A_TASK)
+        for own in likely.batches(TUNING.image_files_per_task)
     )
     compare, count = partial(_confirm, first.snapshot, second.snapshot), len(likely)
-    found = runner.stream("compare", compare, tasks, -(-count // FILES_A_TASK))
+    found = runner.stream("compare", compare, tasks, -(-count // TUNING.image_files_per_task))
     return np.vstack([np.empty((0, 2), np.int32), *filter(len, found)])

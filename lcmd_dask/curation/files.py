@@ -18,10 +18,10 @@ from lcmd_dask.measures.describer import UnusableImage
 from lcmd_dask.spans import places_in, slices
 from lcmd_dask.spools import Spool
 from lcmd_dask.store import Snapshot, schema
+from lcmd_dask.tuning import TUNING
 
 log = logging.getLogger(__name__)
 
-FILES_A_TASK = 256
 _GLANCE = 64
 PRINT = np.dtype((np.uint8, (fingerprints.SIDE, fingerprints.SIDE, 3)))
 # `content` and `file` are digests: of its bytes, and of what is the same for all links to it.
@@ -77,7 +77,7 @@ class Files:
     def of(cls, runner: Runner, snapshot: Snapshot, chosen: np.ndarray) -> "Files":
         """`chosen` marks the rows."""
         rows, facts, prints = np.flatnonzero(chosen).astype(np.int32), Spool(_FACTS), Spool(PRINT)
-        states, runs = np.empty(len(rows), np.int8), slices(len(rows), FILES_A_TASK)
+        states, runs = np.empty(len(rows), np.int8), slices(len(rows), TUNING.image_files_per_task)
         tasks = (rows[run] for run in runs)
         found = runner.stream("glance", partial(_glance, snapshot), tasks, len(runs))
         for run, (own, tiny) in zip(runs, found, strict=True):

@@ -23,8 +23,8 @@ from lcmd_dask.spans import spans
 from lcmd_dask.store import Lists, Rows, Snapshot, schema
 from lcmd_dask.store.draft import drafting
 from lcmd_dask.store.generations import newest_number
+from lcmd_dask.tuning import TUNING
 
-_BLOCK = 8192
 _VOTERS = 40
 _ROUNDS, _MOST_ROUNDS = 6, 60
 
@@ -100,14 +100,17 @@ def _scratch(runner: Runner, snapshot: Snapshot) -> Iterator[BuildContext]:
         folder = snapshot.folder if runner.client else Folder.at(path)
         with drafting(folder, ["label", uuid4().hex], newest_number(folder), sparing=True) as draft:
             try:
-                yield BuildContext(runner, draft, snapshot.settings, snapshot.rows, _BLOCK, 0)
+                yield BuildContext(
+                    runner, draft, snapshot.settings, snapshot.rows, TUNING.labelling_block_rows, 0
+                )
             finally:
                 draft.abandon()
 
 
 def spread_labels(runner: Runner, snapshot: Snapshot, classes: np.ndarray) -> Labelling:
     """From a class or `UNLABELLED` for each row."""
-    sizes, blocks = np.bincount(classes[classes != UNLABELLED]), spans(snapshot.rows, _BLOCK)
+    sizes = np.bincount(classes[classes != UNLABELLED])
+    blocks = spans(snapshot.rows, TUNING.labelling_block_rows)
     with _scratch(runner, snapshot) as context:
         given, before, waiting = context.filled("given", classes, "int32"), None, -1
         for number in range(_MOST_ROUNDS):

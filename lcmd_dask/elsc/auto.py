@@ -23,11 +23,12 @@ from lcmd_dask.kernels.clustering.nearest import Anchors
 from lcmd_dask.kernels.clustering.partitions import ranks_by_size
 from lcmd_dask.kernels.clustering.sampling import Sample
 from lcmd_dask.kernels.clustering.scores import matching_numbers
+from lcmd_dask.tuning import TUNING
 
 log = logging.getLogger(__name__)
 
 MOST_CLUSTERS = 32_768
-SAMPLE, _LEAST_SAMPLE, _MOST_SAMPLE = 16_384, 8192, 65_536
+_LEAST_SAMPLE = 8192
 # With fewer sampled items to a cluster, many clusters have none.
 ITEMS_A_CLUSTER = 16
 _PROJECTIONS = 256
@@ -40,9 +41,9 @@ _USE_A_STORE = "run `lcmd index`, and cluster the store"
 
 def _sample_size(rows: int, clusters: int | None) -> int:
     if clusters is None:
-        return SAMPLE
-    usual = min(max(rows // 16, 128 * clusters, _LEAST_SAMPLE), SAMPLE)
-    return max(usual, min(2 * ITEMS_A_CLUSTER * clusters, _MOST_SAMPLE))
+        return TUNING.elsc_sample_size
+    usual = min(max(rows // 16, 128 * clusters, _LEAST_SAMPLE), TUNING.elsc_sample_size)
+    return max(usual, min(2 * ITEMS_A_CLUSTER * clusters, TUNING.max_elsc_sample_size))
 
 
 def fit_projector(rows: np.ndarray, widths: tuple[int, ...], rng: np.random.Generator) -> Projector:
@@ -86,8 +87,8 @@ def fit(runner: Runner, vectors: Vectors, params: ClusterParams, size: int = 0) 
     if count is None:
         count = (suggestion := survey.suggest(merging, seed)).count
         if size < len(vectors) and count * ITEMS_A_CLUSTER > size:
-            if size < _MOST_SAMPLE:
-                return fit(runner, vectors, params, _MOST_SAMPLE)
+            if size < TUNING.max_elsc_sample_size:
+                return fit(runner, vectors, params, TUNING.max_elsc_sample_size)
             log.warning(
                 f"{vectors.origin}: has many small clusters, and a sample of {size:,} rows misses "
                 f"some of them; to find all, {_USE_A_STORE}"

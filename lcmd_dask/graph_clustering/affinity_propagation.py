@@ -15,11 +15,10 @@ from lcmd_dask.kernels.clustering.graphs import contract
 from lcmd_dask.kernels.clustering.paris import Hierarchy
 from lcmd_dask.spans import parts
 from lcmd_dask.store import Snapshot, schema
+from lcmd_dask.tuning import TUNING
 
 log = logging.getLogger(__name__)
 
-MOST_DENSE = 3000
-_BLOCK = 8192
 _LONGEST_LIST = 100
 # An early round's preference, in median similarities: low, for few exemplars.
 _EARLY_PREFERENCE = 20
@@ -94,7 +93,8 @@ class _Groups:
 
 
 def _later_round(hierarchy: Hierarchy, earlier: Outcome, clusters: int, seed: int) -> Outcome:
-    groups, dense = _Groups.of(hierarchy, earlier), earlier.count <= MOST_DENSE
+    groups = _Groups.of(hierarchy, earlier)
+    dense = earlier.count <= TUNING.max_dense_propagation_nodes
     similarities = groups.similarities(dense, seed)
     if dense or _SPARE * clusters >= earlier.count:
         outcome = similarities.search(clusters)
@@ -109,9 +109,9 @@ def _later_round(hierarchy: Hierarchy, earlier: Outcome, clusters: int, seed: in
 def _first_round(
     runner: Runner, snapshot: Snapshot, rows: np.ndarray, clusters: int, seed: int
 ) -> Outcome:
-    if schema.DIFFUSED in snapshot and len(rows) <= MOST_DENSE:
+    if schema.DIFFUSED in snapshot and len(rows) <= TUNING.max_dense_propagation_nodes:
         return Similarities.from_costs(_dense_costs(snapshot, rows), seed).search(clusters)
-    blocks = parts(np.argsort(rows), _BLOCK)
+    blocks = parts(np.argsort(rows), TUNING.propagation_block_rows)
     block_round = partial(_block_round, snapshot, _SPARE * clusters / len(rows), seed)
     found = runner.map("propagate", block_round, [rows[block] for block in blocks])
     exemplars = np.empty(len(rows), np.int64)

@@ -17,10 +17,10 @@ from lcmd_dask.kernels.clustering.suggestion import Suggestion
 from lcmd_dask.spans import power_of_two, spans
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.store.clusters import REMOVED
+from lcmd_dask.tuning import TUNING
 
 _NEIGHBOURS = 20
 _PAIRS_A_TASK = 1 << 21
-_NODES_VOTED_ON = 8192
 # A node whose neighbours were all removed still needs a degree.
 _LOOP = 1e-9
 
@@ -70,8 +70,8 @@ def _features(snapshot: Snapshot, rows: np.ndarray, nodes: np.ndarray) -> np.nda
 
 def _suggest(snapshot: Snapshot, hierarchy: Hierarchy, rows: np.ndarray, seed: int) -> Suggestion:
     """`rows` has a row of each node."""
-    if len(hierarchy) > _NODES_VOTED_ON:
-        groups = hierarchy.level(_NODES_VOTED_ON // 2)
+    if len(hierarchy) > TUNING.max_paris_vote_nodes:
+        groups = hierarchy.level(TUNING.max_paris_vote_nodes // 2)
         coarse = contract(hierarchy.graph, groups)
         coarse.setdiag(_LOOP)
         hierarchy = Hierarchy.of(coarse, lambda parts: csr_array((parts.max() + 1,) * 2))

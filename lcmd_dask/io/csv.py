@@ -24,18 +24,16 @@ from lcmd_dask.io.files import NotTextError, open_text
 from lcmd_dask.io.headers import Row, find_named_header, is_number, usual_width
 from lcmd_dask.io.sheets import HEAD_LINES, Block, Sheet
 from lcmd_dask.io.vector_cells import is_printed_vector
+from lcmd_dask.tuning import TUNING
 
 # In order of preference. A space stands for any run of spaces and tabs.
 _SEPARATORS = "\t;|, "
 # The separator of a file whose every line is one cell.
 NO_SEPARATOR = ""
 _MAX_LINE = 16 << 20
-_CHARACTERS_PER_CHUNK = 1 << 19
 _MAX_QUOTED_CELL = 1 << 20
 _CHARACTERS_SNIFFED = 2000
 _ROWS_CHECKED_FOR_VECTORS = 8
-# Arrow has a cost for each column of each chunk, which outweighs its speed in wider tables.
-_MAX_ARROW_COLUMNS = 2048
 _END = "\ufffe"
 
 
@@ -180,7 +178,7 @@ class CsvTable(Sheet):
         with open_text(self.origin) as file:
             for _ in range(first_line - 1):
                 file.readline()
-            for start in iter(lambda: file.read(_CHARACTERS_PER_CHUNK), ""):
+            for start in iter(lambda: file.read(TUNING.csv_chunk_characters), ""):
                 pieces, quotes, size = [start], start.count('"'), 0
                 # Finish the line, and any quoted cell that goes on over more lines.
                 for line in _read_lines(file, self.origin, first_line + start.count("\n")):
@@ -212,7 +210,9 @@ class CsvTable(Sheet):
         width = len(self.names)
         # A line that is one cell has no quoting. It is split at a character that text never has.
         quote = self.separator != NO_SEPARATOR and '"'
-        if width > _MAX_ARROW_COLUMNS or (quote and (text.count(quote) % 2 or ' "' in text)):
+        if width > TUNING.max_arrow_csv_columns or (
+            quote and (text.count(quote) % 2 or ' "' in text)
+        ):
             return None
         if self.separator == " " and any(gap in f"\n{text}" for gap in ("  ", "\t", "\n ")):
             return None

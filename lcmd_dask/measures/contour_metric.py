@@ -6,6 +6,7 @@ import numpy as np
 
 from lcmd_dask.kernels import matching
 from lcmd_dask.measures.vectors import EUCLIDEAN
+from lcmd_dask.tuning import TUNING
 
 # The first harmonic of each band. Higher ones shift as a contour stretches, so they are pooled.
 _BANDS = (0, 1, 2, 3, 4, 6, 9, 14)
@@ -13,7 +14,6 @@ _BANDS = (0, 1, 2, 3, 4, 6, 9, 14)
 _LEAST_VARIETY = 0.05
 # Makes the whole-shape vector count about as much in the embedding as in the distance.
 _VECTOR_GAIN = 4
-_PAIRS_AT_ONCE = 1 << 18
 _ROWS_AT_ONCE = 256
 
 
@@ -57,7 +57,7 @@ class ContourMetric:
         symmetric = a is b
         a, b = self._checked(a), self._checked(b)
         distances = np.zeros((len(a), len(b)), np.float32)
-        step = max(1, _PAIRS_AT_ONCE // max(1, len(b)))
+        step = max(1, TUNING.contour_pairs_per_batch // max(1, len(b)))
         for start in range(0, len(a), step):
             wanted = np.ones(distances[start : start + step].shape, bool)
             rows, columns = np.nonzero(np.triu(wanted, start + 1) if symmetric else wanted)

@@ -13,10 +13,9 @@ from lcmd_dask.kernels.selection import lowest_unsorted
 from lcmd_dask.neighbours.centres import Centres
 from lcmd_dask.spans import rows_in
 from lcmd_dask.store import Snapshot, schema
+from lcmd_dask.tuning import TUNING
 
 CELL = 128
-# A query of a build ranks only the centres near its own cell's: this many for each probe.
-_CENTRES_A_PROBE = 12
 _CELLS_FOR_ADDED = 4096
 _KEPT_BYTES = 16 << 20
 
@@ -146,7 +145,7 @@ class Cells:
     def pairs_of_block(self, rows: range, points: np.ndarray, fewest: int) -> Iterator[np.ndarray]:
         """The (cell, query) pairs of built rows, in two waves: their own cells, then the others."""
         own = np.arange(rows.start // CELL, -(-rows.stop // CELL))
-        considered = min(self.probes * _CENTRES_A_PROBE, len(self.centres))
+        considered = min(self.probes * TUNING.centres_per_probe, len(self.centres))
         cells, gaps = self.centres.around(self.centres.take(own), considered)
         # Whole blocks, with enough rows on either side of this one.
         margin = -(-fewest // (CELL * self._a_block)) * self._a_block

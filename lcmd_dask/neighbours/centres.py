@@ -14,13 +14,9 @@ from lcmd_dask.kernels.row_distance import HALF_SQUARED
 from lcmd_dask.kernels.selection import lowest, lowest_unsorted, picked
 from lcmd_dask.spans import parts
 from lcmd_dask.store import Array, Cached, Snapshot, schema
+from lcmd_dask.tuning import TUNING
 
-BRANCHES = 8
-# A level with so few nodes is scanned whole.
-TOP = 2048
-# Nodes that are followed down: at least so many, and a quarter as many as cells are wanted.
-BEAM = 256
-# A query waits for its own search, so it follows fewer: so many, or two for each cell.
+# A query follows fewer nodes than a build, for low latency: this many, or two for each cell.
 _BEAM_ALONE = 64
 _NODES_A_TASK = 1024
 _POINTS_AT_ONCE = 64
@@ -28,8 +24,9 @@ _FEW = 48
 
 
 def _write_means(below: Array, out: Array, nodes: range) -> None:
-    centres = below.read(range(nodes.start * BRANCHES, nodes.stop * BRANCHES))
-    firsts = np.arange(0, len(centres), BRANCHES)
+    branches = TUNING.centre_tree_branches
+    centres = below.read(range(nodes.start * branches, nodes.stop * branches))
+    firsts = np.arange(0, len(centres), branches)
     counts = np.diff(firsts, append=len(centres))
     out.write(nodes.start, np.add.reduceat(centres, firsts) / counts[:, None])
 
@@ -43,14 +40,16 @@ def _in_order(gaps: np.ndarray, count: int) -> np.ndarray:
 
 
 def _beam(count: int) -> int:
-    return max(BEAM, -(-count // 4))
+    return max(TUNING.centre_tree_beam, -(-count // 4))
 
 
 def levels_above(context: BuildContext, centres: Array) -> dict[str, Array]:
     levels: dict[str, Array] = {}
-    while len(below := centres) > TOP:
+    while len(below := centres) > TUNING.centre_tree_top_nodes:
         name = schema.CENTRE_LEVELS.format(len(levels) + 1)
-        nodes = replace(context, count=-(-len(below) // BRANCHES), block=_NODES_A_TASK)
+        nodes = replace(
+            context, count=-(-len(below) // TUNING.centre_tree_branches), block=_NODES_A_TASK
+        )
         levels[name] = centres = nodes.array(name, below.shape[1])
         nodes.each_block("arrange", _write_means, below, centres, part=name)
     return levels
@@ -79,7 +78,8 @@ class Centres:
         for level, size in zip(self._levels[-2::-1], self._counts[-2::-1], strict=True):
             followed = np.zeros(len(nodes), bool)
             followed[lowest_unsorted(gaps, min(_beam(count), len(nodes)))] = True
-            nodes = (nodes[followed, None] * BRANCHES + np.arange(BRANCHES)).ravel()
+            branches = TUNING.centre_tree_branches
+            nodes = (nodes[followed, None] * branches + np.arange(branches)).ravel()
             nodes = nodes[nodes < size]
             gaps = centre_scores(points, level.take(nodes))
         return nodes, gaps
@@ -100,7 +100,8 @@ class Centres:
         for level, size in zip(self._levels[-2::-1], self._counts[-2::-1], strict=True):
             followed = lowest_unsorted(gaps, min(beam, gaps.shape[1]))
             followed = followed if nodes is None else picked(nodes, followed)
-            nodes = (followed[:, :, None] * BRANCHES + np.arange(BRANCHES)).reshape(len(gaps), -1)
+            branches = TUNING.centre_tree_branches
+            nodes = (followed[:, :, None] * branches + np.arange(branches)).reshape(len(gaps), -1)
             kept, places = level.locate(nodes.clip(max=size - 1).ravel())
             askers = np.arange(len(nodes)).repeat(nodes.shape[1])
             gaps = paired_distances(HALF_SQUARED, points, kept, askers, places).reshape(nodes.shape)

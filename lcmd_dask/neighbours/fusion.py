@@ -15,8 +15,8 @@ from lcmd_dask.measures.measure import Measure
 from lcmd_dask.measures.vectors import EUCLIDEAN
 from lcmd_dask.spans import parts, spans
 from lcmd_dask.store import Array
+from lcmd_dask.tuning import TUNING
 
-SAMPLE = 2048
 _COSTLY_SAMPLE = 400
 _LONE_SAMPLE = 512
 SAMPLE_BYTES = 64 << 20
@@ -101,7 +101,8 @@ def fit_measures(
     """
     given, lone, count = context.settings.weights, len(measures) == 1, context.count
     # The robust scale of a lone measure changes no ranking.
-    size, seed = _LONE_SAMPLE if learn and lone else SAMPLE, context.settings.seed
+    size = _LONE_SAMPLE if learn and lone else TUNING.fusion_sample_size
+    seed = context.settings.seed
     sampled: _Sampled
     if isinstance(rows, Aligned):
         costly = (fused := FusedMetric(tuple(measures))).costly

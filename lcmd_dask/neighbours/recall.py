@@ -13,6 +13,7 @@ from lcmd_dask.neighbours.cell_index import CellIndex
 from lcmd_dask.neighbours.cells import CELL
 from lcmd_dask.spans import parts, spans
 from lcmd_dask.store import Array, Lists, Rows, Snapshot, schema
+from lcmd_dask.tuning import TUNING
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +24,8 @@ _SAMPLE = 512
 # Under a costly metric the far end of a list is a matter of chance, and makes no edges.
 _COSTLY_SAMPLE, _COSTLY_NEAREST = 16, 20
 _FEWEST_PROBES = 16
-# Vectors with no structure would need most of the cells. Past this the recall gives way.
-MOST_PROBES = 512
 _SCAN_ALL_BELOW = 5000
 _EXACT_TASKS = 64
-_BLOCKS_AN_EXACT_TASK = 2, 32
 # New rows that set an update's effort, new rows that check it, and rows of the whole collection.
 _UPDATE_SAMPLE = 64
 
@@ -67,7 +65,9 @@ def _exact_neighbours(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The sample's k nearest, by one pass over all rows from the `first` on."""
     count, size = context.count, len(sample)
-    blocks = np.clip((count - first) // (_EXACT_TASKS * context.block), *_BLOCKS_AN_EXACT_TASK)
+    blocks = np.clip(
+        (count - first) // (_EXACT_TASKS * context.block), *TUNING.blocks_per_exact_task
+    )
     runs = spans(range(first, count), int(blocks) * context.block)
     # Read from the store once, as each of its rows lies in another chunk.
     queries = context.draft.plain(f"{name}_queries", *[(size, index.features.shape[1])] * 2)
@@ -100,7 +100,7 @@ def _probes_needed(
     index: CellIndex, sample: np.ndarray, rows: np.ndarray, distances: np.ndarray
 ) -> int:
     fewest = max(_FEWEST_PROBES, 4 * rows.shape[1] // CELL)
-    ranks = _cells_before(index, sample, rows, most := max(MOST_PROBES, fewest))
+    ranks = _cells_before(index, sample, rows, most := max(TUNING.max_probes, fewest))
     # Where items tie for the last places, any of them will do, wherever these ones lie.
     ranks[distances == distances[:, -1:]] = 0
     needed = int(np.quantile(ranks, TARGET_RECALL)) + 1
@@ -215,7 +215,7 @@ class UpdateRecall:
             last = np.minimum(last, self._context.once("calibrate", _last_distances, index, rows))
         # Where items tie for the last places, any of them will do.
         needed[distances >= last[:, None]] = 0
-        scanned = min(int(np.quantile(needed, TARGET_RECALL)), MOST_PROBES * CELL)
+        scanned = min(int(np.quantile(needed, TARGET_RECALL)), TUNING.max_probes * CELL)
         effort = {"added_scanned": max(scanned, index.cells.added_scanned)}
         return index.snapshot.replacing(search=index.snapshot.record["search"] | effort)
 

@@ -23,8 +23,7 @@ from lcmd_dask.neighbours.queries import Points
 from lcmd_dask.query.hits import read_hits
 from lcmd_dask.spans import parts, slices
 from lcmd_dask.store import Snapshot, schema
-
-_BLOCK_BYTES = 8 << 20
+from lcmd_dask.tuning import TUNING
 
 # The rows of some measures, by name, for so many queries at a time.
 _Blocks = Callable[[int], Iterator[dict[str, np.ndarray]]]
@@ -171,7 +170,7 @@ def _points(
 ) -> Iterator[tuple[np.ndarray, Points]]:
     measures, names = snapshot.measures, _names(found[0].rows, found[0].ids, ids)
     widths = {m.name: snapshot.items if m.is_matrix else m.width for m in measures}
-    size = min(size, _BLOCK_BYTES // (4 * sum(widths.values())) + 1)
+    size = min(size, TUNING.query_block_bytes // (4 * sum(widths.values())) + 1)
     for own, *blocks in zip(parts(names, size), *(p.blocks(size) for p in found), strict=True):
         rows = {name: values for block in blocks for name, values in block.items()}
         if schema.PATHS in snapshot:
@@ -188,7 +187,8 @@ def _points(
 def _vectors(
     measure: Measure, rows: np.ndarray, ids: Any, size: int
 ) -> Iterator[tuple[np.ndarray, Points]]:
-    names, size = _names(len(rows), None, ids), min(size, _BLOCK_BYTES // (4 * measure.width) + 1)
+    names = _names(len(rows), None, ids)
+    size = min(size, TUNING.query_block_bytes // (4 * measure.width) + 1)
     for number, block in enumerate(prepared_blocks(measure, "array", parts(rows, size))):
         yield names[number * size : (number + 1) * size], Points(block[measure.name])
 

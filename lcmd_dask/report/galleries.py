@@ -20,11 +20,11 @@ from lcmd_dask.io.labels import UNLABELLED
 from lcmd_dask.report.survey import Survey
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.store.clusters import UNCLUSTERED, Clusters
+from lcmd_dask.tuning import TUNING
 
 Gallery = dict[str, Any]
 
 _CHANGED = 12
-_CLUSTERED_UP_TO = 20_000
 _CLUSTERS, _CLUSTER_ITEMS = 100, 10
 _GROUPS, _GROUP_ITEMS, _COPIES = 120, 60, 1200
 _IMAGES_SEARCHED = 20_000
@@ -71,7 +71,7 @@ def clusters(
     """The gallery, and each row's cluster. A small store that keeps none is clustered for it."""
     found = kept = Clusters.read(snapshot)
     if found is None:
-        if snapshot.items > _CLUSTERED_UP_TO:
+        if snapshot.items > TUNING.max_report_items_to_cluster:
             return {"absent": "Run lcmd cluster on this store to see its clusters here."}, None
         try:
             found = cluster_store(runner, snapshot, ClusterParams())

@@ -25,11 +25,11 @@ from lcmd_dask.report.lists import QueryLists, grow_sample, is_kept, read_lists,
 from lcmd_dask.report.survey import SHOWN, Survey, survey, surveyed_runs
 from lcmd_dask.report.thumbnails import thumbnails
 from lcmd_dask.store import Snapshot, schema
+from lcmd_dask.tuning import TUNING
 
 log = logging.getLogger(__name__)
 
-MOST_BYTES = 19_500_000
-MOST_IMAGES, MOST_ITEMS = 5000, 12_000
+MOST_IMAGES = 5000
 _LONGEST_TEXT = 4000
 _USEFUL_TEXT = 400
 _SEEDS, _OUTLYING_SEEDS = 20, 8
@@ -197,8 +197,9 @@ def _html(data: dict[str, Any], pictures: Sequence[str | None] | None) -> bytes:
 
 def _fitted(runner: Runner, snapshot: Snapshot, findings: _Findings) -> tuple[dict, np.ndarray]:
     """The data, with as many items as leave room for their pictures."""
-    most, longest = MOST_IMAGES if schema.PATHS in snapshot else MOST_ITEMS, _LONGEST_TEXT
-    room = MOST_BYTES // 3 if schema.PATHS in snapshot else MOST_BYTES
+    most = MOST_IMAGES if schema.PATHS in snapshot else TUNING.max_report_items
+    longest = _LONGEST_TEXT
+    room = TUNING.max_report_bytes // 3 if schema.PATHS in snapshot else TUNING.max_report_bytes
     while True:
         if snapshot.items <= most:
             lists = read_lists(runner, snapshot, snapshot.input_order())
@@ -227,7 +228,7 @@ def write_report(
         if schema.PATHS in snapshot:
             paths = snapshot[schema.PATHS].take(rows)
             # Each picture also takes two quotes and a comma, or is null.
-            room = MOST_BYTES - len(_html(data, None)) - 5 * len(rows)
+            room = TUNING.max_report_bytes - len(_html(data, None)) - 5 * len(rows)
             pictures = thumbnails(runner, paths, room)
             if lost := [path for path, made in zip(paths, pictures, strict=True) if made is None]:
                 log.warning(f"{len(lost):,} images can no longer be read, such as {lost[0]}")

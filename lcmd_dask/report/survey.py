@@ -13,9 +13,9 @@ from lcmd_dask.kernels.evaluation import class_figures, count_equal, gallery
 from lcmd_dask.report.figures import figure_rows
 from lcmd_dask.spans import power_of_two, slices, spans
 from lcmd_dask.store import Snapshot, schema
+from lcmd_dask.tuning import TUNING
 
 SHOWN = 20
-SURVEYED = 100_000
 _RUN = 512
 _PAIRS_SURVEYED = 20_000_000
 _PAIRS_A_TASK = 1 << 18
@@ -26,7 +26,7 @@ def surveyed_runs(snapshot: Snapshot) -> list[range]:
     """Runs are whole chunks, and the store's order spreads them over the collection."""
     width = snapshot[schema.RANKS.rows].shape[1]
     runs = spans(snapshot.rows, power_of_two(_PAIRS_A_TASK / width, 1, _RUN))
-    most = -(-min(SURVEYED, _PAIRS_SURVEYED // width) // len(runs[0]))
+    most = -(-min(TUNING.report_sample_size, _PAIRS_SURVEYED // width) // len(runs[0]))
     return [runs[int(n)] for n in np.linspace(0, len(runs) - 1, min(most, len(runs))).round()]
 
 

@@ -21,11 +21,9 @@ from lcmd_dask.store.codecs import TEXT
 from lcmd_dask.store.decoded import worth_keeping
 from lcmd_dask.store.pages import PAGE
 from lcmd_dask.threads import at_once
+from lcmd_dask.tuning import TUNING
 
-# Small enough that the rows around a block cost little more than themselves to read.
-_CHUNK_BYTES = 32 << 10
 _FETCHED_AT_ONCE = 16 << 20
-_SMALL_ARRAY = 48 << 20
 
 # Is given a band's place among those that are read, and its values, which it must copy.
 _Use = Callable[[int, np.ndarray], None]
@@ -92,7 +90,7 @@ class Array:
         """The same files, as shards of small chunks. The height of a sole file is rounded up."""
         height, *row = self.chunks
         # A lone number is as dear to pick as eight.
-        small = power_of_two(_CHUNK_BYTES / (4 * max(prod(row), 8)), 1, height)
+        small = power_of_two(TUNING.chunk_bytes / (4 * max(prod(row), 8)), 1, height)
         return replace(self, chunks=(small, *row), shards=(-(-height // small) * small, *row))
 
     @property
@@ -212,7 +210,10 @@ class Array:
         if entries is None:
             room, size = self._chunks_a_file, self.file_shape[0] * self.row_bytes
             # One wait in place of two or more, where most of the shard will be wanted.
-            whole = 2 * len(numbers) > room or self.shape[0] * self.row_bytes <= _SMALL_ARRAY
+            whole = (
+                2 * len(numbers) > room
+                or self.shape[0] * self.row_bytes <= TUNING.small_array_bytes
+            )
             ahead = min(size + PAGE, _FETCHED_AT_ONCE) if whole else 0
             (index,) = transfers.fetch(self.folder, key, [codecs.index_span(room)], ahead)
             transfers.keep(self.folder, self.path, ~shard, entries := codecs.index_entries(index))

@@ -6,14 +6,15 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-KEPT_BYTES = 96 << 20
+from lcmd_dask.tuning import TUNING
+
 # A chunk that gives a block only a few rows is far from it, and the next will hardly need it.
 _WORTHWHILE_SHARE = 1 / 8
 
 
 def worth_keeping(shares: np.ndarray, table_bytes: int) -> np.ndarray:
     """Marks the chunks to keep, by the share of each one's rows that is wanted."""
-    return (shares >= _WORTHWHILE_SHARE) | (2 * table_bytes <= KEPT_BYTES)
+    return (shares >= _WORTHWHILE_SHARE) | (2 * table_bytes <= TUNING.chunk_cache_bytes)
 
 
 class ChunkCache:
@@ -38,7 +39,7 @@ class ChunkCache:
             return
         with self._turn:
             self._bytes += chunk.nbytes * (self._chunks.setdefault(key, chunk) is chunk)
-            while self._bytes > KEPT_BYTES:
+            while self._bytes > TUNING.chunk_cache_bytes:
                 self._bytes -= self._chunks.popitem(last=False)[1].nbytes
 
     def close(self) -> None:

@@ -16,12 +16,11 @@ from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.folders import ExistsError, Folder, MissingError
+from lcmd_dask.tuning import TUNING
 
 log = logging.getLogger(__name__)
 
 LOCK = ".lock"
-LEASE_SECONDS = 30.0
-_RENEWALS_A_LEASE = 15
 _MARKER = ".lock-held"
 # What Lustre, NFS and SMB answer when they are mounted without locks.
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
@@ -93,7 +92,7 @@ class _Lease:
         try:
             return dict(json.loads(data)), tag
         except (ValueError, TypeError, RecursionError):
-            return {"seconds": LEASE_SECONDS}, tag
+            return {"seconds": TUNING.lease_seconds}, tag
 
     def _put(self, seconds: float, over: str | None) -> str | None:
         # The count makes each write differ, and with it the ETag.
@@ -128,29 +127,29 @@ class _Lease:
             log.info(f"{self._folder.url}: locked; watching up to {term:g} s for a sign of life")
             deadline = time.monotonic() + term
             while state.get("seconds") and time.monotonic() < deadline:
-                time.sleep(term / _RENEWALS_A_LEASE / 4)
+                time.sleep(term / TUNING.renewals_per_lease / 4)
                 state, tag = self._read()
                 if tag != self._tag and state.get("seconds"):
                     raise self._busy(state)
                 self._tag = tag
-        self._write(LEASE_SECONDS)
+        self._write(TUNING.lease_seconds)
         if state.get("seconds"):
             log.warning(f"{self._folder.url}: took over the lock of a job that has died")
 
     def _require_conditional_writes(self) -> None:
         for over in (None, '"no such version"'):
             with suppress(ExistsError):
-                self._tag = self._put(LEASE_SECONDS, over)
+                self._tag = self._put(TUNING.lease_seconds, over)
                 raise LcmdError(
                     f"{self._folder.url}: the server ignores conditional writes (If-None-Match, "
                     "If-Match), so it cannot keep two writers apart"
                 )
 
     def _renew_until(self, done: threading.Event) -> None:
-        while not done.wait(LEASE_SECONDS / _RENEWALS_A_LEASE):
+        while not done.wait(TUNING.lease_seconds / TUNING.renewals_per_lease):
             # An outage may pass, and a lease that is lost shows when it is next confirmed.
             with suppress(LcmdError):
-                self._write(LEASE_SECONDS)
+                self._write(TUNING.lease_seconds)
 
     @contextmanager
     def held(self) -> Iterator[Confirm]:
@@ -160,7 +159,7 @@ class _Lease:
         try:
             self._require_conditional_writes()
             renewing.start()
-            yield lambda: self._write(LEASE_SECONDS)
+            yield lambda: self._write(TUNING.lease_seconds)
         finally:
             done.set()
             if renewing.is_alive():

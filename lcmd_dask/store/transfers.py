@@ -17,11 +17,11 @@ from lcmd_dask.spans import joined, parts
 from lcmd_dask.store.decoded import ChunkCache
 from lcmd_dask.store.pages import PAGE, PageCache
 from lcmd_dask.threads import at_once
+from lcmd_dask.tuning import TUNING
 
 # Bytes that take about as long to fetch as to ask for.
 _GAP_IN_A_BUCKET = 64 << 10
 _WRITES_AT_ONCE = 8
-_IDLE_SECONDS = 60
 # So many tasks of a worker may wait for their writes, each for so many bytes, while others run.
 _TASKS_ASIDE, _BYTES_ASIDE = 4, 8 << 20
 
@@ -51,7 +51,7 @@ class _IdleTimer:
         with self._turn:
             self._running -= 1
             if not self._running:
-                self._timer = threading.Timer(_IDLE_SECONDS, _free_caches)
+                self._timer = threading.Timer(TUNING.cache_idle_seconds, _free_caches)
                 self._timer.daemon = True
                 self._timer.start()
 

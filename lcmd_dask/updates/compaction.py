@@ -12,9 +12,8 @@ from lcmd_dask.compute.runner import Runner
 from lcmd_dask.spans import spans
 from lcmd_dask.store import Array, Lists, Snapshot, Table, schema
 from lcmd_dask.store.draft import building_on, drafting
+from lcmd_dask.tuning import TUNING
 
-# A reader of a list pays a request for each patch, and a reader of all lists for each entry.
-MOST_PATCHES = 32
 _LARGEST_SHARE = 0.2
 _MOST_SMALL_PARTS = 8
 
@@ -26,7 +25,7 @@ def is_due(snapshot: Snapshot) -> bool:
         / snapshot.rows
         / snapshot.plan.width
     )
-    return snapshot.patches > MOST_PATCHES or share > _LARGEST_SHARE
+    return snapshot.patches > TUNING.max_patches or share > _LARGEST_SHARE
 
 
 def _fold_block(

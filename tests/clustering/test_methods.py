@@ -18,13 +18,9 @@ VECTORS, CLASSES = blobs(900, 48, spread=2.6)
 
 
 @pytest.fixture
-def small_samples(monkeypatch):
+def small_samples(tune):
     """As if the collections were many times larger than a sample."""
-    monkeypatch.setattr("lcmd_dask.elsc.auto.SAMPLE", 256)
-    monkeypatch.setattr("lcmd_dask.clustering.regions._REGION", 128)
-    monkeypatch.setattr("lcmd_dask.clustering.regions._REGIONS_A_TASK", 2)
-    for module in ("hashing", "nodes", "regions"):
-        monkeypatch.setattr(f"lcmd_dask.clustering.{module}.BLOCK", 128)
+    tune(elsc_sample_size=256, groups_per_region=128, regions_per_task=2, clustering_block_rows=128)
 
 
 @pytest.fixture(params=["vectors", "store"])
@@ -154,11 +150,11 @@ def test_clustering_that_publishes_nothing_leaves_nothing(tmp_path):
     assert sorted(tmp_path.glob("data/*")) == before
 
 
-def test_a_sample_of_vectors_grows_for_many_clusters_and_then_warns(monkeypatch, caplog):
+def test_a_sample_of_vectors_grows_for_many_clusters_and_then_warns(tune, caplog):
     caplog.set_level(logging.WARNING, "lcmd_dask")
-    monkeypatch.setattr("lcmd_dask.elsc.auto.SAMPLE", 400)
+    tune(elsc_sample_size=400)
     assert ari(OWNERS, cluster(FACES).labels) > 0.9 and not caplog.text
-    monkeypatch.setattr("lcmd_dask.elsc.auto._MOST_SAMPLE", 600)
+    tune(max_elsc_sample_size=600)
     cluster(FACES)
     assert "cluster the store" in caplog.text
 

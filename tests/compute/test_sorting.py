@@ -3,7 +3,6 @@
 from functools import partial
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,6 +13,7 @@ from lcmd_dask.folders import Folder
 from lcmd_dask.settings import Settings
 from lcmd_dask.spans import slices
 from lcmd_dask.store.draft import drafting
+from tests.support.internals import tuned
 
 BLOCK = 64
 
@@ -34,8 +34,7 @@ def test_rows_come_out_as_from_a_stable_sort(
         Folder.at(tmp_path_factory.mktemp("sort")),
         Runner(None, 1, Capacity(1, 1, 0), None),
     )
-    with pytest.MonkeyPatch.context() as patch, drafting(folder, [], 0) as draft:
-        patch.setattr(sorting, "_FAN_IN", 3)
+    with tuned(min_sort_fan_in=3), drafting(folder, [], 0) as draft:
         context = BuildContext(runner, draft, Settings(), count, BLOCK, 0)
         out = {"row": context.array("row", None, "int32")}
 

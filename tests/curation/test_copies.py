@@ -9,8 +9,6 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageFont
 
 import lcmd_dask
 from lcmd_dask import LcmdError
-from lcmd_dask.compute import runner
-from lcmd_dask.curation import copies, files
 from lcmd_dask.kernels import fingerprints
 from tests.curation.test_curation import X, groups
 from tests.support.pictures import save, scene, scenes
@@ -100,7 +98,7 @@ def test_correlations_are_those_of_the_posed_fingerprints():
         assert found[pair, other, pose] == pytest.approx(plain, abs=1e-4)
 
 
-def test_many_images_are_searched_in_cells_and_waves(build, tmp_path, monkeypatch):
+def test_many_images_are_searched_in_cells_and_waves(build, tmp_path, monkeypatch, tune):
     for number in range(120):
         save(image := scene(number, (48, 36)), tmp_path / f"all/old/{number}.png")
         if not number % 6:
@@ -112,10 +110,13 @@ def test_many_images_are_searched_in_cells_and_waves(build, tmp_path, monkeypatc
     )
     whole, leaks = both.duplicates(details=True), new.duplicates(against=old)
     assert len(whole) == 48 and len(leaks) == 24
-    for name, value in {"_CELL": 8, "_PRINTS_A_TASK": 4, "_MOST_IN_A_SEARCH": 30}.items():
-        monkeypatch.setattr(copies, name, value)
-    monkeypatch.setattr(files, "FILES_A_TASK", 16)
-    monkeypatch.setattr(runner, "_TASKS_A_WAVE", 4)
+    tune(
+        fingerprints_per_cell=8,
+        fingerprints_per_task=4,
+        max_fingerprints_per_search=30,
+        image_files_per_task=16,
+        max_tasks_per_wave=4,
+    )
     sizes, search, seen = [], fingerprints.likely_pairs, []
     monkeypatch.setattr(
         fingerprints, "likely_pairs", lambda *two: sizes.extend(map(len, two)) or search(*two)

@@ -57,10 +57,10 @@ def test_wrong_labels_are_doubted_most(lcmd, tmp_path):
     assert found["suggested"].to_pylist()[:20] == NAMES[:20].tolist()
 
 
-def test_workers_give_the_same_and_leave_the_store_as_it_was(tmp_path, monkeypatch):
+def test_workers_give_the_same_and_leave_the_store_as_it_was(tmp_path, tune):
     index, labels = lcmd_dask.index(X, tmp_path), dict(enumerate(NAMES[:12]))
     before, expected = files_under(tmp_path / "data"), index.label(labels)
-    monkeypatch.setattr("lcmd_dask.curation.labelling._BLOCK", 128)
+    tune(labelling_block_rows=128)
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "set_as_default": False}
     with Client(n_workers=2, threads_per_worker=1, **options) as client:
         found = index.label(labels, client=client)

@@ -52,11 +52,10 @@ def test_matrices_and_other_metrics_go_through_a_temporary_store(method, tmp_pat
     assert not list(tmp_path.iterdir())
 
 
-def test_large_stores_take_several_rounds_and_a_coarse_vote(build, monkeypatch, caplog):
-    monkeypatch.setattr("lcmd_dask.graph_clustering.affinity_propagation.MOST_DENSE", 12)
+def test_large_stores_take_several_rounds_and_a_coarse_vote(build, monkeypatch, tune, caplog):
+    tune(max_dense_propagation_nodes=12)
     monkeypatch.setattr("lcmd_dask.graph_clustering.affinity_propagation._EARLY_PREFERENCE", 1)
-    monkeypatch.setattr("lcmd_dask.graph_clustering.affinity_propagation._BLOCK", 16)
-    monkeypatch.setattr("lcmd_dask.graph_clustering.paris._NODES_VOTED_ON", 200)
+    tune(propagation_block_rows=16, max_paris_vote_nodes=200)
     with caplog.at_level(logging.INFO):
         found = cluster(build(VECTORS, mode="candidates"), method="affinity")
     assert caplog.text.count("affinity propagation again") >= 2

@@ -15,6 +15,7 @@ from lcmd_dask.images.annotations import packed_labels
 from lcmd_dask.images.catalogue import open_images, read_image
 from lcmd_dask.images.member_ids import KnownImages
 from tests.io.test_columns import saved
+from tests.support.internals import snapshot_of
 from tests.support.samples import assert_same_lists
 
 
@@ -64,7 +65,7 @@ def test_no_member_of_a_tar_is_lost(tmp_path, build):
     (tmp_path / "all.tar").write_bytes(first.read_bytes() + second.read_bytes())
     index = build(tmp_path / "all.tar", measures="colour")
     assert list(index.skipped()) == ["lost.png"]
-    found = contents(file for file in index._snapshot.image_files() if file[0] in index)
+    found = contents(file for file in snapshot_of(index).image_files() if file[0] in index)
     assert sorted(found.values()) == sorted(map(picture, [0, 1, 1, 10, 11, 12]))
     assert (found["0.png"], found["all.tar/0.png"]) == (picture(0), picture(10))
 
@@ -101,12 +102,12 @@ def test_added_archives_replace_nothing(tmp_path):
     lcmd_dask.index(write(data / "b/0.tar", pictures(0)), store, measures="colour")
     added = [write(data / day / "0.tar", pictures(first)) for day, first in (("a", 10), ("c", 20))]
     index = lcmd_dask.update(store, add=added)
-    expected = contents(index._snapshot.image_files())
+    expected = contents(snapshot_of(index).image_files())
     assert len(set(expected.values())) == 12 and expected["0.png"] == picture(0)
     for again in ({"add": added[0]}, {"inputs": data}):
         assert lcmd_dask.update(store, **again).info()["generation"] == 2
     (data / "b/0.tar").unlink()
-    rebuilt = contents(lcmd_dask.index(data, store, measures="colour")._snapshot.image_files())
+    rebuilt = contents(snapshot_of(lcmd_dask.index(data, store, measures="colour")).image_files())
     assert len(rebuilt) == 8 and rebuilt.items() < expected.items()
 
 

@@ -18,6 +18,7 @@ from lcmd_dask.ingest import describing
 from lcmd_dask.measures.describer import UnusableImage
 from lcmd_dask.measures.images import image_measures
 from lcmd_dask.measures.shapes import DEFAULT_SHAPE_MEASURES
+from tests.support.internals import snapshot_of
 from tests.support.pictures import (
     assert_classes_lead,
     column,
@@ -147,8 +148,8 @@ def test_the_record_lists_a_hundred_skipped_files_and_the_tables_all(build, fold
         (folder / f"{number:03}.png").touch()
     index = build(folder, measures="colour")
     assert (index.info()["skipped"]["count"], len(skipped(index))) == (130, 100)
-    assert index._snapshot["skipped_ids"].read().tolist() == [f"{n:03}.png" for n in range(130)]
-    assert all(stamp.startswith("0:") for stamp in index._snapshot["skipped_stamps"].read())
+    assert snapshot_of(index)["skipped_ids"].read().tolist() == [f"{n:03}.png" for n in range(130)]
+    assert all(stamp.startswith("0:") for stamp in snapshot_of(index)["skipped_stamps"].read())
 
 
 def test_strict_names_the_file_and_keeps_the_last_generation(lcmd, folder, tmp_path):
@@ -313,7 +314,7 @@ def test_paths_follow_their_items_into_cell_order(build, tmp_path):
     (folder / "blue" / "00.png").touch()
     index = build(folder, measures="colour", mode="candidates")
     assert_well_formed(index, 100)
-    assert list(index._snapshot["ids"].read()) != list(index.ids)
+    assert list(snapshot_of(index)["ids"].read()) != list(index.ids)
     assert all(path == f"{folder}/{item}" for item, path in column(index, "image_paths").items())
 
 

@@ -14,12 +14,12 @@ from scipy.spatial.distance import cdist
 
 import lcmd_dask
 from lcmd_dask import LcmdError
-from lcmd_dask.io import csv as csv_format
 from lcmd_dask.io import formats
 from lcmd_dask.io.columns import read_row_ids
 from lcmd_dask.io.labels import read_labels
 from tests.io.test_columns import read, saved, warned
 from tests.io.test_containers import save_workbook
+from tests.support.internals import tuned
 from tests.support.samples import assert_same_lists, blobs
 
 X = (blobs(40)[0] * 64).round() / 64
@@ -79,9 +79,7 @@ def test_arrow_and_the_plain_parser_give_the_same_cells(tmp_path_factory, rows, 
         numbered = [[f"p{number}", *row] for number, row in enumerate(rows)]
         csv.writer(text, delimiter=separator).writerows([["id", "label", "note"], *numbered])
     for limit in (0, 100):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(csv_format, "_CHARACTERS_PER_CHUNK", 16)
-            patch.setattr(csv_format, "_MAX_ARROW_COLUMNS", limit)
+        with tuned(csv_chunk_characters=16, max_arrow_csv_columns=limit):
             table = formats.CSV.open(file, (), False)
             found = [table.column(name).values.fill_null("").to_pylist() for name in table.names]
         assert list(zip(*found[1:], strict=True)) == rows

@@ -22,6 +22,7 @@ from lcmd_dask.io.columns import read_row_ids
 from lcmd_dask.io.labels import read_labels
 from lcmd_dask.io.ranked_lists import rank_distances
 from lcmd_dask.io.vectors import open_source, pair_lists
+from tests.support.internals import snapshot_of
 from tests.support.samples import blobs
 
 X, LABELS = blobs(90)
@@ -130,7 +131,7 @@ def test_faulty_lists_are_explained(value, metric, message):
 
 def test_udlf_files_hold_the_store_and_read_back(build, tmp_path):
     index = build(X, ids=["a b:c", *NAMES[1:]], top=20)
-    export_udlf(index._snapshot, tmp_path / "udlf", LABELS)
+    export_udlf(snapshot_of(index), tmp_path / "udlf", LABELS)
     names = list(read_row_ids(tmp_path / "udlf/lists.txt"))
     assert list(names) == ["a%20b%3Ac", *NAMES[1:]]
     assert list(read_labels(tmp_path / "udlf/classes.txt", names)[0]) == list(LABELS)

@@ -103,8 +103,8 @@ def test_views_that_agree_only_on_pairs_are_both_kept():
 
 
 @pytest.mark.parametrize("form", [np.asarray, distances_of], ids=["vectors", "matrices"])
-def test_agreement_that_the_sample_cannot_show_is_found_in_the_collection(build, monkeypatch, form):
-    monkeypatch.setattr("lcmd_dask.neighbours.fusion.SAMPLE", 200)
+def test_agreement_that_the_sample_cannot_show_is_found_in_the_collection(build, tune, form):
+    tune(fusion_sample_size=200)
     views = two_views(1500, 2)
     junk = np.random.default_rng(1).normal(size=views[0].shape)
     sample = sample_rows(3000, 200, seed=0)

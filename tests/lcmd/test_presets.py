@@ -7,6 +7,7 @@ from scipy.spatial.distance import cdist
 from lcmd_dask.store import schema
 from tests.lcmd import reference_auto as reference
 from tests.lcmd.reference_paper import paper_scores
+from tests.support.internals import snapshot_of
 from tests.support.samples import (
     assert_close,
     assert_same_lists,
@@ -62,7 +63,7 @@ def test_distances_are_taken_as_they_are(build):
 
 def visits(index):
     """Marks the items that each item's walk visits, in input order."""
-    snapshot, marks = index._snapshot, np.zeros((len(index), len(index)), bool)
+    snapshot, marks = snapshot_of(index), np.zeros((len(index), len(index)), bool)
     rows, weights = snapshot.lists(schema.WALKS).take(snapshot.input_order())
     marks[(weights > 0).nonzero()[0], snapshot.input_positions()[rows[weights > 0]]] = True
     return marks
@@ -94,10 +95,10 @@ def test_cut_candidates_stay_close_to_the_whole_graph(build, large):
 
 
 @pytest.mark.parametrize("preset", ["auto", "paper"])
-def test_the_memory_for_halos_does_not_change_the_result(build, large, monkeypatch, preset):
+def test_the_memory_for_halos_does_not_change_the_result(build, large, tune, preset):
     options = {"preset": preset, "candidates": 300, "initial_neighbours": 12, "reverse": True}
     roomy = build(large[:2100], **options)
-    monkeypatch.setattr("lcmd_dask.planning._LARGEST_HALO", 20_000)
+    tune(max_halo_bytes=20_000)
     assert_same_lists(build(large[:2100], **options), roomy)
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 from lcmd_dask import LcmdError
 from lcmd_dask.measures import network
+from tests.support.internals import snapshot_of
 from tests.support.pictures import assert_classes_lead, column, photo, photos
 
 LAYERS = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -93,7 +94,7 @@ def test_a_folder_gives_the_same_rows_each_time_it_is_loaded(build, tmp_path, mo
     save_model(tmp_path / "model", kind)
     monkeypatch.chdir(tmp_path)
     index = build(photos(tmp_path / "in", 1), measures="mine=model")
-    (measure,) = index._snapshot.record["measures"]
+    (measure,) = snapshot_of(index).record["measures"]
     assert (measure["name"], measure["width"], measure["model"]) == (
         "mine",
         24,

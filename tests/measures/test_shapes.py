@@ -147,8 +147,8 @@ def test_position_scale_rotation_and_mirroring_are_ignored(name):
 
 
 @every_measure
-def test_every_way_to_a_distance_agrees(name, monkeypatch):
-    monkeypatch.setattr("lcmd_dask.measures.contour_metric._PAIRS_AT_ONCE", 20)
+def test_every_way_to_a_distance_agrees(name, tune):
+    tune(contour_pairs_per_batch=20)
     metric, rows = SHAPE_MEASURES[name].metric, described(name, moved_blobs()[::7])
     triangle, full = metric.between(rows, rows), metric.between(rows, rows.copy())
     np.testing.assert_array_equal(triangle, full)

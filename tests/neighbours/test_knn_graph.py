@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
+from tests.support.internals import snapshot_of
 from tests.support.samples import (
     assert_close,
     assert_well_formed,
@@ -29,12 +30,12 @@ def test_a_similarity_matrix_is_its_largest_entry_minus_the_distance(build):
     assert_close(dense_scores(similarity), dense_scores(build(cdist(A, A))), 1e-3)
 
 
-def test_the_reported_recall_is_the_true_one(build, monkeypatch):
-    monkeypatch.setattr("lcmd_dask.neighbours.recall.MOST_PROBES", 16)
+def test_the_reported_recall_is_the_true_one(build, tune):
+    tune(max_probes=16)
     noise = np.random.default_rng(0).normal(size=(6000, 30))
     index = build(noise)
-    order = index._snapshot["input_rows"].read()
-    found = order[index._snapshot["neighbour_rows"].read(range(6000))[::10, :100]]
+    order = snapshot_of(index)["input_rows"].read()
+    found = order[snapshot_of(index)["neighbour_rows"].read(range(6000))[::10, :100]]
     true = np.argsort(cdist(noise[order[::10]], noise), axis=1)[:, 1:101]
     assert index.info()["search"]["recall"] == pytest.approx(overlap(true, found), abs=0.02)
     assert overlap(true, found) < 0.9
@@ -53,7 +54,7 @@ def test_copies_do_not_make_one_huge_cell(build, large):
     vectors = large.copy()
     vectors[::3] = large[0]
     index = build(vectors)
-    assert index._snapshot["cell_sizes"].read().max() < 300
+    assert snapshot_of(index)["cell_sizes"].read().max() < 300
     assert index.info()["search"]["recall"] > 0.95
 
 

@@ -49,9 +49,8 @@ def test_pairs_in_any_order_leave_the_nearest(seed, k):
 
 
 @pytest.mark.parametrize("method", ["nearest", "nearest_alone"])
-def test_the_tree_of_centres_leads_to_the_nearest(build, monkeypatch, method):
-    for name, value in {"TOP": 4, "BRANCHES": 5, "BEAM": 4}.items():
-        monkeypatch.setattr(centres, name, value)
+def test_the_tree_of_centres_leads_to_the_nearest(build, tune, method):
+    tune(centre_tree_top_nodes=4, centre_tree_branches=5, centre_tree_beam=4)
     vectors, _ = blobs(6000)
     snapshot = Snapshot.open(Folder.at(build(vectors, top=5).info()["store"]))
     assert schema.CENTRE_LEVELS.format(2) in snapshot

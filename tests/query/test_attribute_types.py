@@ -18,6 +18,7 @@ from lcmd_dask import Index, LcmdError
 from lcmd_dask.io.attributes import AttributeType, to_attribute
 from lcmd_dask.io.tables import Column
 from lcmd_dask.query.filters import AttributeFilter
+from tests.support.internals import snapshot_of
 from tests.support.samples import blobs
 
 X = blobs(6)[0]
@@ -195,7 +196,7 @@ def test_the_untyped_attributes_of_format_2_are_migrated(tmp_path):
         lcmd_dask.update(tmp_path, attributes={"price": {0: "free"}})
     index = lcmd_dask.update(tmp_path, attributes={"price": {2: 0.5}})
     assert index.info()["change"]["attributes"] == 1 and passing(index, where) == [0, 2, 4]
-    assert {n: t["type"] for n, t in index._snapshot.record["attribute_types"].items()} == types
+    assert {n: t["type"] for n, t in snapshot_of(index).record["attribute_types"].items()} == types
     lcmd_dask.rollback(tmp_path)
     assert passing(Index(tmp_path), where) == [0, 4]
 

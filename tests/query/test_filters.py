@@ -14,6 +14,7 @@ from scipy.spatial.distance import cdist
 import lcmd_dask
 from lcmd_dask import Index, LcmdError
 from lcmd_dask.neighbours.queries import Passing, Points, QuerySearch
+from tests.support.internals import snapshot_of
 from tests.support.pictures import photos
 from tests.support.samples import assert_same_lists, blobs, overlap, sheet
 
@@ -171,7 +172,7 @@ def updated(tmp_path_factory):
 @pytest.mark.parametrize("kind", ["all", "half", "few", "one side"])
 def test_a_search_finds_the_nearest_that_pass(updated, kind):
     vectors, index = updated
-    snapshot, rows = index._snapshot, np.arange(29_950)
+    snapshot, rows = snapshot_of(index), np.arange(29_950)
     ids = snapshot.ids_of(rows).astype(int)
     marks = {"half": ids % 2 == 0, "few": ids % 100 == 0, "one side": vectors[ids, 0] > 0}
     marks = marks.get(kind, True) & snapshot.live()
@@ -216,9 +217,9 @@ def test_new_stock_ranks_nothing_again(tmp_path, lcmd, how, preset):
     after = Index(store)
     assert passing(after, where={"in_stock": True}) == list(N[stock])
     assert passing(before, where={"in_stock": True}) == list(N[COLUMNS["In Stock"]])
-    old, new = (each._snapshot.tables for each in (before, after))
+    old, new = (snapshot_of(each).tables for each in (before, after))
     assert [name for name in new if old[name] != new[name]] == [
-        after._snapshot.attributes["in_stock"]
+        snapshot_of(after).attributes["in_stock"]
     ]
     assert "nothing has changed" in lcmd("update", store, "--attributes", file)[1]
 
@@ -248,7 +249,7 @@ def test_a_job_changes_its_attributes_without_a_rebuild(tmp_path):
         )
         assert [lcmd_dask.run(job)["action"] for _ in range(2)] == [action, "unchanged"]
         assert (index := Index(tmp_path / "store")).info()["attributes"] == names
-        assert sum(name.startswith("attribute") for name in index._snapshot.tables) == len(names)
+        assert sum(name.startswith("attribute") for name in snapshot_of(index).tables) == len(names)
     assert passing(Index(tmp_path / "store", generation=2), where={"price": {"<": 1}}) == [1, 2, 3]
 
 

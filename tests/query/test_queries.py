@@ -58,10 +58,10 @@ def test_an_answer_depends_on_neither_batch_nor_threads_nor_cache(large):
         np.testing.assert_array_equal(small.query(vectors[:20]).items, batch.items)
 
 
-def test_a_batch_is_read_in_blocks_that_change_no_answer(large, tmp_path, monkeypatch):
+def test_a_batch_is_read_in_blocks_that_change_no_answer(large, tmp_path, tune):
     vectors, store = large
     whole = Index(store).query(vectors[:50], ids=range(50, 100))
-    monkeypatch.setattr("lcmd_dask.query.reading._BLOCK_BYTES", 300)
+    tune(query_block_bytes=300)
     np.save(tmp_path / "new.npy", vectors[:50])
     for given in (vectors[:50], tmp_path / "new.npy", vectors[:50].tolist()):
         assert Index(store).query(given, ids=range(50, 100)).table(details=True) == whole.table(

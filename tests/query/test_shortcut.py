@@ -10,21 +10,10 @@ from lcmd_dask import Index
 from lcmd_dask.kernels.selection import packed, unpack_few
 from lcmd_dask.neighbours.queries import Points
 from lcmd_dask.query.searcher import Searcher
+from tests.support.internals import record_general_calls, snapshot_of
 from tests.support.samples import blobs
 
 X = abs(blobs(7000, 40, spread=3)[0])
-
-
-def general_calls(searcher):
-    """Grows by the number of queries that each call of the general path gets."""
-    counts, general = [], searcher._step_by_step
-
-    def counting(points, *others):
-        counts.append(len(points.features))
-        return general(points, *others)
-
-    searcher._step_by_step = counting
-    return counts
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "cityblock"])
@@ -33,12 +22,12 @@ def test_both_paths_give_the_same_bits(tmp_path, metric, added):
     lcmd_dask.index(X[:5800], store := tmp_path / "store", metric=metric)
     if added:
         lcmd_dask.update(store, add=X[5800 : 5800 + added], remove=range(100, 200), patch=True)
-    snapshot = Index(store)._snapshot
+    snapshot = snapshot_of(Index(store))
     assert bool(snapshot.record["whitened"]) == (metric != "cityblock")
     # Unseen items, copies, and one far from everything.
     queries = np.vstack([X[-150:], X[:20], X[:1] * 50])
     points, searcher = Points(snapshot.measures[0].prepare(queries)), Searcher(snapshot)
-    counts = general_calls(searcher)
+    counts = record_general_calls(searcher)
     for top in (100, 3, 170):
         expected = Searcher(snapshot).of_queries(points, top, None)
         searcher.of_queries(points, top, None)
@@ -49,10 +38,10 @@ def test_both_paths_give_the_same_bits(tmp_path, metric, added):
 
 @pytest.mark.parametrize("budget", [1 << 18, 1 << 22, 1 << 28])
 def test_what_is_not_in_memory_is_left_to_the_general_path(build, budget):
-    snapshot = build(X[:6000])._snapshot
+    snapshot = snapshot_of(build(X[:6000]))
     points = Points(snapshot.measures[0].prepare(X[-60:]))
     expected, searcher = Searcher(snapshot).of_queries(points, 20, None), Searcher(snapshot, budget)
-    counts = general_calls(searcher)
+    counts = record_general_calls(searcher)
     found = [searcher.of_queries(points.only(np.s_[i : i + 3]), 20, None) for i in range(0, 60, 3)]
     np.testing.assert_equal([np.vstack(each) for each in zip(*found, strict=True)], list(expected))
     assert len(counts) > 1

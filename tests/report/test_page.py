@@ -12,8 +12,7 @@ from playwright.sync_api import expect
 from scipy.spatial.distance import cdist
 
 import lcmd_dask
-from lcmd_dask.report import page as report_page
-from lcmd_dask.report import survey
+from tests.support.internals import snapshot_of
 from tests.support.samples import blobs, sheet
 
 HOSTILE = ["</script><script>alert(1)</script>", "<img src=x onerror=alert(1)>", "$data 007 &é#+%"]
@@ -76,7 +75,7 @@ def test_a_reader_can_search_and_click_through(browser, build, tmp_path):
         assert ids_of(right.locator(".tile"))[:5] == list(index.ids[nearest[2, 1:6]])
         hits = [other for other in ranked[2, :20] if labels[other] == labels[2]]
         assert ids_of(page.locator(".reranked .tile.hit")) == list(index.ids[hits])
-        size = index._snapshot["sizes"].read()[2] or index._snapshot.mean_size
+        size = snapshot_of(index)["sizes"].read()[2] or snapshot_of(index).mean_size
         given = page.locator(".strip", has_text="Input")
         assert ids_of(given.locator(".san")) == ids_of(given.locator(".tile"))[:size]
         assert page.locator("main b, main i:not(.legend i), main img").count() == 0
@@ -122,14 +121,12 @@ def test_images_are_shown_with_their_copies_and_what_was_skipped(browser, lcmd, 
         expect(page.locator("tr", has_text="r/broken.jpg")).to_contain_text("not a readable image")
 
 
-def test_a_large_store_is_sampled(browser, tmp_path, monkeypatch):
+def test_a_large_store_is_sampled(browser, tmp_path, tune):
     points, store = sheet(6000), tmp_path / "store"
     lcmd_dask.index([points[:, :6], points[:, 6:]], store, top=20)
     removed = [str(number) for number in range(0, 6000, 100)]
     index = lcmd_dask.update(store, remove=removed)
-    monkeypatch.setattr(report_page, "MOST_ITEMS", 1500)
-    monkeypatch.setattr(survey, "SURVEYED", 1000)
-    monkeypatch.setattr("lcmd_dask.report.galleries._CLUSTERED_UP_TO", 0)
+    tune(max_report_items=1500, report_sample_size=1000, max_report_items_to_cluster=0)
     index.report(tmp_path / "report.html")
     data = data_in(tmp_path / "report.html")
     assert 1300 < len(data["ids"]) <= 1500 and data["surveyed"] <= 1024
@@ -144,9 +141,9 @@ def test_a_large_store_is_sampled(browser, tmp_path, monkeypatch):
         expect(page.locator("main")).to_contain_text("Items that list it")
 
 
-def test_the_file_keeps_to_its_size(build, tmp_path, monkeypatch):
+def test_the_file_keeps_to_its_size(build, tmp_path, tune):
     file = tmp_path / "report.html"
-    monkeypatch.setattr(report_page, "MOST_BYTES", 200_000)
+    tune(max_report_bytes=200_000)
     build(noise_images(tmp_path / "photos", 60), measures="colour").report(file)
     assert file.stat().st_size <= 200_000 and all(data_in(file)["pictures"])
     build(sheet(500), ids=[f"{number}{'<' * 5000}" for number in range(500)]).report(file)

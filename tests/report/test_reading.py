@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 import lcmd_dask
-from lcmd_dask.report import page as report_page
+from lcmd_dask.tuning import TUNING
 from tests.report.test_page import data_in, go_to, ids_of, opened
 from tests.support.pictures import save, scene, scenes
 from tests.support.samples import blobs
@@ -151,10 +151,10 @@ def test_the_keyboard_keeps_its_focus_in_sight(browser, vectors, width):
 
 
 @widths
-@pytest.mark.parametrize("room", [report_page.MOST_BYTES, 150_000])
-def test_long_urls_are_told_apart(browser, build, tmp_path, monkeypatch, width, room):
+@pytest.mark.parametrize("room", [TUNING.max_report_bytes, 150_000])
+def test_long_urls_are_told_apart(browser, build, tmp_path, tune, width, room):
     ids = [f"https://cdn.example/{'a' * 2000}/{n}/{'b' * 2000}?size=large" for n in range(60)]
-    monkeypatch.setattr(report_page, "MOST_BYTES", room)
+    tune(max_report_bytes=room)
     (index := build(X[:60], ids=ids)).report(tmp_path / "r.html")
     with opened(browser, tmp_path / "r.html", width) as page:
         tiles = page.locator(".reranked .tile")
@@ -174,10 +174,10 @@ def test_a_clipped_id_is_found_by_its_whole(browser, build, tmp_path):
         expect(page.locator(".query h2")).to_contain_text("17/a")
 
 
-def test_a_sample_of_separate_groups_is_full_and_has_true_sizes(browser, tmp_path, monkeypatch):
+def test_a_sample_of_separate_groups_is_full_and_has_true_sizes(browser, tmp_path, tune):
     lcmd_dask.index(blobs(3600, 32, 120, spread=0.1)[0], store := tmp_path / "store", top=20)
     lcmd_dask.cluster(store, 120)
-    monkeypatch.setattr(report_page, "MOST_ITEMS", 3000)
+    tune(max_report_items=3000)
     lcmd_dask.Index(store).report(tmp_path / "r.html")
     data = data_in(tmp_path / "r.html")
     assert 2900 < len(data["ids"]) <= 3000

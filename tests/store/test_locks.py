@@ -13,6 +13,7 @@ from lcmd_dask import Index, LcmdError
 from lcmd_dask.folders import Folder
 from lcmd_dask.store import lock
 from lcmd_dask.store.lock import BusyError, writer_lock
+from tests.support.internals import lease_on, renew_and_lose_the_response
 from tests.support.services import ROOT, finish
 from tests.support.stores import (
     X,
@@ -25,19 +26,19 @@ from tests.support.stores import (
 )
 
 DIE_MIDWAY = """
-import os, sys, lcmd_dask, lcmd_dask.store.lock
+import os, sys, lcmd_dask
+from lcmd_dask.tuning import TUNING
 from tests.support.stores import at_stage
-lcmd_dask.store.lock.LEASE_SECONDS = 1
+TUNING.lease_seconds = 1
 with at_stage("walks", lambda: os.kill(os.getpid(), 9)):
     lcmd_dask.index(*sys.argv[1:])
 """
 
 
 @pytest.fixture(autouse=True)
-def _lively_leases(monkeypatch):
+def _lively_leases(tune):
     """Rivals get their answer sooner, and the term stays long enough for a loaded machine."""
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 300)
-    monkeypatch.setattr(lock, "_RENEWALS_A_LEASE", 1000)
+    tune(lease_seconds=300, renewals_per_lease=1000)
 
 
 def test_a_second_writer_is_refused_and_readers_are_not(place):
@@ -89,9 +90,9 @@ def test_a_killed_writer_of_an_s3_store_blocks_no_one(s3, tmp_path, monkeypatch,
 
 
 @pytest.mark.parametrize("confirms", [True, False])
-def test_a_stalled_writer_cannot_harm_the_one_that_took_over(s3, monkeypatch, confirms):
+def test_a_stalled_writer_cannot_harm_the_one_that_took_over(s3, monkeypatch, tune, confirms):
     """Not even if it stalls between confirming its lease and publishing."""
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.2)
+    tune(lease_seconds=0.2)
     monkeypatch.setattr(lock._Lease, "_renew_until", lambda *_: None)
 
     def take_over(*_):
@@ -114,10 +115,9 @@ def test_a_stalled_writer_cannot_harm_the_one_that_took_over(s3, monkeypatch, co
 
 
 def test_a_renewal_whose_answer_was_lost_keeps_the_lease(s3):
-    lease = lock._Lease(Folder.at(s3))
+    lease = lease_on(Folder.at(s3))
     with lease.held() as confirm:
-        with lease._writing:
-            lease._put(300, lease._tag)
+        renew_and_lose_the_response(lease, 300)
         confirm()
     assert Folder.at(s3).get_json(lock.LOCK)["seconds"] == 0
 

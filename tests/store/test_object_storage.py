@@ -14,6 +14,7 @@ import lcmd_dask
 from lcmd_dask import Index, LcmdError
 from lcmd_dask.errors import TransientError
 from lcmd_dask.folders import Folder
+from tests.support.internals import snapshot_of
 from tests.support.stores import GROWN, X, assert_same_tables, at_stage, save, save_images, tables
 
 
@@ -62,7 +63,7 @@ def test_images_in_a_bucket_are_compared_by_etag(s3):
 
 
 def test_zarr_alone_reads_a_store_in_a_bucket(s3):
-    record = lcmd_dask.index(X[:40], s3)._snapshot.record
+    record = snapshot_of(lcmd_dask.index(X[:40], s3)).record
     root = zarr.open_group(zarr.storage.ObjectStore(S3Store.from_url(s3)), mode="r")
     scores = root[record["tables"]["rank_scores"][0]["path"]][:]
     np.testing.assert_array_equal(scores, tables(s3)["rank_scores"])

@@ -10,16 +10,17 @@ import pytest
 
 from lcmd_dask.compute.resources import Resources
 from lcmd_dask.folders import Folder
-from lcmd_dask.store import Array, Cached, arrays, codecs, decoded, transfers
+from lcmd_dask.store import Array, Cached, codecs, decoded, transfers
 from lcmd_dask.store.pages import CACHE_SETTING, PAGE, PageCache
+from tests.support.internals import wait_for_idle_caches_to_be_freed
 from tests.support.services import wait_until
 
 VALUES = np.random.default_rng(0).random((8192, 64), np.float32)
 
 
 @pytest.mark.parametrize("room", [0, 3 * PAGE, 100 * PAGE])
-def test_a_cache_of_any_size_reads_what_was_written(s3, monkeypatch, room):
-    monkeypatch.setattr(decoded, "KEPT_BYTES", room // 10)
+def test_a_cache_of_any_size_reads_what_was_written(s3, monkeypatch, tune, room):
+    tune(chunk_cache_bytes=room // 10)
     monkeypatch.setattr(transfers, "_pages", pages := PageCache())
     array = Array(Folder.at(s3), "a", VALUES.shape, "float32", (4096, 64)).sharded()
     with dask.config.set({CACHE_SETTING: room}):
@@ -42,12 +43,12 @@ def test_only_the_same_run_is_spared_the_bucket(s3):
             np.testing.assert_array_equal(array.read(), expected)
 
 
-def test_a_shard_that_is_mostly_wanted_takes_one_request(s3, monkeypatch):
+def test_a_shard_that_is_mostly_wanted_takes_one_request(s3, monkeypatch, tune):
     array = Array(Folder.at(s3), "a", VALUES.shape, "float32", (8192, 64)).sharded()
     array.write(0, VALUES)
     asked, get_spans = [], Folder.get_spans
     monkeypatch.setattr(Folder, "get_spans", lambda *its: asked.extend(its[2]) or get_spans(*its))
-    monkeypatch.setattr(arrays, "_SMALL_ARRAY", 0)
+    tune(small_array_bytes=0)
     for rows, pages in ((range(3000, 8000), [9]), (range(8000, 8010), [1, 1])):
         asked.clear()
         with transfers.task_transfers(str(rows)):
@@ -88,9 +89,9 @@ def counted(tmp_path, monkeypatch):
     return array, calls
 
 
-def test_a_halo_larger_than_the_cache_still_finds_what_is_kept(counted, monkeypatch):
+def test_a_halo_larger_than_the_cache_still_finds_what_is_kept(counted, tune):
     array, calls = counted
-    monkeypatch.setattr(decoded, "KEPT_BYTES", VALUES.nbytes // 2 + 4096)
+    tune(chunk_cache_bytes=VALUES.nbytes // 2 + 4096)
     with transfers.task_transfers("one"):
         array.read()
         array.take(np.arange(0, len(VALUES), 128))
@@ -109,16 +110,16 @@ def test_a_full_table_cache_keeps_the_bands_that_are_in_use(counted):
     assert len(calls) == 64
 
 
-def test_caches_are_freed_only_when_no_task_runs(counted, monkeypatch):
+def test_caches_are_freed_only_when_no_task_runs(counted, tune):
     array, calls = counted
-    monkeypatch.setattr(transfers, "_IDLE_SECONDS", 0)
+    tune(cache_idle_seconds=0)
     with transfers.task_transfers("one"):
         with transfers.task_transfers("one"):
             array.read()
         time.sleep(0.05)
         array.read()
     assert len(calls) == 64
-    transfers._using_caches._timer.join()
+    wait_for_idle_caches_to_be_freed()
     with transfers.task_transfers("one"):
         array.read()
     assert len(calls) == 128

@@ -15,6 +15,7 @@ from lcmd_dask import Index, LcmdError
 from lcmd_dask.folders import Folder
 from lcmd_dask.store import Array, Table
 from lcmd_dask.store.generations import FORMAT_VERSION
+from tests.support.internals import snapshot_of
 from tests.support.samples import blobs, files_under
 from tests.support.services import ROOT
 
@@ -96,7 +97,7 @@ def test_a_reader_keeps_its_generation(tmp_path):
 
 
 def test_only_published_arrays_stay_on_disk(tmp_path):
-    tables = lcmd_dask.index([X, X], tmp_path, preset="paper", neighbours=5)._snapshot.record[
+    tables = snapshot_of(lcmd_dask.index([X, X], tmp_path, preset="paper", neighbours=5)).record[
         "tables"
     ]
     assert {path.name for path in tmp_path.glob("data/*/*")} == {

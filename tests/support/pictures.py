@@ -8,6 +8,9 @@ import pyarrow.parquet as pq
 from PIL import Image, ImageDraw
 from scipy.ndimage import gaussian_filter
 
+from lcmd_dask import Index
+from tests.support.internals import snapshot_of
+
 TINTS = {"red": (1, 0.3, 0.2), "green": (0.2, 1, 0.4), "blue": (0.3, 0.3, 1)}
 # Each class has a grain too: how far its noise is smeared down and across.
 GRAINS = {"red": (1, 6), "green": (6, 1), "blue": (2, 2)}
@@ -77,25 +80,25 @@ def vector_file(path, ids):
     return path
 
 
-def missing(index):
+def missing(index: Index):
     return {measure["name"]: measure["missing"] for measure in index.info()["measures"]}
 
 
-def lists(index):
+def lists(index: Index):
     """Each id's list of ids."""
     return dict(zip(index.ids, index.ids[index.ranks()[0]].tolist(), strict=True))
 
 
-def assert_classes_lead(index, depth=4):
+def assert_classes_lead(index: Index, depth=4):
     for query, items in lists(index).items():
         assert {kind_of(item) for item in items[:depth]} == {kind_of(query)}, query
 
 
-def column(index, name):
+def column(index: Index, name):
     """A table's value for each id."""
-    snapshot = index._snapshot
+    snapshot = snapshot_of(index)
     return dict(zip(index.ids, snapshot[name].take(snapshot.input_order()), strict=True))
 
 
-def skipped(index):
+def skipped(index: Index):
     return dict(index.info()["skipped"]["first"])

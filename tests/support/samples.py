@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from lcmd_dask import Index
+
 
 def blobs(count=300, width=8, classes=6, seed=0, spread=1.0):
     """Vectors around a few centres, and their classes. Seeds change the noise alone."""
@@ -24,7 +26,7 @@ def sheet(count, width=12, seed=0):
     return np.sin(place @ np.random.default_rng(width).normal(size=(3, width))).astype(np.float32)
 
 
-def dense_scores(index):
+def dense_scores(index: Index):
     """The lists as an n × n array, with zero for what is not listed."""
     items, scores = index.ranks()
     dense = np.zeros((len(items), len(items)))
@@ -37,7 +39,7 @@ def overlap(first, second):
     return np.mean([len(set(a) & set(b)) / len(a) for a, b in zip(first, second, strict=True)])
 
 
-def assert_well_formed(index, top):
+def assert_well_formed(index: Index, top):
     items, scores = index.ranks()
     assert items.shape == (len(index), top)
     assert items.min() >= 0 and items.max() < len(index)
@@ -46,7 +48,7 @@ def assert_well_formed(index, top):
     assert np.isfinite(scores).all() and (np.diff(scores, axis=1) <= 0).all()
 
 
-def assert_same_lists(first, second):
+def assert_same_lists(first: Index, second: Index):
     for ours, theirs in zip(first.ranks(), second.ranks(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
 

@@ -13,6 +13,7 @@ import lcmd_dask
 from lcmd_dask import LcmdError, update
 from lcmd_dask.images import pictures
 from lcmd_dask.images.catalogue import open_images
+from tests.support.internals import snapshot_of
 from tests.support.pictures import (
     TINTS,
     assert_classes_lead,
@@ -151,7 +152,7 @@ def test_an_update_reads_only_what_has_changed(
 @pytest.mark.parametrize("each", [FEW, MANY])
 def test_skipped_and_moved_files_are_noted_once(tmp_path, store, reads, each):
     folder = photos(tmp_path / "in", each)
-    ranks = lcmd_dask.index(folder, store, measures="colour")._snapshot["rank_rows"]
+    ranks = snapshot_of(lcmd_dask.index(folder, store, measures="colour"))["rank_rows"]
     for change, listed in [
         (lambda: (folder / "bad.png").touch(), ["bad.png"]),
         (lambda: (folder / "bad.png").write_text("still bad"), ["bad.png"]),
@@ -160,7 +161,7 @@ def test_skipped_and_moved_files_are_noted_once(tmp_path, store, reads, each):
         change()
         index = update(store, folder)
         assert list(skipped(index)) == listed and counts(index) == [0, 0, 0, False]
-        assert index._snapshot["rank_rows"] == ranks
+        assert snapshot_of(index)["rank_rows"] == ranks
         assert_settled(store, folder, reads)
 
     moved = folder.rename(tmp_path / "moved")
@@ -286,7 +287,7 @@ def test_dictionaries_stay_until_most_images_are_new(tmp_path, store, reads, sma
     reads()
     index = update(store, folder)
     assert reads() == ["copy.png", "flat.png"]
-    assert all(index._snapshot[name] == first._snapshot[name] for name in tables)
+    assert all(snapshot_of(index)[name] == snapshot_of(first)[name] for name in tables)
     rows = column(index, "features")
     np.testing.assert_array_equal(rows["red/copy.png"], rows["red/0.png"])
     assert missing(index) == {"colour": 0, "bow": 1, "vocabulary-tree": 1}
@@ -297,5 +298,5 @@ def test_dictionaries_stay_until_most_images_are_new(tmp_path, store, reads, sma
     (folder / "bad.png").touch()
     index = update(store, folder)
     assert counts(index) == [2, 0, 0, True] and list(skipped(index)) == ["bad.png"]
-    assert all(index._snapshot[name] != first._snapshot[name] for name in tables)
+    assert all(snapshot_of(index)[name] != snapshot_of(first)[name] for name in tables)
     assert_settled(store, folder, reads)

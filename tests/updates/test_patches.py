@@ -8,7 +8,7 @@ import pytest
 
 import lcmd_dask
 from lcmd_dask import Index, compact, update
-from lcmd_dask.updates import compaction
+from tests.support.internals import snapshot_of
 from tests.support.samples import assert_same_lists, assert_well_formed, files_under, overlap, sheet
 from tests.support.services import ROOT
 from tests.support.stores import assert_sound, tables
@@ -100,12 +100,12 @@ def test_an_update_without_the_flag_leaves_no_patches(store, change):
     assert not [name for name in tables(store) if "patch" in name]
 
 
-def test_patches_are_compacted_when_due_and_small_parts_are_joined(store, monkeypatch):
-    monkeypatch.setattr(compaction, "MOST_PATCHES", 8)
+def test_patches_are_compacted_when_due_and_small_parts_are_joined(store, tune):
+    tune(max_patches=8)
     pending = [update(store, add=X[[BUILT + n]], patch=True).info()["patches"] for n in range(10)]
     assert pending == [*range(1, 9), 0, 1]
     index = Index(store)
-    assert {len(index._snapshot[name].parts) for name in ("ids", "features", "walk_rows")} == {3}
+    assert {len(snapshot_of(index)[name].parts) for name in ("ids", "features", "walk_rows")} == {3}
     assert list(index.query(X[BUILT : BUILT + 10]).items[:, 0]) == list(index.ids[BUILT:])
     assert update(store, add=sheet(600, seed=1), patch=True).info()["patches"] == 0
 

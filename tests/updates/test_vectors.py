@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 
 import lcmd_dask
 from lcmd_dask import Index, LcmdError, update
+from tests.support.internals import snapshot_of
 from tests.support.samples import (
     assert_same_lists,
     assert_well_formed,
@@ -186,7 +187,7 @@ def test_the_command_with_workers_matches_threads(lcmd, build, tmp_path):
 
 def exact_recall(index, vectors, rows):
     """Of the stored neighbour lists of some items."""
-    snapshot = index._snapshot
+    snapshot = snapshot_of(index)
     ids = snapshot["ids"].read().astype(int)
     found = ids[snapshot["neighbour_rows"].take(snapshot.rows_of(list(map(str, rows))))[:, :100]]
     return overlap(np.argsort(cdist(vectors[rows], vectors), axis=1)[:, 1:101], found)
