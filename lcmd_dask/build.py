@@ -61,7 +61,7 @@ def rank(context: BuildContext, items: Items) -> Snapshot:
         items=plan.count,
         top=plan.top,
         settings=asdict(settings),
-        plan=plan.record(),
+        plan=asdict(plan),
         drift=0,
         patches=0,
     )

@@ -1,8 +1,6 @@
 """How a job will run and what it will need."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from dataclasses import dataclass
 
 from lcmd_dask.limits import size_text
 
@@ -33,13 +31,6 @@ class Plan:
     halo_bytes: int
     memory: int
     disk: int
-
-    @classmethod
-    def from_record(cls, record: Mapping[str, Any]) -> Self:
-        return cls(**{"n_neighbours" if key == "checked" else key: record[key] for key in record})
-
-    def record(self) -> dict[str, Any]:
-        return {"checked" if key == "n_neighbours" else key: v for key, v in asdict(self).items()}
 
     def __str__(self) -> str:
         blocks = -(-self.count // self.block)

@@ -26,7 +26,7 @@ def _made_by(generation: Generation) -> str:
         for name, parts in record["tables"].items()
         if any(part["path"].startswith(f"data/{generation.number:06d}-") for part in parts)
     }
-    if record.get("restored"):
+    if record["restored"]:
         return "rollback"
     if record.get("compacted") == generation.number:
         return "compact"

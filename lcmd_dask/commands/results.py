@@ -127,15 +127,15 @@ def _info_text(info: dict[str, Any]) -> str:
         f"{info['store']}: generation {info['generation']}, completed {info['completed']}",
         f"{info['items']:,} items, lists of {info['top']:,}, preset {info['settings']['preset']}",
         f"{plan['mode']} mode, {plan['reason']}",
-        *(f"read {line}" for line in info.get("read", ())),
+        *(f"read {line}" for line in info["read"]),
     ]
     if search:
         lines.append(f"neighbour recall@{search['recall_at']}: {search['recall']:.3f}")
         if "added_recall" in search:
             lines[-1] += f", and {search['added_recall']:.3f} for the items added last"
-    if info.get("whitened"):
+    if info["whitened"]:
         lines.append(f"metric learnt for: {', '.join(info['whitened'])}")
-    if info.get("quantised"):
+    if info["quantised"]:
         lines.append("the vectors are quantised, so their order was changed only a little")
     if change := info.get("change"):
         done = f"rebuilt, because {change['reason']}" if change["rebuilt"] else "updated"
@@ -148,9 +148,7 @@ def _info_text(info: dict[str, Any]) -> str:
     if info["patches"]:
         lines.append(f"patches pending: {info['patches']}")
     if clustering := info.get("clustering"):
-        from lcmd_dask.store.clusters import ClusterSummary
-
-        lines.append(f"{clustering['count']:,} clusters by {ClusterSummary(**clustering).ran}")
+        lines.append(f"{clustering['count']:,} clusters by {clustering['ran']}")
     if skipped := info.get("skipped", {}).get("count"):
         first = info["skipped"]["first"]
         lines.append(

@@ -68,7 +68,7 @@ class BuildContext:
     @property
     def empty(self) -> Snapshot:
         """The draft as a generation, before it has any tables."""
-        return Snapshot(self.draft.folder, self.draft.number, {"tables": {}})
+        return Snapshot(self.draft.folder, self.draft.number, {"tables": {}, "patches": 0})
 
     def square(self, name: str) -> Array:
         """An n × n matrix, in tiles that serve reads of rows and of columns alike."""

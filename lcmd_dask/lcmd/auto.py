@@ -14,7 +14,13 @@ from lcmd_dask.lcmd.learning import learn_metric, learnt_lists
 from lcmd_dask.lcmd.ranking import Ranker
 from lcmd_dask.lcmd.san import Sizes, find_sizes
 from lcmd_dask.lcmd.scoring import Found, Scorer
-from lcmd_dask.lcmd.walk_graph import REVISION, WalkParams, graph_rows, listed_ratios, san_sizes
+from lcmd_dask.lcmd.walk_graph import (
+    WalkParams,
+    graph_rows,
+    listed_ratios,
+    san_sizes,
+    walk_constants,
+)
 from lcmd_dask.lcmd.walks import cosines, walk_rows
 from lcmd_dask.neighbours.knn_graph import knn_graph
 from lcmd_dask.neighbours.reorder import in_nearby_order
@@ -109,9 +115,8 @@ class Auto:
         """
         knn = knn_graph(context, items, plan, learn=True)
         snapshot = in_nearby_order(context, knn.snapshot, plan)
-        snapshot = snapshot.replacing(
-            settings=asdict(context.settings), plan=plan.record(), revision=REVISION
-        )
+        snapshot = snapshot.replacing(settings=asdict(context.settings), plan=asdict(plan))
+        snapshot = snapshot.replacing(**walk_constants())
         snapshot = learn_metric(context, snapshot)
         ranker = Ranker.of(context, snapshot, plan, (params := WalkParams.of(snapshot)).anchor)
         lists = ranker.neighbours
@@ -138,7 +143,7 @@ class Auto:
         self, context: BuildContext, snapshot: Snapshot, neighbours: Lists
     ) -> tuple[Snapshot, Lists]:
         stages = _Stages.of(context, neighbours, snapshot)
-        width = stages.params.length if snapshot.record.get("whitened") else neighbours.width
+        width = stages.params.length if snapshot.record["whitened"] else neighbours.width
         effective = context.lists("effective", min(width, neighbours.width))
         context.each_block("graph", stages.insert_scales, snapshot, effective)
         snapshot = snapshot.appending({schema.SCALES: stages.scales})

@@ -33,7 +33,7 @@ _NOTHING = (np.empty(0, np.int32), 1, np.zeros(1, np.int64)), np.empty((0, 0), n
 
 def whitened_bytes(snapshot: Snapshot) -> int:
     """Of one item's vectors under the learnt metric."""
-    learnt = snapshot.record.get("whitened")
+    learnt = snapshot.record["whitened"]
     return 4 * sum(measure.width for measure in snapshot.whitened.fused.measures) if learnt else 0
 
 
@@ -64,7 +64,7 @@ class WalkScorer(Scorer):
             return None
         sizes = self._size, params.most_edges, params.query_factor * lists.width
         walking = *sizes, edge_constants(params.alpha, params.leak), np.array(FIRST_PAGE)
-        learnt = self._whitened.held() if self._snapshot.record.get("whitened") else _NOTHING
+        learnt = self._whitened.held() if self._snapshot.record["whitened"] else _NOTHING
         return learnt, (self._scales.held(), lists.held(), lists.held(1)[1]), walking
 
     def _learnt(self, found: Found, listed: np.ndarray) -> np.ndarray:
@@ -80,7 +80,7 @@ class WalkScorer(Scorer):
         """The lists' columns in order of the distance that the graph was made from, and that."""
         listed, distances, own = found.listed, found.distances, found.distances
         # Text lies far from all images, so what was learnt from their differences only misleads.
-        if self._snapshot.record.get("whitened") and not found.of_text:
+        if self._snapshot.record["whitened"] and not found.of_text:
             own = self._learnt(found, listed := listed[:, : self._params.length])
         if self._reverse:
             pairs = zip(map(self._reverse.take, listed), distances[:, : own.shape[1]], strict=True)

@@ -92,7 +92,7 @@ def learn_metric(context: BuildContext, snapshot: Snapshot) -> Snapshot:
     lone = len(measures) == len(snapshot.measures) == 1 and measures[0].width <= WIDEST_UNFOLDED
     if lone and context.once("learn", _is_quantised, snapshot, measures[0]):
         log.warning("the vectors are quantised to 8 bytes, so their order is changed only a little")
-        return snapshot.replacing(whitened={}, quantised=True)
+        return snapshot.replacing(whitened={}, quantised=True, anchor="nudge")
     for measure in measures:
         blank = np.zeros((1, snapshot[schema.FEATURES].shape[1]), np.float32)
         width = vectors_of(snapshot.fused, measure, blank).shape[1]

@@ -41,6 +41,8 @@ class Paper:
                 sizes[measure.name] = terms[-1].sizes.summary()
         graph = mixing.graph(context, terms, alpha)
         snapshot = knn.snapshot.replacing(graph.tables(schema.GRAPH), neighbourhoods=sizes)
+        # The paper learns no metric.
+        snapshot = snapshot.replacing(whitened={}, quantised=False)
         if plan.mode == "exact":
             whole = mixing.whole_affinity(context, terms, alpha)
             ranker = Ranker.of(context, snapshot, plan)

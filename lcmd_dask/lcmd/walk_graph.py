@@ -10,7 +10,7 @@ from lcmd_dask.kernels.ranking import Anchor, keep_first_page, nudge
 from lcmd_dask.kernels.san import listed_sizes
 from lcmd_dask.kernels.walks import distance_ratios, edges
 from lcmd_dask.lcmd.san import Sizes
-from lcmd_dask.store import Lists, Rows, Snapshot
+from lcmd_dask.store import Lists, Rows, Snapshot, schema
 
 _LIST_LENGTH = 100
 _SAN_NEIGHBOURS = 24
@@ -19,12 +19,21 @@ _STEPS = 24
 _ALPHA = 0.52
 # A dominant set is only the core of a neighbourhood.
 _SIZE_MARGIN = 14
-# Of `auto`. A store is queried and updated by the revision that built it.
-REVISION = 2
-# The part of a row's weight that all its edges share evenly, so that no clique holds a walk.
+# The share of a row's weight that is spread evenly over its edges, so that no clique traps a walk.
 _LEAK = 0.02
-# A query's walk is not stored, so it can afford so many times the entries.
+# A query's walk is not stored, so it can have this many times the entries of a stored one.
 _QUERY_FACTOR = 2
+# The rules that keep scores close to the order of the input's distances, by their saved names.
+_ANCHORS: dict[str | None, Anchor | None] = {
+    "first_page": keep_first_page,
+    "nudge": nudge,
+    None: None,
+}
+
+
+def walk_constants() -> schema.Record:
+    """Return the constants that a build saves, so that changing them leaves old stores alone."""
+    return {"leak": _LEAK, "query_factor": _QUERY_FACTOR, "anchor": "first_page"}
 
 
 @dataclass(frozen=True)
@@ -44,8 +53,6 @@ class WalkParams:
     @classmethod
     def of(cls, snapshot: Snapshot) -> "WalkParams":
         settings, list_width = snapshot.settings, snapshot.plan.width
-        current = snapshot.record.get("revision", 1) >= REVISION
-        anchor = nudge if snapshot.record.get("quantised") else keep_first_page
         initial = settings.initial_neighbours or _SAN_NEIGHBOURS
         most_edges = settings.neighbours or max(
             _MOST_EDGES, initial * _MOST_EDGES // _SAN_NEIGHBOURS
@@ -57,9 +64,9 @@ class WalkParams:
             most_edges=min(most_edges, list_width),
             alpha=settings.alpha or _ALPHA,
             steps=_STEPS if settings.steps is None else settings.steps,
-            leak=_LEAK * current,
-            query_factor=_QUERY_FACTOR if current else 1,
-            anchor=anchor if current else None,
+            leak=snapshot.record["leak"],
+            query_factor=snapshot.record["query_factor"],
+            anchor=_ANCHORS[snapshot.record["anchor"]],
         )
 
 

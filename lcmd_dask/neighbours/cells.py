@@ -35,6 +35,11 @@ class Runs(NamedTuple):
         return cls(runs_of_cells(queries, pieces, bounds), members)
 
 
+def search_effort(probes: int, cells: int) -> dict[str, int]:
+    """Return the record of a search in `probes` cells. Updates may raise `added_scanned`."""
+    return {"probes": probes, "added_scanned": min(probes, cells) * CELL}
+
+
 class Cells:
     """The rows of each cell: a run from the build, and those that updates have added to it.
 
@@ -51,7 +56,7 @@ class Cells:
         self._bounds = np.zeros((len(sizes), 2), np.int64)
         self._unread = -(-len(sizes) // self._a_block)
         self.probes = min(search["probes"], len(self.centres))
-        self.added_scanned = search.get("added_scanned", self.probes * CELL)
+        self.added_scanned = search["added_scanned"]
 
     @cached_property
     def built(self) -> int:

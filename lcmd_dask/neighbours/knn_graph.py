@@ -8,6 +8,7 @@ from lcmd_dask.ingest.features import Items, Prepared, align, in_input_order
 from lcmd_dask.measures.fused import FusedMetric, alone
 from lcmd_dask.neighbours import matrices
 from lcmd_dask.neighbours.cell_index import CellIndex
+from lcmd_dask.neighbours.cells import search_effort
 from lcmd_dask.neighbours.fusion import fit_measures
 from lcmd_dask.neighbours.imported import imported_lists
 from lcmd_dask.neighbours.matrices import Blended
@@ -96,7 +97,8 @@ def _from_cells(context: BuildContext, items: Items, plan: Plan, learn: bool) ->
     aligned, given = align(context, items.inputs), [each.measure for each in items.inputs]
     measures, sampled = fit_measures(context, given, aligned, learn)
     tables = arrange_in_cells(context, FusedMetric(measures), aligned, items.columns)
-    every_cell = {"probes": len(tables[schema.CELL_SIZES])}
+    cells = len(tables[schema.CELL_SIZES])
+    every_cell = search_effort(cells, cells)
     snapshot = context.empty.replacing(
         tables, measures=list(map(asdict, measures)), search=every_cell
     )

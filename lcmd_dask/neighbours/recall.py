@@ -10,7 +10,7 @@ import numpy as np
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.kernels.selection import Nearest, sorted_by
 from lcmd_dask.neighbours.cell_index import CellIndex
-from lcmd_dask.neighbours.cells import CELL
+from lcmd_dask.neighbours.cells import CELL, search_effort
 from lcmd_dask.spans import parts, spans
 from lcmd_dask.store import Array, Lists, Rows, Snapshot, schema
 from lcmd_dask.tuning import TUNING
@@ -159,12 +159,13 @@ def find_neighbours(
     if context.count > max(_SCAN_ALL_BELOW, 4 * out.width):
         given = index, sample[tuning], rows[tuning], distances[tuning]
         probes = context.once("calibrate", _probes_needed, *given, part=f"{name}_probes")
-    index = replace(index, snapshot=index.snapshot.replacing(search={"probes": probes}))
+    effort = search_effort(probes, cells)
+    index = replace(index, snapshot=index.snapshot.replacing(search=effort))
     largest = max(context.each_block("neighbours", _search_block, index, out, part=name))
     check = sample[checking], distances[checking]
     recall, k = _sample_recall(context, name, index, out.values, *check)
     _log_recall(recall, k, f"{recall:.3f} on a sample, from {probes} of {cells} cells a query")
-    return {"probes": probes, "recall": recall, "recall_at": k}, largest
+    return {**effort, "recall": recall, "recall_at": k}, largest
 
 
 def _last_distances(index: CellIndex, rows: np.ndarray) -> list[float]:

@@ -29,7 +29,7 @@ class Shortcut:
         self._live = snapshot.live() if len(snapshot.removed) else np.empty(0, bool)
         own = learnt = self._fused.measures[0]
         self._whitening = _NO_WHITENING
-        if snapshot.record.get("whitened"):
+        if snapshot.record["whitened"]:
             self._whitening = snapshot.whitened.whitenings[own.name].arguments
             learnt = snapshot.whitened.fused.measures[0]
         self._metrics = (

@@ -27,18 +27,13 @@ class ClusterSummary:
     count: int
     suggested: bool
     seed: int
+    ran: str
     choices: dict[str, int] | None = None
     converged: bool = True
-    ran: str = ""
     min_size: int = 1
     confidence: float | None = None
     coarser: int | None = None
     finer: int | None = None
-
-    def __post_init__(self) -> None:
-        # Format 1 does not say, and its `elsc` was the graph cut.
-        if not self.ran:
-            object.__setattr__(self, "ran", "graph" if self.method == "elsc" else self.method)
 
 
 @dataclass(frozen=True)
@@ -61,7 +56,7 @@ class Clusters:
             return None
         exemplars = snapshot[schema.EXEMPLARS].read() if schema.EXEMPLARS in snapshot else None
         summary = ClusterSummary(**snapshot.record["clustering"])
-        asked = snapshot.record.get("clusters_asked", None if summary.suggested else summary.count)
+        asked = snapshot.record["clusters_asked"]
         return cls(summary, snapshot[schema.CLUSTERS].read(), asked, exemplars)
 
     def _unchanged(self, snapshot: Snapshot, name: str, values: np.ndarray) -> tuple[Array, ...]:

@@ -19,10 +19,10 @@ from lcmd_dask.store.generations import (
     Generation,
     create_store,
     generation_path,
-    migrate,
     newest_number,
     publish,
     put_group,
+    raise_format_version,
     runs,
     write_receipt,
 )
@@ -115,7 +115,7 @@ class Draft:
             "tables": {name: table.layout() for name, table in whole.items()},
         }
         self._confirm_lock()
-        migrate(self.folder)
+        raise_format_version(self.folder)
         generation = publish(self.folder, self.number, record | stamp)
         _tidy(self.folder, self.number, [self.path, *self._other_runs])
         return generation
@@ -137,7 +137,7 @@ def _tidy(folder: Folder, number: int, earlier_runs: Iterable[str] = ()) -> None
         generation = Generation.read(folder, number)
         used = {part.path for part in generation.parts()}
         own = {run for run, its_number in runs(folder).items() if its_number == number}
-        for run in sorted({*own, *earlier_runs} - {*generation.record.get("spared", ())}):
+        for run in sorted({*own, *earlier_runs} - {*generation.record["spared"]}):
             paths = {f"{run}/{name}" for name in folder.names(run) if "zarr.json" not in name}
             if paths & used:
                 at_once(folder.delete, zip(sorted(paths - used)), folder.remote)
@@ -167,7 +167,7 @@ def unfinished_runs(folder: Folder, newest: int) -> set[str]:
     """The interrupted runs: those for a later generation, and those that the newest has spared."""
     spared: list[str] = []
     with suppress(DamageError):
-        spared = Generation.read(folder, newest).record.get("spared", []) if newest else []
+        spared = Generation.read(folder, newest).record["spared"] if newest else []
     return {run for run, number in runs(folder).items() if number > newest or run in spared}
 
 

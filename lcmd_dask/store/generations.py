@@ -91,7 +91,7 @@ def create_store(folder: Folder) -> None:
         put_group(folder, "", {_FORMAT_KEY: FORMAT_VERSION})
 
 
-def migrate(folder: Folder) -> None:
+def raise_format_version(folder: Folder) -> None:
     """Let a store hold what this release writes. Its older generations stay as they are.
 
     That takes one atomic write, so a kill leaves a store of either format, and both open.
@@ -166,7 +166,7 @@ class Generation:
         try:
             record = json.loads(data)["attributes"]
             if record.pop(_CHECKSUM, None) in (None, _checksum(record)):
-                return cls(folder, number, upgrade(_as_used(record)))
+                return cls(folder, number, _as_used(upgrade(record)))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             pass
         raise DamageError(f"{folder.url}/{key}: the record is damaged: see `lcmd rollback`")
@@ -188,21 +188,21 @@ def _checksum(record: Record) -> str:
 def _as_saved(record: Record) -> Record:
     """A reader that knows nothing of patches must fail, and not take old lists for current."""
     tables = dict(record["tables"])
-    for name in PATCHED_TABLES if record.get("patches") else ():
+    for name in PATCHED_TABLES if record["patches"] else ():
         tables[UNPATCHED.format(name)] = tables[name]
         tables[name] = [{"path": _PENDING, "rows": [0, 0]}]
     return record | {"tables": tables}
 
 
 def _as_used(record: Record) -> Record:
-    for name in PATCHED_TABLES if record.get("patches") else ():
+    for name in PATCHED_TABLES if record["patches"] else ():
         record["tables"][name] = record["tables"].pop(UNPATCHED.format(name))
     return record
 
 
 def publish(folder: Folder, number: int, record: Record) -> Generation:
     """Make a record the store's newest generation, in one atomic write."""
-    record = json.loads(json.dumps(upgrade(record)))
+    record = json.loads(json.dumps(record))
     put_group(folder, "generations")
     folder.flush(["generations/zarr.json"])
     saved = _as_saved(record)

@@ -15,7 +15,7 @@ from lcmd_dask.store.lock import writer_lock
 def _before_newest(folder: Folder, numbers: list[int]) -> int:
     """Counts from the generation that the newest repeats, so two rollbacks go back two steps."""
     try:
-        shown = Generation.read(folder, numbers[-1]).record.get("restored") or numbers[-1]
+        shown = Generation.read(folder, numbers[-1]).record["restored"] or numbers[-1]
     except DamageError:
         shown = numbers[-1]
     earlier = [number for number in numbers if number < shown]
@@ -36,7 +36,7 @@ def roll_back(folder: Folder, number: int | None) -> int:
         for key, fault in faults(pieces(old.parts())):
             raise LcmdError(f"{folder.url}/{key}: {fault}, so generation {number} is of no use")
         tables = {name: old[name] for name in old.record["tables"]}
-        return draft.publish(old.record, tables, old.record.get("restored") or number).number
+        return draft.publish(old.record, tables, old.record["restored"] or number).number
 
 
 def _expired(folder: Folder, numbers: list[int], keep: int, keep_for: timedelta) -> list[int]:

@@ -1,26 +1,80 @@
 """Bring the record of an older store up to today's format, in memory, as it is opened.
 
-A fact that an older release did not record is None here. It is worked out from the store's tables
-where it is needed.
+Other modules can then read any key without asking which release wrote it. The numbers here describe
+what earlier releases did, so they must not follow later changes to the code.
+
+A few facts were never recorded and cannot be derived from the record. They are marked as unknown,
+and worked out from the store's tables or from the input where they are needed.
 """
 
+from typing import Any, cast
+
 from lcmd_dask.measures.measure import LIST_METRIC
-from lcmd_dask.store.schema import Record
+from lcmd_dask.store.schema import CELL_SIZES, Record
+
+_ROWS_PER_CELL = 128
 
 
-def upgrade(record: Record) -> Record:
-    """Return a record that has every key of format 3. One that has them already is unchanged."""
-    if "measures" not in record:
-        return record
-    inputs = [measure for measure in record["measures"] if not measure.get("of_images")]
+def upgrade(record: dict[str, Any]) -> Record:
+    """Return a copy of a saved record in today's form. A record in that form is unchanged."""
+    record = _missing_keys(record) | record
+    record["plan"] = _upgrade_plan(record["plan"])
+    record["search"] = _upgrade_search(record)
+    revision = record.pop("revision", 1)
+    if record["settings"]["preset"] == "auto":
+        record = _walk_constants(revision, record["quantised"]) | record
+    if "clustering" in record:
+        summary = _upgrade_clustering(record["clustering"])
+        record["clustering"] = summary
+        record.setdefault("clusters_asked", None if summary["suggested"] else summary["count"])
+    return cast(Record, record)
+
+
+def _missing_keys(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the values that formats 1 and 2 imply for the keys that they lack."""
+    inputs = [measure for measure in record["measures"] if not measure["of_images"]]
     lists = [measure["name"] for measure in inputs if measure["metric"] == LIST_METRIC]
-    defaults: Record = {
-        # Format 1 kept neither attributes nor the columns that its inputs were read from.
+    return {
+        # Added in format 2.
         "attributes": {},
+        "patches": 0,
+        "quantised": False,
+        "read": [],
         "readings": {measure["name"]: {"recorded": False} for measure in inputs},
-        # Format 2 kept attributes as untyped text. It counted lists from 0 where it was in doubt.
+        "shards": [],
+        "spared": [],
+        "whitened": {},
+        # Added in format 3. Before it, attributes were untyped text, and neighbour lists counted
+        # from 0 unless they showed otherwise.
         "attribute_types": dict.fromkeys(record.get("attributes", {})),
         "frame_index": None,
         "lists": {name: {"distances": None, "first_row": 0} for name in lists},
     }
-    return defaults | record
+
+
+def _upgrade_plan(plan: dict[str, Any]) -> dict[str, Any]:
+    """Rename `checked`, which is what formats 1 and 2 call `n_neighbours`."""
+    return {"n_neighbours" if key == "checked" else key: value for key, value in plan.items()}
+
+
+def _upgrade_search(record: dict[str, Any]) -> dict[str, Any]:
+    """Add `added_scanned`, which formats 1 and 2 saved only once an update had tuned it."""
+    search = record["search"]
+    if not search:
+        return search
+    spans = [part["rows"] for part in record["tables"][CELL_SIZES]]
+    cells = sum(stop - start for start, stop in spans)
+    return {"added_scanned": min(search["probes"], cells) * _ROWS_PER_CELL} | search
+
+
+def _walk_constants(revision: int, quantised: bool) -> dict[str, Any]:
+    """Return the constants of `auto` for which formats 1 and 2 saved a revision number."""
+    if revision == 1:
+        return {"leak": 0.0, "query_factor": 1, "anchor": None}
+    return {"leak": 0.02, "query_factor": 2, "anchor": "nudge" if quantised else "first_page"}
+
+
+def _upgrade_clustering(summary: dict[str, Any]) -> dict[str, Any]:
+    """Add the fields that format 1 lacks. Its method `elsc` ran what is now called `graph`."""
+    ran = "graph" if summary["method"] == "elsc" else summary["method"]
+    return {"ran": ran, "min_size": 1, "confidence": None, "coarser": None, "finer": None} | summary

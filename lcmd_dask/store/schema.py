@@ -126,7 +126,11 @@ UNPATCHED = "unpatched_{}"
 
 
 class Record(TypedDict, total=False):
-    """A generation's attributes, which docs/store.md explains."""
+    """A generation's attributes, which docs/store.md explains.
+
+    `migrations.upgrade` adds the keys that an older store lacks. A key is then absent only where it
+    does not apply, such as `leak` under the `paper` preset, or `change` before the first update.
+    """
 
     tables: dict[str, list[dict[str, Any]]]
     completed: str
@@ -139,7 +143,9 @@ class Record(TypedDict, total=False):
     plan: dict[str, Any]
     measures: list[dict[str, Any]]
     neighbourhoods: dict[str, dict[str, Any]]
-    revision: int
+    leak: float
+    query_factor: int
+    anchor: Literal["first_page", "nudge"] | None
     whitened: dict[str, dict[str, Any]]
     quantised: bool
     search: dict[str, Any]

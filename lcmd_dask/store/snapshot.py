@@ -48,7 +48,7 @@ class Snapshot(Generation):
     @cached_property
     def plan(self) -> Plan:
         """That of the last build."""
-        return Plan.from_record(self.record["plan"])
+        return Plan(**self.record["plan"])
 
     @cached_property
     def measures(self) -> tuple[Measure, ...]:
@@ -61,7 +61,7 @@ class Snapshot(Generation):
     @cached_property
     def whitened(self) -> WhitenedMetric:
         """The learnt metric, which is `fused` where nothing was learnt."""
-        learnt = self.record.get("whitened", {})
+        learnt = self.record["whitened"]
         whitenings = {
             m.name: Whitening(self[schema.WHITENING.format(number)].read(), **learnt[m.name])
             for number, m in enumerate(self.measures)
@@ -87,7 +87,7 @@ class Snapshot(Generation):
     @property
     def patches(self) -> int:
         """How many updates have not been compacted."""
-        return self.record.get("patches", 0)
+        return self.record["patches"]
 
     def stored(self, name: str) -> Table:
         """A table without its patches."""

@@ -93,7 +93,7 @@ def find_changes(
         raise LcmdError(f"the id {ids[int(both.argmax())]!r} is both added and removed")
     if whole:
         removed = np.flatnonzero(~np.isin(np.arange(snapshot.rows), old_rows) & snapshot.live())
-    tokens = shard_tokens(collection) if collection and snapshot.record.get("shards") else []
+    tokens = shard_tokens(collection) if collection and snapshot.record["shards"] else []
     compare = partial(compare_shards, tokens) if tokens else compare_array
     inputs: list[InputChanges] = [
         compare(runner, snapshot, each, old_rows)

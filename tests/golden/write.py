@@ -1,7 +1,8 @@
 """Write the golden answers of new builds: `python -m tests.golden.write [CASE ...]`.
 
 Run it only after changing a method on purpose. The answers of an old store or model are written
-once, when its fixture is added, and are never replaced.
+once, when its fixture is added, and are never replaced. The one exception is a format that is not
+yet released: if remaking its fixture changes its answers, delete them and run this.
 """
 
 import sys

@@ -17,15 +17,15 @@ VECTORS = blobs(400)[0]
 
 RECORD = (
     "attribute_types attributes checksum completed digests drift frame_index items lists measures "
-    "neighbourhoods next_id patches plan read readings restored search settings shards spared "
-    "stages tables top written_by"
+    "neighbourhoods next_id patches plan quantised read readings restored search settings shards "
+    "spared stages tables top whitened written_by"
 )
-RECORD_OF_AUTO = f"{RECORD} quantised revision whitened"
+RECORD_OF_AUTO = f"{RECORD} anchor leak query_factor"
 SETTINGS = (
     "alpha candidates initial_neighbours mode neighbours preset rank_threshold reverse seed steps "
     "top weights"
 )
-PLAN = "block candidates checked count dense disk halo_bytes memory mode reason top width"
+PLAN = "block candidates count dense disk halo_bytes memory mode n_neighbours reason top width"
 MEASURE = "centre metric missing model name of_images probe scale spread unit weight width"
 CLUSTERING = "choices coarser confidence converged count finer method min_size ran seed suggested"
 TABLES = (
@@ -65,7 +65,7 @@ def test_a_store_of_vectors(tmp_path):
     assert_keys(record["stages"]["walks"], "peak_bytes resumed seconds tasks")
     assert_keys(record["neighbourhoods"]["joint"], "fallback_share mean_size")
     assert_keys(record["whitened"]["a"], "scale unit")
-    assert_keys(record["search"], "probes recall recall_at")
+    assert_keys(record["search"], "added_scanned probes recall recall_at")
     assert_keys(record["readings"]["a"], "by_name ids left_out vector")
     assert_keys(record["attribute_types"]["size"], "from_text type")
     assert_keys(record["tables"]["ids"][0], "chunks dtype path rows shape shards")

@@ -1,31 +1,16 @@
-"""The names that a store saves are those of the first release, and all are declared."""
+"""Every table and key that a store saves is declared. test_saved_keys.py pins their names."""
 
-import json
 import shutil
-from dataclasses import fields
 from typing import get_type_hints
 
 import pytest
 
 import lcmd_dask
-from lcmd_dask.compute.runner import StageCost
 from lcmd_dask.folders import Folder
-from lcmd_dask.measures.measure import Measure
-from lcmd_dask.settings import Settings
 from lcmd_dask.store import Snapshot, schema
-from lcmd_dask.store.clusters import ClusterSummary
 from lcmd_dask.store.draft import drafting
 from tests.support.samples import blobs
 from tests.support.services import ROOT
-
-SAVED_FIELDS = {
-    Settings: "weights preset top mode candidates reverse neighbours steps alpha "
-    "initial_neighbours rank_threshold seed",
-    Measure: "name metric width centre unit scale spread weight missing of_images model probe",
-    StageCost: "seconds tasks resumed peak_bytes",
-    ClusterSummary: "method count suggested seed choices converged ran min_size confidence "
-    "coarser finer",
-}
 
 
 @pytest.fixture
@@ -39,17 +24,6 @@ def snapshots(tmp_path):
     records = sorted(tmp_path.glob("**/generations/*/zarr.json"))
     assert len({record.parents[2] for record in records}) > 1
     return [Snapshot.open(Folder.at(each.parents[2]), int(each.parent.name)) for each in records]
-
-
-@pytest.mark.parametrize("saved", SAVED_FIELDS)
-def test_saved_fields_keep_their_names(saved):
-    assert {each.name for each in fields(saved)} == set(SAVED_FIELDS[saved].split())
-
-
-def test_a_plan_is_saved_under_the_names_that_it_was_read_by(snapshots):
-    for snapshot in snapshots:
-        assert json.loads(json.dumps(snapshot.plan.record())) == snapshot.record["plan"]
-        assert snapshot.plan.n_neighbours == snapshot.record["plan"]["checked"]
 
 
 def test_every_table_and_key_is_declared(snapshots):
