@@ -210,7 +210,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, lcmd):
 
 def test_every_setting_has_a_key_and_every_key_is_documented():
     assert {*Options.model_fields, "weights"} == {field.name for field in fields(Settings)}
-    page = (ROOT / "docs/job-file.md").read_text()
+    page = (ROOT / "docs/nightly.md").read_text()
     documented = {word for code in re.findall(r"`(.+?)`", page) for word in re.split(r"\W", code)}
     assert {key[-1] for key in _keys()} | {field.name for field in fields(Summary)} <= documented
 
