@@ -1,5 +1,5 @@
 # A standing cluster for the Dask operator.  It needs the secrets lcmd-tls and lcmd-s3: see
-# docs/clusters.md.
+# docs/deployment.md.
 apiVersion: kubernetes.dask.org/v1
 kind: DaskCluster
 metadata:
