@@ -1,4 +1,4 @@
-"""The commands that the README and the tutorial show run as they are written."""
+"""The examples in the manual run as they are written, and its links resolve."""
 
 import json
 import pkgutil
@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
 from urllib.error import HTTPError
+from urllib.parse import unquote, urlsplit
 from urllib.request import urlopen
 
 import numpy as np
@@ -20,10 +21,49 @@ from lcmd_dask.images import default_measures
 from tests.support.samples import blobs
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(f"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+def read(page):
+    return (ROOT / page).read_text()
+
+
+def search_guide():
+    """Return the two parts of the search guide, whose examples use different stores."""
+    shop, embedding = read("docs/search.md").split("\n## Vectors for another search engine\n")
+    return {"shop": shop, "embedding": embedding}
+
+
+def blocks(text, language):
+    return re.findall(f"^```{language}\n(.*?)^```", text, re.M | re.S)
+
+
+def commands_in(text):
+    """Return the arguments of each `lcmd` command in the console blocks."""
+    lines = "".join(blocks(text, "console")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[2:] for line in lines if line.startswith("$ lcmd")]
+
+
+def without_code_blocks(text):
+    return re.sub(r"^ *```.*?^ *```", "", text, flags=re.M | re.S)
+
+
+def links_in(page):
+    prose = re.sub(r"`[^`]*`", "", without_code_blocks(page.read_text()))
+    return re.findall(r"\]\(([^)\s]+)\)", prose)
+
+
+def anchors_in(page):
+    """Return the anchors that GitHub gives to a page's headings."""
+    anchors = set()
+    for heading in re.findall(r"^#+ (.+)", without_code_blocks(page.read_text()), re.M):
+        slug = re.sub(r"[^\w -]", "", heading.strip().lower()).replace(" ", "-")
+        anchor, repeats = slug, 0
+        while anchor in anchors:
+            repeats += 1
+            anchor = f"{slug}-{repeats}"
+        anchors.add(anchor)
+    return anchors
 
 
 @pytest.fixture
@@ -46,22 +86,26 @@ def users_folder(tmp_path, monkeypatch):
     Path("labels.csv").write_text("\n".join(["item,label", *rows]))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/embedding.md"])
-def test_the_commands_shown_run(users_folder, lcmd, page):
-    lines = [line for block in blocks(page, "console") for line in block.splitlines()]
-    commands = [shlex.split(line, comments=True)[2:] for line in lines if line.startswith("$ lcmd")]
+@pytest.mark.parametrize(
+    "text",
+    [read("README.md"), read("docs/indexing.md"), search_guide()["embedding"]],
+    ids=["README", "indexing", "embedding"],
+)
+def test_the_commands_shown_run(users_folder, lcmd, text):
+    commands = commands_in(text)
     assert len(commands) >= 3
     for command in commands:
         code, _, errors = lcmd(*command)
         assert code == 0, f"{command}: {errors}"
         if "--out" in command:
             assert Path(command[command.index("--out") + 1]).exists()
-    for block in blocks(page, "python"):
+    for block in blocks(text, "python"):
         exec(block, {})
 
 
 def test_the_experiment_gains():
-    exec(blocks("docs/reranking.md", "python")[0], names := {})
+    names = {}
+    exec(blocks(read("docs/reranking.md"), "python")[0], names)
     assert names["after"] > names["before"] + 10
 
 
@@ -76,10 +120,10 @@ def test_the_service_answers_and_follows_the_nightly_job(users_folder, lcmd):
             return np.array([int(item[4:]) for item in json.load(answer)])
 
     save(np.arange(120) < 60)
-    lines = blocks("docs/search.md", "console")[0].splitlines()
-    commands = [shlex.split(line)[2:] for line in lines]
+    guide = search_guide()["shop"]
+    commands = commands_in(guide)
     assert [lcmd(*command)[0] for command in commands] == [0] * 4
-    service, *snippets = (b for b in blocks("docs/search.md", "python") if "album" not in b)
+    service, *snippets = (b for b in blocks(guide, "python") if "album" not in b)
     exec(service, names := {"__name__": "service"})
     server, stop = names["ThreadingHTTPServer"](("127.0.0.1", 0), names["Similar"]), Event()
     names["REFRESH_SECONDS"] = 0.05
@@ -97,6 +141,19 @@ def test_the_service_answers_and_follows_the_nightly_job(users_folder, lcmd):
             stop.set(), server.shutdown()
     for snippet in snippets:
         exec(snippet, names | {"vector": blobs(120)[0][0]})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_and_anchors_resolve(page):
+    broken = []
+    for link in links_in(page):
+        url = urlsplit(link)
+        if url.scheme:
+            continue
+        target = page.parent / unquote(url.path) if url.path else page
+        if not target.exists() or (url.fragment and url.fragment not in anchors_in(target)):
+            broken.append(link)
+    assert not broken
 
 
 def test_the_architecture_names_functions_and_files_that_exist():
