@@ -26,12 +26,12 @@ from obstore.store import from_url
 
 from lcmd_dask import s3
 from lcmd_dask.errors import LcmdError, TransientError
-from lcmd_dask.threads import at_once
+from lcmd_dask.threads import thread_map
 
 Location = str | os.PathLike[str]
 
 # Begins the names of short-lived files that tell whether workers share a folder.
-PROBE = ".probe-"
+PROBE_PREFIX = ".probe-"
 
 # By how their credentials' variables begin. These are only read from.
 _OTHER_CLOUDS = {"gs://": "GOOGLE_", "az://": "AZURE_"}
@@ -43,15 +43,15 @@ _CANNOT_FLUSH = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.E
 _OUTAGES = (errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENOTCONN)
 
 
-class MissingError(LcmdError):
+class MissingFileError(LcmdError):
     """There is no such file or object."""
 
 
-class RefusedError(LcmdError):
+class AccessDeniedError(LcmdError):
     """The file may be there, but this job is not given it."""
 
 
-class ExistsError(LcmdError):
+class WriteConflictError(LcmdError):
     """A conditional write found its key taken or changed."""
 
 
@@ -63,7 +63,7 @@ class FileInfo(NamedTuple):
     stamp: str
 
 
-def absolute(location: Location) -> str:
+def absolute_url(location: Location) -> str:
     """A name for the location that means the same in a worker with another working folder."""
     text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
     if not isinstance(text, str) or "\0" in text:
@@ -85,21 +85,21 @@ def _other_cloud(url: str) -> Any:
     try:
         return from_url(url)
     except (BaseError, ValueError) as error:
-        raise LcmdError(f"{url}: {s3.cause(error)}") from error
+        raise LcmdError(f"{url}: {s3.storage_error_message(error)}") from error
 
 
-def check_writable(url: str) -> None:
+def check_writable_url(url: str) -> None:
     if url.startswith(tuple(_OTHER_CLOUDS)):
         raise LcmdError(f"{url}: {url[:5]} is only for inputs: write to a disk or to s3://")
 
 
-def names_in(location: Location) -> list[str]:
+def list_folder(location: Location) -> list[str]:
     """What a folder holds; nothing, for a file."""
     folder = Folder.at(location)
-    return [] if folder.is_file() else folder.names()
+    return [] if folder.is_file() else folder.list_names()
 
 
-def is_temporary(key: str) -> bool:
+def is_temporary_file(key: str) -> bool:
     """Whether a write that is under way, or was killed, made this file."""
     return bool(_TEMPORARY.search(key))
 
@@ -112,107 +112,109 @@ class Folder:
 
     @classmethod
     def at(cls, location: Location) -> "Folder":
-        return cls(absolute(location))
+        return cls(absolute_url(location))
 
     @classmethod
-    def holding(cls, location: Location) -> tuple["Folder", str]:
+    def parent_and_key(cls, location: Location) -> tuple["Folder", str]:
         """The folder of a file, and the file's key in it."""
-        parent, key = os.path.split(absolute(location))
+        parent, key = os.path.split(absolute_url(location))
         if f"{parent}//" in _SCHEMES:
             raise LcmdError(f"{location}: is a bucket, not a file in one")
         return cls(parent), key
 
     @cached_property
-    def local(self) -> Path | None:
-        return None if self.remote else Path(self.url)
+    def local_path(self) -> Path | None:
+        return None if self.is_remote else Path(self.url)
 
     @property
-    def objects(self) -> Any:
+    def object_store(self) -> Any:
         """The client of a folder that is not local."""
-        return s3.client(self.url) if self.url.startswith("s3://") else _other_cloud(self.url)
+        return (
+            s3.get_s3_client(self.url) if self.url.startswith("s3://") else _other_cloud(self.url)
+        )
 
     @contextmanager
-    def explaining(self, action: str, key: str) -> Iterator[None]:
+    def translate_errors(self, action: str, key: str) -> Iterator[None]:
         """Turn a failure of the disk or the service into one line."""
         if action in ("write", "delete"):
-            check_writable(self.url)
+            check_writable_url(self.url)
         try:
             yield
         except (BaseError, OSError) as error:
-            name, cause = f"{self.url}/{key}".rstrip("/"), s3.cause(error)
+            name, cause = f"{self.url}/{key}".rstrip("/"), s3.storage_error_message(error)
             if isinstance(error, FileExistsError | AlreadyExistsError | PreconditionError):
-                raise ExistsError(f"{name}: exists already") from error
+                raise WriteConflictError(f"{name}: exists already") from error
             absent = isinstance(error, FileNotFoundError) and "NoSuchBucket" not in cause
             if absent and action == "read":
-                raise MissingError(f"{name}: no such file") from error
+                raise MissingFileError(f"{name}: no such file") from error
             cause = getattr(error, "strerror", None) or cause
-            raise error_kind(error)(f"{name}: cannot {action}: {cause}") from error
+            raise classify_storage_error(error)(f"{name}: cannot {action}: {cause}") from error
 
     def is_file(self) -> bool:
         """Whether the URL names a file and not a folder. Telling needs no right to list."""
-        if self.local:
-            with self.explaining("read", ""):
-                return self.local.is_file()
-        if not s3.is_addressable(self.url.partition("://")[2].partition("/")[2]):
+        if self.local_path:
+            with self.translate_errors("read", ""):
+                return self.local_path.is_file()
+        if not s3.is_addressable_key(self.url.partition("://")[2].partition("/")[2]):
             return False
         try:
-            folder, key = Folder.holding(self.url)
+            folder, key = Folder.parent_and_key(self.url)
             # Some tools mark a folder with an empty object of its name.
             return folder.size(key) > 0
-        except (MissingError, RefusedError):
+        except (MissingFileError, AccessDeniedError):
             return False
 
     def is_local_folder(self) -> bool:
-        with self.explaining("read", ""):
-            return bool(self.local and self.local.is_dir())
+        with self.translate_errors("read", ""):
+            return bool(self.local_path and self.local_path.is_dir())
 
     def get(self, key: str) -> memoryview:
-        with self.explaining("read", key):
-            if self.local:
+        with self.translate_errors("read", key):
+            if self.local_path:
                 with open(f"{self.url}/{key}", "rb", buffering=0) as file:  # noqa: PTH123
                     return memoryview(file.read())
-            return memoryview(self.objects.get(key).bytes())
+            return memoryview(self.object_store.get(key).bytes())
 
     def get_ranges(self, key: str, starts: Sequence[int], length: int) -> bytes:
         """`length` bytes from each start, joined. A range ends early at the end of the file."""
-        with self.explaining("read", key):
-            if self.local:
-                with (self.local / key).open("rb") as file:
+        with self.translate_errors("read", key):
+            if self.local_path:
+                with (self.local_path / key).open("rb") as file:
                     return b"".join(os.pread(file.fileno(), length, start) for start in starts)
             if not length:
                 return b""
             lengths = [length] * len(starts)
-            return b"".join(self.objects.get_ranges(key, starts=starts, lengths=lengths))
+            return b"".join(self.object_store.get_ranges(key, starts=starts, lengths=lengths))
 
     def get_spans(self, key: str, spans: Sequence[range]) -> list[memoryview]:
         """As `get_ranges`, but of any lengths, and with no byte fetched that lies between them."""
 
         def fetch(span: range) -> memoryview:
             try:
-                return memoryview(self.objects.get_range(key, start=span.start, end=span.stop))
+                return memoryview(self.object_store.get_range(key, start=span.start, end=span.stop))
             except BaseError as error:
-                if s3.is_past_the_end(error):
+                if s3.is_range_past_end(error):
                     return memoryview(b"")
                 raise
 
-        with self.explaining("read", key):
-            if not self.local:
-                return at_once(fetch, zip(spans))
+        with self.translate_errors("read", key):
+            if not self.local_path:
+                return thread_map(fetch, zip(spans))
             with open(f"{self.url}/{key}", "rb", buffering=0) as file:  # noqa: PTH123
                 return [memoryview(os.pread(file.fileno(), len(s), s.start)) for s in spans]
 
     def open(self, key: str) -> Any:
         """A seekable binary file, for libraries that read on their own."""
-        with self.explaining("read", key):
-            if self.local:
-                return (self.local / key).open("rb")
+        with self.translate_errors("read", key):
+            if self.local_path:
+                return (self.local_path / key).open("rb")
             return io.BufferedReader(_ObjectFile(self, key), _READ_AHEAD)
 
     def info(self, key: str) -> FileInfo:
-        with self.explaining("read", key):
-            if self.local:
-                return _file_info(key, (self.local / key).stat())
-            return _object_info(self.objects.head(key))
+        with self.translate_errors("read", key):
+            if self.local_path:
+                return _file_info(key, (self.local_path / key).stat())
+            return _object_info(self.object_store.head(key))
 
     def size(self, key: str) -> int:
         return self.info(key).size
@@ -222,19 +224,19 @@ class Folder:
 
         A durable write reaches the disk before it shows, as an exclusive one does.
         """
-        with self.explaining("write", key):
-            if not self.local:
+        with self.translate_errors("write", key):
+            if not self.local_path:
                 mode: Any = "create" if exclusive else "overwrite"
-                self.objects.put(key, data, mode=mode, use_multipart=False)
+                self.object_store.put(key, data, mode=mode, use_multipart=False)
                 return
             with self._replacing(key, exclusive, durable or exclusive) as temporary:
                 temporary.write_bytes(data)
 
     def put_file(self, key: str, source: Path) -> None:
         """Copy a file of any size."""
-        with self.explaining("write", key):
-            if not self.local:
-                self.objects.put(key, source)
+        with self.translate_errors("write", key):
+            if not self.local_path:
+                self.object_store.put(key, source)
                 return
             with self._replacing(key) as temporary:
                 shutil.copyfile(source, temporary)
@@ -257,20 +259,20 @@ class Folder:
             else:
                 temporary.replace(path)
             if durable:
-                self.flush(map(str, Path(key).parents))
+                self.fsync(map(str, Path(key).parents))
         finally:
             temporary.unlink(missing_ok=True)
 
     @property
-    def remote(self) -> bool:
+    def is_remote(self) -> bool:
         return self.url.startswith(_SCHEMES)
 
-    def flush(self, keys: Iterable[str]) -> None:
+    def fsync(self, keys: Iterable[str]) -> None:
         """Make local files, and the entries of folders, survive a power cut."""
-        if self.local:
+        if self.local_path:
             # Together, so that the file system commits them in a few batches.
-            with self.explaining("write", ""):
-                at_once(_flush, zip(f"{self.url}/{key}" for key in keys))
+            with self.translate_errors("write", ""):
+                thread_map(_flush, zip(f"{self.url}/{key}" for key in keys))
 
     def get_json(self, key: str) -> Any:
         data = bytes(self.get(key))
@@ -282,33 +284,33 @@ class Folder:
     def put_json(self, key: str, value: Any, **how: bool) -> None:
         self.put(key, json.dumps(value, indent=1, allow_nan=False).encode(), **how)
 
-    def names(self, prefix: str = "") -> list[str]:
+    def list_names(self, prefix: str = "") -> list[str]:
         """The files and folders directly under a prefix."""
-        with self.explaining("list", prefix):
-            if self.local:
+        with self.translate_errors("list", prefix):
+            if self.local_path:
                 try:
-                    return sorted(os.listdir(self.local / prefix))  # noqa: PTH208
+                    return sorted(os.listdir(self.local_path / prefix))  # noqa: PTH208
                 except (FileNotFoundError, NotADirectoryError):
                     return []
             try:
-                listing = self.objects.list_with_delimiter(prefix or None)
+                listing = self.object_store.list_with_delimiter(prefix or None)
                 paths = [
                     *listing["common_prefixes"],
                     *(each["path"] for each in listing["objects"]),
                 ]
             except InvalidPathError:
-                paths = [file.key for file in self.files(prefix)]
+                paths = [file.key for file in self.list_files(prefix)]
             # The console's folders are keys too, which are listed under the folder's own path.
             inside = (path[len(prefix) :].lstrip("/") for path in paths)
             return sorted({path.partition("/")[0] for path in inside if path})
 
-    def files(self, prefix: str = "") -> Iterator[FileInfo]:
+    def list_files(self, prefix: str = "") -> Iterator[FileInfo]:
         """Every file at any depth under a prefix, in no set order. Keys include the prefix."""
-        with self.explaining("list", prefix):
-            if not self.local:
+        with self.translate_errors("list", prefix):
+            if not self.local_path:
                 yield from (file for file in self._objects_under(prefix) if file.key != prefix)
                 return
-            for parent, _, names in os.walk(self.local / prefix, onerror=_raise_unless_gone):
+            for parent, _, names in os.walk(self.local_path / prefix, onerror=_raise_unless_gone):
                 for path in (Path(parent, name) for name in names):
                     with suppress(FileNotFoundError):
                         yield _file_info(path.relative_to(self.url).as_posix(), path.stat())
@@ -316,30 +318,33 @@ class Folder:
     def _objects_under(self, prefix: str) -> Iterator[FileInfo]:
         hashes = array("q")
         try:
-            for page in self.objects.list(prefix or None, chunk_size=1000):
+            for page in self.object_store.list(prefix or None, chunk_size=1000):
                 hashes.extend(hash(item["path"]) for item in page)
                 yield from map(_object_info, page)
         except InvalidPathError:
-            listed, seen = map(_object_info, s3.list_any_keys(self.url, prefix)), set(hashes)
+            listed, seen = (
+                map(_object_info, s3.list_keys_with_botocore(self.url, prefix)),
+                set(hashes),
+            )
             yield from (file for file in listed if hash(file.key) not in seen)
 
-    def remove(self, *keys: str) -> None:
+    def delete_files(self, *keys: str) -> None:
         """Delete files, if they are there."""
-        with self.explaining("delete", keys[0] if len(keys) == 1 else ""):
-            if self.local:
+        with self.translate_errors("delete", keys[0] if len(keys) == 1 else ""):
+            if self.local_path:
                 for key in keys:
-                    (self.local / key).unlink(missing_ok=True)
+                    (self.local_path / key).unlink(missing_ok=True)
             elif keys:
-                self.objects.delete(keys)
+                self.object_store.delete_prefix(keys)
 
-    def delete(self, prefix: str) -> None:
+    def delete_prefix(self, prefix: str) -> None:
         """Remove everything under a prefix."""
-        with self.explaining("delete", prefix):
-            if not self.local:
-                for page in self.objects.list(prefix, chunk_size=1000):
-                    self.objects.delete([item["path"] for item in page])
-            elif (self.local / prefix).exists():
-                shutil.rmtree(self.local / prefix)
+        with self.translate_errors("delete", prefix):
+            if not self.local_path:
+                for page in self.object_store.list(prefix, chunk_size=1000):
+                    self.object_store.delete_prefix([item["path"] for item in page])
+            elif (self.local_path / prefix).exists():
+                shutil.rmtree(self.local_path / prefix)
 
 
 class _ObjectFile(io.RawIOBase):
@@ -376,12 +381,12 @@ class _ObjectFile(io.RawIOBase):
         return len(data)
 
 
-def error_kind(error: Exception) -> type[LcmdError]:
+def classify_storage_error(error: Exception) -> type[LcmdError]:
     """What to raise for a failure of the disk or the service."""
     if isinstance(error, PermissionError | PermissionDeniedError):
-        return RefusedError
+        return AccessDeniedError
     passing = error.errno in _OUTAGES if isinstance(error, OSError) else False
-    return TransientError if passing or s3.may_pass(error) else LcmdError
+    return TransientError if passing or s3.is_transient_s3_error(error) else LcmdError
 
 
 def _file_info(key: str, status: os.stat_result) -> FileInfo:

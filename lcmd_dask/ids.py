@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.texts import Texts
+from lcmd_dask.texts import TextSpool
 
 
 def _hashes(ids: Sequence[str] | np.ndarray) -> np.ndarray:
@@ -38,24 +38,24 @@ class IdIndex:
             pending, at = pending[alike & ~same], at[alike & ~same] + 1
         return found
 
-    def repeated(self) -> np.ndarray:
+    def possible_duplicates(self) -> np.ndarray:
         """Ascending places, among which are those of all ids that occur twice."""
         pairs = np.flatnonzero(self._first[1:] == self._first[:-1])
         return np.union1d(self._order[pairs], self._order[pairs + 1])
 
 
-class IdList(Texts):
+class IdList(TextSpool):
     noun = "id"
 
-    def index(self) -> IdIndex:
+    def build_index(self) -> IdIndex:
         return IdIndex(self.batches(), len(self))
 
-    def places_in(self, index: IdIndex) -> np.ndarray:
+    def positions_in(self, index: IdIndex) -> np.ndarray:
         return np.concatenate([np.empty(0, np.int32), *map(index.find, self.batches())])
 
-    def distinct(self) -> "IdList":
+    def require_unique(self) -> "IdList":
         """The same ids. Any that is repeated is refused."""
-        suspects, seen = self.index().repeated(), dict[str, int]()
+        suspects, seen = self.build_index().possible_duplicates(), dict[str, int]()
         for row, item in zip(suspects, self[suspects], strict=True):
             if seen.setdefault(item, row) != row:
                 raise LcmdError(f"{self.origin}: rows {seen[item]} and {row} share the id {item!r}")

@@ -13,15 +13,15 @@ from lcmd_dask.errors import LcmdError
 
 MIB = 1 << 20
 # Row numbers are 32-bit.
-MOST_ITEMS = 2**31 - 1
+MAX_ITEMS = 2**31 - 1
 _LARGEST = 2**63 - 1
 
 
-def size_text(size: float) -> str:
+def format_size(size: float) -> str:
     return f"{size / MIB:,.0f} MiB" if size < 2048 * MIB else f"{size / 1024 / MIB:,.1f} GiB"
 
 
-def whole_number(flag: str, value: Any, low: int, high: int = _LARGEST) -> int:
+def validate_integer(flag: str, value: Any, low: int, high: int = _LARGEST) -> int:
     """The value as Python's own integer, which JSON can hold."""
     if type(value) is int and low <= value <= high:
         return value
@@ -33,7 +33,7 @@ def whole_number(flag: str, value: Any, low: int, high: int = _LARGEST) -> int:
     return int(value)
 
 
-def size_in_bytes(flag: str, size: int | str) -> int:
+def parse_size(flag: str, size: int | str) -> int:
     from dask.utils import parse_bytes
 
     with suppress(ValueError, OverflowError, AttributeError):
@@ -44,7 +44,7 @@ def size_in_bytes(flag: str, size: int | str) -> int:
     raise LcmdError(f"{flag} {size!r} is not a size such as 4GiB")
 
 
-def is_finite(value: Any) -> bool:
+def is_finite_number(value: Any) -> bool:
     """Whether the value is a number that a float can hold."""
     try:
         return math.isfinite(value)
@@ -52,9 +52,9 @@ def is_finite(value: Any) -> bool:
         return False
 
 
-def check_rows(origin: str, rows: int) -> None:
-    if rows > MOST_ITEMS:
-        raise LcmdError(f"{origin}: has {rows:,} rows; the limit is {MOST_ITEMS:,}")
+def check_row_limit(origin: str, rows: int) -> None:
+    if rows > MAX_ITEMS:
+        raise LcmdError(f"{origin}: has {rows:,} rows; the limit is {MAX_ITEMS:,}")
 
 
 @cache
@@ -69,6 +69,6 @@ def check_memory(origin: str, rows: int, row_bytes: int, remedy: str) -> None:
     """Refuse rows for each of which this process would have to hold so many bytes."""
     if (needed := rows * row_bytes) > host_memory():
         raise LcmdError(
-            f"{origin}: its {rows:,} rows need {size_text(needed)} of memory, and there is "
-            f"{size_text(host_memory())}: {remedy}"
+            f"{origin}: its {rows:,} rows need {format_size(needed)} of memory, and there is "
+            f"{format_size(host_memory())}: {remedy}"
         )

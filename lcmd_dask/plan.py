@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from lcmd_dask.limits import size_text
+from lcmd_dask.limits import format_size
 
 # Lists hold a fifth more than is shown, so that they stay full as items are removed.
 _SPARE = 1.2
 
 
-def list_width(shown: int, others: int) -> int:
+def stored_list_width(shown: int, others: int) -> int:
     return min(int(shown * _SPARE), others)
 
 
@@ -37,6 +37,6 @@ class Plan:
         return (
             f"plan: {self.mode} mode, {self.reason}\n"
             f"plan: {self.count:,} items in {blocks:,} block{'s' * (blocks > 1)} of "
-            f"{self.block:,}; up to {size_text(self.memory)} a worker and "
-            f"{size_text(self.disk)} of disk"
+            f"{self.block:,}; up to {format_size(self.memory)} a worker and "
+            f"{format_size(self.disk)} of disk"
         )

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from lcmd_dask.compute.runner import Capacity
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.lcmd.presets import preset_of
-from lcmd_dask.limits import MIB, size_text
+from lcmd_dask.lcmd.presets import get_preset
+from lcmd_dask.limits import MIB, format_size
 from lcmd_dask.measures.measure import LIST_METRIC, Measure
-from lcmd_dask.neighbours.reorder import ordering_bytes
-from lcmd_dask.plan import Plan, list_width
-from lcmd_dask.settings import FEWEST_CANDIDATES, MOST_CANDIDATES, MOST_TOP, Settings
-from lcmd_dask.spans import power_of_two
+from lcmd_dask.neighbours.reorder import reordering_task_bytes
+from lcmd_dask.plan import Plan, stored_list_width
+from lcmd_dask.settings import MAX_CANDIDATES, MAX_TOP, MIN_CANDIDATES, Settings
+from lcmd_dask.spans import floor_power_of_two
 from lcmd_dask.tuning import TUNING
 
 _EXACT_UP_TO = 5000
@@ -54,7 +54,7 @@ class _Job:
 
     @property
     def width(self) -> int:
-        return list_width(self.n_neighbours, self.count - 1)
+        return stored_list_width(self.n_neighbours, self.count - 1)
 
     @property
     def candidates(self) -> int:
@@ -67,7 +67,7 @@ class _Job:
 
     @property
     def terms(self) -> int:
-        return preset_of(self.settings).mixed_terms(self.settings, len(self.measures))
+        return get_preset(self.settings).count_mixture_terms(self.settings, len(self.measures))
 
     @property
     def block(self) -> int:
@@ -75,7 +75,7 @@ class _Job:
         if self.dense:
             return _TILE
         row_bytes = max(self.feature_bytes, 16 * self.width * max(self.terms, 1))
-        block = power_of_two(
+        block = floor_power_of_two(
             min(self.count / 16, 16 * MIB / row_bytes), _TILE, TUNING.usual_block_rows
         )
         while (
@@ -109,7 +109,7 @@ class _Job:
         if any(measure.of_images for measure in self.measures):
             stages.append(_DECODING + 2 * block * self.feature_bytes)
         if not all(measure.has_features for measure in self.measures):
-            stages.append(ordering_bytes(count) + 6 * lists)
+            stages.append(reordering_task_bytes(count) + 6 * lists)
         if self.dense:
             band = 4 * block * count
             local = 4 * block * ((self.settings.initial_neighbours or 100) + 1) ** 2 if terms else 0
@@ -139,7 +139,7 @@ class _Job:
 
 def _choose_mode(count: int, measures: Sequence[Measure], settings: Settings) -> tuple[str, str]:
     if measures[0].metric == LIST_METRIC:
-        if settings.mode == "exact" or not preset_of(settings).takes_lists(settings):
+        if settings.mode == "exact" or not get_preset(settings).accepts_neighbour_lists(settings):
             raise LcmdError(
                 "neighbour lists do not hold all distances, so they cannot take --mode exact, "
                 "and --preset paper needs --neighbours K"
@@ -149,7 +149,9 @@ def _choose_mode(count: int, measures: Sequence[Measure], settings: Settings) ->
         return settings.mode, "as asked"
     if settings.candidates:
         return "candidates", "because --candidates is given"
-    costly = any(measure.has_features and measure.comparison.costly for measure in measures)
+    costly = any(
+        measure.has_features and measure.implementation.is_expensive for measure in measures
+    )
     limit = _COSTLY_EXACT_UP_TO if costly else _EXACT_UP_TO
     if count <= limit:
         return "exact", f"because comparing all pairs is cheap up to {limit:,} items"
@@ -157,13 +159,13 @@ def _choose_mode(count: int, measures: Sequence[Measure], settings: Settings) ->
 
 
 def _check_limits(job: _Job) -> None:
-    if job.n_neighbours > MOST_TOP:
-        raise LcmdError(f"--top {job.settings.top}: the limit is {MOST_TOP:,}")
+    if job.n_neighbours > MAX_TOP:
+        raise LcmdError(f"--top {job.settings.top}: the limit is {MAX_TOP:,}")
     if (
         job.mode != "exact"
-        and not min(FEWEST_CANDIDATES, job.count) <= job.candidates <= MOST_CANDIDATES
+        and not min(MIN_CANDIDATES, job.count) <= job.candidates <= MAX_CANDIDATES
     ):
-        allowed = f"from {FEWEST_CANDIDATES} to {MOST_CANDIDATES:,}"
+        allowed = f"from {MIN_CANDIDATES} to {MAX_CANDIDATES:,}"
         raise LcmdError(f"--candidates {job.settings.candidates}: give a number {allowed}")
 
 
@@ -177,7 +179,7 @@ def _refusal(job: _Job, capacity: Capacity) -> LcmdError:
     if capacity.threads > 1 and job.fits(replace(capacity, threads=1)):
         remedies.append("one thread a worker")
     return LcmdError(
-        f"the job needs {size_text(needed)} a worker and has {size_text(capacity.memory)}: "
+        f"the job needs {format_size(needed)} a worker and has {format_size(capacity.memory)}: "
         f"use {' or '.join(remedies)}"
     )
 

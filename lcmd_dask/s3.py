@@ -26,7 +26,7 @@ _RETRY_SETTING = "lcmd.retry"
 _PASSING = re.compile(r"status code: (5\d\d|408|429)|HTTP error|<Code>RequestTimeout<")
 
 
-def client(url: str) -> S3Store:
+def get_s3_client(url: str) -> S3Store:
     """The objects under an s3:// prefix."""
     names = [name for name in os.environ if name.startswith("AWS_")]
     return _client(url, tuple((name, os.environ[name]) for name in names), _retry_seconds())
@@ -63,31 +63,31 @@ def _client(url: str, variables: tuple[tuple[str, str], ...], retry_seconds: flo
     try:
         return S3Store(bucket, prefix=prefix or None, retry_config=retries)
     except ValueError as error:
-        raise LcmdError(f"{url}: {cause(error)}") from error
+        raise LcmdError(f"{url}: {storage_error_message(error)}") from error
 
 
-def cause(error: Exception) -> str:
+def storage_error_message(error: Exception) -> str:
     """The server's own words, or else the first line of the client's long account."""
     if reply := re.search(r"<Code>(.*?)</Code>\s*<Message>(.*?)</Message>", str(error)):
         return f"{reply[2].rstrip('.')} ({reply[1]})"
     return str(error).partition("\n")[0]
 
 
-def may_pass(error: Exception) -> bool:
+def is_transient_s3_error(error: Exception) -> bool:
     """Whether the request failed for want of an answer, and not by a refusal."""
     return bool(_PASSING.search(str(error).partition("Debug source")[0]))
 
 
-def is_past_the_end(error: Exception) -> bool:
+def is_range_past_end(error: Exception) -> bool:
     return "status code: 416" in str(error)
 
 
-def is_addressable(key: str) -> bool:
+def is_addressable_key(key: str) -> bool:
     """S3 takes any text as a key, and obstore only what could be a path."""
     return not re.search(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]", key)
 
 
-def list_any_keys(url: str, under: str) -> Iterator[dict[str, Any]]:
+def list_keys_with_botocore(url: str, under: str) -> Iterator[dict[str, Any]]:
     """As obstore lists a prefix, for one with a key that makes it drop a whole page."""
     import botocore.session
     from botocore.config import Config
@@ -115,4 +115,4 @@ def list_any_keys(url: str, under: str) -> Iterator[dict[str, Any]]:
                 yield {"path": path, "size": item["Size"], "e_tag": item["ETag"]}
     except (BotoCoreError, ClientError) as error:
         # The same listing has just been allowed.
-        raise TransientError(f"{url}: cannot list: {cause(error)}") from error
+        raise TransientError(f"{url}: cannot list: {storage_error_message(error)}") from error

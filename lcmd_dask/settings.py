@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.limits import is_finite, whole_number
+from lcmd_dask.limits import is_finite_number, validate_integer
 
-MOST_MEASURES = 64
-MOST_DIMENSIONS = 262_144
-MOST_TOP = 50_000
-MOST_CANDIDATES = 200_000
-FEWEST_CANDIDATES = 128
+MAX_MEASURES = 64
+MAX_DIMENSIONS = 262_144
+MAX_TOP = 50_000
+MAX_CANDIDATES = 200_000
+MIN_CANDIDATES = 128
 
 
 def _setting(default: Any, text: str, allowed: tuple = ()) -> Any:
@@ -48,22 +48,24 @@ class Settings:
     seed: int = _setting(0, "Seed of every sample and random start.", (0, 2**32 - 1))
 
     def __post_init__(self) -> None:
-        for name, option in OPTIONS.items():
+        for name, option in SETTING_FIELDS.items():
             flag, allowed = f"--{name.replace('_', '-')}", option.metadata["allowed"]
             if option.type is str and (value := getattr(self, name)) not in allowed:
                 raise LcmdError(f"{flag} {value}: choose one of {', '.join(allowed)}")
             left_to_preset = option.default is None and getattr(self, name) is None
             if option.type is not str and allowed and not left_to_preset:
-                object.__setattr__(self, name, whole_number(flag, getattr(self, name), *allowed))
+                object.__setattr__(
+                    self, name, validate_integer(flag, getattr(self, name), *allowed)
+                )
         if self.alpha is not None:
-            if not (is_finite(self.alpha) and self.alpha > 0):
+            if not (is_finite_number(self.alpha) and self.alpha > 0):
                 raise LcmdError(f"--alpha {self.alpha}: give a number above 0")
             object.__setattr__(self, "alpha", float(self.alpha))
         for name, weight in self.weights.items():
-            if not (is_finite(weight) and weight >= 0):
+            if not (is_finite_number(weight) and weight >= 0):
                 raise LcmdError(f"--weight {name}={weight}: give a number of 0 or more")
         object.__setattr__(self, "weights", {k: float(v) for k, v in self.weights.items()})
 
 
 # The settings that are one value each.
-OPTIONS = {each.name: each for each in fields(Settings) if each.metadata}
+SETTING_FIELDS = {each.name: each for each in fields(Settings) if each.metadata}

@@ -9,12 +9,12 @@ import numpy as np
 T = TypeVar("T", bound=Any)
 
 
-def spans(rows: int | range, size: int) -> list[range]:
+def split_range(rows: int | range, size: int) -> list[range]:
     """Consecutive ranges of `size` rows that cover `rows`; the last may be shorter."""
-    return parts(range(rows) if isinstance(rows, int) else rows, size)
+    return split_batches(range(rows) if isinstance(rows, int) else rows, size)
 
 
-def parts(values: T, size: int) -> list[T]:
+def split_batches(values: T, size: int) -> list[T]:
     """The same for an array or a list."""
     return [values[start : start + size] for start in range(0, len(values), size)]
 
@@ -25,11 +25,11 @@ def batched(values: Iterable[T], size: int) -> Iterator[list[T]]:
     return iter(lambda: list(islice(rest, size)), [])
 
 
-def slices(rows: int | range, size: int) -> list[slice]:
-    return [slice(span.start, span.stop) for span in spans(rows, size)]
+def split_slices(rows: int | range, size: int) -> list[slice]:
+    return [slice(span.start, span.stop) for span in split_range(rows, size)]
 
 
-def joined(ascending: Iterable[range], gap: int = 0) -> list[range]:
+def merge_ranges(ascending: Iterable[range], gap: int = 0) -> list[range]:
     """Ranges with at most `gap` between them become one."""
     runs: list[range] = []
     for span in ascending:
@@ -38,18 +38,18 @@ def joined(ascending: Iterable[range], gap: int = 0) -> list[range]:
     return runs
 
 
-def power_of_two(value: float, low: int, high: int) -> int:
+def floor_power_of_two(value: float, low: int, high: int) -> int:
     """The largest power of two up to `value`, kept between `low` and `high`."""
     return min(max(1 << (max(int(value), 1).bit_length() - 1), low), high)
 
 
-def rows_in(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+def expand_ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """The rows of many ranges, one range after the other."""
     lengths = stops - starts
     return np.arange(lengths.sum()) + (stops - lengths.cumsum()).repeat(lengths)
 
 
-def places_in(ascending: np.ndarray, values: np.ndarray) -> np.ndarray:
+def find_sorted(ascending: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Where each value first stands, or −1."""
     if not len(ascending):
         return np.full(values.shape, -1)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.spans import spans
+from lcmd_dask.spans import split_range
 from lcmd_dask.tuning import TUNING
 
 # Reading so many records costs no more than passing over them.
@@ -22,7 +22,7 @@ def _runs(ascending: np.ndarray, gap: int) -> Iterator[slice]:
     return map(slice, ends[:-1], ends[1:]) if len(ascending) else iter(())
 
 
-class Spool:
+class RecordSpool:
     """Records of one type, for one thread. A memory map would count all it touched as in use."""
 
     def __init__(self, dtype: DTypeLike) -> None:
@@ -55,7 +55,7 @@ class Spool:
         return np.frombuffer(data, self._dtype, len(span))
 
     def batches(self, size: int | None = None) -> Iterator[np.ndarray]:
-        return map(self.read, spans(self._count, size or TUNING.spool_batch_size))
+        return map(self.read, split_range(self._count, size or TUNING.spool_batch_size))
 
     def take(self, places: np.ndarray) -> np.ndarray:
         order, records = np.argsort(places), np.empty(len(places), self._dtype)
@@ -66,6 +66,6 @@ class Spool:
 
     def column(self, field: str) -> np.ndarray:
         values = np.empty(self._count, self._dtype[field])
-        for span in spans(self._count, TUNING.spool_batch_size):
+        for span in split_range(self._count, TUNING.spool_batch_size):
             values[span.start : span.stop] = self.read(span)[field]
         return values

@@ -13,14 +13,14 @@ from typing import Any, Self, overload
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.spans import batched, parts
+from lcmd_dask.spans import batched, split_batches
 from lcmd_dask.tuning import TUNING
 
 # Entries picked in one pass over the file.
 _PICKED_AT_ONCE = 1 << 20
 
 
-def sorted_rows(rows: Iterable[Sequence[str]], width: int) -> Iterator[tuple[str, ...]]:
+def sort_rows_on_disk(rows: Iterable[Sequence[str]], width: int) -> Iterator[tuple[str, ...]]:
     """As `sorted`, but what does not fit in a few megabytes is sorted in a temporary file."""
     import sqlite3
 
@@ -34,7 +34,7 @@ def sorted_rows(rows: Iterable[Sequence[str]], width: int) -> Iterator[tuple[str
         raise LcmdError(f"cannot sort in the temporary folder: {error}; set TMPDIR") from error
 
 
-class Texts:
+class TextSpool:
     """Past a few megabytes they lie in a temporary file. `origin` is for messages."""
 
     noun = "text"
@@ -49,7 +49,7 @@ class Texts:
             self._append(batch)
 
     @staticmethod
-    def fill(columns: Sequence["Texts"], rows: Iterable[Sequence[str]]) -> None:
+    def fill_columns(columns: Sequence["TextSpool"], rows: Iterable[Sequence[str]]) -> None:
         """Give each of the empty columns its entry of every row."""
         for batch in batched(rows, TUNING.text_batch_size):
             for column, values in zip(columns, zip(*batch, strict=True), strict=True):
@@ -114,4 +114,6 @@ class Texts:
         if len(places) == len(self) and (places == np.arange(len(self))).all():
             return self
         size = TUNING.text_batch_size if (places[1:] >= places[:-1]).all() else _PICKED_AT_ONCE
-        return type(self)(chain.from_iterable(map(self.take, parts(places, size))), self.origin)
+        return type(self)(
+            chain.from_iterable(map(self.take, split_batches(places, size))), self.origin
+        )

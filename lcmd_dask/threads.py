@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TypeVar
 
-from lcmd_dask.spans import parts
+from lcmd_dask.spans import split_batches
 
 T = TypeVar("T")
 _AT_ONCE = 32
 
 
-def at_once(function: Callable[..., T], calls: Iterable[tuple], waits: bool = True) -> list[T]:
+def thread_map(function: Callable[..., T], calls: Iterable[tuple], waits: bool = True) -> list[T]:
     """`function(*call)` for each call; on threads, if a call `waits` for more than a cache."""
     calls = list(calls)
     if not waits or len(calls) < 2:
@@ -20,6 +20,6 @@ def at_once(function: Callable[..., T], calls: Iterable[tuple], waits: bool = Tr
     context = copy_context()
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         # In batches, so that Ctrl-C does not wait for them all.
-        for batch in parts(calls, 16 * _AT_ONCE):
+        for batch in split_batches(calls, 16 * _AT_ONCE):
             results += pool.map(lambda call: context.copy().run(function, *call), batch)
     return results

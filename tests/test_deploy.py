@@ -100,7 +100,9 @@ def test_containers_name_this_release_and_flags_that_dask_has():
 def test_the_cron_jobs_file_is_valid_and_names_the_clusters_service(tmp_path):
     (tmp_path / "job.toml").write_text(OBJECTS["ConfigMap"]["data"]["job.toml"])
     service = f"{OBJECTS['DaskCluster']['metadata']['name']}-scheduler"
-    assert JobFile.read(tmp_path / "job.toml").job().cluster.scheduler == f"tls://{service}:8786"
+    assert (
+        JobFile.read(tmp_path / "job.toml").validate().cluster.scheduler == f"tls://{service}:8786"
+    )
 
 
 def test_the_dockerfile_has_what_it_copies_and_installs():

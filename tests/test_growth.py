@@ -98,7 +98,7 @@ def test_no_task_reads_much_more(builds, stage):
 
 def test_segments_and_a_tree_of_centres_find_the_neighbours(builds):
     index = builds[LARGE][0]
-    assert schema.CENTRE_LEVELS.format(1) in snapshot_of(index)
+    assert schema.CENTROID_LEVELS.format(1) in snapshot_of(index)
     assert index.info()["search"]["recall"] > 0.95
     assert_well_formed(index, 100)
     assert list(index.query(plane(LARGE)[:20], top=5).items[:, 0]) == list(map(str, range(20)))

@@ -5,16 +5,16 @@ from typer.main import get_command
 
 import lcmd_dask
 from lcmd_dask.commands import app
-from lcmd_dask.job.schema import Options
-from lcmd_dask.settings import OPTIONS
+from lcmd_dask.job.schema import SettingsSection
+from lcmd_dask.settings import SETTING_FIELDS
 
 
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("name", SETTING_FIELDS)
 def test_a_setting_is_a_keyword_a_flag_and_a_key_of_a_job(name):
-    default = OPTIONS[name].default
+    default = SETTING_FIELDS[name].default
     for function in (lcmd_dask.index, lcmd_dask.dry_run):
         keyword = inspect.signature(function).parameters[name]
         assert (keyword.kind, keyword.default) == (keyword.KEYWORD_ONLY, default)
     flags = {each.opts[0]: each.default for each in get_command(app).commands["index"].params}
     assert flags[f"--{name.replace('_', '-')}"] == default
-    assert getattr(Options(**{name: default}), name) == default
+    assert getattr(SettingsSection(**{name: default}), name) == default

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lcmd_dask import LcmdError, spools
-from lcmd_dask.spans import places_in
-from lcmd_dask.spools import Spool
+from lcmd_dask.spans import find_sorted
+from lcmd_dask.spools import RecordSpool
 from tests.support.internals import tuned
 
 PLACES = st.lists(st.integers(0, 299)).map(lambda places: np.array(places, np.int32))
@@ -15,7 +15,10 @@ PLACES = st.lists(st.integers(0, 299)).map(lambda places: np.array(places, np.in
 
 @given(changed=PLACES, taken=PLACES, cut=st.integers(0, 300))
 def test_a_spool_behaves_as_an_array(changed, taken, cut):
-    array, spool = np.arange(1800, dtype=np.int16).reshape(300, 2, 3), Spool((np.int16, (2, 3)))
+    array, spool = (
+        np.arange(1800, dtype=np.int16).reshape(300, 2, 3),
+        RecordSpool((np.int16, (2, 3))),
+    )
     with tuned(spool_batch_size=64):
         spool.append(array[:cut])
         spool.append(array[cut:])
@@ -28,18 +31,18 @@ def test_a_spool_behaves_as_an_array(changed, taken, cut):
 def test_a_column_spans_batches(tune):
     tune(spool_batch_size=2)
     records = np.array([(n, b"x" * n) for n in range(5)], [("size", "i4"), ("name", "S4")])
-    (spool := Spool(records.dtype)).append(records)
+    (spool := RecordSpool(records.dtype)).append(records)
     assert spool.column("name").tolist() == [b"", b"x", b"xx", b"xxx", b"xxxx"]
 
 
 def test_a_full_temporary_folder_is_named(monkeypatch):
     monkeypatch.setattr(spools, "TemporaryFile", lambda: open("/dev/full", "r+b", 0))  # noqa: PTH123, SIM115
     with pytest.raises(LcmdError, match="No space left on device; set TMPDIR"):
-        Spool(np.int32).append(np.arange(3))
+        RecordSpool(np.int32).append(np.arange(3))
 
 
 @given(among=PLACES, values=PLACES)
 def test_places_in_is_index(among, values):
     listed = sorted(among)
     expected = [listed.index(value) if value in listed else -1 for value in values]
-    assert places_in(np.sort(among), values).tolist() == expected
+    assert find_sorted(np.sort(among), values).tolist() == expected

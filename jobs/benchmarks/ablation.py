@@ -22,7 +22,7 @@ from quality_sets import (
     whole_fashion,
 )
 
-from lcmd_dask.kernels.spmm import Sparse, multiply, unit_panel
+from lcmd_dask.kernels.spmm import CsrMatrix, multiply_panel, one_hot_panel
 
 # Some parts matter only on kinds of data that the real sets lack.
 HARD_SETS = ("200-d blobs with hubs", "digits with near copies")
@@ -54,10 +54,10 @@ class Variant:
             return reranked(embeddings(name), **self.options)
 
 
-def plain_walks(square: Sparse, places: np.ndarray, steps: int) -> np.ndarray:
-    total = start = unit_panel(len(square.starts) - 1, places)
+def plain_walks(square: CsrMatrix, places: np.ndarray, steps: int) -> np.ndarray:
+    total = start = one_hot_panel(len(square.indptr) - 1, places)
     for _ in range(steps):
-        total = multiply(square, total)
+        total = multiply_panel(square, total)
         total += start
     return total
 

@@ -13,7 +13,7 @@ from datasets import SETS
 from quality_sets import Figures, pair, print_header, print_row, real
 from scipy.sparse import csr_array, eye_array, vstack
 
-from lcmd_dask.kernels.evaluation import list_figures
+from lcmd_dask.kernels.evaluation import score_ranked_lists
 
 Measures = list[np.ndarray]
 TINY = np.float32(1e-30)
@@ -193,7 +193,7 @@ def score(scores: np.ndarray, by_input: np.ndarray, labels: np.ndarray) -> Figur
     """Figures over whole lists. Ties keep the order of `by_input`, each item's others."""
     order = np.argsort(-np.take_along_axis(scores, by_input, axis=1), axis=1, kind="stable")
     hits = labels[np.take_along_axis(by_input, order, axis=1)] == labels[:, None]
-    found = list_figures(hits, np.bincount(labels)[labels])
+    found = score_ranked_lists(hits, np.bincount(labels)[labels])
     return {name.removesuffix(f"@{len(labels) - 1}"): each.mean() for name, each in found.items()}
 
 

@@ -79,7 +79,7 @@ def _build(count, width, workers, patched=False):
         moved = sum(
             client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values()
         )
-        stored = sum(file.size for file in Folder.at(store).files())
+        stored = sum(file.size for file in Folder.at(store).list_files())
         print(f"{count:,} × {width}, {workers} workers: {describe(done, info)}")
         print(f"  {cost(counts, count)}; stored {stored / count:,.0f} B an item")
         print(f"  sent by workers: {moved / count:.2f} B an item", flush=True)

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from lcmd_dask.folders import Folder
 from lcmd_dask.kernels.clustering import consensus, validity
-from lcmd_dask.store import Array
+from lcmd_dask.store import StoreArray
 
 rng = np.random.default_rng(0)
 
@@ -33,8 +33,10 @@ def compare(name, ours, theirs):
 def chunks():
     """Lists of 100,000 items in a build's chunks, in the page cache."""
     with tempfile.TemporaryDirectory() as scratch:
-        ours = Array(Folder.at(scratch), "lists", (100_000, 120), "float32", (4096, 120)).sharded()
-        ours.create()
+        ours = StoreArray(
+            Folder.at(scratch), "lists", (100_000, 120), "float32", (4096, 120)
+        ).with_sharding()
+        ours.write_metadata()
         ours.write(0, rng.random(ours.shape, np.float32))
         theirs = zarr.open_array(f"{scratch}/lists", mode="r")
         halo = np.sort(rng.choice(len(ours), 20_000, replace=False))
@@ -49,18 +51,22 @@ def indices():
     levels = [rng.permutation(1500) % count for count in range(2, 200, 10)]
     compare(
         "silhouette",
-        lambda: [validity.silhouette(distances, each, np.bincount(each)) for each in levels],
+        lambda: [validity.silhouette_index(distances, each, np.bincount(each)) for each in levels],
         lambda: [
             metrics.silhouette_score(distances, each, metric="precomputed") for each in levels
         ],
     )
     compare(
         "Davies-Bouldin",
-        lambda: [validity.davies_bouldin(points, each, np.bincount(each)) for each in levels],
+        lambda: [validity.davies_bouldin_index(points, each, np.bincount(each)) for each in levels],
         lambda: [metrics.davies_bouldin_score(points, each) for each in levels],
     )
     a, b = rng.integers(0, 20, (2, 400))
-    compare("NMI", lambda: consensus.nmi(a, b), lambda: metrics.normalized_mutual_info_score(a, b))
+    compare(
+        "NMI",
+        lambda: consensus.normalised_mutual_information(a, b),
+        lambda: metrics.normalized_mutual_info_score(a, b),
+    )
 
 
 def importing():

@@ -23,9 +23,9 @@ from sklearn.metrics import normalized_mutual_info_score as nmi
 
 import lcmd_dask
 from lcmd_dask import ELSC, Dictionary, cluster
-from lcmd_dask.commands.display import table
+from lcmd_dask.commands.display import format_table
 from lcmd_dask.compute.resources import Resources
-from lcmd_dask.elsc.paper import MOST_ROWS
+from lcmd_dask.elsc.paper import MAX_CONSENSUS_ROWS
 
 SEEDS = range(5)
 CAP_SECONDS = 90
@@ -72,7 +72,7 @@ def vectors(names):
             continue
         count = len(set(classes))
         score = mean_nmi(classes, partial(cluster, views, count))
-        consensus = "mcla" if len(classes) > MOST_ROWS["cspa"] else None
+        consensus = "mcla" if len(classes) > MAX_CONSENSUS_ROWS["cspa"] else None
         paper = mean_nmi(
             classes, partial(cluster, views, count, preset="paper", consensus=consensus)
         )
@@ -150,7 +150,11 @@ def others(names):
         }
         if len(views) > 1:
             scores["co_trained"] = _capped(baselines.co_trained, name, False)
-        print(table([name, "NMI", "seeds"], [[n, f"{s:.3f}", c] for n, (s, c) in scores.items()]))
+        print(
+            format_table(
+                [name, "NMI", "seeds"], [[n, f"{s:.3f}", c] for n, (s, c) in scores.items()]
+            )
+        )
         ours = mean_nmi(classes, partial(cluster, views, len(set(classes)), metric=metric))
         theirs, finished = scores["spectral"]
         aim(finished and ours >= theirs, f"auto's {ours:.3f} is at least spectral clustering's")
@@ -189,7 +193,7 @@ def speed(names):
         # The first round warms up. k-means's time varies with its start, hence the mean.
         rounds = [[_seconds(partial(m, seed)) for m in methods.values()] for seed in (0, *SEEDS)]
     seconds = dict(zip(methods, np.mean(rounds[1:], axis=0), strict=True))
-    print(table(["fashion", "seconds"], [[name, f"{s:.2f}"] for name, s in seconds.items()]))
+    print(format_table(["fashion", "seconds"], [[name, f"{s:.2f}"] for name, s in seconds.items()]))
     for name in ("threads", "workers"):
         ratio = seconds[name] / seconds["scikit-learn"]
         must(ratio <= 2, f"on {name}, {ratio:.2f} times scikit-learn's k-means, at most 2")

@@ -11,7 +11,7 @@ from sklearn.metrics import pairwise_distances
 from sklearn.neighbors import kneighbors_graph
 from sklearn.preprocessing import normalize
 
-from lcmd_dask.elsc.paper import MOST_ROWS
+from lcmd_dask.elsc.paper import MAX_CONSENSUS_ROWS
 from lcmd_dask.kernels.clustering import consensus
 
 
@@ -40,9 +40,11 @@ def ek_means(views, metric, count, seed):
         _lloyd(normalize(points), count, seed, "cosine", np.mean),
         _lloyd(normalize(centred), count, seed, "cosine", np.mean),
     ]
-    names = ["cspa", "hgpa", "mcla"] if len(points) <= MOST_ROWS["cspa"] else ["mcla"]
-    results = {name: consensus.merge(np.column_stack(runs), count, name, seed) for name in names}
-    return results[consensus.most_agreed(results)]
+    names = ["cspa", "hgpa", "mcla"] if len(points) <= MAX_CONSENSUS_ROWS["cspa"] else ["mcla"]
+    results = {
+        name: consensus.consensus_labels(np.column_stack(runs), count, name, seed) for name in names
+    }
+    return results[consensus.select_best_consensus(results)]
 
 
 def spectral(views, metric, count, seed):

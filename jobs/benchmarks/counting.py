@@ -20,7 +20,7 @@ from sklearn.neighbors import kneighbors_graph
 
 import lcmd_dask
 from lcmd_dask import cluster
-from lcmd_dask.commands.display import table
+from lcmd_dask.commands.display import format_table
 from lcmd_dask.kernels.clustering.scores import clustering_scores
 
 SEEDS = range(3)
@@ -83,7 +83,7 @@ def embeddings():
             [w, *(f"{v:{form}}" for v in (*a[:, column], a[:, column].mean()))]
             for w, a in of.items()
         ]
-        print(table([figure, *LABELLED, "mean"], rows))
+        print(format_table([figure, *LABELLED, "mean"], rows))
     for way, (least, wanted) in BARS.items():
         must((mean := of[way][:, 0].mean()) >= least, f"{way}: NMI {mean:.3f} ≥ {least}")
         aim(mean >= wanted, f"{way}: NMI ≥ {wanted}")

@@ -9,7 +9,7 @@ from sklearn.metrics import average_precision_score
 from sklearn.neighbors import NearestNeighbors
 from sklearn.semi_supervised import LabelSpreading
 
-from lcmd_dask.commands.display import table
+from lcmd_dask.commands.display import format_table
 
 EXAMPLES, WRONG = 5, 0.1
 
@@ -61,7 +61,7 @@ def main():
         found[name] = [100 * np.mean([draw[key] for draw in draws]) for key in draws[0]]
     rows = zip(draws[0], np.transpose(list(found.values())), strict=True)
     cells = [[key, *(f"{value:.1f}" for value in (*own, own.mean()))] for key, own in rows]
-    print(table(["percent", *found, "mean"], cells))
+    print(format_table(["percent", *found, "mean"], cells))
 
 
 if __name__ == "__main__":

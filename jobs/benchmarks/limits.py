@@ -18,10 +18,10 @@ from threadpoolctl import threadpool_limits
 import lcmd_dask
 from lcmd_dask.compute.runner import progress_log
 from lcmd_dask.folders import Folder
-from lcmd_dask.kernels.walks import WALK_ENTRIES
-from lcmd_dask.lcmd.candidates import candidate_groups
+from lcmd_dask.kernels.walks import ENTRIES_PER_WALK
+from lcmd_dask.lcmd.candidates import iter_candidate_groups
 from lcmd_dask.lcmd.walk_graph import WalkParams
-from lcmd_dask.neighbours.cells import CELL
+from lcmd_dask.neighbours.cells import ROWS_PER_CELL
 from lcmd_dask.store import schema
 from lcmd_dask.store.snapshot import Snapshot
 
@@ -67,17 +67,17 @@ class Meter(logging.Handler):
 def inner_loops(snapshot):
     """For one item: each stage's FLOP, and the bytes that it gathers from cache."""
     plan = snapshot.record["plan"]
-    params = WalkParams.of(snapshot)
+    params = WalkParams.from_snapshot(snapshot)
     some = range(COUNT // 2, COUNT // 2 + plan["block"])
     graph = [snapshot.lists(schema.GRAPH)]
-    groups = candidate_groups(graph, some, plan["candidates"], plan["halo_bytes"])
-    edges = np.mean([len(group.matrices[0].weights) for group in groups])
+    groups = iter_candidate_groups(graph, some, plan["candidates"], plan["halo_bytes"])
+    edges = np.mean([len(group.submatrices[0].data) for group in groups])
     return {
-        "neighbours": (2 * WIDTH * CELL * snapshot.record["search"]["probes"], 0),
-        "learn": (2 * WIDTH * (WIDTH + params.length), 4 * WIDTH * params.length),
-        "san": (0, (params.initial + 1) * params.length * 8),
+        "neighbours": (2 * WIDTH * ROWS_PER_CELL * snapshot.record["search"]["probes"], 0),
+        "learn": (2 * WIDTH * (WIDTH + params.list_length), 4 * WIDTH * params.list_length),
+        "san": (0, (params.initial_neighbours + 1) * params.list_length * 8),
         "walks": (0, params.steps * edges * 4),
-        "scores": (0, WALK_ENTRIES * WALK_ENTRIES * 8),
+        "scores": (0, ENTRIES_PER_WALK * ENTRIES_PER_WALK * 8),
     }
 
 

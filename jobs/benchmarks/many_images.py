@@ -14,10 +14,10 @@ from commands import STORE, index, lcmd
 from datasets import DATA, WORK
 
 from lcmd_dask.compute.resources import Resources
-from lcmd_dask.curation.copies import searched
-from lcmd_dask.curation.files import PRINT
+from lcmd_dask.curation.copies import search_candidate_pairs
+from lcmd_dask.curation.files import FINGERPRINT_DTYPE
 from lcmd_dask.kernels import fingerprints
-from lcmd_dask.spools import Spool
+from lcmd_dask.spools import RecordSpool
 
 SEED = int(sys.argv[sys.argv.index("--seed") + 1]) if "--seed" in sys.argv else 1
 COPIES = 5000
@@ -26,7 +26,7 @@ COPIES = 5000
 def _crops(count, rng):
     """Fingerprints of parts of corel1k's photographs; the first few have copies at the end."""
     photos = [cv2.imread(str(path)) for path in sorted((DATA / "corel1k/images").iterdir())]
-    prints, side = np.empty(count, PRINT), (fingerprints.SIDE,) * 2
+    prints, side = np.empty(count, FINGERPRINT_DTYPE), (fingerprints.FINGERPRINT_SIDE,) * 2
     for number in range(count - COPIES):
         photo, size = photos[number % len(photos)], rng.integers(40, 130, 2)
         top, left = rng.integers(0, photo.shape[:2] - size)
@@ -34,7 +34,7 @@ def _crops(count, rng):
         prints[number] = cv2.resize(crop, side, interpolation=cv2.INTER_AREA)
         if number < COPIES:
             (top, left), (bottom, right) = (rng.uniform(0, 0.05, (2, 2)) * size).round().astype(int)
-            copy = fingerprints.posed(
+            copy = fingerprints.reorient_images(
                 crop[top : size[0] - bottom, left : size[1] - right], number % 8
             )
             prints[number - COPIES] = cv2.resize(copy, side, interpolation=cv2.INTER_AREA)
@@ -50,13 +50,15 @@ def recall():
     for count in (100_000, 1_000_000):
         prints, everything = _crops(count, np.random.default_rng(SEED)), np.arange(count)
         asking = np.r_[:COPIES, count - COPIES : count]
-        pairs, scores = fingerprints.likely_pairs(prints[asking], prints)
-        pairs = pairs[scores.max(axis=1) >= fingerprints.LEAST_CORRELATION]
+        pairs, scores = fingerprints.find_similar_fingerprints(prints[asking], prints)
+        pairs = pairs[scores.max(axis=1) >= fingerprints.MIN_FINGERPRINT_CORRELATION]
         whole = _found(np.column_stack([asking[pairs[:, 0]], pairs[:, 1]]), count)
-        (files := SimpleNamespace(prints=Spool(PRINT))).prints.append(prints)
+        (files := SimpleNamespace(prints=RecordSpool(FINGERPRINT_DTYPE))).prints.append(prints)
         began = time.perf_counter()
-        with Resources(None).running([]) as runner:
-            likely = np.concatenate([*searched(runner, files, asking, files, everything)])
+        with Resources(None).open_runner([]) as runner:
+            likely = np.concatenate(
+                [*search_candidate_pairs(runner, files, asking, files, everything)]
+            )
         print(
             f"{count:,}: {_found(likely['pair'], count):.3f} in cells, {whole:.3f} in one tree; "
             f"{time.perf_counter() - began:.0f} s",

@@ -11,8 +11,8 @@ import numpy as np
 from datasets import DATA
 from threadpoolctl import threadpool_limits
 
-from lcmd_dask.images.decoder import decode
-from lcmd_dask.kernels.matching import unpack
+from lcmd_dask.images.decoder import decode_rgba
+from lcmd_dask.kernels.matching import unpack_contour_features
 from lcmd_dask.measures.shapes import SHAPE_MEASURES
 
 MAX_RATIO = 2.5
@@ -43,15 +43,17 @@ def main() -> None:
     for name in arguments.measures:
         describer = SHAPE_MEASURES[name]
         metric = describer.metric
-        warm = np.stack([describer.describe(decode(data)) for data in files[:2]])
-        metric.between(warm, warm)
+        warm = np.stack([describer.describe(decode_rgba(data)) for data in files[:2]])
+        metric.pairwise_distances(warm, warm)
 
         start = time.perf_counter()
-        rows = np.stack([describer.describe(decode(data)) for data in files])
+        rows = np.stack([describer.describe(decode_rgba(data)) for data in files])
         described = time.perf_counter()
-        metric.between(rows, rows)
+        metric.pairwise_distances(rows, rows)
         seconds = time.perf_counter() - described
-        ratio = seconds / product_seconds(unpack(rows, metric.points, metric.features))
+        ratio = seconds / product_seconds(
+            unpack_contour_features(rows, metric.points, metric.features)
+        )
         print(
             f"{name:7}  {1e3 * (described - start) / len(rows):8.1f}"
             f"  {2e6 * seconds / (len(rows) * (len(rows) - 1)):7.1f}  {ratio:10.2f}"

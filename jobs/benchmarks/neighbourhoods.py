@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from lcmd_dask.kernels.san import listed_sizes
-from lcmd_dask.kernels.walks import distance_ratios, edges
+from lcmd_dask.kernels.san import san_sizes_from_lists
+from lcmd_dask.kernels.walks import compute_edge_weights, distance_ratios
 from lcmd_dask.lcmd.walk_graph import WalkParams
-from lcmd_dask.lcmd.walks import walk_rows
-from lcmd_dask.store import Lists, Rows
+from lcmd_dask.lcmd.walks import compute_block_walks
+from lcmd_dask.store import ListTable, TableLike
 
 _DENSE_AMONG = 30
 
@@ -16,9 +16,11 @@ _DENSE_AMONG = 30
 def _reaches(stages: Any, rows: range) -> np.ndarray:
     """The rank of the farthest member of each row's dominant set, or the median of those."""
     params, lists = stages.params, stages.lists
-    members = np.column_stack([rows, lists.rows.read(rows)[:, : params.initial]])
+    members = np.column_stack([rows, lists.rows.read(rows)[:, : params.initial_neighbours]])
     everything = lists.read(range(len(lists.rows)))
-    ranks = listed_sizes(members, members, *everything, params.length, params.rank_threshold)
+    ranks = san_sizes_from_lists(
+        members, members, *everything, params.length, params.rank_threshold
+    )
     return np.where(ranks > 0, ranks, int(np.median(ranks[ranks > 0])))
 
 
@@ -33,14 +35,15 @@ def walks_by_san(stages: Any, limit: int, rows: range) -> None:
     """Half, all or twice the steps, for a dominant set that reaches up to rank 4, 8 or beyond."""
     steps, sizes = stages.params.steps, (stages.walks.width, limit, stages.halo_bytes, rows)
     walks = [
-        walk_rows(stages.graph, stages.degrees, n, *sizes) for n in (steps // 2, steps, steps * 2)
+        compute_block_walks(stages.graph, stages.degrees, n, *sizes)
+        for n in (steps // 2, steps, steps * 2)
     ]
     chosen = np.digitize(_reaches(stages, rows), [5, 9]), np.arange(len(rows))
     stages.walks.write(rows.start, *(np.stack(half)[chosen] for half in zip(*walks, strict=True)))
 
 
 def k_dense_rows(
-    lists: Lists, scales: Rows, _: Any, params: WalkParams, __: int, rows: range
+    lists: ListTable, scales: TableLike, _: Any, params: WalkParams, __: int, rows: range
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Edges to the densest k of an item's 30 nearest (Liu, Yang, Latecki, Yan 2012), by peeling."""
     listed, distances = lists.read(range(len(lists.rows)))
@@ -51,10 +54,12 @@ def k_dense_rows(
     members = np.column_stack([block, listed[block, :_DENSE_AMONG]])
     local = affinity[members[:, :, None], members[:, None, :]]
     local, inside = np.maximum(local, local.transpose(0, 2, 1)), np.ones(members.shape, bool)
-    for _round in range(_DENSE_AMONG - params.most_edges):
+    for _round in range(_DENSE_AMONG - params.max_edges):
         degrees = np.where(inside, np.einsum("iab,ib->ia", local, inside), np.inf)
         inside[np.arange(len(block)), degrees[:, 1:].argmin(axis=1) + 1] = False
     kept = block[:, None], inside[:, 1:].nonzero()[1].reshape(len(block), -1)
-    returned = (listed[listed[kept], : params.most_edges] == block[:, None, None]).any(axis=2)
-    sizes = np.full(len(block), params.most_edges)
-    return listed[kept], *edges(ratios[kept], sizes, returned, params.alpha, params.leak)
+    returned = (listed[listed[kept], : params.max_edges] == block[:, None, None]).any(axis=2)
+    sizes = np.full(len(block), params.max_edges)
+    return listed[kept], *compute_edge_weights(
+        ratios[kept], sizes, returned, params.alpha, params.leak
+    )

@@ -57,7 +57,7 @@ def recall():
         lcmd_dask.index(x[:45_000], store)
         index = lcmd_dask.update(store, add=x[45_000:])
         snapshot = Snapshot.open(Folder.at(store))
-        listed = snapshot["neighbour_rows"].take(snapshot.rows_of(index.ids[45_000:]))[:, :100]
+        listed = snapshot["neighbour_rows"].take(snapshot.ids_to_rows(index.ids[45_000:]))[:, :100]
         found = snapshot["ids"].read().astype(int)[listed]
     true = NearestNeighbors(n_neighbors=101).fit(x).kneighbors(x[45_000:])[1][:, 1:]
     share = np.mean([np.isin(a, b).mean() for a, b in zip(found, true, strict=True)])

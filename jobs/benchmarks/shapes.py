@@ -13,10 +13,10 @@ from datasets import DATA, WORK
 from quality import Check, report
 
 import lcmd_dask
-from lcmd_dask.images.decoder import decode
-from lcmd_dask.kernels.evaluation import gallery, nearest_gallery_hits
+from lcmd_dask.images.decoder import decode_rgba
+from lcmd_dask.kernels.evaluation import nearest_gallery_hits, select_gallery_items
 from lcmd_dask.measures.shapes import DEFAULT_SHAPE_MEASURES, SHAPE_MEASURES
-from lcmd_dask.measures.silhouette import foreground
+from lcmd_dask.measures.silhouette import foreground_mask
 
 # Bull's eye needs lists twice as long as a class.
 TOP = {"mpeg7": 100, "swedish_leaf": 150}
@@ -50,7 +50,7 @@ def mean_nearest(name: str, index: lcmd_dask.Index) -> float:
     classes = np.unique([labels[item] for item in index.ids], return_inverse=True)[1]
     lists, rng = index.ranks()[0], np.random.default_rng(0)
     hits = classes[lists] == classes[:, None]
-    galleries = (gallery(classes, rng.permutation(len(classes))) for _ in range(100))
+    galleries = (select_gallery_items(classes, rng.permutation(len(classes))) for _ in range(100))
     return np.mean([nearest_gallery_hits(hits, chosen[lists])[~chosen] for chosen in galleries])
 
 
@@ -109,7 +109,7 @@ def warped_mpeg7() -> Path:
     for copy in copies:
         copy.mkdir(parents=True)
     for file in sorted((DATA / "mpeg7" / "images").iterdir()):
-        mask = foreground(decode(file.read_bytes())) * np.uint8(255)
+        mask = foreground_mask(decode_rgba(file.read_bytes())) * np.uint8(255)
         for copy in copies:
             image = warped(mask, rng) >> 7
             cv2.imwrite(str(copy / file.name), image, [cv2.IMWRITE_PNG_BILEVEL, 1])

@@ -11,7 +11,7 @@ import numpy as np
 from datasets import WORK, fashion, fashion_labels, labelled_set
 
 import lcmd_dask
-from lcmd_dask.kernels.evaluation import list_figures
+from lcmd_dask.kernels.evaluation import score_ranked_lists
 
 STORE = WORK / "living"
 
@@ -41,7 +41,9 @@ def small():
         unseen = index.query({key: rows[:held] for key, rows in measures.items()}).items
         sizes = np.bincount(labels[held:])[labels[:held]] + 1
         figures = [
-            list_figures(labels[lists] == labels[:held, None], sizes)[f"mAP@{count - held}"].mean()
+            score_ranked_lists(labels[lists] == labels[:held, None], sizes)[
+                f"mAP@{count - held}"
+            ].mean()
             for lists in (indexed, unseen.astype(int) + held)
         ]
         print("{}: mAP {:.2f} indexed, {:.2f} unseen".format(name, *figures))

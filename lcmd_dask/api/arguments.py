@@ -68,7 +68,7 @@ def check_argument(name: str, value: Any) -> None:
             raise LcmdError(f"{name}: was given a {type(value).__name__}: give {expected}")
 
 
-def checked(function: Callable[P, T]) -> Callable[P, T]:
+def validate_arguments(function: Callable[P, T]) -> Callable[P, T]:
     """Make a public function refuse arguments of the wrong type with an `LcmdError`."""
     names = list(inspect.signature(function).parameters)
 

@@ -8,30 +8,30 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, ParamSpec
 
-from lcmd_dask.api.arguments import checked
-from lcmd_dask.api.index import Index, published
-from lcmd_dask.build import building, publish, require_items
+from lcmd_dask.api.arguments import validate_arguments
+from lcmd_dask.api.index import Index, open_published_index
+from lcmd_dask.build import build_generation, check_item_count, publish_snapshot
 from lcmd_dask.compute.resources import ClientLike, Resources
 from lcmd_dask.compute.runner import Capacity
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
 from lcmd_dask.images.member_ids import KnownImages
-from lcmd_dask.ingest.attributes import requested_attributes, with_attributes
+from lcmd_dask.ingest.attributes import attach_attributes, parse_build_attributes
 from lcmd_dask.ingest.collection import (
     Collection,
-    Earlier,
-    check_names,
+    ReadHistory,
+    check_measure_names,
+    combine_id_arguments,
     open_collection,
-    with_id_column,
 )
 from lcmd_dask.io.column_mapping import ReadOptions
-from lcmd_dask.limits import size_text, whole_number
+from lcmd_dask.limits import format_size, validate_integer
 from lcmd_dask.plan import Plan
 from lcmd_dask.planning import make_plan
-from lcmd_dask.settings import OPTIONS, Settings
+from lcmd_dask.settings import SETTING_FIELDS, Settings
 from lcmd_dask.store import Snapshot
-from lcmd_dask.store.draft import unfinished_bytes
-from lcmd_dask.store.generations import newest_number, require_writable
+from lcmd_dask.store.draft import count_unfinished_bytes
+from lcmd_dask.store.generations import newest_generation_number, require_writable_store
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ P = ParamSpec("P")
 
 def check_weights(collection: Collection, weights: Mapping[str, float]) -> None:
     names = [measure.name for measure in collection.measures]
-    check_names("--weight", weights, names)
+    check_measure_names("--weight", weights, names)
     if not any(weights.get(name, 1) for name in names):
         raise LcmdError("--weight: every measure has weight 0")
 
@@ -48,47 +48,51 @@ def check_weights(collection: Collection, weights: Mapping[str, float]) -> None:
 def _images_in(store: Location) -> Iterator[tuple[str, str, str]]:
     """Yield the images of the store that a build replaces, if there is one that can be read."""
     with suppress(LcmdError):
-        yield from Snapshot.open(Folder.at(store)).image_files()
+        yield from Snapshot.open(Folder.at(store)).iter_image_files()
 
 
 def _opened(given: Mapping[str, Any]) -> tuple[Collection, Settings]:
     """From the arguments of `index`, by name."""
     opening = {name: given[name] for name in ("inputs", "metric", "measures", "strict")}
-    ids = with_id_column(given["ids"], given["id_column"])
-    attributes, first_row = requested_attributes(given["attributes"]), given["first_row"]
-    first_row = None if first_row is None else whole_number("--first-row", first_row, 0, 1)
+    ids = combine_id_arguments(given["ids"], given["id_column"])
+    attributes, first_row = parse_build_attributes(given["attributes"]), given["first_row"]
+    first_row = None if first_row is None else validate_integer("--first-row", first_row, 0, 1)
     options = ReadOptions(attributes=list(attributes), first_row=first_row)
-    earlier = Earlier(images=KnownImages(partial(_images_in, given["out"]), relist=True))
-    collection = open_collection(**opening, ids=ids, options=options, earlier=earlier)
-    collection = with_attributes(collection, attributes, ids)
+    earlier = ReadHistory(known_images=KnownImages(partial(_images_in, given["out"]), relist=True))
+    collection = open_collection(**opening, ids=ids, options=options, history=earlier)
+    collection = attach_attributes(collection, attributes, ids)
     names, weights = [measure.name for measure in collection.measures], given["weights"]
     if weights is not None and not isinstance(weights, Mapping):
         if len(weights) != len(names):
             raise LcmdError(f"{len(weights)} weights were given for {len(names)} measures")
         weights = dict(zip(names, weights, strict=True))
     check_weights(collection, weights or {})
-    return collection, Settings(weights=weights or {}, **{name: given[name] for name in OPTIONS})
+    return collection, Settings(
+        weights=weights or {}, **{name: given[name] for name in SETTING_FIELDS}
+    )
 
 
-def checked_plan(
+def make_checked_plan(
     collection: Collection, folder: Folder, settings: Settings, capacity: Capacity
 ) -> Plan:
-    require_items(collection.origin, collection.count)
+    check_item_count(collection.origin, collection.count)
     plan = make_plan(collection.count, collection.measures, settings, capacity)
-    if folder.local:
-        existing = next(path for path in (folder.local, *folder.local.parents) if path.exists())
+    if folder.local_path:
+        existing = next(
+            path for path in (folder.local_path, *folder.local_path.parents) if path.exists()
+        )
         free = shutil.disk_usage(existing).free
-        if free < plan.disk and (free := free + unfinished_bytes(folder)) < plan.disk:
+        if free < plan.disk and (free := free + count_unfinished_bytes(folder)) < plan.disk:
             remedy = "use --mode candidates" if plan.mode == "exact" else "choose another --out"
             raise LcmdError(
-                f"{folder.url}: the job needs {size_text(plan.disk)} of disk "
-                f"and {size_text(free)} is free: {remedy}"
+                f"{folder.url}: the job needs {format_size(plan.disk)} of disk "
+                f"and {format_size(free)} is free: {remedy}"
             )
     log.info(plan)
     return plan
 
 
-@checked
+@validate_arguments
 def index(
     inputs: Any,
     out: Location,
@@ -165,15 +169,15 @@ def index(
     Luo, Shen, Zhang, van den Hengel, "Shape Similarity Analysis by Self-Tuning Locally
     Constrained Mixed-Diffusion", IEEE Transactions on Multimedia, 2012.
     """
-    require_writable(folder := Folder.at(out))
-    after = newest_number(folder)
+    require_writable_store(folder := Folder.at(out))
+    after = newest_generation_number(folder)
     collection, settings = _opened(locals())
     with Resources(client, workers, memory_limit, performance_report).connect() as available:
-        checked_plan(collection, folder, settings, available.capacity)
-        runner = available.start(reads=collection.reads, writes=folder)
-        with building(runner, collection, folder, settings, after) as built:
-            number = publish(runner, *built)
-    return published(out, number)
+        make_checked_plan(collection, folder, settings, available.capacity)
+        runner = available.start(reads=collection.read_locations, writes=folder)
+        with build_generation(runner, collection, folder, settings, after) as built:
+            number = publish_snapshot(runner, *built)
+    return open_published_index(out, number)
 
 
 def _planning(like: Callable[P, Index]) -> Callable[P, Plan]:
@@ -186,12 +190,12 @@ def _planning(like: Callable[P, Index]) -> Callable[P, Plan]:
         given = bound.arguments
         collection, settings = _opened(given)
         with Resources(given["client"], given["workers"], given["memory_limit"]).connect() as found:
-            require_writable(folder := Folder.at(given["out"]))
-            return checked_plan(collection, folder, settings, found.capacity)
+            require_writable_store(folder := Folder.at(given["out"]))
+            return make_checked_plan(collection, folder, settings, found.capacity)
 
     dry_run.__qualname__ = "dry_run"
     dry_run.__signature__ = signature.replace(return_annotation=Plan)  # type: ignore[attr-defined]
-    return checked(dry_run)
+    return validate_arguments(dry_run)
 
 
 dry_run = _planning(index)

@@ -4,19 +4,24 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lcmd_dask.api.arguments import checked
-from lcmd_dask.api.elsc import fit
+from lcmd_dask.api.arguments import validate_arguments
+from lcmd_dask.api.elsc import fit_elsc
 from lcmd_dask.api.index import Index
 from lcmd_dask.api.partition import Clustering
-from lcmd_dask.clustering.keeping import cluster_and_keep
+from lcmd_dask.clustering.keeping import cluster_and_publish
 from lcmd_dask.clustering.methods import cluster_store
 from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.resources import ClientLike, Resources
-from lcmd_dask.elsc.model import Model
-from lcmd_dask.elsc.vectors import HASHED_METRICS
+from lcmd_dask.elsc.model import ElscModel
+from lcmd_dask.elsc.vectors import HASHABLE_METRICS
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
-from lcmd_dask.ingest.collection import Collection, named, open_collection, with_id_column
+from lcmd_dask.ingest.collection import (
+    Collection,
+    combine_id_arguments,
+    name_inputs,
+    open_collection,
+)
 from lcmd_dask.io.objects import is_location
 from lcmd_dask.planning import make_plan
 from lcmd_dask.settings import Settings
@@ -25,7 +30,7 @@ from lcmd_dask.store.generations import is_store
 
 
 def _store_among(inputs: Any) -> Snapshot | None:
-    values = [inputs] if isinstance(inputs, Index) else list(named(inputs).values())
+    values = [inputs] if isinstance(inputs, Index) else list(name_inputs(inputs).values())
     for value in values:
         if isinstance(value, Index) or (is_location(value) and is_store(Folder.at(value))):
             if len(values) > 1:
@@ -35,29 +40,29 @@ def _store_among(inputs: Any) -> Snapshot | None:
 
 
 def _is_hashed(collection: Collection) -> bool:
-    return all(m.metric in HASHED_METRICS and not m.of_images for m in collection.measures)
+    return all(m.metric in HASHABLE_METRICS and not m.of_images for m in collection.measures)
 
 
 def _through_a_store(
     collection: Collection, params: ClusterParams, resources: Resources
 ) -> Clustering:
-    from lcmd_dask.build import building, require_items
+    from lcmd_dask.build import build_generation, check_item_count
 
     origin, count, wanted = collection.origin, collection.count, params.clusters
-    require_items(origin, count)
+    check_item_count(origin, count)
     if wanted and wanted > count:
         raise LcmdError(f"{origin}: has only {count} items, too few for {wanted} clusters")
     settings = Settings(preset=params.preset, seed=params.seed)
     with tempfile.TemporaryDirectory(prefix="lcmd-") as scratch, resources.connect() as available:
         folder = Folder.at(scratch)
         make_plan(count, collection.measures, settings, available.capacity)
-        runner = available.start(reads=collection.reads, writes=folder)
-        with building(runner, collection, folder, settings, 0) as (draft, snapshot):
+        runner = available.start(reads=collection.read_locations, writes=folder)
+        with build_generation(runner, collection, folder, settings, 0) as (draft, snapshot):
             found = cluster_store(runner, snapshot, params, draft, origin)
-            return Clustering.of_store(snapshot, found, lasting=False)
+            return Clustering.from_store(snapshot, found, persistent=False)
 
 
-@checked
+@validate_arguments
 def cluster(
     inputs: Any,
     clusters: int | None = None,
@@ -120,21 +125,23 @@ def cluster(
         for flag in filter(given.get, given):
             raise LcmdError(f"{snapshot.folder.url}: is a store, and {flag} is only for inputs")
         newest = Snapshot.open(snapshot.folder) if isinstance(inputs, Index) else snapshot
-        with resources.running([snapshot.folder.url]) as runner:
-            found = cluster_and_keep(runner, snapshot, newest, params)
-        return Clustering.of_store(snapshot, found)
+        with resources.open_runner([snapshot.folder.url]) as runner:
+            found = cluster_and_publish(runner, snapshot, newest, params)
+        return Clustering.from_store(snapshot, found)
 
-    collection = open_collection(inputs, metric, with_id_column(ids, id_column), measures, strict)
+    collection = open_collection(
+        inputs, metric, combine_id_arguments(ids, id_column), measures, strict
+    )
     if method == "elsc" and _is_hashed(collection):
         if model is not None:
-            Model.check_place(model)
-        fitted = fit(collection, params, resources)
+            ElscModel.check_destination(model)
+        fitted = fit_elsc(collection, params, resources)
         if model is not None:
             fitted.model.save(model)
-        return Clustering.of_vectors(fitted.partition, collection, params.min_size)
+        return Clustering.from_partition(fitted.partition, collection, params.min_size)
     if model is not None or consensus is not None:
         raise LcmdError(
             f"{collection.origin}: --model and --consensus need --method elsc on vectors, under "
-            f"one of the metrics {', '.join(HASHED_METRICS)}"
+            f"one of the metrics {', '.join(HASHABLE_METRICS)}"
         )
     return _through_a_store(collection, params, resources)

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from lcmd_dask.api.arguments import checked
+from lcmd_dask.api.arguments import validate_arguments
 from lcmd_dask.compute.resources import ClientLike, Resources
-from lcmd_dask.elsc.dictionary import fit_words
-from lcmd_dask.elsc.vectors import Vectors
+from lcmd_dask.elsc.dictionary import fit_visual_words
+from lcmd_dask.elsc.vectors import MultiViewVectors
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.io.vectors import open_source
 from lcmd_dask.kernels.clustering.words import nearest_words
 from lcmd_dask.limits import check_memory
-from lcmd_dask.measures.measure import check_values
+from lcmd_dask.measures.measure import check_metric_domain
 from lcmd_dask.settings import Settings
 
 
@@ -26,11 +26,13 @@ class Dictionary:
     def __init__(self, words: Any) -> None:
         source = open_source(words, "words")
         check_memory(source.origin, source.shape[0], 12 * source.shape[1], "give fewer words")
-        self.words = source.read(range(len(Vectors.plain(source)))).astype(np.float32)
-        check_values("euclidean", self.words, source.origin)
+        self.words = source.read(range(len(MultiViewVectors.from_source(source)))).astype(
+            np.float32
+        )
+        check_metric_domain("euclidean", self.words, source.origin)
 
     @classmethod
-    @checked
+    @validate_arguments
     def fit(
         cls,
         descriptors: Any,
@@ -44,10 +46,10 @@ class Dictionary:
         """Learn that many words from a file or a NumPy, zarr or Dask array, read in blocks."""
         source = open_source(descriptors, "descriptors")
         seed = Settings(seed=seed).seed
-        with Resources(client, workers, memory_limit).running() as runner:
-            return cls(fit_words(runner, source, words, seed))
+        with Resources(client, workers, memory_limit).open_runner() as runner:
+            return cls(fit_visual_words(runner, source, words, seed))
 
-    @checked
+    @validate_arguments
     def assign(self, descriptors: Any, nearest: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Each descriptor's nearest words and its Euclidean distances to them.
 
@@ -66,7 +68,7 @@ class Dictionary:
         if not source.shape[0]:
             return search(np.empty((0, width), np.float32))
         check_memory(source.origin, source.shape[0], 16 * nearest, "assign them in batches")
-        with Resources().running() as runner:
-            parts = Vectors.plain(source).map(runner, "assign", search)
+        with Resources().open_runner() as runner:
+            parts = MultiViewVectors.from_source(source).map(runner, "assign", search)
         numbers, distances = map(np.concatenate, zip(*parts, strict=True))
         return numbers, distances

@@ -13,16 +13,16 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from lcmd_dask.api.arguments import check_argument
-from lcmd_dask.api.elsc import assign, fit, open_views
+from lcmd_dask.api.elsc import assign_clusters, fit_elsc, open_vector_inputs
 from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.resources import Resources
 from lcmd_dask.elsc import auto
-from lcmd_dask.elsc.model import Model
-from lcmd_dask.elsc.vectors import HASHED_METRICS
+from lcmd_dask.elsc.model import ElscModel
+from lcmd_dask.elsc.vectors import HASHABLE_METRICS
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
 from lcmd_dask.io.objects import is_location
-from lcmd_dask.measures.measure import metric_name
+from lcmd_dask.measures.measure import parse_metric_name
 
 
 class _WrongTypeError(LcmdError, TypeError):
@@ -97,7 +97,7 @@ class ELSC(ClusterMixin, BaseEstimator):
             del self.feature_names_in_
         return X if views else {"X": X}
 
-    def _adopt(self, model: Model) -> Self:
+    def _adopt(self, model: ElscModel) -> Self:
         self._model = model
         self.n_clusters_, self.n_features_in_ = model.clusters, int(model.views.widths.sum())
         return self
@@ -113,13 +113,13 @@ class ELSC(ClusterMixin, BaseEstimator):
         for name in ("preset", "consensus", "metric"):
             check_argument(name, getattr(self, name))
         params = ClusterParams(self.n_clusters, "elsc", self.preset, self.consensus, int(seed))
-        if metric_name(self.metric) not in HASHED_METRICS:
+        if parse_metric_name(self.metric) not in HASHABLE_METRICS:
             raise LcmdError(
-                f"metric {self.metric!r}: ELSC hashes vectors under {', '.join(HASHED_METRICS)}; "
+                f"metric {self.metric!r}: ELSC hashes vectors under {', '.join(HASHABLE_METRICS)}; "
                 "lcmd_dask.cluster takes the others"
             )
-        collection = open_views(self._checked(X, reset=True), self.metric)
-        fitted = fit(collection, params, Resources())
+        collection = open_vector_inputs(self._checked(X, reset=True), self.metric)
+        fitted = fit_elsc(collection, params, Resources())
         self.labels_, suggestion = fitted.partition.labels, fitted.partition.suggestion
         self.choices_ = suggestion.choices if suggestion else None
         return self._adopt(fitted.model)
@@ -129,17 +129,17 @@ class ELSC(ClusterMixin, BaseEstimator):
         """Take in a batch. The clusters keep their numbers, and how many there are is fixed."""
         if not self.__sklearn_is_fitted__():
             return self.fit(X)
-        collection = open_views(self._checked(X, reset=False))
-        vectors = self._model.views.read(collection.arrays)
-        with Resources().running(collection.reads) as runner:
-            model = auto.grow(runner, self._model, vectors)
+        collection = open_vector_inputs(self._checked(X, reset=False))
+        vectors = self._model.views.match_inputs(collection.array_inputs)
+        with Resources().open_runner(collection.read_locations) as runner:
+            model = auto.partial_fit_elsc(runner, self._model, vectors)
             self.labels_ = model.assign(runner, vectors).labels
         return self._adopt(model)
 
     def predict(self, X: Any) -> np.ndarray:
         """The cluster of each row, without re-clustering."""
         check_is_fitted(self)
-        return assign(self._model, self._checked(X, reset=False), Resources()).labels
+        return assign_clusters(self._model, self._checked(X, reset=False), Resources()).labels
 
     def save(self, file: Location) -> None:
         """Write the fitted model as `lcmd cluster --model` does, with no pickle."""
@@ -149,7 +149,7 @@ class ELSC(ClusterMixin, BaseEstimator):
     @classmethod
     def load(cls, file: Location) -> Self:
         """An estimator that can `predict` and `partial_fit`, from a saved model."""
-        model = Model.load(file)
+        model = ElscModel.load(file)
         metric = str(model.views.metrics[0])
         estimator = cls(model.clusters, preset=model.preset, metric=metric, random_state=model.seed)
         return estimator._adopt(model)

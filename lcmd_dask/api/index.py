@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from lcmd_dask.api.arguments import checked
+from lcmd_dask.api.arguments import validate_arguments
 from lcmd_dask.api.matches import Matches
-from lcmd_dask.api.opened import Opened
+from lcmd_dask.api.opened import OpenGeneration
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
 from lcmd_dask.io.objects import materialise
-from lcmd_dask.limits import size_in_bytes
-from lcmd_dask.store import Snapshot, Table, schema
-from lcmd_dask.store.arrays import DamageError
+from lcmd_dask.limits import parse_size
+from lcmd_dask.store import Snapshot, StoreTable, schema
+from lcmd_dask.store.arrays import CorruptStoreError
 
 if TYPE_CHECKING:
     import dask.array
@@ -31,7 +31,7 @@ T = TypeVar("T")
 _refreshing = threading.Lock()
 
 
-def _read_tile(table: Table, block_info: dict[Any, Any]) -> np.ndarray:
+def _read_tile(table: StoreTable, block_info: dict[Any, Any]) -> np.ndarray:
     return table.read(*(range(*ends) for ends in block_info[None]["array-location"]))
 
 
@@ -47,7 +47,7 @@ class Index:
     to a quarter of the machine's memory.
     """
 
-    @checked
+    @validate_arguments
     def __init__(
         self,
         store: Location,
@@ -55,8 +55,8 @@ class Index:
         generation: int | None = None,
         memory_limit: int | str | None = None,
     ) -> None:
-        budget = None if memory_limit is None else size_in_bytes("memory_limit", memory_limit)
-        self._opened = Opened(Snapshot.open(Folder.at(store), generation), budget)
+        budget = None if memory_limit is None else parse_size("memory_limit", memory_limit)
+        self._opened = OpenGeneration(Snapshot.open(Folder.at(store), generation), budget)
         self._pinned = generation is not None
 
     @property
@@ -70,46 +70,49 @@ class Index:
         """
         with _refreshing:
             before = self._opened
-            self._opened, self._pinned = before.newest(), False
+            self._opened, self._pinned = before.open_newest(), False
             return self._opened is not before
 
-    def _recovering(self, ask: Callable[[Opened], T]) -> T:
+    def _recovering(self, ask: Callable[[OpenGeneration], T]) -> T:
         """For calls that speak in ids, and so mean the same in a later generation."""
         while True:
             try:
                 return ask(opened := self._opened)
-            except DamageError as error:
-                if not opened.is_gone():
+            except CorruptStoreError as error:
+                if not opened.is_pruned():
                     raise
                 url, number = opened.snapshot.folder.url, opened.snapshot.number
                 # A query's row of a matrix is in the order of the old generation's ids.
                 if self._pinned or any(measure.is_matrix for measure in opened.snapshot.measures):
-                    raise DamageError(
+                    raise CorruptStoreError(
                         f"{url}: generation {number} was pruned: call refresh(), or open it again"
                     ) from error
                 if self._opened is opened and self.refresh():
                     log.warning(f"{url}: generation {number} was pruned, so the newest answers")
 
     def __len__(self) -> int:
-        return self._snapshot.items
+        return self._snapshot.n_items
 
     def __contains__(self, item: Any) -> bool:
-        return self._recovering(lambda opened: opened.answers.has(item))
+        return self._recovering(lambda opened: opened.engine.has_item(item))
 
     def __repr__(self) -> str:
         snapshot = self._snapshot
         return f"<Index {snapshot.folder.url!r}: {len(self):,} items, generation {snapshot.number}>"
 
     def _repr_html_(self) -> str:
-        from lcmd_dask.api.notebook import index_html
+        from lcmd_dask.api.notebook import render_index_html
 
-        return index_html(self._snapshot)
+        return render_index_html(self._snapshot)
 
     def info(self) -> dict[str, Any]:
         """The settings, the measures with their weights, the neighbourhoods and the costs."""
         snapshot = self._snapshot
         record: dict[str, Any] = {k: v for k, v in snapshot.record.items() if k not in _NOT_SHOWN}
-        record["patches"], record["attributes"] = snapshot.patches, list(snapshot.attributes)
+        record["patches"], record["attributes"] = (
+            snapshot.n_patches,
+            list(snapshot.attribute_tables),
+        )
         record["attribute_types"] = self._opened.attribute_types
         shown = ("name", "metric", "width", "weight", "missing", "model")
         record["measures"] = [{key: m[key] for key in shown} for m in record["measures"]]
@@ -123,13 +126,13 @@ class Index:
     def ranks(self) -> tuple[np.ndarray, np.ndarray]:
         """All lists in memory, as two (items, top) arrays: positions in `ids`, and scores."""
         snapshot = self._snapshot
-        positions, shape = snapshot.input_positions(), (snapshot.items, snapshot.top)
+        positions, shape = snapshot.input_positions(), (snapshot.n_items, snapshot.top)
         items, scores = np.empty(shape, np.int32), np.empty(shape, np.float32)
-        for queries, lists, values in snapshot.list_blocks(schema.RANKS):
+        for queries, lists, values in snapshot.iter_list_blocks(schema.RANKS):
             items[positions[queries]], scores[positions[queries]] = positions[lists], values
         return items, scores
 
-    @checked
+    @validate_arguments
     def query(
         self,
         inputs: Any = None,
@@ -164,17 +167,17 @@ class Index:
         """
         inputs, text, where, allowed = map(materialise, (inputs, text, where, allowed))
         if id_column is not None:
-            from lcmd_dask.ingest.collection import with_id_column
+            from lcmd_dask.ingest.collection import combine_id_arguments
 
-            ids = with_id_column(ids, id_column)
+            ids = combine_id_arguments(ids, id_column)
 
-        def ask(opened: Opened) -> Matches:
-            passing = opened.answers.filters.passing(where, allowed)
-            return opened.answers.query(opened.answers.read(inputs, ids, text), top, passing)
+        def ask(opened: OpenGeneration) -> Matches:
+            passing = opened.engine.filters.evaluate(where, allowed)
+            return opened.engine.query(opened.engine.read_queries(inputs, ids, text), top, passing)
 
         return self._recovering(ask)
 
-    @checked
+    @validate_arguments
     def lookup(
         self,
         ids: Iterable[Any] | str | int,
@@ -191,13 +194,13 @@ class Index:
         """
         ids, where, allowed = map(materialise, (ids, where, allowed))
 
-        def ask(opened: Opened) -> Matches:
-            passing = opened.answers.filters.passing(where, allowed)
-            return opened.answers.lookup(ids, top, passing, skip_unknown)
+        def ask(opened: OpenGeneration) -> Matches:
+            passing = opened.engine.filters.evaluate(where, allowed)
+            return opened.engine.lookup(ids, top, passing, skip_unknown)
 
         return self._recovering(ask)
 
-    @checked
+    @validate_arguments
     def recommend(
         self,
         like: Any,
@@ -214,31 +217,31 @@ class Index:
         """
         like, unlike, where, allowed = map(materialise, (like, unlike, where, allowed))
 
-        def ask(opened: Opened) -> Matches:
-            passing = opened.answers.filters.passing(where, allowed)
-            return opened.answers.recommend(like, unlike, top, passing)
+        def ask(opened: OpenGeneration) -> Matches:
+            passing = opened.engine.filters.evaluate(where, allowed)
+            return opened.engine.recommend(like, unlike, top, passing)
 
         return self._recovering(ask)
 
-    @checked
+    @validate_arguments
     def embeddings(self, inputs: Any = None) -> np.ndarray:
         """Diffused vectors, whose plain cosine has most of the lists' gain: float32 unit rows.
 
         There is a row for each of `ids`, or else for each of the `inputs`, which are as for
         `query`. Vectors can be compared until the store is rebuilt.
         """
-        from lcmd_dask.api.embedding import in_input_order
+        from lcmd_dask.api.embedding import embed_all_items
 
         if inputs is None:
-            return in_input_order(self._snapshot)
-        answers = self._opened.answers
-        return answers.embeddings(answers.read(materialise(inputs)))
+            return embed_all_items(self._snapshot)
+        answers = self._opened.engine
+        return answers.embeddings(answers.read_queries(materialise(inputs)))
 
     def clusters(self) -> "Clustering | None":
         """The clusters that `cluster` has kept in the store, if any."""
         from lcmd_dask.api.partition import Clustering
 
-        return Clustering.kept_in(self._snapshot)
+        return Clustering.read_stored(self._snapshot)
 
     def skipped(self) -> dict[str, str]:
         """The ids of the images that could not be used, each with the reason."""
@@ -247,7 +250,7 @@ class Index:
         ids, reasons = snapshot[schema.SKIPPED_IDS], snapshot[schema.SKIPPED_REASONS]
         return dict(zip(ids.read(), reasons.read(), strict=True))
 
-    @checked
+    @validate_arguments
     def duplicates(
         self,
         file: Location | None = None,
@@ -264,16 +267,16 @@ class Index:
         `threshold` is the largest ratio instead. `details` adds keep, width, height, bytes and
         reason. `against` another store, the columns are item and its copy there.
         """
-        from lcmd_dask.api.curation import duplicates, leaks
+        from lcmd_dask.api.curation import build_duplicates_table, build_leaks_table
 
         if against is None:
-            return duplicates(self._snapshot, file, threshold, details, client)
+            return build_duplicates_table(self._snapshot, file, threshold, details, client)
         if details:
             raise LcmdError("--details says which copy to keep, and is not for --against")
         other = against if isinstance(against, Index) else Index(against)
-        return leaks(self._snapshot, other._snapshot, file, threshold, client)
+        return build_leaks_table(self._snapshot, other._snapshot, file, threshold, client)
 
-    @checked
+    @validate_arguments
     def label(
         self, labels: Any, file: Location | None = None, *, client: "ClientLike" = None
     ) -> "pyarrow.Table":
@@ -282,11 +285,11 @@ class Index:
         `labels` are as for `evaluate`. An item's own label has no vote on its suggestion. The
         higher its `doubt`, the likelier the given label is wrong. Also written to `file`, if given.
         """
-        from lcmd_dask.api.curation import label
+        from lcmd_dask.api.curation import build_labels_table
 
-        return label(self._snapshot, labels, file, client)
+        return build_labels_table(self._snapshot, labels, file, client)
 
-    @checked
+    @validate_arguments
     def outliers(
         self, file: Location | None = None, *, top: int | None = None, client: "ClientLike" = None
     ) -> "pyarrow.Table":
@@ -295,24 +298,26 @@ class Index:
         `score` is 0 for an ordinary item, and 1 for one whose 10th neighbour is about as far as
         any item. The table has the items above 1, or else the `top` highest, the farthest first.
         """
-        from lcmd_dask.api.curation import outliers
+        from lcmd_dask.api.curation import build_outliers_table
 
-        return outliers(self._snapshot, file, top, client)
+        return build_outliers_table(self._snapshot, file, top, client)
 
-    @checked
+    @validate_arguments
     def report(self, file: Location, *, labels: Any = None, client: "ClientLike" = None) -> None:
         """Write one HTML file, which works offline, for looking through the results."""
         from lcmd_dask.report.page import write_report
 
         write_report(self._snapshot, file, labels, client)
 
-    @checked
+    @validate_arguments
     def matrix(self, name: str = "diffused") -> "dask.array.Array":
         """The n × n `distance`, `affinity` or `diffused` matrix of exact mode, in input order."""
         import dask.array
 
-        if name not in schema.MATRICES:
-            raise LcmdError(f"no matrix is called {name!r}; there are {', '.join(schema.MATRICES)}")
+        if name not in schema.MATRIX_TABLES:
+            raise LcmdError(
+                f"no matrix is called {name!r}; there are {', '.join(schema.MATRIX_TABLES)}"
+            )
         if name not in self._snapshot:
             raise LcmdError(
                 f"{self._snapshot.folder.url}: only a build in exact mode has n × n matrices"
@@ -323,7 +328,7 @@ class Index:
         meta = np.empty((0, 0), np.float32)
         return dask.array.map_blocks(partial(_read_tile, table), chunks=chunks, meta=meta)
 
-    @checked
+    @validate_arguments
     def evaluate(self, labels: Any = None, *, cameras: Any = None) -> dict[str, Any]:
         """Retrieval figures of the `input`'s lists and of the `reranked` ones.
 
@@ -334,30 +339,30 @@ class Index:
         Without labels, it gives the share of each list that is `kept` from the `input` and from
         the `previous` generation. That says how much has changed, and is not accuracy.
         """
-        from lcmd_dask.api.evaluation import evaluate
-        from lcmd_dask.api.movement import movement
+        from lcmd_dask.api.evaluation import evaluate_store
+        from lcmd_dask.api.movement import measure_list_changes
 
         if labels is None and cameras is not None:
             raise LcmdError("cameras need labels")
         if labels is None:
-            return movement(self._snapshot)
-        return evaluate(self._snapshot, labels, cameras)
+            return measure_list_changes(self._snapshot)
+        return evaluate_store(self._snapshot, labels, cameras)
 
-    @checked
+    @validate_arguments
     def export(self, file: Location) -> None:
         """Stream the lists to a .parquet or .csv file: query, rank, item, score."""
         import pyarrow as pa
 
-        from lcmd_dask.io.writers import RANKS, ranks_table, write_table
+        from lcmd_dask.io.writers import RANKS_SCHEMA, ranks_table, write_table
 
         def tables(snapshot: Snapshot) -> Iterator["pyarrow.Table"]:
             ids = pa.array(snapshot[schema.IDS].read(), pa.string())
-            for queries, lists, scores in snapshot.list_blocks(schema.RANKS):
+            for queries, lists, scores in snapshot.iter_list_blocks(schema.RANKS):
                 yield ranks_table(ids.take(queries), ids.take(lists.ravel()), scores)
 
-        write_table(file, RANKS, tables(self._snapshot))
+        write_table(file, RANKS_SCHEMA, tables(self._snapshot))
 
-    @checked
+    @validate_arguments
     def export_udlf(self, folder: Location, *, labels: Any = None) -> list[str]:
         """Write the text files that the UDLF framework reads, and return their names."""
         from lcmd_dask.api.udlf import export_udlf
@@ -365,7 +370,7 @@ class Index:
         return export_udlf(self._snapshot, folder, labels)
 
 
-def published(store: Location, number: int) -> Index:
+def open_published_index(store: Location, number: int) -> Index:
     """The generation that a job has just made, as if it had been opened as the newest."""
     index = Index(store, generation=number)
     index._pinned = False

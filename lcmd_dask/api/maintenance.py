@@ -3,17 +3,17 @@
 from datetime import timedelta
 from typing import Any
 
-from lcmd_dask.api.arguments import checked
-from lcmd_dask.compute.resources import ClientLike, Resources, on_threads
+from lcmd_dask.api.arguments import validate_arguments
+from lcmd_dask.compute.resources import ClientLike, Resources, open_thread_runner
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, Location, MissingError
-from lcmd_dask.limits import is_finite, whole_number
-from lcmd_dask.spans import parts
-from lcmd_dask.store import Array, history, schema
-from lcmd_dask.store.arrays import DamageError
+from lcmd_dask.folders import Folder, Location, MissingFileError
+from lcmd_dask.limits import is_finite_number, validate_integer
+from lcmd_dask.spans import split_batches
+from lcmd_dask.store import StoreArray, history, schema
+from lcmd_dask.store.arrays import CorruptStoreError
 from lcmd_dask.store.draft import has_journal
-from lcmd_dask.store.generations import Generation, generation_path, published_numbers, runs
-from lcmd_dask.store.integrity import Piece, faults, pieces
+from lcmd_dask.store.generations import Generation, generation_path, list_runs, require_generations
+from lcmd_dask.store.integrity import ArrayFile, find_corrupt_files, list_array_files
 
 _MOST_DAYS = 100_000
 _FILES_A_TASK = 128
@@ -35,7 +35,7 @@ def _made_by(generation: Generation) -> str:
     return "update" if record.get("change") else "index"
 
 
-@checked
+@validate_arguments
 def generations(store: Location) -> list[dict[str, Any]]:
     """A store's generations, oldest first.
 
@@ -44,11 +44,11 @@ def generations(store: Location) -> list[dict[str, Any]]:
     Where the record is damaged, all but the number are None.
     """
     folder, listed = Folder.at(store), []
-    for number in published_numbers(folder):
+    for number in require_generations(folder):
         try:
             generation = Generation.read(folder, number)
             record = {**generation.record, "made_by": _made_by(generation)}
-        except DamageError:
+        except CorruptStoreError:
             record = {}
         shown = {key: record.get(key) for key in ("completed", "items", "made_by", "restored")}
         listed.append({"generation": number, **shown})
@@ -58,20 +58,28 @@ def generations(store: Location) -> list[dict[str, Any]]:
 def _emptied(folder: Folder, number: int) -> list[int]:
     """The number, if its generation's folder is left empty and no run was about to fill it."""
     path = generation_path(number)
-    if not (folder.local and (folder.local / path).is_dir()) or folder.names(path):
+    if not (folder.local_path and (folder.local_path / path).is_dir()) or folder.list_names(path):
         return []
-    cut_short = any(n == number and has_journal(folder, run) for run, n in runs(folder).items())
+    cut_short = any(
+        n == number and has_journal(folder, run) for run, n in list_runs(folder).items()
+    )
     return [] if cut_short else [number]
 
 
-def _faults(folder: Folder, needed: dict[str, Piece], where: Resources) -> list[tuple[str, str]]:
-    tasks = [dict(some) for some in parts(sorted(needed.items()), _FILES_A_TASK)]
+def _faults(
+    folder: Folder, needed: dict[str, ArrayFile], where: Resources
+) -> list[tuple[str, str]]:
+    tasks = [dict(some) for some in split_batches(sorted(needed.items()), _FILES_A_TASK)]
     # The current Dask client is not taken unasked, as its workers may not see the store.
-    with on_threads() if where == Resources() else where.running([folder.url]) as runner:
-        return [fault for found in runner.map("verify", faults, tasks) for fault in found]
+    with (
+        open_thread_runner() if where == Resources() else where.open_runner([folder.url]) as runner
+    ):
+        return [
+            fault for found in runner.map("verify", find_corrupt_files, tasks) for fault in found
+        ]
 
 
-@checked
+@validate_arguments
 def verify(
     store: Location,
     *,
@@ -86,24 +94,24 @@ def verify(
     The reading is done here, unless a `client` or a number of `workers` is given.
     """
     folder = Folder.at(store)
-    numbers = published_numbers(folder, generation)
+    numbers = require_generations(folder, generation)
     if generation is None:
         numbers += _emptied(folder, numbers[-1] + 1)
-    found, users = [], dict[Array, list[int]]()
+    found, users = [], dict[StoreArray, list[int]]()
     for number in numbers:
         try:
-            for part in Generation.read(folder, number).parts():
+            for part in Generation.read(folder, number).arrays():
                 users.setdefault(part, []).append(number)
-        except DamageError as error:
-            problem = "missing" if isinstance(error.__cause__, MissingError) else "damaged"
+        except CorruptStoreError as error:
+            problem = "missing" if isinstance(error.__cause__, MissingFileError) else "damaged"
             found.append(
                 (f"{generation_path(number)}/zarr.json", f"the record is {problem}", [number])
             )
-    needed = pieces(users)
+    needed = list_array_files(users)
     bad = _faults(folder, needed, Resources(client, workers))
     harmed = {key: (problem, set[int]()) for key, problem in bad}
     for part in users if harmed else ():
-        for key in pieces([part]).keys() & harmed.keys():
+        for key in list_array_files([part]).keys() & harmed.keys():
             harmed[key][1].update(users[part])
     found += [(key, problem, sorted(its)) for key, (problem, its) in harmed.items()]
     return {
@@ -113,17 +121,17 @@ def verify(
     }
 
 
-@checked
+@validate_arguments
 def rollback(store: Location, *, to: int | None = None) -> int:
     """Make an earlier generation current: the one before, or number `to`.
 
     It is verified and then published again under a new number, which is returned. Nothing is
     copied or deleted, so a rollback can itself be rolled back.
     """
-    return history.roll_back(Folder.at(store), to)
+    return history.restore_generation(Folder.at(store), to)
 
 
-@checked
+@validate_arguments
 def prune(
     store: Location, *, keep: int = 2, keep_days: float = 0, unfinished: bool = False
 ) -> dict[str, Any]:
@@ -133,8 +141,10 @@ def prune(
     readers that have it open. `unfinished` also deletes what an interrupted job has done, which
     then cannot resume. Returns the generations that were `removed`, and `freed_bytes`.
     """
-    keep = whole_number("--keep", keep, 1)
-    if not (is_finite(keep_days) and 0 <= keep_days <= _MOST_DAYS):
+    keep = validate_integer("--keep", keep, 1)
+    if not (is_finite_number(keep_days) and 0 <= keep_days <= _MOST_DAYS):
         raise LcmdError(f"--keep-days {keep_days}: give a number from 0 to {_MOST_DAYS:,}")
-    removed, freed = history.prune(Folder.at(store), keep, timedelta(days=keep_days), unfinished)
+    removed, freed = history.prune_generations(
+        Folder.at(store), keep, timedelta(days=keep_days), unfinished
+    )
     return {"removed": removed, "freed_bytes": freed}

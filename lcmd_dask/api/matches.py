@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lcmd_dask.api.arguments import checked
+from lcmd_dask.api.arguments import validate_arguments
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
 
@@ -29,7 +29,7 @@ class Matches:
     distances: np.ndarray | None = None
     ratios: np.ndarray | None = None
 
-    @checked
+    @validate_arguments
     def table(self, *, details: bool = False) -> "pyarrow.Table":
         """The columns query, rank, item and score; with `details`, distance and ratio too."""
         import pyarrow as pa
@@ -45,20 +45,20 @@ class Matches:
                 table = table.append_column(name, pa.array(values.ravel(), from_pandas=True))
         return table.filter(items.is_valid()) if items.null_count else table
 
-    @checked
+    @validate_arguments
     def export(self, file: Location, *, details: bool = False) -> None:
         """Write the table to a .parquet or .csv file."""
-        export_all([self], file, details)
+        export_matches([self], file, details)
 
 
-def export_all(blocks: Iterable[Matches], file: Location, details: bool) -> None:
-    from lcmd_dask.io.writers import DETAILED_RANKS, RANKS, write_table
+def export_matches(blocks: Iterable[Matches], file: Location, details: bool) -> None:
+    from lcmd_dask.io.writers import DETAILED_RANKS_SCHEMA, RANKS_SCHEMA, write_table
 
     tables = (block.table(details=details) for block in blocks)
-    write_table(file, DETAILED_RANKS if details else RANKS, tables)
+    write_table(file, DETAILED_RANKS_SCHEMA if details else RANKS_SCHEMA, tables)
 
 
-def joined(blocks: list[Matches]) -> Matches:
+def concatenate_matches(blocks: list[Matches]) -> Matches:
     if len(blocks) == 1:
         return blocks[0]
     return Matches(*(np.concatenate([getattr(b, f.name) for b in blocks]) for f in fields(Matches)))

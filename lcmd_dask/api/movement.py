@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from lcmd_dask.kernels.lists import list_values
+from lcmd_dask.kernels.lists import look_up_values
 from lcmd_dask.neighbours.fusion import sample_rows
 from lcmd_dask.store import Snapshot, schema
-from lcmd_dask.store.generations import generation_numbers
+from lcmd_dask.store.generations import list_generations
 
-NOTE = "This is how much the lists have changed, and not their accuracy, which needs labels."
+LIST_CHANGE_NOTE = (
+    "This is how much the lists have changed, and not their accuracy, which needs labels."
+)
 _SAMPLE = 2000
 _CUTS = (1, 10, 100)
 
@@ -19,32 +21,32 @@ def _kept(lists: np.ndarray, earlier: np.ndarray) -> dict[str, float]:
     top, figures = min(lists.shape[1], earlier.shape[1]), {}
     for k in sorted({min(k, top) for k in _CUTS}) if len(lists) else ():
         ours, theirs = (np.ascontiguousarray(each[:, :k], np.int32) for each in (lists, earlier))
-        found = list_values(theirs + 1, np.ones(theirs.shape, np.float32), ours + 1)
+        found = look_up_values(theirs + 1, np.ones(theirs.shape, np.float32), ours + 1)
         figures[f"kept@{k}"] = 100 * float((found > 0).mean())
     return figures
 
 
-def _shown(snapshot: Snapshot, names: schema.ListNames, rows: np.ndarray) -> np.ndarray:
+def _shown(snapshot: Snapshot, names: schema.ListTableNames, rows: np.ndarray) -> np.ndarray:
     return snapshot[names.rows].take(rows)[:, : min(snapshot.top, max(_CUTS))]
 
 
-def movement(snapshot: Snapshot) -> dict[str, Any]:
-    live = np.flatnonzero(snapshot.live())
+def measure_list_changes(snapshot: Snapshot) -> dict[str, Any]:
+    live = np.flatnonzero(snapshot.live_mask())
     rows = live[sample_rows(len(live), _SAMPLE, 0)]
     lists, previous = _shown(snapshot, schema.RANKS, rows), None
-    if numbers := [n for n in generation_numbers(snapshot.folder) if n < snapshot.number]:
+    if numbers := [n for n in list_generations(snapshot.folder) if n < snapshot.number]:
         earlier = Snapshot.read(snapshot.folder, numbers[-1])
-        both = (then := earlier.rows_of(snapshot.ids_of(rows))) >= 0
-        renumbered = earlier.rows_of(snapshot.ids_of(lists[both].ravel()))
+        both = (then := earlier.ids_to_rows(snapshot.rows_to_ids(rows))) >= 0
+        renumbered = earlier.ids_to_rows(snapshot.rows_to_ids(lists[both].ravel()))
         theirs = _shown(earlier, schema.RANKS, then[both])
         kept = _kept(renumbered.reshape(lists[both].shape), theirs)
         previous = {"generation": earlier.number, "sampled": int(both.sum()), "figures": kept}
     return {
-        "items": snapshot.items,
+        "items": snapshot.n_items,
         "input": {
             "sampled": len(rows),
             "figures": _kept(lists, _shown(snapshot, schema.NEIGHBOURS, rows)),
         },
         "previous": previous,
-        "note": NOTE,
+        "note": LIST_CHANGE_NOTE,
     }

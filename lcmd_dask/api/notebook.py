@@ -20,9 +20,9 @@ def _table(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
     return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
 
 
-def index_html(snapshot: Snapshot) -> str:
+def render_index_html(snapshot: Snapshot) -> str:
     """The settings, the measures, and the start of a few lists from across the store."""
-    record, live = snapshot.record, np.flatnonzero(snapshot.live())
+    record, live = snapshot.record, np.flatnonzero(snapshot.live_mask())
     facts = [
         f"{record['items']:,} items",
         f"lists of {snapshot.top:,}",
@@ -36,7 +36,7 @@ def index_html(snapshot: Snapshot) -> str:
     rows = live[:: -(-len(live) // _LISTS_SHOWN)]
     shown = min(_ITEMS_SHOWN, snapshot.top)
     lists = np.column_stack([rows, snapshot[schema.RANKS.rows].take(rows)[:, :shown]])
-    names = snapshot.ids_of(lists)
+    names = snapshot.rows_to_ids(lists)
     return (
         f"<div><b>Index</b> <code>{escape(snapshot.folder.url)}</code><p>{', '.join(facts)}</p>"
         + _table(["measure", "metric", "weight", "missing"], measures)

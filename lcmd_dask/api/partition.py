@@ -8,9 +8,9 @@ import numpy as np
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
-from lcmd_dask.spans import spans
+from lcmd_dask.spans import split_range
 from lcmd_dask.store import Snapshot, schema
-from lcmd_dask.store.clusters import REMOVED, UNCLUSTERED, Clusters
+from lcmd_dask.store.clusters import REMOVED_MARKER, UNCLUSTERED, StoredClusters
 
 if TYPE_CHECKING:
     import pyarrow
@@ -61,7 +61,7 @@ class Clustering:
     _frame_index: str | None = field(default=None, repr=False)
 
     @classmethod
-    def of_vectors(
+    def from_partition(
         cls, found: "Partition", collection: "Collection", min_size: int = 1
     ) -> "Clustering":
         said = asdict(found.suggestion) if found.suggestion else {}
@@ -69,23 +69,25 @@ class Clustering:
         labels = _without_small(found.labels, min_size)
         return cls(
             labels,
-            collection.all_ids(),
+            collection.read_ids(),
             _representatives=found.representatives,
             _frame_index=collection.frame_index,
             **said,
         )
 
     @classmethod
-    def of_store(cls, snapshot: Snapshot, clusters: Clusters, lasting: bool = True) -> "Clustering":
+    def from_store(
+        cls, snapshot: Snapshot, clusters: StoredClusters, persistent: bool = True
+    ) -> "Clustering":
         """A store that is not `lasting` is about to be deleted."""
         order, members, made = snapshot.input_order(), clusters.exemplars, clusters.summary
         if members is not None:
-            positions = np.full(snapshot.rows, REMOVED, np.int32)
+            positions = np.full(snapshot.n_rows, REMOVED_MARKER, np.int32)
             positions[order] = np.arange(len(order))
-            members = np.where(members == REMOVED, REMOVED, positions[members])
+            members = np.where(members == REMOVED_MARKER, REMOVED_MARKER, positions[members])
         return cls(
             _without_small(clusters.labels[order], made.min_size),
-            snapshot.ids_of(order),
+            snapshot.rows_to_ids(order),
             members if made.ran == "affinity" else None,
             made.choices,
             made.converged,
@@ -94,14 +96,14 @@ class Clustering:
             made.coarser,
             made.finer,
             members,
-            snapshot if lasting and schema.PATHS in snapshot else None,
+            snapshot if persistent and schema.IMAGE_PATHS in snapshot else None,
             snapshot.record["frame_index"],
         )
 
     @classmethod
-    def kept_in(cls, snapshot: Snapshot) -> "Clustering | None":
-        clusters = Clusters.read(snapshot)
-        return cls.of_store(snapshot, clusters) if clusters else None
+    def read_stored(cls, snapshot: Snapshot) -> "Clustering | None":
+        clusters = StoredClusters.read(snapshot)
+        return cls.from_store(snapshot, clusters) if clusters else None
 
     @property
     def ids(self) -> np.ndarray:
@@ -139,7 +141,7 @@ class Clustering:
     def _batches(self) -> Iterator["pyarrow.Table"]:
         import pyarrow as pa
 
-        for rows in spans(max(len(self.labels), 1), _ROWS_A_BATCH):
+        for rows in split_range(max(len(self.labels), 1), _ROWS_A_BATCH):
             part = np.arange(rows.start, min(rows.stop, len(self.labels)))
             ids = pa.array(part if self._ids is None else self._ids[part]).cast(pa.string())
             yield pa.table({"item": ids, "cluster": pa.array(self.labels[part], pa.int32())})
@@ -170,13 +172,13 @@ def _evaluate(
     snapshot: Snapshot | None = None,
     frame_index: str | None = None,
 ) -> dict[str, Any]:
-    from lcmd_dask.images.annotations import packed_labels
+    from lcmd_dask.images.annotations import resolve_packed_labels
     from lcmd_dask.images.member_ids import KnownImages
     from lcmd_dask.io.labels import UNLABELLED, read_labels
     from lcmd_dask.kernels.clustering.scores import clustering_scores
 
-    images = None if snapshot is None else KnownImages(snapshot.image_files)
-    classes = read_labels(packed_labels(labels, images), ids, frame_index)[0]
+    images = None if snapshot is None else KnownImages(snapshot.iter_image_files)
+    classes = read_labels(resolve_packed_labels(labels, images), ids, frame_index)[0]
     known, alone = classes != UNLABELLED, clusters == UNCLUSTERED
     apart = np.where(alone, clusters.max() + alone.cumsum(), clusters)
     return {
@@ -188,16 +190,16 @@ def _evaluate(
     }
 
 
-def evaluate_file(file: Location, labels: Any) -> dict[str, Any]:
+def evaluate_clusters_file(file: Location, labels: Any) -> dict[str, Any]:
     """Score a table with the columns item and cluster, whichever tool wrote it."""
     from lcmd_dask.ids import IdList
-    from lcmd_dask.io.columns import load
-    from lcmd_dask.io.headings import Role
-    from lcmd_dask.io.tables import Table
+    from lcmd_dask.io.columns import load_argument
+    from lcmd_dask.io.headings import ColumnRole
+    from lcmd_dask.io.tables import InputTable
 
-    table = load(file, "clusters", Role("cluster", ["cluster"])).data
+    table = load_argument(file, "clusters", ColumnRole("cluster", ["cluster"])).data
     positions = (
-        (table.find_ids(), table.find("cluster")) if isinstance(table, Table) else (None, None)
+        (table.find_ids(), table.find("cluster")) if isinstance(table, InputTable) else (None, None)
     )
     if None in positions:
         raise LcmdError(f"{file}: needs a header with the columns item and cluster")
@@ -207,6 +209,6 @@ def evaluate_file(file: Location, labels: Any) -> dict[str, Any]:
     )
     if not len(ids):
         raise LcmdError(f"{file}: has no rows")
-    IdList(ids, str(file)).distinct()
+    IdList(ids, str(file)).require_unique()
     numbers = np.unique(names.astype(str), return_inverse=True)[1]
     return _evaluate(ids, np.where(names == "-1", UNCLUSTERED, numbers), labels)

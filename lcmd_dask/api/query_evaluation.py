@@ -9,24 +9,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lcmd_dask.api.arguments import checked
+from lcmd_dask.api.arguments import validate_arguments
 from lcmd_dask.api.matches import Matches
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.images.annotations import packed_labels
-from lcmd_dask.io.arrow_types import TEXT, first_true
-from lcmd_dask.io.columns import load
-from lcmd_dask.io.ground_truth import Grade, GroundTruth, read_ground_truth
-from lcmd_dask.io.headings import QUERY_HEADINGS, Role
-from lcmd_dask.io.labels import CAMERA, JUNK, LABEL, read_label_column
+from lcmd_dask.images.annotations import resolve_packed_labels
+from lcmd_dask.io.arrow_types import ARROW_TEXT, first_true
+from lcmd_dask.io.columns import load_argument
+from lcmd_dask.io.ground_truth import GroundTruth, RelevanceGrade, read_ground_truth
+from lcmd_dask.io.headings import QUERY_HEADINGS, ColumnRole
+from lcmd_dask.io.labels import CAMERA_ROLE, JUNK_LABEL, LABEL_ROLE, read_label_column
 from lcmd_dask.io.list_tables import read_pairs
-from lcmd_dask.io.matching import match, match_ids, row_numbers, without_repeats
+from lcmd_dask.io.matching import align_column_to_ids, deduplicate_keys, match_ids, row_number_ids
 from lcmd_dask.io.ranked_lists import has_repeats
 from lcmd_dask.io.sources import to_array
-from lcmd_dask.io.tables import Column, Table
-from lcmd_dask.kernels.evaluation import count_equal, query_figures
-from lcmd_dask.kernels.lists import first_mentions
-from lcmd_dask.measures.measure import LIST_METRIC, MATRIX_METRICS, metric_name
-from lcmd_dask.spans import parts, places_in
+from lcmd_dask.io.tables import Column, InputTable
+from lcmd_dask.kernels.evaluation import count_occurrences, score_query_lists
+from lcmd_dask.kernels.lists import mark_first_occurrences
+from lcmd_dask.measures.measure import LIST_METRIC, MATRIX_METRICS, parse_metric_name
+from lcmd_dask.spans import find_sorted, split_batches
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +34,9 @@ _ENTRIES_AT_ONCE = 1 << 20
 _ROWS_CHECKED = 256
 # The relevant grades of each protocol of revisited Oxford and Paris. The others are ignored.
 _PROTOCOLS = {
-    "easy": (Grade.EASY,),
-    "medium": (Grade.RELEVANT, Grade.EASY, Grade.HARD),
-    "hard": (Grade.HARD,),
+    "easy": (RelevanceGrade.EASY,),
+    "medium": (RelevanceGrade.RELEVANT, RelevanceGrade.EASY, RelevanceGrade.HARD),
+    "hard": (RelevanceGrade.HARD,),
 }
 
 
@@ -110,24 +110,26 @@ def _array_results(origin: str, data: Any, metric: str | None, gallery: Any) -> 
         raise LcmdError(f"{origin}: row {np.isnan(values).any(axis=1).argmax()} has a NaN")
     metric, queries = (
         metric or _array_metric(origin, values, gallery),
-        row_numbers(len(values)),
+        row_number_ids(len(values)),
     )
     if metric != LIST_METRIC:
-        return _Results(origin, queries, row_numbers(values.shape[1]), values, metric, True)
+        return _Results(origin, queries, row_number_ids(values.shape[1]), values, metric, True)
     if values.max() < values.size:
-        return _Results(origin, queries, row_numbers(int(values.max()) + 1), values, metric, True)
+        return _Results(
+            origin, queries, row_number_ids(int(values.max()) + 1), values, metric, True
+        )
     rows, lists = np.unique(values, return_inverse=True)
     lists = np.where(values < 0, -1, lists.reshape(values.shape))
-    return _Results(origin, queries, Column.of(rows, origin).names(), lists, metric, True)
+    return _Results(origin, queries, Column.from_values(rows, origin).names(), lists, metric, True)
 
 
 def _open_results(results: Any, metric: str | None, gallery: Any) -> _Results:
     if isinstance(results, Matches):
-        coded = pa.array(results.items.ravel(), TEXT).dictionary_encode()
+        coded = pa.array(results.items.ravel(), ARROW_TEXT).dictionary_encode()
         lists = coded.indices.fill_null(-1).to_numpy().reshape(results.items.shape)
-        return _Results("results", pa.array(results.queries, TEXT), coded.dictionary, lists)
-    loaded = load(results, "results", Role("result", (*QUERY_HEADINGS, "rank")))
-    if not isinstance(loaded.data, Table):
+        return _Results("results", pa.array(results.queries, ARROW_TEXT), coded.dictionary, lists)
+    loaded = load_argument(results, "results", ColumnRole("result", (*QUERY_HEADINGS, "rank")))
+    if not isinstance(loaded.data, InputTable):
         return _array_results(loaded.origin, loaded.data, metric, gallery)
     pairs = read_pairs(loaded.data, best_first=True)
     lengths = np.bincount(pairs.queries)
@@ -161,11 +163,11 @@ def _judge_by_truth(results: _Results, truth: GroundTruth) -> dict[str, _Judgeme
 
     def judge(is_relevant: np.ndarray) -> _Judgements:
         relevant = np.unique(pairs[is_relevant])
-        ignored = np.setdiff1d(pairs[truth.grades != Grade.IRRELEVANT], relevant)
+        ignored = np.setdiff1d(pairs[truth.grades != RelevanceGrade.IRRELEVANT], relevant)
 
         def marks(numbers: np.ndarray, lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             listed = numbers[:, None].astype(np.int64) * stride + codes[lists]
-            return places_in(relevant, listed) >= 0, places_in(ignored, listed) >= 0
+            return find_sorted(relevant, listed) >= 0, find_sorted(ignored, listed) >= 0
 
         counts = np.bincount(relevant // stride, minlength=len(queries.dictionary))
         return _Judgements(queries.dictionary, counts, marks)
@@ -174,33 +176,33 @@ def _judge_by_truth(results: _Results, truth: GroundTruth) -> dict[str, _Judgeme
     return {name: judge(is_relevant) for name, is_relevant in chosen.items() if is_relevant.any()}
 
 
-def _pair(given: Any, role: Role) -> tuple[Any, Any]:
+def _pair(given: Any, role: ColumnRole) -> tuple[Any, Any]:
     if not (isinstance(given, tuple | list) and len(given) == 2):
         raise LcmdError(f"{role.noun}s: give a pair, the queries' and the gallery's")
     return (
-        (packed_labels(given[0]), packed_labels(given[1]))
-        if role is LABEL
+        (resolve_packed_labels(given[0]), resolve_packed_labels(given[1]))
+        if role is LABEL_ROLE
         else (given[0], given[1])
     )
 
 
-def _query_column(given: Any, results: _Results, role: Role) -> Column:
+def _query_column(given: Any, results: _Results, role: ColumnRole) -> Column:
     """Return a value for each query, by its id. There may be queries that have no results."""
     column, queries = read_label_column(given, results.queries, role), results.queries
     if column.keys is not None and not column.index_keys:
-        return without_repeats(column, role)
-    numbers = row_numbers(len(queries))
+        return deduplicate_keys(column, role)
+    numbers = row_number_ids(len(queries))
     queries = numbers if pc.is_in(queries, numbers).false_count == 0 else queries
-    return replace(match(column, queries, role), keys=queries)
+    return replace(align_column_to_ids(column, queries, role), keys=queries)
 
 
-def _gallery_column(column: Column, results: _Results, role: Role) -> Column:
+def _gallery_column(column: Column, results: _Results, role: ColumnRole) -> Column:
     """Return a value for each item of the gallery, by its id. Without ids, those are its rows."""
     if column.keys is not None and not (column.index_keys and results.of_rows):
-        return without_repeats(column, role)
+        return deduplicate_keys(column, role)
     is_matrix = results.metric != LIST_METRIC
-    rows = row_numbers(len(results.items) if is_matrix else len(column))
-    known = pa.concat_arrays([rows, pa.array(["", "-1"], TEXT)])
+    rows = row_number_ids(len(results.items) if is_matrix else len(column))
+    known = pa.concat_arrays([rows, pa.array(["", "-1"], ARROW_TEXT)])
     unknown = first_true(pc.invert(pc.is_in(results.items, known)))
     if unknown is not None:
         raise LcmdError(
@@ -208,13 +210,15 @@ def _gallery_column(column: Column, results: _Results, role: Role) -> Column:
             f"results list {results.items[unknown].as_py()!r}: give one for each row, or give "
             "them as a mapping from the ids"
         )
-    return replace(match(column, rows, role), keys=rows)
+    return replace(align_column_to_ids(column, rows, role), keys=rows)
 
 
 def _camera_of_each(labels: Column, cameras: Column) -> pa.Array:
     assert labels.keys is not None
-    values = match(replace(cameras, index_keys=False), labels.keys, CAMERA).values
-    lacking = first_true(pc.and_(values.is_null(), pc.not_equal(labels.values, JUNK)))
+    values = align_column_to_ids(
+        replace(cameras, index_keys=False), labels.keys, CAMERA_ROLE
+    ).values
+    lacking = first_true(pc.and_(values.is_null(), pc.not_equal(labels.values, JUNK_LABEL)))
     if lacking is not None:
         raise LcmdError(f"cameras: {labels.keys[lacking].as_py()!r} has a label and no camera")
     return values
@@ -237,26 +241,26 @@ def _judge_by_labels(
             f"list {results.items[0].as_py()!r}"
         )
     own_class, item_class = _codes(asking.values, gallery.values)
-    is_junk = pc.equal(gallery.values, JUNK).fill_null(False).to_numpy(zero_copy_only=False)
+    is_junk = pc.equal(gallery.values, JUNK_LABEL).fill_null(False).to_numpy(zero_copy_only=False)
     item_class[is_junk] = -1
-    relevant = np.where(own_class < 0, 0, count_equal(own_class, item_class))
+    relevant = np.where(own_class < 0, 0, count_occurrences(own_class, item_class))
     if not relevant.any():
         raise LcmdError("no query has a relevant item: none of their labels is in the gallery")
     # A view is a class as one camera sees it. Without cameras, no item shares a query's view.
     own_view, item_view = np.full(len(asking), -2), np.full(len(gallery), -1)
     if cameras is not None:
-        of_queries, of_gallery = _pair(cameras, CAMERA)
+        of_queries, of_gallery = _pair(cameras, CAMERA_ROLE)
         seen_by = _gallery_column(
-            read_label_column(of_gallery, results.items, CAMERA), results, CAMERA
+            read_label_column(of_gallery, results.items, CAMERA_ROLE), results, CAMERA_ROLE
         )
         own_camera, item_camera = _codes(
-            _camera_of_each(asking, _query_column(of_queries, results, CAMERA)),
+            _camera_of_each(asking, _query_column(of_queries, results, CAMERA_ROLE)),
             _camera_of_each(gallery, seen_by),
         )
         stride = len(asking) + len(gallery)
         own_view = np.where(relevant > 0, own_class * stride + own_camera, -2)
         item_view = np.where(item_class < 0, -1, item_class * stride + item_camera)
-        relevant -= count_equal(own_view, item_view)
+        relevant -= count_occurrences(own_view, item_view)
         if not relevant.any():
             raise LcmdError("no query has a relevant item: every match is from its own camera")
     listed_class, listed_view = (np.r_[codes, -1][listed] for codes in (item_class, item_view))
@@ -299,11 +303,11 @@ def _score(
             f"{short:,} queries, which lowers mAP: give `lcmd query` a larger --top"
         )
     figures: dict[str, float] = {}
-    for numbers in parts(answered, _ENTRIES_AT_ONCE // (top + 1) + 1):
+    for numbers in split_batches(answered, _ENTRIES_AT_ONCE // (top + 1) + 1):
         lists = results.lists(rows[numbers]).clip(-1)
         hits, ignored = judged.marks(numbers, lists)
-        ignored |= (lists < 0) | ~first_mentions(lists + 1)
-        for name, values in query_figures(
+        ignored |= (lists < 0) | ~mark_first_occurrences(lists + 1)
+        for name, values in score_query_lists(
             hits, ignored, judged.relevant[numbers], first_hit
         ).items():
             figures[name] = figures.get(name, 0) + float(values.sum()) / count
@@ -316,7 +320,7 @@ def _score(
     }
 
 
-@checked
+@validate_arguments
 def evaluate_queries(
     results: Any,
     truth: Any = None,
@@ -356,15 +360,17 @@ def evaluate_queries(
     """
     if (truth is None) == (labels is None) or (cameras is not None and labels is None):
         raise LcmdError("give either the ground truth, or labels and perhaps cameras")
-    metric = None if metric is None else metric_name(metric)
+    metric = None if metric is None else parse_metric_name(metric)
     if metric not in (None, LIST_METRIC, *MATRIX_METRICS):
         raise LcmdError(f"metric {metric}: results are precomputed, similarity or neighbours")
     if labels is not None:
-        of_queries, of_gallery = _pair(labels, LABEL)
+        of_queries, of_gallery = _pair(labels, LABEL_ROLE)
         found = _open_results(results, metric, of_gallery)
         gallery = read_label_column(of_gallery, found.items, all_ids=False)
-        asking = _query_column(of_queries, found, LABEL)
-        judged = _judge_by_labels(found, asking, _gallery_column(gallery, found, LABEL), cameras)
+        asking = _query_column(of_queries, found, LABEL_ROLE)
+        judged = _judge_by_labels(
+            found, asking, _gallery_column(gallery, found, LABEL_ROLE), cameras
+        )
         return _score(found, judged, "Recall" if cameras is None else "CMC")
     found = _open_results(results, metric, None)
     protocols = _judge_by_truth(found, read_ground_truth(truth))

@@ -9,26 +9,26 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from lcmd_dask.api.arguments import checked
-from lcmd_dask.api.embedding import in_input_order
-from lcmd_dask.build import building, publish
-from lcmd_dask.compute.resources import on_threads
+from lcmd_dask.api.arguments import validate_arguments
+from lcmd_dask.api.embedding import embed_all_items
+from lcmd_dask.build import build_generation, publish_snapshot
+from lcmd_dask.compute.resources import open_thread_runner
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder
 from lcmd_dask.ingest.collection import open_collection
 from lcmd_dask.io.column_mapping import ColumnMapping, ReadOptions
-from lcmd_dask.io.headings import quoted
+from lcmd_dask.io.headings import quote_names
 from lcmd_dask.io.objects import is_frame
 from lcmd_dask.io.sources import to_array, wrap_array
-from lcmd_dask.io.tables import table_of
-from lcmd_dask.io.vectors import as_queries, table_source
-from lcmd_dask.limits import MIB, check_memory, whole_number
-from lcmd_dask.measures.measure import check_values, metric_name
+from lcmd_dask.io.tables import to_input_table
+from lcmd_dask.io.vectors import series_to_query_frame, table_source
+from lcmd_dask.limits import MIB, check_memory, validate_integer
+from lcmd_dask.measures.measure import check_metric_domain, parse_metric_name
 from lcmd_dask.measures.vectors import VECTOR_METRICS
-from lcmd_dask.neighbours.queries import Passing
+from lcmd_dask.neighbours.queries import RowFilter
 from lcmd_dask.query.searcher import Searcher
-from lcmd_dask.settings import MOST_TOP, Settings
-from lcmd_dask.spans import slices
+from lcmd_dask.settings import MAX_TOP, Settings
+from lcmd_dask.spans import split_slices
 from lcmd_dask.store import Snapshot, schema
 
 log = logging.getLogger(__name__)
@@ -45,27 +45,29 @@ def _vectors(
     if isinstance(given, str):
         raise LcmdError(f"{name}: give an array of vectors; files are for `index`")
     if is_frame(given):
-        source = table_source(table_of(as_queries(given), name), ReadOptions(like=like))
+        source = table_source(
+            to_input_table(series_to_query_frame(given), name), ReadOptions(reference_mapping=like)
+        )
         if source.mapping.left_out:
-            log.warning(f"{name}: left out {quoted(source.mapping.left_out)}")
+            log.warning(f"{name}: left out {quote_names(source.mapping.left_out)}")
     else:
         source = wrap_array(
             to_array(given, name)[None] if getattr(given, "ndim", 2) == 1 else given, name
         )
     if not source.shape[0]:
         raise LcmdError(f"{name}: has no rows")
-    check_values(metric, values := source.read(range(source.shape[0])), name)
+    check_metric_domain(metric, values := source.read(range(source.shape[0])), name)
     return values, source.mapping
 
 
 def _stacked(queries: Any, gallery: Any, metric: str) -> tuple[np.ndarray, int, int]:
     """The gallery's rows and then the queries', and how many there are of each."""
-    if metric_name(metric) not in VECTOR_METRICS:
+    if parse_metric_name(metric) not in VECTOR_METRICS:
         raise LcmdError(f"metric {metric}: choose one of {', '.join(VECTOR_METRICS)}")
-    asked, reading = _vectors("queries", queries, metric_name(metric))
+    asked, reading = _vectors("queries", queries, parse_metric_name(metric))
     if gallery is None:
         return asked, len(asked), len(asked)
-    items = _vectors("gallery", gallery, metric_name(metric), reading)[0]
+    items = _vectors("gallery", gallery, parse_metric_name(metric), reading)[0]
     if asked.shape[1] != items.shape[1]:
         raise LcmdError(f"queries: has {asked.shape[1]} dimensions, and gallery {items.shape[1]}")
     return np.vstack([items, asked]), len(items), len(asked)
@@ -75,21 +77,21 @@ def _stacked(queries: Any, gallery: Any, metric: str) -> tuple[np.ndarray, int, 
 def _indexed(vectors: np.ndarray, metric: str, top: int) -> Iterator[Snapshot]:
     """On threads, as no other machine could see the folder."""
     collection, settings = open_collection({"vectors": vectors}, metric), Settings(top=top)
-    with tempfile.TemporaryDirectory(prefix="lcmd-") as path, on_threads() as runner:
-        with building(runner, collection, folder := Folder.at(path), settings, 0) as built:
-            publish(runner, *built)
+    with tempfile.TemporaryDirectory(prefix="lcmd-") as path, open_thread_runner() as runner:
+        with build_generation(runner, collection, folder := Folder.at(path), settings, 0) as built:
+            publish_snapshot(runner, *built)
         yield Snapshot.open(folder)
 
 
 def _lists(snapshot: Snapshot, items: int, queries: int, top: int) -> tuple[np.ndarray, np.ndarray]:
     order, positions = snapshot.input_order(), snapshot.input_positions()
-    passing = Passing.of(positions < items) if items < snapshot.items else None
+    passing = RowFilter.from_mask(positions < items) if items < snapshot.n_items else None
     searcher = Searcher(snapshot, _CACHE_BYTES)
-    rows, scores, _ = searcher.of_items(order[-queries:], top, passing, measured=False)
+    rows, scores, _ = searcher.rank_items(order[-queries:], top, passing, with_distances=False)
     return scores.copy(), positions[rows].astype(np.int64)
 
 
-@checked
+@validate_arguments
 def rerank(
     queries: Any, gallery: Any = None, metric: str = "cosine", top: int = 100
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -112,19 +114,19 @@ def rerank(
     3 kB and three copies of the vector for each item, until the call returns.
     """
     vectors, items, count = _stacked(queries, gallery, metric)
-    top = whole_number("top", min(whole_number("top", top, 1), items), 1, MOST_TOP)
+    top = validate_integer("top", min(validate_integer("top", top, 1), items), 1, MAX_TOP)
     check_memory("queries", count, 24 * top, "ask for a shorter top")
     with _indexed(vectors, metric, min(top, _LONGEST_STORED)) as snapshot:
         return _lists(snapshot, items, count, top)
 
 
 def _walks(snapshot: Snapshot) -> csr_array:
-    visited, weights = snapshot.lists(schema.WALKS).read(range(snapshot.rows))
+    visited, weights = snapshot.lists(schema.WALKS).read(range(snapshot.n_rows))
     starts = np.arange(len(visited) + 1) * visited.shape[1]
     return csr_array((weights.ravel(), visited.ravel(), starts), shape=(len(visited),) * 2)
 
 
-@checked
+@validate_arguments
 def rerank_distances(queries: Any, gallery: Any = None, metric: str = "cosine") -> np.ndarray:
     """The same as a float32 matrix of shape (q, g), in which smaller is nearer.
 
@@ -137,10 +139,10 @@ def rerank_distances(queries: Any, gallery: Any = None, metric: str = "cosine") 
     with _indexed(vectors, metric, Settings.top) as snapshot:
         del vectors
         best, listed = _lists(snapshot, items, count, Settings.top)
-        points, walks = in_input_order(snapshot), _walks(snapshot)[snapshot.input_order()]
+        points, walks = embed_all_items(snapshot), _walks(snapshot)[snapshot.input_order()]
     own, theirs = walks[-count:], walks[:items].T.tocsr()
     distances = np.empty((count, items), np.float32)
-    for batch in slices(count, _PAIRS_AT_ONCE // items + 1):
+    for batch in split_slices(count, _PAIRS_AT_ONCE // items + 1):
         out = distances[batch]
         # From 3 to 5 by the vectors, from 1 to 2 by the walks, and below 1 for the list.
         np.subtract(4, np.matmul(points[-count:][batch], points[:items].T, out=out), out=out)

@@ -9,50 +9,55 @@ from typing import Any
 
 import dask
 
-from lcmd_dask.api.arguments import checked
-from lcmd_dask.api.building import check_weights, checked_plan
+from lcmd_dask.api.arguments import validate_arguments
+from lcmd_dask.api.building import check_weights, make_checked_plan
 from lcmd_dask.api.index import Index
 from lcmd_dask.api.maintenance import prune
-from lcmd_dask.build import building, publish
-from lcmd_dask.clustering.keeping import Keeper
+from lcmd_dask.build import build_generation, publish_snapshot
+from lcmd_dask.clustering.keeping import ClusterUpdater
 from lcmd_dask.clustering.params import ClusterParams
-from lcmd_dask.compute.faults import WAIT_SETTING
-from lcmd_dask.compute.resources import ClientLike, Resources, Workers
-from lcmd_dask.compute.slurm import slurm_workers
+from lcmd_dask.compute.faults import WORKER_WAIT_CONFIG_KEY
+from lcmd_dask.compute.resources import ClientLike, Resources, WorkerPool
+from lcmd_dask.compute.slurm import start_slurm_cluster
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
-from lcmd_dask.ingest.attributes import stored_types, with_attributes
-from lcmd_dask.ingest.collection import Collection, Earlier, open_collection, with_id_column
-from lcmd_dask.ingest.opening import as_stored
-from lcmd_dask.ingest.recording import earlier_reading
-from lcmd_dask.io.column_mapping import OtherColumnsError, ReadOptions
-from lcmd_dask.io.files import outdated
-from lcmd_dask.job.comparing import difference
+from lcmd_dask.ingest.attributes import attach_attributes, stored_attribute_types
+from lcmd_dask.ingest.collection import (
+    Collection,
+    ReadHistory,
+    combine_id_arguments,
+    open_collection,
+)
+from lcmd_dask.ingest.opening import apply_stored_measures
+from lcmd_dask.ingest.recording import load_read_history
+from lcmd_dask.io.column_mapping import ColumnMismatchError, ReadOptions
+from lcmd_dask.io.files import outdated_stamps
+from lcmd_dask.job.comparing import find_rebuild_reason
 from lcmd_dask.job.reading import JobFile
-from lcmd_dask.job.schema import Clustering, Job
-from lcmd_dask.job.summary import Summary, recording, saving
+from lcmd_dask.job.schema import ClusteringSection, Job
+from lcmd_dask.job.summary import JobSummary, record_job_run, save_summary_on_exit
 from lcmd_dask.settings import Settings
 from lcmd_dask.store import Snapshot
 from lcmd_dask.store.clusters import without_clusters
-from lcmd_dask.store.draft import building_on
-from lcmd_dask.store.generations import newest_number, require_writable
-from lcmd_dask.updates.diff import check_offer, with_stored_ids
-from lcmd_dask.updates.updater import Updater
+from lcmd_dask.store.draft import detect_concurrent_prune
+from lcmd_dask.store.generations import newest_generation_number, require_writable_store
+from lcmd_dask.updates.diff import check_update_size, respell_ids_as_stored
+from lcmd_dask.updates.updater import StoreUpdater
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def _job_workers(job: Job) -> Iterator[Workers]:
+def _job_workers(job: Job) -> Iterator[WorkerPool]:
     """One cluster for all the steps of the job."""
     cluster, report = job.cluster, job.outputs.performance_report
     with ExitStack() as stack:
         if cluster.wait:
-            stack.enter_context(dask.config.set({WAIT_SETTING: cluster.wait}))
+            stack.enter_context(dask.config.set({WORKER_WAIT_CONFIG_KEY: cluster.wait}))
         client: ClientLike = cluster.scheduler
         if cluster.slurm:
             client = stack.enter_context(
-                slurm_workers(**cluster.slurm.model_dump(), dashboard=cluster.dashboard)
+                start_slurm_cluster(**cluster.slurm.model_dump(), dashboard=cluster.dashboard)
             )
         where = Resources(client, cluster.workers, cluster.memory_limit, report, cluster.dashboard)
         yield stack.enter_context(where.connect())
@@ -70,9 +75,9 @@ class _Start:
 
     @classmethod
     def of(cls, job: Job, force: bool) -> "_Start":
-        require_writable(folder := Folder.at(job.store))
-        last = Snapshot.open(folder) if newest_number(folder) else None
-        measures, ids, reason = job.measures, with_id_column(job.ids, job.id_column), None
+        require_writable_store(folder := Folder.at(job.store))
+        last = Snapshot.open(folder) if newest_generation_number(folder) else None
+        measures, ids, reason = job.measures, combine_id_arguments(job.ids, job.id_column), None
         options = ReadOptions(attributes=job.attributes, first_row=measures.first_row)
         opening = partial(
             open_collection,
@@ -83,22 +88,22 @@ class _Start:
             measures.strict,
             options,
         )
-        earlier = earlier_reading(last) if last else Earlier()
+        earlier = load_read_history(last) if last else ReadHistory()
         try:
             collection = opening(earlier)
-        except OtherColumnsError:
+        except ColumnMismatchError:
             collection = opening(replace(earlier, mappings={}))
             reason = "the columns differ from the store's"
         # Weights may name image measures that the store has and this host would not choose.
         settings = Settings(
             weights=measures.weights or {}, **job.settings.model_dump(exclude_none=True)
         )
-        reason = reason or (difference(job, collection, settings, last) if last else None)
-        types = stored_types(last, whole=True) if last and not reason else {}
-        collection = with_attributes(collection, dict.fromkeys(job.attributes), ids, types)
+        reason = reason or (find_rebuild_reason(job, collection, settings, last) if last else None)
+        types = stored_attribute_types(last, whole_collection=True) if last and not reason else {}
+        collection = attach_attributes(collection, dict.fromkeys(job.attributes), ids, types)
         if reason or not last:
             check_weights(collection, settings.weights)
-        if last and reason and not force and 2 * collection.count < last.items:
+        if last and reason and not force and 2 * collection.count < last.n_items:
             raise LcmdError(
                 f"{collection.origin}: has {collection.count:,} items and the store has "
                 f"{last.record['items']:,}; to drop more than half, use --force"
@@ -110,44 +115,52 @@ class _Start:
         return self.last.number if self.last else 0
 
     def still_holds(self) -> bool:
-        stamps = [stamp for each in self.collection.arrays for stamp in each.source.stamps]
-        return newest_number(self.folder) == self.generation and not outdated(stamps)
+        stamps = [stamp for each in self.collection.array_inputs for stamp in each.source.stamps]
+        return newest_generation_number(self.folder) == self.generation and not outdated_stamps(
+            stamps
+        )
 
 
 def _clustering(job: Job) -> ClusterParams | None:
     if not (job.clustering or job.outputs.clusters):
         return None
-    asked = job.clustering or Clustering()
+    asked = job.clustering or ClusteringSection()
     return ClusterParams(**asked.model_dump(), seed=job.settings.seed or 0)
 
 
-def _publish(start: _Start, keeper: Keeper, force: bool, patch: bool, summary: Summary) -> Index:
+def _publish(
+    start: _Start, keeper: ClusterUpdater, force: bool, patch: bool, summary: JobSummary
+) -> Index:
     """The run's one generation, which has the index and its clusters; or else the last one."""
     runner, last, folder = keeper.runner, start.last, start.folder
     if last and not start.reason:
-        collection = with_stored_ids(as_stored(start.collection, last), last)
-        check_offer(last, collection, runner.capacity)
-        number = Updater(runner, last, collection, force, keeper, patch).run(whole=True)
+        collection = respell_ids_as_stored(apply_stored_measures(start.collection, last), last)
+        check_update_size(last, collection, runner.capacity)
+        number = StoreUpdater(runner, last, collection, force, keeper, patch).run(
+            whole_collection=True
+        )
     else:
         if start.reason:
             log.info(f"rebuilding, because {start.reason}")
-        checked_plan(start.collection, folder, start.settings, runner.capacity)
-        with building(runner, start.collection, folder, start.settings, start.generation) as built:
-            number = publish(runner, built[0], keeper.with_clusters(*built))
+        make_checked_plan(start.collection, folder, start.settings, runner.capacity)
+        with build_generation(
+            runner, start.collection, folder, start.settings, start.generation
+        ) as built:
+            number = publish_snapshot(runner, built[0], keeper.attach_clusters(*built))
     current = Index(folder.url, generation=number)
     if not last or start.reason:
         summary.action, summary.reason = "rebuilt" if last else "built", start.reason
     elif without_clusters(current._snapshot).tables == without_clusters(last).tables:
         summary.action, summary.added, summary.changed, summary.removed = "unchanged", 0, 0, 0
     else:
-        summary.note_change(current.info()["change"])
-    summary.note_index(current.info())
+        summary.record_change(current.info()["change"])
+    summary.record_index(current.info())
     return current
 
 
-def _make_outputs(job: Job, current: Index, keeper: Keeper, summary: Summary) -> None:
+def _make_outputs(job: Job, current: Index, keeper: ClusterUpdater, summary: JobSummary) -> None:
     writers: dict[str, Callable[[str], None]] = {}
-    if keeper.asked and not keeper.failure and (found := current.clusters()):
+    if keeper.requested_params and not keeper.error and (found := current.clusters()):
         writers["clusters"], summary.clusters = found.export, found.count
     if job.labels:
         summary.evaluation = current.evaluate(job.labels)
@@ -160,36 +173,36 @@ def _make_outputs(job: Job, current: Index, keeper: Keeper, summary: Summary) ->
             summary.outputs[key] = file
 
 
-def _carry_out(job: Job, force: bool, summary: Summary) -> None:
+def _carry_out(job: Job, force: bool, summary: JobSummary) -> None:
     summary.store = Folder.at(job.store).url
     # All that can be refused is, before a cluster is asked for.
     start = _Start.of(job, force)
     with _job_workers(job) as available:
-        runner = available.start(reads=start.collection.reads, writes=start.folder)
+        runner = available.start(reads=start.collection.read_locations, writes=start.folder)
         # The wait for a cluster can take hours.
         start = start if start.still_holds() else _Start.of(job, force)
-        keeper = Keeper(runner, start.last, _clustering(job))
+        keeper = ClusterUpdater(runner, start.last, _clustering(job))
         current = _publish(start, keeper, force, job.patch, summary)
-        with building_on(current._snapshot):
+        with detect_concurrent_prune(current._snapshot):
             _make_outputs(job, current, keeper, summary)
-    if keeper.failure:
-        raise keeper.failure
+    if keeper.error:
+        raise keeper.error
     if job.retention:
         summary.pruned = prune(job.store, **job.retention.model_dump())["removed"]
 
 
-def run_into(summary: Summary, job: Location, force: bool) -> None:
+def run_job(summary: JobSummary, job: Location, force: bool) -> None:
     """`run`, for a caller that wants the summary however the job ends."""
-    with ExitStack() as at_the_end, recording(summary):
+    with ExitStack() as at_the_end, record_job_run(summary):
         file = JobFile.read(job)
-        at_the_end.enter_context(saving(summary, file.summary_path()))
-        checked = file.job()
+        at_the_end.enter_context(save_summary_on_exit(summary, file.summary_path()))
+        checked = file.validate()
         # A run that is killed outright leaves this.
         summary.save(checked.outputs.summary)
         _carry_out(checked, force, summary)
 
 
-@checked
+@validate_arguments
 def run(job: Location, *, force: bool = False) -> dict[str, Any]:
     """Carry out a job file, as `lcmd run` does, and return the summary.
 
@@ -197,6 +210,6 @@ def run(job: Location, *, force: bool = False) -> dict[str, Any]:
     summary has been written to the job's `outputs.summary`. `force` allows more than half of the
     store's items to go.
     """
-    summary = Summary(str(job))
-    run_into(summary, job, force)
+    summary = JobSummary(str(job))
+    run_job(summary, job, force)
     return asdict(summary)

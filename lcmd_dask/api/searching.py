@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from lcmd_dask.api.matches import Matches, joined
-from lcmd_dask.curation.distances import lacks_distances, usual_distance
+from lcmd_dask.api.matches import Matches, concatenate_matches
+from lcmd_dask.curation.distances import lacks_distances, typical_neighbour_distance
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.images.pictures import is_picture
+from lcmd_dask.images.pictures import is_in_memory_image
 from lcmd_dask.io.columns import id_array, read_id_set
 from lcmd_dask.io.matching import find_ids
 from lcmd_dask.io.objects import materialise
 from lcmd_dask.io.sources import to_array
-from lcmd_dask.limits import check_memory, whole_number
-from lcmd_dask.neighbours.queries import Passing, Points
-from lcmd_dask.query.filters import Filters
-from lcmd_dask.query.reading import Queries, read_queries
-from lcmd_dask.query.recommending import recommend
-from lcmd_dask.query.searcher import Ranked, Searcher
-from lcmd_dask.settings import MOST_TOP
-from lcmd_dask.store import Cached, Snapshot, schema
+from lcmd_dask.limits import check_memory, validate_integer
+from lcmd_dask.neighbours.queries import QueryBatch, RowFilter
+from lcmd_dask.query.filters import FilterEvaluator
+from lcmd_dask.query.reading import QueryStream, read_queries
+from lcmd_dask.query.recommending import recommend_from_examples
+from lcmd_dask.query.searcher import RankedLists, Searcher
+from lcmd_dask.settings import MAX_TOP
+from lcmd_dask.store import CachedTable, Snapshot, schema
 
 # An id, a score, a distance and a ratio, twice over while blocks are joined.
 _BYTES_A_MATCH = 40
@@ -34,14 +34,14 @@ def _is_id(value: Any) -> bool:
     return isinstance(value, str | Integral)
 
 
-class Answers:
+class QueryEngine:
     """Threads may share it."""
 
     def __init__(self, snapshot: Snapshot, budget: int | None) -> None:
         self._snapshot, self._turn = snapshot, threading.Lock()
-        self.searcher, self.filters = Searcher(snapshot, budget), Filters(snapshot)
+        self.searcher, self.filters = Searcher(snapshot, budget), FilterEvaluator(snapshot)
         # An id takes about ten times its pointer.
-        self._ids = Cached(snapshot[schema.IDS], self.searcher.budget // 200)
+        self._ids = CachedTable(snapshot[schema.IDS], self.searcher.budget // 200)
 
     @cached_property
     def _ranks_only(self) -> bool:
@@ -50,14 +50,14 @@ class Answers:
     @cached_property
     def _units(self) -> tuple[np.float32, np.float32]:
         """What turns a distance in the store into the input's, and into a ratio."""
-        snapshot, (first, *others) = self._snapshot, self._snapshot.fused.active
+        snapshot, (first, *others) = self._snapshot, self._snapshot.fused_metric.active_measures
         if self._ranks_only:
             return np.float32("nan"), np.float32("nan")
         return np.float32(1 if others else first.input_unit), np.float32(
-            1 / usual_distance(snapshot)
+            1 / typical_neighbour_distance(snapshot)
         )
 
-    def _matches(self, queries: np.ndarray, ranked: Ranked) -> Matches:
+    def _matches(self, queries: np.ndarray, ranked: RankedLists) -> Matches:
         rows, scores, distances = ranked
         with self._turn:
             if not np.count_nonzero(rows[:, -1:] < 0):
@@ -68,26 +68,26 @@ class Answers:
         return Matches(queries, items, scores, distances * unit, distances * usual)
 
     def _top(self, top: int | None, default: int) -> int:
-        top = default if top is None else whole_number("--top", top, 1)
-        return whole_number("--top", min(top, self._snapshot.items), 1, MOST_TOP)
+        top = default if top is None else validate_integer("--top", top, 1)
+        return validate_integer("--top", min(top, self._snapshot.n_items), 1, MAX_TOP)
 
-    def read(self, inputs: Any, ids: Any = None, text: Any = None) -> Queries:
+    def read_queries(self, inputs: Any, ids: Any = None, text: Any = None) -> QueryStream:
         return read_queries(self._snapshot, inputs, ids, text, self._ranks_only)
 
-    def blocks(
-        self, queries: Queries, top: int | None, passing: Passing | None
+    def query_blocks(
+        self, queries: QueryStream, top: int | None, passing: RowFilter | None
     ) -> Iterator[Matches]:
         top = self._top(top, self._snapshot.settings.top)
-        for ids, points in queries.blocks(self.searcher.block(top)):
-            yield self._matches(ids, self.searcher.of_queries(points, top, passing))
+        for ids, points in queries.blocks(self.searcher.block_size(top)):
+            yield self._matches(ids, self.searcher.rank_queries(points, top, passing))
 
-    def query(self, queries: Queries, top: int | None, passing: Passing | None) -> Matches:
+    def query(self, queries: QueryStream, top: int | None, passing: RowFilter | None) -> Matches:
         top = self._top(top, self._snapshot.settings.top)
         remedy = "query in smaller batches, or use `lcmd query --out`"
         check_memory(queries.origin, queries.count, 64 + _BYTES_A_MATCH * top, remedy)
-        if blocks := list(self.blocks(queries, top, passing)):
-            return joined(blocks)
-        empty = Ranked.empty(0, self.searcher.available(top, passing))
+        if blocks := list(self.query_blocks(queries, top, passing)):
+            return concatenate_matches(blocks)
+        empty = RankedLists.empty(0, self.searcher.count_available(top, passing))
         return self._matches(np.empty(0, object), empty)
 
     def _rows(self, ids: Any, skip_unknown: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -95,12 +95,12 @@ class Answers:
         if not (isinstance(ids, list) and all(isinstance(item, str) for item in ids)):
             ids = id_array(read_id_set(ids, "ids"))
         ids = np.array(ids, object)
-        rows = find_ids(ids, self._snapshot.rows_of)
+        rows = find_ids(ids, self._snapshot.ids_to_rows)
         if (rows < 0).any() and not skip_unknown:
             raise LcmdError(f"{self._snapshot.folder.url}: has no item {ids[rows < 0][0]!r}")
         return ids[rows >= 0], rows[rows >= 0]
 
-    def has(self, item: Any) -> bool:
+    def has_item(self, item: Any) -> bool:
         """Whether the store has an item of this id. What cannot be an id is not in it."""
         if isinstance(item, str):
             return bool(len(self._rows(item, skip_unknown=True)[0]))
@@ -108,37 +108,41 @@ class Answers:
             ids = id_array(read_id_set([item], "the id"))
         except LcmdError:
             return False
-        return len(ids) == 1 and self.has(ids[0])
+        return len(ids) == 1 and self.has_item(ids[0])
 
-    def lookup(self, ids: Any, top: int | None, passing: Passing | None, skip: bool) -> Matches:
+    def lookup(self, ids: Any, top: int | None, passing: RowFilter | None, skip: bool) -> Matches:
         top, (ids, rows) = self._top(top, self._snapshot.top), self._rows(ids, skip)
         check_memory("the lookup", len(ids), _BYTES_A_MATCH * top, "use `lcmd export`")
-        return self._matches(ids, self.searcher.of_items(rows, top, passing))
+        return self._matches(ids, self.searcher.rank_items(rows, top, passing))
 
-    def _examples(self, given: Any) -> list[Points]:
+    def _examples(self, given: Any) -> list[QueryBatch]:
         """Text and whole numbers are ids, never the names of files."""
         one = (
-            isinstance(given, str | Mapping) or is_picture(given) or getattr(given, "ndim", 1) != 1
+            isinstance(given, str | Mapping)
+            or is_in_memory_image(given)
+            or getattr(given, "ndim", 1) != 1
         )
         given = given.to_pylist() if not one and hasattr(given, "to_pylist") else given
         listed = materialise(list(given)) if np.iterable(given) and not one else [given]
         if any(isinstance(value, float | np.floating) for value in listed):
             listed = [to_array(listed, "the example")]
         rows = self._rows([value for value in listed if _is_id(value)])[1]
-        opened = [self.read(value) for value in listed if not _is_id(value)]
+        opened = [self.read_queries(value) for value in listed if not _is_id(value)]
         if (count := len(rows) + sum(each.count for each in opened)) > _MOST_EXAMPLES:
             raise LcmdError(f"{count:,} examples were given; the limit is {_MOST_EXAMPLES:,}")
         found = [points for each in opened for _, points in each.blocks(_MOST_EXAMPLES)]
-        return [*found, self.searcher.items(np.unique(rows))] if len(rows) else found
+        return [*found, self.searcher.queries_from_rows(np.unique(rows))] if len(rows) else found
 
-    def recommend(self, like: Any, unlike: Any, top: int, passing: Passing | None) -> Matches:
+    def recommend(self, like: Any, unlike: Any, top: int, passing: RowFilter | None) -> Matches:
         if not (liked := self._examples(like)):
             raise LcmdError("give at least one example to be like")
-        found = recommend(self.searcher, liked, self._examples(unlike), self._top(top, 1), passing)
+        found = recommend_from_examples(
+            self.searcher, liked, self._examples(unlike), self._top(top, 1), passing
+        )
         return self._matches(np.array(["like"], object), found)
 
-    def embeddings(self, queries: Queries) -> np.ndarray:
-        width = self.searcher.diffused.width
+    def embeddings(self, queries: QueryStream) -> np.ndarray:
+        width = self.searcher.embedder.width
         check_memory(queries.origin, queries.count, 4 * width, "use `lcmd embed`")
         vectors, end = np.empty((queries.count, width), np.float32), 0
         for _, block in self.searcher.embed(queries):

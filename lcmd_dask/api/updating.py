@@ -3,30 +3,30 @@
 import logging
 from typing import Any
 
-from lcmd_dask.api.arguments import checked
-from lcmd_dask.api.index import Index, published
-from lcmd_dask.clustering.keeping import Keeper
+from lcmd_dask.api.arguments import validate_arguments
+from lcmd_dask.api.index import Index, open_published_index
+from lcmd_dask.clustering.keeping import ClusterUpdater
 from lcmd_dask.compute.resources import ClientLike, Resources
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
 from lcmd_dask.ingest.attributes import (
-    assigned_attributes,
-    updated_attributes,
-    with_updated_attributes,
+    attach_update_attributes,
+    parse_update_attributes,
+    resolve_attribute_assignments,
 )
-from lcmd_dask.ingest.collection import with_id_column
-from lcmd_dask.ingest.opening import open_additions, open_items
+from lcmd_dask.ingest.collection import combine_id_arguments
+from lcmd_dask.ingest.opening import open_additions, open_update_items
 from lcmd_dask.io.columns import id_array, read_id_set
-from lcmd_dask.io.matching import Items
+from lcmd_dask.io.matching import KeyTargets
 from lcmd_dask.store import Snapshot
 from lcmd_dask.updates import compaction
-from lcmd_dask.updates.diff import check_offer, with_stored_ids
-from lcmd_dask.updates.updater import Updater
+from lcmd_dask.updates.diff import check_update_size, respell_ids_as_stored
+from lcmd_dask.updates.updater import StoreUpdater
 
 log = logging.getLogger(__name__)
 
 
-@checked
+@validate_arguments
 def update(
     store: Location,
     inputs: Any = None,
@@ -71,40 +71,42 @@ def update(
     id_column, strict, client, workers, memory_limit, performance_report
         As for `index`.
     """
-    whole, ids = inputs is not None, with_id_column(ids, id_column)
+    whole, ids = inputs is not None, combine_id_arguments(ids, id_column)
     if whole == (add is not None or remove is not None) and (whole or attributes is None):
         raise LcmdError("give either the collection as it is now, or --add and --remove")
     base = Snapshot.open(Folder.at(store))
-    if add is not None and not base.searchable:
+    if add is not None and not base.has_features:
         raise LcmdError(
             f"{store}: was made from a matrix or neighbour lists, so items cannot be added alone: "
             "give the whole collection"
         )
     collection = None
     if whole:
-        collection = open_items(base, inputs, ids, strict=strict)
+        collection = open_update_items(base, inputs, ids, strict=strict)
     elif add is not None:
         collection = open_additions(base, add, ids, strict)
-    given = updated_attributes(base, attributes)
-    assigned = assigned_attributes(base, given) if not whole and add is None else {}
+    given = parse_update_attributes(base, attributes)
+    assigned = resolve_attribute_assignments(base, given) if not whole and add is None else {}
     if collection:
-        collection = with_updated_attributes(collection, base, given, ids, whole)
-        collection = with_stored_ids(collection, base)
-    items = Items.found_by(base.rows_of, base.items)
+        collection = attach_update_attributes(collection, base, given, ids, whole)
+        collection = respell_ids_as_stored(collection, base)
+    items = KeyTargets.from_lookup(base.ids_to_rows, base.n_items)
     unwanted = () if remove is None else id_array(read_id_set(remove, "remove", items)).tolist()
     with Resources(client, workers, memory_limit, performance_report).connect() as available:
         if collection:
-            check_offer(base, collection, available.capacity)
-        runner = available.start(reads=collection.reads if collection else (), writes=base.folder)
-        keeper = Keeper(runner, base)
-        updater = Updater(runner, base, collection, force, keeper, patch)
+            check_update_size(base, collection, available.capacity)
+        runner = available.start(
+            reads=collection.read_locations if collection else (), writes=base.folder
+        )
+        keeper = ClusterUpdater(runner, base)
+        updater = StoreUpdater(runner, base, collection, force, keeper, patch)
         number = updater.run(whole, unwanted, assigned)
-    if keeper.failure:
-        log.warning(f"{store}: has lost its clusters, as clustering failed: {keeper.failure}")
-    return published(store, number)
+    if keeper.error:
+        log.warning(f"{store}: has lost its clusters, as clustering failed: {keeper.error}")
+    return open_published_index(store, number)
 
 
-@checked
+@validate_arguments
 def compact(
     store: Location,
     *,
@@ -121,8 +123,8 @@ def compact(
     client, workers, memory_limit
         As for `index`.
     """
-    if not (base := Snapshot.open(Folder.at(store))).patches:
-        return published(store, base.number)
+    if not (base := Snapshot.open(Folder.at(store))).n_patches:
+        return open_published_index(store, base.number)
     with Resources(client, workers, memory_limit).connect() as available:
-        number = compaction.compact(available.start(reads=(), writes=base.folder), base)
-    return published(store, number)
+        number = compaction.compact_store(available.start(reads=(), writes=base.folder), base)
+    return open_published_index(store, number)

@@ -14,38 +14,44 @@ from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.store import Draft, Snapshot
-from lcmd_dask.store.clusters import REMOVED, Clusters, without_clusters
-from lcmd_dask.store.draft import drafting
+from lcmd_dask.store.clusters import REMOVED_MARKER, StoredClusters, without_clusters
+from lcmd_dask.store.draft import open_draft
 
 log = logging.getLogger(__name__)
 
 
-def _params_of(clusters: Clusters) -> ClusterParams:
+def _params_of(clusters: StoredClusters) -> ClusterParams:
     made = clusters.summary
-    return ClusterParams(clusters.asked, made.method, seed=made.seed, min_size=made.min_size)
+    return ClusterParams(
+        clusters.requested_count, made.method, seed=made.seed, min_size=made.min_size
+    )
 
 
-def _numbered_like(clusters: Clusters, earlier: np.ndarray) -> Clusters:
-    from lcmd_dask.kernels.clustering.scores import matching_numbers
+def _numbered_like(clusters: StoredClusters, earlier: np.ndarray) -> StoredClusters:
+    from lcmd_dask.kernels.clustering.scores import match_cluster_numbers
 
-    live, exemplars = clusters.labels != REMOVED, clusters.exemplars
-    numbers = matching_numbers(clusters.labels[live], earlier[live], clusters.summary.count)
+    live, exemplars = clusters.labels != REMOVED_MARKER, clusters.exemplars
+    numbers = match_cluster_numbers(clusters.labels[live], earlier[live], clusters.summary.count)
     return replace(
         clusters,
-        labels=np.where(live, numbers[clusters.labels], REMOVED).astype(np.int32),
+        labels=np.where(live, numbers[clusters.labels], REMOVED_MARKER).astype(np.int32),
         exemplars=None if exemplars is None else exemplars[np.argsort(numbers)],
     )
 
 
-def _warn_of_losses(clusters: Clusters, earlier: np.ndarray) -> None:
-    old = earlier != REMOVED
+def _warn_of_losses(clusters: StoredClusters, earlier: np.ndarray) -> None:
+    old = earlier != REMOVED_MARKER
     if lost := np.count_nonzero(clusters.labels[old] != earlier[old]):
         log.warning(f"{lost:,} of {old.sum():,} earlier items have another cluster number now")
 
 
-def _warn_of_new(clusters: Clusters, first: int) -> None:
+def _warn_of_new(clusters: StoredClusters, first: int) -> None:
     if added := clusters.summary.count - first:
-        asked = f", though {clusters.asked:,} were asked for" if clusters.asked else ""
+        asked = (
+            f", though {clusters.requested_count:,} were asked for"
+            if clusters.requested_count
+            else ""
+        )
         log.warning(
             f"{np.count_nonzero(clusters.labels >= first):,} items fit no cluster and make "
             f"{added:,} more, from number {first}: there are {clusters.summary.count:,} now{asked}"
@@ -53,7 +59,7 @@ def _warn_of_new(clusters: Clusters, first: int) -> None:
 
 
 @dataclass
-class Keeper:
+class ClusterUpdater:
     """Gives the generation after `base` its clusters: as `asked`, or else as `base` has them.
 
     Clustering afresh must not cost the index, so its error is only noted, as the `failure`.
@@ -61,30 +67,34 @@ class Keeper:
 
     runner: Runner
     base: Snapshot | None
-    asked: ClusterParams | None = None
-    failure: Exception | None = field(default=None, init=False)
+    requested_params: ClusterParams | None = None
+    error: Exception | None = field(default=None, init=False)
 
-    def with_clusters(
+    def attach_clusters(
         self, draft: Draft, snapshot: Snapshot, dropped: np.ndarray | None = None
     ) -> Snapshot:
         """`dropped` are the rows of `base` that were removed or changed; by default any may be."""
         clusters = self._clusters(draft, without_clusters(snapshot), dropped)
-        return clusters.written(draft, snapshot) if clusters else without_clusters(snapshot)
+        return clusters.write(draft, snapshot) if clusters else without_clusters(snapshot)
 
     def _clusters(
         self, draft: Draft, snapshot: Snapshot, dropped: np.ndarray | None
-    ) -> Clusters | None:
+    ) -> StoredClusters | None:
         base = self.base
-        if not (base and (kept := Clusters.read(base))):
-            return self._afresh(draft, snapshot, self.asked) if self.asked else None
+        if not (base and (kept := StoredClusters.read(base))):
+            return (
+                self._afresh(draft, snapshot, self.requested_params)
+                if self.requested_params
+                else None
+            )
         from lcmd_dask.clustering.extending import extend_clusters
         from lcmd_dask.clustering.predecessors import find_predecessors
 
-        dropped = np.flatnonzero(base.live()) if dropped is None else np.sort(dropped)
+        dropped = np.flatnonzero(base.live_mask()) if dropped is None else np.sort(dropped)
         old_rows, by_id_alone = find_predecessors(self.runner, base, snapshot, dropped)
-        earlier = np.where(old_rows >= 0, kept.labels[old_rows], REMOVED)
+        earlier = np.where(old_rows >= 0, kept.labels[old_rows], REMOVED_MARKER)
         clusters = extend_clusters(base, kept, snapshot, old_rows, by_id_alone)
-        params = self.asked or _params_of(kept)
+        params = self.requested_params or _params_of(kept)
         if clusters and params == replace(_params_of(kept), min_size=params.min_size):
             clusters = replace(
                 clusters, summary=replace(clusters.summary, min_size=params.min_size)
@@ -98,27 +108,29 @@ class Keeper:
             _warn_of_losses(clusters, earlier)
         return clusters
 
-    def _afresh(self, draft: Draft, snapshot: Snapshot, params: ClusterParams) -> Clusters | None:
+    def _afresh(
+        self, draft: Draft, snapshot: Snapshot, params: ClusterParams
+    ) -> StoredClusters | None:
         from lcmd_dask.clustering.methods import cluster_store
 
         try:
             return cluster_store(self.runner, snapshot, params, draft)
         except Exception as error:
-            self.failure = error
+            self.error = error
             return None
 
-    def publish_if_asked(self) -> int:
+    def publish_if_requested(self) -> int:
         """For an index that has not changed. Returns the number of the generation to use."""
         assert self.base
-        if not self.asked:
+        if not self.requested_params:
             return self.base.number
-        kept = Clusters.read(self.base)
-        if not kept or _params_of(kept) != self.asked:
-            with _drafting(self.base, self.asked) as draft:
+        kept = StoredClusters.read(self.base)
+        if not kept or _params_of(kept) != self.requested_params:
+            with _drafting(self.base, self.requested_params) as draft:
                 clusters = self._clusters(draft, self.base, np.empty(0, np.int32))
-                if clusters and not self.failure:
+                if clusters and not self.error:
                     return _publish(draft, self.base, clusters)
-                if not isinstance(self.failure, TransientError):
+                if not isinstance(self.error, TransientError):
                     draft.abandon()
         return self.base.number
 
@@ -126,7 +138,7 @@ class Keeper:
 @contextmanager
 def _drafting(base: Snapshot, params: ClusterParams) -> Iterator[Draft]:
     identity = ["cluster", asdict(params), without_clusters(base).record["tables"]]
-    with drafting(base.folder, identity, base.number, sparing=True) as draft:
+    with open_draft(base.folder, identity, base.number, keep_unfinished=True) as draft:
         try:
             yield draft
         except LcmdError as error:
@@ -135,24 +147,24 @@ def _drafting(base: Snapshot, params: ClusterParams) -> Iterator[Draft]:
             raise
 
 
-def _publish(draft: Draft, base: Snapshot, clusters: Clusters) -> int:
-    snapshot = clusters.written(draft, base)
+def _publish(draft: Draft, base: Snapshot, clusters: StoredClusters) -> int:
+    snapshot = clusters.write(draft, base)
     return draft.publish(snapshot.record, snapshot.tables).number
 
 
-def _holds(snapshot: Snapshot, clusters: Clusters) -> bool:
-    kept = Clusters.read(snapshot)
+def _holds(snapshot: Snapshot, clusters: StoredClusters) -> bool:
+    kept = StoredClusters.read(snapshot)
     return (
         kept is not None
-        and (kept.summary, kept.asked) == (clusters.summary, clusters.asked)
-        and np.array_equal(*(each.labels[snapshot.live()] for each in (kept, clusters)))
+        and (kept.summary, kept.requested_count) == (clusters.summary, clusters.requested_count)
+        and np.array_equal(*(each.labels[snapshot.live_mask()] for each in (kept, clusters)))
         and np.array_equal(kept.exemplars, clusters.exemplars)  # type: ignore[arg-type]
     )
 
 
-def cluster_and_keep(
+def cluster_and_publish(
     runner: Runner, snapshot: Snapshot, newest: Snapshot, params: ClusterParams
-) -> Clusters:
+) -> StoredClusters:
     """Cluster a generation, and publish that over the `newest` if it has the same index.
 
     A store that is busy or read-only is left as it is: the clusters are of use all the same.

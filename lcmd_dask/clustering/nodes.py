@@ -11,21 +11,21 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from lcmd_dask.compute.runner import Runner
-from lcmd_dask.spans import spans
-from lcmd_dask.store import Array, Draft, Snapshot, schema
-from lcmd_dask.store.clusters import REMOVED
+from lcmd_dask.spans import split_range
+from lcmd_dask.store import Draft, Snapshot, StoreArray, schema
+from lcmd_dask.store.clusters import REMOVED_MARKER
 from lcmd_dask.tuning import TUNING
 
 # The vectors of some of the store's rows.
-Reader = Callable[[np.ndarray], np.ndarray]
+VectorReader = Callable[[np.ndarray], np.ndarray]
 
 
-def _store(read: Reader, out: Array, rows: range) -> None:
+def _store(read: VectorReader, out: StoreArray, rows: range) -> None:
     out.write(rows.start, read(np.asarray(rows)))
 
 
 @dataclass(frozen=True)
-class Stages:
+class ResumableRunner:
     """With a `draft`, its journal lets a rerun skip the finished tasks."""
 
     runner: Runner
@@ -39,16 +39,18 @@ class Stages:
         The client works those out anew, and on another machine may round them differently.
         """
         name = f"{stage}-{tokenize(items, *given)}"
-        journal = self.draft.journal(name) if self.draft else None
+        journal = self.draft.open_journal(name) if self.draft else None
         return self.runner.map(stage, function, items, journal=journal)
 
-    def stored(self, stage: str, read: Reader, count: int, width: int, *given: Any) -> Reader:
+    def materialise(
+        self, stage: str, read: VectorReader, count: int, width: int, *given: Any
+    ) -> VectorReader:
         """For vectors that are costly to work out, and are read several times."""
         if not self.draft:
             return read
         name = f"{stage}-{tokenize(*given)}"
-        out = self.draft.array(name, (count, width), "float32", TUNING.clustering_block_rows)
-        blocks = spans(count, TUNING.clustering_block_rows)
+        out = self.draft.create_array(name, (count, width), "float32", TUNING.clustering_block_rows)
+        blocks = split_range(count, TUNING.clustering_block_rows)
         self.map(stage, partial(_store, read, out), blocks, *given)
         return out.take
 
@@ -60,14 +62,16 @@ def _copies(snapshot: Snapshot, span: range) -> np.ndarray:
     return np.vstack([rows, lists.take(rows)[0][:, 0] if len(rows) else rows]).astype(np.int32)
 
 
-def distinct_items(stages: Stages, snapshot: Snapshot) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's *node*, which its copies share, or `REMOVED`; and each node's first row."""
-    count, live = snapshot.rows, np.flatnonzero(snapshot.live())
-    blocks = spans(count, TUNING.clustering_block_rows)
+def find_distinct_items(
+    stages: ResumableRunner, snapshot: Snapshot
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's *node*, which its copies share, or `REMOVED_MARKER`; and each node's first row."""
+    count, live = snapshot.n_rows, np.flatnonzero(snapshot.live_mask())
+    blocks = split_range(count, TUNING.clustering_block_rows)
     pairs = np.hstack(stages.map("copies", partial(_copies, snapshot), blocks))
     same = connected_components(coo_array((np.ones(pairs.shape[1]), pairs), (count, count)))[1]
     firsts = np.full(count, count, np.int32)
     np.minimum.at(firsts, same[live], live.astype(np.int32))
-    rows, nodes = np.sort(firsts[firsts < count]), np.full(count, REMOVED, np.int32)
+    rows, nodes = np.sort(firsts[firsts < count]), np.full(count, REMOVED_MARKER, np.int32)
     nodes[live] = np.searchsorted(rows, firsts[same[live]])
     return nodes, rows

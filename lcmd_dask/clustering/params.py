@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.limits import whole_number
+from lcmd_dask.limits import validate_integer
 from lcmd_dask.settings import Settings
 
-METHODS = ("elsc", "graph", "affinity")
+CLUSTERING_METHODS = ("elsc", "graph", "affinity")
 CONSENSUS_FUNCTIONS = ("cspa", "hgpa", "mcla")
 
 
@@ -24,10 +24,12 @@ class ClusterParams:
     def __post_init__(self) -> None:
         object.__setattr__(self, "seed", Settings(preset=self.preset, seed=self.seed).seed)
         if self.clusters is not None:
-            object.__setattr__(self, "clusters", whole_number("--clusters", self.clusters, 1))
-        object.__setattr__(self, "min_size", whole_number("--min-size", self.min_size, 1))
-        if self.method not in METHODS:
-            raise LcmdError(f"--method {self.method}: choose one of {', '.join(METHODS)}")
+            object.__setattr__(self, "clusters", validate_integer("--clusters", self.clusters, 1))
+        object.__setattr__(self, "min_size", validate_integer("--min-size", self.min_size, 1))
+        if self.method not in CLUSTERING_METHODS:
+            raise LcmdError(
+                f"--method {self.method}: choose one of {', '.join(CLUSTERING_METHODS)}"
+            )
         if self.consensus is None:
             return
         if self.consensus not in (known := CONSENSUS_FUNCTIONS):

@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 
 from lcmd_dask.compute.runner import Runner
-from lcmd_dask.kernels.clustering.carrying import same_points
+from lcmd_dask.kernels.clustering.carrying import match_points
 from lcmd_dask.measures.measure import Measure
-from lcmd_dask.spans import parts, spans
+from lcmd_dask.spans import split_batches, split_range
 from lcmd_dask.store import Snapshot, schema
 
 # Random projections: enough to tell rows apart, and few enough for a k-d tree.
@@ -24,10 +24,10 @@ _SAME = 0.1
 
 def _sketch(snapshot: Snapshot, like: tuple[Measure, ...], rows: np.ndarray) -> np.ndarray:
     """Projections of the features, in the units of the measures `like`."""
-    features, fused = snapshot[schema.FEATURES].take(rows), snapshot.fused
+    features, fused = snapshot[schema.FEATURES].take(rows), snapshot.fused_metric
     sketch, rng = np.zeros((len(rows), _DIMENSIONS)), np.random.default_rng(0)
     for own, other in zip(snapshot.measures, like, strict=True):
-        values = fused.part(own, features).astype(np.float64) * own.unit
+        values = fused.measure_features(own, features).astype(np.float64) * own.unit
         values += np.subtract(own.centre, other.centre)
         directions = rng.standard_normal((own.width, _DIMENSIONS))
         sketch += np.nan_to_num(values, copy=False) @ directions / (other.unit * other.spread)
@@ -35,13 +35,13 @@ def _sketch(snapshot: Snapshot, like: tuple[Measure, ...], rows: np.ndarray) -> 
 
 
 def _sketches(runner: Runner, snapshot: Snapshot, base: Snapshot, rows: np.ndarray) -> np.ndarray:
-    blocks = parts(rows, snapshot.plan.block)
+    blocks = split_batches(rows, snapshot.plan.block)
     return np.vstack(runner.map("compare", partial(_sketch, snapshot, base.measures), blocks))
 
 
 def _yardstick(base: Snapshot) -> float:
     """The usual distance between the sketches of two neighbours."""
-    rows = np.flatnonzero(base.live())
+    rows = np.flatnonzero(base.live_mask())
     rows = rows[:: -(-len(rows) // _SAMPLE)]
     others = base[schema.NEIGHBOURS.rows].take(rows)[:, :_YARDSTICK_RANK][:, -1]
     gaps = np.linalg.norm(
@@ -52,7 +52,7 @@ def _yardstick(base: Snapshot) -> float:
 
 def _comparable(base: Snapshot, snapshot: Snapshot) -> bool:
     old, new = ([(m.metric, m.width, m.model) for m in each.measures] for each in (base, snapshot))
-    return base.searchable and old == new
+    return base.has_features and old == new
 
 
 def find_predecessors(
@@ -62,16 +62,18 @@ def find_predecessors(
 
     `dropped` are the rows of `base`, ascending, whose items were removed or may have changed.
     """
-    live = snapshot.live()
+    live = snapshot.live_mask()
     # An update leaves the old rows where they are.
     ids = snapshot[schema.IDS]
-    same = base.rows if ids.parts[0] == base[schema.IDS].parts[0] else 0
-    moved = (base.rows_of(ids.read(span)) for span in spans(range(same, len(ids)), 1 << 17))
+    same = base.n_rows if ids.parts[0] == base[schema.IDS].parts[0] else 0
+    moved = (
+        base.ids_to_rows(ids.read(span)) for span in split_range(range(same, len(ids)), 1 << 17)
+    )
     old_rows = np.where(live, np.concatenate([np.arange(same, dtype=np.int32), *moved]), -1)
     by_id_alone = np.isin(old_rows, dropped)
     arrived = np.flatnonzero(live & (by_id_alone | (old_rows < 0)))
     if len(arrived) and len(dropped) and _comparable(base, snapshot):
-        found = same_points(
+        found = match_points(
             _sketches(runner, snapshot, base, arrived),
             _sketches(runner, base, base, dropped),
             np.searchsorted(dropped, old_rows[arrived]),

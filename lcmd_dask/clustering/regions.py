@@ -6,17 +6,17 @@ from math import log
 
 import numpy as np
 
-from lcmd_dask.clustering.nodes import Reader, Stages
-from lcmd_dask.elsc.auto import ITEMS_A_CLUSTER
-from lcmd_dask.kernels.clustering.dendrogram import groups_after
-from lcmd_dask.kernels.clustering.gamma import gammas
-from lcmd_dask.kernels.clustering.partitions import best_members
-from lcmd_dask.kernels.clustering.regions import best_linked, regional_order
-from lcmd_dask.kernels.clustering.smoothing import directions
-from lcmd_dask.kernels.clustering.suggestion import Suggestion
-from lcmd_dask.kernels.clustering.ward import ward
+from lcmd_dask.clustering.nodes import ResumableRunner, VectorReader
+from lcmd_dask.elsc.auto import MIN_SAMPLES_PER_CLUSTER
+from lcmd_dask.kernels.clustering.dendrogram import apply_merges
+from lcmd_dask.kernels.clustering.gamma import hubert_gammas
+from lcmd_dask.kernels.clustering.partitions import select_representatives
+from lcmd_dask.kernels.clustering.regions import most_linked_groups, order_groups_by_region
+from lcmd_dask.kernels.clustering.smoothing import centred_unit_vectors
+from lcmd_dask.kernels.clustering.suggestion import ClusterCountSuggestion
+from lcmd_dask.kernels.clustering.ward import ward_linkage
 from lcmd_dask.kernels.kmeans import group_means
-from lcmd_dask.spans import parts, rows_in, slices
+from lcmd_dask.spans import expand_ranges, split_batches, split_slices
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.tuning import TUNING
 
@@ -34,79 +34,87 @@ def _heads(snapshot: Snapshot, width: int, rows: np.ndarray) -> np.ndarray:
 
 
 def _merges(
-    embed: Reader, task: tuple[np.ndarray, np.ndarray, np.ndarray]
+    embed: VectorReader, task: tuple[np.ndarray, np.ndarray, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The dendrograms of a few regions. A task has the groups' names, sizes and members' rows."""
     names, sizes, rows = task
     means = group_means(embed(rows), np.arange(len(names)).repeat(sizes.clip(max=_MEMBERS)))
     trees = [
-        (own := names[part], *ward(means[part], sizes[part], max(len(own) // _UNMERGED, 1)))
-        for part in slices(len(names), TUNING.groups_per_region)
+        (own := names[part], *ward_linkage(means[part], sizes[part], max(len(own) // _UNMERGED, 1)))
+        for part in split_slices(len(names), TUNING.groups_per_region)
     ]
     merges = np.vstack([own[merges] for own, merges, _ in trees])
     return merges, np.concatenate([costs for *_, costs in trees])
 
 
-def _probe(snapshot: Snapshot, embed: Reader, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _probe(
+    snapshot: Snapshot, embed: VectorReader, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Γ of a region's levels, and for each level 1 over the harmonic mean of the rows' clusters."""
     listed = np.setdiff1d(_heads(snapshot, _PROBED_HEADS, rows), rows)
-    units = directions(embed(np.concatenate([rows, listed[snapshot.is_live(listed)]])))
-    merges = ward(units)[0]
+    units = centred_unit_vectors(embed(np.concatenate([rows, listed[snapshot.is_live(listed)]])))
+    merges = ward_linkage(units)[0]
     counts = np.unique(np.geomspace(2, len(units) - 1, 64).astype(int))
-    levels = (groups_after(len(units), merges[: len(units) - count])[1] for count in counts)
+    levels = (apply_merges(len(units), merges[: len(units) - count])[1] for count in counts)
     shares = [np.mean(1 / np.bincount(labels)[labels[: len(rows)]]) for labels in levels]
-    return gammas(units, merges)[0][counts - 1].max(axis=1), np.array(shares)
+    return hubert_gammas(units, merges)[0][counts - 1].max(axis=1), np.array(shares)
 
 
 @dataclass(frozen=True)
-class Regions:
+class RegionalWard:
     """`nodes` has each row's node, and `rows` each node's row. `embed` is ELSC's embedding."""
 
-    stages: Stages
+    stages: ResumableRunner
     snapshot: Snapshot
     nodes: np.ndarray
     rows: np.ndarray
-    embed: Reader
+    embed: VectorReader
 
-    def reconsider(self, sampled: Suggestion, scores: np.ndarray, seed: int) -> Suggestion:
+    def revise_suggestion(
+        self, sampled: ClusterCountSuggestion, scores: np.ndarray, seed: int
+    ) -> ClusterCountSuggestion:
         """The count that a few whole regions suggest, if it is one that a sample cannot show."""
         total, size = len(self.rows), min(4 * TUNING.groups_per_region, len(self.rows))
         starts = np.linspace(0, total - size, _PROBED_REGIONS).astype(int)
         runs = [np.random.default_rng(seed).permutation(self.rows[at : at + size]) for at in starts]
         probed = self.stages.map("probe", partial(_probe, self.snapshot, self.embed), runs)
-        shown = (len(scores) + 2) // ITEMS_A_CLUSTER
+        shown = (len(scores) + 2) // MIN_SAMPLES_PER_CLUSTER
         counts = np.unique(np.geomspace(shown + 1, total - 1, 256).astype(int))
         local = np.mean([np.interp(counts / total, s, g, 0) for g, s in probed], axis=0)
         count = int(counts[local.argmax()])
         if sampled.count <= shown and local.max() <= scores.max():
             return sampled
-        # Each level counts once, so that `Suggestion` weighs all alike.
+        # Each level counts once, so that `ClusterCountSuggestion` weighs all alike.
         every = np.arange(2, total)
         curve = np.interp(every, counts, local)
         curve[: counts[0] - 2] = scores[: counts[0] - 2] * min(local.max() / scores.max(), 1)
-        return Suggestion.of(count, every, curve, sampled.choices)
+        return ClusterCountSuggestion.from_scores(count, every, curve, sampled.choices)
 
     def _round(self, heads: np.ndarray, groups: np.ndarray, count: int, shift: float) -> np.ndarray:
         """The groups after the cheapest merges of all regions, which leave `count`."""
         members, sizes = np.argsort(groups, kind="stable"), np.bincount(groups).astype(np.int32)
-        order = regional_order(best_linked(heads, groups, members), shift).astype(np.int32)
+        order = order_groups_by_region(most_linked_groups(heads, groups, members), shift).astype(
+            np.int32
+        )
         starts = sizes.cumsum() - sizes
 
         def task(names: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             own, taken = sizes[names], sizes[names].clip(max=_MEMBERS)
-            spread = rows_in(0 * taken, taken) * own.repeat(taken) // taken.repeat(taken)
+            spread = expand_ranges(0 * taken, taken) * own.repeat(taken) // taken.repeat(taken)
             return names, own, self.rows[members[starts[names].repeat(taken) + spread]]
 
-        tasks = list(map(task, parts(order, TUNING.groups_per_region * TUNING.regions_per_task)))
+        tasks = list(
+            map(task, split_batches(order, TUNING.groups_per_region * TUNING.regions_per_task))
+        )
         found = self.stages.map("merge", partial(_merges, self.embed), tasks)
         merges, costs = map(np.concatenate, zip(*found, strict=True))
         cheapest = np.argsort(costs, kind="stable")[: len(sizes) - count]
-        return groups_after(len(sizes), merges[cheapest])[1].astype(np.int32)[groups]
+        return apply_merges(len(sizes), merges[cheapest])[1].astype(np.int32)[groups]
 
-    def merged(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def cluster(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Each node's cluster, and for each cluster the member that the others list most."""
         read = partial(_heads, self.snapshot, _HEADS)
-        blocks = parts(self.rows, TUNING.clustering_block_rows)
+        blocks = split_batches(self.rows, TUNING.clustering_block_rows)
         heads = np.vstack([self.nodes[h] for h in self.stages.map("link", read, blocks)])
         groups = np.arange(total := len(self.rows), dtype=np.int32)
         rounds = _LEAST_ROUNDS + int(log(total / count, 4))
@@ -116,4 +124,4 @@ class Regions:
         listings = np.zeros(total, np.float32)
         for column in heads.T:
             listings += np.bincount(column[(column >= 0) & (groups[column] == groups)], None, total)
-        return groups, best_members(groups, -listings, count)
+        return groups, select_representatives(groups, -listings, count)

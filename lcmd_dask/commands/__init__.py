@@ -17,8 +17,8 @@ from lcmd_dask.commands import (
     searching,
     updating,
 )
-from lcmd_dask.commands.display import showing_progress
-from lcmd_dask.commands.process import owning_process
+from lcmd_dask.commands.display import show_progress
+from lcmd_dask.commands.process import configure_cli_process
 from lcmd_dask.errors import LcmdError
 
 app = typer.Typer(
@@ -59,7 +59,7 @@ def main() -> None:
     # Once glibc has freed so large a block, it reuses smaller ones and spares their faults.
     bytes(31 << 20)
     try:
-        with owning_process(), showing_progress():
+        with configure_cli_process(), show_progress():
             app(prog_name="lcmd")
     except LcmdError as error:
         print(f"lcmd: error: {error}", file=sys.stderr)

@@ -5,25 +5,27 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import lcmd_dask
-from lcmd_dask.commands.display import table
+from lcmd_dask.commands.display import format_table
 from lcmd_dask.commands.options import (
-    IdColumn,
-    Ids,
-    Measures,
-    MemoryLimit,
-    Preset,
-    Scheduler,
-    Seed,
-    Strict,
-    Workers,
-    by_name,
-    check_distinct,
+    IdColumnOption,
+    IdsOption,
+    MeasuresOption,
+    MemoryLimitOption,
+    PresetOption,
+    SchedulerOption,
+    SeedOption,
+    StrictOption,
+    WorkersOption,
+    check_no_overwrite,
+    parse_named_values,
 )
 
 if TYPE_CHECKING:
     from lcmd_dask.api.partition import Clustering
 
-Out = Annotated[str, Option(metavar="FILE", help="A .parquet or .csv file: item, cluster.")]
+ClustersOutOption = Annotated[
+    str, Option(metavar="FILE", help="A .parquet or .csv file: item, cluster.")
+]
 
 _INDICES = {"silhouette": "Silhouette", "davies_bouldin": "Davies-Bouldin", "wint": "Wint"}
 
@@ -31,7 +33,11 @@ _INDICES = {"silhouette": "Silhouette", "davies_bouldin": "Davies-Bouldin", "win
 def _say_how_sure(found: "Clustering") -> None:
     assert found.choices and found.confidence is not None
     if found.count == sorted(found.choices.values())[1]:
-        print(table(["index", "clusters"], [[_INDICES[n], k] for n, k in found.choices.items()]))
+        print(
+            format_table(
+                ["index", "clusters"], [[_INDICES[n], k] for n, k in found.choices.items()]
+            )
+        )
     levels = {"coarser": found.coarser, "finer": found.finer}
     others = "".join(f"; {name}: {count:,}" for name, count in levels.items() if count)
     print(f"{found.count:,} clusters is a suggestion: set the number with --clusters")
@@ -42,7 +48,7 @@ def cluster(
     inputs: Annotated[
         list[str], Argument(metavar="INPUT...|STORE", help="What `lcmd index` takes, or a store.")
     ],
-    out: Out,
+    out: ClustersOutOption,
     clusters: Annotated[
         int | None, Option(metavar="K", help="How many clusters. Default: suggest a number.")
     ] = None,
@@ -53,7 +59,7 @@ def cluster(
     min_size: Annotated[
         int, Option(metavar="N", help="The items of a smaller cluster get the number -1.")
     ] = 1,
-    preset: Preset = "auto",
+    preset: PresetOption = "auto",
     consensus: Annotated[
         str | None,
         Option(metavar="cspa|hgpa|mcla", help="With --preset paper: this consensus alone."),
@@ -61,10 +67,10 @@ def cluster(
     metric: Annotated[
         list[str] | None, Option(metavar="[NAME=]M", help="As for `lcmd index`.")
     ] = None,
-    measures: Measures = None,
-    strict: Strict = False,
-    ids: Ids = None,
-    id_column: IdColumn = None,
+    measures: MeasuresOption = None,
+    strict: StrictOption = False,
+    ids: IdsOption = None,
+    id_column: IdColumnOption = None,
     model: Annotated[
         str | None, Option(metavar="FILE", help="Save the fitted model, for `lcmd assign`.")
     ] = None,
@@ -72,21 +78,21 @@ def cluster(
         str | None,
         Option(metavar="FILE", help="Write a typical item of each cluster."),
     ] = None,
-    seed: Seed = 0,
-    workers: Workers = None,
-    scheduler: Scheduler = None,
-    memory_limit: MemoryLimit = None,
+    seed: SeedOption = 0,
+    workers: WorkersOption = None,
+    scheduler: SchedulerOption = None,
+    memory_limit: MemoryLimitOption = None,
 ) -> None:
     """Group items into clusters."""
     import numpy as np
 
     from lcmd_dask.api.partition import Clustering
-    from lcmd_dask.io.writers import check_table_name
+    from lcmd_dask.io.writers import check_output_table_name
 
-    check_table_name(out)
+    check_output_table_name(out)
     if exemplars:
-        check_table_name(exemplars)
-    check_distinct([*inputs, ids], [out, model, exemplars])
+        check_output_table_name(exemplars)
+    check_no_overwrite([*inputs, ids], [out, model, exemplars])
     found = lcmd_dask.cluster(
         inputs,
         clusters,
@@ -94,7 +100,7 @@ def cluster(
         min_size=min_size,
         preset=preset,
         consensus=consensus,
-        metric=by_name("--metric", metric, str),
+        metric=parse_named_values("--metric", metric, str),
         measures=measures,
         strict=strict,
         ids=ids,
@@ -123,24 +129,26 @@ def assign(
     inputs: Annotated[
         list[str], Argument(metavar="INPUT...", help="New vectors, in the model's views.")
     ],
-    out: Out,
-    ids: Ids = None,
-    id_column: IdColumn = None,
-    workers: Workers = None,
-    scheduler: Scheduler = None,
-    memory_limit: MemoryLimit = None,
+    out: ClustersOutOption,
+    ids: IdsOption = None,
+    id_column: IdColumnOption = None,
+    workers: WorkersOption = None,
+    scheduler: SchedulerOption = None,
+    memory_limit: MemoryLimitOption = None,
 ) -> None:
     """Put new vectors in a saved model's clusters."""
     from lcmd_dask.api import elsc
     from lcmd_dask.compute.resources import Resources
-    from lcmd_dask.elsc.model import Model
-    from lcmd_dask.ingest.collection import with_id_column
-    from lcmd_dask.io.writers import check_table_name
+    from lcmd_dask.elsc.model import ElscModel
+    from lcmd_dask.ingest.collection import combine_id_arguments
+    from lcmd_dask.io.writers import check_output_table_name
 
-    check_table_name(out)
-    check_distinct([model, *inputs, ids], [out])
+    check_output_table_name(out)
+    check_no_overwrite([model, *inputs, ids], [out])
     resources = Resources(scheduler, workers, memory_limit)
-    found = elsc.assign(Model.load(model), inputs, resources, with_id_column(ids, id_column))
+    found = elsc.assign_clusters(
+        ElscModel.load(model), inputs, resources, combine_id_arguments(ids, id_column)
+    )
     found.export(out)
     print(f"{out}: assigned {len(found.labels):,} items")
 

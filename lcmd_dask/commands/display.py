@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from lcmd_dask.report.figures import figure_rows
+from lcmd_dask.report.figures import format_comparison_rows
 
 _SECONDS_BETWEEN_LINES = 10
 # Those that take most of a run. Others are named only while nothing else has been said for long.
@@ -66,7 +66,7 @@ class _Bars(_Lines):
 
 
 @contextmanager
-def showing_progress() -> Iterator[None]:
+def show_progress() -> Iterator[None]:
     handler = _Bars() if sys.stderr.isatty() else _Lines()
     log = logging.getLogger("lcmd_dask")
     log.setLevel(logging.DEBUG)
@@ -78,14 +78,14 @@ def showing_progress() -> Iterator[None]:
         handler.close()
 
 
-def show_all(asked: bool) -> bool:
+def set_verbose(asked: bool) -> bool:
     for handler in logging.getLogger("lcmd_dask").handlers:
         if isinstance(handler, _Lines):
             handler.verbose = asked
     return asked
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def format_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """Aligned plain text: the first column to the left, the others to the right."""
     lines = [list(header), *([str(cell) for cell in row] for row in rows)]
     first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
@@ -95,7 +95,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     )
 
 
-def costs_table(stages: dict[str, dict[str, Any]], total_seconds: float | None = None) -> str:
+def format_stage_costs(
+    stages: dict[str, dict[str, Any]], total_seconds: float | None = None
+) -> str:
     rows = [
         [name, f"{cost['seconds']:.2f}", cost["tasks"], cost["resumed"], cost["peak_bytes"] >> 20]
         for name, cost in stages.items()
@@ -104,13 +106,13 @@ def costs_table(stages: dict[str, dict[str, Any]], total_seconds: float | None =
         rest = total_seconds - sum(cost["seconds"] for cost in stages.values())
         rows.append(["start and finish", f"{rest:.2f}", "", "", ""])
         rows.append(["total", f"{total_seconds:.2f}", "", "", ""])
-    return table(["stage", "seconds", "tasks", "resumed", "peak MiB"], rows)
+    return format_table(["stage", "seconds", "tasks", "resumed", "peak MiB"], rows)
 
 
-def figures_table(figures: dict[str, Any]) -> str:
-    rows = figure_rows(figures["input"], figures["reranked"])
+def format_evaluation(figures: dict[str, Any]) -> str:
+    rows = format_comparison_rows(figures["input"], figures["reranked"])
     heading = f"{figures['labelled']:,} of {figures['items']:,} items have labels"
     heading += f", in {figures['classes']:,} classes"
     if figures["left_out"]:
         heading += f"; {figures['left_out']:,} with nothing to find are left out"
-    return f"{heading}\n{table(['figure', 'input', 're-ranked', 'change'], rows)}"
+    return f"{heading}\n{format_table(['figure', 'input', 're-ranked', 'change'], rows)}"

@@ -9,23 +9,23 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import lcmd_dask
-from lcmd_dask.commands.display import costs_table, figures_table
+from lcmd_dask.commands.display import format_evaluation, format_stage_costs
 from lcmd_dask.commands.options import (
-    IdColumn,
-    Ids,
-    Measures,
-    MemoryLimit,
-    PerformanceReport,
-    Scheduler,
-    Strict,
-    Verbose,
-    Workers,
-    by_name,
-    with_settings,
+    IdColumnOption,
+    IdsOption,
+    MeasuresOption,
+    MemoryLimitOption,
+    PerformanceReportOption,
+    SchedulerOption,
+    StrictOption,
+    VerboseOption,
+    WorkersOption,
+    add_settings_options,
+    parse_named_values,
 )
 
 
-@with_settings
+@add_settings_options
 def index(
     inputs: Annotated[
         list[str],
@@ -45,10 +45,10 @@ def index(
             "NAME is a file's stem.",
         ),
     ] = None,
-    measure: Measures = None,
-    strict: Strict = False,
-    ids: Ids = None,
-    id_column: IdColumn = None,
+    measure: MeasuresOption = None,
+    strict: StrictOption = False,
+    ids: IdsOption = None,
+    id_column: IdColumnOption = None,
     attribute: Annotated[
         list[str] | None,
         Option(metavar="COLUMN", help="Keep a column of the inputs or of --ids, for --where."),
@@ -63,25 +63,25 @@ def index(
         list[str] | None,
         Option(metavar="NAME=W", help="A measure's weight; the others get 1. Default: learnt."),
     ] = None,
-    workers: Workers = None,
-    scheduler: Scheduler = None,
-    memory_limit: MemoryLimit = None,
-    performance_report: PerformanceReport = None,
+    workers: WorkersOption = None,
+    scheduler: SchedulerOption = None,
+    memory_limit: MemoryLimitOption = None,
+    performance_report: PerformanceReportOption = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and stop.")] = False,
-    verbose: Verbose = False,
+    verbose: VerboseOption = False,
     **settings: Any,
 ) -> None:
     """Fuse and re-rank the inputs into a store."""
     began = time.perf_counter()
     arguments: dict[str, Any] = {
-        "metric": by_name("--metric", metric, str),
+        "metric": parse_named_values("--metric", metric, str),
         "measures": measure,
         "strict": strict,
         "ids": ids,
         "id_column": id_column,
         "attributes": attribute,
         "first_row": first_row,
-        "weights": by_name("--weight", weight, float),
+        "weights": parse_named_values("--weight", weight, float),
         "client": scheduler,
         "workers": workers,
         "memory_limit": memory_limit,
@@ -92,7 +92,9 @@ def index(
         return
     built = lcmd_dask.index(inputs, out, performance_report=performance_report, **arguments)
     if verbose:
-        print(costs_table(built.info()["stages"], time.perf_counter() - began), file=sys.stderr)
+        print(
+            format_stage_costs(built.info()["stages"], time.perf_counter() - began), file=sys.stderr
+        )
     print(f"{out}: indexed {len(built):,} items")
 
 
@@ -106,7 +108,7 @@ def demo() -> None:
     pixels, labels = load_digits(return_X_y=True)
     with tempfile.TemporaryDirectory() as folder:
         built = lcmd_dask.index({"pixels": pixels}, Path(folder, "store"), top=len(pixels) - 1)
-        print(figures_table(built.evaluate(labels)))
+        print(format_evaluation(built.evaluate(labels)))
 
 
 COMMANDS = (index, demo)

@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from lcmd_dask.commands.display import table
-from lcmd_dask.commands.options import AsJson, Scheduler, Store, Workers
+from lcmd_dask.commands.display import format_table
+from lcmd_dask.commands.options import JsonOption, SchedulerOption, StoreArgument, WorkersOption
 from lcmd_dask.errors import LcmdError
 
 _FAULTS_SHOWN = 20
@@ -30,17 +30,17 @@ def run(
     to date but a later step failed, 6 storage unavailable or an input changing. After 3, 4 and 6,
     try again.
     """
-    from lcmd_dask.api.running import run_into
+    from lcmd_dask.api.running import run_job
     from lcmd_dask.job.reading import JobFile
-    from lcmd_dask.job.summary import Summary, recording
+    from lcmd_dask.job.summary import JobSummary, record_job_run
 
-    summary = Summary(job)
+    summary = JobSummary(job)
     try:
         if check:
-            with recording(summary):
-                print(JobFile.read(job).job().model_dump_json(indent=2, exclude_none=True))
+            with record_job_run(summary):
+                print(JobFile.read(job).validate().model_dump_json(indent=2, exclude_none=True))
         else:
-            run_into(summary, job, force)
+            run_job(summary, job, force)
     except LcmdError as error:
         print(f"lcmd: error: {error}", file=sys.stderr)
         raise Exit(summary.exit_code or 1) from error
@@ -49,7 +49,7 @@ def run(
             print(json.dumps(asdict(summary), indent=2))
 
 
-def generations(store: Store, as_json: AsJson = False) -> None:
+def generations(store: StoreArgument, as_json: JsonOption = False) -> None:
     """List a store's generations.
 
     Readers open the last.
@@ -67,7 +67,7 @@ def generations(store: Store, as_json: AsJson = False) -> None:
         for each in listed
     ]
     header = ["generation", "completed", "items", "made by"]
-    print(json.dumps(listed, indent=2) if as_json else table(header, rows))
+    print(json.dumps(listed, indent=2) if as_json else format_table(header, rows))
 
 
 def _numbers(numbers: list[int]) -> str:
@@ -75,13 +75,13 @@ def _numbers(numbers: list[int]) -> str:
 
 
 def verify(
-    store: Store,
+    store: StoreArgument,
     generation: Annotated[
         int | None, Option(metavar="N", help="Check only this generation. Default: all.")
     ] = None,
-    workers: Workers = None,
-    scheduler: Scheduler = None,
-    as_json: AsJson = False,
+    workers: WorkersOption = None,
+    scheduler: SchedulerOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Find a store's missing or damaged chunks."""
     from lcmd_dask.api import maintenance
@@ -104,7 +104,7 @@ def verify(
 
 
 def rollback(
-    store: Store,
+    store: StoreArgument,
     to: Annotated[
         int | None, Option(metavar="N", help="The generation to restore. Default: the one before.")
     ] = None,
@@ -118,7 +118,7 @@ def rollback(
 
 
 def prune(
-    store: Store,
+    store: StoreArgument,
     keep: Annotated[int, Option(metavar="N", help="How many generations to keep.")] = 2,
     keep_days: Annotated[
         float, Option(metavar="DAYS", help="Also keep those that were current this recently.")

@@ -7,32 +7,34 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from lcmd_dask.commands.display import show_all
-from lcmd_dask.commands.process import prepare_workers
+from lcmd_dask.commands.display import set_verbose
+from lcmd_dask.commands.process import prestart_forkserver
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.settings import OPTIONS
+from lcmd_dask.settings import SETTING_FIELDS
 
-Store = Annotated[str, Argument(metavar="STORE", help="A store made by `lcmd index`.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
-Ids = Annotated[
+StoreArgument = Annotated[str, Argument(metavar="STORE", help="A store made by `lcmd index`.")]
+JsonOption = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
+IdsOption = Annotated[
     str | None,
     Option(metavar="FILE", help="Ids for the rows: one a line, or a table with an id column."),
 ]
-IdColumn = Annotated[
+IdColumnOption = Annotated[
     str | None, Option(metavar="NAME", help="The column of the inputs, or of --ids, with the ids.")
 ]
-Verbose = Annotated[
+VerboseOption = Annotated[
     bool,
-    Option("--verbose", callback=show_all, help="Print every stage, and a table of their costs."),
+    Option(
+        "--verbose", callback=set_verbose, help="Print every stage, and a table of their costs."
+    ),
 ]
-Labels = Annotated[
+LabelsOption = Annotated[
     str | None,
     Option(
         metavar="FILE",
         help="A table with item and label, UDLF's classes, or a folder of images in subfolders.",
     ),
 ]
-Measures = Annotated[
+MeasuresOption = Annotated[
     list[str] | None,
     Option(
         "--measure",
@@ -42,52 +44,54 @@ Measures = Annotated[
         "Default: chosen from the images.",
     ),
 ]
-Strict = Annotated[
+StrictOption = Annotated[
     bool, Option("--strict", help="Fail on an image that cannot be used, instead of skipping it.")
 ]
-PerformanceReport = Annotated[
+PerformanceReportOption = Annotated[
     str | None,
     Option(metavar="FILE.html", help="Save Dask's performance report. Not with threads."),
 ]
-Workers = Annotated[
+WorkersOption = Annotated[
     int | None,
     Option(
-        callback=prepare_workers,
+        callback=prestart_forkserver,
         help="Start this many local worker processes. Default: use threads.",
     ),
 ]
-Scheduler = Annotated[
+SchedulerOption = Annotated[
     str | None, Option(metavar="ADDRESS", help="Run on the Dask scheduler at this address.")
 ]
-MemoryLimit = Annotated[
+MemoryLimitOption = Annotated[
     str | None, Option(metavar="SIZE", help="Memory of each local worker, such as 4GiB.")
 ]
 
 
 def _setting(name: str) -> Any:
-    kind, about = OPTIONS[name].type, OPTIONS[name].metadata
+    kind, about = SETTING_FIELDS[name].type, SETTING_FIELDS[name].metadata
     metavar = "|".join(about["allowed"]) if kind is str else None
     flag = f"--{name.replace('_', '-')}"
     return Annotated[kind, Option(flag, metavar=metavar, help=about["help"])]
 
 
-Preset: Any = _setting("preset")
-Seed: Any = _setting("seed")
+PresetOption: Any = _setting("preset")
+SeedOption: Any = _setting("seed")
 
 
-def with_settings(command: Any) -> Any:
+def add_settings_options(command: Any) -> Any:
     """Give a command that takes `**settings` a flag for each, before its --workers."""
     *own, _ = inspect.signature(command).parameters.values()
     at = [each.name for each in own].index("workers")
     own[at:at] = [
         own[at].replace(name=name, default=each.default, annotation=_setting(name))
-        for name, each in OPTIONS.items()
+        for name, each in SETTING_FIELDS.items()
     ]
     command.__signature__ = inspect.Signature(own)
     return command
 
 
-def by_name(flag: str, values: list[str] | None, convert: Callable[[str], Any]) -> dict[str, Any]:
+def parse_named_values(
+    flag: str, values: list[str] | None, convert: Callable[[str], Any]
+) -> dict[str, Any]:
     """Parse repeated NAME=VALUE options. A value without a name is filed under "*"."""
     parsed = {}
     for text in values or []:
@@ -99,13 +103,15 @@ def by_name(flag: str, values: list[str] | None, convert: Callable[[str], Any]) 
     return parsed
 
 
-def check_distinct(read: list[str | None], written: list[str | None]) -> None:
+def check_no_overwrite(read: list[str | None], written: list[str | None]) -> None:
     """Refuse to write over an input, or two results to one file."""
-    from lcmd_dask.folders import absolute
-    from lcmd_dask.io.formats import split_name
+    from lcmd_dask.folders import absolute_url
+    from lcmd_dask.io.formats import split_file_and_name
 
-    taken = {os.path.realpath(absolute(split_name(file)[0])) for file in filter(None, read)}
+    taken = {
+        os.path.realpath(absolute_url(split_file_and_name(file)[0])) for file in filter(None, read)
+    }
     for file in filter(None, written):
-        if (name := os.path.realpath(absolute(file))) in taken:
+        if (name := os.path.realpath(absolute_url(file))) in taken:
             raise LcmdError(f"{file}: is named twice, and would be overwritten")
         taken.add(name)

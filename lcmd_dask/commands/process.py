@@ -12,23 +12,23 @@ def _stop(number: int, _: object) -> None:
 
 
 @contextmanager
-def owning_process() -> Iterator[None]:
+def configure_cli_process() -> Iterator[None]:
     """Unwind on SIGTERM and SIGHUP as on Ctrl-C, so that workers stop and the lock is freed."""
     stopping = (number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP"))
     numbers = [number for number in stopping if signal.getsignal(number) == signal.SIG_DFL]
     for number in numbers:
         signal.signal(number, _stop)
-    forking.template_modules = ["lcmd_dask.commands", "lcmd_dask.build"]
+    forking.forkserver_preload = ["lcmd_dask.commands", "lcmd_dask.build"]
     try:
         yield
     finally:
-        forking.template_modules = None
+        forking.forkserver_preload = None
         for number in numbers:
             signal.signal(number, signal.SIG_DFL)
 
 
-def prepare_workers(workers: int | None) -> int | None:
+def prestart_forkserver(workers: int | None) -> int | None:
     """Let the workers' imports run beside this process's own."""
     if workers:
-        forking.start_template()
+        forking.start_forkserver()
     return workers

@@ -5,22 +5,27 @@ from typing import Annotated, Any
 from typer import Option
 
 import lcmd_dask
-from lcmd_dask.commands.display import table
-from lcmd_dask.commands.options import Labels, Scheduler, Store, check_distinct
+from lcmd_dask.commands.display import format_table
+from lcmd_dask.commands.options import (
+    LabelsOption,
+    SchedulerOption,
+    StoreArgument,
+    check_no_overwrite,
+)
 
 _ROWS_PRINTED = 20
 
-Out = Annotated[
+FindingsOutOption = Annotated[
     str | None,
     Option(metavar="FILE", help="A .parquet or .csv file for all of them. Default: print a few."),
 ]
 
 
 def report(
-    store: Store,
+    store: StoreArgument,
     out: Annotated[str, Option(metavar="FILE.html", help="The page to write.")],
-    labels: Labels = None,
-    scheduler: Scheduler = None,
+    labels: LabelsOption = None,
+    scheduler: SchedulerOption = None,
 ) -> None:
     """Write one offline page about a store.
 
@@ -37,14 +42,14 @@ def _cell(value: Any) -> Any:
 def _conclude(found: Any, finding: str, out: str | None) -> None:
     if len(found) and not out:
         rows = (map(_cell, row.values()) for row in found[:_ROWS_PRINTED].to_pylist())
-        print(table(found.column_names, map(list, rows)))
+        print(format_table(found.column_names, map(list, rows)))
     more = "; --out writes them all" if len(found) > _ROWS_PRINTED else ""
     print(f"{out}: {finding}" if out else finding + more)
 
 
 def duplicates(
-    store: Store,
-    out: Out = None,
+    store: StoreArgument,
+    out: FindingsOutOption = None,
     threshold: Annotated[
         float | None,
         Option(
@@ -59,7 +64,7 @@ def duplicates(
     details: Annotated[
         bool, Option("--details", help="Add keep, width, height, bytes and reason.")
     ] = False,
-    scheduler: Scheduler = None,
+    scheduler: SchedulerOption = None,
 ) -> None:
     """Find groups of near-duplicates.
 
@@ -77,32 +82,32 @@ def duplicates(
 
 
 def outliers(
-    store: Store,
-    out: Out = None,
+    store: StoreArgument,
+    out: FindingsOutOption = None,
     top: Annotated[
         int | None, Option(metavar="N", help="The N farthest out. Default: all that score above 1.")
     ] = None,
-    scheduler: Scheduler = None,
+    scheduler: SchedulerOption = None,
 ) -> None:
     """Find the items that belong nowhere.
 
     The columns are item and score.
     """
-    from lcmd_dask.curation.outliers import FAR_OUT
+    from lcmd_dask.curation.outliers import OUTLIER_THRESHOLD
 
     found = lcmd_dask.Index(store).outliers(out, top=top, client=scheduler)
-    count = int((found["score"].to_numpy() > FAR_OUT).sum())
+    count = int((found["score"].to_numpy() > OUTLIER_THRESHOLD).sum())
     among = f" among the {len(found):,} farthest out" if top else ""
     _conclude(found, f"{count:,} outliers{among}", out)
 
 
 def label(
-    store: Store,
+    store: StoreArgument,
     labels: Annotated[
         str, Option(metavar="FILE", help="Labels for a few items or all, as for `lcmd evaluate`.")
     ],
     out: Annotated[str, Option(metavar="FILE", help="A .parquet or .csv name.")],
-    scheduler: Scheduler = None,
+    scheduler: SchedulerOption = None,
 ) -> None:
     """Suggest labels, and find those that may be wrong.
 
@@ -110,7 +115,7 @@ def label(
     """
     import pyarrow.compute as pc
 
-    check_distinct([labels], [out])
+    check_no_overwrite([labels], [out])
     found = lcmd_dask.Index(store).label(labels, out, client=scheduler)
     given = len(found) - found["given"].null_count
     other = pc.sum(pc.not_equal(found["given"], found["suggested"])).as_py()

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import lcmd_dask
-from lcmd_dask.commands.display import costs_table, figures_table, table
-from lcmd_dask.commands.options import AsJson, Labels, Store
+from lcmd_dask.commands.display import format_evaluation, format_stage_costs, format_table
+from lcmd_dask.commands.options import JsonOption, LabelsOption, StoreArgument
 from lcmd_dask.errors import LcmdError
 
 _CLUSTER_SCORES = {"nmi": "NMI", "ari": "ARI", "f_score": "pairwise F", "accuracy": "accuracy"}
@@ -16,7 +16,7 @@ _CLUSTER_SCORES = {"nmi": "NMI", "ari": "ARI", "f_score": "pairwise F", "accurac
 def _scores_text(figures: dict[str, Any]) -> str:
     counts = "{labelled:,} of {items:,} items labelled; {clusters:,} clusters, {classes:,} classes"
     rows = [[name, f"{figures[key]:.4f}"] for key, name in _CLUSTER_SCORES.items()]
-    return f"{counts.format(**figures)}\n{table(['figure', 'score'], rows)}"
+    return f"{counts.format(**figures)}\n{format_table(['figure', 'score'], rows)}"
 
 
 def _queries_text(figures: dict[str, Any]) -> str:
@@ -29,7 +29,7 @@ def _queries_text(figures: dict[str, Any]) -> str:
     counts = "{queries:,} queries, {unanswered:,} without results".format(**figures)
     if figures["left_out"]:
         counts += f"; {figures['left_out']:,} more with nothing to find are left out"
-    return f"{counts}\n{table(['figure', *columns], rows)}"
+    return f"{counts}\n{format_table(['figure', *columns], rows)}"
 
 
 def _movement_text(figures: dict[str, Any]) -> str:
@@ -47,7 +47,7 @@ def _movement_text(figures: dict[str, Any]) -> str:
         for name in figures["input"]["figures"]
     ]
     heading = f"Percent of the first k kept, for {figures['input']['sampled']:,} items"
-    return f"{heading}\n{table(['from', *against], rows)}\n{figures['note']}"
+    return f"{heading}\n{format_table(['from', *against], rows)}\n{figures['note']}"
 
 
 def evaluate(
@@ -55,7 +55,7 @@ def evaluate(
         str,
         Argument(metavar="STORE|FILE", help="A store, or a file from `lcmd cluster` or `query`."),
     ],
-    labels: Labels = None,
+    labels: LabelsOption = None,
     truth: Annotated[
         str | None,
         Option(metavar="FILE", help="For `lcmd query`: each query's relevant and ignored items."),
@@ -68,7 +68,7 @@ def evaluate(
         bool,
         Option("--cameras", help="Ignore a query's own label and camera, a column of the labels."),
     ] = False,
-    as_json: AsJson = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Score a store, a clustering or queries' results.
 
@@ -90,22 +90,22 @@ def evaluate(
         )
         text = _queries_text
     elif is_file:
-        from lcmd_dask.api.partition import evaluate_file
+        from lcmd_dask.api.partition import evaluate_clusters_file
 
-        figures, text = evaluate_file(results, labels), _scores_text
+        figures, text = evaluate_clusters_file(results, labels), _scores_text
     else:
         figures = lcmd_dask.Index(results).evaluate(labels, cameras=labels if cameras else None)
-        text = figures_table if labels else _movement_text
+        text = format_evaluation if labels else _movement_text
     print(json.dumps(figures, indent=2) if as_json else text(figures))
 
 
 def export(
-    store: Store,
+    store: StoreArgument,
     file: Annotated[str, Argument(metavar="FILE", help="A .parquet or .csv name.")],
     udlf: Annotated[
         bool, Option("--udlf", help="Write UDLF's text files instead, into the folder FILE.")
     ] = False,
-    labels: Labels = None,
+    labels: LabelsOption = None,
 ) -> None:
     """Write a store's lists as a table.
 
@@ -156,24 +156,26 @@ def _info_text(info: dict[str, Any]) -> str:
             + (f"; the first {len(first)}:" if skipped > len(first) else ":")
         )
         lines += [f"  {item}: {reason}" for item, reason in first]
-    measures = table(
+    measures = format_table(
         ["measure", "metric", "width", "weight", "missing"],
         [
             [m["name"], m["metric"], m["width"], f"{m['weight']:.3f}", m["missing"]]
             for m in info["measures"]
         ],
     )
-    neighbourhoods = table(
+    neighbourhoods = format_table(
         ["neighbourhoods", "mean size", "fell back"],
         [
             [name, sizes["mean_size"], f"{sizes['fallback_share']:.1%}"]
             for name, sizes in info["neighbourhoods"].items()
         ],
     )
-    return "\n\n".join(["\n".join(lines), measures, neighbourhoods, costs_table(info["stages"])])
+    return "\n\n".join(
+        ["\n".join(lines), measures, neighbourhoods, format_stage_costs(info["stages"])]
+    )
 
 
-def info(store: Store, as_json: AsJson = False) -> None:
+def info(store: StoreArgument, as_json: JsonOption = False) -> None:
     """Describe a store.
 
     Shows what was read, the measures and their weights, the neighbourhoods and the costs.

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import lcmd_dask
-from lcmd_dask.commands.display import table
-from lcmd_dask.commands.options import IdColumn, Ids, Store, check_distinct
+from lcmd_dask.commands.display import format_table
+from lcmd_dask.commands.options import IdColumnOption, IdsOption, StoreArgument, check_no_overwrite
 from lcmd_dask.errors import LcmdError
 
 _CONDITION = re.compile(r"(.+?)(!=|<=|>=|==|=|<|>)(.*)", re.S)
@@ -39,18 +39,18 @@ def _print(matches: "lcmd_dask.Matches", details: bool) -> None:
     results = matches.table(details=details).to_pydict()
     for name in results.keys() & {"score", "distance", "ratio"}:
         results[name] = ["" if value is None else f"{value:.6g}" for value in results[name]]
-    print(table(list(results), zip(*results.values(), strict=True)))
+    print(format_table(list(results), zip(*results.values(), strict=True)))
 
 
 def _several(flag: str, metavar: str, text: str) -> Any:
     return Annotated[list[str] | None, Option(flag, metavar=metavar, help=text)]
 
 
-Items: Any = _several("--id", "ID", "Look up an indexed item instead.")
-Texts: Any = _several("--text", "TEXT", "Search images by words, if their network reads text.")
-Like: Any = _several("--like", "ID", "Make one list of items that are like any of these.")
-Unlike: Any = _several("--unlike", "ID", "With --like: and unlike these.")
-Where: Any = _several(
+LookupIdsOption: Any = _several("--id", "ID", "Look up an indexed item instead.")
+TextOption: Any = _several("--text", "TEXT", "Search images by words, if their network reads text.")
+LikeOption: Any = _several("--like", "ID", "Make one list of items that are like any of these.")
+UnlikeOption: Any = _several("--unlike", "ID", "With --like: and unlike these.")
+WhereOption: Any = _several(
     "--where",
     "COLUMN=VALUE",
     "List only items with this attribute; also != < <= > >=, or conditions as JSON.",
@@ -58,7 +58,7 @@ Where: Any = _several(
 
 
 def query(
-    store: Store,
+    store: StoreArgument,
     inputs: Annotated[
         list[str] | None,
         Argument(
@@ -67,19 +67,19 @@ def query(
             "of another engine's hits.",
         ),
     ] = None,
-    item: Items = None,
-    text: Texts = None,
-    like: Like = None,
-    unlike: Unlike = None,
-    where: Where = None,
+    item: LookupIdsOption = None,
+    text: TextOption = None,
+    like: LikeOption = None,
+    unlike: UnlikeOption = None,
+    where: WhereOption = None,
     allowed: Annotated[
         str | None, Option(metavar="IDS", help="List only these: one id a line, or a table.")
     ] = None,
     skip_unknown: Annotated[
         bool, Option("--skip-unknown", help="Pass over an --id that the store lacks.")
     ] = False,
-    ids: Ids = None,
-    id_column: IdColumn = None,
+    ids: IdsOption = None,
+    id_column: IdColumnOption = None,
     top: Annotated[
         int | None, Option(help="Length of each list. Default: the store's, or 20 for --like.")
     ] = None,
@@ -94,59 +94,59 @@ def query(
 
     Ranks the collection for items that are not in it, or looks up items by id.
     """
-    from lcmd_dask.api.matches import export_all
-    from lcmd_dask.ingest.collection import with_id_column
+    from lcmd_dask.api.matches import export_matches
+    from lcmd_dask.ingest.collection import combine_id_arguments
     from lcmd_dask.io.columns import read_id_set
-    from lcmd_dask.io.matching import Items
-    from lcmd_dask.io.writers import check_table_name
+    from lcmd_dask.io.matching import KeyTargets
+    from lcmd_dask.io.writers import check_output_table_name
 
     if sum(map(bool, (inputs, item, text, like))) != 1 or (unlike and not like):
         raise LcmdError("give either the queries, or --id, --text, or --like and perhaps --unlike")
     if out:
-        check_table_name(out)
-        check_distinct([*(inputs or []), ids, allowed], [out])
+        check_output_table_name(out)
+        check_no_overwrite([*(inputs or []), ids, allowed], [out])
     only: Any = {"where": _conditions(where or []), "allowed": None}
-    index, named = lcmd_dask.Index(store), with_id_column(ids, id_column)
+    index, named = lcmd_dask.Index(store), combine_id_arguments(ids, id_column)
     if allowed:
-        items = Items.found_by(index._snapshot.rows_of, len(index))
+        items = KeyTargets.from_lookup(index._snapshot.ids_to_rows, len(index))
         only["allowed"] = read_id_set(allowed, allowed, items)
     if item:
         matches = index.lookup(item, top=top, skip_unknown=skip_unknown, **only)
     elif like:
         matches = index.recommend(like, unlike or (), 20 if top is None else top, **only)
     elif out:
-        answers = index._opened.answers
+        answers = index._opened.engine
         queries, passing = (
-            answers.read(inputs or None, named, text or None),
-            answers.filters.passing(**only),
+            answers.read_queries(inputs or None, named, text or None),
+            answers.filters.evaluate(**only),
         )
-        return export_all(answers.blocks(queries, top, passing), out, details)
+        return export_matches(answers.query_blocks(queries, top, passing), out, details)
     else:
         matches = index.query(inputs or None, text=text or None, ids=named, top=top, **only)
     return matches.export(out, details=details) if out else _print(matches, details)
 
 
 def embed(
-    store: Store,
+    store: StoreArgument,
     out: Annotated[str, Option(metavar="FILE", help="A .parquet name.")],
     inputs: Annotated[
         list[str] | None,
         Argument(metavar="[INPUT]...", help="As for `lcmd query`. Default: the store's items."),
     ] = None,
-    ids: Ids = None,
-    id_column: IdColumn = None,
+    ids: IdsOption = None,
+    id_column: IdColumnOption = None,
 ) -> None:
     """Write diffused vectors, for another search engine.
 
     The columns are item and vector.
     """
-    from lcmd_dask.api.embedding import write_vectors
-    from lcmd_dask.ingest.collection import with_id_column
+    from lcmd_dask.api.embedding import export_embeddings
+    from lcmd_dask.ingest.collection import combine_id_arguments
 
     if ids and not inputs:
         raise LcmdError("--ids names the rows of an INPUT, and none is given")
-    check_distinct([*(inputs or []), ids], [out])
-    count = write_vectors(store, inputs or None, with_id_column(ids, id_column), out)
+    check_no_overwrite([*(inputs or []), ids], [out])
+    count = export_embeddings(store, inputs or None, combine_id_arguments(ids, id_column), out)
     print(f"{out}: wrote the vectors of {count:,} items")
 
 

@@ -7,22 +7,22 @@ from typing import Annotated
 from typer import Argument, Option
 
 import lcmd_dask
-from lcmd_dask.commands.display import costs_table
+from lcmd_dask.commands.display import format_stage_costs
 from lcmd_dask.commands.options import (
-    IdColumn,
-    Ids,
-    MemoryLimit,
-    PerformanceReport,
-    Scheduler,
-    Store,
-    Strict,
-    Verbose,
-    Workers,
+    IdColumnOption,
+    IdsOption,
+    MemoryLimitOption,
+    PerformanceReportOption,
+    SchedulerOption,
+    StoreArgument,
+    StrictOption,
+    VerboseOption,
+    WorkersOption,
 )
 
 
 def update(
-    store: Store,
+    store: StoreArgument,
     inputs: Annotated[
         list[str] | None,
         Argument(metavar="[INPUT]...", help="The collection as it is now, as for `lcmd index`."),
@@ -34,8 +34,8 @@ def update(
     remove: Annotated[
         str | None, Option(metavar="IDS", help="A file of ids to remove: one a line, or a table.")
     ] = None,
-    ids: Ids = None,
-    id_column: IdColumn = None,
+    ids: IdsOption = None,
+    id_column: IdColumnOption = None,
     attributes: Annotated[
         str | None,
         Option(metavar="FILE", help="A table of ids with new values of the store's attributes."),
@@ -46,12 +46,12 @@ def update(
     force: Annotated[
         bool, Option("--force", help="Allow more than half of the items to be removed.")
     ] = False,
-    strict: Strict = False,
-    workers: Workers = None,
-    scheduler: Scheduler = None,
-    memory_limit: MemoryLimit = None,
-    performance_report: PerformanceReport = None,
-    verbose: Verbose = False,
+    strict: StrictOption = False,
+    workers: WorkersOption = None,
+    scheduler: SchedulerOption = None,
+    memory_limit: MemoryLimitOption = None,
+    performance_report: PerformanceReportOption = None,
+    verbose: VerboseOption = False,
 ) -> None:
     """Bring a store up to date.
 
@@ -78,7 +78,7 @@ def update(
         print(f"{store}: nothing has changed")
         return
     if verbose:
-        print(costs_table(info["stages"], time.perf_counter() - began), file=sys.stderr)
+        print(format_stage_costs(info["stages"], time.perf_counter() - began), file=sys.stderr)
     change = "{added:,} added, {changed:,} changed, {removed:,} removed".format(**info["change"])
     if edited := info["change"].get("attributes"):
         change += f", {edited:,} with new attributes"
@@ -87,10 +87,10 @@ def update(
 
 
 def compact(
-    store: Store,
-    workers: Workers = None,
-    scheduler: Scheduler = None,
-    memory_limit: MemoryLimit = None,
+    store: StoreArgument,
+    workers: WorkersOption = None,
+    scheduler: SchedulerOption = None,
+    memory_limit: MemoryLimitOption = None,
 ) -> None:
     """Fold a store's patches into its lists.
 

@@ -18,7 +18,7 @@ def _libraries(_modules_loaded: int) -> ThreadpoolController:
 
 
 @contextmanager
-def one_blas_thread() -> Iterator[None]:
+def limit_blas_threads() -> Iterator[None]:
     """The limit is the whole process's, so the last thread to leave is the one that lifts it."""
     global _holders
     with _turn:

@@ -9,11 +9,11 @@ import numpy as np
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.kernels.lanes import LANES
-from lcmd_dask.kernels.places import Places, ascending_members, distinct
+from lcmd_dask.kernels.places import RowHashMap, sort_members, unique_with_inverse
 from lcmd_dask.settings import Settings
-from lcmd_dask.spans import spans
-from lcmd_dask.store import TEXT, Array, Draft, Lists, Rows, Snapshot, schema
-from lcmd_dask.texts import Texts
+from lcmd_dask.spans import split_range
+from lcmd_dask.store import TEXT_DTYPE, Draft, ListTable, Snapshot, StoreArray, TableLike, schema
+from lcmd_dask.texts import TextSpool
 
 _FILLED_SHARD = 1 << 16
 
@@ -25,55 +25,70 @@ class BuildContext:
     runner: Runner
     draft: Draft
     settings: Settings
-    count: int
-    block: int
+    n_rows: int
+    block_size: int
     halo_bytes: int
 
-    def array(self, name: str, width: int | None = None, dtype: str | None = None) -> Array:
+    def create_array(
+        self, name: str, width: int | None = None, dtype: str | None = None
+    ) -> StoreArray:
         """A row for each item, or one value without a `width`. A declared table has its type."""
-        meaning = schema.Meaning(dtype) if dtype else schema.meaning(name)
-        shape = (self.count,) if width is None else (self.count, width)
-        return self.draft.array(name, shape, meaning.dtype, self.block, meaning.bits)
+        meaning = schema.TableSpec(dtype) if dtype else schema.table_spec(name)
+        shape = (self.n_rows,) if width is None else (self.n_rows, width)
+        return self.draft.create_array(
+            name, shape, meaning.dtype, self.block_size, meaning.mantissa_bits
+        )
 
-    def filled(self, name: str, values: np.ndarray | Texts, dtype: str | None = None) -> Array:
+    def write_array(
+        self, name: str, values: np.ndarray | TextSpool, dtype: str | None = None
+    ) -> StoreArray:
         """An array of any length, with values that this process holds."""
-        if isinstance(values, Texts):
-            return self.streamed(name, len(values), values.batches(), TEXT)
-        whole = replace(self, count=len(values), block=min(max(len(values), 1), _FILLED_SHARD))
-        (array := whole.array(name, (*values.shape, None)[1], dtype)).write(0, values)
+        if isinstance(values, TextSpool):
+            return self.write_batches(name, len(values), values.batches(), TEXT_DTYPE)
+        whole = replace(
+            self, n_rows=len(values), block_size=min(max(len(values), 1), _FILLED_SHARD)
+        )
+        (array := whole.create_array(name, (*values.shape, None)[1], dtype)).write(0, values)
         return array
 
-    def streamed(self, name: str, count: int, batches: Iterable[np.ndarray], dtype: str) -> Array:
+    def write_batches(
+        self, name: str, count: int, batches: Iterable[np.ndarray], dtype: str
+    ) -> StoreArray:
         """The same for single values that come in batches of one size, a power of two."""
         for number, batch in enumerate(batches):
             if not number:
-                array = replace(self, count=count, block=(size := len(batch))).array(
+                array = replace(self, n_rows=count, block_size=(size := len(batch))).create_array(
                     name, None, dtype
                 )
             array.write(number * size, batch)
         return array
 
-    def lists(self, name: str | schema.ListNames, width: int) -> Lists:
-        if isinstance(name, schema.ListNames):
-            return Lists(self.array(name.rows, width), self.array(name.values, width))
-        rows = self.array(f"{name}_rows", width, "int32")
-        return Lists(rows, self.array(f"{name}_values", width, "float32"))
+    def create_lists(self, name: str | schema.ListTableNames, width: int) -> ListTable:
+        if isinstance(name, schema.ListTableNames):
+            return ListTable(
+                self.create_array(name.rows, width), self.create_array(name.values, width)
+            )
+        rows = self.create_array(f"{name}_rows", width, "int32")
+        return ListTable(rows, self.create_array(f"{name}_values", width, "float32"))
 
-    def columns(self, prefix: str, values: Mapping[str, np.ndarray | Texts]) -> dict[str, Rows]:
+    def write_tables(
+        self, prefix: str, values: Mapping[str, np.ndarray | TextSpool]
+    ) -> dict[str, TableLike]:
         """`filled`, for declared tables. The `prefix` tells the arrays from others of theirs."""
         return {
-            n: self.filled(f"{prefix}_{n}", v, schema.meaning(n).dtype) for n, v in values.items()
+            n: self.write_array(f"{prefix}_{n}", v, schema.table_spec(n).dtype)
+            for n, v in values.items()
         }
 
     @property
-    def empty(self) -> Snapshot:
+    def empty_snapshot(self) -> Snapshot:
         """The draft as a generation, before it has any tables."""
         return Snapshot(self.draft.folder, self.draft.number, {"tables": {}, "patches": 0})
 
-    def square(self, name: str) -> Array:
+    def create_square_matrix(self, name: str) -> StoreArray:
         """An n × n matrix, in tiles that serve reads of rows and of columns alike."""
-        side = min(self.block, self.count)
-        return self.draft.plain(name, (self.count, self.count), (side, side))
+        side = min(self.block_size, self.n_rows)
+        return self.draft.create_tiled_array(name, (self.n_rows, self.n_rows), (side, side))
 
     def map(
         self, stage: str, function: Callable[[Any], Any], items: Sequence[Any], part: object = ""
@@ -82,26 +97,30 @@ class BuildContext:
 
         `part` tells apart the calls of a stage that runs more than once.
         """
-        journal = self.draft.journal(f"{stage}-{part}")
+        journal = self.draft.open_journal(f"{stage}-{part}")
         return self.runner.map(stage, function, items, journal=journal)
 
-    def once(self, stage: str, function: Callable[..., Any], *given: Any, part: object = "") -> Any:
+    def run_once(
+        self, stage: str, function: Callable[..., Any], *given: Any, part: object = ""
+    ) -> Any:
         return self.map(stage, partial(function, *given[:-1]), given[-1:], part)[0]
 
-    def each_block(
+    def map_blocks(
         self, stage: str, function: Callable[..., Any], *given: Any, part: object = ""
     ) -> list[Any]:
         """`function(*given, rows)` for each block of rows."""
-        return self.map(stage, partial(function, *given), spans(self.count, self.block), part)
+        return self.map(
+            stage, partial(function, *given), split_range(self.n_rows, self.block_size), part
+        )
 
 
-def look_up(table: Rows, rows: np.ndarray) -> np.ndarray:
+def gather_values(table: TableLike, rows: np.ndarray) -> np.ndarray:
     """table[rows], for a table of single values and lists that repeat their rows."""
-    halo, slots = distinct(rows)
+    halo, slots = unique_with_inverse(rows)
     return table.take(halo).take(slots)
 
 
-def halo_batches(
+def iter_halo_batches(
     wanted: np.ndarray, most_rows: int, step: int = LANES
 ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
     """Split a block's queries into the longest parts whose wanted rows fit in memory.
@@ -110,13 +129,13 @@ def halo_batches(
     with its distinct rows, the *halo*, and the slots of wanted[part] in that. A caller
     must let go of one halo's rows before it takes the next.
     """
-    wanted, start, places = np.ascontiguousarray(wanted, np.int32), 0, Places()
+    wanted, start, places = np.ascontiguousarray(wanted, np.int32), 0, RowHashMap()
     while len(rest := wanted[start:]):
-        found = places.assign_first(rest, most_rows)
+        found = places.assign_up_to(rest, most_rows)
         count = len(rest) if len(found) == rest.size else len(found) // rest[0].size // step * step
         if count:
             found = found[: rest[:count].size].reshape(rest[:count].shape)
         else:
             found = places.assign(rest[:step])
-        halo, found = ascending_members(places.members[: found.max(initial=-1) + 1], found)
+        halo, found = sort_members(places.members[: found.max(initial=-1) + 1], found)
         yield slice(start, start := start + len(found)), halo, found

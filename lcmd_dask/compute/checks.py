@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from lcmd_dask.compute.faults import ClusterError
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import PROBE, Folder, Location, MissingError, absolute
+from lcmd_dask.folders import PROBE_PREFIX, Folder, Location, MissingFileError, absolute_url
 from lcmd_dask.release import kernels_digest
 
 if TYPE_CHECKING:
@@ -24,45 +24,45 @@ _PACKAGES = ("lcmd-dask", "numba", "zarr")
 def _sighting(url: str) -> str:
     """How a file or folder looks from this process."""
     folder = Folder(url)
-    on_disk = folder.local and folder.local.is_dir()
-    if (on_disk or not folder.local) and not folder.is_file() and any(folder.files()):
+    on_disk = folder.local_path and folder.local_path.is_dir()
+    if (on_disk or not folder.local_path) and not folder.is_file() and any(folder.list_files()):
         return "a folder with files"
     if on_disk:
         return "a folder with no files"
-    parent, key = Folder.holding(url)
+    parent, key = Folder.parent_and_key(url)
     try:
         return f"a file of {parent.size(key):,} bytes"
-    except MissingError:
+    except MissingFileError:
         return "nothing"
 
 
 @dataclass(frozen=True)
-class Needs:
+class WorkerRequirements:
     """The code and the inputs as the client has them, and its mark in the store."""
 
     versions: tuple[tuple[str, str], ...]
-    kernels: str
+    kernels_digest: str
     inputs: tuple[tuple[str, str], ...]
     store: Folder | None
-    probe: str
+    probe_key: str
 
     def _first_lack(self) -> str | None:
         for package, wanted in self.versions:
             if (found := version(package)) != wanted:
                 return _version_fault(package, found, wanted)
-        if kernels_digest() != self.kernels:
+        if kernels_digest() != self.kernels_digest:
             return "has another build of lcmd-dask than this host: install the same everywhere"
         for url, wanted in self.inputs:
             if (found := _sighting(url)) != wanted:
                 return f"cannot see the input {url}: it finds {found}, and this host {wanted}"
         if self.store:
             try:
-                self.store.get(self.probe)
-            except MissingError:
+                self.store.get(self.probe_key)
+            except MissingFileError:
                 return f"cannot see the store {self.store.url}: use a shared disk or an s3:// URL"
-            own = f"{self.probe}-{uuid.uuid4().hex}"
+            own = f"{self.probe_key}-{uuid.uuid4().hex}"
             self.store.put(own, b"")
-            self.store.remove(own)
+            self.store.delete_files(own)
         return None
 
 
@@ -72,7 +72,7 @@ def _version_fault(package: str, found: str | None, wanted: str) -> str:
 
 
 @lru_cache(maxsize=8)
-def lack(needs: Needs) -> str | None:
+def find_unmet_requirement(needs: WorkerRequirements) -> str | None:
     """What this worker lacks. Every task asks, so a worker that joins late is checked too."""
     try:
         return needs._first_lack()
@@ -106,9 +106,9 @@ def _check_versions(client: "Client", versions: dict[str, str]) -> None:
 @contextmanager
 def _marking(store: Folder, probe: str) -> Iterator[None]:
     """The same path on another host's disk is not the store, and will lack this file."""
-    path = store.local
+    path = store.local_path
     made = list(takewhile(lambda each: not each.exists(), (path, *path.parents))) if path else []
-    with store.explaining("create", ""):
+    with store.translate_errors("create", ""):
         for folder in reversed(made):
             folder.mkdir(exist_ok=True)
     try:
@@ -116,26 +116,28 @@ def _marking(store: Folder, probe: str) -> Iterator[None]:
         yield
     finally:
         with suppress(LcmdError, OSError):
-            store.remove(probe)
+            store.delete_files(probe)
             for folder in made:
                 folder.rmdir()
 
 
 @contextmanager
-def checked(client: "Client", reads: Iterable[Location], writes: Folder | None) -> Iterator[Needs]:
+def check_workers(
+    client: "Client", reads: Iterable[Location], writes: Folder | None
+) -> Iterator[WorkerRequirements]:
     """Check the workers that are there, and give the needs to check later ones against."""
     versions = {package: version(package) for package in _PACKAGES}
     _check_versions(client, versions)
-    inputs = tuple((url, _sighting(url)) for url in map(absolute, reads))
-    probe = f"{PROBE}{uuid.uuid4().hex}"
-    needs = Needs(tuple(versions.items()), kernels_digest(), inputs, writes, probe)
-    with _marking(writes, needs.probe) if writes else nullcontext():
+    inputs = tuple((url, _sighting(url)) for url in map(absolute_url, reads))
+    probe = f"{PROBE_PREFIX}{uuid.uuid4().hex}"
+    needs = WorkerRequirements(tuple(versions.items()), kernels_digest(), inputs, writes, probe)
+    with _marking(writes, needs.probe_key) if writes else nullcontext():
         # A worker that dies meanwhile is no reason to stop.
         answers = client.run(_lack_off_the_loop, needs, on_error="ignore")
         _report({f"worker {address}": fault for address, fault in answers.items()})
         yield needs
 
 
-async def _lack_off_the_loop(needs: Needs) -> str | None:
+async def _lack_off_the_loop(needs: WorkerRequirements) -> str | None:
     """Slow storage must not hold up the worker's heartbeat."""
-    return await asyncio.to_thread(lack, needs)
+    return await asyncio.to_thread(find_unmet_requirement, needs)

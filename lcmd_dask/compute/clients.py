@@ -28,7 +28,7 @@ _LOCAL_CONFIG = {
 }
 
 
-def scheduler_options(dashboard: str | None) -> dict[str, Any]:
+def make_scheduler_options(dashboard: str | None) -> dict[str, Any]:
     """Dask serves HTTP on every interface unless it is given an address."""
     if dashboard is None:
         return {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
@@ -36,7 +36,7 @@ def scheduler_options(dashboard: str | None) -> dict[str, Any]:
 
 
 @contextmanager
-def connected_to(address: str) -> Iterator["Client"]:
+def connect_to_scheduler(address: str) -> Iterator["Client"]:
     from distributed import Client
     from distributed.utils import silence_logging_cmgr
 
@@ -52,13 +52,13 @@ def connected_to(address: str) -> Iterator["Client"]:
 
 
 @contextmanager
-def local_workers(count: int, memory: int, dashboard: str | None) -> Iterator["Client"]:
+def start_local_cluster(count: int, memory: int, dashboard: str | None) -> Iterator["Client"]:
     """Processes of one thread each, which listen on loopback."""
-    method = "forkserver" if forking.start_template() else "spawn"
+    method = "forkserver" if forking.start_forkserver() else "spawn"
     from distributed import Client, LocalCluster
     from distributed.utils import silence_logging_cmgr
 
-    options = scheduler_options(dashboard)
+    options = make_scheduler_options(dashboard)
     with ExitStack() as stack:
         # The cluster's own silence ends before its connections do.
         stack.enter_context(silence_logging_cmgr(logging.CRITICAL))

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-WAIT_SETTING = "lcmd.wait"
+WORKER_WAIT_CONFIG_KEY = "lcmd.wait"
 # Where a job has asked for its own workers: says why none can come any more, if that is so.
-why_none_can_come: ContextVar[Callable[[], str]] = ContextVar("why_none_can_come", default=str)
+worker_failure_reason: ContextVar[Callable[[], str]] = ContextVar("why_none_can_come", default=str)
 _RESUME = "run the command again, and it resumes"
 
 
@@ -36,7 +36,7 @@ def require_scheduler(client: "Client") -> None:
 
 
 @contextmanager
-def explaining_faults(client: "Client", doing: str) -> Iterator[None]:
+def translate_cluster_errors(client: "Client", doing: str) -> Iterator[None]:
     from distributed import KilledWorker
     from distributed.client import ClosedClientError
 
@@ -58,12 +58,12 @@ def explaining_faults(client: "Client", doing: str) -> Iterator[None]:
         raise ClusterError(f"{doing}: {what}: {_RESUME}") from error
 
 
-def wait_for_a_worker(client: "Client") -> None:
+def wait_for_worker(client: "Client") -> None:
     """Return at once if the scheduler has a worker; else when it has one, or give up."""
     require_scheduler(client)
     if client.nthreads():
         return
-    wait = dask.config.get(WAIT_SETTING, "10 minutes")
+    wait = dask.config.get(WORKER_WAIT_CONFIG_KEY, "10 minutes")
     deadline = time.monotonic() + parse_timedelta(wait)
     log.info(f"waiting up to {wait} for a worker")
     # An adaptive cluster starts a worker only for a task that is waiting.
@@ -72,7 +72,7 @@ def wait_for_a_worker(client: "Client") -> None:
         while not client.nthreads():
             if time.monotonic() > deadline:
                 raise ClusterError(f"the scheduler had no worker for {wait}: start some, {_RESUME}")
-            if reason := why_none_can_come.get()():
+            if reason := worker_failure_reason.get()():
                 raise ClusterError(f"{reason}: {_RESUME}")
             time.sleep(0.2)
             require_scheduler(client)

@@ -19,19 +19,19 @@ WORKER_ENVIRONMENT = {
 }
 
 # The modules that workers will need. None forbids a template.
-template_modules: list[str] | None = None
+forkserver_preload: list[str] | None = None
 
 
-def start_template() -> bool:
+def start_forkserver() -> bool:
     """Start the template, if one is allowed and none runs. It imports in the background."""
-    if template_modules is None:
+    if forkserver_preload is None:
         return False
     added = {name: value for name, value in WORKER_ENVIRONMENT.items() if name not in os.environ}
     os.environ.update(added)
     # Workers inherit this, so Ctrl-C reaches only the command, which then stops them in order.
     interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        forkserver.set_forkserver_preload([*template_modules, f"{__package__}.template"])
+        forkserver.set_forkserver_preload([*forkserver_preload, f"{__package__}.template"])
         forkserver.ensure_running()
     except OSError:
         # Its socket needs a temporary folder with a short path.

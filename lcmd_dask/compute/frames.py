@@ -24,6 +24,6 @@ def _without_collection() -> dict[int, FrameType]:
                 gc.enable()
 
 
-def guard_frames() -> None:
+def patch_current_frames() -> None:
     if sys.version_info < (3, 12):
         sys._current_frames = _without_collection

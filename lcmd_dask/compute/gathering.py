@@ -9,7 +9,7 @@ import dask
 import numpy as np
 from dask.delayed import Delayed
 
-from lcmd_dask.compute.faults import require_scheduler, wait_for_a_worker
+from lcmd_dask.compute.faults import require_scheduler, wait_for_worker
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -35,7 +35,7 @@ def _patiently(client: "Client", arrivals: Queue) -> Any:
         try:
             return arrivals.get(timeout=_SECONDS_BETWEEN_LOOKS)
         except Empty:
-            wait_for_a_worker(client)
+            wait_for_worker(client)
 
 
 def _submit_in_runs(client: "Client", tasks: list[Delayed]) -> list[Any]:

@@ -22,24 +22,24 @@ def require_bokeh(purpose: str) -> None:
         raise LcmdError(f"{purpose} needs bokeh: install lcmd-dask with the extra `dashboard`")
 
 
-def check_report(file: Location, has_workers: bool) -> None:
+def check_performance_report(file: Location, has_workers: bool) -> None:
     """Refuse a report that could not be made, before any work is done."""
-    folder, key = Folder.holding(file)
+    folder, key = Folder.parent_and_key(file)
     if not has_workers:
         raise LcmdError(f"{file}: a performance report needs local workers or a scheduler")
     if not key.lower().endswith(".html"):
         raise LcmdError(f"{file}: the name must end in .html")
-    if folder.local and not folder.local.is_dir():
+    if folder.local_path and not folder.local_path.is_dir():
         raise LcmdError(f"{file}: there is no folder {folder.url}")
     require_bokeh(f"{file}: a performance report")
 
 
 @contextmanager
-def saving_report(client: "Client", file: Location) -> Iterator[None]:
+def record_performance_report(client: "Client", file: Location) -> Iterator[None]:
     """Report on the block, if it succeeds. The work is done by then, so a failure only warns."""
     from distributed import performance_report
 
-    folder, key = Folder.holding(file)
+    folder, key = Folder.parent_and_key(file)
     with tempfile.TemporaryDirectory(prefix="lcmd-") as scratch:
         path = Path(scratch, "report.html")
         report = performance_report(str(path), mode="inline")

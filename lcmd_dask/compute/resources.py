@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dask.system import CPU_COUNT
 
-from lcmd_dask.compute.blas import one_blas_thread
-from lcmd_dask.compute.checks import checked
-from lcmd_dask.compute.clients import connected_to, local_workers
-from lcmd_dask.compute.faults import explaining_faults, wait_for_a_worker
-from lcmd_dask.compute.performance import check_report, saving_report
+from lcmd_dask.compute.blas import limit_blas_threads
+from lcmd_dask.compute.checks import check_workers
+from lcmd_dask.compute.clients import connect_to_scheduler, start_local_cluster
+from lcmd_dask.compute.faults import translate_cluster_errors, wait_for_worker
+from lcmd_dask.compute.performance import check_performance_report, record_performance_report
 from lcmd_dask.compute.runner import Capacity, Runner
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
-from lcmd_dask.kernels.cache import announce_if_empty
-from lcmd_dask.limits import host_memory, size_in_bytes, whole_number
+from lcmd_dask.kernels.cache import log_if_kernels_uncompiled
+from lcmd_dask.limits import host_memory, parse_size, validate_integer
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -49,7 +49,7 @@ class Resources:
                 "a scheduler's workers are sized where they are started"
             )
         if self.workers is not None:
-            whole_number("--workers", self.workers, 1, max(host_memory() // _IDLE_WORKER, 1))
+            validate_integer("--workers", self.workers, 1, max(host_memory() // _IDLE_WORKER, 1))
 
     @property
     def _starts_processes(self) -> bool:
@@ -61,11 +61,11 @@ class Resources:
         workers = self.workers or CPU_COUNT
         if self.memory_limit is None:
             return Capacity(workers, 1, host_memory() // workers)
-        return Capacity(workers, 1, size_in_bytes("--memory-limit", self.memory_limit))
+        return Capacity(workers, 1, parse_size("--memory-limit", self.memory_limit))
 
     def _given_client(self, stack: ExitStack) -> "Client | None":
         if isinstance(self.client, str):
-            return stack.enter_context(connected_to(self.client))
+            return stack.enter_context(connect_to_scheduler(self.client))
         if self.client is None and not self._starts_processes and "distributed" in sys.modules:
             try:
                 return sys.modules["distributed"].default_client()
@@ -74,35 +74,37 @@ class Resources:
         return self.client
 
     @contextmanager
-    def connect(self) -> Iterator["Workers"]:
+    def connect(self) -> Iterator["WorkerPool"]:
         """Learn what there is to run on. Local processes start only when they are asked for."""
         with ExitStack() as stack:
-            stack.enter_context(one_blas_thread())
+            stack.enter_context(limit_blas_threads())
             client = self._given_client(stack)
             capacity = _cluster_capacity(client) if client else self._local_capacity()
             if self.performance_report is not None:
-                check_report(self.performance_report, bool(client) or self._starts_processes)
-            yield Workers(capacity, self, client, stack)
+                check_performance_report(
+                    self.performance_report, bool(client) or self._starts_processes
+                )
+            yield WorkerPool(capacity, self, client, stack)
 
     @contextmanager
-    def running(self, reads: Iterable[Location] = ()) -> Iterator[Runner]:
+    def open_runner(self, reads: Iterable[Location] = ()) -> Iterator[Runner]:
         """For a job that needs no plan and writes no store."""
         with self.connect() as available:
             yield available.start(reads=reads)
 
 
 @contextmanager
-def on_threads() -> Iterator[Runner]:
+def open_thread_runner() -> Iterator[Runner]:
     """This process's threads, whatever Dask client there is."""
-    with one_blas_thread():
+    with limit_blas_threads():
         yield Runner(None, CPU_COUNT, Capacity(1, CPU_COUNT, host_memory()), None)
 
 
 def _cluster_capacity(client: "Client") -> Capacity:
-    with explaining_faults(client, "before the work"):
+    with translate_cluster_errors(client, "before the work"):
         workers: list[dict[str, Any]] = []
         while not workers:
-            wait_for_a_worker(client)
+            wait_for_worker(client)
             workers = list(client.scheduler_info(n_workers=-1)["workers"].values())
     unlimited = sys.maxsize
     tightest = min(workers, key=lambda w: (w["memory_limit"] or unlimited) / w["nthreads"])
@@ -110,7 +112,7 @@ def _cluster_capacity(client: "Client") -> Capacity:
 
 
 @dataclass
-class Workers:
+class WorkerPool:
     """Resources that a plan can be checked against before anything is started."""
 
     capacity: Capacity
@@ -126,14 +128,16 @@ class Workers:
         """
         resources, enter, needs = self._resources, self._stack.enter_context, None
         if resources._starts_processes:
-            announce_if_empty()
+            log_if_kernels_uncompiled()
             workers, memory = self.capacity.workers, self.capacity.memory
             self._client = self._client or enter(
-                local_workers(workers, memory, resources.dashboard)
+                start_local_cluster(workers, memory, resources.dashboard)
             )
         elif self._client:
-            with explaining_faults(self._client, "before the work"):
-                needs = enter(checked(self._client, reads, writes))
+            with translate_cluster_errors(self._client, "before the work"):
+                needs = enter(check_workers(self._client, reads, writes))
         if self._client and resources.performance_report is not None:
-            enter(saving_report(self._client, resources.performance_report))
-        return Runner(self._client, CPU_COUNT, self.capacity, needs, bool(writes and writes.remote))
+            enter(record_performance_report(self._client, resources.performance_report))
+        return Runner(
+            self._client, CPU_COUNT, self.capacity, needs, bool(writes and writes.is_remote)
+        )

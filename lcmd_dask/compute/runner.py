@@ -19,14 +19,14 @@ import psutil
 from dask.callbacks import Callback
 from dask.delayed import Delayed
 
-from lcmd_dask.compute.blas import one_blas_thread
-from lcmd_dask.compute.checks import Needs, lack
-from lcmd_dask.compute.faults import ClusterError, explaining_faults
-from lcmd_dask.compute.frames import guard_frames
+from lcmd_dask.compute.blas import limit_blas_threads
+from lcmd_dask.compute.checks import WorkerRequirements, find_unmet_requirement
+from lcmd_dask.compute.faults import ClusterError, translate_cluster_errors
+from lcmd_dask.compute.frames import patch_current_frames
 from lcmd_dask.compute.gathering import run_on_cluster
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.spans import batched
-from lcmd_dask.store.transfers import task_transfers
+from lcmd_dask.store.transfers import task_io_scope
 from lcmd_dask.tuning import TUNING
 
 if TYPE_CHECKING:
@@ -43,8 +43,8 @@ _watched_runners: ContextVar[list["Runner"]] = ContextVar("watched_runners")
 
 
 class TaskJournal(Protocol):
-    def finished(self) -> dict[int, Any]: ...
-    def note(self, results: Mapping[int, Any]) -> None: ...
+    def read_results(self) -> dict[int, Any]: ...
+    def write_results(self, results: Mapping[int, Any]) -> None: ...
 
 
 class _Notes:
@@ -64,7 +64,7 @@ class _Notes:
     def write(self) -> None:
         results, self._results, self._written = self._results, {}, time.monotonic()
         if self._journal and results:
-            self._journal.note(results)
+            self._journal.write_results(results)
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class StageCost:
 
 
 @contextmanager
-def adding_up_costs() -> Iterator[dict[str, StageCost]]:
+def collect_stage_costs() -> Iterator[dict[str, StageCost]]:
     """When the block ends, however it does, the dict has the costs of all stages run in it."""
     totals: dict[str, StageCost] = {}
     runners: list[Runner] = []
@@ -129,18 +129,18 @@ def _secede() -> None:
 
 def _run_task(
     run: str,
-    needs: Needs | None,
+    needs: WorkerRequirements | None,
     step_aside: Callable[[], None] | None,
     call: Callable[..., Any],
     *computed: Any,
 ) -> tuple[Any, int] | LcmdError:
-    guard_frames()
-    if needs and (fault := lack(needs)):
+    patch_current_frames()
+    if needs and (fault := find_unmet_requirement(needs)):
         from distributed import get_worker
 
         return ClusterError(f"worker {get_worker().address} {fault}")
     try:
-        with _watching_memory() as peak, one_blas_thread(), task_transfers(run, step_aside):
+        with _watching_memory() as peak, limit_blas_threads(), task_io_scope(run, step_aside):
             result = call(*computed)
     except LcmdError as error:
         # Returned, not raised: a worker would log a traceback for what is only bad input.
@@ -159,13 +159,13 @@ class Runner:
     client: "Client | None"
     threads: int
     capacity: Capacity
-    needs: Needs | None
-    pinned: bool = False
+    requirements: WorkerRequirements | None
+    pin_tasks: bool = False
     costs: dict[str, StageCost] = field(default_factory=dict)
     _run: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __post_init__(self) -> None:
-        guard_frames()
+        patch_current_frames()
         _watched_runners.get([]).append(self)
 
     def map(
@@ -175,8 +175,8 @@ class Runner:
         items: Sequence[Any],
         *,
         journal: TaskJournal | None = None,
-        computed: Sequence[Delayed] | None = None,
-        here: bool = False,
+        delayed_args: Sequence[Delayed] | None = None,
+        in_process: bool = False,
         progress: tuple[int, int] | None = None,
     ) -> list[Any]:
         """`function(item)` for each item, one task each.
@@ -188,16 +188,16 @@ class Runner:
         """
         began = time.perf_counter()
         cost = self.costs.setdefault(stage, StageCost())
-        results = journal.finished() if journal else {}
+        results = journal.read_results() if journal else {}
         cost.tasks += len(items)
         cost.resumed += len(results)
         # The dashboard groups tasks by what comes before the dash.
         name = f"{stage}-{uuid.uuid4().hex}"
-        step_aside = _secede if self.client and not here else None
-        run = partial(_run_task, self._run, None if here else self.needs, step_aside)
+        step_aside = _secede if self.client and not in_process else None
+        run = partial(_run_task, self._run, None if in_process else self.requirements, step_aside)
         tasks = {
             number: dask.delayed(partial(run, partial(function, item)), name=name)(
-                *([computed[number]] if computed else []), dask_key_name=(name, number)
+                *([delayed_args[number]] if delayed_args else []), dask_key_name=(name, number)
             )
             for number, item in enumerate(items)
             if number not in results
@@ -219,9 +219,9 @@ class Runner:
         announce()
         notes = _Notes(journal, len(items))
         try:
-            if self.client and not here:
-                with explaining_faults(self.client, f"stage {stage}"):
-                    run_on_cluster(self.client, list(tasks.values()), collect, self.pinned)
+            if self.client and not in_process:
+                with translate_cluster_errors(self.client, f"stage {stage}"):
+                    run_on_cluster(self.client, list(tasks.values()), collect, self.pin_tasks)
             else:
                 self._on_threads(list(tasks.values()), collect)
         except BaseException:
@@ -234,7 +234,7 @@ class Runner:
             cost.seconds += time.perf_counter() - began
         return [results[number] for number in range(len(items))]
 
-    def stream(
+    def imap(
         self,
         stage: str,
         function: Callable[..., Any],

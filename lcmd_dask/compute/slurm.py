@@ -13,8 +13,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lcmd_dask.compute.clients import scheduler_options
-from lcmd_dask.compute.faults import ClusterError, why_none_can_come
+from lcmd_dask.compute.clients import make_scheduler_options
+from lcmd_dask.compute.faults import ClusterError, worker_failure_reason
 from lcmd_dask.compute.forking import WORKER_ENVIRONMENT
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder
@@ -40,7 +40,7 @@ def _check_set_up(folder: str) -> None:
     # dask-jobqueue puts the path into a shell script as it is.
     if not re.fullmatch(r"[\w@+=,./-]+", folder):
         raise LcmdError(f"{folder}: Slurm's folder needs a local path with no spaces or signs")
-    with Folder(folder).explaining("create", ""):
+    with Folder(folder).translate_errors("create", ""):
         Path(folder).mkdir(parents=True, exist_ok=True)
 
 
@@ -73,7 +73,7 @@ class _QueueWatch:
     folder: str
     next_look: float = 0
 
-    def why_none_can_come(self) -> str:
+    def failure_reason(self) -> str:
         if time.monotonic() < self.next_look:
             return ""
         self.next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
@@ -107,7 +107,7 @@ def _temporary_security(folder: str) -> Iterator["Security"]:
 
 
 @contextmanager
-def slurm_workers(
+def start_slurm_cluster(
     *,
     jobs: int,
     cores: int,
@@ -145,7 +145,7 @@ def slurm_workers(
                 job_script_prologue=[*exports, *prologue],
                 log_directory=folder,
                 security=security,
-                scheduler_options=scheduler_options(dashboard),
+                scheduler_options=make_scheduler_options(dashboard),
                 silence_logs=logging.CRITICAL,
             )
         except (ValueError, RuntimeError, OSError) as error:
@@ -154,8 +154,8 @@ def slurm_workers(
             _check_request(cluster.job_script())
             queue_watch = _QueueWatch(_submit(cluster, jobs), folder)
             log.info(f"asked Slurm for {jobs} × {cores} cores; the workers log to {folder}")
-            token = why_none_can_come.set(queue_watch.why_none_can_come)
+            token = worker_failure_reason.set(queue_watch.failure_reason)
             try:
                 yield client
             finally:
-                why_none_can_come.reset(token)
+                worker_failure_reason.reset(token)

@@ -15,20 +15,20 @@ from typing import Any
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.spans import spans
-from lcmd_dask.store import Array
+from lcmd_dask.spans import split_range
+from lcmd_dask.store import StoreArray
 from lcmd_dask.tuning import TUNING
 
 _ROWS_FROM_A_RUN = 64
 _MARKS_A_BLOCK = 32
 _KEY = "key"
 
-Columns = dict[str, np.ndarray]
+SortColumns = dict[str, np.ndarray]
 # The width, or None for single values, and the type of each column.
-Layout = Mapping[str, tuple[int | None, str]]
+SortLayout = Mapping[str, tuple[int | None, str]]
 
 
-def most_runs(block: int) -> int:
+def max_merge_fan_in(block: int) -> int:
     """How many a pass merges: so many that a block takes about a chunk from each."""
     return max(TUNING.min_sort_fan_in, block // _ROWS_FROM_A_RUN)
 
@@ -48,7 +48,7 @@ def _shares(marks: np.ndarray, step: int, rows: range, run: int, block: int) -> 
     stops, runs = np.minimum(starts + run, rows.stop), len(starts)
     own = marks[rows.start // step : -(-rows.stop // step)]
     owners = np.argsort(own, kind="stable") // (run // step)
-    blocks = spans(len(rows), block)
+    blocks = split_range(len(rows), block)
 
     def passed(counts: list[int]) -> np.ndarray:
         """How many of the lowest marks, for each of the ascending counts, each run has."""
@@ -65,7 +65,7 @@ def _shares(marks: np.ndarray, step: int, rows: range, run: int, block: int) -> 
         yield _Share(rows[span.start : span.stop], np.column_stack([low, high]), skip)
 
 
-def _merged(runs: Mapping[str, Array], share: _Share) -> Columns:
+def _merged(runs: Mapping[str, StoreArray], share: _Share) -> SortColumns:
     rows = np.concatenate([np.arange(*window) for window in share.windows])
     keys = runs[_KEY].take(rows)
     order = np.argsort(keys, kind="stable")[share.skip :][: len(share.rows)]
@@ -73,28 +73,34 @@ def _merged(runs: Mapping[str, Array], share: _Share) -> Columns:
     return {_KEY: keys[order], **others}
 
 
-def _store(out: Mapping[str, Array], step: int, rows: range, columns: Columns) -> list[float]:
+def _store(
+    out: Mapping[str, StoreArray], step: int, rows: range, columns: SortColumns
+) -> list[float]:
     write_columns(out, rows, columns)
     return columns[_KEY][np.minimum(np.arange(0, len(rows), step) + step, len(rows)) - 1].tolist()
 
 
 def _sort_block(
-    produce: Callable[[range], tuple[np.ndarray, Columns]], store: Callable[..., Any], rows: range
+    produce: Callable[[range], tuple[np.ndarray, SortColumns]],
+    store: Callable[..., Any],
+    rows: range,
 ) -> list[float]:
     keys, columns = produce(rows)
     order = np.argsort(keys, kind="stable")
     return store(rows, {name: values[order] for name, values in {**columns, _KEY: keys}.items()})
 
 
-def _pass_on(runs: Mapping[str, Array], store: Callable[..., Any], share: _Share) -> Any:
+def _pass_on(runs: Mapping[str, StoreArray], store: Callable[..., Any], share: _Share) -> Any:
     return store(share.rows, _merged(runs, share))
 
 
-def _without_key(consume: Callable[[range, Columns], None], rows: range, columns: Columns) -> None:
+def _without_key(
+    consume: Callable[[range, SortColumns], None], rows: range, columns: SortColumns
+) -> None:
     consume(rows, {name: values for name, values in columns.items() if name != _KEY})
 
 
-def write_columns(out: Mapping[str, Array], rows: range, columns: Columns) -> None:
+def write_columns(out: Mapping[str, StoreArray], rows: range, columns: SortColumns) -> None:
     for name, values in columns.items():
         out[name].write(rows.start, values)
 
@@ -102,9 +108,9 @@ def write_columns(out: Mapping[str, Array], rows: range, columns: Columns) -> No
 def sort_rows(
     context: BuildContext,
     name: str,
-    layout: Layout,
-    produce: Callable[[range], tuple[np.ndarray, Columns]],
-    consume: Callable[[range, Columns], None],
+    layout: SortLayout,
+    produce: Callable[[range], tuple[np.ndarray, SortColumns]],
+    consume: Callable[[range, SortColumns], None],
     segment: int | None = None,
 ) -> None:
     """`produce` each block's keys and columns, and `consume` blocks of them in order of key.
@@ -112,31 +118,34 @@ def sort_rows(
     Equal keys keep their order. With a `segment`, a multiple of the block, rows are sorted only
     within runs of so many.
     """
-    count, block = context.count, context.block
+    count, block = context.n_rows, context.block_size
     if count <= block:
-        context.each_block(
+        context.map_blocks(
             "arrange", _sort_block, produce, partial(_without_key, consume), part=name
         )
         return
     step = block // _MARKS_A_BLOCK if block % _MARKS_A_BLOCK == 0 else block
     blocks = -(-(segment or count) // block)
-    passes = max(ceil(log(blocks, most_runs(block)) - 1e-9), 1)
+    passes = max(ceil(log(blocks, max_merge_fan_in(block)) - 1e-9), 1)
     fan_in = ceil(blocks ** (1 / passes) - 1e-9)
 
-    def arrays(number: int) -> dict[str, Array]:
+    def arrays(number: int) -> dict[str, StoreArray]:
         columns = {**layout, _KEY: (None, "float64")}.items()
         return {
-            column: context.array(f"{name}-{number}-{column}", *kind) for column, kind in columns
+            column: context.create_array(f"{name}-{number}-{column}", *kind)
+            for column, kind in columns
         }
 
     runs = arrays(0)
-    found = context.each_block(
+    found = context.map_blocks(
         "assign", _sort_block, produce, partial(_store, runs, step), part=name
     )
     for number in range(1, passes + 1):
         marks, run = np.concatenate(found), block * fan_in ** (number - 1)
         groups = (
-            group for part in spans(count, segment or count) for group in spans(part, run * fan_in)
+            group
+            for part in split_range(count, segment or count)
+            for group in split_range(part, run * fan_in)
         )
         shares = [share for rows in groups for share in _shares(marks, step, rows, run, block)]
         if number < passes:

@@ -13,16 +13,16 @@ import numpy as np
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.folders import Folder
-from lcmd_dask.images.annotations import packed_labels
+from lcmd_dask.images.annotations import resolve_packed_labels
 from lcmd_dask.images.member_ids import KnownImages
-from lcmd_dask.io.labels import UNLABELLED, label_names, number_classes
+from lcmd_dask.io.labels import UNLABELLED, encode_classes, read_label_names
 from lcmd_dask.io.tables import Column
-from lcmd_dask.kernels.places import distinct
-from lcmd_dask.kernels.spreading import CLASSES_KEPT, spread
-from lcmd_dask.spans import spans
-from lcmd_dask.store import Lists, Rows, Snapshot, schema
-from lcmd_dask.store.draft import drafting
-from lcmd_dask.store.generations import newest_number
+from lcmd_dask.kernels.places import unique_with_inverse
+from lcmd_dask.kernels.spreading import MAX_BELIEF_CLASSES, propagate_beliefs
+from lcmd_dask.spans import split_range
+from lcmd_dask.store import ListTable, Snapshot, TableLike, schema
+from lcmd_dask.store.draft import open_draft
+from lcmd_dask.store.generations import newest_generation_number
 from lcmd_dask.tuning import TUNING
 
 _VOTERS = 40
@@ -30,7 +30,7 @@ _ROUNDS, _MOST_ROUNDS = 6, 60
 
 
 @dataclass(frozen=True)
-class Labelling:
+class PropagatedLabels:
     """A class, and two numbers from 0 to 1, for each row. An unlabelled row's `doubt` is NaN."""
 
     suggested: np.ndarray
@@ -38,41 +38,48 @@ class Labelling:
     doubt: np.ndarray
 
 
-def item_labels(snapshot: Snapshot, labels: Any) -> Column:
+def read_item_labels(snapshot: Snapshot, labels: Any) -> Column:
     """Return the label of each of a store's items as text, in input order."""
-    labels = packed_labels(labels, KnownImages(snapshot.image_files))
-    ids = snapshot.ids_of(snapshot.input_order())
-    return label_names(labels, ids, frame_index=snapshot.record["frame_index"])
+    labels = resolve_packed_labels(labels, KnownImages(snapshot.iter_image_files))
+    ids = snapshot.rows_to_ids(snapshot.input_order())
+    return read_label_names(labels, ids, frame_index=snapshot.record["frame_index"])
 
 
-def classes_by_row(snapshot: Snapshot, labels: Any) -> tuple[np.ndarray, list[str]]:
+def read_row_classes(snapshot: Snapshot, labels: Any) -> tuple[np.ndarray, list[str]]:
     """Return a class number for each row of a store, or `UNLABELLED`; and the classes' names."""
-    classes = np.full(snapshot.rows, UNLABELLED, np.int32)
-    classes[snapshot.input_order()], names = number_classes(item_labels(snapshot, labels))
+    classes = np.full(snapshot.n_rows, UNLABELLED, np.int32)
+    classes[snapshot.input_order()], names = encode_classes(read_item_labels(snapshot, labels))
     return classes, names
 
 
-def _heard(snapshot: Snapshot, beliefs: Lists, count: int, rows: range) -> tuple[np.ndarray, ...]:
+def _heard(
+    snapshot: Snapshot, beliefs: ListTable, count: int, rows: range
+) -> tuple[np.ndarray, ...]:
     """What each row's list believes. The row's own label has no say."""
     listed, scores = (own[:, :_VOTERS] for own in snapshot.lists(schema.RANKS).read(rows))
     # A copy's score is far above all others.
     usual = np.maximum(scores[:, min(2, scores.shape[1] - 1), None], np.float32(1e-30))
     weights = np.minimum(scores / usual, 2) ** 2 + np.float32(1e-6) * snapshot.is_live(listed)
     weights /= np.arange(listed.shape[1]) + 2
-    halo, slots = distinct(np.ascontiguousarray(listed))
+    halo, slots = unique_with_inverse(np.ascontiguousarray(listed))
     weights /= weights.sum(axis=1, keepdims=True).clip(1e-30)
-    return spread(slots, weights.astype(np.float32), *beliefs.take(halo), count)
+    return propagate_beliefs(slots, weights.astype(np.float32), *beliefs.take(halo), count)
 
 
 def _round(
-    snapshot: Snapshot, given: Rows, count: int, before: Lists | None, after: Lists, rows: range
+    snapshot: Snapshot,
+    given: TableLike,
+    count: int,
+    before: ListTable | None,
+    after: ListTable,
+    rows: range,
 ) -> tuple[int, np.ndarray, np.ndarray]:
     """Write the rows' next beliefs. Returns how many have none, and the mass of their classes."""
-    shape = len(rows), CLASSES_KEPT
+    shape = len(rows), MAX_BELIEF_CLASSES
     empty = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
     classes, masses = _heard(snapshot, before, count, rows) if before else empty
     known = (own := given.read(rows)) != UNLABELLED
-    classes[known, 0], masses[known] = own[known], np.eye(1, CLASSES_KEPT)
+    classes[known, 0], masses[known] = own[known], np.eye(1, MAX_BELIEF_CLASSES)
     after.write(rows.start, classes, masses)
     present, places = np.unique(classes, return_inverse=True)
     unreached = np.count_nonzero((masses[:, 0] == 0) & snapshot.is_live(np.asarray(rows)))
@@ -80,7 +87,12 @@ def _round(
 
 
 def _verdicts(
-    snapshot: Snapshot, given: Rows, beliefs: Lists, factors: np.ndarray, usual: int, rows: range
+    snapshot: Snapshot,
+    given: TableLike,
+    beliefs: ListTable,
+    factors: np.ndarray,
+    usual: int,
+    rows: range,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     classes, masses = _heard(snapshot, beliefs, len(factors), rows)
     masses, own = masses * factors[classes], given.read(rows)
@@ -98,34 +110,41 @@ def _scratch(runner: Runner, snapshot: Snapshot) -> Iterator[BuildContext]:
     """Workers may share nothing but the store. Threads leave it alone, so it may be read-only."""
     with tempfile.TemporaryDirectory(prefix="lcmd-") as path:
         folder = snapshot.folder if runner.client else Folder.at(path)
-        with drafting(folder, ["label", uuid4().hex], newest_number(folder), sparing=True) as draft:
+        with open_draft(
+            folder, ["label", uuid4().hex], newest_generation_number(folder), keep_unfinished=True
+        ) as draft:
             try:
                 yield BuildContext(
-                    runner, draft, snapshot.settings, snapshot.rows, TUNING.labelling_block_rows, 0
+                    runner,
+                    draft,
+                    snapshot.settings,
+                    snapshot.n_rows,
+                    TUNING.labelling_block_rows,
+                    0,
                 )
             finally:
                 draft.abandon()
 
 
-def spread_labels(runner: Runner, snapshot: Snapshot, classes: np.ndarray) -> Labelling:
+def propagate_labels(runner: Runner, snapshot: Snapshot, classes: np.ndarray) -> PropagatedLabels:
     """From a class or `UNLABELLED` for each row."""
     sizes = np.bincount(classes[classes != UNLABELLED])
-    blocks = spans(snapshot.rows, TUNING.labelling_block_rows)
+    blocks = split_range(snapshot.n_rows, TUNING.labelling_block_rows)
     with _scratch(runner, snapshot) as context:
-        given, before, waiting = context.filled("given", classes, "int32"), None, -1
+        given, before, waiting = context.write_array("given", classes, "int32"), None, -1
         for number in range(_MOST_ROUNDS):
-            after = context.lists(f"beliefs-{number}", CLASSES_KEPT)
+            after = context.create_lists(f"beliefs-{number}", MAX_BELIEF_CLASSES)
             task = partial(_round, snapshot, given, len(sizes), before, after)
             unreached, present, masses = zip(*runner.map("spread", task, blocks), strict=True)
             if before:
                 context.draft.discard(before.rows, before.values)  # type: ignore[arg-type]
             settled = number >= _ROUNDS and sum(unreached) in (0, waiting)
             before, waiting = after, sum(unreached)
-            if settled or sizes.sum() == snapshot.items:
+            if settled or sizes.sum() == snapshot.n_items:
                 break
         # A class whose examples lie in a crowd would spread further than its share of the labels.
         totals = np.bincount(np.concatenate(present), np.concatenate(masses), len(sizes))
         factors = sizes / totals.clip(1e-30)
         judge = partial(_verdicts, snapshot, given, after, factors, int(sizes.argmax()))
         found = runner.map("suggest", judge, blocks)
-    return Labelling(*map(np.concatenate, zip(*found, strict=True)))
+    return PropagatedLabels(*map(np.concatenate, zip(*found, strict=True)))

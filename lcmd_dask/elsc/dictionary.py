@@ -6,14 +6,14 @@ import numpy as np
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.elsc import auto
-from lcmd_dask.elsc.merging import embed
-from lcmd_dask.elsc.vectors import Vectors
+from lcmd_dask.elsc.merging import embed_sample
+from lcmd_dask.elsc.vectors import MultiViewVectors
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.io.sources import Source
-from lcmd_dask.kernels.clustering.hashing import Projector
-from lcmd_dask.kernels.clustering.words import first_words, word_sums
+from lcmd_dask.kernels.clustering.hashing import RandomProjector
+from lcmd_dask.kernels.clustering.words import initialise_words, sum_by_nearest_word
 
-MOST_WORDS = 16_384
+MAX_DICTIONARY_WORDS = 16_384
 _SAMPLED_A_WORD = 16
 # Descriptors a word that each of Lloyd's rounds looks at. One more round looks at all.
 _ROUNDS = (32, 32, 64, 64, 64, 128, 128, 256, 256, 256)
@@ -22,21 +22,25 @@ _OVERSTEP = 1.6
 
 
 def _sums(
-    projector: Projector, words: np.ndarray, rows: slice, values: np.ndarray
+    projector: RandomProjector, words: np.ndarray, rows: slice, values: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    return word_sums(projector.standardise(values[rows]), words)
+    return sum_by_nearest_word(projector.standardise(values[rows]), words)
 
 
-def fit_words(runner: Runner, source: Source, count: int, seed: int = 0) -> np.ndarray:
+def fit_visual_words(runner: Runner, source: Source, count: int, seed: int = 0) -> np.ndarray:
     """`count` words for the source's descriptors, as float32 rows."""
-    if count not in range(1, MOST_WORDS + 1):
-        raise LcmdError(f"a dictionary has from 1 to {MOST_WORDS:,} words, not {count}")
-    count, vectors, rng = int(count), Vectors.plain(source), np.random.default_rng(seed)
-    rows = vectors.distinct_sample(runner, max(_SAMPLED_A_WORD * count, 1024), seed, count).rows
+    if count not in range(1, MAX_DICTIONARY_WORDS + 1):
+        raise LcmdError(f"a dictionary has from 1 to {MAX_DICTIONARY_WORDS:,} words, not {count}")
+    count, vectors, rng = (
+        int(count),
+        MultiViewVectors.from_source(source),
+        np.random.default_rng(seed),
+    )
+    rows = vectors.sample_for_clusters(runner, max(_SAMPLED_A_WORD * count, 1024), seed, count).rows
     projector = auto.fit_projector(rows, vectors.widths, rng)
     projected = projector.project(rows)
-    points = embed(auto.sample_ensemble(projected, rng), projected)[1]
-    words = first_words(projector.standardise(rows), points, count, rng)
+    points = embed_sample(auto.fit_ensemble_on_sample(projected, rng), projected)[1]
+    words = initialise_words(projector.standardise(rows), points, count, rng)
     schedule = [(max(len(vectors) // (each * count), 1), _OVERSTEP) for each in _ROUNDS]
     for number, (stride, step) in enumerate([*schedule, (1, 1.0)]):
         share = slice(number % stride, None, stride)

@@ -5,20 +5,25 @@ from functools import partial
 import numpy as np
 
 from lcmd_dask.compute.runner import Runner
-from lcmd_dask.elsc.vectors import Vectors
-from lcmd_dask.kernels.clustering.hashing import Buckets, Ensemble, Projector, pieces
+from lcmd_dask.elsc.vectors import MultiViewVectors
+from lcmd_dask.kernels.clustering.hashing import (
+    HashBuckets,
+    PartitionEnsemble,
+    RandomProjector,
+    cache_sized_batches,
+)
 from lcmd_dask.kernels.clustering.medoids import column_medoids
 
 _COLUMN_TASKS = 4
 
 
 def _histograms(
-    projector: Projector, buckets: Buckets, share: float, values: np.ndarray
+    projector: RandomProjector, buckets: HashBuckets, share: float, values: np.ndarray
 ) -> np.ndarray:
     if share < 1:
         values = values[np.random.default_rng(0).permutation(len(values)) < share * len(values)]
         values.flags.writeable = False
-    return buckets.histograms(map(projector.project, pieces(values)))
+    return buckets.histograms(map(projector.project, cache_sized_batches(values)))
 
 
 def _medoids(groups: int, histograms: np.ndarray) -> np.ndarray:
@@ -28,12 +33,12 @@ def _medoids(groups: int, histograms: np.ndarray) -> np.ndarray:
 
 def fit_ensemble(
     runner: Runner,
-    vectors: Vectors,
-    projector: Projector,
-    buckets: Buckets,
+    vectors: MultiViewVectors,
+    projector: RandomProjector,
+    buckets: HashBuckets,
     groups: int,
     share: float = 1,
-) -> Ensemble:
+) -> PartitionEnsemble:
     """Steps 2 and 3: hash the vectors, and split each projection column into `groups`.
 
     Tasks over rows return histograms of shape (columns, buckets), counting a `share` of their
@@ -43,4 +48,4 @@ def fit_ensemble(
     histograms = sum(parts, np.zeros(parts[0].shape, np.int64))
     columns = np.array_split(histograms, min(_COLUMN_TASKS, len(histograms)))
     medoids = runner.map("medoids", partial(_medoids, groups), columns)
-    return Ensemble(buckets, np.concatenate(medoids))
+    return PartitionEnsemble(buckets, np.concatenate(medoids))

@@ -9,21 +9,21 @@ from scipy.sparse import csr_array
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.kernels.clustering import counting
-from lcmd_dask.kernels.clustering.dendrogram import groups_after
-from lcmd_dask.kernels.clustering.gamma import best_level, gammas
-from lcmd_dask.kernels.clustering.graphs import list_graph, neighbour_graph
-from lcmd_dask.kernels.clustering.hashing import Ensemble, principal_axes
-from lcmd_dask.kernels.clustering.nearest import neighbours
-from lcmd_dask.kernels.clustering.paris import Hierarchy
-from lcmd_dask.kernels.clustering.refining import refine
-from lcmd_dask.kernels.clustering.smoothing import Transitions, directions
-from lcmd_dask.kernels.clustering.suggestion import Suggestion
-from lcmd_dask.kernels.clustering.validity import Vote
-from lcmd_dask.kernels.clustering.ward import ward
-from lcmd_dask.kernels.kmeans import group_means, lloyd, nearest_centres
+from lcmd_dask.kernels.clustering.dendrogram import apply_merges
+from lcmd_dask.kernels.clustering.gamma import best_gamma_level, hubert_gammas
+from lcmd_dask.kernels.clustering.graphs import gaussian_knn_graph, graph_from_lists
+from lcmd_dask.kernels.clustering.hashing import PartitionEnsemble, principal_axes
+from lcmd_dask.kernels.clustering.nearest import brute_force_neighbours
+from lcmd_dask.kernels.clustering.paris import ParisHierarchy
+from lcmd_dask.kernels.clustering.refining import refine_normalised_cut
+from lcmd_dask.kernels.clustering.smoothing import TransitionMatrix, centred_unit_vectors
+from lcmd_dask.kernels.clustering.suggestion import ClusterCountSuggestion
+from lcmd_dask.kernels.clustering.validity import ValidityVote
+from lcmd_dask.kernels.clustering.ward import ward_linkage
+from lcmd_dask.kernels.kmeans import group_means, lloyd_kmeans, nearest_centroids
 from lcmd_dask.kernels.lanes import LANES
-from lcmd_dask.kernels.whitening import scatter, spread_dimensions, whitening
-from lcmd_dask.spans import slices, spans
+from lcmd_dask.kernels.whitening import effective_dimension, fit_whitening_matrix, scatter_matrix
+from lcmd_dask.spans import split_range, split_slices
 
 _GRAPH_DIMENSIONS, _WARD_DIMENSIONS = 64, 128
 _NEIGHBOURS = 10
@@ -45,8 +45,8 @@ _LEAST_MERGED, _MERGED_A_CLUSTER = 4096, 256
 
 
 def _lists(runner: Runner, points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    search = partial(neighbours, points, min(count, len(points) - 1))
-    parts = runner.map("link", search, spans(len(points), _QUERIES_A_TASK), here=True)
+    search = partial(brute_force_neighbours, points, min(count, len(points) - 1))
+    parts = runner.map("link", search, split_range(len(points), _QUERIES_A_TASK), in_process=True)
     targets, distances = map(np.concatenate, zip(*parts, strict=True))
     return targets, distances
 
@@ -55,8 +55,8 @@ def _by_columns(
     runner: Runner, spread: Callable[[np.ndarray, int], np.ndarray], points: np.ndarray, steps: int
 ) -> np.ndarray:
     """A walk treats each column alone, and a panel of them stays in the processor's cache."""
-    panels = [points[:, part].copy() for part in slices(points.shape[1], LANES)]
-    return np.hstack(runner.map("smooth", lambda own: spread(own, steps), panels, here=True))
+    panels = [points[:, part].copy() for part in split_slices(points.shape[1], LANES)]
+    return np.hstack(runner.map("smooth", lambda own: spread(own, steps), panels, in_process=True))
 
 
 def _bridge(runner: Runner, points: np.ndarray, components: np.ndarray) -> csr_array:
@@ -64,7 +64,7 @@ def _bridge(runner: Runner, points: np.ndarray, components: np.ndarray) -> csr_a
     sizes = np.bincount(components)
     targets, distances = _lists(runner, group_means(points, components), _NEIGHBOURS)
     weights = sizes[:, None] * sizes[targets] / (distances + 1e-30)
-    links = list_graph(targets, weights)
+    links = graph_from_lists(targets, weights)
     return links.maximum(links.T)
 
 
@@ -72,7 +72,7 @@ def _edge_scatter(points: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Of the steps from the first points to their nearest few."""
     steps = points[targets[:, :_WHITENED_EDGES]] - points[: len(targets), None]
     steps = steps.reshape(-1, points.shape[1])
-    return scatter(steps, np.full(len(steps), 1 / len(steps), np.float32))
+    return scatter_matrix(steps, np.full(len(steps), 1 / len(steps), np.float32))
 
 
 def _is_thin(distances: np.ndarray) -> bool:
@@ -85,11 +85,11 @@ def _is_thin(distances: np.ndarray) -> bool:
     return distances.shape[1] == _NEIGHBOURS and grows_fast(2, 5) and grows_fast(5, _NEIGHBOURS)
 
 
-def embed(
-    ensemble: Ensemble, projected: np.ndarray, dimensions: int = _GRAPH_DIMENSIONS
+def embed_sample(
+    ensemble: PartitionEnsemble, projected: np.ndarray, dimensions: int = _GRAPH_DIMENSIONS
 ) -> tuple[np.ndarray, np.ndarray]:
     """The principal axes of a sample's places in the partitions, and the sample on them."""
-    places = ensemble.places(projected)
+    places = ensemble.soft_groups(projected)
     axes = principal_axes(places, dimensions)
     return axes, places @ axes
 
@@ -105,23 +105,23 @@ class GraphCut:
     points: np.ndarray
     targets: np.ndarray
     distances: np.ndarray
-    hierarchy: Hierarchy
+    hierarchy: ParisHierarchy
     # A grown model keeps its clusters unless a new cut costs this share of theirs.
-    much_better = 0.5
+    replacement_cost_ratio = 0.5
 
     @classmethod
-    def of(cls, runner: Runner, ensemble: Ensemble, projected: np.ndarray) -> "GraphCut":
-        axes, points = embed(ensemble, projected)
+    def fit(cls, runner: Runner, ensemble: PartitionEnsemble, projected: np.ndarray) -> "GraphCut":
+        axes, points = embed_sample(ensemble, projected)
         targets, distances = _lists(runner, points, _NEIGHBOURS)
-        graph = neighbour_graph(targets, distances)
-        hierarchy = Hierarchy.of(graph, partial(_bridge, runner, points))
+        graph = gaussian_knn_graph(targets, distances)
+        hierarchy = ParisHierarchy.build(graph, partial(_bridge, runner, points))
         return cls(axes, points, targets, distances, hierarchy)
 
     def cut(self, count: int) -> tuple[np.ndarray, float]:
         return self.hierarchy.cut(count)
 
     def refine(self, labels: np.ndarray) -> tuple[np.ndarray, float]:
-        return refine(self.hierarchy.graph, labels)
+        return refine_normalised_cut(self.hierarchy.graph, labels)
 
 
 @dataclass(frozen=True)
@@ -135,60 +135,69 @@ class WardCut:
     runner: Runner
     axes: np.ndarray
     points: np.ndarray
-    units: np.ndarray
-    lists: tuple[np.ndarray, np.ndarray] | None = None
-    much_better = 0.9
+    unit_vectors: np.ndarray
+    neighbour_lists: tuple[np.ndarray, np.ndarray] | None = None
+    replacement_cost_ratio = 0.9
 
     @classmethod
-    def of(cls, runner: Runner, ensemble: Ensemble, projected: np.ndarray) -> "WardCut":
+    def fit(cls, runner: Runner, ensemble: PartitionEnsemble, projected: np.ndarray) -> "WardCut":
         """Whiten and diffuse the sample, as a store does its items."""
-        axes, points = embed(ensemble, projected, _WARD_DIMENSIONS)
+        axes, points = embed_sample(ensemble, projected, _WARD_DIMENSIONS)
         first = points[: 2 * _ROWS_SURVEYED]
         scattered = _edge_scatter(first, _lists(runner, first, _WHITENED_EDGES)[0])
-        matrix, unit = whitening(scattered, len(first))
+        matrix, unit = fit_whitening_matrix(scattered, len(first))
         axes, points = axes @ matrix, points @ matrix
-        centred = directions(points) if unit else points - points.mean(axis=0)
+        centred = centred_unit_vectors(points) if unit else points - points.mean(axis=0)
         targets, distances = _lists(runner, centred, _EDGES)
-        walk = Transitions.of(targets, distances, _WALKED_ALPHA)
-        units = _by_columns(runner, walk.diffused, centred, _WALKED_STEPS)
+        walk = TransitionMatrix.from_neighbours(targets, distances, _WALKED_ALPHA)
+        units = _by_columns(runner, walk.diffuse, centred, _WALKED_STEPS)
         near = targets[:, :_NEIGHBOURS].copy(), distances
-        return cls(runner, axes, points, directions(units), near)
+        return cls(runner, axes, points, centred_unit_vectors(units), near)
 
     @classmethod
-    def of_diffused(cls, runner: Runner, ensemble: Ensemble, projected: np.ndarray) -> "WardCut":
-        axes, points = embed(ensemble, projected, _WARD_DIMENSIONS)
-        return cls(runner, axes, points, directions(points))
+    def from_diffused(
+        cls, runner: Runner, ensemble: PartitionEnsemble, projected: np.ndarray
+    ) -> "WardCut":
+        axes, points = embed_sample(ensemble, projected, _WARD_DIMENSIONS)
+        return cls(runner, axes, points, centred_unit_vectors(points))
 
     @cached_property
     def _merges(self) -> np.ndarray:
-        return ward(self.units)[0]
+        return ward_linkage(self.unit_vectors)[0]
 
     @cached_property
     def gammas(self) -> list[np.ndarray]:
         """Γ and the pairs that are joined, from 2 clusters on."""
-        return [own[min(1, len(self.units) - 2) :] for own in gammas(self.units, self._merges)]
+        return [
+            own[min(1, len(self.unit_vectors) - 2) :]
+            for own in hubert_gammas(self.unit_vectors, self._merges)
+        ]
 
-    def suggest(self, choices: dict[str, int]) -> Suggestion:
-        count, scores = best_level(self.gammas[0])
-        return Suggestion.of(count, np.arange(len(scores)) + 2, scores, choices, self.gammas[1])
+    def suggest_count(self, choices: dict[str, int]) -> ClusterCountSuggestion:
+        count, scores = best_gamma_level(self.gammas[0])
+        return ClusterCountSuggestion.from_scores(
+            count, np.arange(len(scores)) + 2, scores, choices, self.gammas[1]
+        )
 
     def _smoothed(self, count: int) -> np.ndarray:
-        size = len(self.units) / count
+        size = len(self.unit_vectors) / count
         if (steps := int(_STEPS_AN_ITEM * (size - _UNSMOOTHED_ITEMS))) <= 0:
-            return self.units
-        alpha = (_NEAR_ALPHA if self.lists else _SMOOTHING_ALPHA) * max(
+            return self.unit_vectors
+        alpha = (_NEAR_ALPHA if self.neighbour_lists else _SMOOTHING_ALPHA) * max(
             size / _LARGE_CLUSTER, 1
         ) ** 0.5
-        walk = Transitions.of(*(self.lists or _lists(self.runner, self.units, _EDGES)), alpha)
-        smoothed = _by_columns(self.runner, walk.smoothed, self.units, min(steps, _MOST_STEPS))
-        return directions(smoothed) + _UNSMOOTHED * self.units
+        walk = TransitionMatrix.from_neighbours(
+            *(self.neighbour_lists or _lists(self.runner, self.unit_vectors, _EDGES)), alpha
+        )
+        smoothed = _by_columns(self.runner, walk.smooth, self.unit_vectors, min(steps, _MOST_STEPS))
+        return centred_unit_vectors(smoothed) + _UNSMOOTHED * self.unit_vectors
 
     def cut(self, count: int) -> tuple[np.ndarray, float]:
         points = self._smoothed(count)
         first = points[: max(_LEAST_MERGED, _MERGED_A_CLUSTER * count)]
-        merges = self._merges if points is self.units else ward(first)[0]
-        labels = groups_after(len(first), merges[: len(first) - count])[1]
-        others = nearest_centres(points[len(first) :], group_means(first, labels))
+        merges = self._merges if points is self.unit_vectors else ward_linkage(first)[0]
+        labels = apply_merges(len(first), merges[: len(first) - count])[1]
+        others = nearest_centroids(points[len(first) :], group_means(first, labels))
         return _polished(points, np.concatenate([labels, others]))
 
     def refine(self, labels: np.ndarray) -> tuple[np.ndarray, float]:
@@ -199,39 +208,46 @@ def _polished(points: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float
     """The labels after Lloyd's rounds, unless those empty a cluster; and their squared error."""
     count = labels.max() + 1
     if rounds := min(len(points) // count // 2, _LLOYD_ROUNDS):
-        moved = lloyd(points, group_means(points, labels), rounds)[1]
+        moved = lloyd_kmeans(points, group_means(points, labels), rounds)[1]
         labels = moved if len(np.unique(moved)) == count else labels
     return labels, float(np.square(points - group_means(points, labels)[labels]).sum())
 
 
 @dataclass(frozen=True)
-class Survey:
+class SampleStructure:
     """What the first rows of a sample show. It is *plain* if its own graph is the one to cut."""
 
-    graph: GraphCut
-    vote: Vote
-    plain: bool
+    graph_cut: GraphCut
+    vote: ValidityVote
+    is_separable: bool
 
     @classmethod
-    def of(
-        cls, runner: Runner, ensemble: Ensemble, projected: np.ndarray, count: int | None, seed: int
-    ) -> "Survey":
-        graph = GraphCut.of(runner, ensemble, first := projected[:_ROWS_SURVEYED])
+    def analyse(
+        cls,
+        runner: Runner,
+        ensemble: PartitionEnsemble,
+        projected: np.ndarray,
+        count: int | None,
+        seed: int,
+    ) -> "SampleStructure":
+        graph = GraphCut.fit(runner, ensemble, first := projected[:_ROWS_SURVEYED])
         level = count and min(count, len(first))
-        vote = counting.plain_vote(graph.hierarchy, seed, partial(np.take, first, axis=0), level)
-        few = spread_dimensions(_edge_scatter(first, graph.targets)) < _FEW_DIMENSIONS
-        return cls(graph, vote, few or counting.is_clear(vote))
+        vote = counting.vote_on_hierarchy(
+            graph.hierarchy, seed, partial(np.take, first, axis=0), level
+        )
+        few = effective_dimension(_edge_scatter(first, graph.targets)) < _FEW_DIMENSIONS
+        return cls(graph, vote, few or counting.has_clear_clusters(vote))
 
-    def merging(
-        self, runner: Runner, ensemble: Ensemble, projected: np.ndarray
+    def choose_cut(
+        self, runner: Runner, ensemble: PartitionEnsemble, projected: np.ndarray
     ) -> GraphCut | WardCut:
         """For the whole sample. Thin data, like views of a turning object, suit the graph."""
-        by_graph = self.plain or _is_thin(self.graph.distances)
-        if by_graph and len(projected) == len(self.graph.points):
-            return self.graph
-        return (GraphCut if by_graph else WardCut).of(runner, ensemble, projected)
+        by_graph = self.is_separable or _is_thin(self.graph_cut.distances)
+        if by_graph and len(projected) == len(self.graph_cut.points):
+            return self.graph_cut
+        return (GraphCut if by_graph else WardCut).fit(runner, ensemble, projected)
 
-    def suggest(self, merging: GraphCut | WardCut, seed: int) -> Suggestion:
+    def suggest_count(self, merging: GraphCut | WardCut, seed: int) -> ClusterCountSuggestion:
         if isinstance(merging, WardCut):
-            return merging.suggest(self.vote.choices)
-        return counting.suggest(self.graph.hierarchy, seed, self.vote)
+            return merging.suggest_count(self.vote.choices)
+        return counting.suggest_cluster_count(self.graph_cut.hierarchy, seed, self.vote)

@@ -10,18 +10,22 @@ from typing import Any, get_type_hints
 import numpy as np
 
 from lcmd_dask.compute.runner import Runner
-from lcmd_dask.elsc.vectors import HASHED_METRICS, Vectors, View
+from lcmd_dask.elsc.vectors import HASHABLE_METRICS, MultiViewVectors, VectorView
 from lcmd_dask.errors import LcmdError, TransientError
-from lcmd_dask.folders import Folder, Location, MissingError
+from lcmd_dask.folders import Folder, Location, MissingFileError
 from lcmd_dask.io.sources import ArrayInput
-from lcmd_dask.kernels.clustering.consensus import tally
-from lcmd_dask.kernels.clustering.hashing import Ensemble, Projector, pieces
-from lcmd_dask.kernels.clustering.nearest import Anchors
-from lcmd_dask.kernels.clustering.partitions import Partition, best_members
-from lcmd_dask.kernels.clustering.sampling import Sample
+from lcmd_dask.kernels.clustering.consensus import tally_votes
+from lcmd_dask.kernels.clustering.hashing import (
+    PartitionEnsemble,
+    RandomProjector,
+    cache_sized_batches,
+)
+from lcmd_dask.kernels.clustering.nearest import AnchorIndex
+from lcmd_dask.kernels.clustering.partitions import Partition, select_representatives
+from lcmd_dask.kernels.clustering.sampling import MinHashSample
 from lcmd_dask.kernels.kmeans import group_means
 
-FORMAT_VERSION = 1
+MODEL_FORMAT_VERSION = 1
 _FORMAT_KEY = "lcmd_model_format"
 # NumPy's kind of each saved array that does not hold floats.
 _KINDS = {
@@ -37,7 +41,7 @@ _KINDS = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class ViewLayout:
     """The name, width and metric of each view that a model was fitted on."""
 
     names: np.ndarray
@@ -45,21 +49,21 @@ class Layout:
     metrics: np.ndarray
 
     @classmethod
-    def of(cls, vectors: Vectors) -> "Layout":
+    def from_vectors(cls, vectors: MultiViewVectors) -> "ViewLayout":
         views = [(view.name, view.width, view.metric) for view in vectors.views]
         return cls(*map(np.array, zip(*views, strict=True)))
 
-    def read(self, inputs: Sequence[ArrayInput]) -> Vectors:
+    def match_inputs(self, inputs: Sequence[ArrayInput]) -> MultiViewVectors:
         """The inputs as these views: one for each, by name or in order, or all side by side."""
         names, widths, metrics = self.names.tolist(), self.widths.tolist(), self.metrics.tolist()
         if (by_name := {each.measure.name: each for each in inputs}).keys() == set(names):
             inputs = [by_name[name] for name in names]
         sources = [each.source for each in inputs]
         if (given := [source.shape[1] for source in sources]) == widths:
-            return Vectors.of(inputs, metrics)
+            return MultiViewVectors.from_inputs(inputs, metrics)
         if given == [sum(widths)]:
-            return Vectors(
-                sources[0], tuple(map(partial(View, sources[0].origin), widths, metrics))
+            return MultiViewVectors(
+                sources[0], tuple(map(partial(VectorView, sources[0].origin), widths, metrics))
             )
         raise LcmdError(
             f"{', '.join(source.origin for source in sources)}: has vectors of width "
@@ -67,36 +71,36 @@ class Layout:
             f"{' + '.join(map(str, widths))}"
         )
 
-    def fits(self, width: int) -> bool:
+    def is_consistent(self, width: int) -> bool:
         return bool(
             self.names.shape == self.widths.shape == self.metrics.shape == (len(self.names),)
             and self.widths.sum() == width
-            and set(self.metrics.tolist()) <= set(HASHED_METRICS)
+            and set(self.metrics.tolist()) <= set(HASHABLE_METRICS)
         )
 
 
 @dataclass(frozen=True)
-class GraphRule:
+class AnchorVoteRule:
     """The `auto` preset's rule: a vote of the nearest anchors in the ensemble's embedding."""
 
     axes: np.ndarray
-    anchors: Anchors
+    anchors: AnchorIndex
 
     @cached_property
-    def centres(self) -> np.ndarray:
+    def centroids(self) -> np.ndarray:
         return group_means(self.anchors.points, self.anchors.labels)
 
-    def assign(self, ensemble: Ensemble, projected: Any) -> tuple[np.ndarray, np.ndarray]:
+    def assign(self, ensemble: PartitionEnsemble, projected: Any) -> tuple[np.ndarray, np.ndarray]:
         """Each row's cluster, and its distance from that cluster's centre."""
         points = ensemble.embed(projected, self.axes)
-        labels = self.anchors.vote(points)
-        points -= self.centres[labels]
+        labels = self.anchors.predict(points)
+        points -= self.centroids[labels]
         return labels, np.einsum("ij,ij->i", points, points)
 
-    def renumbered(self, numbers: np.ndarray) -> "GraphRule":
-        return GraphRule(self.axes, replace(self.anchors, labels=numbers[self.anchors.labels]))
+    def renumber(self, numbers: np.ndarray) -> "AnchorVoteRule":
+        return AnchorVoteRule(self.axes, replace(self.anchors, labels=numbers[self.anchors.labels]))
 
-    def fits(self, ensemble: Ensemble, clusters: int) -> bool:
+    def is_consistent(self, ensemble: PartitionEnsemble, clusters: int) -> bool:
         anchors = self.anchors
         return bool(
             self.axes.shape == (len(ensemble.medoids), anchors.points.shape[1])
@@ -110,49 +114,56 @@ class GraphRule:
 
 
 @dataclass(frozen=True)
-class GroupRule:
+class GroupVoteRule:
     """The `paper` preset's rule: each of an item's groups votes for clusters."""
 
     votes: np.ndarray
 
-    def assign(self, ensemble: Ensemble, projected: Any) -> tuple[np.ndarray, np.ndarray]:
+    def assign(self, ensemble: PartitionEnsemble, projected: Any) -> tuple[np.ndarray, np.ndarray]:
         """Each row's cluster, and the negative of the votes for it."""
-        groups = np.concatenate([ensemble.groups(piece).astype(np.uint8) for piece in projected])
-        tallies = (tally(piece, ensemble.medoids.shape[1], self.votes) for piece in pieces(groups))
+        groups = np.concatenate(
+            [ensemble.assign_groups(piece).astype(np.uint8) for piece in projected]
+        )
+        tallies = (
+            tally_votes(piece, ensemble.medoids.shape[1], self.votes)
+            for piece in cache_sized_batches(groups)
+        )
         best = [(votes.argmax(axis=1), votes.max(axis=1)) for votes in tallies]
         labels, most = map(np.concatenate, zip(*best, strict=True))
         return labels.astype(np.int32), -most.astype(np.float32)
 
-    def fits(self, ensemble: Ensemble, clusters: int) -> bool:
+    def is_consistent(self, ensemble: PartitionEnsemble, clusters: int) -> bool:
         return self.votes.shape == (ensemble.medoids.size, clusters)
 
 
 @dataclass(frozen=True)
-class Model:
+class ElscModel:
     """`sample` holds projected rows of all the `rows` seen, from which the model can grow."""
 
-    views: Layout
+    views: ViewLayout
     seed: int
     rows: int
     clusters: int
-    projector: Projector
-    ensemble: Ensemble
-    rule: GraphRule | GroupRule
-    sample: Sample
+    projector: RandomProjector
+    ensemble: PartitionEnsemble
+    rule: AnchorVoteRule | GroupVoteRule
+    sample: MinHashSample
 
     @property
     def preset(self) -> str:
-        return "auto" if isinstance(self.rule, GraphRule) else "paper"
+        return "auto" if isinstance(self.rule, AnchorVoteRule) else "paper"
 
-    def assign(self, runner: Runner, vectors: Vectors) -> Partition:
+    def assign(self, runner: Runner, vectors: MultiViewVectors) -> Partition:
         # The tasks have no use for the sample, which is most of the model's size.
-        light = replace(self, sample=Sample(self.sample.keys[:0], self.sample.rows[:0]))
+        light = replace(self, sample=MinHashSample(self.sample.keys[:0], self.sample.rows[:0]))
         found = vectors.map(runner, "assign", light._assign_block)
         labels, misfits = map(np.concatenate, zip(*found, strict=True))
-        return Partition(labels, best_members(labels, misfits, self.clusters))
+        return Partition(labels, select_representatives(labels, misfits, self.clusters))
 
     def _assign_block(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.rule.assign(self.ensemble, map(self.projector.project, pieces(values)))
+        return self.rule.assign(
+            self.ensemble, map(self.projector.project, cache_sized_batches(values))
+        )
 
     def _is_whole(self) -> bool:
         """Whether the arrays fit together; the kernels do not check their bounds."""
@@ -160,24 +171,24 @@ class Model:
         width, columns = projector.directions.shape
         return bool(
             projector.centre.shape == projector.scale.shape == (width,)
-            and self.views.fits(width)
+            and self.views.is_consistent(width)
             and buckets.origins.shape == buckets.widths.shape == (columns,)
             and buckets.count > 0
             and len(self.ensemble.medoids) == columns
             and self.ensemble.medoids.shape[1] > 0
             and self.sample.rows.shape == (len(self.sample), columns)
-            and self.rule.fits(self.ensemble, self.clusters)
+            and self.rule.is_consistent(self.ensemble, self.clusters)
         )
 
     @classmethod
-    def check_place(cls, location: Location) -> None:
+    def check_destination(cls, location: Location) -> None:
         """Refuse a place that a model cannot be saved to, or that holds some other file."""
-        folder = Folder.holding(location)[0]
-        if folder.local and not folder.local.is_dir():
+        folder = Folder.parent_and_key(location)[0]
+        if folder.local_path and not folder.local_path.is_dir():
             raise LcmdError(f"{location}: --model needs a file's name, in a folder that exists")
         try:
             cls.load(location)
-        except MissingError:
+        except MissingFileError:
             return
         except TransientError:
             raise
@@ -187,28 +198,28 @@ class Model:
 
     def save(self, location: Location) -> None:
         file = io.BytesIO()
-        arrays = {_FORMAT_KEY: FORMAT_VERSION, "preset": self.preset, **_flatten(self, "")}
+        arrays = {_FORMAT_KEY: MODEL_FORMAT_VERSION, "preset": self.preset, **_flatten(self, "")}
         np.savez(file, **arrays)
-        folder, key = Folder.holding(location)
+        folder, key = Folder.parent_and_key(location)
         folder.put(key, file.getbuffer())
 
     @classmethod
-    def load(cls, location: Location) -> "Model":
-        folder, key = Folder.holding(location)
-        with folder.open(key) if folder.local else io.BytesIO(folder.get(key)) as file:
+    def load(cls, location: Location) -> "ElscModel":
+        folder, key = Folder.parent_and_key(location)
+        with folder.open(key) if folder.local_path else io.BytesIO(folder.get(key)) as file:
             try:
                 arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
-                if (version := int(arrays[_FORMAT_KEY])) <= FORMAT_VERSION:
-                    rule = {"auto": GraphRule, "paper": GroupRule}[str(arrays["preset"])]
+                if (version := int(arrays[_FORMAT_KEY])) <= MODEL_FORMAT_VERSION:
+                    rule = {"auto": AnchorVoteRule, "paper": GroupVoteRule}[str(arrays["preset"])]
                     model = _rebuild(cls, arrays, "", {"rule": rule})
                     if model._is_whole():
                         return model
             except (ValueError, KeyError, TypeError, IndexError, OSError, zipfile.BadZipFile):
-                version = FORMAT_VERSION
-        if version > FORMAT_VERSION:
+                version = MODEL_FORMAT_VERSION
+        if version > MODEL_FORMAT_VERSION:
             raise LcmdError(
                 f"{location}: the model has format version {version}, and this release of "
-                f"lcmd-dask reads up to version {FORMAT_VERSION}: upgrade lcmd-dask"
+                f"lcmd-dask reads up to version {MODEL_FORMAT_VERSION}: upgrade lcmd-dask"
             )
         raise LcmdError(f"{location}: not a model from `lcmd cluster --model`, or a damaged one")
 
@@ -234,8 +245,8 @@ def _rebuild(kind: Any, arrays: Any, path: str, kinds: dict[str, type]) -> Any:
 
 
 @dataclass(frozen=True)
-class Fit:
+class ElscFit:
     """A model, and the clusters of its input."""
 
-    model: Model
+    model: ElscModel
     partition: Partition

@@ -10,19 +10,24 @@ import numpy as np
 from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.elsc.medoids import fit_ensemble
-from lcmd_dask.elsc.model import Fit, GroupRule, Layout, Model
-from lcmd_dask.elsc.vectors import Vectors
+from lcmd_dask.elsc.model import ElscFit, ElscModel, GroupVoteRule, ViewLayout
+from lcmd_dask.elsc.vectors import MultiViewVectors
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.kernels.clustering import consensus as merging
-from lcmd_dask.kernels.clustering.hashing import Buckets, Ensemble, Projector, gaussian_directions
-from lcmd_dask.kernels.clustering.partitions import Partition, best_members
-from lcmd_dask.kernels.clustering.sampling import Sample
-from lcmd_dask.kernels.clustering.validity import Vote, vote
+from lcmd_dask.kernels.clustering.hashing import (
+    HashBuckets,
+    PartitionEnsemble,
+    RandomProjector,
+    gaussian_directions,
+)
+from lcmd_dask.kernels.clustering.partitions import Partition, select_representatives
+from lcmd_dask.kernels.clustering.sampling import MinHashSample
+from lcmd_dask.kernels.clustering.validity import ValidityVote, vote_on_cluster_count
 
 log = logging.getLogger(__name__)
 
-MOST_CLUSTERS = 128
-MOST_ROWS = {"cspa": 5_000, "hgpa": 50_000}
+MAX_PAPER_CLUSTERS = 128
+MAX_CONSENSUS_ROWS = {"cspa": 5_000, "hgpa": 50_000}
 _LIBRARIES = {"cspa": "pymetis", "hgpa": "mtkahypar", "mcla": "pymetis"}
 _BUCKETS = 256
 _SAMPLE = 8192
@@ -30,59 +35,63 @@ _VOTE_SAMPLE = 400
 _MOST_VOTED = 40
 
 
-def check(vectors: Vectors, params: ClusterParams) -> None:
+def check_paper_elsc_limits(vectors: MultiViewVectors, params: ClusterParams) -> None:
     """Refuse what the chosen consensus functions cannot do, before any work."""
-    if (clusters := params.clusters) and clusters > MOST_CLUSTERS:
-        raise LcmdError(f"--clusters {clusters}: the paper preset makes at most {MOST_CLUSTERS}")
+    if (clusters := params.clusters) and clusters > MAX_PAPER_CLUSTERS:
+        raise LcmdError(
+            f"--clusters {clusters}: the paper preset makes at most {MAX_PAPER_CLUSTERS}"
+        )
     for name in params.consensus_functions:
-        if len(vectors) > MOST_ROWS.get(name, len(vectors)):
+        if len(vectors) > MAX_CONSENSUS_ROWS.get(name, len(vectors)):
             held = "an n × n graph" if name == "cspa" else "every item in one hypergraph"
             raise LcmdError(
                 f"{vectors.origin}: has {len(vectors):,} rows, but {name.upper()} holds {held} and "
-                f"takes at most {MOST_ROWS[name]:,}: use --consensus mcla or --preset auto"
+                f"takes at most {MAX_CONSENSUS_ROWS[name]:,}: use --consensus mcla or --preset auto"
             )
-        merging.partitioner(_LIBRARIES[name])
+        merging.import_partitioner(_LIBRARIES[name])
 
 
 def _hashing(
     rows: np.ndarray, widths: tuple[int, ...], count: int, seed: int
-) -> tuple[Projector, Buckets]:
+) -> tuple[RandomProjector, HashBuckets]:
     rng = np.random.default_rng(seed)
-    projector = Projector.fit(rows, widths, gaussian_directions(sum(widths), count, rng))
-    return projector, Buckets.fit(projector.project(rows), _BUCKETS, rng)
+    projector = RandomProjector.fit(rows, widths, gaussian_directions(sum(widths), count, rng))
+    return projector, HashBuckets.fit(projector.project(rows), _BUCKETS, rng)
 
 
 def _merge(
     groups: np.ndarray, count: int, names: tuple[str, ...], seed: int
 ) -> tuple[str, np.ndarray]:
-    results = {name: merging.merge(groups, count, name, seed) for name in names}
-    return (name := merging.most_agreed(results)), results[name]
+    results = {name: merging.consensus_labels(groups, count, name, seed) for name in names}
+    return (name := merging.select_best_consensus(results)), results[name]
 
 
 def _vote(
     rows: np.ndarray, widths: tuple[int, ...], most: int, names: tuple[str, ...], seed: int
-) -> Vote:
+) -> ValidityVote:
     """Step 1: run the whole method on a few rows for each count, and let the indices choose."""
     partitions = []
     for count in range(2, most + 1):
         projector, buckets = _hashing(rows, widths, count, seed)
         projected = projector.project(rows)
-        groups = Ensemble.fit(buckets, projected, count).groups(projected)
+        groups = PartitionEnsemble.fit(buckets, projected, count).assign_groups(projected)
         partitions.append((count, _merge(groups, count, names, seed)[1]))
-    return vote(projector.standardise(rows), partitions)
+    return vote_on_cluster_count(projector.standardise(rows), partitions)
 
 
-def _groups(projector: Projector, ensemble: Ensemble, values: np.ndarray) -> np.ndarray:
-    return ensemble.groups(projector.project(values))
+def _groups(
+    projector: RandomProjector, ensemble: PartitionEnsemble, values: np.ndarray
+) -> np.ndarray:
+    return ensemble.assign_groups(projector.project(values))
 
 
-def fit(runner: Runner, vectors: Vectors, params: ClusterParams) -> Fit:
+def fit_paper_elsc(runner: Runner, vectors: MultiViewVectors, params: ClusterParams) -> ElscFit:
     """Steps 1 to 5, for vectors of shape (n, d).
 
     Holds each item's groups, of shape (n, k), unless MCLA is asked for alone, which streams.
     """
     clusters, seed, names = params.clusters, params.seed, params.consensus_functions
-    rows = vectors.distinct_sample(runner, _SAMPLE, seed, clusters or 1).rows
+    rows = vectors.sample_for_clusters(runner, _SAMPLE, seed, clusters or 1).rows
     suggestion = None
     if clusters is None:
         most = max(min(isqrt(len(vectors) // 2), _MOST_VOTED, len(rows) // 2), 2)
@@ -99,17 +108,28 @@ def fit(runner: Runner, vectors: Vectors, params: ClusterParams) -> Fit:
         labels = np.unique(labels, return_inverse=True)[1].astype(np.int32)
         log.info("consensus by %s", name.upper())
     if labels is not None and name != "mcla":
-        votes = merging.shared_votes(groups, clusters, labels)
+        votes = merging.co_membership_votes(groups, clusters, labels)
     else:
         votes = merging.mcla_votes(groups, clusters, seed)
         # A meta-cluster that wins no item is dropped, so that the numbers have no gaps.
-        votes = votes[:, np.unique(merging.elect(groups, clusters, votes))]
+        votes = votes[:, np.unique(merging.assign_by_votes(groups, clusters, votes))]
     if (found := votes.shape[1]) < clusters:
         log.warning("%s filled only %d of the %d clusters", name.upper(), found, clusters)
-    unused = Sample(np.empty(0, np.uint64), np.empty((0, clusters), np.float32))
-    rule = GroupRule(votes)
-    model = Model(Layout.of(vectors), seed, len(vectors), found, projector, ensemble, rule, unused)
+    unused = MinHashSample(np.empty(0, np.uint64), np.empty((0, clusters), np.float32))
+    rule = GroupVoteRule(votes)
+    model = ElscModel(
+        ViewLayout.from_vectors(vectors),
+        seed,
+        len(vectors),
+        found,
+        projector,
+        ensemble,
+        rule,
+        unused,
+    )
     if labels is None:
-        return Fit(model, replace(model.assign(runner, vectors), suggestion=suggestion))
-    support = merging.tally(groups, clusters, votes)[np.arange(len(labels)), labels]
-    return Fit(model, Partition(labels, best_members(labels, -support, found), suggestion))
+        return ElscFit(model, replace(model.assign(runner, vectors), suggestion=suggestion))
+    support = merging.tally_votes(groups, clusters, votes)[np.arange(len(labels)), labels]
+    return ElscFit(
+        model, Partition(labels, select_representatives(labels, -support, found), suggestion)
+    )

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from lcmd_dask.compute.reading import map_blocks
+from lcmd_dask.compute.reading import map_source_blocks
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.io.files import unchanged
+from lcmd_dask.io.files import ensure_unchanged
 from lcmd_dask.io.sources import ArrayInput, ArraySource, Source
-from lcmd_dask.kernels.clustering.sampling import Sample
+from lcmd_dask.kernels.clustering.sampling import MinHashSample
 from lcmd_dask.limits import check_memory
-from lcmd_dask.measures.measure import check_values, normalised
-from lcmd_dask.spans import power_of_two, spans
+from lcmd_dask.measures.measure import check_metric_domain, normalise_for_metric
+from lcmd_dask.spans import floor_power_of_two, split_range
 
-HASHED_METRICS = ("euclidean", "cosine", "correlation")
+HASHABLE_METRICS = ("euclidean", "cosine", "correlation")
 _BLOCK_CELLS = 1 << 23
 # In the client: its cluster and misfit, as the tasks return them, joined, renumbered and counted.
 _BYTES_AN_ITEM = 24
@@ -64,15 +64,15 @@ def _in_order(given: ArrayInput, metric: str) -> Source:
         copy = np.memmap(file, source.read(range(1)).dtype, "w+", shape=source.shape)
     rows, size = range(source.shape[0]), max(_BLOCK_CELLS // source.shape[1], 1)
     places = np.argsort(given.item_rows)
-    with unchanged(source.stamps):
-        for part, values in zip(spans(rows, size), source.blocks(rows, size), strict=True):
-            check_values(metric, values, source.origin, part.start)
+    with ensure_unchanged(source.stamps):
+        for part, values in zip(split_range(rows, size), source.blocks(rows, size), strict=True):
+            check_metric_domain(metric, values, source.origin, part.start)
             copy[places[part.start : part.stop]] = values
     return ArraySource(source.origin, source.shape, copy)
 
 
 @dataclass(frozen=True)
-class View:
+class VectorView:
     origin: str
     width: int
     metric: str = "euclidean"
@@ -80,16 +80,21 @@ class View:
 
 
 def _prepared(
-    function: Callable[[np.ndarray], Any], views: Sequence[View], rows: range, values: np.ndarray
+    function: Callable[[np.ndarray], Any],
+    views: Sequence[VectorView],
+    rows: range,
+    values: np.ndarray,
 ) -> Any:
     parts = np.split(values, np.cumsum([view.width for view in views])[:-1], axis=1)
     for view, part in zip(views, parts, strict=True):
-        check_values(view.metric, part, view.origin, rows.start)
+        check_metric_domain(view.metric, part, view.origin, rows.start)
     if any(view.metric != "euclidean" for view in views):
         # Rounded, so that multiples of one vector are copies.
         values = np.hstack(
             [
-                part if view.metric == "euclidean" else normalised(view.metric, part).astype("f4")
+                part
+                if view.metric == "euclidean"
+                else normalise_for_metric(view.metric, part).astype("f4")
                 for view, part in zip(views, parts, strict=True)
             ]
         )
@@ -101,11 +106,11 @@ def _prepared(
 
 
 @dataclass(frozen=True)
-class Vectors:
+class MultiViewVectors:
     """The items' vectors, whose columns are those of each view in turn."""
 
     source: Source
-    views: tuple[View, ...]
+    views: tuple[VectorView, ...]
 
     def __post_init__(self) -> None:
         if not len(self):
@@ -113,13 +118,15 @@ class Vectors:
         check_memory(self.origin, len(self), _BYTES_AN_ITEM, "use a part of them")
 
     @classmethod
-    def plain(cls, source: Source) -> "Vectors":
-        return cls(source, (View(source.origin, source.shape[1]),))
+    def from_source(cls, source: Source) -> "MultiViewVectors":
+        return cls(source, (VectorView(source.origin, source.shape[1]),))
 
     @classmethod
-    def of(cls, inputs: Sequence[ArrayInput], metrics: Sequence[str]) -> "Vectors":
+    def from_inputs(
+        cls, inputs: Sequence[ArrayInput], metrics: Sequence[str]
+    ) -> "MultiViewVectors":
         views = [
-            View(each.source.origin, each.measure.width, metric, each.measure.name)
+            VectorView(each.source.origin, each.measure.width, metric, each.measure.name)
             for each, metric in zip(inputs, metrics, strict=True)
         ]
         return cls(_side_by_side(list(map(_in_order, inputs, metrics))), tuple(views))
@@ -136,28 +143,32 @@ class Vectors:
         return tuple(view.width for view in self.views)
 
     @property
-    def block(self) -> int:
+    def block_rows(self) -> int:
         """Rows a task. It depends on the input alone, so that results do too."""
-        most = power_of_two(_BLOCK_CELLS / sum(self.widths), 1, 1 << 16)
-        return power_of_two(len(self) / 8, 1024, most)
+        most = floor_power_of_two(_BLOCK_CELLS / sum(self.widths), 1, 1 << 16)
+        return floor_power_of_two(len(self) / 8, 1024, most)
 
     def map(self, runner: Runner, stage: str, function: Callable[[np.ndarray], Any]) -> list[Any]:
         """`function(values)` for each block, checked, as C-ordered floats."""
         prepared = partial(_prepared, function, self.views)
-        return map_blocks(runner, stage, prepared, self.source, self.block)
+        return map_source_blocks(runner, stage, prepared, self.source, self.block_rows)
 
-    def sample(self, runner: Runner, size: int, seed: int, at_least: int = 0) -> Sample:
+    def sample(self, runner: Runner, size: int, seed: int, at_least: int = 0) -> MinHashSample:
         """Up to `size` distinct rows; fewer than `at_least` only if there are no more."""
-        quota = size if size >= len(self) else int(1.1 * size * self.block / len(self)) + 64
+        quota = size if size >= len(self) else int(1.1 * size * self.block_rows / len(self)) + 64
         while True:
-            parts = self.map(runner, "sample", partial(Sample.of, size=quota, seed=seed))
-            sample = Sample.merged(parts, size)
+            parts = self.map(
+                runner, "sample", partial(MinHashSample.from_rows, size=quota, seed=seed)
+            )
+            sample = MinHashSample.merge(parts, size)
             # Where rows repeat from block to block, every block offers the same few.
             if len(sample) >= max(at_least, size // 2) or max(map(len, parts)) < quota:
                 return sample
             quota *= 4
 
-    def distinct_sample(self, runner: Runner, size: int, seed: int, clusters: int) -> Sample:
+    def sample_for_clusters(
+        self, runner: Runner, size: int, seed: int, clusters: int
+    ) -> MinHashSample:
         """A sample that can be split into that many clusters."""
         sample = self.sample(runner, max(size, clusters), seed, clusters)
         if len(self) == 1:

@@ -10,10 +10,14 @@ from scipy.sparse.csgraph import connected_components, shortest_path
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.kernels.clustering.affinity_propagation import MOST_ITERATIONS, Outcome, Similarities
-from lcmd_dask.kernels.clustering.graphs import contract
-from lcmd_dask.kernels.clustering.paris import Hierarchy
-from lcmd_dask.spans import parts
+from lcmd_dask.kernels.clustering.affinity_propagation import (
+    MAX_PROPAGATION_ITERATIONS,
+    ExemplarAssignment,
+    SparseSimilarities,
+)
+from lcmd_dask.kernels.clustering.graphs import contract_graph
+from lcmd_dask.kernels.clustering.paris import ParisHierarchy
+from lcmd_dask.spans import split_batches
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.tuning import TUNING
 
@@ -52,13 +56,15 @@ def _listed_costs(snapshot: Snapshot, rows: np.ndarray) -> coo_array:
     return _costs(np.nonzero(kept)[0], targets[kept], scores[kept], len(rows))
 
 
-def _early_round(similarities: Similarities, least: int) -> Outcome:
+def _early_round(similarities: SparseSimilarities, least: int) -> ExemplarAssignment:
     outcome = similarities.propagate(_EARLY_PREFERENCE * similarities.median)
-    return outcome if outcome.count >= least else similarities.search(least)
+    return outcome if outcome.count >= least else similarities.search_preference(least)
 
 
-def _block_round(snapshot: Snapshot, share: float, seed: int, rows: np.ndarray) -> Outcome:
-    similarities = Similarities.from_costs(_listed_costs(snapshot, rows), seed)
+def _block_round(
+    snapshot: Snapshot, share: float, seed: int, rows: np.ndarray
+) -> ExemplarAssignment:
+    similarities = SparseSimilarities.from_costs(_listed_costs(snapshot, rows), seed)
     return _early_round(similarities, int(np.ceil(share * len(rows))))
 
 
@@ -71,9 +77,9 @@ class _Groups:
     lengths: coo_array
 
     @classmethod
-    def of(cls, hierarchy: Hierarchy, outcome: Outcome) -> "_Groups":
+    def of(cls, hierarchy: ParisHierarchy, outcome: ExemplarAssignment) -> "_Groups":
         exemplars, groups = np.unique(outcome.exemplars, return_inverse=True)
-        links = contract(hierarchy.graph, groups)
+        links = contract_graph(hierarchy.graph, groups)
         if connected_components(links)[0] > 1:
             links = links + _BRIDGE_WEIGHT * hierarchy.bridge(groups)
         links = links.tocoo()
@@ -81,7 +87,7 @@ class _Groups:
         links.data = 1e-3 - np.log(links.data / np.sqrt(volumes[links.row] * volumes[links.col]))
         return cls(exemplars, groups, links)
 
-    def similarities(self, dense: bool, seed: int) -> Similarities:
+    def similarities(self, dense: bool, seed: int) -> SparseSimilarities:
         """Each exemplar speaks for its group, so its row is weighted by the group's size."""
         costs = self.lengths
         if dense:
@@ -89,45 +95,49 @@ class _Groups:
             costs = coo_array(np.minimum(paths, 2 * paths[np.isfinite(paths)].max() + 1))
         sizes = np.bincount(self.of_node)
         weighted = costs.data * sizes[costs.row] / sizes.mean()
-        return Similarities.from_costs(coo_array((weighted, costs.coords), costs.shape), seed)
+        return SparseSimilarities.from_costs(coo_array((weighted, costs.coords), costs.shape), seed)
 
 
-def _later_round(hierarchy: Hierarchy, earlier: Outcome, clusters: int, seed: int) -> Outcome:
+def _later_round(
+    hierarchy: ParisHierarchy, earlier: ExemplarAssignment, clusters: int, seed: int
+) -> ExemplarAssignment:
     groups = _Groups.of(hierarchy, earlier)
     dense = earlier.count <= TUNING.max_dense_propagation_nodes
     similarities = groups.similarities(dense, seed)
     if dense or _SPARE * clusters >= earlier.count:
-        outcome = similarities.search(clusters)
+        outcome = similarities.search_preference(clusters)
     else:
         outcome = _early_round(similarities, clusters)
     if dense and outcome.count > clusters:
-        outcome = similarities.completed(None, clusters)
+        outcome = similarities.add_exemplars(None, clusters)
     exemplars = groups.exemplars[outcome.exemplars][groups.of_node]
-    return Outcome(exemplars, earlier.converged and outcome.converged)
+    return ExemplarAssignment(exemplars, earlier.converged and outcome.converged)
 
 
 def _first_round(
     runner: Runner, snapshot: Snapshot, rows: np.ndarray, clusters: int, seed: int
-) -> Outcome:
+) -> ExemplarAssignment:
     if schema.DIFFUSED in snapshot and len(rows) <= TUNING.max_dense_propagation_nodes:
-        return Similarities.from_costs(_dense_costs(snapshot, rows), seed).search(clusters)
-    blocks = parts(np.argsort(rows), TUNING.propagation_block_rows)
+        return SparseSimilarities.from_costs(_dense_costs(snapshot, rows), seed).search_preference(
+            clusters
+        )
+    blocks = split_batches(np.argsort(rows), TUNING.propagation_block_rows)
     block_round = partial(_block_round, snapshot, _SPARE * clusters / len(rows), seed)
     found = runner.map("propagate", block_round, [rows[block] for block in blocks])
     exemplars = np.empty(len(rows), np.int64)
     for block, part in zip(blocks, found, strict=True):
         exemplars[block] = block[part.exemplars]
-    return Outcome(exemplars, all(part.converged for part in found))
+    return ExemplarAssignment(exemplars, all(part.converged for part in found))
 
 
-def exemplars_of(
+def find_exemplars(
     runner: Runner,
     snapshot: Snapshot,
     rows: np.ndarray,
-    hierarchy: Hierarchy,
+    hierarchy: ParisHierarchy,
     clusters: int,
     seed: int,
-) -> Outcome:
+) -> ExemplarAssignment:
     """Each node's exemplar. `rows` has each node's row in the store."""
     outcome = _first_round(runner, snapshot, rows, clusters, seed)
     while (count := outcome.count) > clusters:
@@ -142,6 +152,6 @@ def exemplars_of(
         log.warning(
             "affinity propagation did not converge in %d iterations: every item has an exemplar, "
             "but they may be poor ones; --method elsc always finishes",
-            MOST_ITERATIONS,
+            MAX_PROPAGATION_ITERATIONS,
         )
     return outcome

@@ -7,16 +7,20 @@ from scipy.sparse import csr_array, eye_array
 
 from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.runner import Runner
-from lcmd_dask.elsc.vectors import HASHED_METRICS
-from lcmd_dask.graph_clustering.affinity_propagation import exemplars_of
-from lcmd_dask.kernels.clustering.counting import plain_vote, suggest
-from lcmd_dask.kernels.clustering.graphs import contract, ranked_weights, undirected
-from lcmd_dask.kernels.clustering.paris import Hierarchy
-from lcmd_dask.kernels.clustering.partitions import Partition, best_members
-from lcmd_dask.kernels.clustering.suggestion import Suggestion
-from lcmd_dask.spans import power_of_two, spans
+from lcmd_dask.elsc.vectors import HASHABLE_METRICS
+from lcmd_dask.graph_clustering.affinity_propagation import find_exemplars
+from lcmd_dask.kernels.clustering.counting import suggest_cluster_count, vote_on_hierarchy
+from lcmd_dask.kernels.clustering.graphs import (
+    contract_graph,
+    edge_weights_from_scores,
+    symmetrise_graph,
+)
+from lcmd_dask.kernels.clustering.paris import ParisHierarchy
+from lcmd_dask.kernels.clustering.partitions import Partition, select_representatives
+from lcmd_dask.kernels.clustering.suggestion import ClusterCountSuggestion
+from lcmd_dask.spans import floor_power_of_two, split_range
 from lcmd_dask.store import Snapshot, schema
-from lcmd_dask.store.clusters import REMOVED
+from lcmd_dask.store.clusters import REMOVED_MARKER
 from lcmd_dask.tuning import TUNING
 
 _NEIGHBOURS = 20
@@ -40,24 +44,26 @@ def _between(
 ) -> csr_array:
     """The lists' edges, summed between the nodes that their rows belong to."""
     sources, targets = np.broadcast_arrays(nodes[rows, None], nodes[lists])
-    kept, count = (sources != REMOVED) & (targets != REMOVED), nodes.max() + 1
+    kept, count = (sources != REMOVED_MARKER) & (targets != REMOVED_MARKER), nodes.max() + 1
     weights = np.broadcast_to(weights, kept.shape)[kept].astype(np.float64)
     return csr_array((weights, (sources[kept], targets[kept])), shape=(count, count))
 
 
 def _graph(runner: Runner, snapshot: Snapshot, nodes: np.ndarray) -> csr_array:
-    block = power_of_two(_PAIRS_A_TASK / snapshot[schema.RANKS.rows].shape[1], 1, 1 << 15)
-    parts = runner.map("link", partial(_heads, snapshot), spans(snapshot.rows, block))
+    block = floor_power_of_two(_PAIRS_A_TASK / snapshot[schema.RANKS.rows].shape[1], 1, 1 << 15)
+    parts = runner.map("link", partial(_heads, snapshot), split_range(snapshot.n_rows, block))
     lists, scores = map(np.concatenate, zip(*parts, strict=True))
-    graph = undirected(_between(nodes, np.arange(snapshot.rows), lists, ranked_weights(scores)))
+    graph = symmetrise_graph(
+        _between(nodes, np.arange(snapshot.n_rows), lists, edge_weights_from_scores(scores))
+    )
     return graph + _LOOP * eye_array(graph.shape[0])
 
 
 def _bridge(snapshot: Snapshot, nodes: np.ndarray, components: np.ndarray) -> csr_array:
     """Link components by the whole of the input's lists, which reach where diffusion did not."""
-    groups = np.where(nodes == REMOVED, REMOVED, components[nodes])
+    groups = np.where(nodes == REMOVED_MARKER, REMOVED_MARKER, components[nodes])
     links = csr_array((components.max() + 1,) * 2)
-    for rows, lists, _ in snapshot.list_blocks(schema.NEIGHBOURS):
+    for rows, lists, _ in snapshot.iter_list_blocks(schema.NEIGHBOURS):
         crossing = (groups[lists] != groups[rows, None]).any(axis=1)
         weights = 1 / np.arange(1, lists.shape[1] + 1)
         links += _between(groups, rows[crossing], lists[crossing], weights)
@@ -68,25 +74,27 @@ def _features(snapshot: Snapshot, rows: np.ndarray, nodes: np.ndarray) -> np.nda
     return snapshot[schema.FEATURES].take(rows[nodes])
 
 
-def _suggest(snapshot: Snapshot, hierarchy: Hierarchy, rows: np.ndarray, seed: int) -> Suggestion:
+def _suggest(
+    snapshot: Snapshot, hierarchy: ParisHierarchy, rows: np.ndarray, seed: int
+) -> ClusterCountSuggestion:
     """`rows` has a row of each node."""
     if len(hierarchy) > TUNING.max_paris_vote_nodes:
         groups = hierarchy.level(TUNING.max_paris_vote_nodes // 2)
-        coarse = contract(hierarchy.graph, groups)
+        coarse = contract_graph(hierarchy.graph, groups)
         coarse.setdiag(_LOOP)
-        hierarchy = Hierarchy.of(coarse, lambda parts: csr_array((parts.max() + 1,) * 2))
+        hierarchy = ParisHierarchy.build(coarse, lambda parts: csr_array((parts.max() + 1,) * 2))
         rows = rows[np.unique(groups, return_index=True)[1]]
     measures = snapshot.record["measures"]
     if schema.FEATURES in snapshot and all(
-        measure["metric"] in HASHED_METRICS and not measure["missing"] for measure in measures
+        measure["metric"] in HASHABLE_METRICS and not measure["missing"] for measure in measures
     ):
-        return suggest(
-            hierarchy, seed, plain_vote(hierarchy, seed, partial(_features, snapshot, rows))
+        return suggest_cluster_count(
+            hierarchy, seed, vote_on_hierarchy(hierarchy, seed, partial(_features, snapshot, rows))
         )
-    return suggest(hierarchy, seed)
+    return suggest_cluster_count(hierarchy, seed)
 
 
-def cut_store(
+def cluster_store_by_graph(
     runner: Runner, snapshot: Snapshot, nodes: np.ndarray, rows: np.ndarray, params: ClusterParams
 ) -> Partition:
     """Clusters of the nodes, by their graph, which this process holds.
@@ -94,14 +102,14 @@ def cut_store(
     `nodes` has each row's node, which its copies share, and `rows` a row of each node.
     """
     graph, count, suggestion = _graph(runner, snapshot, nodes), params.clusters, None
-    hierarchy = Hierarchy.of(graph, partial(_bridge, snapshot, nodes))
+    hierarchy = ParisHierarchy.build(graph, partial(_bridge, snapshot, nodes))
     if count is None:
         count = (suggestion := _suggest(snapshot, hierarchy, rows, params.seed)).count
     if params.method == "affinity":
-        outcome = exemplars_of(runner, snapshot, rows, hierarchy, count, params.seed)
+        outcome = find_exemplars(runner, snapshot, rows, hierarchy, count, params.seed)
         exemplars, labels = np.unique(outcome.exemplars, return_inverse=True)
         return Partition(labels, exemplars, suggestion, outcome.converged)
     labels = hierarchy.cut(count)[0]
     inside = labels.repeat(np.diff(graph.indptr)) == labels[graph.indices]
     degrees = np.add.reduceat(graph.data * inside, graph.indptr[:-1])
-    return Partition(labels, best_members(labels, -degrees, count), suggestion)
+    return Partition(labels, select_representatives(labels, -degrees, count), suggestion)

@@ -14,22 +14,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, absolute
+from lcmd_dask.folders import Folder, absolute_url
 from lcmd_dask.images import packed
-from lcmd_dask.images.catalogue import ImageFiles, containers, has_loose_images, open_images
+from lcmd_dask.images.catalogue import (
+    ImageFiles,
+    has_loose_images,
+    list_image_containers,
+    open_images,
+)
 from lcmd_dask.images.member_ids import KnownImages
 from lcmd_dask.io import formats
-from lcmd_dask.io.arrow_types import TEXT
-from lcmd_dask.io.labels import LABEL, folder_classes
+from lcmd_dask.io.arrow_types import ARROW_TEXT
+from lcmd_dask.io.labels import LABEL_ROLE, folder_classes
 from lcmd_dask.io.objects import is_location
 from lcmd_dask.io.parquet import ParquetTable
-from lcmd_dask.io.tables import Column, concatenate
-from lcmd_dask.threads import at_once
+from lcmd_dask.io.tables import Column, concatenate_columns
+from lcmd_dask.threads import thread_map
 
 
 def _members_by_archive(files: ImageFiles) -> Iterator[tuple[str, list[str]]]:
     """Yield each archive with the names of its images. Loose images give nothing."""
-    paths = filter(None, map(packed.split_path, files.paths))
+    paths = filter(None, map(packed.parse_packed_path, files.paths))
     for archive, members in groupby(paths, lambda path: path.file):
         yield archive, [member.name for member in members]
 
@@ -41,7 +46,7 @@ def _sample_key(name: str) -> str:
 
 
 def _side_column(archive: str, members: list[str], headings: Sequence[str]) -> Column | None:
-    names = formats.with_suffixes_of(formats.PARQUET, formats.without_suffix(archive))
+    names = formats.candidate_file_names(formats.PARQUET_FORMAT, formats.without_suffix(archive))
     table = next((ParquetTable(name) for name in names if Folder.at(name).is_file()), None)
     if table is None:
         return None
@@ -52,7 +57,9 @@ def _side_column(archive: str, members: list[str], headings: Sequence[str]) -> C
     # The table also has rows for the images that could not be downloaded.
     keys = table.ids(key)
     spellings = members, [_sample_key(name) for name in members]
-    return column.take(pc.coalesce(*(pc.index_in(pa.array(s, TEXT), keys) for s in spellings)))
+    return column.take(
+        pc.coalesce(*(pc.index_in(pa.array(s, ARROW_TEXT), keys) for s in spellings))
+    )
 
 
 def _class_members(archive: str, members: list[str]) -> Column | None:
@@ -62,7 +69,7 @@ def _class_members(archive: str, members: list[str]) -> Column | None:
     if not found:
         return None
     calls = [(archive, member.address) for member in found]
-    contents = at_once(file_format.read, calls, "://" in archive and not file_format.sequential)
+    contents = thread_map(file_format.read, calls, "://" in archive and not file_format.sequential)
     # Archives that were joined end to end may repeat a key, and then its members pair up in order.
     classes: dict[str, list[bytes]] = {}
     for member, data in zip(found, contents, strict=True):
@@ -77,7 +84,7 @@ def _class_members(archive: str, members: list[str]) -> Column | None:
         turn = key if len(own) == images[key] else name
         labels.append(own[seen[turn]] if seen[turn] < len(own) else None)
         seen[turn] += 1
-    return replace(Column.of(labels, archive), untyped=True)
+    return replace(Column.from_values(labels, archive), untyped=True)
 
 
 def _joined(files: ImageFiles, pieces: list[tuple[int, Column | None]]) -> Column | None:
@@ -85,10 +92,10 @@ def _joined(files: ImageFiles, pieces: list[tuple[int, Column | None]]) -> Colum
     if all(column is None for _, column in pieces):
         return None
     columns = [column or Column(files.origin, pa.nulls(length)) for length, column in pieces]
-    return concatenate(columns, files.origin)
+    return concatenate_columns(columns, files.origin)
 
 
-def image_column(files: ImageFiles, *headings: str) -> Column | None:
+def read_image_annotation(files: ImageFiles, *headings: str) -> Column | None:
     """Return a value for each image, from the first of these columns that comes with them."""
     if files.table is not None:
         return files.table.column(*headings)
@@ -97,7 +104,7 @@ def image_column(files: ImageFiles, *headings: str) -> Column | None:
 
 
 def _labels_of(files: ImageFiles, name: str | None) -> Column:
-    column = image_column(files, *([name] if name else LABEL.headings))
+    column = read_image_annotation(files, *([name] if name else LABEL_ROLE.headings))
     if column is None and (name or files.table is not None):
         raise LcmdError(f"{files.origin}: has no column {name or 'label'!r}")
     if column is None:
@@ -109,22 +116,22 @@ def _labels_of(files: ImageFiles, name: str | None) -> Column:
     return column
 
 
-def packed_labels(labels: Any, known: KnownImages | None = None) -> Any:
-    """If the labels are archives of images, return them as a `Column`, and else as they are.
+def resolve_packed_labels(labels: Any, known: KnownImages | None = None) -> Any:
+    """If the labels are archives of images, return them as a `ItemColumn`, and else as they are.
 
     The images get their ids as an update would give them, which `known` says for a store.
     """
     if not is_location(labels):
         return labels
-    file, name = formats.split_name(labels)
-    found = [] if has_loose_images(file) else containers(file)
+    file, name = formats.split_file_and_name(labels)
+    found = [] if has_loose_images(file) else list_image_containers(file)
     if not found:
         return labels
     # A table can be read by its own ids, unless it is one that the store's images came from.
-    is_table = formats.format_of(found[0]) is formats.PARQUET
-    if is_table and not (known and known.in_archive(absolute(found[0]))):
+    is_table = formats.format_of(found[0]) is formats.PARQUET_FORMAT
+    if is_table and not (known and known.files_in_archive(absolute_url(found[0]))):
         return labels
     files = open_images(file, known=known)
     if not len(files):
         raise LcmdError(f"{file}: has no images to take labels from")
-    return replace(_labels_of(files, name), keys=pa.array(files.ids, TEXT, size=len(files)))
+    return replace(_labels_of(files, name), keys=pa.array(files.ids, ARROW_TEXT, size=len(files)))

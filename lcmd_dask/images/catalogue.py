@@ -15,32 +15,38 @@ import pyarrow as pa
 from lcmd_dask import s3
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import (
+    AccessDeniedError,
     FileInfo,
     Folder,
     Location,
-    MissingError,
-    RefusedError,
-    absolute,
-    names_in,
+    MissingFileError,
+    absolute_url,
+    list_folder,
 )
 from lcmd_dask.ids import IdList
 from lcmd_dask.images import packed
-from lcmd_dask.images.member_ids import KnownImages, name_members
+from lcmd_dask.images.member_ids import KnownImages, assign_member_ids
 from lcmd_dask.io import formats
-from lcmd_dask.io.arrow_types import Kind, kind_of
+from lcmd_dask.io.arrow_types import ColumnKind, column_kind
 from lcmd_dask.io.column_mapping import ColumnChooser
-from lcmd_dask.io.files import EmptyError
-from lcmd_dask.io.formats import PARQUET, TableFormat, format_of, is_image_name, split_name
-from lcmd_dask.io.headings import PATH_HEADINGS, normalise, quoted
+from lcmd_dask.io.files import EmptyInputError
+from lcmd_dask.io.formats import (
+    PARQUET_FORMAT,
+    TableFormat,
+    format_of,
+    is_image_name,
+    split_file_and_name,
+)
+from lcmd_dask.io.headings import PATH_HEADINGS, normalise_heading, quote_names
 from lcmd_dask.io.objects import MAX_FILE_BYTES, is_location
 from lcmd_dask.io.parquet import ParquetTable
-from lcmd_dask.io.shards import ShardedTable, files_under, shard_files
-from lcmd_dask.io.tables import Table
+from lcmd_dask.io.shards import ShardedTable, list_files_under, shard_files
+from lcmd_dask.io.tables import InputTable
 from lcmd_dask.io.zarr import is_zarr
-from lcmd_dask.measures.describer import UnusableImage
-from lcmd_dask.spans import parts
-from lcmd_dask.texts import Texts, sorted_rows
-from lcmd_dask.threads import at_once
+from lcmd_dask.measures.describer import UnusableImageError
+from lcmd_dask.spans import split_batches
+from lcmd_dask.texts import TextSpool, sort_rows_on_disk
+from lcmd_dask.threads import thread_map
 
 # Systems keep deleted files and previews in these.
 _BINS = re.compile(
@@ -50,7 +56,7 @@ _BINS = re.compile(
 )
 _ID_HEADINGS = ("id", "item", "imageid", "itemid", "name")
 # What a column of paths may hold. A column of bytes has the images themselves.
-_PATH_KINDS = Kind.TEXT, Kind.INTEGER, Kind.OTHER
+_PATH_KINDS = ColumnKind.TEXT, ColumnKind.INTEGER, ColumnKind.OTHER
 _ARCHIVES_AT_ONCE = 32
 
 # What stands in for the stamp of a file that cannot be read, and is the reason for skipping it.
@@ -62,7 +68,7 @@ _ODD_KEY = "the key has an empty part (//), a . or .. part, or a control charact
 _UNREADABLE = (_MISSING, _FORBIDDEN, _MISNAMED, _ODD_KEY)
 _ARCHIVED = "the object is archived"
 # Reasons that a file's stamp does not show, and that can end while it stays the same.
-PASSING_REASONS = (_MISSING, _FORBIDDEN, _ARCHIVED)
+TRANSIENT_SKIP_REASONS = (_MISSING, _FORBIDDEN, _ARCHIVED)
 
 
 @dataclass(frozen=True)
@@ -76,17 +82,19 @@ class ImageFiles:
 
     origin: str
     ids: IdList
-    paths: Texts
-    stamps: Texts
+    paths: TextSpool
+    stamps: TextSpool
     folder: str = ""
-    account: str = "ids are their paths"
-    table: Table | None = None
+    summary: str = "ids are their paths"
+    table: InputTable | None = None
     stride: int = 1
 
     @classmethod
-    def of(cls, origin: str, rows: Iterable[Sequence[str]], folder: str = "") -> "ImageFiles":
-        columns = IdList((), origin), Texts((), origin), Texts((), origin)
-        Texts.fill(columns, rows)
+    def from_rows(
+        cls, origin: str, rows: Iterable[Sequence[str]], folder: str = ""
+    ) -> "ImageFiles":
+        columns = IdList((), origin), TextSpool((), origin), TextSpool((), origin)
+        TextSpool.fill_columns(columns, rows)
         return cls(origin, *columns, folder)
 
     def __len__(self) -> int:
@@ -101,7 +109,7 @@ class ImageFiles:
             self, ids=self.ids[chosen], paths=self.paths[chosen], stamps=self.stamps[chosen]
         )
 
-    def readable(self) -> Iterator[str]:
+    def readable_paths(self) -> Iterator[str]:
         """The paths of the files that are there to be read."""
         return (path for _, path, stamp in self.rows() if stamp not in _UNREADABLE)
 
@@ -109,7 +117,7 @@ class ImageFiles:
 def _located(path: str) -> tuple[Folder, str]:
     scheme, found, rest = path.partition("://")
     if not found or "/" in scheme:
-        return Folder.holding(path)
+        return Folder.parent_and_key(path)
     # The key stays out of the URL, where `#` and `%` would mean something else.
     bucket, _, key = rest.partition("/")
     return Folder(f"{scheme}://{bucket}"), key
@@ -120,44 +128,44 @@ def _own_faults() -> Iterator[None]:
     """What is wrong with one file skips it. Wrong credentials, which fail them all, do not."""
     try:
         yield
-    except MissingError:
-        raise UnusableImage(_MISSING) from None
-    except RefusedError as error:
+    except MissingFileError:
+        raise UnusableImageError(_MISSING) from None
+    except AccessDeniedError as error:
         if str(error).endswith("(InvalidObjectState)"):
-            raise UnusableImage(_ARCHIVED) from None
+            raise UnusableImageError(_ARCHIVED) from None
         if isinstance(error.__cause__, PermissionError) or str(error).endswith("(AccessDenied)"):
-            raise UnusableImage(_FORBIDDEN) from None
+            raise UnusableImageError(_FORBIDDEN) from None
         raise
 
 
 def _can_be_read(path: str) -> bool:
-    folder, key = _located(packed.file_of(path))
-    with suppress(UnusableImage), _own_faults():
+    folder, key = _located(packed.containing_file(path))
+    with suppress(UnusableImageError), _own_faults():
         folder.get_ranges(key, [0], 1)
         return True
     return False
 
 
-def can_be_read(paths: np.ndarray) -> np.ndarray:
+def probe_readable(paths: np.ndarray) -> np.ndarray:
     """Whether each file's first byte is to be had."""
-    return np.array(at_once(_can_be_read, zip(paths)), bool)
+    return np.array(thread_map(_can_be_read, zip(paths)), bool)
 
 
-def read_image(path: str, stamp: str | None = None) -> bytes:
+def read_image_bytes(path: str, stamp: str | None = None) -> bytes:
     """A file's bytes. A fault of the disk or the service is an error, not a reason to skip."""
     if stamp in _UNREADABLE:
-        raise UnusableImage(stamp)
-    if formats.suffix(path) in formats.UNREAD_IMAGES:
-        raise UnusableImage(formats.UNREAD_IMAGES[formats.suffix(path)])
+        raise UnusableImageError(stamp)
+    if formats.file_suffix(path) in formats.UNSUPPORTED_IMAGE_REASONS:
+        raise UnusableImageError(formats.UNSUPPORTED_IMAGE_REASONS[formats.file_suffix(path)])
     if stamp and int(stamp.partition(":")[0]) > MAX_FILE_BYTES:
-        raise UnusableImage(f"the file is larger than {MAX_FILE_BYTES >> 30} GiB")
+        raise UnusableImageError(f"the file is larger than {MAX_FILE_BYTES >> 30} GiB")
     folder, key = _located(path)
     with _own_faults():
-        member = packed.split_path(path)
-        return packed.read_packed(member, stamp) if member else bytes(folder.get(key))
+        member = packed.parse_packed_path(path)
+        return packed.read_packed_image(member, stamp) if member else bytes(folder.get(key))
 
 
-def refuse_skipped(path: str, reason: str) -> LcmdError:
+def strict_skip_error(path: str, reason: str) -> LcmdError:
     return LcmdError(f"{path}: {reason} (without --strict it would be skipped)")
 
 
@@ -167,8 +175,8 @@ def _stamp_of(info: FileInfo) -> str:
 
 def _stamp(path: str) -> str:
     folder, key = _located(path)
-    if folder.local:
-        with folder.explaining("read", key):
+    if folder.local_path:
+        with folder.translate_errors("read", key):
             try:
                 if not Path(path).is_file():
                     return _MISSING
@@ -176,13 +184,13 @@ def _stamp(path: str) -> str:
                 return _FORBIDDEN
         if not os.access(path, os.R_OK):
             return _FORBIDDEN
-    elif not s3.is_addressable(key):
+    elif not s3.is_addressable_key(key):
         return _ODD_KEY
     try:
         return _stamp_of(folder.info(key))
-    except MissingError:
+    except MissingFileError:
         return _MISSING
-    except RefusedError:
+    except AccessDeniedError:
         # The answer to a look has no words. That to a read tells this file from the credentials.
         if _can_be_read(path):
             raise
@@ -197,7 +205,7 @@ def _walk(root: str, within: str, ancestors: frozenset[Path]) -> Iterator[tuple[
     if within and not os.access(here, os.R_OK | os.X_OK):
         yield within, _FORBIDDEN
         return
-    with Folder(root).explaining("list", within), os.scandir(here) as listing:
+    with Folder(root).translate_errors("list", within), os.scandir(here) as listing:
         names = [e.name for e in listing if _BINS.fullmatch(e.name) or not e.name.startswith(".")]
     for name in names:
         # Unlike `Path`'s, this is false for a link that leads nowhere, whatever the cause.
@@ -218,16 +226,16 @@ def _bin_of(item: str) -> str | None:
 
 def _objects(root: str) -> Iterator[tuple[str, str]]:
     bucket, prefix = _located(root)
-    for info in bucket.files(prefix):
+    for info in bucket.list_files(prefix):
         item = info.key.removeprefix(f"{prefix}/")
         if binned := _bin_of(item):
             yield binned, _BINNED
         elif is_image_name(item) and not re.search(r"/\.(?!\.?/)", f"/{item}"):
-            yield item, _stamp_of(info) if s3.is_addressable(item) else _ODD_KEY
+            yield item, _stamp_of(info) if s3.is_addressable_key(item) else _ODD_KEY
 
 
 def _found(root: Folder) -> Iterator[tuple[str, str]]:
-    return _walk(root.url, "", frozenset()) if root.local else _objects(root.url)
+    return _walk(root.url, "", frozenset()) if root.local_path else _objects(root.url)
 
 
 def _in_folder(location: Location) -> ImageFiles:
@@ -241,10 +249,10 @@ def _in_folder(location: Location) -> ImageFiles:
             text = item.encode(errors="surrogateescape").decode(errors="backslashreplace")
             yield text, stamp if text == item else _MISNAMED
 
-    rows = ((item, f"{root.url}/{item}", stamp) for item, stamp in sorted_rows(named(), 2))
-    files = ImageFiles.of(str(location), rows, root.url)
-    passed = f"; passed over {len(bins):,} bins and thumbnail folders: {quoted(sorted(bins))}"
-    return replace(files, account=files.account + passed * bool(bins))
+    rows = ((item, f"{root.url}/{item}", stamp) for item, stamp in sort_rows_on_disk(named(), 2))
+    files = ImageFiles.from_rows(str(location), rows, root.url)
+    passed = f"; passed over {len(bins):,} bins and thumbnail folders: {quote_names(sorted(bins))}"
+    return replace(files, summary=files.summary + passed * bool(bins))
 
 
 def _listed_path(location: Location, beside: str, path: str) -> str:
@@ -252,19 +260,19 @@ def _listed_path(location: Location, beside: str, path: str) -> str:
     if relative and "\\" in path and _stamp(f"{beside}/{path}") == _MISSING:
         path = path.replace("\\", "/")  # As Windows writes it.
     try:
-        return absolute(f"{beside}/{path.removeprefix('./')}" if relative else path)
+        return absolute_url(f"{beside}/{path.removeprefix('./')}" if relative else path)
     except LcmdError as error:
         raise LcmdError(f"{location}: {error}") from None
 
 
-def _open_manifest(location: Location, id_column: str | None = None) -> Table:
+def _open_manifest(location: Location, id_column: str | None = None) -> InputTable:
     file_format = format_of(location)
     assert isinstance(file_format, TableFormat)
     return file_format.open(location, [*filter(None, [id_column])], True)
 
 
 def _in_manifest(location: Location, id_column: str | None) -> ImageFiles:
-    table, beside = _open_manifest(location, id_column), Folder.holding(location)[0].url
+    table, beside = _open_manifest(location, id_column), Folder.parent_and_key(location)[0].url
     path_position = _path_position(table)
     id_position = table.find(id_column) if id_column else table.find(*_ID_HEADINGS)
     assert path_position is not None
@@ -273,39 +281,39 @@ def _in_manifest(location: Location, id_column: str | None) -> ImageFiles:
 
     def rows(listed: pa.Array, ids: pa.Array) -> Iterable[tuple[str, str, str]]:
         paths = [_listed_path(location, beside, path) for path in listed.to_pylist()]
-        stamps = at_once(_stamp, zip(paths), any("://" in path for path in paths))
+        stamps = thread_map(_stamp, zip(paths), any("://" in path for path in paths))
         return zip(ids.to_pylist(), paths, stamps, strict=True)
 
     listed = table.id_batches(path_position, "path")
     ids = table.id_batches(path_position if id_position is None else id_position)
-    files = ImageFiles.of(str(location), chain.from_iterable(map(rows, listed, ids)))
+    files = ImageFiles.from_rows(str(location), chain.from_iterable(map(rows, listed, ids)))
     if not len(files):
-        raise EmptyError(f"{location}: has no rows")
+        raise EmptyInputError(f"{location}: has no rows")
     account = "ids are their paths" if id_position is None else "ids from its id column"
-    return replace(files, account=account, table=table)
+    return replace(files, summary=account, table=table)
 
 
 def _is_folder(location: Location) -> bool:
     folder = Folder.at(location)
-    return folder.is_local_folder() if folder.local else bool(names_in(location))
+    return folder.is_local_folder() if folder.local_path else bool(list_folder(location))
 
 
-def is_table(location: Location) -> bool:
+def has_manifest_format(location: Location) -> bool:
     """Whether a file is of a format that a manifest may have."""
     file_format = format_of(location)
     return isinstance(file_format, TableFormat) and not file_format.plain_text
 
 
-def _path_position(table: Table) -> int | None:
+def _path_position(table: InputTable) -> int | None:
     positions = (table.find(heading) for heading in PATH_HEADINGS)
     return next(
-        (n for n in positions if n is not None and kind_of(table.types[n]) in _PATH_KINDS), None
+        (n for n in positions if n is not None and column_kind(table.types[n]) in _PATH_KINDS), None
     )
 
 
 def is_manifest(location: Location) -> bool:
     """Whether a table lists files: it has a path column, and nothing that looks like vectors."""
-    if not is_table(location):
+    if not has_manifest_format(location):
         return False
     table = _open_manifest(location)
     return _path_position(table) is not None and not ColumnChooser(table).holds_vectors()
@@ -315,14 +323,16 @@ def _is_member(name: str) -> bool:
     return is_image_name(name) and not (re.search(r"(^|/)\.(?!\.?/)", name) or _bin_of(name))
 
 
-def containers(location: Location) -> list[str]:
+def list_image_containers(location: Location) -> list[str]:
     """List the archives or Parquet files that hold an input's images, if they lie in such."""
-    file, name = split_name(location)
+    file, name = split_file_and_name(location)
     if _is_folder(file):
-        archives, shards = files_under(file, formats.ARCHIVES), shard_files(file)
+        archives, shards = list_files_under(file, formats.ARCHIVE_FORMATS), shard_files(file)
     else:
-        archives, shards = ([file], []) if format_of(file) in formats.ARCHIVES else ([], [file])
-    if any(format_of(shard) is not PARQUET for shard in shards):
+        archives, shards = (
+            ([file], []) if format_of(file) in formats.ARCHIVE_FORMATS else ([], [file])
+        )
+    if any(format_of(shard) is not PARQUET_FORMAT for shard in shards):
         return []
     # img2dataset puts a table beside each archive.
     if set(map(formats.without_suffix, shards)) <= set(map(formats.without_suffix, archives)):
@@ -330,7 +340,7 @@ def containers(location: Location) -> list[str]:
     table = ParquetTable(shards[0])
     if not name and ColumnChooser(table).holds_vectors(series_only=True):
         return []
-    return [] if packed.image_column(table, name) is None else shards
+    return [] if packed.find_image_column(table, name) is None else shards
 
 
 def _in_archives(origin: str, files: list[str], known: KnownImages) -> ImageFiles:
@@ -338,58 +348,62 @@ def _in_archives(origin: str, files: list[str], known: KnownImages) -> ImageFile
 
     def listings() -> Iterator[list[tuple[str, str]]]:
         nonlocal longest
-        for batch in parts(files, _ARCHIVES_AT_ONCE):
-            earlier = ([] if known.relist else known.in_archive(absolute(file)) for file in batch)
+        for batch in split_batches(files, _ARCHIVES_AT_ONCE):
+            earlier = (
+                [] if known.relist else known.files_in_archive(absolute_url(file)) for file in batch
+            )
             calls = [
                 (file, _is_member, [f[1:] for f in own])
                 for file, own in zip(batch, earlier, strict=True)
             ]
             for file, listing in zip(
-                batch, at_once(packed.list_archive, calls, "://" in origin), strict=True
+                batch, thread_map(packed.list_archive_images, calls, "://" in origin), strict=True
             ):
                 if packed.archive_format(file).sequential:
                     longest = max(longest, len(listing))
                 yield listing
 
-    columns = name_members(origin, files, listings(), known)
+    columns = assign_member_ids(origin, files, listings(), known)
     return ImageFiles(
-        origin, *columns, account="ids are their names in the archives", stride=longest
+        origin, *columns, summary="ids are their names in the archives", stride=longest
     )
 
 
 def _in_parquet(
     location: Location, files: list[str], id_column: str | None, known: KnownImages
 ) -> ImageFiles:
-    origin, name = split_name(location)
+    origin, name = split_file_and_name(location)
     tables = [ParquetTable(file) for file in files]
 
     def image_column(table: ParquetTable) -> int:
-        position = packed.image_column(table, name)
+        position = packed.find_image_column(table, name)
         if position is None:
             raise LcmdError(f"{table.origin}: has no images, and other files in its folder have")
         return position
 
     def listing(table: ParquetTable) -> list[tuple[str, str]]:
         position = image_column(table)
-        return packed.list_parquet(
-            table, position, packed.image_names(table, position, id_column)[0]
+        return packed.list_parquet_images(
+            table, position, packed.read_parquet_image_names(table, position, id_column)[0]
         )
 
     first, position = tables[0], image_column(tables[0])
-    key = packed.image_names(first, position, id_column)[1]
-    if id_column and normalise(key or "") != normalise(id_column):
+    key = packed.read_parquet_image_names(first, position, id_column)[1]
+    if id_column and normalise_heading(key or "") != normalise_heading(id_column):
         raise LcmdError(f"--id-column {id_column}: {origin} has no such column")
-    columns = name_members(origin, files, map(listing, tables), known, are_keys=key in first.names)
+    columns = assign_member_ids(
+        origin, files, map(listing, tables), known, names_are_ids=key in first.names
+    )
     left_out = [each for each in first.names if each not in (first.names[position], key)]
     account = [
         f"ids from {key!r}" if key else "ids are file/row",
         f"pixels from {first.names[position]!r}",
     ]
     if left_out:
-        account.append(f"left out {quoted(left_out)}")
+        account.append(f"left out {quote_names(left_out)}")
     height = max(int(np.diff(table.group_starts).max(initial=1)) for table in tables)
-    table = ShardedTable.of_parquet(origin, files)
-    return ImageFiles(origin, *columns, account="; ".join(account), table=table, stride=height)
+    table = ShardedTable.from_parquet(origin, files)
+    return ImageFiles(origin, *columns, summary="; ".join(account), table=table, stride=height)
 
 
 def has_loose_images(location: Location) -> bool:
@@ -399,28 +413,32 @@ def has_loose_images(location: Location) -> bool:
     )
 
 
-def is_images(value: Any) -> bool:
+def is_image_input(value: Any) -> bool:
     """Whether an input is a folder of images, a manifest, files that hold some, or one image."""
     if not is_location(value):
         return False
-    file, name = split_name(value)
+    file, name = split_file_and_name(value)
     if is_zarr(file):
         return False
     if not _is_folder(file):
-        return is_image_name(value) or (not name and is_manifest(file)) or bool(containers(value))
+        return (
+            is_image_name(value)
+            or (not name and is_manifest(file))
+            or bool(list_image_containers(value))
+        )
     if not name and (has_loose_images(file) or not shard_files(file)):
         return True
-    return bool(containers(value))
+    return bool(list_image_containers(value))
 
 
 def open_images(
     location: Location, id_column: str | None = None, known: KnownImages | None = None
 ) -> ImageFiles:
-    """List an input for which `is_images` holds. A folder's files come in order of their ids."""
+    """List an input for which `is_image_input` holds. A folder's files come in order of their ids."""
     known = known or KnownImages()
     loose = _in_folder(location) if _is_folder(location) else None
-    files = [] if loose else containers(location)
-    if files and format_of(files[0]) is PARQUET:
+    files = [] if loose else list_image_containers(location)
+    if files and format_of(files[0]) is PARQUET_FORMAT:
         return _in_parquet(location, files, id_column, known)
     if not files and loose is None and not is_image_name(location):
         if not is_manifest(location):
@@ -429,11 +447,11 @@ def open_images(
     if id_column:
         raise LcmdError(f"--id-column {id_column}: {location} has no columns")
     if files:
-        return _in_archives(split_name(location)[0], files, known)
+        return _in_archives(split_file_and_name(location)[0], files, known)
     if loose is not None:
         return loose
-    path = absolute(location)
+    path = absolute_url(location)
     stamp = _stamp(path)
     if stamp == _MISSING:
         raise LcmdError(f"{location}: {_MISSING}")
-    return ImageFiles.of(str(location), [(PurePath(path).name, path, stamp)])
+    return ImageFiles.from_rows(str(location), [(PurePath(path).name, path, stamp)])

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from lcmd_dask.measures.describer import UnusableImage
+from lcmd_dask.measures.describer import UnusableImageError
 
 # 256 MB once decoded, and about three times that on the way.
 MAX_PIXELS = 64_000_000
 # A JPEG is decoded at a fraction of its size. A progressive one takes 3 bytes a pixel even so.
 MAX_JPEG_PIXELS = 120_000_000
 # Pillow knows more, but some of them start other programs (EPS) or are hardly ever tested.
-FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM")
+PILLOW_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _JPEG_END = b"\xff\xd9"
 _TURNS = {
@@ -49,7 +49,7 @@ def _ignoring_pillow() -> Iterator[None]:
             filters.remove(own)
 
 
-class Decoded(NamedTuple):
+class DecodedImage(NamedTuple):
     """The upright `width` and `height` are the file's own, whatever the `pixels` were shrunk to."""
 
     pixels: np.ndarray
@@ -71,8 +71,8 @@ def _reads_heif() -> bool:
 def _opened(data: bytes) -> Image.Image:
     is_heif = data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS and b"avif" not in data[:64]
     if is_heif and not _reads_heif():
-        raise UnusableImage("HEIC needs an extra: pip install 'lcmd-dask[heic]'")
-    return Image.open(io.BytesIO(data), formats=["HEIF"] if is_heif else FORMATS)
+        raise UnusableImageError("HEIC needs an extra: pip install 'lcmd-dask[heic]'")
+    return Image.open(io.BytesIO(data), formats=["HEIF"] if is_heif else PILLOW_FORMATS)
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
@@ -82,7 +82,7 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
     return None
 
 
-def _decoded(data: bytes | Image.Image, side: int | None) -> Decoded:
+def _decoded(data: bytes | Image.Image, side: int | None) -> DecodedImage:
     image = data if isinstance(data, Image.Image) else _opened(data)
     size, is_jpeg = image.size, image.format in ("JPEG", "MPO") and image is not data
     if is_jpeg and size[0] * size[1] <= MAX_JPEG_PIXELS:
@@ -103,10 +103,10 @@ def _decoded(data: bytes | Image.Image, side: int | None) -> Decoded:
         size = size if shown.size == image.size else size[::-1]
     if side:
         shown.thumbnail((side, side))
-    return Decoded(np.asarray(shown.convert("RGBA") if plain else shown), *size, frames)
+    return DecodedImage(np.asarray(shown.convert("RGBA") if plain else shown), *size, frames)
 
 
-def _without_end(data: bytes, side: int | None) -> Decoded:
+def _without_end(data: bytes, side: int | None) -> DecodedImage:
     """Some cameras leave out a JPEG's end marker. If nothing else is lacking, no filler shows."""
     first, second = (_decoded(data + filler * 64 + _JPEG_END, side) for filler in (b"\0", b"\xaa"))
     if not np.array_equal(first.pixels, second.pixels):
@@ -114,9 +114,9 @@ def _without_end(data: bytes, side: int | None) -> Decoded:
     return first
 
 
-def decode_file(data: bytes | Image.Image, side: int | None = None) -> Decoded:
+def decode_image(data: bytes | Image.Image, side: int | None = None) -> DecodedImage:
     if data == b"":
-        raise UnusableImage("the file is empty")
+        raise UnusableImageError("the file is empty")
     try:
         with _ignoring_pillow():
             try:
@@ -127,24 +127,26 @@ def decode_file(data: bytes | Image.Image, side: int | None = None) -> Decoded:
                     raise
                 assert isinstance(data, bytes)
                 return _without_end(data, side)
-    except (UnusableImage, MemoryError):
+    except (UnusableImageError, MemoryError):
         raise
     except Image.DecompressionBombError:
         limits = f"{MAX_PIXELS:,} pixels, or {MAX_JPEG_PIXELS:,} as a JPEG"
-        raise UnusableImage(f"the image has more than {limits}") from None
+        raise UnusableImageError(f"the image has more than {limits}") from None
     except UnidentifiedImageError:
-        raise UnusableImage(f"truncated, or not a readable image ({', '.join(FORMATS)})") from None
+        raise UnusableImageError(
+            f"truncated, or not a readable image ({', '.join(PILLOW_FORMATS)})"
+        ) from None
     except Exception as error:  # Pillow's readers report damage through many exception types.
         cause = " ".join(str(error).split())
-        raise UnusableImage(f"the image is truncated or damaged ({cause})") from None
+        raise UnusableImageError(f"the image is truncated or damaged ({cause})") from None
 
 
-def decode(data: bytes | Image.Image, side: int | None = None) -> np.ndarray:
+def decode_rgba(data: bytes | Image.Image, side: int | None = None) -> np.ndarray:
     """The first frame, upright, as uint8 RGBA of shape (height, width, 4).
 
     An image with a side longer than `side` is shrunk to it, which spares a JPEG most of the work.
     """
-    return decode_file(data, side).pixels
+    return decode_image(data, side).pixels
 
 
 def _rgba(image: Image.Image) -> Image.Image:

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lcmd_dask.folders import absolute
+from lcmd_dask.folders import absolute_url
 from lcmd_dask.ids import IdList
-from lcmd_dask.images.packed import PackedPath, split_path
+from lcmd_dask.images.packed import PackedPath, parse_packed_path
 from lcmd_dask.io.zip import utf8_name
-from lcmd_dask.texts import Texts, sorted_rows
+from lcmd_dask.texts import TextSpool, sort_rows_on_disk
 
 
 class ImageFile(NamedTuple):
@@ -28,7 +28,7 @@ class ImageFile(NamedTuple):
 
 
 def _parts(path: str) -> PackedPath:
-    return split_path(path) or PackedPath(path, "", "")
+    return parse_packed_path(path) or PackedPath(path, "", "")
 
 
 class KnownImages:
@@ -50,32 +50,32 @@ class KnownImages:
         adding: bool = False,
         relist: bool = False,
     ) -> None:
-        self._read, self.adding, self.relist = read, adding, relist
+        self._read, self.is_addition, self.relist = read, adding, relist
         self._reserved: list[IdList] = []
 
     @cached_property
-    def _by_archive(self) -> tuple[dict[str, range], list[Texts]]:
+    def _by_archive(self) -> tuple[dict[str, range], list[TextSpool]]:
         """The ids, paths and stamps sorted by archive, and the range that each archive has."""
-        parts = ((split_path(file[1]), file) for file in self._read())
+        parts = ((parse_packed_path(file[1]), file) for file in self._read())
         rows = ((packed.file, packed.name, *file) for packed, file in parts if packed)
-        urls, *_ = columns = [Texts() for _ in range(5)]
-        Texts.fill(columns, sorted_rows(rows, 5))
+        urls, *_ = columns = [TextSpool() for _ in range(5)]
+        TextSpool.fill_columns(columns, sort_rows_on_disk(rows, 5))
         ranges, start = {}, 0
         for url, count in Counter(urls).items():
             ranges[url] = range(start, start + count)
             start += count
         return ranges, columns[2:]
 
-    def in_archive(self, url: str) -> list[ImageFile]:
+    def files_in_archive(self, url: str) -> list[ImageFile]:
         ranges, columns = self._by_archive
         rows = np.array(ranges.get(url, ()), int)
         return list(map(ImageFile, *(column.take(rows) for column in columns)))
 
-    def earlier_urls(self, origin: str, files: Sequence[str]) -> list[str]:
+    def stored_archive_urls(self, origin: str, files: Sequence[str]) -> list[str]:
         """Return the URL under which each archive is known. Its folder may have moved since."""
-        urls, known = [absolute(file) for file in files], self._by_archive[0]
+        urls, known = [absolute_url(file) for file in files], self._by_archive[0]
         vanished = defaultdict(list)
-        for url in () if self.adding else known.keys() - set(urls):
+        for url in () if self.is_addition else known.keys() - set(urls):
             vanished[PurePath(url).name].append(url)
 
         def earlier(file: str, url: str) -> str:
@@ -85,13 +85,13 @@ class KnownImages:
 
         return list(map(earlier, files, urls))
 
-    def reserve(self, ids: IdList) -> None:
+    def reserve_ids(self, ids: IdList) -> None:
         """Keep new members from these ids, which another input of the same update has."""
         self._reserved.append(ids)
 
     def taken_names(self) -> Iterator[str]:
         """Yield the ids and the member names that a new member may not use as its id."""
-        for item, path, _ in self._read() if self.adding else ():
+        for item, path, _ in self._read() if self.is_addition else ():
             yield from {item, _parts(path).name or item}
         yield from chain.from_iterable(self._reserved)
 
@@ -119,7 +119,7 @@ def _qualified(
     origin: str, file: str, names: list[str], is_taken: Callable[..., bool]
 ) -> list[str]:
     """Put the archive's name before the names, with as many of its folders as make them unique."""
-    parts = absolute(file).strip("/").split("/")
+    parts = absolute_url(file).strip("/").split("/")
     shortest = len(_relative_name(origin, file).split("/"))
     prefixes = ["/".join(parts[-depth:]) for depth in range(shortest, len(parts) + 1)]
     for prefix in chain(prefixes, (f"{prefixes[0]}~{copy}" for copy in itertools.count(2))):
@@ -133,13 +133,13 @@ def _qualified(
     return ids
 
 
-def name_members(
+def assign_member_ids(
     origin: str,
     files: Sequence[str],
     listings: Iterable[list[tuple[str, str]]],
     known: KnownImages,
-    are_keys: bool = False,
-) -> tuple[IdList, Texts, Texts]:
+    names_are_ids: bool = False,
+) -> tuple[IdList, TextSpool, TextSpool]:
     """Return the ids, paths and stamps of the members of some archives.
 
     `listings` has the paths and stamps in each of the `files`. Names that `are_keys` were chosen
@@ -148,18 +148,18 @@ def name_members(
     counts: list[int] = []
 
     def rows() -> Iterator[tuple[str, str, str, str]]:
-        for url, listing in zip(known.earlier_urls(origin, files), listings, strict=True):
+        for url, listing in zip(known.stored_archive_urls(origin, files), listings, strict=True):
             counts.append(len(listing))
-            kept = _kept_ids([path for path, _ in listing], known.in_archive(url))
+            kept = _kept_ids([path for path, _ in listing], known.files_in_archive(url))
             for item, (path, stamp) in zip(kept, listing, strict=True):
                 yield item, _parts(path).name, path, stamp
 
-    kept, names, paths, stamps = Texts(), IdList((), origin), Texts(), Texts()
-    Texts.fill([kept, names, paths, stamps], rows())
-    name_index = names.index()
-    shared = set(names[name_index.repeated()])
-    reserved = () if are_keys else known.taken_names()
-    taken = IdList(chain(filter(None, kept), reserved)).index()
+    kept, names, paths, stamps = TextSpool(), IdList((), origin), TextSpool(), TextSpool()
+    TextSpool.fill_columns([kept, names, paths, stamps], rows())
+    name_index = names.build_index()
+    shared = set(names[name_index.possible_duplicates()])
+    reserved = () if names_are_ids else known.taken_names()
+    taken = IdList(chain(filter(None, kept), reserved)).build_index()
     # Of the names that several members have, these are in use, or belong to a known member.
     used = {name for name, item in zip(names, kept, strict=True) if item and name in shared}
 
@@ -171,7 +171,7 @@ def name_members(
         for file, count in zip(files, counts, strict=True):
             own, own_names = list(islice(all_kept, count)), list(islice(all_names, count))
             # A key that one table repeats is a mistake, and is left to be refused.
-            clashing, earlier = [], used.intersection(own_names) if are_keys else used
+            clashing, earlier = [], used.intersection(own_names) if names_are_ids else used
             for number, is_free in enumerate(taken.find(own_names) < 0):
                 name = own_names[number]
                 if not own[number] and is_free and name not in earlier:

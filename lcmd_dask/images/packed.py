@@ -14,13 +14,13 @@ import numpy as np
 import pyarrow as pa
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, MissingError, absolute
+from lcmd_dask.folders import Folder, MissingFileError, absolute_url
 from lcmd_dask.io import formats
-from lcmd_dask.io.arrow_types import Kind, decoded, kind_of
+from lcmd_dask.io.arrow_types import ColumnKind, column_kind, to_plain_array
 from lcmd_dask.io.column_mapping import ColumnChooser, ReadOptions
 from lcmd_dask.io.files import DamagedFileError
-from lcmd_dask.io.formats import PARQUET, ArchiveFormat
-from lcmd_dask.io.headings import is_key, normalise, quoted
+from lcmd_dask.io.formats import PARQUET_FORMAT, ArchiveFormat
+from lcmd_dask.io.headings import is_key_heading, normalise_heading, quote_names
 from lcmd_dask.io.parquet import (
     ParquetTable,
     group_starts,
@@ -28,12 +28,12 @@ from lcmd_dask.io.parquet import (
     parquet_errors,
     parquet_file,
 )
-from lcmd_dask.measures.describer import UnusableImage
+from lcmd_dask.measures.describer import UnusableImageError
 
 _CONTAINER_SUFFIXES = "|".join(
     re.escape(suffix)
     for suffix, file_format in formats.FORMATS.items()
-    if file_format in (PARQUET, *formats.ARCHIVES)
+    if file_format in (PARQUET_FORMAT, *formats.ARCHIVE_FORMATS)
 )
 _PATH = re.compile(rf"(.*(?:{_CONTAINER_SUFFIXES}))#([\d,]*)/(.*)", re.I | re.S)
 _IMAGE_HEADINGS = ("image", "img", "photo", "picture", "jpg", "jpeg", "png", "webp", "imagebytes")
@@ -46,15 +46,15 @@ class PackedPath(NamedTuple):
     name: str
 
 
-def split_path(path: str) -> PackedPath | None:
+def parse_packed_path(path: str) -> PackedPath | None:
     """Return the parts of a packed image's path, or None for the path of a plain file."""
     match = _PATH.fullmatch(path)
     return PackedPath(*match.groups()) if match else None
 
 
-def file_of(path: str) -> str:
+def containing_file(path: str) -> str:
     """Return the file that holds an image."""
-    packed = split_path(path)
+    packed = parse_packed_path(path)
     return packed.file if packed else path
 
 
@@ -65,12 +65,12 @@ def archive_format(file: str) -> ArchiveFormat:
 
 
 def _file_state(url: str) -> str:
-    folder, key = Folder.holding(url)
+    folder, key = Folder.parent_and_key(url)
     info = folder.info(key)
     return f"{info.size}-{info.stamp}"
 
 
-def list_archive(
+def list_archive_images(
     file: str, is_image: Callable[[str], bool], known: list[tuple[str, str]]
 ) -> list[tuple[str, str]]:
     """Return the path and the stamp of each image in an archive.
@@ -78,7 +78,7 @@ def list_archive(
     A member without a checksum is stamped with the state of its whole archive, and the number of
     images in it. If the `known` paths and stamps are that many, and current, nothing is read.
     """
-    url, file_format = absolute(file), archive_format(file)
+    url, file_format = absolute_url(file), archive_format(file)
     state = _file_state(url)
     if known and all(stamp.endswith(f":{state}:{len(known)}") for _, stamp in known):
         return sorted(known) if file_format.sequential else known
@@ -93,45 +93,51 @@ def list_archive(
     return listed
 
 
-def image_column(table: ParquetTable, name: str | None = None) -> int | None:
+def find_image_column(table: ParquetTable, name: str | None = None) -> int | None:
     """Return the column that has images: bytes, or as at Hugging Face, bytes with their paths."""
 
     def holds_images(position: int) -> bool:
         dtype = table.types[position]
         if pa.types.is_struct(dtype):
             return "bytes" in dtype.names
-        is_named = bool(name) or normalise(table.names[position]) in _IMAGE_HEADINGS
-        return is_named and kind_of(dtype) is Kind.BYTES
+        is_named = bool(name) or normalise_heading(table.names[position]) in _IMAGE_HEADINGS
+        return is_named and column_kind(dtype) is ColumnKind.BYTES
 
     candidates = [table.find(name)] if name else list(range(len(table.names)))
     found = [n for n in candidates if n is not None and holds_images(n)]
     if len(found) > 1:
         names, file = [table.names[position] for position in found], table.origin
-        raise LcmdError(f"{file}: has images in {quoted(names)}: pick one, as {file}:{names[0]}")
+        raise LcmdError(
+            f"{file}: has images in {quote_names(names)}: pick one, as {file}:{names[0]}"
+        )
     return found[0] if found else None
 
 
-def image_names(
+def read_parquet_image_names(
     table: ParquetTable, position: int, id_column: str | None
 ) -> tuple[list[str], str | None]:
     """Return a name for each image in a column, and the column that the names come from."""
     chooser = ColumnChooser(table, ReadOptions(id_column))
-    key = chooser.key([column for column in chooser.columns if column.position == position])
+    key = chooser.choose_id_column(
+        [column for column in chooser.columns if column.position == position]
+    )
     # A caption is often the only text, and is no name for an image that has a path.
-    if key and (id_column or key.is_metadata or is_key(key.heading)):
+    if key and (id_column or key.is_metadata or is_key_heading(key.heading)):
         return table.ids(key.position).to_pylist(), key.name
     dtype, field = table.types[position], f"{table.fields[position]}.path"
     if pa.types.is_struct(dtype) and "path" in dtype.names:
         with parquet_file(table.origin) as file:
-            paths = decoded(file.read([field])[0]).field("path")
+            paths = to_plain_array(file.read([field])[0]).field("path")
         if not paths.null_count and len(paths.unique()) == len(table):
             return paths.to_pylist(), field
     return [f"{PurePath(table.origin).name}/{row}" for row in range(len(table))], None
 
 
-def list_parquet(table: ParquetTable, position: int, names: list[str]) -> list[tuple[str, str]]:
+def list_parquet_images(
+    table: ParquetTable, position: int, names: list[str]
+) -> list[tuple[str, str]]:
     """Return the path and the stamp of each image in a column."""
-    url = absolute(table.origin)
+    url = absolute_url(table.origin)
     stamp = f"0:{_file_state(url)}"
     return [(f"{url}#{position},{row:010d}/{name}", stamp) for row, name in enumerate(names)]
 
@@ -146,7 +152,7 @@ class _ParquetCursor(threading.local):
         parquet = open_parquet_file(file)
         starts = group_starts(parquet)
         if row >= starts[-1] or column >= len(parquet.schema_arrow):
-            raise MissingError(f"{file}: has changed")
+            raise MissingFileError(f"{file}: has changed")
         group = int(np.searchsorted(starts, row, "right")) - 1
         name = parquet.schema_arrow[column].name
         self.batches: Iterator[pa.RecordBatch] = parquet.iter_batches(
@@ -169,17 +175,19 @@ class _ParquetCursor(threading.local):
 _cursor = _ParquetCursor()
 
 
-def read_packed(path: PackedPath, stamp: str | None) -> bytes:
+def read_packed_image(path: PackedPath, stamp: str | None) -> bytes:
     if not path.address:
-        raise UnusableImage("it is a link to a file that its archive lacks, or a special file")
+        raise UnusableImageError("it is a link to a file that its archive lacks, or a special file")
     address = tuple(map(int, path.address.split(",")))
-    if formats.format_of(path.file) is PARQUET:
+    if formats.format_of(path.file) is PARQUET_FORMAT:
         value = _cursor.read(path.file, stamp or _file_state(path.file), *address)
         data = value.get("bytes") if isinstance(value, dict) else value
         if not data:
-            raise UnusableImage("the row has no image")
+            raise UnusableImageError("the row has no image")
         return data
     try:
         return archive_format(path.file).read(path.file, address)
     except DamagedFileError as error:
-        raise UnusableImage(f"its archive is damaged or has changed ({error.__cause__})") from None
+        raise UnusableImageError(
+            f"its archive is damaged or has changed ({error.__cause__})"
+        ) from None

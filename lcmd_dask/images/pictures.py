@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.images.catalogue import open_images, read_image
+from lcmd_dask.images.catalogue import open_images, read_image_bytes
 from lcmd_dask.io.objects import is_location
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# Fetches what `decode` takes, or raises `UnusableImage`.
-Picture: TypeAlias = Callable[[], "bytes | Image"]
+# Fetches what `decode` takes, or raises `UnusableImageError`.
+ImageLoader: TypeAlias = Callable[[], "bytes | Image"]
 
 
-def file_pictures(paths: Iterable[str], stamps: Iterable[str]) -> list[Picture]:
-    return [partial(read_image, *file) for file in zip(paths, stamps, strict=True)]
+def file_image_loaders(paths: Iterable[str], stamps: Iterable[str]) -> list[ImageLoader]:
+    return [partial(read_image_bytes, *file) for file in zip(paths, stamps, strict=True)]
 
 
-def is_picture(value: Any) -> bool:
+def is_in_memory_image(value: Any) -> bool:
     """Whether a value can only be one image or several. An array of greys could be vectors."""
     pillow = sys.modules.get("PIL.Image")
     if isinstance(value, bytes | bytearray | memoryview):
@@ -47,10 +47,10 @@ def _of_pixels(pixels: np.ndarray) -> "Image":
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
-def pictures_in(value: Any) -> list[Picture]:
+def to_image_loaders(value: Any) -> list[ImageLoader]:
     """One, or those of a folder or of an array of shape (images, height, width, channels)."""
     if is_location(value):
-        return file_pictures((files := open_images(value)).paths, files.stamps)
+        return file_image_loaders((files := open_images(value)).paths, files.stamps)
     if isinstance(value, np.ndarray):
         return [partial(_of_pixels, each) for each in (value if value.ndim > 3 else [value])]
     return [partial(bytes, value)] if hasattr(value, "hex") else [lambda: value]

@@ -12,33 +12,33 @@ import numpy as np
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
 from lcmd_dask.ids import IdList
-from lcmd_dask.images.catalogue import ImageFiles, is_images, is_table, open_images
+from lcmd_dask.images.catalogue import ImageFiles, has_manifest_format, is_image_input, open_images
 from lcmd_dask.images.member_ids import KnownImages
-from lcmd_dask.images.packed import file_of
+from lcmd_dask.images.packed import containing_file
 from lcmd_dask.io.attributes import Attribute
 from lcmd_dask.io.column_mapping import ColumnMapping, ReadOptions
 from lcmd_dask.io.columns import NamedColumn, read_row_ids
-from lcmd_dask.io.files import unchanged
-from lcmd_dask.io.formats import split_name
-from lcmd_dask.io.headings import normalise, quoted
-from lcmd_dask.io.matching import composed_name
+from lcmd_dask.io.files import ensure_unchanged
+from lcmd_dask.io.formats import split_file_and_name
+from lcmd_dask.io.headings import normalise_heading, quote_names
+from lcmd_dask.io.matching import to_nfc
 from lcmd_dask.io.objects import has_columns, is_location
 from lcmd_dask.io.sources import ArrayInput, Source
-from lcmd_dask.io.vectors import default_metric, input_name, open_source, pair_lists
-from lcmd_dask.measures.measure import LIST_METRIC, MATRIX_METRICS, Measure, metric_name
-from lcmd_dask.settings import MOST_DIMENSIONS, MOST_MEASURES
+from lcmd_dask.io.vectors import default_metric, input_name, join_list_inputs, open_source
+from lcmd_dask.measures.measure import LIST_METRIC, MATRIX_METRICS, Measure, parse_metric_name
+from lcmd_dask.settings import MAX_DIMENSIONS, MAX_MEASURES
 
 log = logging.getLogger(__name__)
 
-ALL = "*"
+ALL_INPUTS = "*"
 _ROWS_CHECKED = 256
 
 
-def with_id_column(ids: Any, name: str | None) -> Any:
+def combine_id_arguments(ids: Any, name: str | None) -> Any:
     """Combine the arguments `ids` and `id_column`. Without `ids`, the column is the inputs'."""
     if name is None:
         return ids
-    if not (isinstance(name, str) and normalise(name)):
+    if not (isinstance(name, str) and normalise_heading(name)):
         raise LcmdError(f"--id-column {name!r}: give the name of a column")
     if is_location(ids):
         return f"{ids}:{name}"
@@ -71,25 +71,25 @@ class Collection:
     inputs: Sequence[ArrayInput | ImageInput]
     count: int
     ids: IdList | None
-    reads: tuple[Location, ...] = ()
+    read_locations: tuple[Location, ...] = ()
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
-    account: Sequence[str] = ()
+    summary_lines: Sequence[str] = ()
 
     @property
     def measures(self) -> list[Measure]:
         return [measure for each in self.inputs for measure in each.measures]
 
-    def all_ids(self) -> np.ndarray | None:
+    def read_ids(self) -> np.ndarray | None:
         return None if self.ids is None else self.ids.read()
 
     @property
-    def arrays(self) -> list[ArrayInput]:
+    def array_inputs(self) -> list[ArrayInput]:
         return [each for each in self.inputs if isinstance(each, ArrayInput)]
 
     @property
     def frame_index(self) -> str | None:
         """If the items came from a sorted or filtered DataFrame, a digest of its index."""
-        in_order = (each.source.mapping for each in self.arrays if each.item_rows is None)
+        in_order = (each.source.mapping for each in self.array_inputs if each.item_rows is None)
         return next(filter(None, (mapping.frame_index for mapping in in_order)), None)
 
     @property
@@ -107,7 +107,7 @@ def _is_whole_input(value: Any) -> bool:
     return is_location(value) or has_columns(value) or getattr(value, "ndim", 0) == 2
 
 
-def named(inputs: Any) -> dict[str, Any]:
+def name_inputs(inputs: Any) -> dict[str, Any]:
     """Inputs by name: a mapping's keys, or else the files' stems, numbered where they repeat."""
     if isinstance(inputs, Mapping):
         return {str(name): value for name, value in inputs.items()}
@@ -124,7 +124,7 @@ def named(inputs: Any) -> dict[str, Any]:
     return dict(zip(names, values, strict=True))
 
 
-def check_names(flag: str, given: Mapping[str, Any], names: Sequence[str]) -> None:
+def check_measure_names(flag: str, given: Mapping[str, Any], names: Sequence[str]) -> None:
     for name in given:
         if name not in names:
             raise LcmdError(f"{flag}: no measure is called {name!r}; there are {', '.join(names)}")
@@ -137,21 +137,21 @@ def _measure(name: str, source: Source, metric: str | None) -> Measure:
         raise LcmdError(f"{source.origin}: is {count} × {width}, and a {metric} matrix is square")
     if metric == "hamming" and count and np.abs(source.head(_ROWS_CHECKED)).max() > 1:
         width *= 8  # Bytes of packed bits.
-    if metric not in (*MATRIX_METRICS, LIST_METRIC) and width > MOST_DIMENSIONS:
+    if metric not in (*MATRIX_METRICS, LIST_METRIC) and width > MAX_DIMENSIONS:
         raise LcmdError(
-            f"{source.origin}: has {width:,} dimensions; the limit is {MOST_DIMENSIONS:,}"
+            f"{source.origin}: has {width:,} dimensions; the limit is {MAX_DIMENSIONS:,}"
         )
     return Measure(name, metric, width)
 
 
 def _item_rows(ids: IdList, own_ids: IdList) -> np.ndarray:
-    rows = ids.places_in(own_ids.distinct().index())
+    rows = ids.positions_in(own_ids.require_unique().build_index())
     for item in np.flatnonzero(rows < 0)[:1]:
         raise LcmdError(f"{own_ids.origin}: lacks the id {ids[item]!r}, which {ids.origin} has")
     return rows
 
 
-def given_ids(ids: Any, inputs: Iterable[Any] = ()) -> IdList | None:
+def read_explicit_ids(ids: Any, inputs: Iterable[Any] = ()) -> IdList | None:
     """Read the ids that are given apart from the `inputs`, if any are."""
     if ids is None or input_id_column(ids):
         return None
@@ -168,7 +168,7 @@ def _say(source: Source, measure: Measure, has_ids: bool, common: IdList | None)
     if not measure.has_features:
         kinds = {"precomputed": "distances", "similarity": "similarities"}
         what = f"read as {kinds.get(measure.metric, 'neighbour lists')}"
-    left_out = [f"left out {quoted(mapping.left_out)}"] if mapping.left_out else []
+    left_out = [f"left out {quote_names(mapping.left_out)}"] if mapping.left_out else []
     line = "; ".join([f"{source.origin}: {count:,} items", ids, what, *left_out])
     log.log(logging.WARNING if mapping.surprising else logging.INFO, line)
     for doubt in mapping.doubts:
@@ -179,53 +179,55 @@ def _say(source: Source, measure: Measure, has_ids: bool, common: IdList | None)
 def _check_id_column(name: str | None, sources: Iterable[Source]) -> None:
     if name:
         for source in sources:
-            if normalise(source.mapping.ids or "") == normalise(name):
+            if normalise_heading(source.mapping.ids or "") == normalise_heading(name):
                 return
         raise LcmdError(f"--id-column {name}: {source.origin} has no such column")
 
 
 @dataclass(frozen=True)
-class Earlier:
+class ReadHistory:
     """How a store has read its inputs, by their names, so that later ones are read alike."""
 
     mappings: Mapping[str, ColumnMapping] = field(default_factory=dict)
     first_row: int | None = None
-    images: KnownImages = field(default_factory=KnownImages)
+    known_images: KnownImages = field(default_factory=KnownImages)
 
 
-def open_arrays(
+def open_array_inputs(
     values: dict[str, Any],
     metrics: dict[str, str],
     ids: Any,
     alone: bool,
     options: ReadOptions,
-    earlier: Earlier,
+    earlier: ReadHistory,
 ) -> Collection:
     """The inputs other than images. They are `alone` if there are no images.
 
     They are read like the `earlier` ones of their names, or else of their places.
     """
-    for_all, opening, mappings = metrics.pop(ALL, None), values, earlier.mappings
+    for_all, opening, mappings = metrics.pop(ALL_INPUTS, None), values, earlier.mappings
     if mappings.keys().isdisjoint(values) and len(mappings) == len(values):
         mappings = dict(zip(values, mappings.values(), strict=True))
-    options = replace(options, id_column=input_id_column(ids), usual_first_row=earlier.first_row)
-    check_names("--metric", metrics, list(values))
+    options = replace(options, id_column=input_id_column(ids), default_first_row=earlier.first_row)
+    check_measure_names("--metric", metrics, list(values))
     if for_all == LIST_METRIC:
-        opening = pair_lists(values, options)
+        opening = join_list_inputs(values, options)
     sources = {
         name: open_source(
             value,
             name,
             metrics.get(name, for_all),
             alone and len(opening) == 1,
-            replace(options, like=mappings.get(name)),
+            replace(options, reference_mapping=mappings.get(name)),
         )
         for name, value in opening.items()
     }
     _check_id_column(options.id_column, sources.values())
     first = next(iter(sources.values()))
     count = first.shape[0]
-    if (common := given_ids(ids, values.values())) is not None and len(common.distinct()) != count:
+    if (common := read_explicit_ids(ids, values.values())) is not None and len(
+        common.require_unique()
+    ) != count:
         raise LcmdError(f"{len(common)} ids were given, but {first.origin} has {count} rows")
 
     opened, account = [], []
@@ -235,11 +237,11 @@ def open_arrays(
                 f"{source.origin}: has {source.shape[0]} rows, but {first.origin} has {count}"
             )
         measure, item_rows = _measure(name, source, metrics.get(name, for_all)), None
-        with unchanged(source.stamps):
+        with ensure_unchanged(source.stamps):
             own_ids = None if (own := source.ids()) is None else IdList(own, source.origin)
         if own_ids is not None:
             if common is None:
-                common = own_ids.distinct()
+                common = own_ids.require_unique()
             elif common.digest != own_ids.digest:
                 if measure.is_matrix or measure.metric == LIST_METRIC:
                     raise LcmdError(
@@ -248,8 +250,8 @@ def open_arrays(
                 item_rows = _item_rows(common, own_ids)
         opened.append(ArrayInput(measure, source, item_rows))
         account.append(_say(source, measure, own_ids is not None, common))
-    reads = tuple(split_name(value)[0] for value in values.values() if is_location(value))
-    return Collection(opened, count, common, reads=reads, account=account)
+    reads = tuple(split_file_and_name(value)[0] for value in values.values() if is_location(value))
+    return Collection(opened, count, common, read_locations=reads, summary_lines=account)
 
 
 def require_images(files: ImageFiles) -> None:
@@ -259,11 +261,11 @@ def require_images(files: ImageFiles) -> None:
 
 def _matched(own: IdList, ids: IdList) -> tuple[np.ndarray, np.ndarray]:
     """Each of `own` ids' place among `ids`, in any Unicode form, or −1; and the places left."""
-    matched = own.places_in(ids.index())
+    matched = own.positions_in(ids.build_index())
     lacking, left = np.flatnonzero(matched < 0), np.ones(len(ids), bool)
     left[matched[matched >= 0]] = False
-    respelt = IdList(map(composed_name, ids[unmatched := np.flatnonzero(left)])).index()
-    found, firsts = np.unique(IdList(map(composed_name, own[lacking])).places_in(respelt), True)
+    respelt = IdList(map(to_nfc, ids[unmatched := np.flatnonzero(left)])).build_index()
+    found, firsts = np.unique(IdList(map(to_nfc, own[lacking])).positions_in(respelt), True)
     matched[lacking[firsts[found >= 0]]] = unmatched[found[found >= 0]]
     return matched, np.delete(unmatched, found[found >= 0])
 
@@ -292,7 +294,7 @@ def _beside(others: Collection, files: ImageFiles, ids: IdList) -> tuple[Collect
     if not len(unmatched):
         return others, file_rows
     inputs = []
-    for each in others.arrays:
+    for each in others.array_inputs:
         if each.measure.is_matrix:
             raise LcmdError(
                 f"{each.source.origin}: a matrix needs a row for every image, and has none for "
@@ -305,7 +307,7 @@ def _beside(others: Collection, files: ImageFiles, ids: IdList) -> tuple[Collect
     return replace(others, inputs=inputs, count=len(ids), ids=ids), file_rows
 
 
-def with_images(
+def add_image_input(
     others: Collection | None,
     files: ImageFiles,
     measures: Sequence[Measure],
@@ -313,7 +315,7 @@ def with_images(
     place: int,
 ) -> Collection:
     """The items of both. The images come after `place` of the other inputs."""
-    ids = files.ids.distinct()
+    ids = files.ids.require_unique()
     if others:
         collection, file_rows = _beside(others, files, ids)
     else:
@@ -321,17 +323,22 @@ def with_images(
         file_rows = np.arange(len(files), dtype=np.int32)
     inputs = list(collection.inputs)
     inputs.insert(place, ImageInput(files, tuple(measures), file_rows, strict))
-    log.info(line := f"{files.origin}: {len(files):,} images; {files.account}")
-    reads = (*collection.reads, *map(file_of, islice(files.readable(), 1)))
-    return replace(collection, inputs=inputs, reads=reads, account=[*collection.account, line])
+    log.info(line := f"{files.origin}: {len(files):,} images; {files.summary}")
+    reads = (*collection.read_locations, *map(containing_file, islice(files.readable_paths(), 1)))
+    return replace(
+        collection,
+        inputs=inputs,
+        read_locations=reads,
+        summary_lines=[*collection.summary_lines, line],
+    )
 
 
 def _image_measures(files: ImageFiles, asked: Sequence[str]) -> tuple[Measure, ...]:
     # Imported here, so that a collection of vectors never loads OpenCV.
-    from lcmd_dask.images.default_measures import choose_measures
-    from lcmd_dask.measures.images import image_measures
+    from lcmd_dask.images.default_measures import choose_image_measures
+    from lcmd_dask.measures.images import parse_image_measures
 
-    return image_measures(asked) or choose_measures(files)
+    return parse_image_measures(asked) or choose_image_measures(files)
 
 
 def open_collection(
@@ -341,29 +348,33 @@ def open_collection(
     measures: str | Sequence[str] | None = None,
     strict: bool = False,
     options: ReadOptions | None = None,
-    earlier: Earlier | None = None,
+    history: ReadHistory | None = None,
 ) -> Collection:
     """Open the inputs and match up their rows. An input without ids is taken to be in order.
 
     `measures` and `strict` are for the images, if one of the inputs is a folder or a manifest.
     `earlier` is what a store has read, for inputs that continue it.
     """
-    values, options, earlier = named(inputs), options or ReadOptions(), earlier or Earlier()
-    if not 1 <= len(values) <= MOST_MEASURES:
-        raise LcmdError(f"{len(values)} inputs were given: give from 1 to {MOST_MEASURES}")
-    given = metric if isinstance(metric, Mapping) else {ALL: metric}
-    metrics = {name: metric_name(text) for name, text in given.items() if text}
+    values, options, history = (
+        name_inputs(inputs),
+        options or ReadOptions(),
+        history or ReadHistory(),
+    )
+    if not 1 <= len(values) <= MAX_MEASURES:
+        raise LcmdError(f"{len(values)} inputs were given: give from 1 to {MAX_MEASURES}")
+    given = metric if isinstance(metric, Mapping) else {ALL_INPUTS: metric}
+    metrics = {name: parse_metric_name(text) for name, text in given.items() if text}
     # A table with a path column holds vectors after all, if a metric is meant for it.
-    meant = set(values) if ALL in metrics and len(values) == 1 else set(metrics)
+    meant = set(values) if ALL_INPUTS in metrics and len(values) == 1 else set(metrics)
     of_images = [
         name
         for name, value in values.items()
-        if is_images(value) and not (name in meant and is_table(value))
+        if is_image_input(value) and not (name in meant and has_manifest_format(value))
     ]
     if not of_images:
         if measures:
             raise LcmdError("--measure is for images, and no input is a folder or a manifest")
-        return open_arrays(values, metrics, ids, True, options, earlier)
+        return open_array_inputs(values, metrics, ids, True, options, history)
     if len(of_images) > 1:
         raise LcmdError(
             f"{values[of_images[1]]}: only one input can be images: "
@@ -371,19 +382,19 @@ def open_collection(
         )
     place = list(values).index(of_images[0])
     column = input_id_column(ids)
-    files = open_images(values.pop(of_images[0]), None if values else column, earlier.images)
+    files = open_images(values.pop(of_images[0]), None if values else column, history.known_images)
     require_images(files)
     if not values and (metrics or (ids is not None and not column)):
         raise LcmdError(
             f"{files.origin}: --metric and --ids are for vectors and matrices; "
             "images take --measure, and their ids from a manifest"
         )
-    others = open_arrays(values, metrics, ids, False, options, earlier) if values else None
+    others = open_array_inputs(values, metrics, ids, False, options, history) if values else None
     chosen = _image_measures(files, [measures] if isinstance(measures, str) else measures or ())
-    for each in others.arrays if others else ():
+    for each in others.array_inputs if others else ():
         if each.measure.name in (measure.name for measure in chosen):
             raise LcmdError(
                 f"{each.source.origin}: a measure of the images is called {each.measure.name} "
                 "too: rename the file"
             )
-    return with_images(others, files, chosen, strict, place)
+    return add_image_input(others, files, chosen, strict, place)

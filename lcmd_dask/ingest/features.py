@@ -8,27 +8,27 @@ from typing import Protocol
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.compute.sorting import Columns, sort_rows, write_columns
+from lcmd_dask.compute.sorting import SortColumns, sort_rows, write_columns
 from lcmd_dask.ids import IdList
 from lcmd_dask.measures.measure import Measure
-from lcmd_dask.store import Array, Snapshot, schema
-from lcmd_dask.texts import Texts
+from lcmd_dask.store import Snapshot, StoreArray, schema
+from lcmd_dask.texts import TextSpool
 
 
-class Takeable(Protocol):
+class RowGatherable(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
     def take(self, rows: np.ndarray) -> np.ndarray: ...
 
 
-class Column(Protocol):
+class ItemColumn(Protocol):
     """A value for each item, which any worker can read."""
 
     def read(self, rows: range) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
-class Numbers:
+class RowNumberColumn:
     """Each item's number, as a value of some type."""
 
     dtype: str
@@ -38,16 +38,16 @@ class Numbers:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class IngestedMeasure:
     """A measure's rows in the store, and each item's row among them or −1, unless in order."""
 
     measure: Measure
-    array: Takeable
+    array: RowGatherable
     item_rows: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
-class Items:
+class IngestedItems:
     """What is ranked. `columns` are tables, by name, that go along into store order.
 
     `snapshot` has the tables and the record that do not depend on the ranking.
@@ -55,53 +55,55 @@ class Items:
 
     count: int
     snapshot: Snapshot
-    inputs: Sequence[Prepared]
-    columns: Mapping[str, Column]
+    inputs: Sequence[IngestedMeasure]
+    columns: Mapping[str, ItemColumn]
 
 
 @dataclass(frozen=True)
-class Ingested:
+class PendingItems:
     """Items as the readers leave them, with `columns` in this process."""
 
     count: int
     snapshot: Snapshot
-    inputs: tuple[Prepared, ...] = ()
-    columns: Mapping[str, np.ndarray | Texts] = field(default_factory=dict)
+    inputs: tuple[IngestedMeasure, ...] = ()
+    columns: Mapping[str, np.ndarray | TextSpool] = field(default_factory=dict)
 
-    def adding(self, *inputs: Prepared, **columns: np.ndarray | Texts) -> "Ingested":
+    def with_inputs(
+        self, *inputs: IngestedMeasure, **columns: np.ndarray | TextSpool
+    ) -> "PendingItems":
         return replace(self, inputs=(*self.inputs, *inputs), columns={**self.columns, **columns})
 
-    def usable(self) -> np.ndarray:
+    def usable_mask(self) -> np.ndarray:
         """Marks the items that have at least one measure."""
         rows = [each.item_rows for each in self.inputs]
         whole = any(own is None for own in rows)
         return np.ones(self.count, bool) if whole else np.max(np.array(rows), axis=0) >= 0
 
-    def only(self, items: np.ndarray) -> "Ingested":
+    def select(self, items: np.ndarray) -> "PendingItems":
         inputs = tuple(
             replace(each, item_rows=items if each.item_rows is None else each.item_rows[items])
             for each in self.inputs
         )
         columns = {name: values[items] for name, values in self.columns.items()}
-        return Ingested(len(items), self.snapshot, inputs, columns)
+        return PendingItems(len(items), self.snapshot, inputs, columns)
 
-    def stored(self, context: BuildContext, ids: IdList | None) -> Items:
+    def write_to_draft(self, context: BuildContext, ids: IdList | None) -> IngestedItems:
         """With all columns in the draft. Without `ids`, an item's id is its number."""
-        columns: dict[str, Column] = {
-            schema.INPUT_ROWS: Numbers("int32"),
-            schema.IDS: Numbers("U10"),
+        columns: dict[str, ItemColumn] = {
+            schema.INPUT_ROWS: RowNumberColumn("int32"),
+            schema.IDS: RowNumberColumn("U10"),
         }
         if ids is not None:
-            columns[schema.IDS] = context.filled("item_ids", ids)
-        columns |= context.columns("item", self.columns)
-        return Items(self.count, self.snapshot, self.inputs, columns)
+            columns[schema.IDS] = context.write_array("item_ids", ids)
+        columns |= context.write_tables("item", self.columns)
+        return IngestedItems(self.count, self.snapshot, self.inputs, columns)
 
 
 @dataclass(frozen=True)
-class Aligned:
+class AlignedFeatures:
     """The items' features, side by side from one array for each measure."""
 
-    arrays: Sequence[Takeable]
+    arrays: Sequence[RowGatherable]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -115,54 +117,64 @@ class Aligned:
         return self.take(np.arange(rows.start, rows.stop))
 
 
-def _picked(source: Takeable, picks: Array, rows: range) -> tuple[np.ndarray, Columns]:
+def _picked(
+    source: RowGatherable, picks: StoreArray, rows: range
+) -> tuple[np.ndarray, SortColumns]:
     places, wanted = picks.read(rows).T
     values = np.full((len(rows), source.shape[1]), np.nan, np.float32)
     values[wanted >= 0] = source.take(wanted[wanted >= 0])
     return places.astype(float), {schema.FEATURES: values}
 
 
-def gather(context: BuildContext, name: str, source: Takeable, rows: np.ndarray) -> Array:
+def gather_to_array(
+    context: BuildContext, name: str, source: RowGatherable, rows: np.ndarray
+) -> StoreArray:
     """source[rows], with NaN for −1. The source is read in its own order, and so only once."""
-    context, width = replace(context, count=len(rows)), source.shape[1]
+    context, width = replace(context, n_rows=len(rows)), source.shape[1]
     order = np.argsort(rows, kind="stable")
-    picks = context.filled(
+    picks = context.write_array(
         f"{name}_picks", np.stack([order, rows[order]], 1, dtype=np.int32), "int32"
     )
-    out = {schema.FEATURES: context.array(name, width, "float32")}
+    out = {schema.FEATURES: context.create_array(name, width, "float32")}
     layout, produce = {schema.FEATURES: (width, "float32")}, partial(_picked, source, picks)
     sort_rows(context, name, layout, produce, partial(write_columns, out))
     return out[schema.FEATURES]
 
 
-def align(context: BuildContext, inputs: Sequence[Prepared], name: str = "aligned") -> Aligned:
-    return Aligned(
+def align_features(
+    context: BuildContext, inputs: Sequence[IngestedMeasure], name: str = "aligned"
+) -> AlignedFeatures:
+    return AlignedFeatures(
         [
             each.array
             if each.item_rows is None
-            else gather(context, f"{name}-{number}", each.array, each.item_rows)
+            else gather_to_array(context, f"{name}-{number}", each.array, each.item_rows)
             for number, each in enumerate(inputs)
         ]
     )
 
 
-def _copy_columns(columns: Mapping[str, Column], out: Mapping[str, Array], rows: range) -> None:
+def _copy_columns(
+    columns: Mapping[str, ItemColumn], out: Mapping[str, StoreArray], rows: range
+) -> None:
     write_columns(out, rows, {name: column.read(rows) for name, column in columns.items()})
 
 
-def in_input_order(
-    context: BuildContext, columns: Mapping[str, Column], features: Aligned | None = None
-) -> dict[str, Array]:
+def write_in_input_order(
+    context: BuildContext,
+    columns: Mapping[str, ItemColumn],
+    features: AlignedFeatures | None = None,
+) -> dict[str, StoreArray]:
     """The tables of items that are not shuffled."""
-    out = {name: context.array(name) for name in columns}
+    out = {name: context.create_array(name) for name in columns}
     if features:
         columns = {**columns, schema.FEATURES: features}
-        out[schema.FEATURES] = context.array(schema.FEATURES, features.shape[1])
-    context.each_block("arrange", _copy_columns, columns, out, part="columns")
+        out[schema.FEATURES] = context.create_array(schema.FEATURES, features.shape[1])
+    context.map_blocks("arrange", _copy_columns, columns, out, part="columns")
     return out
 
 
-def of_items(rows: np.ndarray, item_rows: np.ndarray | None) -> np.ndarray:
+def take_item_rows(rows: np.ndarray, item_rows: np.ndarray | None) -> np.ndarray:
     """Each item's row; NaN for an item that has none."""
     if item_rows is None:
         return rows

@@ -9,27 +9,27 @@ from typing import Any
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Location, absolute
+from lcmd_dask.folders import Location, absolute_url
 from lcmd_dask.ids import IdList
-from lcmd_dask.images.catalogue import ImageFiles, is_images, is_table, open_images
+from lcmd_dask.images.catalogue import ImageFiles, has_manifest_format, is_image_input, open_images
 from lcmd_dask.images.member_ids import KnownImages
-from lcmd_dask.images.packed import file_of
+from lcmd_dask.images.packed import containing_file
 from lcmd_dask.ingest.collection import (
-    ALL,
+    ALL_INPUTS,
     Collection,
-    given_ids,
+    add_image_input,
     input_id_column,
-    named,
-    open_arrays,
+    name_inputs,
+    open_array_inputs,
+    read_explicit_ids,
     require_images,
-    with_images,
 )
-from lcmd_dask.ingest.recording import earlier_reading
+from lcmd_dask.ingest.recording import load_read_history
 from lcmd_dask.io.column_mapping import ColumnMapping, ReadOptions
-from lcmd_dask.io.files import EmptyError
+from lcmd_dask.io.files import EmptyInputError
 from lcmd_dask.io.objects import is_frame, is_location
 from lcmd_dask.io.sources import ArrayInput, to_array
-from lcmd_dask.io.vectors import as_queries, open_source
+from lcmd_dask.io.vectors import open_source, series_to_query_frame
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.store import Snapshot, schema
 
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 def _one_each(inputs: Any, names: Sequence[str]) -> dict[str, Any]:
     """The inputs under the store's names: their own if they are those, and else in order."""
-    values = named(inputs)
+    values = name_inputs(inputs)
     if set(values) == set(names):
         return {name: values[name] for name in names}
     if not names:
@@ -58,7 +58,9 @@ def _one_each(inputs: Any, names: Sequence[str]) -> dict[str, Any]:
     return dict(zip(names, values.values(), strict=True))
 
 
-def as_stored(collection: Collection, snapshot: Snapshot, columns: int | None = None) -> Collection:
+def apply_stored_measures(
+    collection: Collection, snapshot: Snapshot, columns: int | None = None
+) -> Collection:
     """The collection with the store's fitted measures. A matrix must have `columns`, if given."""
     others = (measure for measure in snapshot.measures if not measure.of_images)
     inputs = [
@@ -74,10 +76,10 @@ def _fitted(
     given: ArrayInput, measure: Measure, snapshot: Snapshot, columns: int | None
 ) -> ArrayInput:
     origin, width = given.source.origin, given.source.shape[1]
-    if measure.has_features and not measure.takes_width(width):
+    if measure.has_features and not measure.accepts_width(width):
         whose = "the new items" if columns is None else "the queries"
         advice = ""
-        recorded = earlier_reading(snapshot).mappings[measure.name].recorded
+        recorded = load_read_history(snapshot).mappings[measure.name].recorded
         if given.source.mapping.vector and not recorded:
             advice = ", and may have taken other columns: if so, rebuild it with `lcmd index`"
         raise LcmdError(
@@ -97,15 +99,15 @@ def _fitted(
 def _split(snapshot: Snapshot, inputs: Any) -> tuple[list[Location], Any]:
     """The inputs that are images, and the others."""
     names = [measure.name for measure in snapshot.measures if not measure.of_images]
-    values = named(inputs)
+    values = name_inputs(inputs)
     images = [
         name
         for name, value in values.items()
-        if is_images(value) and not (is_table(value) and name in names)
+        if is_image_input(value) and not (has_manifest_format(value) and name in names)
     ]
     if not images:
         return [], inputs
-    if schema.PATHS not in snapshot:
+    if schema.IMAGE_PATHS not in snapshot:
         raise LcmdError(
             f"{values[images[0]]}: is images, but the store was made from {', '.join(names)}"
         )
@@ -118,7 +120,7 @@ def _joined(parts: Sequence[ImageFiles]) -> ImageFiles:
     if len(parts) == 1:
         return parts[0]
     rows = (row for part in parts for row in part.rows())
-    return ImageFiles.of(f"{parts[0].origin}, ...", rows)
+    return ImageFiles.from_rows(f"{parts[0].origin}, ...", rows)
 
 
 def _beside_images(
@@ -128,37 +130,39 @@ def _beside_images(
     place = snapshot.measures.index(of_images[0])
     if others:
         require_images(files)
-    return with_images(others, files, of_images, strict, place)
+    return add_image_input(others, files, of_images, strict, place)
 
 
 def _added_files(location: Location, folder: str, ids: Any, known: KnownImages) -> ImageFiles:
     """Files in the store's own folder get the ids that an update of the whole would give them."""
     files = open_images(location, input_id_column(ids), known)
-    known.reserve(files.ids)
-    loose = files.table is None and all(path == file_of(path) for path in islice(files.paths, 1))
-    if folder and loose and absolute(location).startswith(f"{folder}/"):
+    known.reserve_ids(files.ids)
+    loose = files.table is None and all(
+        path == containing_file(path) for path in islice(files.paths, 1)
+    )
+    if folder and loose and absolute_url(location).startswith(f"{folder}/"):
         own = (path.removeprefix(f"{folder}/") for path in files.paths)
         return replace(files, ids=IdList(own, files.origin))
     return files
 
 
-def open_items(
+def open_update_items(
     snapshot: Snapshot, inputs: Any, ids: Any = None, *, whole: bool = True, strict: bool = False
 ) -> Collection:
     """Items for an update: the `whole` collection, or some to add to it."""
     images, inputs = _split(snapshot, inputs)
     measures = [measure for measure in snapshot.measures if not measure.of_images]
-    if schema.PATHS in snapshot and not images:
+    if schema.IMAGE_PATHS in snapshot and not images:
         raise LcmdError(f"{snapshot.folder.url}: needs its images: give a folder or a manifest")
     # Images that come with vectors have the ids that the user has given those.
-    collection, earlier = None, earlier_reading(snapshot, adding=not (whole or measures))
-    options = ReadOptions(attributes=snapshot.attributes)
+    collection, earlier = None, load_read_history(snapshot, adding=not (whole or measures))
+    options = ReadOptions(attributes=snapshot.attribute_tables)
     if values := _one_each(inputs, [measure.name for measure in measures]):
         metrics = {measure.name: measure.metric for measure in measures}
-        collection = open_arrays(values, metrics, ids, not images, options, earlier)
+        collection = open_array_inputs(values, metrics, ids, not images, options, earlier)
         if not (collection.count or images):
-            raise EmptyError(f"{collection.origin}: has no rows")
-        collection = as_stored(collection, snapshot)
+            raise EmptyInputError(f"{collection.origin}: has no rows")
+        collection = apply_stored_measures(collection, snapshot)
     if not images:
         assert collection
         return collection
@@ -166,24 +170,27 @@ def open_items(
         raise LcmdError(f"{images[0]}: --ids is for vectors; images take their ids from a manifest")
     folder = "" if whole else snapshot.record["image_folder"]
     files = _joined(
-        [_added_files(each, folder, None if collection else ids, earlier.images) for each in images]
+        [
+            _added_files(each, folder, None if collection else ids, earlier.known_images)
+            for each in images
+        ]
     )
     return _beside_images(snapshot, collection, files, strict)
 
 
 def _is_empty(name: str, value: Any) -> bool:
     try:
-        return not is_images(value) and not open_source(value, name).shape[0]
-    except EmptyError:
+        return not is_image_input(value) and not open_source(value, name).shape[0]
+    except EmptyInputError:
         return True
 
 
 def open_additions(snapshot: Snapshot, inputs: Any, ids: Any, strict: bool) -> Collection | None:
     """Items to add to a store; None on a night that has none."""
     try:
-        return open_items(snapshot, inputs, ids, whole=False, strict=strict)
-    except EmptyError as error:
-        if not all(_is_empty(*each) for each in named(inputs).items()):
+        return open_update_items(snapshot, inputs, ids, whole=False, strict=strict)
+    except EmptyInputError as error:
+        if not all(_is_empty(*each) for each in name_inputs(inputs).items()):
             raise
         log.warning(f"{error}, so nothing is added")
         return None
@@ -195,12 +202,12 @@ def _as_rows(value: Any) -> Any:
     if isinstance(value, list | tuple) and value and np.isscalar(value[0]):
         return value if isinstance(value[0], str) else np.array([value])
     if is_frame(value):
-        return as_queries(value)
+        return series_to_query_frame(value)
     return to_array(value, "the query")[None] if getattr(value, "ndim", 2) == 1 else value
 
 
 def _query_files(images: Sequence[Location], ids: Any) -> ImageFiles:
-    files, names = _joined(list(map(open_images, images))), given_ids(ids)
+    files, names = _joined(list(map(open_images, images))), read_explicit_ids(ids)
     require_images(files)
     if names is None:
         distinct = len(set(files.ids)) == len(files)
@@ -226,18 +233,18 @@ def open_queries(snapshot: Snapshot, inputs: Any, ids: Any = None) -> Collection
     if not values:
         raise LcmdError("no queries were given")
     # Rows of distances are read as vectors are: they need not be square.
-    earlier = earlier_reading(snapshot)
+    earlier = load_read_history(snapshot)
     mappings = dict(earlier.mappings)
     for name in (m.name for m in measures if m.is_matrix and mappings[m.name].by_name):
         mappings[name] = ColumnMapping(
-            None, [*snapshot.ids_of(snapshot.input_order())], by_name=True
+            None, [*snapshot.rows_to_ids(snapshot.input_order())], by_name=True
         )
     options, earlier = (
-        ReadOptions(attributes=snapshot.attributes),
+        ReadOptions(attributes=snapshot.attribute_tables),
         replace(earlier, mappings=mappings),
     )
-    collection = open_arrays(values, {ALL: "euclidean"}, ids, True, options, earlier)
-    collection = as_stored(collection, snapshot, snapshot.items)
+    collection = open_array_inputs(values, {ALL_INPUTS: "euclidean"}, ids, True, options, earlier)
+    collection = apply_stored_measures(collection, snapshot, snapshot.n_items)
     return (
         _beside_images(snapshot, collection, _query_files(images, None)) if images else collection
     )

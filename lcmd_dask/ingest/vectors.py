@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.compute.reading import map_blocks
+from lcmd_dask.compute.reading import map_source_blocks
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.ingest.features import Ingested, Prepared, of_items
-from lcmd_dask.io.files import ChangedError, unchanged
+from lcmd_dask.ingest.features import IngestedMeasure, PendingItems, take_item_rows
+from lcmd_dask.io.files import InputChangedError, ensure_unchanged
 from lcmd_dask.io.ranked_lists import ListSource
 from lcmd_dask.io.sources import ArrayInput, Source
 from lcmd_dask.limits import check_memory
@@ -21,11 +21,11 @@ from lcmd_dask.measures.measure import (
     LIST_METRIC,
     MATRIX_METRICS,
     Measure,
-    check_values,
-    normalised,
+    check_metric_domain,
+    normalise_for_metric,
 )
-from lcmd_dask.spans import parts
-from lcmd_dask.store import Array, Snapshot
+from lcmd_dask.spans import split_batches
+from lcmd_dask.store import Snapshot, StoreArray
 
 _ROWS_FOR_CENTRE = 128
 
@@ -44,15 +44,15 @@ def block_digest(values: np.ndarray) -> bytes:
     return hashlib.sha256(np.ascontiguousarray(values).data).digest()
 
 
-def input_digest(blocks: Iterable[bytes]) -> str:
+def combine_block_digests(blocks: Iterable[bytes]) -> str:
     return hashlib.sha256(b"".join(blocks)).hexdigest()
 
 
 def _glance(metric: str, origin: str, rows: range, values: np.ndarray) -> _Glance:
-    check_values(metric, values, origin, rows.start)
+    check_metric_domain(metric, values, origin, rows.start)
     digest = block_digest(values)
     step = -(-len(values) // _ROWS_FOR_CENTRE)
-    sample = normalised(metric, values[::step])
+    sample = normalise_for_metric(metric, values[::step])
     if metric in MATRIX_METRICS:
         own = values[np.arange(len(rows)), rows]
         far = 2 * (values < own[:, None]).sum(axis=1) >= values.shape[1] - 1
@@ -66,7 +66,7 @@ def _glance(metric: str, origin: str, rows: range, values: np.ndarray) -> _Glanc
 def _survey(runner: Runner, measure: Measure, source: Source, block: int) -> tuple[Measure, str]:
     """The measure with its centre and unit, and a digest of the input's values."""
     glance = partial(_glance, measure.metric, source.origin)
-    glances: list[_Glance] = map_blocks(runner, "check", glance, source, block)
+    glances: list[_Glance] = map_source_blocks(runner, "check", glance, source, block)
     # A power of two, so that dividing by it rounds nothing.
     unit = float(2.0 ** np.frexp(np.median([g.size for g in glances if g.size] or 1.0))[1])
     centres = np.array([g.centre for g in glances])
@@ -83,14 +83,14 @@ def _survey(runner: Runner, measure: Measure, source: Source, block: int) -> tup
         measure = replace(measure, centre=float(source.zero), unit=source.sign)
     elif measure.metric != "hamming":
         measure = replace(measure, centre=np.median(centres, axis=0).tolist(), unit=unit)
-    return measure, input_digest(g.digest for g in glances)
+    return measure, combine_block_digests(g.digest for g in glances)
 
 
 def _copy(
-    measure: Measure, wanted: Array | None, out: Array, rows: range, values: np.ndarray
+    measure: Measure, wanted: StoreArray | None, out: StoreArray, rows: range, values: np.ndarray
 ) -> str:
     if len(own := values if wanted is None else values[wanted.read(rows) > 0]):
-        out.write(rows.start, measure.prepare(own))
+        out.write(rows.start, measure.to_features(own))
     return block_digest(values).hex()
 
 
@@ -116,16 +116,16 @@ def values_digest(values: np.ndarray | None) -> str:
 class ArrayReader:
     """The `Reader` of vectors, matrices and lists. `digest` is that of the checked values."""
 
-    given: ArrayInput
+    array_input: ArrayInput
     digest: str = ""
 
-    def checked(self, runner: Runner, block: int) -> "ArrayReader":
-        measure, digest = _survey(runner, self.given.measure, self.given.source, block)
-        return ArrayReader(replace(self.given, measure=measure), digest)
+    def validate(self, runner: Runner, block: int) -> "ArrayReader":
+        measure, digest = _survey(runner, self.array_input.measure, self.array_input.source, block)
+        return ArrayReader(replace(self.array_input, measure=measure), digest)
 
     @property
     def identity(self) -> Any:
-        given = self.given
+        given = self.array_input
         return [
             asdict(given.measure),
             self.digest,
@@ -134,54 +134,70 @@ class ArrayReader:
         ]
 
     def ingest(
-        self, context: BuildContext, items: Ingested, only: np.ndarray | None = None
-    ) -> Ingested:
+        self, context: BuildContext, items: PendingItems, only: np.ndarray | None = None
+    ) -> PendingItems:
         """If `only` marks some of the items, the others' rows are not written."""
-        measure, source, name = self.given.measure, self.given.source, f"input-{len(items.inputs)}"
+        measure, source, name = (
+            self.array_input.measure,
+            self.array_input.source,
+            f"input-{len(items.inputs)}",
+        )
         context, item_rows, wanted = (
-            replace(context, count=source.shape[0]),
-            self.given.item_rows,
+            replace(context, n_rows=source.shape[0]),
+            self.array_input.item_rows,
             None,
         )
         if only is not None and not only.all():
-            marks, item_rows = _packed(only, item_rows, context.count, context.block)
-            wanted = context.filled(f"{name}_wanted", marks, "int32")
+            marks, item_rows = _packed(only, item_rows, context.n_rows, context.block_size)
+            wanted = context.write_array(f"{name}_wanted", marks, "int32")
         # Lists hold row numbers, which float32 would round.
         dtype = "float64" if measure.metric == LIST_METRIC else "float32"
         out = (
-            context.square(name) if measure.is_matrix else context.array(name, measure.width, dtype)
+            context.create_square_matrix(name)
+            if measure.is_matrix
+            else context.create_array(name, measure.width, dtype)
         )
-        copy, journal = partial(_copy, measure, wanted, out), context.draft.journal(name)
+        copy, journal = partial(_copy, measure, wanted, out), context.draft.open_journal(name)
         try:
-            copied = map_blocks(context.runner, "read", copy, source, context.block, journal)
-            if input_digest(map(bytes.fromhex, copied)) != self.digest:
-                raise ChangedError.of(source.origin)
-        except ChangedError:
+            copied = map_source_blocks(
+                context.runner, "read", copy, source, context.block_size, journal
+            )
+            if combine_block_digests(map(bytes.fromhex, copied)) != self.digest:
+                raise InputChangedError.for_origin(source.origin)
+        except InputChangedError:
             journal.clear()
             raise
         digests = [*items.snapshot.record["digests"], self.digest]
-        items = replace(items, snapshot=items.snapshot.replacing(digests=digests))
-        return items.adding(Prepared(measure, out, item_rows))
+        items = replace(items, snapshot=items.snapshot.with_changes(digests=digests))
+        return items.with_inputs(IngestedMeasure(measure, out, item_rows))
 
-    def query_rows(self, snapshot: Snapshot, size: int) -> Iterator[dict[str, np.ndarray]]:
-        measure, source, item_rows = self.given.measure, self.given.source, self.given.item_rows
-        with unchanged(source.stamps):
+    def iter_query_blocks(self, snapshot: Snapshot, size: int) -> Iterator[dict[str, np.ndarray]]:
+        measure, source, item_rows = (
+            self.array_input.measure,
+            self.array_input.source,
+            self.array_input.item_rows,
+        )
+        with ensure_unchanged(source.stamps):
             blocks = source.blocks(range(count := source.shape[0]), size)
             if item_rows is None:
-                yield from prepared_blocks(measure, source.origin, blocks)
+                yield from prepare_query_blocks(measure, source.origin, blocks)
                 return
             check_memory(source.origin, count, 8 * measure.width, "give the inputs in one order")
-            whole = [own[measure.name] for own in prepared_blocks(measure, source.origin, blocks)]
+            whole = [
+                own[measure.name] for own in prepare_query_blocks(measure, source.origin, blocks)
+            ]
         rows = np.vstack(whole)
-        yield from ({measure.name: of_items(rows, some)} for some in parts(item_rows, size))
+        yield from (
+            {measure.name: take_item_rows(rows, some)} for some in split_batches(item_rows, size)
+        )
 
 
-def prepared_blocks(
+def prepare_query_blocks(
     measure: Measure, origin: str, blocks: Iterable[np.ndarray]
 ) -> Iterator[dict[str, np.ndarray]]:
     """Queries' rows as the store would hold them."""
     first = 0
     for values in blocks:
-        check_values(measure.metric, values, origin, first)
+        check_metric_domain(measure.metric, values, origin, first)
         first += len(values)
-        yield {measure.name: measure.prepare(values)}
+        yield {measure.name: measure.to_features(values)}

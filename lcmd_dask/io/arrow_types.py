@@ -9,12 +9,12 @@ from pyarrow import types
 
 from lcmd_dask.errors import LcmdError
 
-TEXT = pa.large_string()
+ARROW_TEXT = pa.large_string()
 # Above these, a float cannot tell one whole number from the next.
 _MAX_EXACT_WHOLE = {pa.float32(): 2**24, pa.float64(): 2**53}
 
 
-class Kind(Enum):
+class ColumnKind(Enum):
     FLOAT = auto()
     INTEGER = auto()
     # Truth values and decimals, which are more often about an item than part of its vector.
@@ -28,10 +28,10 @@ class Kind(Enum):
     OTHER = auto()
 
 
-NUMERIC_KINDS = Kind.FLOAT, Kind.INTEGER, Kind.QUANTITY
+NUMERIC_KINDS = ColumnKind.FLOAT, ColumnKind.INTEGER, ColumnKind.QUANTITY
 
 
-def is_list(dtype: pa.DataType) -> bool:
+def is_list_type(dtype: pa.DataType) -> bool:
     lists = pa.ListType | pa.LargeListType | pa.FixedSizeListType
     views = pa.ListViewType | pa.LargeListViewType
     return isinstance(dtype, lists | views) and not types.is_map(dtype)
@@ -43,68 +43,71 @@ def _is_uuid(dtype: pa.DataType) -> bool:
 
 def vector_field(dtype: pa.StructType) -> str | None:
     """Return the field that holds a struct's vector. Spark's also have a size and indices."""
-    lists = {field.name for field in dtype if kind_of(field.type) is Kind.VECTOR}
+    lists = {field.name for field in dtype if column_kind(field.type) is ColumnKind.VECTOR}
     if "indices" in lists:
         return "values" if lists == {"indices", "values"} and "size" in dtype.names else None
     return lists.pop() if len(lists) == 1 else None
 
 
-def kind_of(dtype: pa.DataType) -> Kind:
+def column_kind(dtype: pa.DataType) -> ColumnKind:
     if isinstance(dtype, pa.BaseExtensionType):
-        return Kind.TEXT if _is_uuid(dtype) else kind_of(dtype.storage_type)
+        return ColumnKind.TEXT if _is_uuid(dtype) else column_kind(dtype.storage_type)
     if types.is_dictionary(dtype) or types.is_run_end_encoded(dtype):
-        return kind_of(dtype.value_type)
-    if is_list(dtype):
-        of_numbers = kind_of(dtype.value_type) in (*NUMERIC_KINDS, Kind.VECTOR)
-        return Kind.VECTOR if of_numbers else Kind.NESTED
+        return column_kind(dtype.value_type)
+    if is_list_type(dtype):
+        of_numbers = column_kind(dtype.value_type) in (*NUMERIC_KINDS, ColumnKind.VECTOR)
+        return ColumnKind.VECTOR if of_numbers else ColumnKind.NESTED
     if types.is_struct(dtype):
         if vector_field(dtype):
-            return Kind.VECTOR
-        if len(dtype) > 1 and all(kind_of(field.type) in NUMERIC_KINDS for field in dtype):
-            return Kind.RECORD
+            return ColumnKind.VECTOR
+        if len(dtype) > 1 and all(column_kind(field.type) in NUMERIC_KINDS for field in dtype):
+            return ColumnKind.RECORD
     tests = {
-        Kind.NESTED: types.is_nested(dtype),
-        Kind.FLOAT: types.is_floating(dtype),
-        Kind.INTEGER: types.is_integer(dtype) or (types.is_decimal(dtype) and not dtype.scale),
-        Kind.QUANTITY: types.is_boolean(dtype) or types.is_decimal(dtype),
-        Kind.TEXT: "string" in str(dtype),
-        Kind.BYTES: "binary" in str(dtype),
+        ColumnKind.NESTED: types.is_nested(dtype),
+        ColumnKind.FLOAT: types.is_floating(dtype),
+        ColumnKind.INTEGER: types.is_integer(dtype)
+        or (types.is_decimal(dtype) and not dtype.scale),
+        ColumnKind.QUANTITY: types.is_boolean(dtype) or types.is_decimal(dtype),
+        ColumnKind.TEXT: "string" in str(dtype),
+        ColumnKind.BYTES: "binary" in str(dtype),
     }
-    return next((kind for kind, holds in tests.items() if holds), Kind.OTHER)
+    return next((kind for kind, holds in tests.items() if holds), ColumnKind.OTHER)
 
 
-def decoded(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+def to_plain_array(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     """Return the values as one array, without any dictionary, run, view or extension type."""
     if isinstance(values, pa.ChunkedArray):
         values = values.combine_chunks()
     dtype = values.type
     if _is_uuid(dtype):
         raw = values.storage.to_pylist()
-        return pa.array([data and str(uuid.UUID(bytes=data)) for data in raw], TEXT)
+        return pa.array([data and str(uuid.UUID(bytes=data)) for data in raw], ARROW_TEXT)
     if isinstance(dtype, pa.BaseExtensionType):
-        return decoded(values.storage)
+        return to_plain_array(values.storage)
     if types.is_dictionary(dtype):
-        return decoded(values.dictionary).take(values.indices)
+        return to_plain_array(values.dictionary).take(values.indices)
     if types.is_run_end_encoded(dtype):
-        return decoded(pc.run_end_decode(values))
-    plain = {pa.string_view(): TEXT, pa.binary_view(): pa.large_binary()}
+        return to_plain_array(pc.run_end_decode(values))
+    plain = {pa.string_view(): ARROW_TEXT, pa.binary_view(): pa.large_binary()}
     return values.cast(plain[dtype]) if dtype in plain else values
 
 
-def cleaned(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+def clean_array(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     """Return `decoded` values in which NaN is null and bytes are text."""
-    values = decoded(values)
-    kind = kind_of(values.type)
-    if kind is Kind.FLOAT:
+    values = to_plain_array(values)
+    kind = column_kind(values.type)
+    if kind is ColumnKind.FLOAT:
         if types.is_float16(values.type):
             values = values.cast(pa.float32())
         return pc.if_else(pc.is_nan(values), None, values)
-    if kind is Kind.BYTES:
+    if kind is ColumnKind.BYTES:
         raw = values.to_pylist()
-        return pa.array([data and data.decode(errors="backslashreplace") for data in raw], TEXT)
+        return pa.array(
+            [data and data.decode(errors="backslashreplace") for data in raw], ARROW_TEXT
+        )
     if types.is_interval(values.type):
-        return pa.array([each and str(each) for each in values.to_pylist()], TEXT)
-    return values.cast(TEXT) if kind is Kind.TEXT else values
+        return pa.array([each and str(each) for each in values.to_pylist()], ARROW_TEXT)
+    return values.cast(ARROW_TEXT) if kind is ColumnKind.TEXT else values
 
 
 def first_true(marks: pa.Array) -> int | None:
@@ -118,22 +121,22 @@ def all_match(texts: pa.Array, pattern: str) -> bool:
     return pc.all(pc.match_substring_regex(texts, pattern), min_count=0).as_py()
 
 
-def to_names(values: pa.Array, origin: str) -> pa.Array:
+def to_name_texts(values: pa.Array, origin: str) -> pa.Array:
     """Return `cleaned` values as the text of ids or labels. Nulls stay, and 3.0 becomes "3"."""
     if types.is_struct(values.type) and "path" in values.type.names:
         # Hugging Face keeps an image as a struct of its bytes and its path.
-        values = cleaned(pc.struct_field(values, "path"))
+        values = clean_array(pc.struct_field(values, "path"))
     if types.is_nested(values.type):
         raise LcmdError(f"{origin}: holds values of the type {values.type}, not text or numbers")
     if types.is_boolean(values.type):
-        return pc.if_else(values, "True", "False").cast(TEXT)
+        return pc.if_else(values, "True", "False").cast(ARROW_TEXT)
     if not types.is_floating(values.type):
-        return values.cast(TEXT)
+        return values.cast(ARROW_TEXT)
     rounded = first_true(pc.greater(pc.abs(values), float(_MAX_EXACT_WHOLE[values.type])))
     if rounded is not None:
         raise LcmdError(
             f"{origin}: {values[rounded]} is a float too large to be an exact id or label: "
             "give integers or text"
         )
-    whole = values.cast(pa.int64(), safe=False).cast(TEXT)
-    return pc.if_else(pc.equal(pc.floor(values), values), whole, values.cast(TEXT))
+    whole = values.cast(pa.int64(), safe=False).cast(ARROW_TEXT)
+    return pc.if_else(pc.equal(pc.floor(values), values), whole, values.cast(ARROW_TEXT))

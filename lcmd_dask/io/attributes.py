@@ -18,13 +18,13 @@ from pyarrow import types
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.io import text_values
-from lcmd_dask.io.arrow_types import TEXT, all_match, cleaned, first_true, is_list
+from lcmd_dask.io.arrow_types import ARROW_TEXT, all_match, clean_array, first_true, is_list_type
 from lcmd_dask.io.tables import Column
 
 log = logging.getLogger(__name__)
 
 # Wide enough to hold any integer or decimal of a column exactly.
-EXACT_NUMBER = pa.decimal256(76, 30)
+EXACT_NUMBER_TYPE = pa.decimal256(76, 30)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class AttributeType:
         return cls(_parse_type(record["type"]), record["from_text"])
 
     @property
-    def is_settled(self) -> bool:
+    def is_known(self) -> bool:
         """False until some item has had a value."""
         return self.dtype not in (pa.null(), pa.list_(pa.null()))
 
@@ -80,7 +80,7 @@ def _storage_type(dtype: pa.DataType, origin: str) -> pa.DataType:
     """Return the type that a store keeps for a column of this type."""
     if types.is_dictionary(dtype):
         return _storage_type(dtype.value_type, origin)
-    if is_list(dtype) and not types.is_nested(dtype.value_type):
+    if is_list_type(dtype) and not types.is_nested(dtype.value_type):
         return pa.list_(_storage_type(dtype.value_type, origin))
     if types.is_nested(dtype):
         raise LcmdError(
@@ -92,7 +92,7 @@ def _storage_type(dtype: pa.DataType, origin: str) -> pa.DataType:
     if types.is_date(dtype):
         return pa.date32()
     if types.is_decimal(dtype):
-        return pa.decimal128(38, min(dtype.scale, EXACT_NUMBER.scale))
+        return pa.decimal128(38, min(dtype.scale, EXACT_NUMBER_TYPE.scale))
     if types.is_duration(dtype):
         return pa.int64()
     if types.is_floating(dtype):
@@ -130,19 +130,21 @@ def _parse(texts: pa.Array, dtype: pa.DataType, column: Column) -> pa.Array:
         return pc.if_else(pc.equal(converted.cast(times.type), times), converted, None)
     numbers = text_values.parse_numbers(texts, column.origin, column.decimal_mark)
     return (
-        _cast(numbers, dtype) if types.is_floating(dtype) else _cast(numbers, EXACT_NUMBER, dtype)
+        _cast(numbers, dtype)
+        if types.is_floating(dtype)
+        else _cast(numbers, EXACT_NUMBER_TYPE, dtype)
     )
 
 
 def _convert_lists(column: Column, target: AttributeType) -> pa.Array:
     lists = column.values
-    if not is_list(lists.type):
+    if not is_list_type(lists.type):
         if types.is_nested(lists.type):
             raise _MisfitError(0)
-        texts = text_values.without_words(lists.cast(TEXT), ("", *text_values.MISSING_WORDS))
+        texts = text_values.nullify_words(lists.cast(ARROW_TEXT), ("", *text_values.MISSING_WORDS))
         lists = text_values.parse_lists(texts)
     offsets = np.r_[0, pc.list_value_length(lists).fill_null(0).to_numpy().cumsum()]
-    elements = replace(column, values=cleaned(lists.flatten()), decimal_mark=".")
+    elements = replace(column, values=clean_array(lists.flatten()), decimal_mark=".")
     try:
         converted = _convert(elements, replace(target, dtype=target.dtype.value_type))
     except _MisfitError as error:
@@ -155,9 +157,9 @@ def _convert(column: Column, target: AttributeType) -> pa.Array:
     values, dtype = column.values, target.dtype
     if values.null_count == len(values) or types.is_null(dtype):
         return pa.nulls(len(values))
-    if is_list(dtype):
+    if is_list_type(dtype):
         return _convert_lists(column, target)
-    is_text = values.type == TEXT or types.is_time(values.type)
+    is_text = values.type == ARROW_TEXT or types.is_time(values.type)
     wants_text = dtype == pa.string()
     if types.is_nested(values.type) or (wants_text and not (is_text or target.from_text)):
         raise _MisfitError(first_true(values.is_valid()) or 0)
@@ -165,11 +167,11 @@ def _convert(column: Column, target: AttributeType) -> pa.Array:
         return values
     if types.is_timestamp(values.type):
         values = values.cast(pa.timestamp(values.type.unit))
-    texts = text_values.without_words(pc.utf8_trim_whitespace(values.cast(TEXT)), ("",))
+    texts = text_values.nullify_words(pc.utf8_trim_whitespace(values.cast(ARROW_TEXT)), ("",))
     if wants_text:
         return texts
     if column.untyped:
-        texts = text_values.without_words(texts)
+        texts = text_values.nullify_words(texts)
     parsed = _parse(texts, dtype, column)
     misfit = first_true(pc.and_(parsed.is_null(), texts.is_valid()))
     if misfit is not None:
@@ -180,7 +182,7 @@ def _convert(column: Column, target: AttributeType) -> pa.Array:
 def _type_of(column: Column) -> AttributeType:
     if not column.untyped:
         return AttributeType(_storage_type(column.values.type, column.origin))
-    if column.values.type != TEXT:
+    if column.values.type != ARROW_TEXT:
         return AttributeType(pa.null())
     if column.declared_text:
         return AttributeType(pa.string(), True)
@@ -190,7 +192,7 @@ def _type_of(column: Column) -> AttributeType:
 
 def _warn_of_odd_text(column: Column, item_of: Callable[[int], str]) -> None:
     """Say so if a few cells keep a column of numbers from being read as numbers."""
-    filled = text_values.without_words(column.values)
+    filled = text_values.nullify_words(column.values)
     is_odd = pc.invert(pc.match_substring_regex(filled, r"^[-+\d.,]+$"))
     if 0 < 4 * is_odd.true_count < is_odd.false_count:
         row = first_true(is_odd) or 0
@@ -204,7 +206,7 @@ def _require_four_digit_years(column: Column, item_of: Callable[[int], str]) -> 
     times = column.values
     if types.is_timestamp(times.type):
         times = times.cast(pa.timestamp(times.type.unit))
-    row = first_true(pc.invert(pc.match_substring_regex(times.cast(TEXT), r"^\d{4}-")))
+    row = first_true(pc.invert(pc.match_substring_regex(times.cast(ARROW_TEXT), r"^\d{4}-")))
     if row is not None:
         raise LcmdError(
             f"{column.origin}: item {item_of(row)!r} has a time outside the years 0 to 9999"
@@ -212,23 +214,23 @@ def _require_four_digit_years(column: Column, item_of: Callable[[int], str]) -> 
 
 
 def _encode(values: pa.Array) -> np.ndarray:
-    if is_list(values.type):
-        lists = values.cast(pa.large_list(TEXT)).to_pylist()
+    if is_list_type(values.type):
+        lists = values.cast(pa.large_list(ARROW_TEXT)).to_pylist()
         tags = ([tag for tag in each if tag is not None] for each in lists)
         values = pa.array(
-            [json.dumps(each, ensure_ascii=False) if each else None for each in tags], TEXT
+            [json.dumps(each, ensure_ascii=False) if each else None for each in tags], ARROW_TEXT
         )
     # Equal values share one string.
-    coded = values.cast(TEXT).fill_null("").dictionary_encode()
+    coded = values.cast(ARROW_TEXT).fill_null("").dictionary_encode()
     return coded.dictionary.to_numpy(zero_copy_only=False)[coded.indices.to_numpy()]
 
 
-def decode_texts(texts: pa.Array, dtype: pa.DataType) -> pa.Array:
+def decode_attribute_texts(texts: pa.Array, dtype: pa.DataType) -> pa.Array:
     """Return the values that a store's texts stand for. None of the texts may be empty."""
-    if is_list(dtype):
-        lists = pa.array([json.loads(text) for text in texts.to_pylist()], pa.list_(TEXT))
+    if is_list_type(dtype):
+        lists = pa.array([json.loads(text) for text in texts.to_pylist()], pa.list_(ARROW_TEXT))
         return pa.ListArray.from_arrays(
-            lists.offsets, decode_texts(lists.flatten(), dtype.value_type)
+            lists.offsets, decode_attribute_texts(lists.flatten(), dtype.value_type)
         )
     return pa.nulls(len(texts)) if types.is_null(dtype) else texts.cast(dtype)
 
@@ -244,7 +246,7 @@ def to_attribute(
     column = replace(column, origin=f"{file}the attribute {name}")
     if types.is_timestamp(column.values.type) or types.is_date(column.values.type):
         _require_four_digit_years(column, item_of)
-    target = stored if stored and stored.is_settled else _type_of(column)
+    target = stored if stored and stored.is_known else _type_of(column)
     if target is not stored and target.dtype == pa.string() and column.untyped:
         if column.odd_row is not None:
             raise LcmdError(
@@ -265,20 +267,22 @@ def to_attribute(
 def _migrated_type(column: Column) -> AttributeType:
     """Infer a type as for a CSV file, but keep as text what format 2 compared as text."""
     values, inferred = column.values, _type_of(column)
-    has_placeholders = text_values.without_words(values).null_count > values.null_count
+    has_placeholders = text_values.nullify_words(values).null_count > values.null_count
     has_other_times = types.is_temporal(inferred.dtype) and not all_match(
-        values, text_values.ISO_TIME
+        values, text_values.ISO_TIME_PATTERN
     )
-    if has_placeholders or has_other_times or is_list(inferred.dtype):
+    if has_placeholders or has_other_times or is_list_type(inferred.dtype):
         return AttributeType(pa.string(), True)
     return inferred
 
 
-def from_untyped_texts(texts: np.ndarray, offered: AttributeType | None = None) -> Attribute:
+def attribute_from_untyped_texts(
+    texts: np.ndarray, offered: AttributeType | None = None
+) -> Attribute:
     """Give a type to the text of a store that has recorded none: the `offered` one, if it fits."""
-    column = Column("", text_values.without_words(pa.array(texts, TEXT), ("",)), untyped=True)
+    column = Column("", text_values.nullify_words(pa.array(texts, ARROW_TEXT), ("",)), untyped=True)
     try:
-        target = offered if offered and offered.is_settled else _migrated_type(column)
+        target = offered if offered and offered.is_known else _migrated_type(column)
         return Attribute(target, _encode(_convert(column, target)))
     except (LcmdError, _MisfitError):
         # Numbers such as 1,200, which could be read in two ways, were compared as text.

@@ -10,8 +10,8 @@ import numpy as np
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
-from lcmd_dask.io.files import reporting_damage
-from lcmd_dask.io.sources import Source, StoredArray, checked_shape
+from lcmd_dask.io.files import translate_damage_errors
+from lcmd_dask.io.sources import LazyFileArray, Source, check_matrix_shape
 
 _TENSOR_TYPES = {
     **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
@@ -42,7 +42,7 @@ class BinarySource(Source):
     @property
     def stride(self) -> int:
         # In Fortran's order each column takes a request, so a read should have many rows.
-        by_column = self.fortran_order and self.folder.remote
+        by_column = self.fortran_order and self.folder.is_remote
         return _BYTES_PER_READ // self.row_bytes + 1 if by_column else 1
 
     def read(self, rows: range) -> np.ndarray:
@@ -64,13 +64,13 @@ class BinarySource(Source):
         return (values.astype(np.uint32) << 16).view(np.float32) if self.bfloat16 else values
 
     def _checked(self, shape: tuple[int, ...]) -> "BinarySource":
-        source = replace(self, shape=checked_shape(self.origin, shape, self.dtype))
+        source = replace(self, shape=check_matrix_shape(self.origin, shape, self.dtype))
         rows = max(self.folder.size(self.key) - self.offset, 0) // source.row_bytes
         if rows < shape[0]:
             raise LcmdError(f"{self.origin}: truncated: it has data for {rows} of {shape[0]} rows")
         return source
 
-    def as_stored_array(self) -> StoredArray:
+    def as_stored_array(self) -> LazyFileArray:
         """Offer the array for reading. Until then its shape may be any, and is not checked."""
 
         def load() -> np.ndarray:
@@ -79,18 +79,18 @@ class BinarySource(Source):
             count = prod(self.shape)
             return self._checked((count, 1)).read(range(count)).reshape(self.shape)
 
-        return StoredArray(self.shape, self.dtype.kind, load, lambda: self._checked(self.shape))
+        return LazyFileArray(self.shape, self.dtype.kind, load, lambda: self._checked(self.shape))
 
 
 def _header(location: Location, length: int) -> tuple[Folder, str, int, bytes]:
     """Return a file's folder, key and size, and its first bytes, padded to `length`."""
-    folder, key = Folder.holding(location)
+    folder, key = Folder.parent_and_key(location)
     size = folder.size(key)
     return folder, key, size, folder.get_ranges(key, [0], min(size, length)).ljust(length, b"\0")
 
 
 @contextmanager
-def open_vecs(dtype: str, location: Location) -> Iterator[dict[str, StoredArray]]:
+def open_vecs(dtype: str, location: Location) -> Iterator[dict[str, LazyFileArray]]:
     """Open a TEXMEX file, in which each row is its width as an int32, and then its values."""
     folder, key, size, header = _header(location, 4)
     width = int.from_bytes(header, "little", signed=True)
@@ -103,7 +103,7 @@ def open_vecs(dtype: str, location: Location) -> Iterator[dict[str, StoredArray]
 
 
 @contextmanager
-def open_bin(dtype: str, location: Location) -> Iterator[dict[str, StoredArray]]:
+def open_bin(dtype: str, location: Location) -> Iterator[dict[str, LazyFileArray]]:
     """Open a big-ann file: the count and the width as uint32, and then the rows."""
     folder, key, size, header = _header(location, 8)
     count, width = np.frombuffer(header, "<u4").tolist()
@@ -120,11 +120,11 @@ def open_bin(dtype: str, location: Location) -> Iterator[dict[str, StoredArray]]
 
 
 @contextmanager
-def open_safetensors(location: Location) -> Iterator[dict[str, StoredArray]]:
+def open_safetensors(location: Location) -> Iterator[dict[str, LazyFileArray]]:
     """Open the tensors of the types that NumPy can hold."""
     folder, key, size, header = _header(location, 8)
     length, tensors = int.from_bytes(header, "little"), {}
-    with reporting_damage(location, "safetensors", TypeError, KeyError, IndexError):
+    with translate_damage_errors(location, "safetensors", TypeError, KeyError, IndexError):
         if not 0 < length <= min(size - 8, _MAX_HEADER_BYTES):
             raise ValueError("it has no header")
         for name, entry in dict(json.loads(folder.get_ranges(key, [8], length))).items():

@@ -15,9 +15,15 @@ import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.io import headings
-from lcmd_dask.io.arrow_types import NUMERIC_KINDS, Kind, decoded, kind_of
-from lcmd_dask.io.headings import ID_HEADINGS, KEY_HEADINGS, find_headings, normalise, quoted
-from lcmd_dask.io.tables import MemoryTable, Table
+from lcmd_dask.io.arrow_types import NUMERIC_KINDS, ColumnKind, column_kind, to_plain_array
+from lcmd_dask.io.headings import (
+    ID_HEADINGS,
+    KEY_HEADINGS,
+    find_headings,
+    normalise_heading,
+    quote_names,
+)
+from lcmd_dask.io.tables import InputTable, MemoryTable
 from lcmd_dask.io.vector_cells import is_printed_vector, unpack_vectors
 
 # This many rows without a repeat suggest a key, and this many columns of numbers a vector.
@@ -25,11 +31,11 @@ _MANY = 8
 _MIN_SERIES = 4
 # A key with a few repeats is still the key, and is later refused for them.
 _DISTINCT_SHARE = 0.9
-_PLAIN_NUMBERS = Kind.FLOAT, Kind.INTEGER
+_PLAIN_NUMBERS = ColumnKind.FLOAT, ColumnKind.INTEGER
 _NAMES_SHOWN = 6
 
 
-class OtherColumnsError(LcmdError):
+class ColumnMismatchError(LcmdError):
     """A table has only some of the columns that it should share with another."""
 
 
@@ -68,7 +74,7 @@ class ColumnMapping:
     def describe_vector(self) -> str:
         if len(self.vector) > _NAMES_SHOWN:
             return f" from the columns {self.vector[0]!r} to {self.vector[-1]!r}"
-        return f" from {quoted(self.vector)}" if self.vector else ""
+        return f" from {quote_names(self.vector)}" if self.vector else ""
 
 
 @dataclass(frozen=True)
@@ -92,13 +98,13 @@ class ReadOptions:
     id_column: str | None = None
     vector: str | None = None
     attributes: Collection[str] = ()
-    like: ColumnMapping | None = None
+    reference_mapping: ColumnMapping | None = None
     first_row: int | None = None
-    usual_first_row: int | None = None
+    default_first_row: int | None = None
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnLayout:
     """The positions of the chosen columns. If `packed`, one column holds whole vectors."""
 
     ids: int | None
@@ -109,15 +115,15 @@ class Layout:
     mapping: ColumnMapping
 
 
-class Profile:
+class ColumnProfile:
     """What the heading, the type and the first rows of one column show."""
 
-    def __init__(self, table: Table, position: int, in_series: bool) -> None:
+    def __init__(self, table: InputTable, position: int, in_series: bool) -> None:
         self._table, self.position = table, position
         self.heading = table.names[position]
         self.name = self.heading or f"#{position + 1}"
-        self.kind = kind_of(table.types[position])
-        self.in_series = in_series and not headings.is_index(self.heading)
+        self.kind = column_kind(table.types[position])
+        self.in_series = in_series and not headings.is_index_heading(self.heading)
 
     @cached_property
     def is_index(self) -> bool:
@@ -125,7 +131,7 @@ class Profile:
 
     @cached_property
     def values(self) -> pa.Array:
-        return decoded(self._table.head(self.position))
+        return to_plain_array(self._table.head(self.position))
 
     @cached_property
     def is_distinct(self) -> bool:
@@ -134,17 +140,17 @@ class Profile:
 
     @cached_property
     def counts_up(self) -> bool:
-        numbers = self.values.to_pylist() if self.kind is Kind.INTEGER else []
+        numbers = self.values.to_pylist() if self.kind is ColumnKind.INTEGER else []
         return len(numbers) > 1 and any(numbers == [*range(n, n + len(numbers))] for n in (0, 1))
 
     @cached_property
     def is_printed(self) -> bool:
-        first = self.values.drop_null()[:1].to_pylist() if self.kind is Kind.TEXT else []
+        first = self.values.drop_null()[:1].to_pylist() if self.kind is ColumnKind.TEXT else []
         return any(map(is_printed_vector, first))
 
     @property
     def has_vectors(self) -> bool:
-        return self.kind in (Kind.VECTOR, Kind.RECORD) or self.is_printed
+        return self.kind in (ColumnKind.VECTOR, ColumnKind.RECORD) or self.is_printed
 
     @cached_property
     def widths(self) -> np.ndarray:
@@ -153,51 +159,65 @@ class Profile:
     @cached_property
     def is_metadata(self) -> bool:
         """Whether its heading says that it describes the items, and so is not a dimension."""
-        if normalise(self.heading) in ID_HEADINGS or headings.is_label(self.heading):
+        if normalise_heading(self.heading) in ID_HEADINGS or headings.is_label_heading(
+            self.heading
+        ):
             return True
-        return self.is_index or (self.kind is Kind.INTEGER and headings.is_key(self.heading))
+        return self.is_index or (
+            self.kind is ColumnKind.INTEGER and headings.is_key_heading(self.heading)
+        )
 
 
-def _names(columns: Iterable[Profile]) -> list[str]:
+def _names(columns: Iterable[ColumnProfile]) -> list[str]:
     return [column.name for column in columns]
 
 
 class ColumnChooser:
     """Applies the rules to one table. `free` has the columns that are not attributes."""
 
-    def __init__(self, table: Table, options: ReadOptions | None = None) -> None:
+    def __init__(self, table: InputTable, options: ReadOptions | None = None) -> None:
         self._table, self._origin = table, table.origin
         self._options = options or ReadOptions()
         self._doubts: list[str] = []
         self.columns = [
-            Profile(table, position, in_series)
-            for position, in_series in enumerate(headings.in_series(table.names))
+            ColumnProfile(table, position, in_series)
+            for position, in_series in enumerate(headings.mark_numbered_series(table.names))
             if table.names[position] or table.types[position] != pa.null()
         ]
         found = find_headings(self._options.attributes, table.names)
         structs = [name.partition(".")[0] for name in self._options.attributes if name not in found]
         self._attributes = [*found.values(), *find_headings(structs, table.names).values()]
-        self.free = [column for column in self.columns if column.position not in self._attributes]
+        self.non_attribute_columns = [
+            column for column in self.columns if column.position not in self._attributes
+        ]
 
-    def _named(self, *names: str | None) -> list[Profile]:
+    def _named(self, *names: str | None) -> list[ColumnProfile]:
         positions = find_headings(filter(None, names), _names(self.columns))
         return [self.columns[position] for position in positions.values()]
 
-    def _numbers(self, key: Profile | None = None) -> list[Profile]:
+    def _numbers(self, key: ColumnProfile | None = None) -> list[ColumnProfile]:
         """Return the columns that could be dimensions."""
-        free = [c for c in self.free if c is not key and c.heading not in self._table.index_names]
+        free = [
+            c
+            for c in self.non_attribute_columns
+            if c is not key and c.heading not in self._table.index_names
+        ]
         free = [column for column in free if not column.is_metadata]
         if not any(column.kind in _PLAIN_NUMBERS for column in free):
-            return [column for column in free if column.kind is Kind.QUANTITY]
+            return [column for column in free if column.kind is ColumnKind.QUANTITY]
         # Beside ordinary numbers, truth values and decimals must be a numbered series.
         return [
-            c for c in free if c.kind in _PLAIN_NUMBERS or (c.kind is Kind.QUANTITY and c.in_series)
+            c
+            for c in free
+            if c.kind in _PLAIN_NUMBERS or (c.kind is ColumnKind.QUANTITY and c.in_series)
         ]
 
-    def _require_numbers(self, columns: Iterable[Profile]) -> None:
+    def _require_numbers(self, columns: Iterable[ColumnProfile]) -> None:
         for column in columns:
             if column.kind not in NUMERIC_KINDS:
-                what = "bytes of an unknown type" if column.kind is Kind.BYTES else "no numbers"
+                what = (
+                    "bytes of an unknown type" if column.kind is ColumnKind.BYTES else "no numbers"
+                )
                 raise LcmdError(
                     f"{self._origin}: its column {column.name!r} holds {what}: save the vectors "
                     f"as lists of numbers, or pick others as {self._origin}:COLUMN"
@@ -205,11 +225,11 @@ class ColumnChooser:
 
     def _ambiguous_vector(self, choices: Sequence[str]) -> LcmdError:
         return LcmdError(
-            f"{self._origin}: any of several columns could hold the vectors ({quoted(choices)}): "
+            f"{self._origin}: any of several columns could hold the vectors ({quote_names(choices)}): "
             f"pick with FILE:COLUMN, as {self._origin}:{choices[0]}"
         )
 
-    def _requested_vector(self, request: str) -> list[Profile]:
+    def _requested_vector(self, request: str) -> list[ColumnProfile]:
         """The request is one name, or several between commas, in which * stands for anything."""
         found = self._named(request)
         patterns = [] if found else [part.strip() for part in request.split(",")]
@@ -218,7 +238,7 @@ class ColumnChooser:
                 c for c in self._numbers() if fnmatchcase(c.name.lower(), pattern.lower())
             ]
             if not matches:
-                known = quoted(_names(self.columns))
+                known = quote_names(_names(self.columns))
                 raise LcmdError(f"{self._origin}: has no column {pattern!r}; it has {known}")
             found += matches
         if len(found) > 1 or not found[0].has_vectors:
@@ -226,17 +246,21 @@ class ColumnChooser:
         keys = self._named(self._options.id_column)
         return [column for column in dict.fromkeys(found) if column not in keys]
 
-    def _packed_vector(self) -> list[Profile]:
+    def _packed_vector(self) -> list[ColumnProfile]:
         """Return the one column that has a whole vector in each cell, or no column."""
-        found = [c for c in self.free if c.has_vectors and not headings.is_label(c.heading)]
-        named = [column for column in found if headings.is_vector(column.heading)]
+        found = [
+            c
+            for c in self.non_attribute_columns
+            if c.has_vectors and not headings.is_label_heading(c.heading)
+        ]
+        named = [column for column in found if headings.is_vector_heading(column.heading)]
         found = named or found
         found = [c for c in found if len(set(c.widths[c.widths > 0])) == 1] or found
         width = {column: column.widths.max(initial=0) for column in found}
         numbers = self._numbers()
-        if not named and any(column.kind is Kind.VECTOR for column in found):
-            found = [c for c in found if c.kind is Kind.VECTOR or width[c] >= _MANY]
-        elif not named and any(column.kind is Kind.FLOAT for column in numbers):
+        if not named and any(column.kind is ColumnKind.VECTOR for column in found):
+            found = [c for c in found if c.kind is ColumnKind.VECTOR or width[c] >= _MANY]
+        elif not named and any(column.kind is ColumnKind.FLOAT for column in numbers):
             found = [c for c in found if width[c] >= max(_MANY, len(numbers))]
         if len(found) > 1:
             raise self._ambiguous_vector(_names(found))
@@ -247,15 +271,19 @@ class ColumnChooser:
 
     def _refuse_unreadable_vectors(self) -> None:
         """A few numbers beside a column that looks like the vectors are not the vectors."""
-        for column in self.free:
-            if column.kind in (Kind.BYTES, Kind.NESTED) and headings.is_vector(column.heading):
+        for column in self.non_attribute_columns:
+            if column.kind in (ColumnKind.BYTES, ColumnKind.NESTED) and headings.is_vector_heading(
+                column.heading
+            ):
                 self._require_numbers([column])
-            if column.kind is Kind.BYTES and not headings.is_key(column.heading):
+            if column.kind is ColumnKind.BYTES and not headings.is_key_heading(column.heading):
                 lengths = pc.unique(pc.binary_length(column.values.drop_null())).to_pylist()
                 if len(lengths) == 1 and lengths[0] >= 4 * _MANY:
                     self._require_numbers([column])
 
-    def _check_possible_ids(self, column: Profile, is_first: bool, key: Profile | None) -> None:
+    def _check_possible_ids(
+        self, column: ColumnProfile, is_first: bool, key: ColumnProfile | None
+    ) -> None:
         """Warn of distinct integers among fractions. Refuse them if the table has no other ids."""
         rows = len(column.values)
         if rows < (_MANY if is_first else 4 * _MANY) or not column.is_distinct:
@@ -264,26 +292,30 @@ class ColumnChooser:
             f"its column {column.name!r} could hold ids or values: for ids, use "
             f"--id-column {column.name!r}; for values, give {self._origin}:*"
         )
-        if not (key or self._options.like) and len(pc.unique(column.values)) == rows:
+        if not (key or self._options.reference_mapping) and len(pc.unique(column.values)) == rows:
             raise LcmdError(f"{self._origin}: {doubt}")
         self._doubts.append(doubt)
 
-    def _dimensions(self, key: Profile | None) -> list[Profile]:
+    def _dimensions(self, key: ColumnProfile | None) -> list[ColumnProfile]:
         """Return the columns that each hold one dimension."""
         numbers = self._numbers(key)
         series = [column for column in numbers if column.in_series]
         if len(numbers) < _MANY and len(series) < _MIN_SERIES:
             self._refuse_unreadable_vectors()
-        if key and key.kind is Kind.TEXT and set(key.values[:1].to_pylist()) & {*_names(numbers)}:
+        if (
+            key
+            and key.kind is ColumnKind.TEXT
+            and set(key.values[:1].to_pylist()) & {*_names(numbers)}
+        ):
             return numbers  # A matrix, whose columns are named after its items.
-        has_fractions = any(column.kind is Kind.FLOAT for column in numbers)
-        integers = [c for c in numbers if c.kind is Kind.INTEGER and not c.in_series]
+        has_fractions = any(column.kind is ColumnKind.FLOAT for column in numbers)
+        integers = [c for c in numbers if c.kind is ColumnKind.INTEGER and not c.in_series]
         if len(series) >= max(_MIN_SERIES, len(numbers) / 2):
             strays = [column for column in integers if has_fractions or column.is_distinct]
             others = [c for c in numbers if not c.in_series and c not in strays]
             if others:
                 self._doubts.append(
-                    f"{quoted(_names(others))} count as dimensions too: to leave them out, give "
+                    f"{quote_names(_names(others))} count as dimensions too: to leave them out, give "
                     f"{self._origin}:{headings.series_pattern(series[0].name)}"
                 )
             return [column for column in numbers if column not in strays]
@@ -295,15 +327,15 @@ class ColumnChooser:
             self._doubts.append("if its rows are pairs, head its columns query, item and distance")
         return numbers
 
-    def _vector_like(self, like: ColumnMapping) -> list[Profile]:
+    def _vector_like(self, like: ColumnMapping) -> list[ColumnProfile]:
         """Return the columns that gave another table's vectors, if this one has them."""
         shared = self._named(*like.vector)
         if not like.by_name:
             return shared if len(shared) == 1 and shared[0].has_vectors else []
         if shared and len(shared) < len(like.vector):
             lacking = set(like.vector) - find_headings(like.vector, _names(shared)).keys()
-            raise OtherColumnsError(
-                f"{self._origin}: lacks the columns {quoted(sorted(lacking))}, which are "
+            raise ColumnMismatchError(
+                f"{self._origin}: lacks the columns {quote_names(sorted(lacking))}, which are "
                 "dimensions of the vectors that it goes with"
             )
         self._require_numbers(shared)
@@ -313,20 +345,38 @@ class ColumnChooser:
         new = [column for column in self._numbers() if column not in known]
         return shared + [c for c in new if headings.series_pattern(c.name) in patterns]
 
-    def _key_candidates(self, free: list[Profile], has_vector: bool) -> Iterator[list[Profile]]:
+    def _key_candidates(
+        self, free: list[ColumnProfile], has_vector: bool
+    ) -> Iterator[list[ColumnProfile]]:
         """Yield what each rule for the ids finds, in the order and with the numbers of the manual.
 
         A store without a recorded mapping was built before rules 6 and 7, and before the index of
         a DataFrame was read. Its updates skip those, so that its ids do not change.
         """
-        all_rules = self._options.like is None or self._options.like.recorded
-        flat = [c for c in self.columns if c.kind not in (Kind.VECTOR, Kind.RECORD, Kind.NESTED)]
-        flat = [c for c in flat if not (c.kind is Kind.BYTES and normalise(c.heading) == "image")]
+        all_rules = (
+            self._options.reference_mapping is None or self._options.reference_mapping.recorded
+        )
+        flat = [
+            c
+            for c in self.columns
+            if c.kind not in (ColumnKind.VECTOR, ColumnKind.RECORD, ColumnKind.NESTED)
+        ]
+        flat = [
+            c
+            for c in flat
+            if not (c.kind is ColumnKind.BYTES and normalise_heading(c.heading) == "image")
+        ]
         if not all_rules and isinstance(self._table, MemoryTable):
             flat = [c for c in flat if c.heading not in self._table.index_names]
-        headed = [[c for c in flat if normalise(c.heading) == name][:1] for name in ID_HEADINGS]
-        keys = [c for c in free if all_rules and c in flat and c.kind is not Kind.FLOAT]
-        keys = [column for column in keys if headings.is_key(column.heading) and column.is_distinct]
+        headed = [
+            [c for c in flat if normalise_heading(c.heading) == name][:1] for name in ID_HEADINGS
+        ]
+        keys = [c for c in free if all_rules and c in flat and c.kind is not ColumnKind.FLOAT]
+        keys = [
+            column
+            for column in keys
+            if headings.is_key_heading(column.heading) and column.is_distinct
+        ]
 
         yield from headed[:2]  # Rule 2: item or id.
         for columns in headed:  # Rule 3: name, file and the like, and then an ending of _id.
@@ -335,35 +385,39 @@ class ColumnChooser:
         indexes = [column for column in flat if column.is_index and column.is_distinct]
         yield [c for c in indexes if not (keys and c.counts_up)][:1]  # Rule 4: an unnamed index.
         if not (indexes and keys):  # Rule 5: text, and then a named index.
-            texts = [c for c in free if c.kind is Kind.TEXT and c in flat and not c.is_metadata]
+            texts = [
+                c for c in free if c.kind is ColumnKind.TEXT and c in flat and not c.is_metadata
+            ]
             texts = [column for column in texts if not column.is_printed and column.is_distinct]
             yield [c for c in texts if (c is free[0] if self._table.untyped else len(texts) == 1)]
         named = [c for c in flat if c.heading in self._table.index_names and not c.is_index]
         yield [column for column in named if all_rules and column.is_distinct][:1]
         for heading in KEY_HEADINGS:  # Rule 6: a heading like a key's.
-            yield [column for column in keys if normalise(column.heading) == heading]
+            yield [column for column in keys if normalise_heading(column.heading) == heading]
         yield keys
         if not has_vector and (self._table.untyped or all_rules) and _starts_with_counter(free):
             yield free[:1]  # Rule 7.
         yield from headed  # With repeats, which are then refused by name.
 
-    def key(self, vector: Sequence[Profile] = (), has_vector: bool = False) -> Profile | None:
+    def choose_id_column(
+        self, vector: Sequence[ColumnProfile] = (), has_vector: bool = False
+    ) -> ColumnProfile | None:
         """Return the column of ids, which is none of the columns of the `vector`."""
-        like, taken = self._options.like, set(vector)
+        like, taken = self._options.reference_mapping, set(vector)
         earlier = like.ids if like and like.ids and not like.ids.startswith("#") else None
         requested = self._named(self._options.id_column, earlier)
         if requested:
             return requested[0]
         if like and not like.ids:
             taken.update(self._named(*(name for name in like.left_out if name[0] != "#")))
-        free = [column for column in self.free if column not in taken]
+        free = [column for column in self.non_attribute_columns if column not in taken]
         if not free:
             return None
         for found in self._key_candidates(free, has_vector or bool(vector)):
             found = [column for column in found if column not in taken]
             if len(found) > 1:
                 raise LcmdError(
-                    f"{self._origin}: any of {quoted(_names(found))} could hold the ids: "
+                    f"{self._origin}: any of {quote_names(_names(found))} could hold the ids: "
                     "name one with --id-column"
                 )
             if found:
@@ -378,21 +432,21 @@ class ColumnChooser:
         dimensions = (column for column in self.columns if column.name != like.ids)
         return same_count and all(column.kind in _PLAIN_NUMBERS for column in dimensions)
 
-    def _key_and_vector(self) -> tuple[Profile | None, list[Profile]]:
-        request, like = self._options.vector, self._options.like
+    def _key_and_vector(self) -> tuple[ColumnProfile | None, list[ColumnProfile]]:
+        request, like = self._options.vector, self._options.reference_mapping
         if like and not request:
             if not self._options.id_column and self._has_unheaded_columns_of(like):
                 by_name = dict(zip(_names(self.columns), self.columns, strict=True))
                 return by_name.get(like.ids or ""), [by_name[name] for name in like.vector]
             vector = self._vector_like(like)
             if vector:
-                return self.key(vector), vector
+                return self.choose_id_column(vector), vector
         vector = (self._requested_vector(request) if request else []) or self._packed_vector()
-        key = self.key(vector)
+        key = self.choose_id_column(vector)
         vector = vector or self._dimensions(key)
         if not vector:
             self._refuse_unreadable_vectors()
-            known = quoted(_names(self.columns))
+            known = quote_names(_names(self.columns))
             raise LcmdError(f"{self._origin}: has no columns of numbers, only {known}")
         if like and not vector[0].has_vectors:
             if request and like.by_name and set(self._named(*like.vector)) == set(vector):
@@ -404,17 +458,25 @@ class ColumnChooser:
                 )
         return key, vector
 
-    def layout(self, ids_only: bool = False) -> Layout:
+    def choose_layout(self, ids_only: bool = False) -> ColumnLayout:
         """Choose the columns. With `ids_only`, the vectors are in another file."""
-        key, vector = (self.key(has_vector=True), []) if ids_only else self._key_and_vector()
-        used, like = {key, *vector}, self._options.like
-        left_out = [column for column in self.free if column not in used]
+        key, vector = (
+            (self.choose_id_column(has_vector=True), []) if ids_only else self._key_and_vector()
+        )
+        used, like = {key, *vector}, self._options.reference_mapping
+        left_out = [column for column in self.non_attribute_columns if column not in used]
         new = [column for column in left_out if not like or column.name not in like.left_out]
-        if not key or (key.is_index and key.kind is Kind.INTEGER):
-            possible = [c for c in new if c.kind in (Kind.TEXT, Kind.INTEGER) and not c.is_printed]
+        if not key or (key.is_index and key.kind is ColumnKind.INTEGER):
+            possible = [
+                c
+                for c in new
+                if c.kind in (ColumnKind.TEXT, ColumnKind.INTEGER) and not c.is_printed
+            ]
             possible = [c for c in possible if len(c.values) >= _MANY and c.is_distinct]
             if possible:
-                self._doubts.append(f"if {quoted(_names(possible))} holds the ids, use --id-column")
+                self._doubts.append(
+                    f"if {quote_names(_names(possible))} holds the ids, use --id-column"
+                )
         packed = len(vector) == 1 and vector[0].has_vectors
         width = int(vector[0].widths[:1].sum()) if packed else len(vector)
         if packed and not width and len(vector[0].values):
@@ -430,36 +492,36 @@ class ColumnChooser:
         )
         positions = [column.position for column in vector]
         ids = key.position if key else None
-        return Layout(ids, positions, max(width, 1), packed, self._attributes, mapping)
+        return ColumnLayout(ids, positions, max(width, 1), packed, self._attributes, mapping)
 
     def holds_vectors(self, series_only: bool = False) -> bool:
         """Whether the table has vectors, and not just a few numbers about each item.
 
         With `series_only`, a column for each dimension counts only in a numbered series.
         """
-        for column in self.free:
-            if column.kind is Kind.VECTOR or column.is_printed:
-                if headings.is_vector(column.heading):
+        for column in self.non_attribute_columns:
+            if column.kind is ColumnKind.VECTOR or column.is_printed:
+                if headings.is_vector_heading(column.heading):
                     return True
-                wide = column.kind is Kind.VECTOR or column.widths.max() >= _MANY
+                wide = column.kind is ColumnKind.VECTOR or column.widths.max() >= _MANY
                 if wide and len(set(column.widths)) < 2:
                     return True
         numbers = [column for column in self.columns if column.kind in _PLAIN_NUMBERS]
         return sum(column.in_series or not series_only for column in numbers) >= _MANY
 
 
-def _starts_with_counter(columns: list[Profile]) -> bool:
+def _starts_with_counter(columns: list[ColumnProfile]) -> bool:
     """Whether the first column numbers the rows. The first column of a matrix may look like it."""
     first, *others = columns
     if first.in_series or first.is_metadata or not (others and first.counts_up):
         return False
-    if any(column.kind is Kind.FLOAT for column in others):
+    if any(column.kind is ColumnKind.FLOAT for column in others):
         return True
     row = [column.values[0].as_py() for column in columns[:_MANY]]
     return len(first.values) >= _MANY and row != [row[0] + n for n in range(len(row))]
 
 
-def matrix_order(names: Sequence[str], ids: Sequence[str]) -> list[int] | None:
+def matrix_column_order(names: Sequence[str], ids: Sequence[str]) -> list[int] | None:
     """If the columns are named after the rows but in another order, return the order to read."""
     positions = {name: position for position, name in enumerate(names)}
     if len(positions) != len(ids) or list(names) == list(ids) or positions.keys() != set(ids):

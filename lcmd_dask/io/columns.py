@@ -1,7 +1,7 @@
 """The one reader of values for items: ids, labels, cameras, attributes and ground truth.
 
 Each may come as a file of any format, a list, a mapping, an array, a tensor, a Series, a DataFrame
-or an Arrow table. It leaves as a `Column`, which `matching` then lines up with the items.
+or an Arrow table. It leaves as a `ItemColumn`, which `matching` then lines up with the items.
 """
 
 import logging
@@ -15,18 +15,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import names_in
+from lcmd_dask.folders import list_folder
 from lcmd_dask.io import formats, headings
-from lcmd_dask.io.arrow_types import TEXT, cleaned, first_true, is_list
-from lcmd_dask.io.files import EmptyError
+from lcmd_dask.io.arrow_types import ARROW_TEXT, clean_array, first_true, is_list_type
+from lcmd_dask.io.files import EmptyInputError
 from lcmd_dask.io.formats import ArrayFormat, DocumentFormat, TableFormat
-from lcmd_dask.io.headings import ID, Role, quoted
-from lcmd_dask.io.matching import Items, find_key, index_digest, row_numbers
-from lcmd_dask.io.objects import has_columns, is_location, is_pandas, refuse_code
-from lcmd_dask.io.shards import ShardedTable, files_under
+from lcmd_dask.io.headings import ID_ROLE, ColumnRole, quote_names
+from lcmd_dask.io.matching import KeyTargets, find_key_column, index_digest, row_number_ids
+from lcmd_dask.io.objects import has_columns, is_location, is_pandas, reject_code_object
+from lcmd_dask.io.shards import ShardedTable, list_files_under
 from lcmd_dask.io.sheets import Sheet
-from lcmd_dask.io.sources import StoredArray
-from lcmd_dask.io.tables import Column, MemoryTable, Table, is_records, table_of
+from lcmd_dask.io.sources import LazyFileArray
+from lcmd_dask.io.tables import Column, InputTable, MemoryTable, is_records, to_input_table
 from lcmd_dask.io.zarr import is_zarr
 from lcmd_dask.limits import check_memory
 
@@ -53,8 +53,8 @@ class NamedColumn:
 
 
 @dataclass(frozen=True)
-class Loaded:
-    """An opened argument. `data` is a `Table`, or any Python value that is not a table.
+class LoadedArgument:
+    """An opened argument. `data` is a `InputTable`, or any Python value that is not a table.
 
     `name` is the column that the user has picked. `index` has any keys that come with the data,
     such as the index of a pandas object.
@@ -67,7 +67,7 @@ class Loaded:
 
 
 def pick_array(
-    file: str, name: str | None, arrays: Mapping[str, StoredArray], fit: list[str]
+    file: str, name: str | None, arrays: Mapping[str, LazyFileArray], fit: list[str]
 ) -> list[str]:
     """Return the array that is named, or else those that `fit`. Finding none is an error."""
     if name is None and (fit or "" in arrays):
@@ -81,27 +81,27 @@ def pick_array(
     raise LcmdError(f"{file}: has {lacking}; it holds {held}")
 
 
-def _arrays_named_for(arrays: Mapping[str, StoredArray], role: Role) -> list[str]:
+def _arrays_named_for(arrays: Mapping[str, LazyFileArray], role: ColumnRole) -> list[str]:
     """Return the arrays whose name is one of the role's headings, or its plural."""
-    stems = {name: headings.normalise(name.rpartition("/")[2]) for name in arrays}
+    stems = {name: headings.normalise_heading(name.rpartition("/")[2]) for name in arrays}
     return [name for name, stem in stems.items() if {stem, stem[:-1]} & set(role.headings)]
 
 
-def _array_keys(arrays: Mapping[str, StoredArray], chosen: str, origin: str) -> Column | None:
+def _array_keys(arrays: Mapping[str, LazyFileArray], chosen: str, origin: str) -> Column | None:
     """Return the ids that a file has for its `chosen` vector, unless it has none or they repeat."""
     if not arrays[chosen].is_vector:
         return None
-    for name in _arrays_named_for(arrays, ID):
+    for name in _arrays_named_for(arrays, ID_ROLE):
         is_as_long = prod(arrays[name].shape) == prod(arrays[chosen].shape)
         if name != chosen and arrays[name].is_vector and is_as_long:
-            keys = Column.of(arrays[name].load().ravel(), origin)
+            keys = Column.from_values(arrays[name].load().ravel(), origin)
             return keys if len(pc.unique(keys.names())) == len(keys) else None
     return None
 
 
 def _load_array(
-    origin: str, file: str, name: str | None, file_format: ArrayFormat, role: Role
-) -> Loaded:
+    origin: str, file: str, name: str | None, file_format: ArrayFormat, role: ColumnRole
+) -> LoadedArgument:
     """Load one array of a file, with any ids that the file has for its values."""
     with file_format.open(file) as arrays:
         vectors = [each for each, array in arrays.items() if array.is_vector]
@@ -112,33 +112,35 @@ def _load_array(
             )
         check_memory(file, prod(arrays[first].shape), _BYTES_PER_VALUE, "is its shape right?")
         values = arrays[first].load()
-        keys = None if role.noun == ID.noun else _array_keys(arrays, first, origin)
-    return Loaded(origin, values, index=keys)
+        keys = None if role.noun == ID_ROLE.noun else _array_keys(arrays, first, origin)
+    return LoadedArgument(origin, values, index=keys)
 
 
-def _load_file(location: Any, role: Role) -> Loaded:
-    origin, (file, name) = str(location), formats.split_name(location)
+def _load_file(location: Any, role: ColumnRole) -> LoadedArgument:
+    origin, (file, name) = str(location), formats.split_file_and_name(location)
     file_format = formats.format_of(file)
     if is_zarr(file):
-        return _load_array(origin, f"{file}/{name or ''}".rstrip("/"), None, formats.ZARR, role)
-    if names_in(file):
-        shards = files_under(file, [formats.PARQUET])
+        return _load_array(
+            origin, f"{file}/{name or ''}".rstrip("/"), None, formats.ZARR_FORMAT, role
+        )
+    if list_folder(file):
+        shards = list_files_under(file, [formats.PARQUET_FORMAT])
         if not shards:
             raise LcmdError(
                 f"{file}: is a folder without Parquet files: give a file of {role.noun}s"
             )
-        return Loaded(file, ShardedTable.of_parquet(file, shards), name)
+        return LoadedArgument(file, ShardedTable.from_parquet(file, shards), name)
     wanted = [name] if name else role.headings
     if isinstance(file_format, TableFormat):
-        return Loaded(file, file_format.open(file, wanted, False), name)
+        return LoadedArgument(file, file_format.open(file, wanted, False), name)
     if isinstance(file_format, ArrayFormat):
         return _load_array(origin, file, name, file_format, role)
     if isinstance(file_format, DocumentFormat):
-        return replace(load(file_format.load(file), file, role), name=name)
-    if file_format or formats.is_refused(file):
-        raise formats.unknown_format(file)
+        return replace(load_argument(file_format.load(file), file, role), name=name)
+    if file_format or formats.is_unsupported_format(file):
+        raise formats.unknown_format_error(file)
     # A list of names may have any suffix.
-    return Loaded(file, formats.TEXT.open(file, wanted, False))
+    return LoadedArgument(file, formats.TEXT_FORMAT.open(file, wanted, False))
 
 
 def _pandas_index(value: Any, origin: str) -> Column | None:
@@ -151,46 +153,52 @@ def _pandas_index(value: Any, origin: str) -> Column | None:
     unnamed_integers = index.name is None and index.dtype.kind in "iu"
     if not len(index) or (unnamed_integers and np.array_equal(index, np.arange(len(index)))):
         return None
-    return replace(Column.of(index.to_series(), origin), index_keys=unnamed_integers)
+    return replace(Column.from_values(index.to_series(), origin), index_keys=unnamed_integers)
 
 
-def frame_index(value: Any) -> str | None:
+def frame_index_digest(value: Any) -> str | None:
     """Return the `index_digest` of a DataFrame that has been sorted or filtered, or else None."""
     is_unnamed = is_pandas(value) and value.index.name is None and value.index.dtype.kind in "iu"
     index = _pandas_index(value, "inputs") if is_unnamed else None
     return None if index is None else index_digest(index.names())
 
 
-def _is_columns(value: Any, role: Role) -> bool:
+def _is_columns(value: Any, role: ColumnRole) -> bool:
     """Whether a mapping has a list under each heading, and not a value under each id."""
     if not isinstance(value, Mapping) or len(value) > _MAX_COLUMNS_IN_MAPPING:
         return False
     if not all(isinstance(each, list) or getattr(each, "ndim", 0) == 1 for each in value.values()):
         return False
-    stems = {headings.normalise(str(name)) for name in value}
+    stems = {headings.normalise_heading(str(name)) for name in value}
     is_headed = any({heading, f"{heading}s"} & stems for heading in role.headings)
     return is_headed and len(set(map(len, value.values()))) == 1
 
 
-def load(value: Any, origin: str, role: Role) -> Loaded:
+def load_argument(value: Any, origin: str, role: ColumnRole) -> LoadedArgument:
     """Open a file, or convert a table in memory. `origin` names a value that is not a file."""
-    refuse_code(value, origin)
-    if isinstance(value, Loaded):
+    reject_code_object(value, origin)
+    if isinstance(value, LoadedArgument):
         return value
     if isinstance(value, NamedColumn):
-        loaded = replace(load(value.table, origin, Role(role.noun, [value.name])), name=value.name)
+        loaded = replace(
+            load_argument(value.table, origin, ColumnRole(role.noun, [value.name])), name=value.name
+        )
     elif is_location(value):
         loaded = _load_file(value, role)
     elif _is_columns(value, role):
-        loaded = Loaded(origin, MemoryTable.of(origin, {str(n): v for n, v in value.items()}))
+        loaded = LoadedArgument(
+            origin, MemoryTable.from_columns(origin, {str(n): v for n, v in value.items()})
+        )
     else:
         value = value.compute() if hasattr(type(value), "__dask_graph__") else value
         if hasattr(type(value), "to_series") and len(getattr(value, "indexes", ())) == 1:
             value = value.to_series() if value.ndim == 1 else value  # An xarray with its ids.
         index = _pandas_index(value, origin) if is_pandas(value) else None
         is_table = has_columns(value) or is_records(value)
-        loaded = Loaded(origin, table_of(value, origin) if is_table else value, index=index)
-    if loaded.name and not isinstance(loaded.data, Table):
+        loaded = LoadedArgument(
+            origin, to_input_table(value, origin) if is_table else value, index=index
+        )
+    if loaded.name and not isinstance(loaded.data, InputTable):
         raise LcmdError(f"{loaded.origin}: is not a table, so it has no column {loaded.name!r}")
     return loaded
 
@@ -202,18 +210,18 @@ def _required_names(column: Column, noun: str) -> pa.Array:
     return names
 
 
-def _plain_column(loaded: Loaded) -> Column:
+def _plain_column(loaded: LoadedArgument) -> Column:
     """Read anything that is not a table. A mapping or a Series may have keys."""
     data, origin, index = loaded.data, loaded.origin, loaded.index
     if isinstance(data, Column):
         return data
     if isinstance(data, Mapping):
-        index, data = Column.of(list(data), origin), list(data.values())
+        index, data = Column.from_values(list(data), origin), list(data.values())
     elif isinstance(data, bytes) or not (isinstance(data, Iterable) or hasattr(data, "__array__")):
         data = [data]
     elif len(getattr(data, "shape", ())) == 2 and 1 in data.shape and not is_pandas(data):
         data = data.reshape(-1)  # MATLAB has no arrays of one dimension.
-    return _with_index(Column.of(data, origin), index)
+    return _with_index(Column.from_values(data, origin), index)
 
 
 def _with_index(column: Column, index: Column | None) -> Column:
@@ -222,12 +230,12 @@ def _with_index(column: Column, index: Column | None) -> Column:
     return replace(column, keys=_required_names(index, "id"), index_keys=index.index_keys)
 
 
-def _no_header(table: Table, role: Role) -> LcmdError:
-    columns = "column id" if role is ID else f"columns item and {role.noun}"
+def _no_header(table: InputTable, role: ColumnRole) -> LcmdError:
+    columns = "column id" if role is ID_ROLE else f"columns item and {role.noun}"
     return LcmdError(f"{table.origin}: needs a header with the {columns}")
 
 
-def data_positions(table: Table) -> list[int]:
+def data_column_positions(table: InputTable) -> list[int]:
     """Return the columns that are neither empty nor a row counter that pandas has saved."""
 
     def is_counter(position: int) -> bool:
@@ -240,18 +248,22 @@ def data_positions(table: Table) -> list[int]:
     return [position for position in present if not is_counter(position)]
 
 
-def _is_key_like(table: Table, position: int) -> bool:
-    head = cleaned(table.head(position))
-    return head.type == TEXT and len(pc.unique(head)) == len(head)
+def _is_key_like(table: InputTable, position: int) -> bool:
+    head = clean_array(table.head(position))
+    return head.type == ARROW_TEXT and len(pc.unique(head)) == len(head)
 
 
 def _key_position(
-    loaded: Loaded, role: Role, positions: list[int], value: int | None, items: Items | None
+    loaded: LoadedArgument,
+    role: ColumnRole,
+    positions: list[int],
+    value: int | None,
+    items: KeyTargets | None,
 ) -> int | None:
     """Return which of the `positions` has the ids. `value` is that of the values, if known."""
-    table: Table = loaded.data
+    table: InputTable = loaded.data
     others = [position for position in positions if position != value]
-    key = find_key(table, items, value, only_value=value is not None and not loaded.name)
+    key = find_key_column(table, items, value, only_value=value is not None and not loaded.name)
     if key in positions:
         return key
     if not table.untyped:
@@ -259,7 +271,11 @@ def _key_position(
     # Ids that name no item are still taken as ids, so that the rows are not matched by position.
     if not any(table.names) and len(positions) == 2 and table.types[positions[0]] == pa.string():
         return positions[0]
-    if value is not None and len(others) == 1 and not headings.is_label(table.names[others[0]]):
+    if (
+        value is not None
+        and len(others) == 1
+        and not headings.is_label_heading(table.names[others[0]])
+    ):
         head = table.head(others[0])
         if len(pc.unique(head)) == len(head):
             return others[0]
@@ -268,21 +284,23 @@ def _key_position(
     return None
 
 
-def _table_column(loaded: Loaded, role: Role, items: Items | None, one_hot: bool) -> Column:
-    table: Table = loaded.data
+def _table_column(
+    loaded: LoadedArgument, role: ColumnRole, items: KeyTargets | None, one_hot: bool
+) -> Column:
+    table: InputTable = loaded.data
     if isinstance(table, Sheet):
         table.require_rows()
     names = [loaded.name] if loaded.name else list(role.headings)
-    positions, position = data_positions(table), table.find(*names)
+    positions, position = data_column_positions(table), table.find(*names)
     column = table.column(*names)
     if column is None and loaded.name:
         raise LcmdError(
-            f"{table.origin}: has no column {loaded.name!r}; it has {quoted(table.names)}"
+            f"{table.origin}: has no column {loaded.name!r}; it has {quote_names(table.names)}"
         )
     key = _key_position(loaded, role, positions, position, items)
     others = [each for each in positions if each != key]
     if column is None:
-        if len(others) == 1 and not headings.is_label(table.names[others[0]]):
+        if len(others) == 1 and not headings.is_label_heading(table.names[others[0]]):
             column = table.read(others[0])
         elif one_hot and len(others) > 1 and all(table.names[each] for each in others):
             fields = [table.read(each).values for each in others]
@@ -295,7 +313,7 @@ def _table_column(loaded: Loaded, role: Role, items: Items | None, one_hot: bool
     return replace(column, keys=table.ids(key, "item"))
 
 
-def _split_pairs(column: Column, role: Role, items: Items | None) -> Column:
+def _split_pairs(column: Column, role: ColumnRole, items: KeyTargets | None) -> Column:
     """Split lines such as `3.jpg 0` into keys and values, if most of them begin with an item."""
     lines = column.values
     best, most = None, len(lines) // 2
@@ -307,7 +325,7 @@ def _split_pairs(column: Column, role: Role, items: Items | None) -> Column:
         is_udlf = role.noun == "label" and pattern == _PAIR_PATTERNS[0]
         named = len(distinct) if is_udlf else sum(map(formats.is_image_name, distinct.to_pylist()))
         if items and named <= most:
-            named = items.count_named(distinct)
+            named = items.count_matches(distinct)
         if named > most:
             best, most = pairs, named
         if most == len(lines):
@@ -322,16 +340,16 @@ def _split_pairs(column: Column, role: Role, items: Items | None) -> Column:
 
 
 def to_column(
-    loaded: Loaded, role: Role, items: Items | None = None, one_hot: bool = False
+    loaded: LoadedArgument, role: ColumnRole, items: KeyTargets | None = None, one_hot: bool = False
 ) -> Column:
-    """Read the values for items from a `Loaded` argument.
+    """Read the values for items from a `LoadedArgument` argument.
 
     The `items` help to recognise a column of their ids, and lines that begin with one. With
     `one_hot`, a table that has no column for the role gives all its other columns as a struct.
     """
     if isinstance(loaded.data, set | frozenset):
         raise LcmdError(f"{loaded.origin}: a set has no order: give a list, or a mapping from ids")
-    if not isinstance(loaded.data, Table):
+    if not isinstance(loaded.data, InputTable):
         return _plain_column(loaded)
     column = _table_column(loaded, role, items, one_hot)
     return _split_pairs(column, role, items) if loaded.data.names == [""] else column
@@ -340,25 +358,25 @@ def to_column(
 # Ids themselves
 
 
-def _id_position(loaded: Loaded, items: Items | None) -> int | None:
-    table: Table = loaded.data
+def _id_position(loaded: LoadedArgument, items: KeyTargets | None) -> int | None:
+    table: InputTable = loaded.data
     if loaded.name:
         position = table.find(loaded.name)
         if position is None:
             raise LcmdError(f"--id-column {loaded.name}: {table.origin} has no such column")
         return position
-    positions = data_positions(table)
+    positions = data_column_positions(table)
     # Without a header, several columns could all be ids.
     has_choice = len(positions) > 1 and any(table.names)
-    position = find_key(table, items if has_choice else None, None, only_value=False)
+    position = find_key_column(table, items if has_choice else None, None, only_value=False)
     if len(positions) == 1 and position not in positions:
         return positions[0]
     if position is None and table.names:
-        raise _no_header(table, ID)
+        raise _no_header(table, ID_ROLE)
     return position
 
 
-def _table_ids(loaded: Loaded, items: Items | None = None) -> Iterator[str]:
+def _table_ids(loaded: LoadedArgument, items: KeyTargets | None = None) -> Iterator[str]:
     position = _id_position(loaded, items)
     for batch in () if position is None else loaded.data.id_batches(position):
         yield from batch.to_pylist()
@@ -370,15 +388,15 @@ def read_row_ids(value: Any, inputs: Iterable[Any] = ()) -> Iterable[str]:
     A mapping or a Series whose keys are all the row numbers is put in their order. A Series that
     shares its index with one of the inputs is in the right order already.
     """
-    loaded = load(value, "ids", ID)
-    if isinstance(loaded.data, Table):
+    loaded = load_argument(value, "ids", ID_ROLE)
+    if isinstance(loaded.data, InputTable):
         return _table_ids(loaded)
-    column = to_column(loaded, ID)
+    column = to_column(loaded, ID_ROLE)
     if is_pandas(value) and any(is_pandas(e) and e.index.equals(value.index) for e in inputs):
         return _required_names(column, "id").to_pylist()
     keys = column.keys
     if keys is not None:
-        order = pc.index_in(row_numbers(len(column)), keys)
+        order = pc.index_in(row_number_ids(len(column)), keys)
         if not order.null_count:
             if column.index_keys:
                 log.warning(
@@ -390,19 +408,19 @@ def read_row_ids(value: Any, inputs: Iterable[Any] = ()) -> Iterable[str]:
     return _required_names(column, "id").to_pylist()
 
 
-def read_id_set(value: Any, origin: str, items: Items | None = None) -> Column:
+def read_id_set(value: Any, origin: str, items: KeyTargets | None = None) -> Column:
     """Read ids in any order, perhaps none. A mapping gives its keys, and a mask is refused."""
     try:
-        loaded = load(value, origin, ID)
-        if isinstance(loaded.data, Table):
-            return Column(loaded.origin, pa.array(_table_ids(loaded, items), TEXT))
-    except EmptyError:
-        return Column(origin, pa.array([], TEXT))
+        loaded = load_argument(value, origin, ID_ROLE)
+        if isinstance(loaded.data, InputTable):
+            return Column(loaded.origin, pa.array(_table_ids(loaded, items), ARROW_TEXT))
+    except EmptyInputError:
+        return Column(origin, pa.array([], ARROW_TEXT))
     is_mapping = isinstance(loaded.data, Mapping)
     data = list(loaded.data) if is_mapping else loaded.data
-    column = _plain_column(Loaded(loaded.origin, data))
-    while is_list(column.values.type):
-        column = replace(column, values=cleaned(column.values.flatten()))
+    column = _plain_column(LoadedArgument(loaded.origin, data))
+    while is_list_type(column.values.type):
+        column = replace(column, values=clean_array(column.values.flatten()))
     has_false = is_mapping and any(v is False or v is np.False_ for v in loaded.data.values())
     if has_false or pa.types.is_boolean(column.values.type):
         raise LcmdError(f"{origin}: give ids, such as index.ids[mask], and not a mask")

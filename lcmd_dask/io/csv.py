@@ -19,10 +19,10 @@ import pyarrow.csv
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
-from lcmd_dask.io.arrow_types import TEXT
+from lcmd_dask.io.arrow_types import ARROW_TEXT
 from lcmd_dask.io.files import NotTextError, open_text
-from lcmd_dask.io.headers import Row, find_named_header, is_number, usual_width
-from lcmd_dask.io.sheets import HEAD_LINES, Block, Sheet
+from lcmd_dask.io.headers import NumberedRow, find_named_header, is_number_cell, modal_row_width
+from lcmd_dask.io.sheets import HEAD_LINES, Sheet, SheetBlock
 from lcmd_dask.io.vector_cells import is_printed_vector
 from lcmd_dask.tuning import TUNING
 
@@ -48,7 +48,9 @@ def _read_lines(file: TextIO, origin: str, first_line: int = 1) -> Iterator[str]
         yield line
 
 
-def _split(lines: Iterable[str], separator: str, origin: str, first_line: int = 1) -> Iterator[Row]:
+def _split(
+    lines: Iterable[str], separator: str, origin: str, first_line: int = 1
+) -> Iterator[NumberedRow]:
     """Split lines into cells, leaving out blank rows and the empty cells that end a row."""
     if separator == NO_SEPARATOR:
         yield from ((n, [line.strip()]) for n, line in enumerate(lines, first_line) if line.strip())
@@ -73,9 +75,9 @@ def _split(lines: Iterable[str], separator: str, origin: str, first_line: int = 
         raise LcmdError(f"{origin}: line {line} is not readable: {error}") from error
 
 
-def _split_loosely(lines: Sequence[str], separator: str) -> list[Row]:
+def _split_loosely(lines: Sequence[str], separator: str) -> list[NumberedRow]:
     """Split each line on its own, and tolerate anything, as the separator may be the wrong one."""
-    rows: list[Row] = []
+    rows: list[NumberedRow] = []
     for number, line in enumerate(lines, 1):
         with suppress(LcmdError):
             rows += _split([line, '"'] if line.count('"') % 2 else [line], separator, "", number)
@@ -120,13 +122,13 @@ def _choose_separator(
             return True
         # A heading such as `File name` is one heading.
         is_one_heading = find_named_header([(1, [" ".join(rows[position][1])])], wanted) == 0
-        return not is_one_heading and usual_width(rows[position + 1 :]) > 1
+        return not is_one_heading and modal_row_width(rows[position + 1 :]) > 1
 
     def splits_most_lines(separator: str) -> bool:
         return 2 * sum(len(cells) > 1 for _, cells in splits[separator]) > len(splits[separator])
 
     def evidence(separator: str) -> tuple[int, ...]:
-        counts = [(sum(map(is_number, c)), sum(map(bool, c))) for _, c in splits[separator]]
+        counts = [(sum(map(is_number_cell, c)), sum(map(bool, c))) for _, c in splits[separator]]
         return (
             _vector_row_width(location, separator),
             sum(max(2 * numeric - filled, 0) for numeric, filled in counts),
@@ -169,7 +171,7 @@ class CsvTable(Sheet):
         super().__init__(str(location), wanted, numbers)
         self.decimal_mark = _decimal_mark(self.first_rows, self.separator)
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[NumberedRow]:
         with open_text(self.origin) as file:
             yield from _split(_read_lines(file, self.origin), self.separator, self.origin)
 
@@ -191,7 +193,7 @@ class CsvTable(Sheet):
                 yield first_line, text
                 first_line += text.count("\n")
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[SheetBlock]:
         if self.first_line is None:
             return
         for first_line, text in self._chunks(self.first_line):
@@ -199,13 +201,13 @@ class CsvTable(Sheet):
             if block:
                 yield block
             else:
-                yield from self.blocks_of(self._split_chunk(text, first_line))
+                yield from self.group_into_blocks(self._split_chunk(text, first_line))
 
-    def _split_chunk(self, text: str, first_line: int) -> Iterator[Row]:
+    def _split_chunk(self, text: str, first_line: int) -> Iterator[NumberedRow]:
         lines = (f"{line}\n" for line in text.split("\n"))
         return _split(lines, self.separator, self.origin, first_line)
 
-    def _parse_with_arrow(self, text: str, first_line: int) -> Block | None:
+    def _parse_with_arrow(self, text: str, first_line: int) -> SheetBlock | None:
         """Return None unless the text is rows of data with exactly one cell for each column."""
         width = len(self.names)
         # A line that is one cell has no quoting. It is split at a character that text never has.
@@ -224,12 +226,14 @@ class CsvTable(Sheet):
                 pa.csv.ParseOptions(
                     delimiter=self.separator or "\x1f", quote_char=quote, newlines_in_values=True
                 ),
-                pa.csv.ConvertOptions(column_types=dict.fromkeys(names, TEXT), check_utf8=False),
+                pa.csv.ConvertOptions(
+                    column_types=dict.fromkeys(names, ARROW_TEXT), check_utf8=False
+                ),
             )
         except pa.ArrowInvalid:
             return None
         chunks = [chunk for column in table.columns for chunk in column.chunks]
-        cells = pc.utf8_trim_whitespace(pa.chunked_array(chunks, TEXT).combine_chunks())
+        cells = pc.utf8_trim_whitespace(pa.chunked_array(chunks, ARROW_TEXT).combine_chunks())
         grid = np.arange(len(cells), dtype=np.int32).reshape(width, -1).T
         has_text = pc.binary_length(cells).to_numpy().reshape(width, -1).any(axis=0)
         heading = max(self.names, key=len)
@@ -237,4 +241,4 @@ class CsvTable(Sheet):
         may_repeat_header = heading and pc.any(pc.ends_with(under_heading, heading)).as_py()
         if not len(grid) or not has_text.all() or may_repeat_header:
             return None
-        return Block(cells, grid, lambda: [n for n, _ in self._split_chunk(text, first_line)])
+        return SheetBlock(cells, grid, lambda: [n for n, _ in self._split_chunk(text, first_line)])

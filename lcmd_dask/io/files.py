@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TextIO
 
 from lcmd_dask.errors import LcmdError, TransientError
-from lcmd_dask.folders import Folder, Location, MissingError, absolute
-from lcmd_dask.threads import at_once
+from lcmd_dask.folders import Folder, Location, MissingFileError, absolute_url
+from lcmd_dask.threads import thread_map
 
 
-class EmptyError(LcmdError):
+class EmptyInputError(LcmdError):
     """A file has no rows. That is a fault, unless the file is a list of changes."""
 
 
@@ -27,18 +27,18 @@ class DamagedFileError(LcmdError):
     """A file is truncated, or is not of the format that its name says."""
 
 
-class ChangedError(TransientError):
+class InputChangedError(TransientError):
     """An input was replaced or written to between two reads."""
 
     @classmethod
-    def of(cls, origin: str) -> "ChangedError":
+    def for_origin(cls, origin: str) -> "InputChangedError":
         return cls(f"{origin}: changed while it was being read: run again once it is complete")
 
 
 def _locate_nonempty(location: Location) -> tuple[Folder, str]:
-    folder, key = Folder.holding(location)
+    folder, key = Folder.parent_and_key(location)
     if not folder.size(key):
-        raise EmptyError(f"{location}: the file is empty")
+        raise EmptyInputError(f"{location}: the file is empty")
     return folder, key
 
 
@@ -46,9 +46,9 @@ def _locate_nonempty(location: Location) -> tuple[Folder, str]:
 def local_path(location: Location) -> Iterator[Path]:
     """Yield the path of a file. An object in a bucket is copied to a temporary file first."""
     folder, key = _locate_nonempty(location)
-    with folder.explaining("read", key):
-        if folder.local:
-            yield folder.local / key
+    with folder.translate_errors("read", key):
+        if folder.local_path:
+            yield folder.local_path / key
             return
         with tempfile.TemporaryDirectory(prefix="lcmd-") as scratch:
             path = Path(scratch, "copy")
@@ -61,7 +61,10 @@ def local_path(location: Location) -> Iterator[Path]:
 def open_text(location: Location) -> Iterator[TextIO]:
     """Open a UTF-8 file, with or without a byte-order mark, and with any line ends."""
     folder, key = _locate_nonempty(location)
-    with folder.explaining("read", key), io.TextIOWrapper(folder.open(key), "utf-8-sig") as file:
+    with (
+        folder.translate_errors("read", key),
+        io.TextIOWrapper(folder.open(key), "utf-8-sig") as file,
+    ):
         try:
             yield file
         except UnicodeDecodeError:
@@ -69,7 +72,9 @@ def open_text(location: Location) -> Iterator[TextIO]:
 
 
 @contextmanager
-def reporting_damage(location: Location, kind: str, *errors: type[Exception]) -> Iterator[None]:
+def translate_damage_errors(
+    location: Location, kind: str, *errors: type[Exception]
+) -> Iterator[None]:
     """Turn the `errors` that a library raises for a damaged file into a `DamagedFileError`."""
     damage: tuple[type[Exception], ...] = (OSError, EOFError, ValueError, RecursionError, *errors)
     try:
@@ -82,7 +87,7 @@ def reporting_damage(location: Location, kind: str, *errors: type[Exception]) ->
 
 
 @dataclass(frozen=True)
-class Stamp:
+class FileStamp:
     """A digest of the size and time of a file, or of all the files in a folder.
 
     Take it before the file is opened.
@@ -97,38 +102,40 @@ def _state(url: str) -> str:
     folder = Folder(url)
     try:
         if folder.is_file():
-            parent, key = Folder.holding(url)
+            parent, key = Folder.parent_and_key(url)
             files = [parent.info(key)]
         else:
             # Hidden files come and go and hold no rows, except for zarr's own.
-            files = [f for f in folder.files() if "/." not in f"/{f.key}" or ".zarray" in f.key]
+            files = [
+                f for f in folder.list_files() if "/." not in f"/{f.key}" or ".zarray" in f.key
+            ]
         # A copy that keeps the time is still another file, and a link may lead to a new folder.
-        inode = Path(url).stat().st_ino if folder.local else 0
-    except (MissingError, FileNotFoundError, NotADirectoryError):
+        inode = Path(url).stat().st_ino if folder.local_path else 0
+    except (MissingFileError, FileNotFoundError, NotADirectoryError):
         return ""
     return hashlib.sha256(repr([inode, sorted(files)]).encode()).hexdigest()
 
 
-def stamps_of(locations: Sequence[Location]) -> tuple[Stamp, ...]:
-    urls = [absolute(location) for location in locations]
-    return tuple(map(Stamp, map(str, locations), urls, at_once(_state, zip(urls))))
+def take_stamps(locations: Sequence[Location]) -> tuple[FileStamp, ...]:
+    urls = [absolute_url(location) for location in locations]
+    return tuple(map(FileStamp, map(str, locations), urls, thread_map(_state, zip(urls))))
 
 
-def outdated(stamps: Sequence[Stamp]) -> list[Stamp]:
+def outdated_stamps(stamps: Sequence[FileStamp]) -> list[FileStamp]:
     """Return the stamps whose files have changed since they were taken."""
-    states = at_once(_state, zip(stamp.url for stamp in stamps))
+    states = thread_map(_state, zip(stamp.url for stamp in stamps))
     return [stamp for stamp, state in zip(stamps, states, strict=True) if state != stamp.state]
 
 
-def _require_unchanged(stamps: Sequence[Stamp]) -> None:
-    changed = outdated(stamps)
+def _require_unchanged(stamps: Sequence[FileStamp]) -> None:
+    changed = outdated_stamps(stamps)
     if changed:
-        raise ChangedError.of(changed[0].origin)
+        raise InputChangedError.for_origin(changed[0].origin)
 
 
 @contextmanager
-def unchanged(stamps: Sequence[Stamp]) -> Iterator[None]:
-    """Raise `ChangedError` after the block if a file has changed.
+def ensure_unchanged(stamps: Sequence[FileStamp]) -> Iterator[None]:
+    """Raise `InputChangedError` after the block if a file has changed.
 
     It also replaces any error from the block, because the change is then the likely cause.
     """

@@ -1,6 +1,6 @@
 """The registry of file formats. No other module knows which suffix stands for which format.
 
-To add a format, write a module with its reader, and add an entry to `FORMATS`.
+To add a format, write a module with its reader, and add an entry to `PILLOW_FORMATS`.
 """
 
 import os
@@ -13,11 +13,11 @@ from pathlib import PurePath
 from typing import Any
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, Location, names_in
+from lcmd_dask.folders import Folder, Location, list_folder
 from lcmd_dask.io import binary, csv, hdf5, json, matlab, npy, parquet, tar, xlsx, zarr, zip
 from lcmd_dask.io.files import NotTextError
-from lcmd_dask.io.sources import StoredArray
-from lcmd_dask.io.tables import Table
+from lcmd_dask.io.sources import LazyFileArray
+from lcmd_dask.io.tables import InputTable
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class TableFormat:
     expects vectors. A `plain_text` file may be a list of names, and is never a manifest of images.
     """
 
-    open: Callable[[Location, Sequence[str], bool], Table]
+    open: Callable[[Location, Sequence[str], bool], InputTable]
     plain_text: bool = False
 
 
@@ -36,7 +36,7 @@ class TableFormat:
 class ArrayFormat:
     """Arrays by name, as a context manager. A format with one array calls it ""."""
 
-    open: Callable[[Location], AbstractContextManager[dict[str, StoredArray]]]
+    open: Callable[[Location], AbstractContextManager[dict[str, LazyFileArray]]]
 
 
 @dataclass(frozen=True)
@@ -50,33 +50,33 @@ class DocumentFormat:
 class ArchiveFormat:
     """Files inside a file. One that is `sequential` is slow to read in any other order."""
 
-    list: Callable[[str, Callable[[str], bool]], list[tar.Member]]
+    list: Callable[[str, Callable[[str], bool]], list[tar.ArchiveMember]]
     read: Callable[[str, tuple[int, ...]], bytes]
     sequential: bool = False
 
 
-def _open_plain_text(location: Location, wanted: Sequence[str], numbers: bool) -> Table:
+def _open_plain_text(location: Location, wanted: Sequence[str], numbers: bool) -> InputTable:
     """Suffixes such as .dat are also used for binary files of every kind."""
     try:
         return csv.CsvTable(csv.NO_SEPARATOR, location, wanted, numbers)
     except NotTextError:
-        if suffix(location) == ".txt":
+        if file_suffix(location) == ".txt":
             raise
-        raise unknown_format(location) from None
+        raise unknown_format_error(location) from None
 
 
-Format = TableFormat | ArrayFormat | DocumentFormat | ArchiveFormat
+FileFormat = TableFormat | ArrayFormat | DocumentFormat | ArchiveFormat
 
-NPY = ArrayFormat(npy.open_npy)
-ZARR = ArrayFormat(zarr.open_zarr)
-HDF5 = ArrayFormat(hdf5.open_hdf5)
-PARQUET = TableFormat(parquet.ParquetTable)
-CSV = TableFormat(partial(csv.CsvTable, ","))
-TEXT = TableFormat(_open_plain_text, plain_text=True)
+NPY_FORMAT = ArrayFormat(npy.open_npy)
+ZARR_FORMAT = ArrayFormat(zarr.open_zarr)
+HDF5_FORMAT = ArrayFormat(hdf5.open_hdf5)
+PARQUET_FORMAT = TableFormat(parquet.ParquetTable)
+CSV_FORMAT = TableFormat(partial(csv.CsvTable, ","))
+TEXT_FORMAT = TableFormat(_open_plain_text, plain_text=True)
 _GZIPPED_TAR = ArchiveFormat(partial(tar.list_tar, True), partial(tar.read_tar, True), True)
 
 # Formats that workers read in blocks. A folder of such files can be one input.
-_SHARD_FORMATS: dict[str, Format] = {
+_SHARD_FORMATS: dict[str, FileFormat] = {
     ".fvecs": ArrayFormat(partial(binary.open_vecs, "<f4")),
     ".ivecs": ArrayFormat(partial(binary.open_vecs, "<i4")),
     ".bvecs": ArrayFormat(partial(binary.open_vecs, "u1")),
@@ -85,17 +85,17 @@ _SHARD_FORMATS: dict[str, Format] = {
     ".u8bin": ArrayFormat(partial(binary.open_bin, "u1")),
     ".i8bin": ArrayFormat(partial(binary.open_bin, "i1")),
     ".safetensors": ArrayFormat(binary.open_safetensors),
-    **dict.fromkeys((".h5", ".hdf5", ".hdf"), HDF5),
+    **dict.fromkeys((".h5", ".hdf5", ".hdf"), HDF5_FORMAT),
 }
-FORMATS: dict[str, Format] = {
-    ".npy": NPY,
+FORMATS: dict[str, FileFormat] = {
+    ".npy": NPY_FORMAT,
     ".npz": ArrayFormat(npy.open_npz),
     ".mat": ArrayFormat(matlab.open_mat),
     **_SHARD_FORMATS,
-    **dict.fromkeys((".parquet", ".pq"), PARQUET),
-    ".csv": CSV,
+    **dict.fromkeys((".parquet", ".pq"), PARQUET_FORMAT),
+    ".csv": CSV_FORMAT,
     ".tsv": TableFormat(partial(csv.CsvTable, "\t")),
-    **dict.fromkeys((".txt", ".tab", ".dat", ".rk"), TEXT),
+    **dict.fromkeys((".txt", ".tab", ".dat", ".rk"), TEXT_FORMAT),
     ".xlsx": TableFormat(xlsx.WorkbookTable),
     **dict.fromkeys((".jsonl", ".ndjson"), TableFormat(json.open_json_lines)),
     ".json": DocumentFormat(json.load_json),
@@ -103,9 +103,9 @@ FORMATS: dict[str, Format] = {
     **dict.fromkeys((".tar.gz", ".tgz"), _GZIPPED_TAR),
     ".zip": ArchiveFormat(zip.list_zip, zip.read_zip),
 }
-ARCHIVES = tuple(each for each in FORMATS.values() if isinstance(each, ArchiveFormat))
+ARCHIVE_FORMATS = tuple(each for each in FORMATS.values() if isinstance(each, ArchiveFormat))
 # A folder's shards are of the first of these groups that it has any of.
-SHARD_GROUPS = (NPY, PARQUET), tuple(_SHARD_FORMATS.values())
+SHARD_GROUPS = (NPY_FORMAT, PARQUET_FORMAT), tuple(_SHARD_FORMATS.values())
 
 _REFUSED = {
     **dict.fromkeys(
@@ -118,7 +118,7 @@ _REFUSED = {
 
 _RAW = "dng cr2 cr3 crw nef nrw arw sr2 srf orf rw2 raf srw pef x3f 3fr iiq rwl erf kdc mrw raw"
 # These images are not decoded. They are listed as skipped, with these reasons.
-UNREAD_IMAGES = {
+UNSUPPORTED_IMAGE_REASONS = {
     **{f".{kind}": "camera raw files are not read: export it as JPEG" for kind in _RAW.split()},
     **dict.fromkeys(
         (".jxl", ".jp2", ".j2k", ".jxr", ".psd", ".exr", ".tga", ".dcm"),
@@ -128,13 +128,13 @@ UNREAD_IMAGES = {
 _IMAGE_SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".gif", ".bmp", ".tif", ".tiff", ".webp"}
     | {".pbm", ".pgm", ".ppm", ".pnm", ".avif", ".mpo", ".apng", ".dib", ".heic", ".heif", ".hif"}
-    | UNREAD_IMAGES.keys()
+    | UNSUPPORTED_IMAGE_REASONS.keys()
 )
 # The member of a WebDataset archive that has the class of the image of the same name.
 CLASS_SUFFIX = ".cls"
 
 
-def suffix(location: Location) -> str:
+def file_suffix(location: Location) -> str:
     """Return a file's suffix in lower case. That of `a.tar.gz` is `.tar.gz`."""
     path = PurePath(location)
     double = "".join(path.suffixes[-2:]).lower()
@@ -142,24 +142,24 @@ def suffix(location: Location) -> str:
 
 
 def without_suffix(name: str) -> str:
-    return name[: len(name) - len(suffix(name))]
+    return name[: len(name) - len(file_suffix(name))]
 
 
-def with_suffixes_of(file_format: Format, stem: str) -> list[str]:
+def candidate_file_names(file_format: FileFormat, stem: str) -> list[str]:
     """Return the names that a file of this format could have."""
     return [f"{stem}{each}" for each, own in FORMATS.items() if own is file_format]
 
 
-def format_of(location: Location) -> Format | None:
+def format_of(location: Location) -> FileFormat | None:
     """Return the format that a file's name stands for."""
-    return FORMATS.get(suffix(location))
+    return FORMATS.get(file_suffix(location))
 
 
 def is_image_name(location: Location) -> bool:
     return PurePath(location).suffix.lower() in _IMAGE_SUFFIXES
 
 
-def split_name(location: Location) -> tuple[str, str | None]:
+def split_file_and_name(location: Location) -> tuple[str, str | None]:
     """Split FILE:NAME or FOLDER:NAME. A path that exists with its colon is left whole."""
     text = os.fspath(location)
     if ":" not in text.rpartition("://")[2] or os.path.lexists(text):
@@ -168,23 +168,23 @@ def split_name(location: Location) -> tuple[str, str | None]:
         file, name = text[:colon], text[colon + 1 :]
         file_format = format_of(file)
         # Only the name of a dataset in HDF5 has slashes.
-        if name and file_format and (file_format is HDF5 or "/" not in name):
+        if name and file_format and (file_format is HDF5_FORMAT or "/" not in name):
             return file, name.removeprefix("/")
     folder, _, name = text.rpartition(":")
-    is_split = name and "/" not in name and folder and names_in(folder)
+    is_split = name and "/" not in name and folder and list_folder(folder)
     return (folder, name) if is_split else (text, None)
 
 
-def is_refused(location: Location) -> bool:
+def is_unsupported_format(location: Location) -> bool:
     """Whether a file is of a kind that is known, and is not read."""
-    return suffix(location) in _REFUSED
+    return file_suffix(location) in _REFUSED
 
 
-def unknown_format(location: Location) -> LcmdError:
+def unknown_format_error(location: Location) -> LcmdError:
     """Return the error for a file that is missing, or is of a kind that is not read."""
-    folder, key = Folder.holding(location)
-    if not Folder.at(location).is_file() and key not in folder.names():
+    folder, key = Folder.parent_and_key(location)
+    if not Folder.at(location).is_file() and key not in folder.list_names():
         return LcmdError(f"{location}: no such file")
     kinds = f"give {', '.join(FORMATS)}, zarr, or a folder of images or shards"
-    advice = _REFUSED.get(suffix(location), kinds)
+    advice = _REFUSED.get(file_suffix(location), kinds)
     return LcmdError(f"{location}: not a kind of file that is read: {advice}")

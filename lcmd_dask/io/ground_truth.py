@@ -11,19 +11,19 @@ import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.io import formats
-from lcmd_dask.io.arrow_types import TEXT, all_match, is_list
-from lcmd_dask.io.columns import Loaded, load, to_column
-from lcmd_dask.io.headers import is_number
-from lcmd_dask.io.headings import QUERY_HEADINGS, Role, normalise, quoted
-from lcmd_dask.io.list_tables import RESULT_HEADINGS, exploded
-from lcmd_dask.io.matching import row_numbers
+from lcmd_dask.io.arrow_types import ARROW_TEXT, all_match, is_list_type
+from lcmd_dask.io.columns import LoadedArgument, load_argument, to_column
+from lcmd_dask.io.headers import is_number_cell
+from lcmd_dask.io.headings import QUERY_HEADINGS, ColumnRole, normalise_heading, quote_names
+from lcmd_dask.io.list_tables import RESULT_HEADINGS, explode_list_columns
+from lcmd_dask.io.matching import row_number_ids
 from lcmd_dask.io.objects import is_location
 from lcmd_dask.io.sheets import Sheet
-from lcmd_dask.io.tables import Column, Table
+from lcmd_dask.io.tables import Column, InputTable
 from lcmd_dask.io.text_values import is_printed_lists, parse_lists
 
 
-class Grade(IntEnum):
+class RelevanceGrade(IntEnum):
     IGNORED = -1
     IRRELEVANT = 0
     RELEVANT = 1
@@ -33,22 +33,22 @@ class Grade(IntEnum):
 
 
 _GRADES = {
-    **dict.fromkeys(("relevant", "positive", "good", "ok", "yes", "true"), Grade.RELEVANT),
-    **dict.fromkeys(("irrelevant", "negative", "no", "false"), Grade.IRRELEVANT),
-    **dict.fromkeys(("ignored", "ignore", "junk", "unclear"), Grade.IGNORED),
-    "easy": Grade.EASY,
-    "hard": Grade.HARD,
+    **dict.fromkeys(("relevant", "positive", "good", "ok", "yes", "true"), RelevanceGrade.RELEVANT),
+    **dict.fromkeys(("irrelevant", "negative", "no", "false"), RelevanceGrade.IRRELEVANT),
+    **dict.fromkeys(("ignored", "ignore", "junk", "unclear"), RelevanceGrade.IGNORED),
+    "easy": RelevanceGrade.EASY,
+    "hard": RelevanceGrade.HARD,
 }
 _GRADE_HEADINGS = ("relevance", "relevant", "rel", "grade", "judgement", "judgment", "label")
 _SMALL_GRADES = {f"{number}{ending}" for number in range(-1, 5) for ending in ("", ".0")}
-_TRUTH = Role("item", ("gnd", "neighbors", "neighbours", *QUERY_HEADINGS))
+_TRUTH = ColumnRole("item", ("gnd", "neighbors", "neighbours", *QUERY_HEADINGS))
 # The revisited benchmarks keep each query's crop under this name.
 _CROP = "bbx"
 
 
 @dataclass(frozen=True)
 class GroundTruth:
-    """An entry for each judged pair: its query's id, its item's id and its `Grade`.
+    """An entry for each judged pair: its query's id, its item's id and its `RelevanceGrade`.
 
     Where a file numbers its queries and items and also names them, the ids are the numbers, and
     `query_names` and `item_names` have the name of each number.
@@ -73,22 +73,22 @@ class GroundTruth:
         )
 
 
-def _grade(text: str | None, origin: str) -> Grade:
+def _grade(text: str | None, origin: str) -> RelevanceGrade:
     word = (text or "").strip().lower()
     if word in _GRADES:
         return _GRADES[word]
-    if is_number(word) and word != "nan":
-        return Grade(int(np.sign(float(word.replace(",", ".")))))
+    if is_number_cell(word) and word != "nan":
+        return RelevanceGrade(int(np.sign(float(word.replace(",", ".")))))
     raise LcmdError(f"{origin}: the relevance {text or ''!r} is not relevant, ignored or a number")
 
 
 def _lists(column: Column, what: str) -> pa.Array:
     values = column.values
-    if values.type == TEXT and column.untyped and is_printed_lists(values):
+    if values.type == ARROW_TEXT and column.untyped and is_printed_lists(values):
         return parse_lists(values)
     if values.type == pa.null():
-        return pa.nulls(len(values), pa.list_(TEXT))
-    if not is_list(values.type):
+        return pa.nulls(len(values), pa.list_(ARROW_TEXT))
+    if not is_list_type(values.type):
         raise LcmdError(f"{column.origin}: the {what} items of a query are not a list")
     return values
 
@@ -99,39 +99,43 @@ _Entries = dict[str, pa.Array]
 def _list_entries(queries: pa.Array, column: Column, grade: str) -> _Entries:
     """Return the entries of a list of items for each query, which all have one grade."""
     lists = _lists(column, grade)
-    entries = exploded({"query": queries, "item": lists}, column.origin)
-    items = Column.of(entries["item"], column.origin).names()
+    entries = explode_list_columns({"query": queries, "item": lists}, column.origin)
+    items = Column.from_values(entries["item"], column.origin).names()
     widths = pc.unique(pc.list_value_length(lists)).to_pylist()
     if len(widths) == 1 and (widths[0] or 0) > 2 and all_match(items, "^(0|1|False|True)$"):
         # These are not lists, but a matrix with a mark for each item.
         marked = np.flatnonzero(pc.match_substring_regex(items, "1|True").fill_null(False))
         entries["query"], items = (
             entries["query"].take(marked),
-            pa.array(marked % widths[0]).cast(TEXT),
+            pa.array(marked % widths[0]).cast(ARROW_TEXT),
         )
     return {
         "query": entries["query"],
         "item": items,
-        "grade": pa.repeat(pa.scalar(grade, TEXT), len(items)),
+        "grade": pa.repeat(pa.scalar(grade, ARROW_TEXT), len(items)),
     }
 
 
-def _grade_position(table: Table, name: str | None, used: tuple[int, int]) -> int | None:
+def _grade_position(table: InputTable, name: str | None, used: tuple[int, int]) -> int | None:
     """Return the column of grades. One that looks like grades is not passed over in silence."""
     position = table.find(name) if name else table.find(*_GRADE_HEADINGS)
     if position is not None:
         return position
     if name:
-        raise LcmdError(f"{table.origin}: has no column {name!r}; it has {quoted(table.names)}")
+        raise LcmdError(
+            f"{table.origin}: has no column {name!r}; it has {quote_names(table.names)}"
+        )
     for position, heading in enumerate(table.names):
-        is_other = position in used or table.is_index(position) or normalise(heading) == "rank"
+        is_other = (
+            position in used or table.is_index(position) or normalise_heading(heading) == "rank"
+        )
         if is_other or pa.types.is_nested(table.types[position]):
             continue
-        words = pc.utf8_lower(pc.unique(table.read(position).values).cast(TEXT)).to_pylist()
+        words = pc.utf8_lower(pc.unique(table.read(position).values).cast(ARROW_TEXT)).to_pylist()
         if all(word in _GRADES or word in _SMALL_GRADES for word in words):
             if len({_grade(word, table.origin) > 0 for word in words}) == 1:
                 continue
-            if normalise(heading) == "score":
+            if normalise_heading(heading) == "score":
                 return position
             raise LcmdError(
                 f"{table.origin}: its column {heading!r} could say which items are relevant: "
@@ -140,14 +144,14 @@ def _grade_position(table: Table, name: str | None, used: tuple[int, int]) -> in
     return None
 
 
-def _table_entries(table: Table, name: str | None) -> Iterator[_Entries]:
+def _table_entries(table: InputTable, name: str | None) -> Iterator[_Entries]:
     """A table has a row for each pair, or a row for each query and a list for each grade."""
     if isinstance(table, Sheet):
         table.require_rows()
     query, item = table.find(*QUERY_HEADINGS), table.find(*RESULT_HEADINGS, "items", "corpusid")
     if query is not None and item is not None:
         queries, items = table.ids(query, "query"), table.read(item)
-        if is_list(items.values.type) or (items.untyped and is_printed_lists(items.values)):
+        if is_list_type(items.values.type) or (items.untyped and is_printed_lists(items.values)):
             yield _list_entries(queries, items, "relevant")
             return
         grade = _grade_position(table, name, (query, item))
@@ -155,20 +159,20 @@ def _table_entries(table: Table, name: str | None) -> Iterator[_Entries]:
         yield {
             "query": queries,
             "item": table.ids(item, "item"),
-            "grade": Column.of(grades, table.origin).names(),
+            "grade": Column.from_values(grades, table.origin).names(),
         }
         return
     query = table.find_ids() if query is None else query
-    graded = [n for n, name in enumerate(table.names) if normalise(name) in _GRADES]
+    graded = [n for n, name in enumerate(table.names) if normalise_heading(name) in _GRADES]
     if not graded:
         raise LcmdError(f"{table.origin}: needs a header with the columns query and item")
     for position in graded:
         column = table.read(position)
-        queries = row_numbers(len(column)) if query is None else table.ids(query, "query")
-        yield _list_entries(queries, column, normalise(table.names[position]))
+        queries = row_number_ids(len(column)) if query is None else table.ids(query, "query")
+        yield _list_entries(queries, column, normalise_heading(table.names[position]))
 
 
-def _column_entries(loaded: Loaded) -> Iterator[_Entries]:
+def _column_entries(loaded: LoadedArgument) -> Iterator[_Entries]:
     """Each query has a list of relevant items, or a mapping from grades to lists."""
     data, origin = loaded.data, loaded.origin
     if isinstance(data, Mapping | list | tuple):
@@ -177,11 +181,11 @@ def _column_entries(loaded: Loaded) -> Iterator[_Entries]:
     # An array with one row or one column is still a list for each row.
     is_matrix = len(getattr(data, "shape", ())) == 2
     column = (
-        Column.of(data, origin)
+        Column.from_values(data, origin)
         if is_matrix
-        else to_column(Loaded(origin, data, index=loaded.index), _TRUTH)
+        else to_column(LoadedArgument(origin, data, index=loaded.index), _TRUTH)
     )
-    queries = row_numbers(len(column)) if column.keys is None else column.keys
+    queries = row_number_ids(len(column)) if column.keys is None else column.keys
     if not pa.types.is_struct(column.values.type):
         yield _list_entries(queries, column, "relevant")
         return
@@ -203,12 +207,16 @@ def _from_matlab(structs: np.ndarray, origin: str) -> list[dict[str, np.ndarray]
 
 
 def _matlab_names(location: Any, name: str, count: int) -> pa.Array | None:
-    file = formats.split_name(location)[0]
+    file = formats.split_file_and_name(location)[0]
     file_format = formats.format_of(file)
     if not isinstance(file_format, formats.ArrayFormat):
         return None
     with file_format.open(file) as arrays:
-        names = Column.of(arrays[name].load().ravel(), file).names() if name in arrays else None
+        names = (
+            Column.from_values(arrays[name].load().ravel(), file).names()
+            if name in arrays
+            else None
+        )
     return names if names is not None and len(names) >= count else None
 
 
@@ -217,17 +225,17 @@ def read_ground_truth(truth: Any) -> GroundTruth:
 
     Queries without ids are numbered from 0. In a list, −1 is padding.
     """
-    loaded = load(truth, "truth", _TRUTH)
+    loaded = load_argument(truth, "truth", _TRUTH)
     origin = loaded.origin
     is_matlab = isinstance(loaded.data, np.ndarray) and bool(loaded.data.dtype.names)
     if is_matlab:
-        loaded = Loaded(origin, _from_matlab(loaded.data, origin))
+        loaded = LoadedArgument(origin, _from_matlab(loaded.data, origin))
     found = (
         _table_entries(loaded.data, loaded.name)
-        if isinstance(loaded.data, Table)
+        if isinstance(loaded.data, InputTable)
         else _column_entries(loaded)
     )
-    empty = dict.fromkeys(("query", "item", "grade"), pa.array([], TEXT))
+    empty = dict.fromkeys(("query", "item", "grade"), pa.array([], ARROW_TEXT))
     entries = pa.concat_tables([pa.table(each) for each in (empty, *found)])
     entries = entries.filter(pc.not_equal(entries["item"], "-1"))
     queries, items, words = (column.combine_chunks() for column in entries.columns)

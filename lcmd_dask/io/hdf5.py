@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, Location, absolute
-from lcmd_dask.io.files import reporting_damage
-from lcmd_dask.io.sources import Source, StoredArray, checked_shape, chunk_stride
-from lcmd_dask.spans import parts, spans
+from lcmd_dask.folders import Folder, Location, absolute_url
+from lcmd_dask.io.files import translate_damage_errors
+from lcmd_dask.io.sources import LazyFileArray, Source, check_matrix_shape, chunk_stride
+from lcmd_dask.spans import split_batches, split_range
 
 
 @contextmanager
@@ -20,16 +20,16 @@ def hdf5_file(location: Location) -> Iterator[Any]:
         import h5py
     except ImportError:
         raise LcmdError(f"{location}: HDF5 needs h5py: pip install 'lcmd-dask[hdf5]'") from None
-    folder, key = Folder.holding(location)
+    folder, key = Folder.parent_and_key(location)
     with (
-        reporting_damage(location, "HDF5", KeyError, TypeError, RuntimeError),
+        translate_damage_errors(location, "HDF5", KeyError, TypeError, RuntimeError),
         folder.open(key) as data,
         h5py.File(data, "r") as file,
     ):
         yield file
 
 
-def datasets_in(file: Any) -> dict[str, Any]:
+def list_hdf5_datasets(file: Any) -> dict[str, Any]:
     """Return the datasets at any depth, except those whose values lie in other files."""
     found = {}
 
@@ -56,20 +56,22 @@ class Hdf5Source(Source):
 
     def blocks(self, rows: range, size: int) -> Iterator[np.ndarray]:
         with hdf5_file(self.url) as file:
-            for run in spans(rows, -(-self.stride // size) * size):
+            for run in split_range(rows, -(-self.stride // size) * size):
                 values = file[self.dataset][run.start : run.stop]
-                yield from parts(values.reshape(len(run), -1), size)
+                yield from split_batches(values.reshape(len(run), -1), size)
 
 
-def _stored_array(location: Location, name: str, dataset: Any) -> StoredArray:
+def _stored_array(location: Location, name: str, dataset: Any) -> LazyFileArray:
     def open_source() -> Source:
-        shape = checked_shape(str(location), dataset.shape, dataset.dtype)
-        return Hdf5Source(str(location), shape, absolute(location), name, chunk_stride(dataset))
+        shape = check_matrix_shape(str(location), dataset.shape, dataset.dtype)
+        return Hdf5Source(str(location), shape, absolute_url(location), name, chunk_stride(dataset))
 
-    return StoredArray(dataset.shape, dataset.dtype.kind, lambda: dataset[()], open_source)
+    return LazyFileArray(dataset.shape, dataset.dtype.kind, lambda: dataset[()], open_source)
 
 
 @contextmanager
-def open_hdf5(location: Location) -> Iterator[dict[str, StoredArray]]:
+def open_hdf5(location: Location) -> Iterator[dict[str, LazyFileArray]]:
     with hdf5_file(location) as file:
-        yield {name: _stored_array(location, name, d) for name, d in datasets_in(file).items()}
+        yield {
+            name: _stored_array(location, name, d) for name, d in list_hdf5_datasets(file).items()
+        }

@@ -9,13 +9,15 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from lcmd_dask.io import headings
-from lcmd_dask.io.headings import ID_HEADINGS, normalise
+from lcmd_dask.io.headings import ID_HEADINGS, normalise_heading
 from lcmd_dask.io.vector_cells import is_printed_vector
 
 # A line's number, and its cells up to the last that is not empty. Blank lines have no row.
-Row = tuple[int, list[str]]
+NumberedRow = tuple[int, list[str]]
 
-NUMBER = re.compile(r"\s*[+-]?((\d+(\.\d*|,\d+)?|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)\s*", re.I)
+NUMBER_PATTERN = re.compile(
+    r"\s*[+-]?((\d+(\.\d*|,\d+)?|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)\s*", re.I
+)
 # What belongs in a column of numbers even if it cannot be read. It is refused, not passed over.
 _MEANT_AS_NUMBER = re.compile(
     r"\W*\d[\W\de]*|\s*(#?n/?a|null|none|[+-]?(nan|inf)|#\S+[!?])\s*", re.I
@@ -29,8 +31,8 @@ _MIN_NUMBERED_COLUMNS = 4
 _MIN_COLUMNS_OF_INTEGERS = 8
 
 
-def is_number(cell: str) -> bool:
-    return NUMBER.fullmatch(cell) is not None
+def is_number_cell(cell: str) -> bool:
+    return NUMBER_PATTERN.fullmatch(cell) is not None
 
 
 def count_numbers(cells: Sequence[str]) -> int:
@@ -38,21 +40,23 @@ def count_numbers(cells: Sequence[str]) -> int:
     return sum(bool(_MEANT_AS_NUMBER.fullmatch(cell) or is_printed_vector(cell)) for cell in cells)
 
 
-def usual_width(rows: Iterable[Row]) -> int:
+def modal_row_width(rows: Iterable[NumberedRow]) -> int:
     """Return the commonest number of cells in a row, or 0 if there are no rows."""
     widths = Counter(len(cells) for _, cells in rows)
     return max(widths, key=widths.__getitem__, default=0)
 
 
-def counts_up(cells: Sequence[str]) -> bool:
+def is_row_counter(cells: Sequence[str]) -> bool:
     """Whether the cells are 0, 1, 2 and so on, or 1, 2, 3 and so on."""
     return any(list(cells) == [str(n + first) for n in range(len(cells))] for first in (0, 1))
 
 
-def _known_headings(head: Sequence[Row], position: int, known: set[str]) -> set[str]:
+def _known_headings(head: Sequence[NumberedRow], position: int, known: set[str]) -> set[str]:
     """Return a row's known headings. A word that comes again in its column is a value."""
     cells = head[position][1]
-    columns = [n for n, cell in enumerate(cells) if normalise(cell) in known or _is_id(cell)]
+    columns = [
+        n for n, cell in enumerate(cells) if normalise_heading(cell) in known or _is_id(cell)
+    ]
     if not columns:
         return set()
     # Tables that were joined end to end repeat their whole header.
@@ -60,38 +64,38 @@ def _known_headings(head: Sequence[Row], position: int, known: set[str]) -> set[
     if len(cells) == 1 and len(head) - len(others) > _MAX_HEADERS_OF_ONE_COLUMN:
         return set()
     rows = [row for row in others if len(row) == len(cells)]
-    return {normalise(cells[n]) for n in columns if all(row[n] != cells[n] for row in rows)}
+    return {normalise_heading(cells[n]) for n in columns if all(row[n] != cells[n] for row in rows)}
 
 
-def _may_follow_titles(head: Sequence[Row], position: int, headings_known: int) -> bool:
+def _may_follow_titles(head: Sequence[NumberedRow], position: int, headings_known: int) -> bool:
     """Whether a row can be a header, although it lies directly below other rows."""
     cells, above = head[position][1], head[position - 1][1]
     below = head[position + 1][1] if position + 1 < len(head) else []
     if len(cells) == 1:
         # In one column, a heading could be a value. A title shows by its several words.
         titles = all(len(row) > 1 or " " in row[0].strip() for _, row in head[:position])
-        return titles and normalise(cells[0]) in ("id", "item")
+        return titles and normalise_heading(cells[0]) in ("id", "item")
     if len(above) != len(cells):
         return True
-    if any(map(is_number, cells)):
+    if any(map(is_number_cell, cells)):
         return False
     return headings_known > 1 or count_numbers(below) > 0
 
 
-def find_named_header(head: Sequence[Row], wanted: Sequence[str]) -> int | None:
+def find_named_header(head: Sequence[NumberedRow], wanted: Sequence[str]) -> int | None:
     """Return the position of the row with the most headings that are known or `wanted`."""
-    known = {*_KNOWN_HEADINGS, *map(normalise, wanted)}
+    known = {*_KNOWN_HEADINGS, *map(normalise_heading, wanted)}
     scores = {}
     for position, (line, cells) in enumerate(head):
         names = _known_headings(head, position, known)
         if not names:
             continue
         is_sure = "id" in names or "item" in names
-        numbers = [cell for cell in cells if is_number(cell)]
+        numbers = [cell for cell in cells if is_number_cell(cell)]
         if numbers and not (is_sure and all(map(_WHOLE.fullmatch, numbers))):
             continue
         # A title is narrower than the table.
-        is_wide = len(names) > 1 or len(cells) >= usual_width(head[position + 1 :])
+        is_wide = len(names) > 1 or len(cells) >= modal_row_width(head[position + 1 :])
         starts_table = position == 0 or head[position - 1][0] < line - 1
         if is_wide and (starts_table or _may_follow_titles(head, position, len(names))):
             scores[position] = len(names), is_sure, len(cells), starts_table
@@ -99,14 +103,14 @@ def find_named_header(head: Sequence[Row], wanted: Sequence[str]) -> int | None:
 
 
 def _is_id(cell: str) -> bool:
-    return normalise(cell).endswith("id") and headings.is_key(cell)
+    return normalise_heading(cell).endswith("id") and headings.is_key_heading(cell)
 
 
 def _is_axis(cells: list[str]) -> bool:
     """Whether a word is followed by numbers in even steps, such as years or wavelengths."""
-    if len(cells) <= _MIN_NUMBERED_COLUMNS or is_number(cells[0]):
+    if len(cells) <= _MIN_NUMBERED_COLUMNS or is_number_cell(cells[0]):
         return False
-    if not all(map(is_number, cells[1:])):
+    if not all(map(is_number_cell, cells[1:])):
         return False
     numbers = [float(cell.replace(",", ".")) for cell in cells[1:]]
     steps = [b - a for a, b in pairwise(numbers)]
@@ -118,20 +122,20 @@ def _is_axis(cells: list[str]) -> bool:
 
 def _is_numbered_header(cells: list[str], below: list[str]) -> bool:
     """Whether a row of numbers is a header after all, as pandas writes it or a matrix has it."""
-    has_fractions = any(is_number(cell) and not _WHOLE.fullmatch(cell) for cell in below)
+    has_fractions = any(is_number_cell(cell) and not _WHOLE.fullmatch(cell) for cell in below)
     is_long = len(cells) > _MIN_COLUMNS_OF_INTEGERS
     if (has_fractions or is_long) and _is_axis(cells) and not _is_axis(below):
         return True
-    numbers = [cell.strip() for cell in cells if is_number(cell)]
+    numbers = [cell.strip() for cell in cells if is_number_cell(cell)]
     if not all(map(_WHOLE.fullmatch, numbers)):
         return False
-    if any(normalise(cell) in ID_HEADINGS for cell in cells) or (not cells[0] and below[0]):
+    if any(normalise_heading(cell) in ID_HEADINGS for cell in cells) or (not cells[0] and below[0]):
         return True
-    beneath = [other for cell, other in zip(cells, below, strict=False) if is_number(cell)]
+    beneath = [other for cell, other in zip(cells, below, strict=False) if is_number_cell(cell)]
     above_fractions = not all(map(_WHOLE.fullmatch, beneath))
     if above_fractions and len(numbers) >= _MIN_NUMBERED_COLUMNS:
-        return counts_up(sorted(numbers, key=int))
-    if len(numbers) < 2 or not counts_up(numbers):
+        return is_row_counter(sorted(numbers, key=int))
+    if len(numbers) < 2 or not is_row_counter(numbers):
         return False
     if above_fractions:
         return len(numbers) == len(cells)
@@ -139,7 +143,7 @@ def _is_numbered_header(cells: list[str], below: list[str]) -> bool:
     return len(numbers) >= _MIN_COLUMNS_OF_INTEGERS and beneath[1:2] != ["0"]
 
 
-def _is_word2vec(head: Sequence[Row]) -> bool:
+def _is_word2vec(head: Sequence[NumberedRow]) -> bool:
     """Whether the first line is the count and the width of the named vectors below it."""
     (_, first), *others = head
     if not (others and len(first) == 2 and all(map(_WHOLE.fullmatch, first))):
@@ -148,7 +152,7 @@ def _is_word2vec(head: Sequence[Row]) -> bool:
     return width > 1 and all(len(cells) == width + 1 for _, cells in others)
 
 
-def _header_above_numbers(head: Sequence[Row]) -> tuple[list[str], int]:
+def _header_above_numbers(head: Sequence[NumberedRow]) -> tuple[list[str], int]:
     """Judge by where the rows of numbers begin, if no heading is a known one."""
     counts = [count_numbers(cells) for _, cells in head]
     if not any(counts):
@@ -171,14 +175,14 @@ def _header_above_numbers(head: Sequence[Row]) -> tuple[list[str], int]:
     return [], titles[-1] + 1 if titles else 0
 
 
-def _heads_an_index(head: Sequence[Row]) -> bool:
+def _heads_an_index(head: Sequence[NumberedRow]) -> bool:
     """Whether only the first row has an empty first cell, as pandas and R write their index."""
     filled = [bool(cells[0].strip()) for _, cells in head]
     return len(head) > 1 and not filled[0] and all(filled[1:])
 
 
 def split_header(
-    head: Sequence[Row], wanted: Sequence[str], numbers: bool
+    head: Sequence[NumberedRow], wanted: Sequence[str], numbers: bool
 ) -> tuple[list[str], int]:
     """Return a heading for each column, empty where there is none, and the first row of data.
 
@@ -193,15 +197,15 @@ def split_header(
         header, start = (head[0][1], 1) if _heads_an_index(head) else ([], 0)
     if start == len(head):
         return header, start
-    width, first = usual_width(head[start:]), head[start][1]
+    width, first = modal_row_width(head[start:]), head[start][1]
     if header[:1] == ["#"] and len(header) > len(first):
         header = header[1:]  # NumPy writes its header as a comment.
     lacks_one = bool(header) and all(len(cells) == len(header) + 1 for _, cells in head[start:])
-    if lacks_one and first[0] == "1" and counts_up([cells[0] for _, cells in head[start:]]):
+    if lacks_one and first[0] == "1" and is_row_counter([cells[0] for _, cells in head[start:]]):
         return ["", *header], start  # R gives its row numbers no heading.
     if position is not None and 2 * count_numbers(first) <= len(first):
         return header, start  # More cells than headings are then a fault, such as a stray comma.
-    if header and len(header) == width - 1 and not is_number(first[0]):
+    if header and len(header) == width - 1 and not is_number_cell(first[0]):
         header = ["", *header]  # R gives its row names no heading.
     elif lacks_one and position is not None and _WHOLE.fullmatch(first[0]):
         return header, start  # The column without a heading could be the first or the last.

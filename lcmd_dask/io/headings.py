@@ -28,17 +28,17 @@ _NAMES_SHOWN = 6
 
 
 @dataclass(frozen=True)
-class Role:
+class ColumnRole:
     """What some values are for: a `noun` for messages, and the `headings` that they may have."""
 
     noun: str
     headings: Sequence[str]
 
 
-ID = Role("id", ID_HEADINGS)
+ID_ROLE = ColumnRole("id", ID_HEADINGS)
 
 
-def normalise(heading: str) -> str:
+def normalise_heading(heading: str) -> str:
     """Drop letter case and the characters that join words, so that `In Stock` is `in_stock`."""
     return re.sub(r"[\s_#-]", "", heading.lower())
 
@@ -47,31 +47,31 @@ def find_headings(names: Iterable[str], headings: Sequence[str]) -> dict[str, in
     """Return the position of each name that is a heading. An exact spelling is preferred."""
     numbered = list(enumerate(headings))[::-1]
     exact = {heading: position for position, heading in numbered}
-    loose = {normalise(heading): position for position, heading in numbered}
-    found = {name: exact.get(name, loose.get(normalise(name))) for name in names}
+    loose = {normalise_heading(heading): position for position, heading in numbered}
+    found = {name: exact.get(name, loose.get(normalise_heading(name))) for name in names}
     return {name: position for name, position in found.items() if position is not None}
 
 
-def is_label(heading: str) -> bool:
-    return normalise(heading).removesuffix("id") in LABEL_HEADINGS
+def is_label_heading(heading: str) -> bool:
+    return normalise_heading(heading).removesuffix("id") in LABEL_HEADINGS
 
 
-def is_index(heading: str) -> bool:
-    return bool(_INDEX.fullmatch(normalise(heading)))
+def is_index_heading(heading: str) -> bool:
+    return bool(_INDEX.fullmatch(normalise_heading(heading)))
 
 
 def ends_in_id(heading: str) -> bool:
-    return bool(_ID_ENDING.search(heading.strip())) and not is_label(heading)
+    return bool(_ID_ENDING.search(heading.strip())) and not is_label_heading(heading)
 
 
-def is_key(heading: str) -> bool:
+def is_key_heading(heading: str) -> bool:
     """Whether the column names something, though perhaps not the items."""
-    listed = normalise(heading) in (*ID_HEADINGS, *KEY_HEADINGS)
+    listed = normalise_heading(heading) in (*ID_HEADINGS, *KEY_HEADINGS)
     by_ending = bool(_KEY_ENDING.search(heading.strip())) or ends_in_id(heading)
-    return (listed or by_ending) and not is_label(heading)
+    return (listed or by_ending) and not is_label_heading(heading)
 
 
-def is_vector(heading: str) -> bool:
+def is_vector_heading(heading: str) -> bool:
     return bool(_VECTOR.search(heading.lower()))
 
 
@@ -80,14 +80,14 @@ def series_pattern(heading: str) -> str:
     return re.sub(r"\d+", "*", heading.strip())
 
 
-def in_series(headings: Sequence[str]) -> list[bool]:
+def mark_numbered_series(headings: Sequence[str]) -> list[bool]:
     """Mark the headings that belong to a numbered series."""
     patterns = [series_pattern(heading) for heading in headings]
     counts = Counter(patterns)
     return ["*" in pattern and counts[pattern] > 1 for pattern in patterns]
 
 
-def quoted(names: Sequence[str]) -> str:
+def quote_names(names: Sequence[str]) -> str:
     """List the first few names, for a message."""
     shown = ", ".join(map(repr, names[:_NAMES_SHOWN]))
     hidden = len(names) - _NAMES_SHOWN

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
-from lcmd_dask.io.files import EmptyError, open_text
-from lcmd_dask.io.tables import Column, MemoryTable, concatenate, records_to_columns
+from lcmd_dask.io.files import EmptyInputError, open_text
+from lcmd_dask.io.tables import Column, MemoryTable, concatenate_columns, records_to_columns
 
 _CHARACTERS_PER_BATCH = 4 << 20
 
@@ -52,7 +52,7 @@ def open_json_lines(location: Location, _wanted: Sequence[str], _numbers: bool) 
     columns = []
     for name in dict.fromkeys(name for _, batch in batches for name in batch):
         pieces = [batch.get(name, Column(origin, pa.nulls(rows))) for rows, batch in batches]
-        columns.append((name, concatenate(pieces, origin)))
+        columns.append((name, concatenate_columns(pieces, origin)))
     if not columns:
-        raise EmptyError(f"{origin}: has no rows")
+        raise EmptyInputError(f"{origin}: has no rows")
     return MemoryTable(origin, columns)

@@ -13,31 +13,33 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, names_in
+from lcmd_dask.folders import Folder, list_folder
 from lcmd_dask.io import formats
-from lcmd_dask.io.arrow_types import TEXT, cleaned, first_true, is_list
-from lcmd_dask.io.columns import load, to_column
-from lcmd_dask.io.headings import CAMERA_HEADINGS, LABEL_HEADINGS, Role, quoted
-from lcmd_dask.io.matching import Items, match, row_numbers
+from lcmd_dask.io.arrow_types import ARROW_TEXT, clean_array, first_true, is_list_type
+from lcmd_dask.io.columns import load_argument, to_column
+from lcmd_dask.io.headings import CAMERA_HEADINGS, LABEL_HEADINGS, ColumnRole, quote_names
+from lcmd_dask.io.matching import KeyTargets, align_column_to_ids, row_number_ids
 from lcmd_dask.io.objects import is_location
-from lcmd_dask.io.shards import files_under
+from lcmd_dask.io.shards import list_files_under
 from lcmd_dask.io.tables import Column
 from lcmd_dask.io.text_values import (
     MISSING_WORDS,
     is_printed_lists,
+    nullify_words,
     parse_booleans,
     parse_lists,
-    without_words,
 )
 from lcmd_dask.io.zarr import is_zarr
 
 log = logging.getLogger(__name__)
 
-LABEL = Role("label", (*LABEL_HEADINGS, "labelid", "classid", "categoryid", "pid", "personid"))
-CAMERA = Role("camera", CAMERA_HEADINGS)
+LABEL_ROLE = ColumnRole(
+    "label", (*LABEL_HEADINGS, "labelid", "classid", "categoryid", "pid", "personid")
+)
+CAMERA_ROLE = ColumnRole("camera", CAMERA_HEADINGS)
 UNLABELLED = -1
 # The label of noise, and in re-identification of junk images.
-JUNK = "-1"
+JUNK_LABEL = "-1"
 _JUNK_SPELLING = re.compile(r"-0*1(\.0+)?")
 
 # What is left of a missing value after a program has converted a typed column to text.
@@ -95,7 +97,7 @@ def folder_classes(paths: Sequence[str], origin: str) -> pa.Array:
             f"or in no subfolder, as {paths[0]!r} does: give a table of item and label"
         )
     _warn_of_lookalikes(origin, names, [name.rpartition("/")[2] for name in names])
-    return pa.array([classes[folder] for folder in folders], TEXT)
+    return pa.array([classes[folder] for folder in folders], ARROW_TEXT)
 
 
 def _warn_of_lookalikes(origin: str, names: Sequence[str], simplified: Sequence[str]) -> None:
@@ -107,11 +109,11 @@ def _warn_of_lookalikes(origin: str, names: Sequence[str], simplified: Sequence[
 
 
 def _is_image_folder(location: Any, ids: pa.Array | None) -> bool:
-    if not (is_location(location) and names_in(location)) or is_zarr(location):
+    if not (is_location(location) and list_folder(location)) or is_zarr(location):
         return False
     first = ids[0].as_py() if ids else ""
     has_first_item = "/" in first and Folder.at(f"{location}/{first}").is_file()
-    return has_first_item or not files_under(location, [formats.PARQUET])
+    return has_first_item or not list_files_under(location, [formats.PARQUET_FORMAT])
 
 
 def _coco_column(document: Mapping[str, Any], origin: str) -> Column:
@@ -123,10 +125,12 @@ def _coco_column(document: Mapping[str, Any], origin: str) -> Column:
         labels = [names[each["category_id"]] for each in document["annotations"]]
     except (KeyError, TypeError) as error:
         raise LcmdError(f"{origin}: not a whole COCO file, as it lacks {error}") from error
-    return replace(Column.of(labels, origin), keys=Column.of(keys, origin).names())
+    return replace(
+        Column.from_values(labels, origin), keys=Column.from_values(keys, origin).names()
+    )
 
 
-def _several_labels(column: Column, row: int, role: Role) -> LcmdError:
+def _several_labels(column: Column, row: int, role: ColumnRole) -> LcmdError:
     item = f"row {row}" if column.keys is None else f"item {column.keys[row].as_py()!r}"
     return LcmdError(f"{column.origin}: {item} has several {role.noun}s, and may have only one")
 
@@ -135,20 +139,22 @@ def _as_flags(values: pa.Array) -> np.ndarray | None:
     """Return values that are all 0 or 1, or false or true, as booleans. Null counts as 0."""
     if pa.types.is_nested(values.type):
         return None
-    flags = parse_booleans(values.cast(TEXT).fill_null("0"), digits=True)
+    flags = parse_booleans(values.cast(ARROW_TEXT).fill_null("0"), digits=True)
     return None if flags.null_count else flags.to_numpy(zero_copy_only=False)
 
 
-def _from_one_hot(column: Column, flags: np.ndarray, names: Sequence[str], role: Role) -> Column:
+def _from_one_hot(
+    column: Column, flags: np.ndarray, names: Sequence[str], role: ColumnRole
+) -> Column:
     counts = flags.sum(axis=1)
     if (counts > 1).any():
         raise _several_labels(column, int((counts > 1).argmax()), role)
-    classes = pa.array([None if _NO_CLASS.fullmatch(name) else name for name in names], TEXT)
+    classes = pa.array([None if _NO_CLASS.fullmatch(name) else name for name in names], ARROW_TEXT)
     values = classes.take(pa.array(flags.argmax(axis=1), mask=counts == 0))
     return replace(column, values=values, untyped=False)
 
 
-def _single_labels(column: Column, role: Role) -> Column:
+def _single_labels(column: Column, role: ColumnRole) -> Column:
     """Turn one-hot rows and lists of one into plain values, and refuse several labels an item."""
     values = column.values
     if pa.types.is_struct(values.type):
@@ -157,19 +163,19 @@ def _single_labels(column: Column, role: Role) -> Column:
         if len(flags) < len(fields):
             raise LcmdError(
                 f"{column.origin}: needs a header with the columns item and {role.noun}; "
-                f"or pick one of {quoted(values.type.names)}, as FILE:COLUMN"
+                f"or pick one of {quote_names(values.type.names)}, as FILE:COLUMN"
             )
         return _from_one_hot(column, np.column_stack(flags), values.type.names, role)
-    if values.type == TEXT and is_printed_lists(values):
+    if values.type == ARROW_TEXT and is_printed_lists(values):
         values = parse_lists(values)
-    elif values.type == TEXT and column.untyped:
+    elif values.type == ARROW_TEXT and column.untyped:
         numbers = first_true(pc.match_substring_regex(values, r"^\d+([\s;|]+\d+)+$"))
         if numbers is not None:
             raise _several_labels(column, numbers, role)
-    if not is_list(values.type):
+    if not is_list_type(values.type):
         return column
     lengths = pc.list_value_length(values).fill_null(0).to_numpy()
-    elements = cleaned(values.flatten())
+    elements = clean_array(values.flatten())
     width = int(lengths.max(initial=0))
     if width <= 1:
         return replace(
@@ -178,10 +184,12 @@ def _single_labels(column: Column, role: Role) -> Column:
     one_hot = _as_flags(elements) if (lengths == width).all() else None
     if one_hot is None:
         raise _several_labels(column, int((lengths > 1).argmax()), role)
-    return _from_one_hot(column, one_hot.reshape(-1, width), row_numbers(width).to_pylist(), role)
+    return _from_one_hot(
+        column, one_hot.reshape(-1, width), row_number_ids(width).to_pylist(), role
+    )
 
 
-def _refuse_joined_labels(column: Column, names: Sequence[str], role: Role) -> None:
+def _refuse_joined_labels(column: Column, names: Sequence[str], role: ColumnRole) -> None:
     """Refuse a label such as `cat|dog`, whose parts are labels too."""
     known = set(names)
     for name in names:
@@ -191,45 +199,52 @@ def _refuse_joined_labels(column: Column, names: Sequence[str], role: Role) -> N
 
 
 def read_label_column(
-    labels: Any, ids: pa.Array | None, role: Role = LABEL, all_ids: bool = True
+    labels: Any, ids: pa.Array | None, role: ColumnRole = LABEL_ROLE, all_ids: bool = True
 ) -> Column:
     """Read labels or cameras as text, with null for none. They are not yet matched to the ids.
 
     Unless these are `all_ids`, the labels may be for more items, as those of a gallery are.
     """
-    if role is LABEL and _is_image_folder(labels, ids):
+    if role is LABEL_ROLE and _is_image_folder(labels, ids):
         if not (ids and all_ids):
             raise LcmdError(f"{labels}: a gallery's labels need a table of item and label")
         return Column(str(labels), folder_classes(ids.to_pylist(), str(labels)), ids)
-    loaded = load(labels, f"{role.noun}s", role)
+    loaded = load_argument(labels, f"{role.noun}s", role)
     if isinstance(loaded.data, Mapping) and {"images", "annotations"} <= loaded.data.keys():
         column = _coco_column(loaded.data, loaded.origin)
     else:
-        column = to_column(loaded, role, Items.of(ids) if ids else None, one_hot=role is LABEL)
-    if column.values.type == TEXT:
+        column = to_column(
+            loaded, role, KeyTargets.from_ids(ids) if ids else None, one_hot=role is LABEL_ROLE
+        )
+    if column.values.type == ARROW_TEXT:
         words = (*MISSING_WORDS, "") if column.untyped else _MISSING_AS_TEXT
-        column = replace(column, values=without_words(column.values, words))
+        column = replace(column, values=nullify_words(column.values, words))
     column = _single_labels(column, role)
     coded = column.names().dictionary_encode()
     names = [unicodedata.normalize("NFC", name) for name in coded.dictionary.to_pylist()]
     if not names:
         raise LcmdError(f"{column.origin}: has no {role.noun}s")
     _refuse_joined_labels(column, coded.dictionary.to_pylist(), role)
-    values = pa.array([JUNK if _JUNK_SPELLING.fullmatch(name) else name for name in names], TEXT)
+    values = pa.array(
+        [JUNK_LABEL if _JUNK_SPELLING.fullmatch(name) else name for name in names], ARROW_TEXT
+    )
     return replace(column, values=values.take(coded.indices), untyped=False)
 
 
-def label_names(
-    labels: Any, ids: Sequence[str] | np.ndarray, role: Role = LABEL, frame_index: str | None = None
+def read_label_names(
+    labels: Any,
+    ids: Sequence[str] | np.ndarray,
+    role: ColumnRole = LABEL_ROLE,
+    frame_index: str | None = None,
 ) -> Column:
-    """Return each item's label or camera as text, or null. `frame_index` is as for `match`."""
-    items = pa.array(ids, TEXT)
-    return match(read_label_column(labels, items, role), items, role, frame_index)
+    """Return each item's label or camera as text, or null. `frame_index_digest` is as for `match`."""
+    items = pa.array(ids, ARROW_TEXT)
+    return align_column_to_ids(read_label_column(labels, items, role), items, role, frame_index)
 
 
-def number_classes(column: Column, role: Role = LABEL) -> tuple[np.ndarray, list[str]]:
-    """Return a class number for each of some `label_names`, or `UNLABELLED`; and the classes."""
-    values = without_words(column.values, (JUNK,)) if role is LABEL else column.values
+def encode_classes(column: Column, role: ColumnRole = LABEL_ROLE) -> tuple[np.ndarray, list[str]]:
+    """Return a class number for each of some `read_label_names`, or `UNLABELLED`; and the classes."""
+    values = nullify_words(column.values, (JUNK_LABEL,)) if role is LABEL_ROLE else column.values
     coded = values.dictionary_encode()
     names = coded.dictionary.to_pylist()
     if not names:
@@ -242,4 +257,4 @@ def read_labels(
     labels: Any, ids: Sequence[str] | np.ndarray, frame_index: str | None = None
 ) -> tuple[np.ndarray, list[str]]:
     """Return a class number for each id, or `UNLABELLED`; and the names of the classes."""
-    return number_classes(label_names(labels, ids, LABEL, frame_index))
+    return encode_classes(read_label_names(labels, ids, LABEL_ROLE, frame_index))

@@ -12,22 +12,30 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.io.arrow_types import TEXT, Kind, all_match, cleaned, decoded, first_true, is_list
+from lcmd_dask.io.arrow_types import (
+    ARROW_TEXT,
+    ColumnKind,
+    all_match,
+    clean_array,
+    first_true,
+    is_list_type,
+    to_plain_array,
+)
 from lcmd_dask.io.column_mapping import ColumnChooser, ReadOptions
 from lcmd_dask.io.csv import CsvTable
-from lcmd_dask.io.headers import Row, counts_up, is_number
-from lcmd_dask.io.headings import ID_HEADINGS, QUERY_HEADINGS, normalise
+from lcmd_dask.io.headers import NumberedRow, is_number_cell, is_row_counter
+from lcmd_dask.io.headings import ID_HEADINGS, QUERY_HEADINGS, normalise_heading
 from lcmd_dask.io.ranked_lists import (
-    ABSENT,
+    ABSENT_NEIGHBOUR,
     ListSource,
-    lead_with_themselves,
-    lists_of_pairs,
+    has_self_first,
+    lists_from_pairs,
     open_lists,
 )
-from lcmd_dask.io.sheets import CELLS_PER_BLOCK, HEAD_LINES, restored
+from lcmd_dask.io.sheets import CELLS_PER_BLOCK, HEAD_LINES, restore_cells
 from lcmd_dask.io.sources import ArraySource
-from lcmd_dask.io.tables import Column, Table
-from lcmd_dask.io.text_values import without_words
+from lcmd_dask.io.tables import Column, InputTable
+from lcmd_dask.io.text_values import nullify_words
 from lcmd_dask.spans import batched
 
 _NEIGHBOUR_HEADINGS = tuple(
@@ -52,7 +60,7 @@ _MAX_TITLE_LINES = 8
 
 
 @dataclass(frozen=True)
-class Pairs:
+class RankedPairs:
     """Entries sorted by query, and then by rank or else in the table's order.
 
     `queries` are positions in `query_ids`, and `items` in `item_ids`. An item's id is empty where
@@ -67,11 +75,11 @@ class Pairs:
     similarities: bool
 
 
-def pair_columns(table: Table) -> dict[str, int] | None:
+def pair_columns(table: InputTable) -> dict[str, int] | None:
     """Return the positions of `query` and `item`, and of any `rank`, `distance` and `score`."""
     positions: dict[str, int] = {}
     for position, name in enumerate(table.names):
-        positions.setdefault(normalise(name), position)
+        positions.setdefault(normalise_heading(name), position)
 
     def find(names: Sequence[str]) -> int | None:
         return next((positions[name] for name in names if name in positions), None)
@@ -90,31 +98,33 @@ def pair_columns(table: Table) -> dict[str, int] | None:
     return None
 
 
-def has_vectors_too(table: Table) -> bool:
+def has_item_vectors(table: InputTable) -> bool:
     """Whether a table with the headings of pairs has a row for each item, with its vector."""
     columns = ColumnChooser(table).columns
-    others = [c for c in columns if normalise(c.heading) not in PAIR_HEADINGS and not c.is_index]
+    others = [
+        c for c in columns if normalise_heading(c.heading) not in PAIR_HEADINGS and not c.is_index
+    ]
     if any(column.has_vectors for column in others):
         return True
-    numbers = sum(column.kind in (Kind.FLOAT, Kind.INTEGER) for column in others)
+    numbers = sum(column.kind in (ColumnKind.FLOAT, ColumnKind.INTEGER) for column in others)
     return numbers >= (2 if table.find("rank", *_VALUES) is None else _MIN_DIMENSIONS)
 
 
-def exploded(columns: dict[str, pa.Array], origin: str) -> dict[str, pa.Array]:
+def explode_list_columns(columns: dict[str, pa.Array], origin: str) -> dict[str, pa.Array]:
     """Make a row for each pair, where a table has a row for each query with a list of items."""
-    columns = {role: decoded(column) for role, column in columns.items()}
-    if not is_list(columns["item"].type):
+    columns = {role: to_plain_array(column) for role, column in columns.items()}
+    if not is_list_type(columns["item"].type):
         return columns
     parents = pc.list_parent_indices(columns["item"])
     for role, column in columns.items():
-        if is_list(column.type) and not pc.list_parent_indices(column).equals(parents):
+        if is_list_type(column.type) and not pc.list_parent_indices(column).equals(parents):
             raise LcmdError(f"{origin}: its lists of items and of {role}s differ in length")
-    return {n: c.flatten() if is_list(c.type) else c.take(parents) for n, c in columns.items()}
+    return {n: c.flatten() if is_list_type(c.type) else c.take(parents) for n, c in columns.items()}
 
 
 def _numbers(column: pa.Array, origin: str, role: str) -> np.ndarray:
-    if column.type == TEXT:
-        column = pc.replace_substring(without_words(column), ",", ".")
+    if column.type == ARROW_TEXT:
+        column = pc.replace_substring(nullify_words(column), ",", ".")
     try:
         return column.cast(pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowException as error:
@@ -127,15 +137,15 @@ def _numbered(chunks: Sequence[pa.Array]) -> tuple[pa.Array, np.ndarray]:
     return whole.dictionary, whole.indices.to_numpy()
 
 
-def _numbered_ids(chunks: Sequence[pa.Array], table: Table) -> tuple[pa.Array, np.ndarray]:
+def _numbered_ids(chunks: Sequence[pa.Array], table: InputTable) -> tuple[pa.Array, np.ndarray]:
     distinct, positions = _numbered(chunks)
-    names = Column(table.origin, without_words(distinct, ("",)), untyped=table.untyped).names()
+    names = Column(table.origin, nullify_words(distinct, ("",)), untyped=table.untyped).names()
     coded = names.fill_null("").dictionary_encode()
     return coded.dictionary, coded.indices.to_numpy()[positions]
 
 
-def read_pairs(table: Table, best_first: bool = False) -> Pairs:
-    """Read a table of pairs. With `best_first`, one without ranks is sorted by its values.
+def read_pairs(table: InputTable, best_first: bool = False) -> RankedPairs:
+    """Read a table of pairs. With `rank_by_score`, one without ranks is sorted by its values.
 
     Scores that only ever rise along the lists are distances under another name, and stay in order.
     """
@@ -144,12 +154,14 @@ def read_pairs(table: Table, best_first: bool = False) -> Pairs:
         raise LcmdError(f"{origin}: needs a header with the columns query and item")
     pieces: dict[str, list[Any]] = defaultdict(list)
     for batch in table.batches(list(positions.values())):
-        for role, values in exploded(dict(zip(positions, batch, strict=True)), origin).items():
+        for role, values in explode_list_columns(
+            dict(zip(positions, batch, strict=True)), origin
+        ).items():
             if role in ("query", "item"):
-                names = Column(origin, cleaned(values)).names()
+                names = Column(origin, clean_array(values)).names()
                 pieces[role].append(names.fill_null("").dictionary_encode())
             else:
-                pieces[role].append(_numbers(cleaned(values), origin, role))
+                pieces[role].append(_numbers(clean_array(values), origin, role))
     if not sum(map(len, pieces["query"])):
         raise LcmdError(f"{origin}: has no rows")
     query_ids, queries = _numbered_ids(pieces.pop("query"), table)
@@ -165,7 +177,7 @@ def read_pairs(table: Table, best_first: bool = False) -> Pairs:
         raise LcmdError(f"{origin}: {query!r} stands as a query, with no item")
     values = numbers.get("distance", numbers.get("score"))
     if values is None or np.isnan(values).all():
-        return Pairs(query_ids, item_ids, queries[order], items[order], None, False)
+        return RankedPairs(query_ids, item_ids, queries[order], items[order], None, False)
     lacking = np.isnan(values) & has_item & pc.not_equal(item_ids, "-1").to_numpy(False)[items]
     if lacking.any():
         row = lacking.argmax()
@@ -175,18 +187,20 @@ def read_pairs(table: Table, best_first: bool = False) -> Pairs:
     steps = np.diff(values[order])[np.diff(queries[order]) == 0] if best_first else np.empty(0)
     if (steps < 0).any() and "rank" not in numbers:
         order = np.lexsort([-values if similarities else values, queries])
-    return Pairs(query_ids, item_ids, queries[order], items[order], values[order], similarities)
+    return RankedPairs(
+        query_ids, item_ids, queries[order], items[order], values[order], similarities
+    )
 
 
 def _rows_of(texts: pa.Array, ids: pa.Array) -> np.ndarray:
     """Return each text's row. One that has none gets a row past the end, or else is padding."""
     rows = pc.index_in(texts, ids).fill_null(len(ids) + 1).to_numpy().copy()
     padding = pc.is_in(texts, pa.array(_PADDING, texts.type)).to_numpy(False)
-    rows[padding & (rows > len(ids))] = ABSENT
+    rows[padding & (rows > len(ids))] = ABSENT_NEIGHBOUR
     return rows
 
 
-def open_pair_table(table: Table) -> ListSource:
+def open_pair_table(table: InputTable) -> ListSource:
     """The items are the queries: in numerical order if they are numbers, and else as they come."""
     pairs = read_pairs(table)
     ids = pairs.query_ids
@@ -196,7 +210,7 @@ def open_pair_table(table: Table) -> ListSource:
     order = np.argsort(queries, kind="stable")
     items = _rows_of(pairs.item_ids, ids)[pairs.items[order]]
     found = queries[order], items, None if pairs.values is None else pairs.values[order]
-    return lists_of_pairs(table.origin, len(ids), found, pairs.similarities).with_ids(ids)
+    return lists_from_pairs(table.origin, len(ids), found, pairs.similarities).with_ids(ids)
 
 
 def has_ranked_lines(table: CsvTable) -> bool:
@@ -207,37 +221,39 @@ def has_ranked_lines(table: CsvTable) -> bool:
     if width < 3 or len(rows) < 3:
         return False
     if not any(table.names) and all(re.fullmatch(_INTEGER, cell) for cell in cells):
-        return lead_with_themselves(np.array(cells, np.float64).reshape(len(rows), -1))
-    return table.separator == " " and not any(map(is_number, cells))
+        return has_self_first(np.array(cells, np.float64).reshape(len(rows), -1))
+    return table.separator == " " and not any(map(is_number_cell, cells))
 
 
-def _is_header_of_pandas(head: list[Row]) -> bool:
+def _is_header_of_pandas(head: list[NumberedRow]) -> bool:
     """Whether the first line counts the columns. As a list, it would have its own item first."""
     first, *others = (cells for _, cells in head)
     leading = sum(cells[0].strip() == str(row) for row, cells in enumerate(others, 1))
-    return len(first) > 2 and first[0] == "0" and counts_up(first) and 2 * leading < len(others)
+    return (
+        len(first) > 2 and first[0] == "0" and is_row_counter(first) and 2 * leading < len(others)
+    )
 
 
-def _lines_above_lists(head: list[Row]) -> tuple[int, bool]:
+def _lines_above_lists(head: list[NumberedRow]) -> tuple[int, bool]:
     """Return how many rows are titles or a header, and whether the last of them is a header."""
     if _is_header_of_pandas(head):
         return 1, False
     body = [cell for _, cells in head[-max(len(head) // 2, 1) :] for cell in cells]
-    of_numbers = all(map(is_number, body))
+    of_numbers = all(map(is_number_cell, body))
     count, is_header = 0, False
     for position, (_, (first, *others)) in enumerate(head[: min(_MAX_TITLE_LINES, len(head) - 1)]):
-        is_text_above_numbers = of_numbers and not is_number(first)
+        is_text_above_numbers = of_numbers and not is_number_cell(first)
         numbered = [re.sub(r"^\D*", "", cell.strip()) for cell in others]
         # Ranks as headings are numbered alike, and the heading of the queries is not one of them.
-        has_ranks = len(others) > 1 and counts_up(numbered) and not re.search(r"\d", first)
-        if normalise(first) in ("", *QUERY_HEADINGS, *ID_HEADINGS) or has_ranks:
+        has_ranks = len(others) > 1 and is_row_counter(numbered) and not re.search(r"\d", first)
+        if normalise_heading(first) in ("", *QUERY_HEADINGS, *ID_HEADINGS) or has_ranks:
             count, is_header = position + 1, True
         elif is_text_above_numbers:
             count, is_header = position + 1, len(others) + 1 == len(head[position + 1][1])
     return count, is_header
 
 
-def _query_names(starts: list[Row], origin: str) -> pa.Array:
+def _query_names(starts: list[NumberedRow], origin: str) -> pa.Array:
     """Return each line's first name. A copy may tie with the query, so taken names are passed."""
     names: dict[str, None] = {}
     for line, cells in starts:
@@ -245,7 +261,7 @@ def _query_names(starts: list[Row], origin: str) -> pa.Array:
         if name is None:
             raise LcmdError(f"{origin}: line {line} must begin with its query, and repeats another")
         names[name] = None
-    return restored(pa.array(list(names), TEXT)).fill_null("")
+    return restore_cells(pa.array(list(names), ARROW_TEXT)).fill_null("")
 
 
 def _in_query_order(lists: np.ndarray) -> np.ndarray:
@@ -266,8 +282,8 @@ def open_ranked_lines(table: CsvTable, options: ReadOptions) -> ListSource:
     chunks, lengths, starts = [], [], []
     size = CELLS_PER_BLOCK // max(len(cells) for _, cells in head) + 1
     for batch in batched(chain(head[skipped:], rows), size):
-        cells = pc.utf8_trim_whitespace(pa.array([c for _, row in batch for c in row], TEXT))
-        chunks.append(restored(cells).fill_null("").dictionary_encode())
+        cells = pc.utf8_trim_whitespace(pa.array([c for _, row in batch for c in row], ARROW_TEXT))
+        chunks.append(restore_cells(cells).fill_null("").dictionary_encode())
         lengths += [len(row) for _, row in batch]
         starts += [(line, row[:4]) for line, row in batch]
     texts, entries = _numbered(chunks)
@@ -278,10 +294,10 @@ def open_ranked_lines(table: CsvTable, options: ReadOptions) -> ListSource:
         # Under a header, a first column without repeats has the queries.
         has_queries = has_header and len({row[0] for _, row in starts}) == count
         if not has_queries and np.mean(numbers <= count) >= 0.5:
-            lists = np.full((count, max(lengths)), ABSENT, np.int64)
+            lists = np.full((count, max(lengths)), ABSENT_NEIGHBOUR, np.int64)
             lists[np.arange(max(lengths)) < np.array(lengths)[:, None]] = numbers
             lists = _in_query_order(lists)
             return open_lists(ArraySource(origin, lists.shape, lists), None, options)
     ids = _query_names(starts, origin)
     found = np.repeat(np.arange(count), lengths), _rows_of(texts, ids)[entries], None
-    return lists_of_pairs(origin, count, found).with_ids(ids)
+    return lists_from_pairs(origin, count, found).with_ids(ids)

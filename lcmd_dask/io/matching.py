@@ -15,20 +15,20 @@ import pyarrow.compute as pc
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.ids import IdIndex
 from lcmd_dask.io import formats, headings
-from lcmd_dask.io.arrow_types import TEXT, Kind, all_match, cleaned
-from lcmd_dask.io.column_mapping import ColumnChooser, Profile
-from lcmd_dask.io.headings import Role
-from lcmd_dask.io.tables import BATCH_ROWS, Column, Table
-from lcmd_dask.spans import parts
+from lcmd_dask.io.arrow_types import ARROW_TEXT, ColumnKind, all_match, clean_array
+from lcmd_dask.io.column_mapping import ColumnChooser, ColumnProfile
+from lcmd_dask.io.headings import ColumnRole
+from lcmd_dask.io.tables import BATCH_ROWS, Column, InputTable
+from lcmd_dask.spans import split_batches
 
 log = logging.getLogger(__name__)
 
 _INTEGER = r"^(0|-?[1-9]\d*)$"
 
 
-def row_numbers(count: int, first: int = 0) -> pa.Array:
+def row_number_ids(count: int, first: int = 0) -> pa.Array:
     """Return the ids of items that have none of their own."""
-    return pa.array(np.arange(first, first + count)).cast(TEXT)
+    return pa.array(np.arange(first, first + count)).cast(ARROW_TEXT)
 
 
 def _decomposed(ids: pa.Array) -> pa.Array:
@@ -38,7 +38,9 @@ def _decomposed(ids: pa.Array) -> pa.Array:
 
 def _id_batches(ids: pa.Array) -> Iterator[np.ndarray]:
     """Yield ids for an `IdIndex`, which takes much less memory than Arrow's hash tables."""
-    return (_decomposed(part).to_numpy(zero_copy_only=False) for part in parts(ids, BATCH_ROWS))
+    return (
+        _decomposed(part).to_numpy(zero_copy_only=False) for part in split_batches(ids, BATCH_ROWS)
+    )
 
 
 def _path_tails(name: str, with_stems: bool) -> Iterator[str]:
@@ -99,11 +101,11 @@ def match_ids(ids: pa.Array, keys: pa.Array, origin: str) -> pa.Array:
     return pa.array([found.get(item) for item in range(len(ids))], pa.int32())
 
 
-def without_repeats(column: Column, role: Role) -> Column:
+def deduplicate_keys(column: Column, role: ColumnRole) -> Column:
     """Keep one value for each key. A key with two different values is refused."""
     assert column.keys is not None
     keys, values = column.keys, column.values
-    if not len(IdIndex(_id_batches(keys), len(keys)).repeated()):
+    if not len(IdIndex(_id_batches(keys), len(keys)).possible_duplicates()):
         return column
     chosen: dict[str, int] = {}
     listed = values.to_pylist()
@@ -127,14 +129,17 @@ def index_digest(keys: pa.Array) -> str:
 def check_row_numbers(column: Column, ids: pa.Array, frame_index: str | None) -> None:
     """Refuse keys that may count the rows in another way than the items' ids do."""
     assert column.keys is not None
-    if ids[:1].to_pylist() != ["0"] or not ids.equals(row_numbers(len(ids))):
+    if ids[:1].to_pylist() != ["0"] or not ids.equals(row_number_ids(len(ids))):
         return
     if column.index_keys and frame_index:
         raise LcmdError(
             f"{column.origin}: its index is not that of the DataFrame that the items came from: "
             "put it in their order, or give a mapping from their row numbers"
         )
-    if len(column) == len(ids) and not pc.is_in(row_numbers(len(ids), 1), column.keys).false_count:
+    if (
+        len(column) == len(ids)
+        and not pc.is_in(row_number_ids(len(ids), 1), column.keys).false_count
+    ):
         raise LcmdError(
             f"{column.origin}: numbers the items from 1, and their ids are row numbers from 0: "
             "give the values alone, in the items' order"
@@ -143,10 +148,12 @@ def check_row_numbers(column: Column, ids: pa.Array, frame_index: str | None) ->
         log.warning(f"{column.origin}: is matched by its index; for its order, use .to_numpy()")
 
 
-def match(column: Column, ids: pa.Array, role: Role, frame_index: str | None = None) -> Column:
+def align_column_to_ids(
+    column: Column, ids: pa.Array, role: ColumnRole, frame_index: str | None = None
+) -> Column:
     """Return a value for each of the ids, in their order, with null for an item that has none.
 
-    `frame_index` is the `index_digest` of the DataFrame that the items came from, if it had been
+    `frame_index_digest` is the `index_digest` of the DataFrame that the items came from, if it had been
     sorted or filtered. Values with the same index are in the items' order.
     """
     origin = column.origin
@@ -156,7 +163,7 @@ def match(column: Column, ids: pa.Array, role: Role, frame_index: str | None = N
         if len(column) != len(ids):
             raise LcmdError(f"{origin}: has {len(column):,} values for {len(ids):,} items")
         return column
-    column = without_repeats(column, role)
+    column = deduplicate_keys(column, role)
     assert column.keys is not None
     positions = match_ids(ids, column.keys, origin)
     matched = len(ids) - positions.null_count
@@ -177,14 +184,14 @@ def match(column: Column, ids: pa.Array, role: Role, frame_index: str | None = N
 def find_ids(ids: np.ndarray, find: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Return `find(ids)`, which is −1 for an unknown id. Other spellings are tried for those."""
     rows = find(ids)
-    for respell in (composed_name, _decomposed_name, float_name):
+    for respell in (to_nfc, _decomposed_name, to_float_spelling):
         missing = np.flatnonzero(rows < 0)
         if len(missing):
             rows[missing] = find(np.array([respell(item) for item in ids[missing]], object))
     return rows
 
 
-def composed_name(item: str) -> str:
+def to_nfc(item: str) -> str:
     return unicodedata.normalize("NFC", item)
 
 
@@ -192,7 +199,7 @@ def _decomposed_name(item: str) -> str:
     return unicodedata.normalize("NFD", item)
 
 
-def float_name(item: str) -> str:
+def to_float_spelling(item: str) -> str:
     """Spell the id `3` as `3.0`. A store has that where its ids are such text, as versions are."""
     return f"{item}.0" if re.fullmatch(r"-?\d+", item) else item
 
@@ -210,36 +217,42 @@ def _count_found(find: Callable[[np.ndarray], np.ndarray], keys: pa.Array) -> in
 
 
 @dataclass(frozen=True)
-class Items:
+class KeyTargets:
     """The items that some values are for. `count_named(keys)` counts those that the keys name."""
 
     count: int
-    count_named: Callable[[pa.Array], int]
+    count_matches: Callable[[pa.Array], int]
 
     @classmethod
-    def of(cls, ids: pa.Array) -> "Items":
+    def from_ids(cls, ids: pa.Array) -> "KeyTargets":
         return cls(len(ids), partial(_count_named, ids))
 
     @classmethod
-    def found_by(cls, find: Callable[[np.ndarray], np.ndarray], count: int) -> "Items":
+    def from_lookup(cls, find: Callable[[np.ndarray], np.ndarray], count: int) -> "KeyTargets":
         """For a store, which can `find` the rows of some ids without reading all of its own."""
         return cls(count, partial(_count_found, find))
 
-    def share_named(self, keys: pa.Array) -> float:
+    def match_fraction(self, keys: pa.Array) -> float:
         """Return the share of the keys that name different items, or of the items if fewer."""
-        named = self.count_named(pc.unique(keys.drop_null()))
+        named = self.count_matches(pc.unique(keys.drop_null()))
         return named / max(min(len(keys), self.count), 1)
 
 
-def _could_be_key(column: Profile) -> bool:
-    if column.kind not in (Kind.TEXT, Kind.INTEGER) or column.in_series or column.is_printed:
+def _could_be_key(column: ColumnProfile) -> bool:
+    if (
+        column.kind not in (ColumnKind.TEXT, ColumnKind.INTEGER)
+        or column.in_series
+        or column.is_printed
+    ):
         return False
     # A column that counts the rows adds nothing to their order.
-    is_counter = column.counts_up and column.heading and not headings.is_key(column.heading)
-    return column.is_distinct and not (is_counter or headings.is_label(column.heading))
+    is_counter = column.counts_up and column.heading and not headings.is_key_heading(column.heading)
+    return column.is_distinct and not (is_counter or headings.is_label_heading(column.heading))
 
 
-def find_key(table: Table, items: Items | None, value: int | None, only_value: bool) -> int | None:
+def find_key_column(
+    table: InputTable, items: KeyTargets | None, value: int | None, only_value: bool
+) -> int | None:
     """Return the column that names most items, or else the one that is headed like ids.
 
     Distinct whole numbers under another heading could also be an attribute, such as a rank. They
@@ -251,26 +264,26 @@ def find_key(table: Table, items: Items | None, value: int | None, only_value: b
     columns = [c for c in ColumnChooser(table).columns if c.position != headed]
     # The ids may themselves be kept as an attribute.
     columns = [
-        c for c in columns if c.position != value or (c.kind is Kind.TEXT and not only_value)
+        c for c in columns if c.position != value or (c.kind is ColumnKind.TEXT and not only_value)
     ]
     rivals = {column.position: column for column in columns if _could_be_key(column)}
     if not rivals:
         return headed
     if headed is not None:
-        head = Column(table.origin, cleaned(table.head(headed))).names()
-        if items.share_named(head) == 1:
+        head = Column(table.origin, clean_array(table.head(headed))).names()
+        if items.match_fraction(head) == 1:
             return headed
     candidates = [] if headed is None else [headed]
     candidates += sorted(rivals, key=lambda position: position == value)
-    shares = {n: items.share_named(table.read(n).names()) for n in candidates}
+    shares = {n: items.match_fraction(table.read(n).names()) for n in candidates}
     best = max(shares, key=shares.__getitem__)
     if best == headed or shares[best] <= 0.5:
         return headed
     heading = rivals[best].heading
     if (
-        rivals[best].kind is Kind.INTEGER
+        rivals[best].kind is ColumnKind.INTEGER
         and heading
-        and not (only_value or headings.is_key(heading))
+        and not (only_value or headings.is_key_heading(heading))
     ):
         raise LcmdError(
             f"{table.origin}: its column {heading!r} could hold ids or values: head the ids `id`"

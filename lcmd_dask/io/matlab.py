@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from lcmd_dask.folders import Location
-from lcmd_dask.io.files import local_path, reporting_damage
-from lcmd_dask.io.hdf5 import datasets_in, hdf5_file
-from lcmd_dask.io.sources import StoredArray, spooled
-from lcmd_dask.spans import spans
+from lcmd_dask.io.files import local_path, translate_damage_errors
+from lcmd_dask.io.hdf5 import hdf5_file, list_hdf5_datasets
+from lcmd_dask.io.sources import LazyFileArray, spool_blocks
+from lcmd_dask.spans import split_range
 
 _CELLS_PER_READ = 1 << 22
 
 
-def _arrays_before_7_3(path: Path) -> dict[str, StoredArray]:
+def _arrays_before_7_3(path: Path) -> dict[str, LazyFileArray]:
     """A cell array of text is one vector. Any other cell array gives X{1}, X{2} and so on."""
     from scipy.io import loadmat
 
@@ -36,29 +36,29 @@ def _arrays_before_7_3(path: Path) -> dict[str, StoredArray]:
             arrays[name] = np.array(["".join(cell) for cell in cells])
         else:
             arrays |= {f"{name}{{{number}}}": cell for number, cell in enumerate(cells, 1)}
-    return {name: StoredArray.of(array) for name, array in arrays.items()}
+    return {name: LazyFileArray.from_array(array) for name, array in arrays.items()}
 
 
 def _transposed(dataset: Any) -> np.ndarray:
     width, count = dataset.shape
-    blocks = spans(count, max(_CELLS_PER_READ // width, 1))
-    return spooled(dataset[:, rows.start : rows.stop].T for rows in blocks)
+    blocks = split_range(count, max(_CELLS_PER_READ // width, 1))
+    return spool_blocks(dataset[:, rows.start : rows.stop].T for rows in blocks)
 
 
 @contextmanager
-def open_mat(location: Location) -> Iterator[dict[str, StoredArray]]:
+def open_mat(location: Location) -> Iterator[dict[str, LazyFileArray]]:
     from scipy.io.matlab import MatReadError, matfile_version
 
     damage = MatReadError, zlib.error, TypeError, KeyError, IndexError
-    with local_path(location) as path, reporting_damage(location, "a .mat file", *damage):
+    with local_path(location) as path, translate_damage_errors(location, "a .mat file", *damage):
         if matfile_version(str(path), appendmat=False)[0] < 2:
             yield _arrays_before_7_3(path)
             return
         # Version 7.3 is HDF5, with every array transposed.
         with hdf5_file(path) as file:
             yield {
-                name: StoredArray(data.shape[::-1], data.dtype.kind, partial(_transposed, data))
-                for name, data in datasets_in(file).items()
+                name: LazyFileArray(data.shape[::-1], data.dtype.kind, partial(_transposed, data))
+                for name, data in list_hdf5_datasets(file).items()
                 if data.ndim == 2
                 and "/" not in name
                 and data.attrs.get("MATLAB_class") not in (b"char", b"cell")

@@ -17,8 +17,8 @@ import numpy as np
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder, Location
 from lcmd_dask.io.binary import BinarySource
-from lcmd_dask.io.files import local_path, reporting_damage
-from lcmd_dask.io.sources import StoredArray
+from lcmd_dask.io.files import local_path, translate_damage_errors
+from lcmd_dask.io.sources import LazyFileArray
 
 _MAX_HEADER_BYTES = 1 << 14
 
@@ -36,7 +36,7 @@ def _read_header(file: IO[bytes], origin: str) -> tuple[tuple[int, ...], bool, n
 
 def _unpack(file: IO[bytes], origin: str) -> np.ndarray:
     """Read and close a stream. The array lies in a temporary file, so that it takes no memory."""
-    with file, tempfile.TemporaryFile() as copy, reporting_damage(origin, "an array"):
+    with file, tempfile.TemporaryFile() as copy, translate_damage_errors(origin, "an array"):
         shape, fortran_order, dtype = _read_header(file, origin)
         if dtype.hasobject:
             raise LcmdError(
@@ -51,9 +51,9 @@ def _unpack(file: IO[bytes], origin: str) -> np.ndarray:
 
 
 @contextmanager
-def open_npy(location: Location) -> Iterator[dict[str, StoredArray]]:
+def open_npy(location: Location) -> Iterator[dict[str, LazyFileArray]]:
     origin = str(location)
-    folder, key = Folder.holding(location)
+    folder, key = Folder.parent_and_key(location)
     header = io.BytesIO(folder.get_ranges(key, [0], min(folder.size(key), _MAX_HEADER_BYTES)))
     shape, fortran_order, dtype = _read_header(header, origin)
     source = BinarySource(origin, shape, folder, key, dtype, header.tell(), fortran_order)
@@ -61,18 +61,18 @@ def open_npy(location: Location) -> Iterator[dict[str, StoredArray]]:
 
 
 @contextmanager
-def open_npz(location: Location) -> Iterator[dict[str, StoredArray]]:
+def open_npz(location: Location) -> Iterator[dict[str, LazyFileArray]]:
     damage = zipfile.BadZipFile, zlib.error, TypeError, KeyError, NotImplementedError
     with (
         local_path(location) as path,
-        reporting_damage(location, "a .npz file", *damage),
+        translate_damage_errors(location, "a .npz file", *damage),
         zipfile.ZipFile(path) as archive,
     ):
         entries = [entry for entry in archive.namelist() if entry.endswith(".npy")]
         if {"format.npy", "shape.npy", "data.npy"} <= set(entries):
             from scipy.sparse import load_npz
 
-            yield {"matrix": StoredArray.of(load_npz(path))}
+            yield {"matrix": LazyFileArray.from_array(load_npz(path))}
             return
 
         def load(entry: str, origin: str) -> np.ndarray:
@@ -83,7 +83,7 @@ def open_npz(location: Location) -> Iterator[dict[str, StoredArray]]:
             name = entry.removesuffix(".npy")
             with archive.open(entry) as file:
                 shape, _, dtype = _read_header(file, f"{location}:{name}")
-            arrays[name] = StoredArray(
+            arrays[name] = LazyFileArray(
                 shape, dtype.kind, partial(load, entry, f"{location}:{name}")
             )
         yield arrays

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.io.arrow_types import TEXT, cleaned
+from lcmd_dask.io.arrow_types import ARROW_TEXT, clean_array
 
 # The largest image file that is read.
 MAX_FILE_BYTES = 1 << 30
@@ -51,13 +51,13 @@ def has_columns(value: Any) -> bool:
     return is_frame(value) and (hasattr(type(value), "columns") or hasattr(type(value), "schema"))
 
 
-def refuse_code(value: Any, origin: str) -> None:
+def reject_code_object(value: Any, origin: str) -> None:
     """Refuse a class, a module or a function, which can have the attributes that data have."""
     if isinstance(value, type | ModuleType | FunctionType | BuiltinFunctionType):
         raise LcmdError(f"{origin}: has {value!r} in the place of data")
 
 
-def without_torch(value: Any) -> Any:
+def tensor_to_numpy(value: Any) -> Any:
     """Return a tensor as a NumPy array, from any device. Other values are returned as they are."""
     if not (hasattr(type(value), "detach") and hasattr(type(value), "cpu")):
         return value
@@ -84,7 +84,7 @@ def materialise(value: Any, depth: int = 0) -> Any:
     """Make a value safe to read twice: iterators become lists, and open files become bytes."""
     if value is None or isinstance(value, np.ndarray | str) or is_frame(value):
         return value
-    refuse_code(value, "an argument")
+    reject_code_object(value, "an argument")
     if depth > 32:
         raise LcmdError("an argument has lists or mappings that are nested too deeply")
     if isinstance(value, Mapping):
@@ -96,13 +96,13 @@ def materialise(value: Any, depth: int = 0) -> Any:
         if set(map(type, listed)) <= {str, int, float}:
             return listed
         return [materialise(each, depth + 1) for each in listed]
-    return without_torch(value)
+    return tensor_to_numpy(value)
 
 
 def _builtin(value: Any, origin: str) -> Any:
     """Return a value as one of Python's own types, with None for any kind of missing value."""
-    refuse_code(value, origin)
-    value = without_torch(value)
+    reject_code_object(value, origin)
+    value = tensor_to_numpy(value)
     if isinstance(value, np.datetime64):
         value = value.astype("datetime64[us]")
     if isinstance(value, np.float32 | np.float16):
@@ -138,7 +138,7 @@ def _spelled_out(values: Sequence[Any]) -> pa.Array:
     def text(value: Any) -> str:
         return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
-    return pa.array([None if value is None else text(value) for value in values], TEXT)
+    return pa.array([None if value is None else text(value) for value in values], ARROW_TEXT)
 
 
 def _lists_to_arrow(values: Sequence[Any], origin: str) -> pa.Array:
@@ -162,7 +162,7 @@ def _mappings_to_arrow(values: Sequence[dict | None], origin: str) -> pa.Array:
 def _sequence_to_arrow(values: Sequence[Any], origin: str) -> tuple[pa.Array, int | None]:
     value_types = set(map(type, values)) - {type(None)}
     if value_types <= {str}:
-        return pa.array(values, TEXT if value_types else pa.null()), None
+        return pa.array(values, ARROW_TEXT if value_types else pa.null()), None
     if not value_types <= {int, float}:
         values = [_builtin(value, origin) for value in values]
         families = [None if value is None else _family(value) for value in values]
@@ -180,7 +180,7 @@ def _sequence_to_arrow(values: Sequence[Any], origin: str) -> tuple[pa.Array, in
                 datetime.datetime(*v.timetuple()[:3]) if type(v) is day else v for v in values
             ]
     try:
-        return cleaned(pa.array(values, from_pandas=True)), None
+        return clean_array(pa.array(values, from_pandas=True)), None
     except (pa.ArrowException, OverflowError, TypeError):
         # No type of Arrow's holds these numbers exactly.
         return _spelled_out([None if value != value else value for value in values]), None
@@ -212,8 +212,8 @@ def array_to_arrow(values: Any, origin: str) -> tuple[pa.Array, int | None]:
             values = [None if each != each else str(each) for each in values]
         if is_frame(values) and not (is_pandas(values) and values.dtype == object):
             convert = pa.array if is_pandas(values) else pa.chunked_array
-            return cleaned(convert([values] if isinstance(values, pa.Array) else values)), None
-        values = without_torch(values)
+            return clean_array(convert([values] if isinstance(values, pa.Array) else values)), None
+        values = tensor_to_numpy(values)
         if not hasattr(values, "__array__"):
             return _sequence_to_arrow(list(values), origin)
         array = np.atleast_1d(np.asanyarray(values))
@@ -223,7 +223,7 @@ def array_to_arrow(values: Any, origin: str) -> tuple[pa.Array, int | None]:
             return pa.LargeListArray.from_arrays(offsets, elements), None
         if array.dtype.kind in "OSUTV":
             return _sequence_to_arrow(array.tolist(), origin)
-        return cleaned(pa.array(array.astype(array.dtype.newbyteorder("="), copy=False))), None
+        return clean_array(pa.array(array.astype(array.dtype.newbyteorder("="), copy=False))), None
     except LcmdError:
         raise
     except UnicodeEncodeError as error:

@@ -8,23 +8,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lcmd_dask.folders import Folder, Location, absolute
-from lcmd_dask.io.files import reporting_damage
+from lcmd_dask.folders import Folder, Location, absolute_url
+from lcmd_dask.io.files import translate_damage_errors
 from lcmd_dask.io.sources import Source
-from lcmd_dask.io.tables import BATCH_ROWS, HEAD_ROWS, Table
-from lcmd_dask.io.vector_cells import to_rows
-from lcmd_dask.limits import check_rows
-from lcmd_dask.spans import spans
+from lcmd_dask.io.tables import BATCH_ROWS, HEAD_ROWS, InputTable
+from lcmd_dask.io.vector_cells import columns_to_matrix
+from lcmd_dask.limits import check_row_limit
+from lcmd_dask.spans import split_range
 
 
 def parquet_errors(location: Location) -> AbstractContextManager[None]:
-    return reporting_damage(location, "Parquet", pa.ArrowException)
+    return translate_damage_errors(location, "Parquet", pa.ArrowException)
 
 
 def open_parquet_file(location: Location) -> pq.ParquetFile:
-    folder, key = Folder.holding(location)
+    folder, key = Folder.parent_and_key(location)
     folder.size(key)  # A missing file gets our own message.
-    file = folder.local / key if folder.local else folder.open(key)
+    file = folder.local_path / key if folder.local_path else folder.open(key)
     return pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
 
 
@@ -62,7 +62,7 @@ class ParquetSource(Source):
             # `held` has the rows from `start` to `stop`.
             held: list[pa.RecordBatch] = []
             start = stop = self.group_starts[first]
-            for span in spans(rows, size):
+            for span in split_range(rows, size):
                 while stop < span.stop:
                     if stop <= span.start:
                         held, start = [], stop
@@ -70,11 +70,11 @@ class ParquetSource(Source):
                     stop += len(held[-1])
                 rest = pa.concat_batches(held)[span.start - start :]
                 columns = rest[: len(span)].select(self.columns).columns
-                yield to_rows(columns, self.shape[1], self.origin, span.start)
+                yield columns_to_matrix(columns, self.shape[1], self.origin, span.start)
                 held, start = [rest[len(span) :]], span.stop
 
 
-class ParquetTable(Table):
+class ParquetTable(InputTable):
     """A Parquet file. It is open only while it is being read.
 
     pandas saves a named index of evenly spaced numbers as metadata. Here it is the last column.
@@ -87,7 +87,7 @@ class ParquetTable(Table):
             schema, self.group_starts = file.schema_arrow, group_starts(file)
             super().__init__(str(location), schema)
             indexes = (schema.pandas_metadata or {}).get("index_columns", ())
-        check_rows(self.origin, len(self))
+        check_row_limit(self.origin, len(self))
         self.fields: list[str] = schema.names
         self._range_index = range(0)
         for index in indexes:
@@ -121,5 +121,5 @@ class ParquetTable(Table):
     def source(self, positions: Sequence[int], width: int) -> Source:
         """Return the vectors in these columns as a source that the workers read."""
         columns = tuple(self.fields[position] for position in positions)
-        shape, url = (len(self), width), absolute(self.origin)
+        shape, url = (len(self), width), absolute_url(self.origin)
         return ParquetSource(self.origin, shape, url, columns, self.group_starts)

@@ -9,22 +9,22 @@ import numpy as np
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.io.column_mapping import ReadOptions
 from lcmd_dask.io.sources import ArraySource, Source
-from lcmd_dask.kernels.selection import sorted_by
+from lcmd_dask.kernels.selection import sort_by_distance
 from lcmd_dask.measures.measure import LIST_METRIC
-from lcmd_dask.spans import spans
+from lcmd_dask.spans import split_range
 
 log = logging.getLogger(__name__)
 
-ABSENT = -1
+ABSENT_NEIGHBOUR = -1
 # Engines pad their lists with the largest float, which is above this.
-LARGEST_VALUE = 1e30
+MAX_LIST_VALUE = 1e30
 _ROUNDING = 1e-4
 _CELLS_PER_BLOCK = 1 << 21
 _HEAD_ROWS = 64
 _MIN_CUT = 128
 
 
-def rank_distances(ranks: np.ndarray) -> np.ndarray:
+def distances_from_ranks(ranks: np.ndarray) -> np.ndarray:
     """Stand in for missing distances with those of points spread evenly in four dimensions."""
     return ranks**0.25
 
@@ -33,7 +33,7 @@ def rank_distances(ranks: np.ndarray) -> np.ndarray:
 class ListSource(Source):
     """Row i has the rows of item i's k neighbours, nearest first, and then their k distances.
 
-    A list has no repeats, and not its own item. A short one is padded with `ABSENT`, at its last
+    A list has no repeats, and not its own item. A short one is padded with `ABSENT_NEIGHBOUR`, at its last
     distance. A distance is `zero + sign * value`, where the value is the engine's. The engine
     numbers its rows from `first_row`.
     """
@@ -63,24 +63,26 @@ class ListSource(Source):
         items = self.items.read(rows).astype(np.float64) - self.first_row
         values = np.zeros(items.shape) if self.values is None else self.values.read(rows)
         values = values.astype(np.float64)
-        valid = (items >= 0) & (items < self.shape[0]) & (np.abs(values) < LARGEST_VALUE)
+        valid = (items >= 0) & (items < self.shape[0]) & (np.abs(values) < MAX_LIST_VALUE)
         return items, np.where(valid, values, 0), valid
 
     def read(self, rows: range) -> np.ndarray:
         items, values, valid = self.entries(rows)
         valid &= items != np.asarray(rows)[:, None]
         distances = np.where(valid, np.maximum(self.zero + self.sign * values, 0), np.inf)
-        items, distances = sorted_by(np.where(valid, items, ABSENT), distances)
+        items, distances = sort_by_distance(np.where(valid, items, ABSENT_NEIGHBOUR), distances)
         by_item = np.argsort(items, axis=1, kind="stable")
         same_as_previous = np.diff(np.take_along_axis(items, by_item, axis=1), axis=1) == 0
         repeated = np.zeros(items.shape, bool)
         np.put_along_axis(repeated, by_item[:, 1:], same_as_previous, axis=1)
-        items[repeated], distances[repeated] = ABSENT, np.inf
-        items, distances = (part[:, : self.shape[1] // 2] for part in sorted_by(items, distances))
+        items[repeated], distances[repeated] = ABSENT_NEIGHBOUR, np.inf
+        items, distances = (
+            part[:, : self.shape[1] // 2] for part in sort_by_distance(items, distances)
+        )
         if self.values is None:
-            distances[:] = rank_distances(np.arange(1, items.shape[1] + 1))
-        last = distances.max(axis=1, where=items != ABSENT, initial=-1, keepdims=True)
-        return np.hstack([items, np.where(items == ABSENT, np.abs(last), distances)])
+            distances[:] = distances_from_ranks(np.arange(1, items.shape[1] + 1))
+        last = distances.max(axis=1, where=items != ABSENT_NEIGHBOUR, initial=-1, keepdims=True)
+        return np.hstack([items, np.where(items == ABSENT_NEIGHBOUR, np.abs(last), distances)])
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class ListMatrix(Source):
     lists: ListSource
 
     @classmethod
-    def of(cls, lists: ListSource) -> "ListMatrix":
+    def from_lists(cls, lists: ListSource) -> "ListMatrix":
         shape = (lists.shape[0],) * 2
         return cls(lists.origin, shape, lists, table=lists.table, id_position=lists.id_position)
 
@@ -104,14 +106,14 @@ class ListMatrix(Source):
 
     def read(self, rows: range) -> np.ndarray:
         items, distances = np.hsplit(self.lists.read(rows), 2)
-        # The spare last column takes what is `ABSENT`.
+        # The spare last column takes what is `ABSENT_NEIGHBOUR`.
         matrix = np.full((len(rows), self.shape[1] + 1), self.lists.largest, np.float32)
         np.put_along_axis(matrix, items.astype(np.int64), distances, axis=1)
         matrix[np.arange(len(rows)), rows] = 0
         return matrix[:, :-1]
 
 
-def is_whole(values: np.ndarray) -> bool:
+def is_integer_valued(values: np.ndarray) -> bool:
     values = np.nan_to_num(values)
     return bool((values == np.rint(values)).all())
 
@@ -128,9 +130,9 @@ def _own_number(head: np.ndarray) -> int | None:
     return next((first for first in (0, 1) if own.count(first) >= 0.8 * len(own)), None)
 
 
-def lead_with_themselves(head: np.ndarray) -> bool:
+def has_self_first(head: np.ndarray) -> bool:
     """Whether the first rows of an array can only be lists, each with its own item first."""
-    if min(head.shape) < 3 or not is_whole(head) or head.min() < ABSENT:
+    if min(head.shape) < 3 or not is_integer_valued(head) or head.min() < ABSENT_NEIGHBOUR:
         return False
     return _own_number(head) is not None and not has_repeats(head)
 
@@ -140,18 +142,20 @@ def looks_like_lists(source: Source) -> bool:
     if source.lazy or not count or width > count:
         return False
     head = source.head(_HEAD_ROWS)
-    return lead_with_themselves(head) and head.max() <= count
+    return has_self_first(head) and head.max() <= count
 
 
-def items_and_values(a: Source, b: Source) -> tuple[Source, Source] | None:
+def identify_items_and_values(a: Source, b: Source) -> tuple[Source, Source] | None:
     """If two arrays are row numbers and their distances, in either order, return them in that."""
 
     def likeness_to_rows(source: Source) -> tuple[bool, bool]:
         head = source.head(_HEAD_ROWS)
-        steps = np.diff(head.clip(-LARGEST_VALUE, LARGEST_VALUE), axis=1)
+        steps = np.diff(head.clip(-MAX_LIST_VALUE, MAX_LIST_VALUE), axis=1)
         # Hamming distances are whole too, but they only rise, up to any padding.
-        steps = steps[head[:, 1:] != ABSENT]
-        return is_whole(head), is_whole(head) and bool((steps < 0).any() and (steps > 0).any())
+        steps = steps[head[:, 1:] != ABSENT_NEIGHBOUR]
+        return is_integer_valued(head), is_integer_valued(head) and bool(
+            (steps < 0).any() and (steps > 0).any()
+        )
 
     first, second = likeness_to_rows(a), likeness_to_rows(b)
     if a.shape != b.shape or first == second:
@@ -168,7 +172,7 @@ def _find_first_row(items: Source, block: int, options: ReadOptions) -> int | No
     count = items.shape[0]
     anywhere, inside = set(), set()
     for values in items.blocks(range(count), block):
-        if values.dtype.kind == "f" and not is_whole(values):
+        if values.dtype.kind == "f" and not is_integer_valued(values):
             raise LcmdError(
                 f"{items.origin}: holds fractions, and neighbour lists are of row numbers"
             )
@@ -185,7 +189,7 @@ def _find_first_row(items: Source, block: int, options: ReadOptions) -> int | No
             f"{items.origin}: its lists begin with their own rows, counted from {own}: "
             f"leave out --first-row {options.first_row}"
         )
-    evidence = options.first_row, own, *shown, options.usual_first_row
+    evidence = options.first_row, own, *shown, options.default_first_row
     return next((first_row for first_row in evidence if first_row is not None), None)
 
 
@@ -213,7 +217,7 @@ def open_lists(
     lists = lists if ids is None else lists.with_ids(list(ids))
     lowest, highest = np.inf, -np.inf
     rises = falls = known = unknown = 0
-    for rows in spans(count, block):
+    for rows in split_range(count, block):
         listed, found, valid = lists.entries(rows)
         steps = np.diff(found, axis=1)[valid[:, 1:] & valid[:, :-1]]
         rises, falls = rises + int((steps > 0).sum()), falls + int((steps < 0).sum())
@@ -235,7 +239,7 @@ def open_lists(
     if unknown:
         log.warning(f"{origin}: {unknown:,} neighbours have no list of their own, and are ignored")
     if values is None:
-        return replace(lists, largest=float(rank_distances(np.array(width + 1))))
+        return replace(lists, largest=float(distances_from_ranks(np.array(width + 1))))
     if falls > 9 * rises or (similarities and rises <= 9 * falls):
         zero = _self_similarity(highest)
         log.info(f"{origin}: its values are similarities, read as distances of {zero:.3g} − value")
@@ -245,7 +249,7 @@ def open_lists(
     return replace(lists, zero=zero, largest=zero + highest)
 
 
-def lists_of_pairs(
+def lists_from_pairs(
     origin: str,
     count: int,
     pairs: tuple[np.ndarray, np.ndarray, np.ndarray | None],
@@ -260,7 +264,7 @@ def lists_of_pairs(
     kept = ranks < width
 
     def padded(entries: np.ndarray, dtype: type) -> Source:
-        array: np.ndarray = np.full((count, width), ABSENT, dtype)
+        array: np.ndarray = np.full((count, width), ABSENT_NEIGHBOUR, dtype)
         array[queries[kept], ranks[kept]] = entries[kept]
         return ArraySource(origin, array.shape, array)
 
@@ -268,7 +272,7 @@ def lists_of_pairs(
     return open_lists(padded(items, np.int32), found, ReadOptions(first_row=0), similarities)
 
 
-def lists_of_sparse(source: ArraySource, similarities: bool) -> ListSource:
+def lists_from_sparse(source: ArraySource, similarities: bool) -> ListSource:
     """A sparse matrix lists the pairs that are near. What it leaves out is far, and not at 0."""
     count, width = source.shape
     if count != width:
@@ -287,5 +291,5 @@ def lists_of_sparse(source: ArraySource, similarities: bool) -> ListSource:
         )
     order = np.lexsort([-values if similarities else values, rows])
     found = rows[order], columns[order], values[order]
-    lists = lists_of_pairs(source.origin, count, found, similarities)
+    lists = lists_from_pairs(source.origin, count, found, similarities)
     return replace(lists, table=source.table, id_position=source.id_position)

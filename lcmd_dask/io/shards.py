@@ -12,16 +12,16 @@ import numpy as np
 import pyarrow as pa
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Location, names_in
-from lcmd_dask.io.arrow_types import TEXT
+from lcmd_dask.folders import Location, list_folder
+from lcmd_dask.io.arrow_types import ARROW_TEXT
 from lcmd_dask.io.column_mapping import ColumnChooser, ReadOptions
-from lcmd_dask.io.formats import PARQUET, SHARD_GROUPS, Format, format_of, suffix
+from lcmd_dask.io.formats import PARQUET_FORMAT, SHARD_GROUPS, FileFormat, file_suffix, format_of
 from lcmd_dask.io.headings import find_headings
 from lcmd_dask.io.parquet import ParquetTable
 from lcmd_dask.io.sources import Source
-from lcmd_dask.io.tables import Column, Table, concatenate
-from lcmd_dask.limits import check_rows
-from lcmd_dask.spans import spans
+from lcmd_dask.io.tables import Column, InputTable, concatenate_columns
+from lcmd_dask.limits import check_row_limit
+from lcmd_dask.spans import split_range
 
 log = logging.getLogger(__name__)
 
@@ -32,28 +32,32 @@ _CLIP_FOLDER = "img_emb"
 # Table formats that keep deleted rows in their Parquet files, by the folder of their log.
 _LOGGED_TABLES = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 
-Opener = Callable[[str, ReadOptions], Source]
+ShardOpener = Callable[[str, ReadOptions], Source]
 
 
 def _natural_order(name: str) -> list[int | str]:
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))]
 
 
-def _walk(folder: str, formats: Sequence[Format], depth: int, everywhere: bool) -> Iterator[str]:
+def _walk(
+    folder: str, formats: Sequence[FileFormat], depth: int, everywhere: bool
+) -> Iterator[str]:
     """Spark's and macOS's own files are passed over, and so is a store."""
-    names = [name for name in names_in(folder) if not name.startswith((".", "_"))]
+    names = [name for name in list_folder(folder) if not name.startswith((".", "_"))]
     if "zarr.json" in names:
         return
     everywhere |= not any(format_of(name) in formats for name in names)
     for name in sorted(names, key=_natural_order):
         path, is_partition = f"{folder}/{name}", "=" in name
-        if format_of(name) in formats and not (is_partition and names_in(path)):
+        if format_of(name) in formats and not (is_partition and list_folder(path)):
             yield path
-        elif depth and (is_partition or (everywhere and not suffix(name)[1:2].isalpha())):
+        elif depth and (is_partition or (everywhere and not file_suffix(name)[1:2].isalpha())):
             yield from _walk(path, formats, depth - 1, everywhere)
 
 
-def files_under(folder: Location, formats: Sequence[Format], everywhere: bool = False) -> list[str]:
+def list_files_under(
+    folder: Location, formats: Sequence[FileFormat], everywhere: bool = False
+) -> list[str]:
     """List the files of some formats, with part-2 before part-10.
 
     Hive's partitions are always entered. Other subfolders are entered if no such file lies beside
@@ -64,7 +68,7 @@ def files_under(folder: Location, formats: Sequence[Format], everywhere: bool = 
 
 def shard_files(folder: Location) -> list[str]:
     """List the shards of vectors in a folder. For a file, the list is empty."""
-    return next(filter(None, (files_under(folder, group) for group in SHARD_GROUPS)), [])
+    return next(filter(None, (list_files_under(folder, group) for group in SHARD_GROUPS)), [])
 
 
 def _partition(file: str, folder: str) -> dict[str, str | None]:
@@ -75,8 +79,8 @@ def _partition(file: str, folder: str) -> dict[str, str | None]:
 
 
 def _refuse_logged_table(folder: str) -> None:
-    kinds = [_LOGGED_TABLES[name] for name in names_in(folder) if name in _LOGGED_TABLES]
-    if any(name.endswith(".metadata.json") for name in names_in(f"{folder}/metadata")):
+    kinds = [_LOGGED_TABLES[name] for name in list_folder(folder) if name in _LOGGED_TABLES]
+    if any(name.endswith(".metadata.json") for name in list_folder(f"{folder}/metadata")):
         kinds.append("Iceberg")
     if kinds:
         raise LcmdError(
@@ -85,25 +89,29 @@ def _refuse_logged_table(folder: str) -> None:
         )
 
 
-class ShardedTable(Table):
+class ShardedTable(InputTable):
     """The tables of several files, one below the other, under the headings of the first.
 
     `tables` has None for a file that has no columns. Hive's partition keys are columns too.
     """
 
     def __init__(
-        self, origin: str, files: Sequence[str], tables: Sequence[Table | None], rows: Sequence[int]
+        self,
+        origin: str,
+        files: Sequence[str],
+        tables: Sequence[InputTable | None],
+        rows: Sequence[int],
     ) -> None:
         self._files, self._tables, self._rows = files, tables, rows
         self._partitions = [_partition(file, origin) for file in files]
         self.partition_keys = list(dict.fromkeys(chain.from_iterable(self._partitions)))
         first = tables[0]
         fields = dict(zip(first.names, first.types, strict=True)) if first else {}
-        super().__init__(origin, pa.schema(fields | dict.fromkeys(self.partition_keys, TEXT)))
+        super().__init__(origin, pa.schema(fields | dict.fromkeys(self.partition_keys, ARROW_TEXT)))
         self.index_names = first.index_names if first else []
 
     @classmethod
-    def of_parquet(cls, origin: str, files: Sequence[str]) -> "ShardedTable":
+    def from_parquet(cls, origin: str, files: Sequence[str]) -> "ShardedTable":
         _refuse_logged_table(origin)
         tables = [ParquetTable(file) for file in files]
         return cls(origin, files, tables, [len(table) for table in tables])
@@ -119,7 +127,7 @@ class ShardedTable(Table):
         for batch in table.batches([*stored.values()]) if table and stored else whole:
             columns = dict(zip(stored, batch, strict=False))
             for key, value in partition.items():
-                columns[key] = pa.repeat(pa.scalar(value, TEXT), len(batch[0]))
+                columns[key] = pa.repeat(pa.scalar(value, ARROW_TEXT), len(batch[0]))
             yield [columns[name] for name in names]
 
     def batches(self, positions: Sequence[int]) -> Iterator[list[pa.Array]]:
@@ -129,8 +137,8 @@ class ShardedTable(Table):
 
     def read(self, position: int) -> Column:
         """Read a column, whose type may differ between the files. A partition key is untyped."""
-        pieces = [Column.of(values, self.origin) for (values,) in self.batches([position])]
-        column = concatenate(pieces or [Column(self.origin, pa.nulls(0))], self.origin)
+        pieces = [Column.from_values(values, self.origin) for (values,) in self.batches([position])]
+        column = concatenate_columns(pieces or [Column(self.origin, pa.nulls(0))], self.origin)
         key = self.names[position]
         if key not in self.partition_keys:
             return column
@@ -166,7 +174,7 @@ class ShardedSource(Source):
 
     def blocks(self, rows: range, size: int) -> Iterator[np.ndarray]:
         pieces, held = self._pieces(rows, size), list[np.ndarray]()
-        for span in spans(rows, size):
+        for span in split_range(rows, size):
             while sum(map(len, held)) < len(span):
                 held.append(next(pieces))
             joined = np.concatenate(held)
@@ -182,12 +190,14 @@ class ShardedSource(Source):
         return chain.from_iterable(shard.ids() or () for shard in self.shards)
 
 
-def _open_alike(files: Sequence[str], options: ReadOptions, opener: Opener) -> list[Source]:
+def _open_alike(files: Sequence[str], options: ReadOptions, opener: ShardOpener) -> list[Source]:
     """Read every file like the first that has rows, so that columns are matched by name."""
     sources: list[Source] = []
     first = None
     for file in files:
-        source = opener(file, replace(options, like=first.mapping) if first else options)
+        source = opener(
+            file, replace(options, reference_mapping=first.mapping) if first else options
+        )
         if first is None and source.shape[0]:
             first = source
         sources.append(source)
@@ -196,7 +206,7 @@ def _open_alike(files: Sequence[str], options: ReadOptions, opener: Opener) -> l
 
 def _open_metadata(file: str, options: ReadOptions) -> Source:
     table = ParquetTable(file)
-    layout = ColumnChooser(table, options).layout(ids_only=True)
+    layout = ColumnChooser(table, options).choose_layout(ids_only=True)
     return Source(
         file, (len(table), 0), mapping=layout.mapping, table=table, id_position=layout.ids
     )
@@ -204,8 +214,8 @@ def _open_metadata(file: str, options: ReadOptions) -> Source:
 
 def _split_metadata(origin: str, files: list[str], name: str | None) -> tuple[list[str], list[str]]:
     """Return the files of vectors, and the Parquet files beside them that describe their rows."""
-    tables = [file for file in files if format_of(file) is PARQUET]
-    arrays = [file for file in files if format_of(file) is not PARQUET]
+    tables = [file for file in files if format_of(file) is PARQUET_FORMAT]
+    arrays = [file for file in files if format_of(file) is not PARQUET_FORMAT]
     if not (arrays and tables):
         return files, []
     folders = list(dict.fromkeys(PurePath(file).parent.name for file in arrays))
@@ -231,7 +241,7 @@ def _check_subfolders(origin: str, files: list[str]) -> None:
     if len(plain) > 1:
         raise LcmdError(f"{origin}: has shards in {', '.join(plain)}: give one of those folders")
     formats = [each for each in [format_of(files[0])] if each]
-    rest = set(files_under(origin, formats, everywhere=True)) - set(files)
+    rest = set(list_files_under(origin, formats, everywhere=True)) - set(files)
     if rest:
         log.warning(f"{origin}: {len(rest):,} files in subfolders are left out: {min(rest)}")
 
@@ -246,7 +256,7 @@ def _with_metadata(shard: Source, metadata: Source) -> Source:
     return replace(shard, mapping=mapping, table=metadata.table, id_position=metadata.id_position)
 
 
-def open_shards(origin: str, files: list[str], options: ReadOptions, opener: Opener) -> Source:
+def open_shards(origin: str, files: list[str], options: ReadOptions, opener: ShardOpener) -> Source:
     """Open a folder's `shard_files` as one source. `opener` opens one file."""
     _refuse_logged_table(origin)
     files, metadata_files = _split_metadata(origin, files, options.vector)
@@ -266,7 +276,7 @@ def open_shards(origin: str, files: list[str], options: ReadOptions, opener: Ope
                 f"{shard.origin}: has {shard.shape[1]} dimensions, but {first.origin} has "
                 f"{first.shape[1]}; give different measures as separate inputs"
             )
-    check_rows(origin, sum(rows))
+    check_row_limit(origin, sum(rows))
     table = ShardedTable(origin, files, [shard.table for shard in shards], rows)
     left_out = [name for shard in shards for name in shard.mapping.left_out]
     left_out += [

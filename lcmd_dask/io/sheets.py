@@ -11,15 +11,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.io.arrow_types import TEXT, first_true
-from lcmd_dask.io.column_mapping import Layout
-from lcmd_dask.io.files import EmptyError
-from lcmd_dask.io.headers import NUMBER, Row, count_numbers, is_number, split_header
-from lcmd_dask.io.headings import is_key, normalise
-from lcmd_dask.io.sources import spooled
-from lcmd_dask.io.tables import Table
-from lcmd_dask.io.vector_cells import is_printed_vector, to_rows
-from lcmd_dask.settings import MOST_DIMENSIONS
+from lcmd_dask.io.arrow_types import ARROW_TEXT, first_true
+from lcmd_dask.io.column_mapping import ColumnLayout
+from lcmd_dask.io.files import EmptyInputError
+from lcmd_dask.io.headers import (
+    NUMBER_PATTERN,
+    NumberedRow,
+    count_numbers,
+    is_number_cell,
+    split_header,
+)
+from lcmd_dask.io.headings import is_key_heading, normalise_heading
+from lcmd_dask.io.sources import spool_blocks
+from lcmd_dask.io.tables import InputTable
+from lcmd_dask.io.vector_cells import columns_to_matrix, is_printed_vector
+from lcmd_dask.settings import MAX_DIMENSIONS
 
 HEAD_LINES = 64
 CELLS_PER_BLOCK = 1 << 15
@@ -39,14 +45,14 @@ _SUMMARY_ROWS = 4
 _MIN_ROWS_SUMMED, _MIN_COLUMNS_SUMMED = 8, 4
 
 
-def restored(cells: pa.Array) -> pa.Array:
+def restore_cells(cells: pa.Array) -> pa.Array:
     """Return trimmed cells with null for the empty ones, and without a defusing apostrophe."""
     cells = pc.replace_substring_regex(cells, _DEFUSED_FORMULA, r"\1")
     return pc.if_else(pc.equal(cells, ""), None, cells)
 
 
 @dataclass(frozen=True)
-class Block:
+class SheetBlock:
     """Some rows of a sheet. `cells[grid[row, column]]` is a cell's trimmed text.
 
     `lines` returns each row's line number. It may be slow, and is only for messages.
@@ -69,9 +75,9 @@ def _sample(cells: Sequence[str], heading: str, is_first: bool) -> pa.Array:
     filled = [cell.strip() for cell in cells if cell.strip()]
     if not filled:
         return pa.nulls(len(cells))
-    named_as_key = is_key(heading)
+    named_as_key = is_key_heading(heading)
     if named_as_key or is_first:
-        numbers = sum(map(is_number, filled))
+        numbers = sum(map(is_number_cell, filled))
         numeric = numbers == len(filled) if named_as_key else 2 * numbers > len(filled)
         numeric &= not any(re.fullmatch(r"0\d+", cell) for cell in filled)
     else:
@@ -83,7 +89,7 @@ def _sample(cells: Sequence[str], heading: str, is_first: bool) -> pa.Array:
     return pa.nulls(len(cells), pa.float64())
 
 
-class Sheet(Table):
+class Sheet(InputTable):
     """A table of text under a header that has to be found. A format implements `rows`.
 
     Parameters
@@ -117,17 +123,17 @@ class Sheet(Table):
         types = (sample.type for sample in self._samples)
         super().__init__(origin, pa.schema(zip(header, types, strict=True)))
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[NumberedRow]:
         """Yield every row that is not blank, including any title and the header."""
         raise NotImplementedError
 
-    def _read_head(self) -> list[Row]:
-        head: list[Row] = []
+    def _read_head(self) -> list[NumberedRow]:
+        head: list[NumberedRow] = []
         for line, cells in self.rows():
-            if len(cells) > MOST_DIMENSIONS + HEAD_LINES:
+            if len(cells) > MAX_DIMENSIONS + HEAD_LINES:
                 raise LcmdError(
                     f"{self.origin}: line {line} has {len(cells):,} cells; the limit is "
-                    f"{MOST_DIMENSIONS:,} dimensions"
+                    f"{MAX_DIMENSIONS:,} dimensions"
                 )
             head.append((line, cells))
             is_large = len(head) >= _MIN_HEAD_LINES and len(head) * len(cells) > _MAX_HEAD_CELLS
@@ -140,7 +146,7 @@ class Sheet(Table):
             return False
         return [cell.strip() for cell in cells[1:]] == self._header[1:]
 
-    def blocks_of(self, rows: Iterable[Row]) -> Iterator[Block]:
+    def group_into_blocks(self, rows: Iterable[NumberedRow]) -> Iterator[SheetBlock]:
         """Put rows of data into blocks. Short rows are padded, and long ones are refused."""
         width = len(self.names)
         cells: list[str] = []
@@ -157,20 +163,24 @@ class Sheet(Table):
                 lines.append(line)
             if lines and (not row or len(cells) >= CELLS_PER_BLOCK):
                 grid = np.arange(len(cells), dtype=np.int32).reshape(-1, width)
-                yield Block(pc.utf8_trim_whitespace(pa.array(cells, TEXT)), grid, lines.copy)
+                yield SheetBlock(
+                    pc.utf8_trim_whitespace(pa.array(cells, ARROW_TEXT)), grid, lines.copy
+                )
                 cells, lines = [], []
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[SheetBlock]:
         """Yield the rows below the header."""
         first = self.first_line
-        return self.blocks_of(row for row in self.rows() if first is not None and row[0] >= first)
+        return self.group_into_blocks(
+            row for row in self.rows() if first is not None and row[0] >= first
+        )
 
     def batches(self, positions: Sequence[int]) -> Iterator[list[pa.Array]]:
         if self._kept.keys() >= set(positions):
             yield from map(list, zip(*(self._kept[n] for n in positions), strict=True))
             return
         for block in self.blocks():
-            yield [restored(block.select([position])) for position in positions]
+            yield [restore_cells(block.select([position])) for position in positions]
 
     def head(self, position: int) -> pa.Array:
         return self._samples[position]
@@ -182,7 +192,7 @@ class Sheet(Table):
             row -= len(block.grid)
         return f"line {block.lines()[row]}"
 
-    def read_vectors(self, layout: Layout) -> np.ndarray:
+    def read_vectors(self, layout: ColumnLayout) -> np.ndarray:
         """Read the vectors into a temporary file. The same pass keeps the ids and attributes."""
         self.require_rows()
         kept: dict[int, list[pa.Array]] = {
@@ -193,23 +203,23 @@ class Sheet(Table):
         def vectors() -> Iterator[np.ndarray]:
             for block in self.blocks():
                 for position, pieces in kept.items():
-                    pieces.append(restored(block.select([position])))
+                    pieces.append(restore_cells(block.select([position])))
                 yield numbers.read(block)
             numbers.finish()
 
-        values = spooled(vectors())
+        values = spool_blocks(vectors())
         self._kept = kept
         return values
 
     def require_rows(self) -> None:
         if not self.first_rows:
-            raise EmptyError(f"{self.origin}: has no rows")
+            raise EmptyInputError(f"{self.origin}: has no rows")
 
 
 class _NumberReader:
     """Turns the blocks of a sheet into numbers, and refuses what could be misread."""
 
-    def __init__(self, sheet: Sheet, layout: Layout) -> None:
+    def __init__(self, sheet: Sheet, layout: ColumnLayout) -> None:
         self._sheet, self._origin, self._layout = sheet, sheet.origin, layout
         self._thousands_mark = "," if sheet.decimal_mark == "." else "."
         # Where each of the two marks was first seen.
@@ -218,10 +228,10 @@ class _NumberReader:
         self._count = 0
         self._sums = np.zeros(layout.width)
         # The first row and the last few, which could be totals: the block, the row, its numbers.
-        self._first: list[tuple[Block, int, np.ndarray]] = []
-        self._last: deque[tuple[Block, int, np.ndarray]] = deque(maxlen=_SUMMARY_ROWS)
+        self._first: list[tuple[SheetBlock, int, np.ndarray]] = []
+        self._last: deque[tuple[SheetBlock, int, np.ndarray]] = deque(maxlen=_SUMMARY_ROWS)
 
-    def _describe_cell(self, block: Block, cells: pa.Array, number: int) -> str:
+    def _describe_cell(self, block: SheetBlock, cells: pa.Array, number: int) -> str:
         row, column = divmod(number, len(self._layout.vector))
         position, text = self._layout.vector[column], cells[number].as_py()
         heading = self._sheet.names[position] or position + 1
@@ -229,10 +239,10 @@ class _NumberReader:
             f"{repr(text) if text else 'the cell'} (line {block.lines()[row]}, column {heading!r})"
         )
 
-    def read(self, block: Block) -> np.ndarray:
+    def read(self, block: SheetBlock) -> np.ndarray:
         cells = block.select(self._layout.vector)
         if self._layout.packed:
-            values = to_rows([cells], self._layout.width, self._origin, self._count)
+            values = columns_to_matrix([cells], self._layout.width, self._origin, self._count)
         else:
             values = self._parse(block, cells).reshape(len(block.grid), -1)
         self._count += len(values)
@@ -242,7 +252,7 @@ class _NumberReader:
         self._last.extend((block, row, values[row]) for row in range(len(values))[-_SUMMARY_ROWS:])
         return values
 
-    def _parse(self, block: Block, cells: pa.Array) -> np.ndarray:
+    def _parse(self, block: SheetBlock, cells: pa.Array) -> np.ndarray:
         # Looking in the raw bytes is much quicker than matching each cell.
         raw = cells.buffers()[2].to_pybytes()
         marks = [mark for mark in ".," if mark.encode() in raw]
@@ -250,7 +260,7 @@ class _NumberReader:
         try:
             values = numbers.cast(pa.float64()).to_numpy()
         except pa.ArrowInvalid:
-            plain = pc.match_substring_regex(cells, f"(?i)^(?:{NUMBER.pattern})$")
+            plain = pc.match_substring_regex(cells, f"(?i)^(?:{NUMBER_PATTERN.pattern})$")
             values = pc.if_else(plain, numbers, "nan").cast(pa.float64()).to_numpy()
         finite = np.isfinite(values)
         if not finite.all():
@@ -261,7 +271,7 @@ class _NumberReader:
             self._note_mark(block, cells, mark)
         return values
 
-    def _note_mark(self, block: Block, cells: pa.Array, mark: str) -> None:
+    def _note_mark(self, block: SheetBlock, cells: pa.Array, mark: str) -> None:
         in_doubt = mark == self._thousands_mark and self._could_be_thousands
         if mark in self._marks and not in_doubt:
             return
@@ -283,12 +293,12 @@ class _NumberReader:
     ) -> bool:
         """Whether a row sums up `count` others. `mean` may be an id, so the numbers decide."""
         key = "" if self._layout.ids is None else cells[self._layout.ids]
-        if normalise(key).rstrip(":") in _TOTALS and not key.islower():
+        if normalise_heading(key).rstrip(":") in _TOTALS and not key.islower():
             return True
         largest = np.abs(values).max()
         if count < 2 or not largest:
             return False
-        if any(normalise(cell).rstrip(":") in _SUMMARIES for cell in cells):
+        if any(normalise_heading(cell).rstrip(":") in _SUMMARIES for cell in cells):
             return any(np.allclose(s, values, atol=largest / 100) for s in (sums, sums / count))
         is_large = count >= _MIN_ROWS_SUMMED and np.count_nonzero(values) >= _MIN_COLUMNS_SUMMED
         return bool(is_large and not key and np.allclose(sums, values, atol=largest / 1000))

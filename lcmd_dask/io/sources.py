@@ -12,14 +12,14 @@ from obstore.exceptions import BaseError
 
 from lcmd_dask import s3
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import error_kind
+from lcmd_dask.folders import classify_storage_error
 from lcmd_dask.io.column_mapping import ColumnMapping
-from lcmd_dask.io.files import Stamp
-from lcmd_dask.io.objects import without_torch
-from lcmd_dask.io.tables import MemoryTable, Table
-from lcmd_dask.limits import check_memory, check_rows
+from lcmd_dask.io.files import FileStamp
+from lcmd_dask.io.objects import tensor_to_numpy
+from lcmd_dask.io.tables import InputTable, MemoryTable
+from lcmd_dask.limits import check_memory, check_row_limit
 from lcmd_dask.measures.measure import Measure
-from lcmd_dask.spans import parts, spans
+from lcmd_dask.spans import split_batches, split_range
 
 _BYTES_PER_SPARSE_ROW = 64
 _MAX_BYTES_PER_READ = 64 << 20
@@ -42,9 +42,9 @@ class Source:
 
     origin: str
     shape: tuple[int, ...]
-    stamps: tuple[Stamp, ...] = field(default=(), kw_only=True)
+    stamps: tuple[FileStamp, ...] = field(default=(), kw_only=True)
     mapping: ColumnMapping = field(default_factory=ColumnMapping, kw_only=True, repr=False)
-    table: Table | None = field(default=None, kw_only=True, repr=False)
+    table: InputTable | None = field(default=None, kw_only=True, repr=False)
     id_position: int | None = field(default=None, kw_only=True, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,8 +55,8 @@ class Source:
 
     def blocks(self, rows: range, size: int) -> Iterator[np.ndarray]:
         """Yield the same rows as `read`, `size` at a time."""
-        runs = map(self.read, spans(rows, -(-self.stride // size) * size))
-        return (block for run in runs for block in parts(run, size))
+        runs = map(self.read, split_range(rows, -(-self.stride // size) * size))
+        return (block for run in runs for block in split_batches(run, size))
 
     def peek(self, count: int) -> np.ndarray:
         """Return up to `count` of the first rows, only to judge what kind of input this is."""
@@ -95,7 +95,9 @@ class Source:
 
     def with_ids(self, ids: Any) -> Self:
         """Return the same rows under these ids, which may be any sequence or array."""
-        return replace(self, table=MemoryTable.of(self.origin, {"id": ids}), id_position=0)
+        return replace(
+            self, table=MemoryTable.from_columns(self.origin, {"id": ids}), id_position=0
+        )
 
 
 @dataclass(frozen=True)
@@ -132,8 +134,10 @@ class ArraySource(Source):
         try:
             return np.asarray(self.array[rows.start : rows.stop]).reshape(-1, self.shape[1])
         except (OSError, ValueError, RuntimeError, BaseError) as error:
-            message = f"{self.origin}: cannot read row {rows.start} on: {s3.cause(error)}"
-            raise error_kind(error)(message) from error
+            message = (
+                f"{self.origin}: cannot read row {rows.start} on: {s3.storage_error_message(error)}"
+            )
+            raise classify_storage_error(error)(message) from error
 
 
 @dataclass(frozen=True)
@@ -149,7 +153,7 @@ class SparseSource(ArraySource):
 
 
 @dataclass(frozen=True)
-class StoredArray:
+class LazyFileArray:
     """An array in a file, of any shape and type, that has not been loaded yet.
 
     `kind` is NumPy's letter for its type. One that workers can read in blocks has `open_source`.
@@ -161,7 +165,7 @@ class StoredArray:
     open_source: Callable[[], Source] | None = None
 
     @classmethod
-    def of(cls, array: Any) -> "StoredArray":
+    def from_array(cls, array: Any) -> "LazyFileArray":
         return cls(array.shape, array.dtype.kind, lambda: array)
 
     @property
@@ -186,7 +190,7 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (shape[0], max(shape[1:])) if fits else shape
 
 
-def checked_shape(origin: str, shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
+def check_matrix_shape(origin: str, shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
     """Return the `matrix_shape` of an array, and refuse one that is not rows of numbers."""
     shape = matrix_shape(shape)
     if dtype.hasobject:
@@ -195,11 +199,11 @@ def checked_shape(origin: str, shape: tuple[int, ...], dtype: np.dtype) -> tuple
         raise LcmdError(f"{origin}: holds {dtype} values, not real numbers")
     if len(shape) != 2 or shape[1] == 0:
         raise LcmdError(f"{origin}: has shape {shape}, but must have one row of numbers an item")
-    check_rows(origin, shape[0])
+    check_row_limit(origin, shape[0])
     return shape
 
 
-def spooled(blocks: Iterable[np.ndarray]) -> np.ndarray:
+def spool_blocks(blocks: Iterable[np.ndarray]) -> np.ndarray:
     """Stack one or more blocks of rows in a temporary file, so that they take no memory."""
     with tempfile.TemporaryFile() as file:
         for block in blocks:
@@ -209,7 +213,7 @@ def spooled(blocks: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def _wrap_sparse(matrix: Any, origin: str) -> Source:
-    checked_shape(origin, matrix.shape, matrix.dtype)
+    check_matrix_shape(origin, matrix.shape, matrix.dtype)
     check_memory(origin, matrix.shape[0], _BYTES_PER_SPARSE_ROW, "is its shape right?")
     try:
         # SciPy trusts the indices, and would read past the end of its arrays.
@@ -233,7 +237,7 @@ def _wrap_xarray(array: Any, origin: str) -> Source:
 def to_array(value: Any, origin: str) -> np.ndarray:
     """Convert nested lists or a tensor to a NumPy array."""
     try:
-        return np.asarray(without_torch(value))
+        return np.asarray(tensor_to_numpy(value))
     except Exception as error:  # Each library has its own errors for what it cannot convert.
         cause = str(error).partition("\n")[0]
         raise LcmdError(f"{origin}: not an array: {cause}") from error
@@ -249,7 +253,7 @@ def wrap_array(array: Any, origin: str) -> Source:
         array = np.ma.filled(array.astype(np.float64), np.nan)
     if not hasattr(array, "shape") or not isinstance(getattr(array, "dtype", None), np.dtype):
         array = to_array(array, origin)
-    shape = checked_shape(origin, array.shape, array.dtype)
+    shape = check_matrix_shape(origin, array.shape, array.dtype)
     if np.isnan(array.shape).any():
         raise LcmdError(f"{origin}: its shape is unknown: call compute_chunk_sizes() on it first")
     if shape != array.shape and hasattr(array, "reshape"):

@@ -9,8 +9,15 @@ import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.io import headings
-from lcmd_dask.io.arrow_types import TEXT, all_match, cleaned, decoded, first_true, to_names
-from lcmd_dask.io.headings import normalise
+from lcmd_dask.io.arrow_types import (
+    ARROW_TEXT,
+    all_match,
+    clean_array,
+    first_true,
+    to_name_texts,
+    to_plain_array,
+)
+from lcmd_dask.io.headings import normalise_heading
 from lcmd_dask.io.objects import array_to_arrow, has_columns, holds_intervals, is_pandas
 
 # The first rows of a column, from which its role is judged.
@@ -27,9 +34,9 @@ def _names_in(batches: Iterable[pa.Array], origin: str, untyped: bool) -> Iterat
     """
     whole = None if untyped else False
     for batch in batches:
-        names = to_names(cleaned(batch), origin)
+        names = to_name_texts(clean_array(batch), origin)
         if untyped and all_match(names[:1], _SAVETXT) and all_match(names, _SAVETXT):
-            names = to_names(names.cast(pa.float64()), origin)
+            names = to_name_texts(names.cast(pa.float64()), origin)
         if whole is None:
             whole = all_match(names, r"^-?\d+(\.0)?$")
         yield pc.replace_substring_regex(names, r"^(-?\d+)\.0$", r"\1") if whole else names
@@ -68,7 +75,7 @@ class Column:
     index_keys: bool = False
 
     @classmethod
-    def of(cls, values: Any, origin: str) -> "Column":
+    def from_values(cls, values: Any, origin: str) -> "Column":
         """Make a column from a sequence, an array, a tensor or the values of a Series."""
         array, odd_row = array_to_arrow(values, origin)
         return cls(origin, array, untyped=odd_row is not None, odd_row=odd_row)
@@ -87,7 +94,7 @@ class Column:
         return next(_names_in([self.values], self.origin, self.untyped))
 
 
-def concatenate(columns: Sequence[Column], origin: str) -> Column:
+def concatenate_columns(columns: Sequence[Column], origin: str) -> Column:
     """Stack columns, promoting their types. If no type holds them all, the result is text."""
     if len(columns) == 1:
         return replace(columns[0], origin=origin)
@@ -95,12 +102,14 @@ def concatenate(columns: Sequence[Column], origin: str) -> Column:
     try:
         values = pa.concat_tables(tables, promote_options="permissive")[0]
     except pa.ArrowException:
-        return Column.of([value for each in columns for value in each.values.to_pylist()], origin)
+        return Column.from_values(
+            [value for each in columns for value in each.values.to_pylist()], origin
+        )
     typical = next((each for each in columns if each.untyped), columns[0])
-    return replace(typical, origin=origin, values=decoded(values))
+    return replace(typical, origin=origin, values=to_plain_array(values))
 
 
-class Table:
+class InputTable:
     """Rows under column headings. A format implements `batches`.
 
     Attributes
@@ -146,7 +155,7 @@ class Table:
     def read(self, position: int) -> Column:
         """Read a whole column."""
         pieces = [values for (values,) in self.batches([position])]
-        values = cleaned(pa.chunked_array(pieces)) if pieces else pa.nulls(0)
+        values = clean_array(pa.chunked_array(pieces)) if pieces else pa.nulls(0)
         return Column(self.origin, values, untyped=self.untyped, decimal_mark=self.decimal_mark)
 
     def column(self, *names: str) -> Column | None:
@@ -161,7 +170,9 @@ class Table:
         found = headings.find_headings([field_name], parent.values.type.names)
         if not found:
             return None
-        return replace(parent, values=cleaned(pc.struct_field(parent.values, [found[field_name]])))
+        return replace(
+            parent, values=clean_array(pc.struct_field(parent.values, [found[field_name]]))
+        )
 
     def id_batches(self, position: int, noun: str = "id") -> Iterator[pa.Array]:
         """Yield a column as the text of ids, in batches. A row without an id is refused."""
@@ -176,7 +187,7 @@ class Table:
 
     def ids(self, position: int, noun: str = "id") -> pa.Array:
         """Read a whole column as the text of ids."""
-        return pa.chunked_array(list(self.id_batches(position, noun)), TEXT).combine_chunks()
+        return pa.chunked_array(list(self.id_batches(position, noun)), ARROW_TEXT).combine_chunks()
 
     def find_ids(self, excluded: int | None = None) -> int | None:
         """Return the position of the ids, judging by the headings alone.
@@ -186,8 +197,8 @@ class Table:
         """
         others = [n for n in range(len(self.names)) if n != excluded]
         flat = [n for n in others if not pa.types.is_nested(self.types[n])]
-        keys = [n for n in flat if headings.is_key(self.names[n])]
-        keys = [n for n in keys if normalise(self.names[n]) not in headings.CAMERA_HEADINGS]
+        keys = [n for n in flat if headings.is_key_heading(self.names[n])]
+        keys = [n for n in keys if normalise_heading(self.names[n]) not in headings.CAMERA_HEADINGS]
         candidates = keys or others
         known = headings.find_headings(
             (*headings.ID_HEADINGS, *headings.KEY_HEADINGS), [self.names[n] for n in candidates]
@@ -202,11 +213,11 @@ class Table:
     def is_index(self, position: int) -> bool:
         """Whether a column is an index that pandas or R has saved without a name."""
         if self.names[position]:
-            return headings.is_index(self.names[position])
+            return headings.is_index_heading(self.names[position])
         return position < self._first_heading and self.types[position] != pa.null()
 
 
-class MemoryTable(Table):
+class MemoryTable(InputTable):
     """A table whose columns are all in memory."""
 
     def __init__(self, origin: str, columns: Sequence[tuple[str, Column]]) -> None:
@@ -214,8 +225,10 @@ class MemoryTable(Table):
         self._columns = [column for _, column in columns]
 
     @classmethod
-    def of(cls, origin: str, columns: Mapping[str, Any]) -> "MemoryTable":
-        return cls(origin, [(name, Column.of(values, origin)) for name, values in columns.items()])
+    def from_columns(cls, origin: str, columns: Mapping[str, Any]) -> "MemoryTable":
+        return cls(
+            origin, [(name, Column.from_values(values, origin)) for name, values in columns.items()]
+        )
 
     def __len__(self) -> int:
         return len(self._columns[0]) if self._columns else 0
@@ -229,7 +242,7 @@ class MemoryTable(Table):
         return self._columns[position].values
 
     def read(self, position: int) -> Column:
-        return replace(self._columns[position], values=cleaned(self.values(position)))
+        return replace(self._columns[position], values=clean_array(self.values(position)))
 
 
 def is_records(value: Any) -> bool:
@@ -239,16 +252,19 @@ def is_records(value: Any) -> bool:
 
 def records_to_columns(records: Sequence[Mapping[Any, Any]], origin: str) -> dict[str, Column]:
     names = dict.fromkeys(name for record in records for name in record)
-    return {str(name): Column.of([each.get(name) for each in records], origin) for name in names}
+    return {
+        str(name): Column.from_values([each.get(name) for each in records], origin)
+        for name in names
+    }
 
 
 def _pandas_column(values: Any, origin: str) -> Column:
     if holds_intervals(values):
-        return Column.of(values, origin)
+        return Column.from_values(values, origin)
     try:
         return Column(origin, pa.array(values, from_pandas=True))
     except (pa.ArrowException, TypeError, ValueError, OverflowError):
-        return Column.of(values.to_numpy(object), origin)
+        return Column.from_values(values.to_numpy(object), origin)
 
 
 def _pandas_table(frame: Any, origin: str) -> MemoryTable:
@@ -266,7 +282,7 @@ def _pandas_table(frame: Any, origin: str) -> MemoryTable:
     return table
 
 
-def table_of(value: Any, origin: str) -> MemoryTable:
+def to_input_table(value: Any, origin: str) -> MemoryTable:
     """Convert a DataFrame, an Arrow table, a list of records, or one column of any of them."""
     if hasattr(value, "__dask_graph__"):
         value = value.compute()
@@ -280,5 +296,5 @@ def table_of(value: Any, origin: str) -> MemoryTable:
         raise LcmdError(f"{origin}: not a table with one type in each column: {error}") from error
     columns = [Column(origin, values) for values in arrow.columns]
     table = MemoryTable(origin, list(zip(arrow.column_names, columns, strict=True)))
-    table.index_names = Table(origin, arrow.schema).index_names
+    table.index_names = InputTable(origin, arrow.schema).index_names
     return table

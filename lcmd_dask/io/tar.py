@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
 from lcmd_dask.folders import Folder
-from lcmd_dask.io.files import reporting_damage
+from lcmd_dask.io.files import translate_damage_errors
 
 _BLOCK = tarfile.BLOCKSIZE
 _MAX_LINKS_FOLLOWED = 8
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     """A file in an archive.
 
     `address` has the numbers that its format needs to read it, so that no listing is needed then.
@@ -59,7 +59,7 @@ def _link_target(entry: tarfile.TarInfo, by_name: dict[str, tarfile.TarInfo]) ->
 
 
 def _open(file: str, gzipped: bool) -> IO[bytes] | gzip.GzipFile:
-    folder, key = Folder.holding(file)
+    folder, key = Folder.parent_and_key(file)
     data = folder.open(key)
     if not gzipped:
         return data
@@ -68,11 +68,11 @@ def _open(file: str, gzipped: bool) -> IO[bytes] | gzip.GzipFile:
     return unzipped
 
 
-def list_tar(gzipped: bool, file: str, is_wanted: Callable[[str], bool]) -> list[Member]:
+def list_tar(gzipped: bool, file: str, is_wanted: Callable[[str], bool]) -> list[ArchiveMember]:
     """List members by name, or in a gzipped file by position, which is quickest to read in."""
     members = []
     with (
-        reporting_damage(file, "a tar file", tarfile.TarError, zlib.error),
+        translate_damage_errors(file, "a tar file", tarfile.TarError, zlib.error),
         _open(file, gzipped) as data,
     ):
         for entries in _archives_in(data):
@@ -82,7 +82,7 @@ def list_tar(gzipped: bool, file: str, is_wanted: Callable[[str], bool]) -> list
                     target = _link_target(entry, by_name)
                     readable = target.isreg() and not target.issparse()
                     address = (target.offset_data, target.size) if readable else ()
-                    members.append(Member(_name(entry), address, target.size))
+                    members.append(ArchiveMember(_name(entry), address, target.size))
     return members if gzipped else sorted(members)
 
 
@@ -93,7 +93,7 @@ class _GzipCursor(threading.local):
     data: Any = None
 
     def read(self, file: str, start: int, length: int) -> bytes:
-        folder, key = Folder.holding(file)
+        folder, key = Folder.parent_and_key(file)
         identity, previous = (file, folder.info(key)), self.identity
         self.identity = None  # Until the read has succeeded.
         if identity != previous:
@@ -111,11 +111,11 @@ _cursor = _GzipCursor()
 
 def read_tar(gzipped: bool, file: str, address: tuple[int, ...]) -> bytes:
     start, size = max(address[0] - _BLOCK, 0), address[1]
-    with reporting_damage(file, "a tar file", tarfile.TarError, zlib.error):
+    with translate_damage_errors(file, "a tar file", tarfile.TarError, zlib.error):
         if gzipped:
             data = _cursor.read(file, start, _BLOCK + size)
         else:
-            folder, key = Folder.holding(file)
+            folder, key = Folder.parent_and_key(file)
             data = folder.get_ranges(key, [start], _BLOCK + size)
         if tarfile.TarInfo.frombuf(data[:_BLOCK], "utf-8", "replace").size != size:
             raise tarfile.ReadError("another file lies in its place")

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.io.arrow_types import TEXT, all_match, first_true
+from lcmd_dask.io.arrow_types import ARROW_TEXT, all_match, first_true
 
 # What R, pandas, spreadsheets and databases write in a cell that has no value.
 MISSING_WORDS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NaT", "<NA>", "NULL", "null", r"\N")
@@ -24,7 +24,7 @@ _NUMBER = (
     r"(?i)^[+-]?(inf|infinity|([1-9]\d?\d?({thousands}\d\d\d)+|\d+)([{decimal}]\d*)?(e[+-]?\d+)?"
     r"|[{decimal}]\d+(e[+-]?\d+)?)$"
 )
-ISO_TIME = (
+ISO_TIME_PATTERN = (
     r"^\d{4}-(0[1-9]|1[012])-(0[1-9]|[12]\d|3[01])"
     r"([T ]([01]\d|2[0-3])(:[0-5]\d(:[0-5]\d(\.\d{1,9})?)?)?(Z|[+-]\d\d(:?\d\d)?)?)?$"
 )
@@ -51,7 +51,7 @@ _LIST_ELEMENT = re.compile(rf"""{_QUOTED}|[^,\s'"][^,'"]*""")
 _NUMPY_VALUE = re.compile(rf"np\.\w+\(({_QUOTED}|[^()]*)\)")
 
 
-def without_words(texts: pa.Array, words: tuple[str, ...] = _PLACEHOLDERS) -> pa.Array:
+def nullify_words(texts: pa.Array, words: tuple[str, ...] = _PLACEHOLDERS) -> pa.Array:
     """Replace the cells that are one of the `words` with null."""
     return pc.if_else(pc.is_in(texts, pa.array(words, texts.type)), None, texts)
 
@@ -108,11 +108,11 @@ def _slashed_dates_as_iso(texts: pa.Array) -> pa.Array:
 
 def parse_times(texts: pa.Array) -> pa.Array:
     """Return timestamps in UTC. A time that names no zone is taken to be in UTC."""
-    if not all_match(texts, ISO_TIME):
+    if not all_match(texts, ISO_TIME_PATTERN):
         texts = _slashed_dates_as_iso(texts)
         for pattern, replacement in _TO_ISO:
             texts = pc.replace_substring_regex(texts, pattern, replacement)
-        texts = pc.if_else(pc.match_substring_regex(texts, ISO_TIME), texts, None)
+        texts = pc.if_else(pc.match_substring_regex(texts, ISO_TIME_PATTERN), texts, None)
     unit = "ns" if pc.any(pc.match_substring_regex(texts, r"\.\d{7}")).as_py() else "us"
     zoned = pc.match_substring_regex(texts, _ZONE)
     try:
@@ -155,7 +155,7 @@ def parse_lists(texts: pa.Array) -> pa.Array:
         return list(map(_unquoted, _LIST_ELEMENT.findall(_NUMPY_VALUE.sub(r"\1", cell[1:-1]))))
 
     cells = texts.to_pylist()
-    return pa.array([cell and elements(cell) for cell in cells], pa.list_(TEXT))
+    return pa.array([cell and elements(cell) for cell in cells], pa.list_(ARROW_TEXT))
 
 
 def infer_type(texts: pa.Array, origin: str, decimal_mark: str = ".") -> pa.DataType:
@@ -163,7 +163,7 @@ def infer_type(texts: pa.Array, origin: str, decimal_mark: str = ".") -> pa.Data
 
     All numbers are floats, because a spreadsheet writes the price 10.0 as 10.
     """
-    filled = pc.unique(without_words(texts).drop_null())
+    filled = pc.unique(nullify_words(texts).drop_null())
     if not len(filled):
         return pa.null()
     # Words in brackets, such as `[deleted]`, are text.

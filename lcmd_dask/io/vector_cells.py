@@ -9,7 +9,14 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.io.arrow_types import NUMERIC_KINDS, Kind, decoded, is_list, kind_of, vector_field
+from lcmd_dask.io.arrow_types import (
+    NUMERIC_KINDS,
+    ColumnKind,
+    column_kind,
+    is_list_type,
+    to_plain_array,
+    vector_field,
+)
 
 # All that is not a number where Python, NumPy, PyTorch or PostgreSQL prints a vector.
 _PUNCTUATION = r"np\.\w+\(|tensor\(|array\(|dtype=[\w.]+|[\]\[(){},;]"
@@ -33,7 +40,7 @@ def is_printed_vector(text: str) -> bool:
 
 def _to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """Null becomes NaN."""
-    column = decoded(column)
+    column = to_plain_array(column)
     if types.is_decimal(column.type) or (column.null_count and types.is_boolean(column.type)):
         column = column.cast(pa.float64())
     return column.to_numpy(zero_copy_only=False)
@@ -55,10 +62,10 @@ def _parse_printed(texts: pa.Array, origin: str) -> pa.Array:
 
 def _flatten(lists: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     ends = np.arange(len(lists) + 1)
-    while is_list(lists.type):
+    while is_list_type(lists.type):
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
         ends = np.r_[0, lengths.cumsum()][ends]
-        lists = decoded(lists.flatten())
+        lists = to_plain_array(lists.flatten())
     return np.diff(ends), _to_numpy(lists)
 
 
@@ -82,11 +89,11 @@ def _densify(vectors: pa.Array, origin: str) -> tuple[np.ndarray, np.ndarray]:
 
 def unpack_vectors(column: pa.Array, origin: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the length of the vector in each cell, and all their numbers end to end."""
-    column = decoded(column)
-    kind = kind_of(column.type)
-    if kind is Kind.TEXT:
+    column = to_plain_array(column)
+    kind = column_kind(column.type)
+    if kind is ColumnKind.TEXT:
         return _flatten(_parse_printed(column, origin))
-    if kind is Kind.RECORD:
+    if kind is ColumnKind.RECORD:
         values = np.column_stack([_to_numpy(field) for field in column.flatten()])
         return np.full(len(values), values.shape[1]), values.ravel()
     if types.is_struct(column.type):
@@ -96,9 +103,11 @@ def unpack_vectors(column: pa.Array, origin: str) -> tuple[np.ndarray, np.ndarra
     return _flatten(column)
 
 
-def to_rows(columns: Sequence[pa.Array], width: int, origin: str, first_row: int) -> np.ndarray:
+def columns_to_matrix(
+    columns: Sequence[pa.Array], width: int, origin: str, first_row: int
+) -> np.ndarray:
     """Return an array of shape (rows, width). `first_row` is for messages."""
-    if kind_of(columns[0].type) in NUMERIC_KINDS:
+    if column_kind(columns[0].type) in NUMERIC_KINDS:
         return np.column_stack([_to_numpy(column) for column in columns])
     lengths, values = unpack_vectors(columns[0], origin)
     wrong = np.flatnonzero(lengths != width)

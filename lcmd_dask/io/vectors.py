@@ -10,34 +10,39 @@ import numpy as np
 import pyarrow as pa
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Location, absolute
+from lcmd_dask.folders import Location, absolute_url
 from lcmd_dask.io import formats, headings, list_tables, ranked_lists
-from lcmd_dask.io.column_mapping import ColumnChooser, ColumnMapping, ReadOptions, matrix_order
-from lcmd_dask.io.columns import frame_index, pick_array
+from lcmd_dask.io.column_mapping import (
+    ColumnChooser,
+    ColumnMapping,
+    ReadOptions,
+    matrix_column_order,
+)
+from lcmd_dask.io.columns import frame_index_digest, pick_array
 from lcmd_dask.io.csv import CsvTable
-from lcmd_dask.io.files import EmptyError, Stamp, stamps_of, unchanged
+from lcmd_dask.io.files import EmptyInputError, FileStamp, ensure_unchanged, take_stamps
 from lcmd_dask.io.formats import ArrayFormat, DocumentFormat, TableFormat
-from lcmd_dask.io.objects import is_frame, is_location, is_pandas, refuse_code
+from lcmd_dask.io.objects import is_frame, is_location, is_pandas, reject_code_object
 from lcmd_dask.io.parquet import ParquetTable
 from lcmd_dask.io.ranked_lists import ListMatrix, ListSource
 from lcmd_dask.io.shards import ShardedTable, open_shards, shard_files
-from lcmd_dask.io.sheets import HEAD_LINES, Sheet, restored
+from lcmd_dask.io.sheets import HEAD_LINES, Sheet, restore_cells
 from lcmd_dask.io.sources import (
     ArraySource,
+    LazyFileArray,
     Source,
     SparseSource,
-    StoredArray,
     matrix_shape,
-    spooled,
+    spool_blocks,
     wrap_array,
 )
-from lcmd_dask.io.tables import MemoryTable, Table, is_records, table_of
-from lcmd_dask.io.vector_cells import to_rows
+from lcmd_dask.io.tables import InputTable, MemoryTable, is_records, to_input_table
+from lcmd_dask.io.vector_cells import columns_to_matrix
 from lcmd_dask.io.zarr import is_zarr, is_zarr_array, wrap_zarr
-from lcmd_dask.limits import check_rows
+from lcmd_dask.limits import check_row_limit
 from lcmd_dask.measures.measure import LIST_METRIC
-from lcmd_dask.settings import MOST_DIMENSIONS
-from lcmd_dask.spans import spans
+from lcmd_dask.settings import MAX_DIMENSIONS
+from lcmd_dask.spans import split_range
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +64,7 @@ class _ArrowSource(Source):
 
     def read(self, rows: range) -> np.ndarray:
         columns = [column[rows.start : rows.stop] for column in self.columns]
-        return to_rows(columns, self.shape[1], self.origin, rows.start)
+        return columns_to_matrix(columns, self.shape[1], self.origin, rows.start)
 
 
 def _is_matrix(values: np.ndarray) -> bool:
@@ -68,22 +73,22 @@ def _is_matrix(values: np.ndarray) -> bool:
     return bool((head.argmax(axis=1) == np.arange(len(head))).all()) or not values.diagonal().any()
 
 
-def table_source(table: Table, options: ReadOptions) -> Source:
+def table_source(table: InputTable, options: ReadOptions) -> Source:
     """Choose a table's ids and vectors. A matrix's columns are put in the order of its rows."""
     if isinstance(table, Sheet):
         table.require_rows()
-    layout = ColumnChooser(table, options).layout()
+    layout = ColumnChooser(table, options).choose_layout()
     values = table.read_vectors(layout) if isinstance(table, Sheet) else None
     count = len(table if values is None else values)  # type: ignore[arg-type]
-    names = restored(pa.array(layout.mapping.vector, pa.string())).to_pylist()
+    names = restore_cells(pa.array(layout.mapping.vector, pa.string())).to_pylist()
     is_square = count == len(layout.vector)
     ids = table.ids(layout.ids).to_pylist() if is_square and layout.ids is not None else []
-    order = matrix_order(names, ids)
+    order = matrix_column_order(names, ids)
     positions = [layout.vector[n] for n in order] if order else layout.vector
     if values is not None:
         if order:
-            values = spooled(
-                values[rows.start : rows.stop, order] for rows in spans(count, HEAD_LINES)
+            values = spool_blocks(
+                values[rows.start : rows.stop, order] for rows in split_range(count, HEAD_LINES)
             )
         source: Source = ArraySource(table.origin, values.shape, values)
         if is_square and layout.ids is None and layout.mapping.by_name and _is_matrix(values):
@@ -98,7 +103,7 @@ def table_source(table: Table, options: ReadOptions) -> Source:
     return replace(source, mapping=layout.mapping, table=table, id_position=layout.ids)
 
 
-def _open_table(table: Table, metric: str | None, options: ReadOptions) -> Source:
+def _open_table(table: InputTable, metric: str | None, options: ReadOptions) -> Source:
     """Open a table as neighbour lists if that is what it holds, and else as vectors."""
     if not options.vector and metric in (None, LIST_METRIC):
         if _holds_pairs(table, metric):
@@ -108,22 +113,24 @@ def _open_table(table: Table, metric: str | None, options: ReadOptions) -> Sourc
     return table_source(table, options)
 
 
-def _holds_pairs(table: Table, metric: str | None) -> bool:
+def _holds_pairs(table: InputTable, metric: str | None) -> bool:
     return bool(
-        list_tables.pair_columns(table) and (metric or not list_tables.has_vectors_too(table))
+        list_tables.pair_columns(table) and (metric or not list_tables.has_item_vectors(table))
     )
 
 
 def _id_array_name(
-    arrays: Mapping[str, StoredArray], count: int, options: ReadOptions
+    arrays: Mapping[str, LazyFileArray], count: int, options: ReadOptions
 ) -> str | None:
     """Return the vector that is named, or else one called ids, names, paths or the like."""
-    like = options.like or ColumnMapping()
+    like = options.reference_mapping or ColumnMapping()
     names = [name for name, each in arrays.items() if each.is_vector and max(each.shape) == count]
     stems = {name: name.rpartition("/")[2].removesuffix("s") for name in names}
     found = [name for name in names if name == (options.id_column or like.ids)]
-    found += [name for name in names if headings.normalise(stems[name]) in headings.ID_HEADINGS]
-    found += [name for name in names if like.recorded and headings.is_key(stems[name])]
+    found += [
+        name for name in names if headings.normalise_heading(stems[name]) in headings.ID_HEADINGS
+    ]
+    found += [name for name in names if like.recorded and headings.is_key_heading(stems[name])]
     return found[0] if found else None
 
 
@@ -145,10 +152,10 @@ def _open_arrays(
         for array in (arrays[name] for name in chosen):
             # The limits are checked first, as loading may unpack a whole file.
             count, width = (*matrix_shape(array.shape), 0, 0)[:2]
-            check_rows(origin, count)
-            if count != width > MOST_DIMENSIONS:
+            check_row_limit(origin, count)
+            if count != width > MAX_DIMENSIONS:
                 raise LcmdError(
-                    f"{origin}: has {width:,} dimensions; the limit is {MOST_DIMENSIONS:,}"
+                    f"{origin}: has {width:,} dimensions; the limit is {MAX_DIMENSIONS:,}"
                 )
             sources.append(
                 array.open_source() if array.open_source else wrap_array(array.load(), origin)
@@ -159,7 +166,7 @@ def _open_arrays(
         columns = {name: arrays[name].load().ravel() for name in filter(None, [key])}
         for name in headings.find_headings(arrays, list(options.attributes)):
             columns[name] = arrays[name].load().squeeze()
-        table = MemoryTable.of(file, columns)
+        table = MemoryTable.from_columns(file, columns)
     left_out = [name for name in arrays if name not in (*columns, *chosen)]
     mapping, id_position = ColumnMapping(key, chosen, left_out), 0 if key else None
     return [
@@ -167,7 +174,7 @@ def _open_arrays(
     ]
 
 
-def open_vector_table(file: str, file_format: TableFormat, options: ReadOptions) -> Table:
+def open_vector_table(file: str, file_format: TableFormat, options: ReadOptions) -> InputTable:
     """Open a table that is expected to hold numbers."""
     wanted = [*filter(None, [options.id_column, options.vector]), *options.attributes]
     return file_format.open(file, wanted, True)
@@ -181,16 +188,16 @@ def _open_shard(file: str, options: ReadOptions) -> Source:
 
 
 def _open_file(location: Location, metric: str | None, options: ReadOptions) -> list[Source]:
-    file, name = formats.split_name(location)
+    file, name = formats.split_file_and_name(location)
     if is_zarr(file):
-        return _open_arrays(f"{file}/{name}" if name else file, formats.ZARR, options, 1)
-    options, file_format = replace(options, vector=name), formats.format_of(absolute(file))
+        return _open_arrays(f"{file}/{name}" if name else file, formats.ZARR_FORMAT, options, 1)
+    options, file_format = replace(options, vector=name), formats.format_of(absolute_url(file))
     shards = shard_files(file)
     if shards:
         may_be_pairs = not name and metric in (None, LIST_METRIC)
-        may_be_pairs &= all(formats.format_of(shard) is formats.PARQUET for shard in shards)
+        may_be_pairs &= all(formats.format_of(shard) is formats.PARQUET_FORMAT for shard in shards)
         if may_be_pairs and _holds_pairs(ParquetTable(shards[0]), metric):
-            return [list_tables.open_pair_table(ShardedTable.of_parquet(file, shards))]
+            return [list_tables.open_pair_table(ShardedTable.from_parquet(file, shards))]
         return [open_shards(file, shards, options, _open_shard)]
     if isinstance(file_format, ArrayFormat):
         return _open_arrays(file, file_format, options, 2 if metric == LIST_METRIC else 1)
@@ -199,43 +206,45 @@ def _open_file(location: Location, metric: str | None, options: ReadOptions) -> 
     if isinstance(file_format, DocumentFormat):
         document = file_format.load(file)
         if not document:
-            raise EmptyError(f"{file}: has no rows")
+            raise EmptyInputError(f"{file}: has no rows")
         if isinstance(document, dict):
             document = [
                 {**row, "id": item} if isinstance(row, dict) else {"id": item, "vector": row}
                 for item, row in document.items()
             ]
         return _open(document, file, metric, options)
-    raise formats.unknown_format(file)
+    raise formats.unknown_format_error(file)
 
 
 def _open(value: Any, name: str, metric: str | None, options: ReadOptions) -> list[Source]:
-    refuse_code(value, name)
+    reject_code_object(value, name)
     if isinstance(value, Source):
         return [value]
     if is_location(value):
         return _open_file(value, metric, options)
     if is_frame(value) or is_records(value):
-        source = _open_table(table_of(value, name), metric, options)
+        source = _open_table(to_input_table(value, name), metric, options)
         if isinstance(source, ListSource):
             return [source]
-        return [replace(source, mapping=replace(source.mapping, frame_index=frame_index(value)))]
+        return [
+            replace(source, mapping=replace(source.mapping, frame_index=frame_index_digest(value)))
+        ]
     return [wrap_zarr(value, name) if is_zarr_array(value) else wrap_array(value, name)]
 
 
-def _stamps(value: Any) -> tuple[Stamp, ...]:
+def _stamps(value: Any) -> tuple[FileStamp, ...]:
     if is_location(value):
-        file = formats.split_name(value)[0]
+        file = formats.split_file_and_name(value)[0]
         # Other files in a folder of shards may change, such as those of the store.
         shards = [] if is_zarr(file) else shard_files(file)
-        return stamps_of(shards or [file])
+        return take_stamps(shards or [file])
     return value.stamps if isinstance(value, Source) else ()
 
 
 def _as_lists_if_meant(sources: list[Source], metric: str | None, options: ReadOptions) -> Source:
     source, *others = sources
     if others:
-        pair = ranked_lists.items_and_values(source, others[0])
+        pair = ranked_lists.identify_items_and_values(source, others[0])
         if pair is None:
             raise LcmdError(f"{source.origin}: its two arrays are not ids and their distances")
         return ranked_lists.open_lists(*pair, options)
@@ -243,7 +252,7 @@ def _as_lists_if_meant(sources: list[Source], metric: str | None, options: ReadO
         return source
     if isinstance(source, SparseSource):
         if metric in (LIST_METRIC, "precomputed", "similarity"):
-            return ranked_lists.lists_of_sparse(source, similarities=metric == "similarity")
+            return ranked_lists.lists_from_sparse(source, similarities=metric == "similarity")
         if metric is None and source.shape[0] == source.shape[1]:
             raise LcmdError(
                 f"{source.origin}: is sparse and square: say what it holds, with --metric "
@@ -267,34 +276,34 @@ def open_source(
     lists that are not `alone` become a matrix, which can be fused with the other measures.
     """
     stamps, options = _stamps(value), options or ReadOptions()
-    with unchanged(stamps):
+    with ensure_unchanged(stamps):
         source = _as_lists_if_meant(_open(value, name, metric, options), metric, options)
     if isinstance(source, ListSource) and not alone:
-        source = ListMatrix.of(source)
+        source = ListMatrix.from_lists(source)
     return replace(source, stamps=stamps)
 
 
-def pair_lists(values: dict[str, Any], options: ReadOptions) -> dict[str, Any]:
+def join_list_inputs(values: dict[str, Any], options: ReadOptions) -> dict[str, Any]:
     """Join two inputs into one, if they are an array of row numbers and one of their distances."""
 
     def is_array(value: Any) -> bool:
         if not is_location(value):
             return True
-        file = formats.split_name(value)[0]
+        file = formats.split_file_and_name(value)[0]
         return isinstance(formats.format_of(file), ArrayFormat) or is_zarr(file)
 
     if len(values) != 2 or not all(map(is_array, values.values())):
         return values
     stamps = tuple(stamp for value in values.values() for stamp in _stamps(value))
     sources = {name: _open(value, name, "euclidean", options)[0] for name, value in values.items()}
-    pair = ranked_lists.items_and_values(*sources.values())
+    pair = ranked_lists.identify_items_and_values(*sources.values())
     if pair is None:
         return values
     name = next(name for name, source in sources.items() if source is pair[0])
     return {name: replace(ranked_lists.open_lists(*pair, options), stamps=stamps)}
 
 
-def as_queries(value: Any) -> Any:
+def series_to_query_frame(value: Any) -> Any:
     """A row of a DataFrame comes as a Series, and is one query."""
     is_row = is_pandas(value) and value.ndim == 1 and len(value) and np.isscalar(value.iloc[0])
     return value.to_frame().T.infer_objects() if is_row else value
@@ -302,8 +311,8 @@ def as_queries(value: Any) -> Any:
 
 def input_name(location: Location) -> str:
     """Return the name of a file's measure: its stem, or the one column or array that is picked."""
-    file, name = formats.split_name(location)
-    return name if name and not {*name} & {*",*"} else PurePath(absolute(file)).stem
+    file, name = formats.split_file_and_name(location)
+    return name if name and not {*name} & {*",*"} else PurePath(absolute_url(file)).stem
 
 
 def _looks_like_similarities(rows: np.ndarray) -> bool:
@@ -322,7 +331,7 @@ def _is_list_of_classes(source: Source) -> bool:
         return False
     head = source.head(_HEAD_ROWS)
     is_one_hot = np.isin(head, (0, 1)).all() and (head.sum(axis=1) == 1).all()
-    return bool(is_one_hot or (head.shape[1] == 1 and ranked_lists.is_whole(head)))
+    return bool(is_one_hot or (head.shape[1] == 1 and ranked_lists.is_integer_valued(head)))
 
 
 def _looks_like_packed_bits(source: Source) -> bool:

@@ -12,20 +12,22 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, Location, check_writable
+from lcmd_dask.folders import Folder, Location, check_writable_url
 
 _FORMULA = r"^('*[=+\-@\t\r])"
 
-RANKS = pa.schema(
+RANKS_SCHEMA = pa.schema(
     {"query": pa.string(), "rank": pa.int32(), "item": pa.string(), "score": pa.float32()}
 )
-DETAILED_RANKS = pa.schema([*RANKS, ("distance", pa.float32()), ("ratio", pa.float32())])
+DETAILED_RANKS_SCHEMA = pa.schema(
+    [*RANKS_SCHEMA, ("distance", pa.float32()), ("ratio", pa.float32())]
+)
 
 
 def ranks_table(queries: pa.Array, items: pa.Array, scores: np.ndarray) -> pa.Table:
     """Lists in long form. `scores` has a row for each query, and `items` an id for each score."""
     lists, places = np.indices(scores.shape, np.int32).reshape(2, -1)
-    return pa.table([queries.take(lists), places + 1, items, scores.ravel()], schema=RANKS)
+    return pa.table([queries.take(lists), places + 1, items, scores.ravel()], schema=RANKS_SCHEMA)
 
 
 def vectors_schema(width: int) -> pa.Schema:
@@ -37,32 +39,32 @@ def vectors_table(items: np.ndarray, vectors: np.ndarray) -> pa.Table:
     return pa.table([items, column], schema=vectors_schema(width))
 
 
-def check_name(location: Location, *suffixes: str) -> None:
+def check_output_name(location: Location, *suffixes: str) -> None:
     """Refuse a file that could not be written, before any work is done for it."""
-    folder, key = Folder.holding(location)
-    check_writable(folder.url)
+    folder, key = Folder.parent_and_key(location)
+    check_writable_url(folder.url)
     if Path(key).suffix.lower() not in suffixes:
         raise LcmdError(f"{location}: the name must end in {' or '.join(suffixes)}")
-    if folder.local and not folder.is_local_folder():
+    if folder.local_path and not folder.is_local_folder():
         raise LcmdError(f"{location}: there is no folder {folder.url}")
 
 
-def check_table_name(location: Location) -> None:
-    check_name(location, ".parquet", ".csv")
+def check_output_table_name(location: Location) -> None:
+    check_output_name(location, ".parquet", ".csv")
 
 
 @contextmanager
-def whole_file(location: Location) -> Iterator[Path]:
+def atomic_output_path(location: Location) -> Iterator[Path]:
     """A path to write to, which then becomes the file: it appears whole or not at all."""
-    folder, key = Folder.holding(location)
+    folder, key = Folder.parent_and_key(location)
     with (
-        folder.explaining("write", key),
-        tempfile.TemporaryDirectory(prefix=".lcmd-", dir=folder.local) as scratch,
+        folder.translate_errors("write", key),
+        tempfile.TemporaryDirectory(prefix=".lcmd-", dir=folder.local_path) as scratch,
     ):
         path = Path(scratch, "file")
         yield path
-        if folder.local:
-            path.replace(folder.local / key)
+        if folder.local_path:
+            path.replace(folder.local_path / key)
         else:
             folder.put_file(key, path)
 
@@ -79,9 +81,9 @@ def _inert(table: pa.Table) -> pa.Table:
 
 
 def write_table(location: Location, schema: pa.Schema, batches: Iterable[pa.Table]) -> None:
-    check_table_name(location)
+    check_output_table_name(location)
     as_csv = str(location).lower().endswith(".csv")
     open_writer = pyarrow.csv.CSVWriter if as_csv else pyarrow.parquet.ParquetWriter
-    with whole_file(location) as path, open_writer(str(path), schema) as writer:
+    with atomic_output_path(location) as path, open_writer(str(path), schema) as writer:
         for batch in batches:
             writer.write_table(_inert(batch) if as_csv else batch)

@@ -6,9 +6,9 @@ from typing import Any
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Location
-from lcmd_dask.io.files import local_path, reporting_damage
-from lcmd_dask.io.headers import Row, find_named_header
-from lcmd_dask.io.headings import quoted
+from lcmd_dask.io.files import local_path, translate_damage_errors
+from lcmd_dask.io.headers import NumberedRow, find_named_header
+from lcmd_dask.io.headings import quote_names
 from lcmd_dask.io.sheets import HEAD_LINES, Sheet
 from lcmd_dask.io.tables import Column
 
@@ -21,7 +21,7 @@ def _read_sheets(location: Location) -> dict[str, list[list[Any]]]:
     with (
         local_path(location) as path,
         path.open("rb") as file,
-        reporting_damage(location, "a workbook", CalamineError, IndexError),
+        translate_damage_errors(location, "a workbook", CalamineError, IndexError),
     ):
         book = CalamineWorkbook.from_filelike(file)
         for name in (s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible):
@@ -33,7 +33,7 @@ def _read_sheets(location: Location) -> dict[str, list[list[Any]]]:
     return sheets
 
 
-def _text_rows(cells: Sequence[list[Any]]) -> Iterator[Row]:
+def _text_rows(cells: Sequence[list[Any]]) -> Iterator[NumberedRow]:
     for line, row in enumerate(cells, 1):
         # A workbook keeps whole numbers as floats.
         texts = [str(int(c) if isinstance(c, float) and c.is_integer() else c) for c in row]
@@ -52,11 +52,13 @@ class WorkbookTable(Sheet):
         headed = [name for name in heads if find_named_header(heads[name], wanted) is not None]
         names = headed or [name for name in sheets if sheets[name]]
         if len(names) > 1:
-            raise LcmdError(f"{location}: has tables in the sheets {quoted(names)}: keep only one")
+            raise LcmdError(
+                f"{location}: has tables in the sheets {quote_names(names)}: keep only one"
+            )
         self._cells = sheets[names[0]] if names else []
         super().__init__(str(location), wanted, numbers)
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[NumberedRow]:
         return _text_rows(self._cells)
 
     def read(self, position: int) -> Column:

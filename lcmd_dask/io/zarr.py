@@ -13,9 +13,15 @@ from typing import Any
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, Location, names_in
-from lcmd_dask.io.files import reporting_damage
-from lcmd_dask.io.sources import ArraySource, Source, StoredArray, checked_shape, chunk_stride
+from lcmd_dask.folders import Folder, Location, list_folder
+from lcmd_dask.io.files import translate_damage_errors
+from lcmd_dask.io.sources import (
+    ArraySource,
+    LazyFileArray,
+    Source,
+    check_matrix_shape,
+    chunk_stride,
+)
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +29,7 @@ _CHUNK_KEY = re.compile(r"(?:c[./])?(\d+)[./](\d+)")
 
 
 def is_zarr(location: Location) -> bool:
-    return bool({"zarr.json", ".zarray", ".zgroup"} & set(names_in(location)))
+    return bool({"zarr.json", ".zarray", ".zgroup"} & set(list_folder(location)))
 
 
 def is_zarr_array(value: Any) -> bool:
@@ -98,7 +104,7 @@ def _refuse_unsafe(array: Any, origin: str) -> None:
 
 
 def wrap_zarr(array: Any, origin: str) -> Source:
-    shape = checked_shape(origin, array.shape, array.dtype)
+    shape = check_matrix_shape(origin, array.shape, array.dtype)
     _refuse_unsafe(array, origin)
     if array.ndim == 2 and array.store.supports_listing:
         _warn_of_partial_rows(array, origin)
@@ -106,14 +112,17 @@ def wrap_zarr(array: Any, origin: str) -> Source:
 
 
 @contextmanager
-def open_zarr(location: Location) -> Iterator[dict[str, StoredArray]]:
+def open_zarr(location: Location) -> Iterator[dict[str, LazyFileArray]]:
     import zarr
 
     origin, folder = str(location), Folder.at(location)
-    store = folder.local or zarr.storage.ObjectStore(folder.objects, read_only=True)
+    store = folder.local_path or zarr.storage.ObjectStore(folder.object_store, read_only=True)
     damage = TypeError, KeyError, ArithmeticError, RuntimeError
-    with reporting_damage(origin, "a zarr array", *damage), folder.explaining("read", ""):
+    with (
+        translate_damage_errors(origin, "a zarr array", *damage),
+        folder.translate_errors("read", ""),
+    ):
         array = zarr.open_array(store, mode="r")
         _refuse_unsafe(array, origin)
         open_source = partial(wrap_zarr, array, origin)
-        yield {"": StoredArray(array.shape, array.dtype.kind, lambda: array[...], open_source)}
+        yield {"": LazyFileArray(array.shape, array.dtype.kind, lambda: array[...], open_source)}

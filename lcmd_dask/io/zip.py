@@ -9,8 +9,8 @@ from lzma import LZMAError
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder
-from lcmd_dask.io.files import reporting_damage
-from lcmd_dask.io.tar import Member
+from lcmd_dask.io.files import translate_damage_errors
+from lcmd_dask.io.tar import ArchiveMember
 
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 # A member's local header, which ends in the lengths of its name and its extra field.
@@ -30,9 +30,9 @@ def utf8_name(name: str) -> str:
         return name
 
 
-def list_zip(file: str, is_wanted: Callable[[str], bool]) -> list[Member]:
-    folder, key = Folder.holding(file)
-    with reporting_damage(file, "a zip file", *_DAMAGE), folder.open(key) as data:
+def list_zip(file: str, is_wanted: Callable[[str], bool]) -> list[ArchiveMember]:
+    folder, key = Folder.parent_and_key(file)
+    with translate_damage_errors(file, "a zip file", *_DAMAGE), folder.open(key) as data:
         entries = zipfile.ZipFile(data).infolist()
     members = []
     for entry in entries:
@@ -42,16 +42,16 @@ def list_zip(file: str, is_wanted: Callable[[str], bool]) -> list[Member]:
                 raise LcmdError(f"{file}: is encrypted: unpack it first")
             packing = entry.file_size, entry.compress_size, entry.compress_type, entry.CRC
             members.append(
-                Member(name, (entry.header_offset, *packing), entry.file_size, entry.CRC)
+                ArchiveMember(name, (entry.header_offset, *packing), entry.file_size, entry.CRC)
             )
     return sorted(members)
 
 
 def read_zip(file: str, address: tuple[int, ...]) -> bytes:
-    folder, key = Folder.holding(file)
+    folder, key = Folder.parent_and_key(file)
     entry = zipfile.ZipInfo(key)
     start, entry.file_size, entry.compress_size, entry.compress_type, entry.CRC = address
-    with reporting_damage(file, "a zip file", *_DAMAGE):
+    with translate_damage_errors(file, "a zip file", *_DAMAGE):
         header = folder.get_ranges(key, [start], _LOCAL_HEADER.size)
         _, name_length, extra_length = _LOCAL_HEADER.unpack(header)
         start += _LOCAL_HEADER.size + name_length + extra_length

@@ -34,7 +34,9 @@ def _identities(measures: Sequence[Measure], by_name: bool) -> list[tuple[Any, .
     return list(dict.fromkeys(identities))
 
 
-def difference(job: Job, collection: Collection, settings: Settings, last: Snapshot) -> str | None:
+def find_rebuild_reason(
+    job: Job, collection: Collection, settings: Settings, last: Snapshot
+) -> str | None:
     """Why the store is not what the job describes, if it is not."""
     names = _stored_names(job, collection, last)
     weights = {names.get(name, name): weight for name, weight in settings.weights.items()}

@@ -7,9 +7,9 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from lcmd_dask.job.schema import Job, Section
+from lcmd_dask.job.schema import Job, JobSection
 
-Key = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 # Words that the commands, Dask or Slurm use for the same things.
 _OTHER_WORDS = {
@@ -37,15 +37,15 @@ _FORMS = {
 }
 
 
-def _keys(section: type[Section] = Job, table: Key = ()) -> Iterator[Key]:
+def _keys(section: type[JobSection] = Job, table: KeyPath = ()) -> Iterator[KeyPath]:
     for name, field in section.model_fields.items():
         yield (*table, name)
         for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
+            if isinstance(kind, type) and issubclass(kind, JobSection):
                 yield from _keys(kind, (*table, name))
 
 
-def _suggestion(key: Key) -> str:
+def _suggestion(key: KeyPath) -> str:
     table, typed = key[:-1], key[-1].lower().replace("-", "_")
     typed = _OTHER_WORDS.get(typed, typed)
     own = [known[-1] for known in _keys() if known[:-1] == table]
@@ -80,6 +80,6 @@ def _explained(mistake: Any) -> str:
     return f"{name} = {value[:80]}: {wanted.replace('Input should be', 'give a value')}"
 
 
-def explain(error: ValidationError) -> str:
+def format_validation_error(error: ValidationError) -> str:
     """An unknown key comes first: it is the likely cause of a key that is missing."""
     return _explained(min(error.errors(), key=lambda each: each["type"] != "extra_forbidden"))

@@ -11,14 +11,14 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from lcmd_dask.clustering.params import ClusterParams
-from lcmd_dask.compute.performance import check_report, require_bokeh
+from lcmd_dask.compute.performance import check_performance_report, require_bokeh
 from lcmd_dask.errors import LcmdError, TransientError
-from lcmd_dask.folders import Folder, Location, absolute, check_writable
-from lcmd_dask.ingest.attributes import requested_attributes
-from lcmd_dask.io.writers import check_name
-from lcmd_dask.job.mistakes import explain
+from lcmd_dask.folders import Folder, Location, absolute_url, check_writable_url
+from lcmd_dask.ingest.attributes import parse_build_attributes
+from lcmd_dask.io.writers import check_output_name
+from lcmd_dask.job.mistakes import format_validation_error
 from lcmd_dask.job.schema import Job
-from lcmd_dask.measures.measure import metric_name
+from lcmd_dask.measures.measure import parse_metric_name
 from lcmd_dask.settings import Settings
 
 _MOST_BYTES = 1 << 20
@@ -56,7 +56,7 @@ class JobFile:
     @classmethod
     def read(cls, location: Location) -> Self:
         try:
-            folder, key = Folder.holding(location)
+            folder, key = Folder.parent_and_key(location)
             if folder.size(key) > _MOST_BYTES:
                 raise LcmdError(f"{location}: is over 1 MiB, so it is not a job file")
             text = bytes(folder.get(key)).decode("utf-8-sig")
@@ -74,28 +74,28 @@ class JobFile:
         except ValueError as error:
             raise JobFileError(f"{location}: has a number that is too large") from error
 
-    def path(self, text: str) -> str:
+    def resolve_path(self, text: str) -> str:
         if "://" not in text and not text.startswith(("/", "~")):
             text = f"{self.folder.url}/{text}"
-        return absolute(text)
+        return absolute_url(text)
 
     def summary_path(self) -> str | None:
         """Found even in a faulty job, so that an old summary does not pass for this run's."""
         with suppress(KeyError, TypeError, AttributeError, ValueError):
-            path = self.path(self.values["outputs"]["summary"].strip())
-            check_name(path, *_SUFFIXES["summary"])
-            if not _is_within(path, self.path(str(self.values.get("store")))):
+            path = self.resolve_path(self.values["outputs"]["summary"].strip())
+            check_output_name(path, *_SUFFIXES["summary"])
+            if not _is_within(path, self.resolve_path(str(self.values.get("store")))):
                 return path
         return None
 
-    def job(self) -> Job:
+    def validate(self) -> Job:
         """The checked job, with every path absolute."""
         try:
             job = self._located(Job.model_validate(self.values))
             _check_values(job)
             _check_outputs(job)
         except ValidationError as error:
-            raise JobFileError(f"{self.origin}: {explain(error)}") from error
+            raise JobFileError(f"{self.origin}: {format_validation_error(error)}") from error
         except LcmdError as error:
             raise JobFileError(f"{self.origin}: {error}") from error
         return job
@@ -110,7 +110,7 @@ class JobFile:
         if job.cluster.slurm:
             places.append((values["cluster"]["slurm"], "folder"))
         for table, key in places:
-            table[key] = self.path(table[key])
+            table[key] = self.resolve_path(table[key])
         return Job.model_validate(values)
 
 
@@ -125,11 +125,11 @@ def _in_table(table: str) -> Iterator[None]:
 
 
 def _check_values(job: Job) -> None:
-    check_writable(job.store)
+    check_writable_url(job.store)
     if not job.inputs:
         raise LcmdError("inputs is empty")
     try:
-        requested_attributes(job.attributes)
+        parse_build_attributes(job.attributes)
     except LcmdError as error:
         raise LcmdError(str(error).replace("--attribute", "attributes")) from error
     with _in_table("settings"):
@@ -138,7 +138,7 @@ def _check_values(job: Job) -> None:
         Settings(weights=job.measures.weights or {})
         metric = job.measures.metric
         for name in filter(None, metric.values() if isinstance(metric, dict) else [metric]):
-            metric_name(name)
+            parse_metric_name(name)
     if job.clustering:
         with _in_table("clustering"):
             ClusterParams(job.clustering.clusters, job.clustering.method)
@@ -155,7 +155,7 @@ def _check_outputs(job: Job) -> None:
     taken = {os.path.realpath(path) for path in (*inputs, job.ids, job.labels) if path}
     with _in_table("outputs"):
         for key, path in job.outputs.model_dump(exclude_none=True).items():
-            check_name(path, *_SUFFIXES[key])
+            check_output_name(path, *_SUFFIXES[key])
             if _is_within(path, job.store):
                 raise LcmdError(f"{path}: is inside the store")
             if os.path.realpath(path) in taken:
@@ -163,4 +163,6 @@ def _check_outputs(job: Job) -> None:
             taken.add(os.path.realpath(path))
         if report := job.outputs.performance_report:
             cluster = job.cluster
-            check_report(report, bool(cluster.is_local or cluster.scheduler or cluster.slurm))
+            check_performance_report(
+                report, bool(cluster.is_local or cluster.scheduler or cluster.slurm)
+            )

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from lcmd_dask.settings import OPTIONS
+from lcmd_dask.settings import SETTING_FIELDS
 
 
 def _size(text: str) -> str:
@@ -38,46 +38,46 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-Text = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
-Texts = Annotated[list[Text], BeforeValidator(_listed)]
-Count = Annotated[int, Field(ge=1)]
-Size = Annotated[str, AfterValidator(_size)]
+LineOfText = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
+LinesOfText = Annotated[list[LineOfText], BeforeValidator(_listed)]
+PositiveInt = Annotated[int, Field(ge=1)]
+MemorySize = Annotated[str, AfterValidator(_size)]
 
 
-class Section(BaseModel):
+class JobSection(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, str_strip_whitespace=True)
 
 
-class Measures(Section):
-    images: Texts = []
+class MeasuresSection(JobSection):
+    images: LinesOfText = []
     strict: bool = False
-    metric: Text | dict[str, Text] | None = None
+    metric: LineOfText | dict[str, LineOfText] | None = None
     weights: dict[str, float] | None = None
     first_row: Annotated[int, Field(ge=0, le=1)] | None = None
 
 
-_KEYS: dict[str, Any] = {name: (each.type | None, None) for name, each in OPTIONS.items()}  # type: ignore[operator]
-Options: Any = create_model("Options", __base__=Section, **_KEYS)
+_KEYS: dict[str, Any] = {name: (each.type | None, None) for name, each in SETTING_FIELDS.items()}  # type: ignore[operator]
+SettingsSection: Any = create_model("Options", __base__=JobSection, **_KEYS)
 
 
-class Slurm(Section):
+class SlurmSection(JobSection):
     jobs: Annotated[int, Field(ge=1, le=10_000)] = 1
     cores: Annotated[int, Field(ge=1, le=10_000)]
-    memory: Size
-    walltime: Text
-    queue: Text | None = None
-    account: Text | None = None
-    interface: Text | None = None
-    directives: Texts = []
-    prologue: Texts = []
-    folder: Text = "slurm"
+    memory: MemorySize
+    walltime: LineOfText
+    queue: LineOfText | None = None
+    account: LineOfText | None = None
+    interface: LineOfText | None = None
+    directives: LinesOfText = []
+    prologue: LinesOfText = []
+    folder: LineOfText = "slurm"
 
 
-class Cluster(Section):
-    workers: Count | None = None
-    memory_limit: Size | None = None
-    scheduler: Text | None = None
-    slurm: Slurm | None = None
+class ClusterSection(JobSection):
+    workers: PositiveInt | None = None
+    memory_limit: MemorySize | None = None
+    scheduler: LineOfText | None = None
+    slurm: SlurmSection | None = None
     wait: Annotated[str, AfterValidator(_duration)] | None = None
     dashboard: Annotated[str, Field(pattern=r"^[\w.-]+:[0-9]{1,5}$")] | None = None
 
@@ -94,36 +94,36 @@ class Cluster(Section):
         return self
 
 
-class Clustering(Section):
-    clusters: Count | None = None
+class ClusteringSection(JobSection):
+    clusters: PositiveInt | None = None
     method: str = "elsc"
-    min_size: Count = 1
+    min_size: PositiveInt = 1
 
 
-class Outputs(Section):
-    summary: Text | None = None
-    export: Text | None = None
-    clusters: Text | None = None
-    report: Text | None = None
-    performance_report: Text | None = None
+class OutputsSection(JobSection):
+    summary: LineOfText | None = None
+    export: LineOfText | None = None
+    clusters: LineOfText | None = None
+    report: LineOfText | None = None
+    performance_report: LineOfText | None = None
 
 
-class Retention(Section):
-    keep: Count = 2
+class RetentionSection(JobSection):
+    keep: PositiveInt = 2
     keep_days: Annotated[float, Field(ge=0, le=100_000)] = 0
 
 
-class Job(Section):
-    store: Text
-    inputs: Annotated[list[Text] | dict[str, Text], BeforeValidator(_listed)]
-    ids: Text | None = None
-    id_column: Text | None = None
-    attributes: Texts = []
-    labels: Text | None = None
+class Job(JobSection):
+    store: LineOfText
+    inputs: Annotated[list[LineOfText] | dict[str, LineOfText], BeforeValidator(_listed)]
+    ids: LineOfText | None = None
+    id_column: LineOfText | None = None
+    attributes: LinesOfText = []
+    labels: LineOfText | None = None
     patch: bool = False
-    measures: Measures = Measures()
-    settings: Options = Options()
-    cluster: Cluster = Cluster()
-    clustering: Clustering | None = None
-    outputs: Outputs = Outputs()
-    retention: Retention | None = None
+    measures: MeasuresSection = MeasuresSection()
+    settings: SettingsSection = SettingsSection()
+    cluster: ClusterSection = ClusterSection()
+    clustering: ClusteringSection | None = None
+    outputs: OutputsSection = OutputsSection()
+    retention: RetentionSection | None = None

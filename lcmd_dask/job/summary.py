@@ -10,11 +10,11 @@ from importlib.metadata import version
 from typing import Any
 
 from lcmd_dask.compute.faults import ClusterError
-from lcmd_dask.compute.runner import adding_up_costs
+from lcmd_dask.compute.runner import collect_stage_costs
 from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.folders import Folder
 from lcmd_dask.job.reading import JobFileError
-from lcmd_dask.store.lock import BusyError
+from lcmd_dask.store.lock import StoreBusyError
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ EXIT_CODES = {
 # The first that fits. All but `invalid` say "try again".
 _STATUSES = {
     JobFileError: "invalid",
-    BusyError: "busy",
+    StoreBusyError: "busy",
     ClusterError: "cluster_failed",
     TransientError: "unavailable",
 }
@@ -42,7 +42,7 @@ def _now() -> str:
 
 
 @dataclass
-class Summary:
+class JobSummary:
     """Every key is always there, with None for what the run did not get to."""
 
     job: str
@@ -71,20 +71,20 @@ class Summary:
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
-    def note_change(self, change: dict[str, Any]) -> None:
+    def record_change(self, change: dict[str, Any]) -> None:
         self.action, self.reason = "rebuilt" if change["rebuilt"] else "updated", change["reason"]
         self.added, self.changed, self.removed = (
             change[k] for k in ("added", "changed", "removed")
         )
 
-    def note_index(self, info: dict[str, Any]) -> None:
+    def record_index(self, info: dict[str, Any]) -> None:
         self.generation, self.items = info["generation"], info["items"]
         self.recall = (info.get("search") or {}).get("recall")
         skipped = info.get("skipped") or {"count": 0, "first": []}
         self.skipped = skipped["count"]
         self.skipped_files = [{"item": item, "reason": why} for item, why in skipped["first"]]
 
-    def note_end(self, error: BaseException | None) -> None:
+    def record_outcome(self, error: BaseException | None) -> None:
         if error is None:
             self.status = "ok"
         elif isinstance(error, KeyboardInterrupt | SystemExit):
@@ -99,7 +99,7 @@ class Summary:
 
     def save(self, file: str | None) -> None:
         if file:
-            folder, key = Folder.holding(file)
+            folder, key = Folder.parent_and_key(file)
             folder.put_json(key, asdict(self))
 
 
@@ -114,16 +114,16 @@ class _Warnings(logging.Handler):
 
 
 @contextmanager
-def recording(summary: Summary) -> Iterator[None]:
+def record_job_run(summary: JobSummary) -> Iterator[None]:
     """Note the block's time, stages and warnings, and how it ended."""
     began, handler = time.monotonic(), _Warnings(summary.warnings)
     logging.getLogger("lcmd_dask").addHandler(handler)
     try:
-        with adding_up_costs() as costs:
+        with collect_stage_costs() as costs:
             yield
-        summary.note_end(None)
+        summary.record_outcome(None)
     except BaseException as error:
-        summary.note_end(error)
+        summary.record_outcome(error)
         raise
     finally:
         logging.getLogger("lcmd_dask").removeHandler(handler)
@@ -135,7 +135,7 @@ def recording(summary: Summary) -> Iterator[None]:
 
 
 @contextmanager
-def saving(summary: Summary, file: str | None) -> Iterator[None]:
+def save_summary_on_exit(summary: JobSummary, file: str | None) -> Iterator[None]:
     """Write the summary when the block ends. Failing at that must not hide an earlier failure."""
     try:
         yield
@@ -144,6 +144,6 @@ def saving(summary: Summary, file: str | None) -> Iterator[None]:
             summary.save(file)
         except LcmdError as error:
             if summary.status == "ok":
-                summary.note_end(error)
+                summary.record_outcome(error)
                 raise
             log.warning(f"the summary was not saved: {error}")

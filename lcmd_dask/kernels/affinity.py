@@ -22,14 +22,14 @@ def log_affinity(
     return np.negative(exponents, out=exponents)
 
 
-def transitions(logarithms: np.ndarray) -> np.ndarray:
+def softmax_rows(logarithms: np.ndarray) -> np.ndarray:
     """exp of each row, scaled to sum to 1. An outlier's row does not underflow to nothing."""
     weights = np.exp(logarithms - logarithms.max(axis=1, keepdims=True))
     weights /= weights.sum(axis=1, keepdims=True)
     return weights.astype(np.float32)
 
 
-def log_sum(logarithms: Iterable[np.ndarray]) -> np.ndarray:
+def log_sum_exp(logarithms: Iterable[np.ndarray]) -> np.ndarray:
     """log Σ exp, with two of the terms in memory at a time."""
     terms = iter(logarithms)
     total = next(terms)
@@ -39,7 +39,7 @@ def log_sum(logarithms: Iterable[np.ndarray]) -> np.ndarray:
 
 
 @kernel
-def places_in_their_lists(own: np.ndarray, slots: np.ndarray, lists: np.ndarray) -> np.ndarray:
+def find_reverse_ranks(own: np.ndarray, slots: np.ndarray, lists: np.ndarray) -> np.ndarray:
     """Where item own[i] stands in lists[slots[i, j]]; the lists' width where it is absent."""
     places = np.empty(slots.shape, np.int32)
     width = np.int32(lists.shape[1])

@@ -1,4 +1,4 @@
-"""A whole query in one call: the steps of `QuerySearch` and `WalkScorer`, on rows in memory.
+"""A whole query in one call: the steps of `FeatureSearch` and `WalkScorer`, on rows in memory.
 
 Between those steps Python takes four times as long as they do. A table is given as `Cached.held`
 gives it. Tuples are plain, because numba is slow to recognise named ones.
@@ -6,41 +6,46 @@ gives it. Tuples are plain, because numba is slow to recognise named ones.
 
 import numpy as np
 
-from lcmd_dask.kernels.distances import ROWS_AHEAD, paired_distances
+from lcmd_dask.kernels.distances import PREFETCH_ROWS, paired_distances
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.lanes import prefetch
-from lcmd_dask.kernels.lists import blend_lists, first_mentions, list_products
-from lcmd_dask.kernels.places import Held, places_in_bands
-from lcmd_dask.kernels.ranking import lead_with, raise_to
+from lcmd_dask.kernels.lists import blend_lists, mark_first_occurrences, sparse_dot_products
+from lcmd_dask.kernels.places import CacheView, locate_cached_rows
+from lcmd_dask.kernels.ranking import promote_copies, promote_to_ranks
 from lcmd_dask.kernels.row_distance import row_distance
 from lcmd_dask.kernels.selection import (
-    WORST_KEY,
-    keep_smallest,
-    packed,
-    picked,
-    rising_key,
-    unpack_few,
+    MAX_SORT_KEY,
+    ascending_key,
+    pack_keys,
+    partition_smallest,
+    sort_and_unpack_keys,
+    take_along_rows,
 )
 from lcmd_dask.kernels.walks import (
     closeness_boosts,
     distance_ratios,
-    edge_shares,
+    edge_weights_kernel,
     local_scales,
-    unit_roots,
+    sqrt_normalise,
 )
-from lcmd_dask.kernels.whitening import whiten
+from lcmd_dask.kernels.whitening import apply_whitening
 
 _Pair = tuple[np.ndarray, np.ndarray]
 
 
 @kernel
 def _scan(
-    points: np.ndarray, query: int, metric: tuple, scanned: tuple, table: Held, keys: np.ndarray
+    points: np.ndarray,
+    query: int,
+    metric: tuple,
+    scanned: tuple,
+    table: CacheView,
+    keys: np.ndarray,
 ) -> int:
     """Put the keys of the nearest third in front. Returns how many rows it saw; 0 if one is out."""
     (kind, factor), (built, added, members, live) = metric, scanned
     (slots, height, used), kept = table
-    wanted, seen, count, bound = len(keys) // 3, 0, np.uint64(0), WORST_KEY
+    wanted, seen, count, bound = len(keys) // 3, 0, np.uint64(0), MAX_SORT_KEY
     low = high = offset = np.int64(0)
     for listed, runs in enumerate((built, added)):
         for run in range(np.searchsorted(runs[:, 0], query), len(runs)):
@@ -55,24 +60,24 @@ def _scan(
                     low, high, used[slots[band]] = band * height, (band + 1) * height, used[0]
                     offset = (slots[band] - 1) * height - low
                 for column in range(0, min(kept.shape[1], 256), 16):
-                    prefetch(kept, row + offset + ROWS_AHEAD, column)
+                    prefetch(kept, row + offset + PREFETCH_ROWS, column)
                 if not len(live) or live[np.uint64(row)]:
                     gap = np.float32(row_distance(kind, points, query, kept, row + offset) * factor)
-                    keys[count] = key = rising_key(gap.view(np.uint32), row)
+                    keys[count] = key = ascending_key(gap.view(np.uint32), row)
                     seen, count = seen + 1, count + np.uint64(key < bound)
                     if count == len(keys):
-                        keep_smallest(keys, len(keys), wanted)
+                        partition_smallest(keys, len(keys), wanted)
                         count, bound = np.uint64(wanted), keys[wanted - 1]
     if count > wanted:
-        keep_smallest(keys, np.int64(count), wanted)
+        partition_smallest(keys, np.int64(count), wanted)
     return seen
 
 
 @kernel
 def _measure(
-    points: np.ndarray, query: int, metric: tuple, table: Held, rows: np.ndarray
+    points: np.ndarray, query: int, metric: tuple, table: CacheView, rows: np.ndarray
 ) -> tuple[np.ndarray, bool]:
-    places, whole = places_in_bands(rows, table[0])
+    places, whole = locate_cached_rows(rows, table[0])
     if not whole:
         return np.empty((1, 0), np.float32), False
     found = paired_distances(metric[0], points, table[1], np.full(len(rows), query), places)
@@ -82,7 +87,7 @@ def _measure(
 
 @kernel
 def _in_order(values: np.ndarray, count: int, falling: bool) -> _Pair:
-    return unpack_few(packed(values, falling)[0], count, falling)
+    return sort_and_unpack_keys(pack_keys(values, falling)[0], count, falling)
 
 
 @kernel
@@ -92,36 +97,36 @@ def _score(
     """As `WalkScorer.scores` and `Scores.best`; and whether all that they read was there."""
     (listed, distances), (order, learnt), (scales, walks, values) = nearest, effective, tables
     size, most_edges, entries, constants, first_page = walking
-    near, items = picked(listed, order), walks[1]
-    places, whole = places_in_bands(near[0], scales[0])
-    starts, known = places_in_bands(near[0, :most_edges], walks[0])
+    near, items = take_along_rows(listed, order), walks[1]
+    places, whole = locate_cached_rows(near[0], scales[0])
+    starts, known = locate_cached_rows(near[0, :most_edges], walks[0])
     if not (whole and known):
         return listed, distances, False
     ratios = distance_ratios(learnt, local_scales(learnt), scales[1][places].reshape(1, -1))
     returned = np.ones((1, len(starts)), np.bool_)
-    shares, _ = edge_shares(ratios, np.full(1, size, np.int32), returned, constants)
+    shares, _ = edge_weights_kernel(ratios, np.full(1, size, np.int32), returned, constants)
     visited, masses = blend_lists(starts.reshape(1, -1), shares, items, values, True, entries)
     heaviest, masses = _in_order(masses, entries, True)
-    visited = picked(visited, heaviest)
+    visited = take_along_rows(visited, heaviest)
     rows = np.concatenate((listed[0], visited[0, : items.shape[1]])).reshape(1, -1)
-    counted = first_mentions(rows)
+    counted = mark_first_occurrences(rows)
     for column in range(rows.shape[1] if len(live) else 0):
         counted[0, column] &= live[rows[0, column]]
-    places, whole = places_in_bands(rows[0], walks[0])
+    places, whole = locate_cached_rows(rows[0], walks[0])
     if not whole:
         return listed, distances, False
     places = places.reshape(1, -1)
-    scores = list_products(visited, unit_roots(masses), counted, places, items, values)
+    scores = sparse_dot_products(visited, sqrt_normalise(masses), counted, places, items, values)
     for column, boost in enumerate(closeness_boosts(ratios)[0]):
         scores[0, order[0, column]] *= boost
-    raise_to(scores, first_page)
-    lead_with(scores, (distances[0, :top] == 0).reshape(1, -1))
+    promote_to_ranks(scores, first_page)
+    promote_copies(scores, (distances[0, :top] == 0).reshape(1, -1))
     best, scores = _in_order(scores, top, True)
-    return picked(rows, best), scores, True
+    return take_along_rows(rows, best), scores, True
 
 
 @kernel
-def answer(
+def answer_from_cache(
     features: np.ndarray,
     whitening: tuple,
     metrics: tuple,
@@ -145,10 +150,10 @@ def answer(
     for query in np.argsort(firsts[:: len(firsts) // len(features)].copy()):
         if _scan(features, query, metrics[0], scanned, tables[0], keys) <= width:
             continue
-        nearest = listed, own = unpack_few(keys[:width], width, False)
+        nearest = listed, own = sort_and_unpack_keys(keys[:width], width, False)
         own, whole = own[0, :length].reshape(1, -1), True
         if len(whitening[0]):
-            whitened = whiten(features[query : query + 1], *whitening)
+            whitened = apply_whitening(features[query : query + 1], *whitening)
             own, whole = _measure(whitened, 0, metrics[1], tables[1], listed[0, :length])
         if whole:
             effective, top = _in_order(own, length, False), rows.shape[1]

@@ -30,10 +30,12 @@ def _announce() -> None:
     log.info("compiling kernels on their first use; later runs start faster")
 
 
-def announce_if_empty() -> None:
+def log_if_kernels_uncompiled() -> None:
     """For a process whose workers would compile unheard."""
     with suppress(RuntimeError):
-        if any(Path(FunctionCache(cached).cache_path).glob(f"*.{kernels_digest()}-*.nbc")):
+        if any(
+            Path(FunctionCache(enable_disk_cache).cache_path).glob(f"*.{kernels_digest()}-*.nbc")
+        ):
             return
     _announce()
 
@@ -66,7 +68,7 @@ class _Loader(FunctionCache):
             return self._load_overload(signature, context)
 
 
-def cached(dispatcher: Any) -> Any:
+def enable_disk_cache(dispatcher: Any) -> Any:
     """Do for a compiled function what `cache=True` would."""
     try:
         compiled = _Loader(dispatcher.py_func)

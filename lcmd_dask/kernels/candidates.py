@@ -4,14 +4,14 @@ import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.lanes import prefetch
-from lcmd_dask.kernels.places import claim
-from lcmd_dask.kernels.selection import falling_key, keep_smallest, key_number
+from lcmd_dask.kernels.places import claim_slot
+from lcmd_dask.kernels.selection import descending_key, key_index, partition_smallest
 
 _ROWS_AHEAD = 8
 
 
 @kernel
-def spread(
+def expand_candidates(
     members: np.ndarray,
     mass: np.ndarray,
     queries: int,
@@ -30,7 +30,7 @@ def spread(
     width = edge_rows.shape[1]
     used = np.empty(len(members) * (width + 1) + 1, np.uint32)
     for i in range(len(members)):
-        used[i] = claim(keys, members[i])
+        used[i] = claim_slot(keys, members[i])
         sums[used[i]] = mass[i]
     count = np.uint64(len(members))
     for i in range(len(members)):
@@ -40,7 +40,7 @@ def spread(
             prefetch(edge_weights, ahead, e)
         targets, weights, own = edge_rows[slots[i]], edge_weights[slots[i]], mass[i]
         for e in range(width):
-            slot = claim(keys, targets[e])
+            slot = claim_slot(keys, targets[e])
             before = sums[slot]
             # The floor keeps a reached item from looking unreached when its mass underflows.
             sums[slot] = before + max(own * weights[e], np.float32(1e-30))
@@ -57,9 +57,9 @@ def spread(
     bits = masses.view(np.uint32)
     order = np.empty(total, np.uint64)
     for i in range(total):
-        order[i] = np.uint64(i) if i < queries else falling_key(bits[i], i)
-    keep_smallest(order, total, limit)
+        order[i] = np.uint64(i) if i < queries else descending_key(bits[i], i)
+    partition_smallest(order, total, limit)
     kept = np.zeros(total, np.bool_)
     for key in order[:limit]:
-        kept[key_number(key)] = True
+        kept[key_index(key)] = True
     return reached[kept], masses[kept]

@@ -3,15 +3,15 @@
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.kernels.places import claim, new_keys, slot_of
+from lcmd_dask.kernels.places import claim_slot, find_slot, new_hash_keys
 
 
 @kernel
 def _note_listed(own: int, listed: np.ndarray, keys: np.ndarray) -> None:
     keys[:] = 0
-    claim(keys, own)
+    claim_slot(keys, own)
     for item in listed:
-        claim(keys, item)
+        claim_slot(keys, item)
 
 
 @kernel
@@ -29,7 +29,7 @@ def extend_lists(
     angles, as they nearly are in many dimensions.
     """
     reached = np.empty(slots.shape[1] * their_items.shape[1], np.int64)
-    keys = new_keys(2 * (len(reached) + items.shape[1]))
+    keys = new_hash_keys(2 * (len(reached) + items.shape[1]))
     steps = np.empty(len(keys), np.float32)
     for i in range(len(items)):
         length, count = (items[i] >= 0).sum(), 0
@@ -40,7 +40,7 @@ def extend_lists(
             for p in range(their_items.shape[1]):
                 item = their_items[slots[i, e], p]
                 if item >= 0:
-                    slot = slot_of(keys, item)
+                    slot = find_slot(keys, item)
                     if not keys[slot]:
                         keys[slot], steps[slot], reached[count] = item + 1, np.inf, slot
                         count += 1
@@ -59,13 +59,13 @@ def pad_lists(
     first: int, items: np.ndarray, distances: np.ndarray, pool: np.ndarray, far: float
 ) -> None:
     """Fill what is still missing from a `pool` of items, at `far` times the last distance."""
-    keys = new_keys(2 * items.shape[1])
+    keys = new_hash_keys(2 * items.shape[1])
     for i in range(len(items)):
         length, place = (items[i] >= 0).sum(), first + i
         beyond = far * max(distances[i, length - 1] if length else 1, 1)
         _note_listed(first + i, items[i, :length], keys)
         while length < items.shape[1]:
             place = (place + 1) % len(pool)
-            if not keys[slot_of(keys, pool[place])]:
+            if not keys[find_slot(keys, pool[place])]:
                 items[i, length], distances[i, length] = pool[place], beyond
                 length += 1

@@ -5,7 +5,11 @@ After Gopalan, Turaga and Chellappa 2010. A part is a sorted array of the polygo
 
 import numpy as np
 
-from lcmd_dask.kernels.inner_distance import FAR, shortest_paths, visibility
+from lcmd_dask.kernels.inner_distance import (
+    NO_EDGE_LENGTH,
+    all_pairs_shortest_paths,
+    visibility_matrix,
+)
 from lcmd_dask.kernels.jit import kernel
 
 # A cut leaves at least this many sides of the part on either hand.
@@ -42,10 +46,10 @@ def _normalised_cut(part: np.ndarray, affinity: np.ndarray, visible: np.ndarray)
     return ends
 
 
-def convex_parts(polygon: np.ndarray, visible: np.ndarray) -> np.ndarray:
+def split_convex_parts(polygon: np.ndarray, visible: np.ndarray) -> np.ndarray:
     """Cut along chords until each part is nearly convex. Gives a parts × vertices mask."""
     straight = np.hypot(*(polygon - polygon[:, None]).T)
-    inner = shortest_paths(np.where(visible, straight, FAR))[0]
+    inner = all_pairs_shortest_paths(np.where(visible, straight, NO_EDGE_LENGTH))[0]
     ratio = (straight + 1e-9) / (inner + 1e-9)
     affinity = np.exp(-(((1 - ratio) / 0.03) ** 2))
     parts, pending = [], [np.arange(len(polygon))]
@@ -62,7 +66,7 @@ def convex_parts(polygon: np.ndarray, visible: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def squaring_map(points: np.ndarray, thinnest: float) -> np.ndarray:
+def affine_normalising_map(points: np.ndarray, thinnest: float) -> np.ndarray:
     """The symmetric map of determinant 1 that makes the least enclosing parallelogram a square.
 
     Its sides are sought among 90 directions, and are at least `thinnest` apart.
@@ -96,12 +100,12 @@ def _crossing(polygon: np.ndarray, i: int, j: int, a: int, b: int) -> float:
 
 
 @kernel
-def mapped_lengths(
+def mapped_chord_lengths(
     polygon: np.ndarray, visible: np.ndarray, members: np.ndarray, maps: np.ndarray
 ) -> np.ndarray:
     """The length of each inner chord when every stretch of it takes the map of its own part.
 
-    `members` is a parts × vertices mask. Vertices that do not see each other are `FAR` apart.
+    `members` is a parts × vertices mask. Vertices that do not see each other are `NO_EDGE_LENGTH` apart.
     """
     n = len(polygon)
     lengths, covered = np.zeros((n, n)), np.zeros((n, n))
@@ -127,13 +131,15 @@ def mapped_lengths(
     for i in range(n):
         for j in range(i + 1, n):
             # A cut lies in two parts, and takes the mean of their lengths.
-            lengths[i, j] = lengths[j, i] = lengths[i, j] / covered[i, j] if visible[i, j] else FAR
+            lengths[i, j] = lengths[j, i] = (
+                lengths[i, j] / covered[i, j] if visible[i, j] else NO_EDGE_LENGTH
+            )
     return lengths
 
 
-def normalised_lengths(polygon: np.ndarray) -> np.ndarray:
+def normalised_chord_lengths(polygon: np.ndarray) -> np.ndarray:
     """The length of each inner chord once every part is a square of its own area."""
-    visible = visibility(polygon)
-    members = convex_parts(polygon, visible)
-    maps = np.stack([squaring_map(polygon[member], _THINNEST) for member in members])
-    return mapped_lengths(polygon, visible, members, maps)
+    visible = visibility_matrix(polygon)
+    members = split_convex_parts(polygon, visible)
+    maps = np.stack([affine_normalising_map(polygon[member], _THINNEST) for member in members])
+    return mapped_chord_lengths(polygon, visible, members, maps)

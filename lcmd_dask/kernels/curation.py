@@ -22,7 +22,7 @@ def _chance_ratio_below(distances: np.ndarray, rank: int) -> float:
     return float((_CHANCE / rank) ** per_dimension * np.median(far / last))
 
 
-def chance_ratio(distances: np.ndarray) -> float:
+def estimate_chance_ratio(distances: np.ndarray) -> float:
     """A ratio of a list's first distance to its last that one item in 10,000 has by chance.
 
     Where items lie at random in D dimensions, the number within a distance grows as its D-th
@@ -35,7 +35,7 @@ def chance_ratio(distances: np.ndarray) -> float:
     return min(max(ratios), _LARGEST_RATIO)
 
 
-def near_places(ratios: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+def select_near_pairs(ratios: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray]:
     """The lists and places of enough pairs within the threshold to hold each group together."""
     within = (ratios <= threshold).sum(axis=1, keepdims=True)
     places = np.arange(ratios.shape[1])
@@ -45,7 +45,7 @@ def near_places(ratios: np.ndarray, threshold: float) -> tuple[np.ndarray, np.nd
     return lists, chosen
 
 
-def outlier_scores(radii: np.ndarray, typical: float) -> np.ndarray:
+def outlier_scores_from_radii(radii: np.ndarray, typical: float) -> np.ndarray:
     """0 for the median radius, and 1 for one that is nearly the `typical` distance of any pair.
 
     An item that far from its nearest has no neighbours to speak of. Embeddings can be no farther,

@@ -9,7 +9,7 @@ from lcmd_dask.kernels.row_distance import CHI_SQUARED, CITYBLOCK, EUCLIDEAN, ro
 # Below this share of the squared norms, |a|² + |b|² − 2ab has lost too many digits.
 _CANCELLATION = np.float32(1e-2)
 _ROWS_IN_CACHE = 64
-ROWS_AHEAD = 8
+PREFETCH_ROWS = 8
 
 
 @kernel
@@ -18,7 +18,7 @@ def paired_distances(
 ) -> np.ndarray:
     distances = np.empty(len(rows_a), np.float32)
     for i in range(len(rows_a)):
-        ahead = rows_b[min(i + ROWS_AHEAD, len(rows_b) - 1)]
+        ahead = rows_b[min(i + PREFETCH_ROWS, len(rows_b) - 1)]
         for column in range(0, min(b.shape[1], 256), 16):
             prefetch(b, ahead, column)
         distances[i] = row_distance(kind, a, rows_a[i], b, rows_b[i])
@@ -26,7 +26,7 @@ def paired_distances(
 
 
 @kernel
-def direct_distances(kind: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def direct_pairwise_distances(kind: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     distances = np.empty((len(a), len(b)), np.float32)
     for start in range(0, len(b), _ROWS_IN_CACHE):
         for i in range(len(a)):
@@ -64,10 +64,10 @@ def _products_to_distances(kind: int, products: np.ndarray, a: np.ndarray, b: np
                     row[j] = row_distance(kind, a, i, b, j)
 
 
-def all_distances(kind: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def compute_pairwise_distances(kind: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The (len(a), len(b)) distances. Equal rows are at exactly zero."""
     if kind in (CITYBLOCK, CHI_SQUARED):
-        return direct_distances(kind, a, b)
+        return direct_pairwise_distances(kind, a, b)
     products = a @ b.T
     _products_to_distances(kind, products, a, b)
     return products

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-CUTS = (1, 5, 10, 20, 100)
-GALLERY_A_CLASS = 25
+RANK_CUTOFFS = (1, 5, 10, 20, 100)
+GALLERY_ITEMS_PER_CLASS = 25
 
 
-def list_figures(hits: np.ndarray, class_sizes: np.ndarray) -> dict[str, np.ndarray]:
+def score_ranked_lists(hits: np.ndarray, class_sizes: np.ndarray) -> dict[str, np.ndarray]:
     """Each query's figures, in percent but for N-S.
 
     hits[i, r] says whether the item at rank r + 1 of list i has its query's class, which has
@@ -27,13 +27,13 @@ def list_figures(hits: np.ndarray, class_sizes: np.ndarray) -> dict[str, np.ndar
     }
     if top >= 3:
         figures["N-S"] = found[:, 3]
-    cuts = [k for k in CUTS if k <= top]
+    cuts = [k for k in RANK_CUTOFFS if k <= top]
     figures.update({f"P@{k}": 100 * (found[:, k] - 1) / k for k in cuts})
     figures.update({f"Recall@{k}": 100 * (found[:, k] > 1) for k in cuts})
     return figures
 
 
-def query_figures(
+def score_query_lists(
     hits: np.ndarray, ignored: np.ndarray, relevant: np.ndarray, first_hit: str = "Recall"
 ) -> dict[str, np.ndarray]:
     """The same for queries that are not their own hits, each with so many `relevant` items.
@@ -49,7 +49,7 @@ def query_figures(
     def summed(values: np.ndarray) -> np.ndarray:
         return 100 * np.bincount(lists, values, len(hits))
 
-    cuts = [k for k in CUTS if k <= top]
+    cuts = [k for k in RANK_CUTOFFS if k <= top]
     # The mP@k of revisited Oxford and Paris cuts k at the rank of the last relevant item.
     last = np.bincount(lists, ranks * (found == relevant[lists]), len(hits))
     last = np.where(last > 0, last, np.inf)
@@ -64,18 +64,18 @@ def query_figures(
     }
 
 
-def count_equal(values: np.ndarray, among: np.ndarray) -> np.ndarray:
+def count_occurrences(values: np.ndarray, among: np.ndarray) -> np.ndarray:
     """How often each of the values occurs."""
     among = np.sort(among)
     return np.searchsorted(among, values, side="right") - np.searchsorted(among, values)
 
 
-def gallery(classes: np.ndarray, input_rows: np.ndarray) -> np.ndarray:
+def select_gallery_items(classes: np.ndarray, input_rows: np.ndarray) -> np.ndarray:
     """Marks the first items of each class, in input order. Class −1 is unlabelled."""
     order = np.lexsort([input_rows, classes])
     places = np.arange(len(order)) - np.searchsorted(classes[order], classes[order])
     chosen = np.empty(len(order), bool)
-    chosen[order] = places < GALLERY_A_CLASS
+    chosen[order] = places < GALLERY_ITEMS_PER_CLASS
     return chosen & (classes >= 0)
 
 
@@ -84,12 +84,12 @@ def nearest_gallery_hits(hits: np.ndarray, in_gallery: np.ndarray) -> np.ndarray
     return 100 * (hits & in_gallery)[np.arange(len(hits)), in_gallery.argmax(axis=1)]
 
 
-def class_figures(
+def score_lists_with_gallery(
     hits: np.ndarray, class_sizes: np.ndarray, own: np.ndarray, listed: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """`list_figures`, and for the queries outside the gallery whether their best in it is a hit.
+    """`score_ranked_lists`, and for the queries outside the gallery whether their best in it is a hit.
 
     `own` and `listed` mark the queries and the entries that are in the gallery.
     """
     nearest = nearest_gallery_hits(hits, listed)
-    return list_figures(hits, class_sizes) | {f"1-NN@{hits.shape[1]}": nearest[~own]}
+    return score_ranked_lists(hits, class_sizes) | {f"1-NN@{hits.shape[1]}": nearest[~own]}

@@ -5,11 +5,11 @@ import numpy as np
 from lcmd_dask.kernels.jit import kernel
 
 # Above any path through a polygon of unit size, and far from overflow when added.
-FAR = 1e9
+NO_EDGE_LENGTH = 1e9
 
 
 @kernel
-def visibility(polygon: np.ndarray) -> np.ndarray:
+def visibility_matrix(polygon: np.ndarray) -> np.ndarray:
     """Whether the straight line between two vertices stays inside. Neighbours always see."""
     n = len(polygon)
     x, y = np.empty(n + 1), np.empty(n + 1)
@@ -51,8 +51,8 @@ def visibility(polygon: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def shortest_paths(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The length of each shortest path and its second vertex. `FAR` marks a missing edge."""
+def all_pairs_shortest_paths(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The length of each shortest path and its second vertex. `NO_EDGE_LENGTH` marks a missing edge."""
     n = len(lengths)
     distance = lengths.astype(np.float32)
     first_step = np.empty((n, n), np.int32)
@@ -62,7 +62,7 @@ def shortest_paths(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         for i in range(n):
             row, steps = distance[i], first_step[i]
             head, step = row[via], steps[via]
-            if i == via or head >= FAR:
+            if i == via or head >= NO_EDGE_LENGTH:
                 continue
             for j in range(n):
                 length, known, known_step = head + onward[j], row[j], steps[j]

@@ -16,13 +16,13 @@ from numba.extending import models, register_model
 # Callers leave out an intrinsic's first argument, which numba's type hints do not know.
 intrinsic: Callable[[Any], Any] = _intrinsic
 
-LANES = 16
-_VECTOR = ir.VectorType(ir.IntType(16), LANES)
+I16_LANES = 16
+_VECTOR = ir.VectorType(ir.IntType(16), I16_LANES)
 
 
 class _Lanes(types.Type):
     def __init__(self) -> None:
-        super().__init__(name=f"int16x{LANES}")
+        super().__init__(name=f"int16x{I16_LANES}")
 
 
 @register_model(_Lanes)
@@ -45,11 +45,11 @@ def _address(context: Any, builder: Any, array: Any, at: Any) -> Any:
 
 def _repeated(builder: Any, value: Any) -> Any:
     first = builder.insert_element(_VECTOR(None), value, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), I16_LANES)(None))
 
 
 @intrinsic
-def load(_: Any, array: Any, at: Any) -> Any:
+def i16_load(_: Any, array: Any, at: Any) -> Any:
     """array[at : at + LANES]"""
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
@@ -59,7 +59,7 @@ def load(_: Any, array: Any, at: Any) -> Any:
 
 
 @intrinsic
-def store(_: Any, array: Any, at: Any, value: Any) -> Any:
+def i16_store(_: Any, array: Any, at: Any, value: Any) -> Any:
     """array[at : at + LANES] = value"""
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
@@ -70,7 +70,7 @@ def store(_: Any, array: Any, at: Any, value: Any) -> Any:
 
 
 @intrinsic
-def repeat(_: Any, value: Any) -> Any:
+def i16_broadcast(_: Any, value: Any) -> Any:
     """One number in every lane."""
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
@@ -80,7 +80,7 @@ def repeat(_: Any, value: Any) -> Any:
 
 
 @intrinsic
-def load_repeated(_: Any, array: Any, at: Any) -> Any:
+def i16_load_broadcast(_: Any, array: Any, at: Any) -> Any:
     """array[at] in every lane, without the test for a negative index."""
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
@@ -100,8 +100,8 @@ def _lanewise(operation: Callable[[Any, Any, Any], Any]) -> Any:
     return apply
 
 
-add = _lanewise(lambda builder, x, y: builder.add(x, y))
-subtract = _lanewise(lambda builder, x, y: builder.sub(x, y))
-multiply = _lanewise(lambda builder, x, y: builder.mul(x, y))
-shift_right = _lanewise(lambda builder, x, y: builder.ashr(x, y))
-maximum = _lanewise(lambda builder, x, y: builder.select(builder.icmp_signed(">", x, y), x, y))
+i16_add = _lanewise(lambda builder, x, y: builder.add(x, y))
+i16_subtract = _lanewise(lambda builder, x, y: builder.sub(x, y))
+i16_multiply = _lanewise(lambda builder, x, y: builder.mul(x, y))
+i16_shift_right = _lanewise(lambda builder, x, y: builder.ashr(x, y))
+i16_maximum = _lanewise(lambda builder, x, y: builder.select(builder.icmp_signed(">", x, y), x, y))

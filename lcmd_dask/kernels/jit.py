@@ -5,7 +5,7 @@ from typing import Any
 
 import numba
 
-from lcmd_dask.kernels.cache import cached
+from lcmd_dask.kernels.cache import enable_disk_cache
 
 # Sums may be reordered, which lets loops vectorise. NaN and infinity keep their meaning.
 _FASTMATH = {"reassoc", "contract", "nsz", "arcp"}
@@ -13,7 +13,9 @@ _FASTMATH = {"reassoc", "contract", "nsz", "arcp"}
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile on first use, cache on disk, and run on one thread without the GIL."""
-    return cached(numba.njit(nogil=True, fastmath=_FASTMATH, error_model="numpy")(function))
+    return enable_disk_cache(
+        numba.njit(nogil=True, fastmath=_FASTMATH, error_model="numpy")(function)
+    )
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from numba.extending import models, register_model
 from lcmd_dask.kernels.jit import intrinsic, kernel
 
 LANES = 64
-HALF = LANES // 2
+HALF_LANES = LANES // 2
 
 # Arithmetic on subnormal numbers is a hundred times slower on some processors.
 _NEGLIGIBLE = 1e-30
@@ -27,7 +27,7 @@ class _LanesType(types.Type):
         self.vector = ir.VectorType(ir.FloatType(), count)
 
 
-_lanes, _half_lanes = _LanesType(LANES), _LanesType(HALF)
+_lanes, _half_lanes = _LanesType(LANES), _LanesType(HALF_LANES)
 _VECTOR = _lanes.vector
 
 
@@ -49,14 +49,14 @@ def is_panel(array: Any) -> bool:
 
 
 @intrinsic
-def zero(_: Any) -> Any:
+def simd_zero(_: Any) -> Any:
     return _lanes(), lambda *_: ir.Constant(_VECTOR, [0.0] * LANES)
 
 
 @intrinsic
-def half_zero(_: Any) -> Any:
+def simd_half_zero(_: Any) -> Any:
     """For sums over panels of HALF columns."""
-    return _half_lanes(), lambda *_: ir.Constant(_half_lanes.vector, [0.0] * HALF)
+    return _half_lanes(), lambda *_: ir.Constant(_half_lanes.vector, [0.0] * HALF_LANES)
 
 
 def _everywhere(builder: Any, number: Any, vector: Any = _VECTOR) -> Any:
@@ -66,7 +66,7 @@ def _everywhere(builder: Any, number: Any, vector: Any = _VECTOR) -> Any:
 
 
 @intrinsic
-def add_scaled(_: Any, total: Any, weight: Any, panel: Any, row: Any) -> Any:
+def simd_add_scaled(_: Any, total: Any, weight: Any, panel: Any, row: Any) -> Any:
     """total + weight · panel[row], for a panel as wide as the total."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -81,7 +81,7 @@ def add_scaled(_: Any, total: Any, weight: Any, panel: Any, row: Any) -> Any:
 
 
 @intrinsic
-def store_scaled(_: Any, panel: Any, row: Any, factor: Any, values: Any) -> Any:
+def simd_store_scaled(_: Any, panel: Any, row: Any, factor: Any, values: Any) -> Any:
     """panel[row] = factor · values, with negligible values as zero."""
     vector = values.vector
 
@@ -102,7 +102,7 @@ def store_scaled(_: Any, panel: Any, row: Any, factor: Any, values: Any) -> Any:
 
 
 @intrinsic
-def load(_: Any, values: Any, start: Any) -> Any:
+def simd_load(_: Any, values: Any, start: Any) -> Any:
     """values[start : start + LANES], which must be within the array."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -115,12 +115,12 @@ def load(_: Any, values: Any, start: Any) -> Any:
 
 
 @intrinsic
-def everywhere(_: Any, number: Any) -> Any:
+def simd_broadcast(_: Any, number: Any) -> Any:
     return _lanes(types.float32), lambda _, builder, __, values: _everywhere(builder, values[0])
 
 
 @intrinsic
-def at_most(_: Any, first: Any, second: Any) -> Any:
+def simd_less_equal(_: Any, first: Any, second: Any) -> Any:
     """A mask whose bit i is set where first[i] ≤ second[i].
 
     Walking over a mask's few set bits is several times faster than testing every entry.
@@ -133,7 +133,7 @@ def at_most(_: Any, first: Any, second: Any) -> Any:
 
 
 @intrinsic
-def lowest_bit(_: Any, mask: Any) -> Any:
+def count_trailing_zeros(_: Any, mask: Any) -> Any:
     """The number of the lowest set bit of a mask that is not zero."""
     return types.uint64(types.uint64), lambda _, b, __, masks: b.cttz(masks[0], cgutils.true_bit)
 
@@ -157,7 +157,7 @@ def prefetch(_: Any, table: Any, row: Any, column: Any) -> Any:
 
 
 @kernel
-def total_of(values: np.ndarray) -> float:
+def array_sum(values: np.ndarray) -> float:
     """As `values.sum()`. To load numba's own reductions, every command would import SciPy."""
     total = values.dtype.type(0)
     for i in range(len(values)):

@@ -7,7 +7,7 @@ and in every small place, which is where a changed word or figure shows.
 import cv2
 import numpy as np
 
-LONGEST = 1280
+MAX_COMPARISON_SIDE = 1280
 _SIDE, _FINER = 96, 256
 _COARSE = 32
 _MARGIN = 6
@@ -127,7 +127,7 @@ def _spots(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     return cv2.blur(np.maximum(*beyond).clip(0), (3, 3))
 
 
-def differences(a: np.ndarray, b: np.ndarray) -> dict[str, float] | None:
+def measure_image_differences(a: np.ndarray, b: np.ndarray) -> dict[str, float] | None:
     """Between two RGB images, each as a share of what a copy may have. None if far apart."""
     if (warp := _alignment(a, b)) is None:
         return None
@@ -155,6 +155,6 @@ def _shared(light: np.ndarray, other: np.ndarray, gain: float) -> tuple[float, f
     return max(black, 0), min(black + 255 * gain, 255)
 
 
-def same_picture(a: np.ndarray, b: np.ndarray) -> bool:
-    found = differences(a, b)
+def is_same_picture(a: np.ndarray, b: np.ndarray) -> bool:
+    found = measure_image_differences(a, b)
     return found is not None and max(found.values()) <= 1

@@ -3,9 +3,9 @@
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.kernels.lanes import LANES, add_scaled, prefetch, store_scaled, zero
-from lcmd_dask.kernels.places import claim, new_keys, slot_of
-from lcmd_dask.kernels.selection import falling_key, keep_smallest, key_number
+from lcmd_dask.kernels.lanes import LANES, prefetch, simd_add_scaled, simd_store_scaled, simd_zero
+from lcmd_dask.kernels.places import claim_slot, find_slot, new_hash_keys
+from lcmd_dask.kernels.selection import descending_key, key_index, partition_smallest
 
 _LISTS_AHEAD = 4
 _A_CACHE_LINE = 16
@@ -29,7 +29,7 @@ def blend_lists(
     out_items = np.zeros((len(slots), width), np.int32)
     out_values = np.zeros((len(slots), width), np.float32)
     used = np.empty(slots.shape[1] * items.shape[1] + 1, np.uint64)
-    table = new_keys(2 * len(used))
+    table = new_hash_keys(2 * len(used))
     totals, reached = np.zeros(len(table), np.float32), np.empty(len(used), np.int32)
     sums, keys = np.empty(len(used), np.float32), np.empty(len(used), np.uint64)
     bits = sums.view(np.uint32)
@@ -42,18 +42,18 @@ def blend_lists(
                     value = own_values[p]
                     added = np.float32(shares[i, e] * (value * value if squared else value))
                     if added > 0:
-                        used[end] = slot = claim(table, own_items[p])
+                        used[end] = slot = claim_slot(table, own_items[p])
                         end += np.uint64(totals[slot] == 0)
                         totals[slot] += added
         count = int(np.int64(end))
         for p in range(count):
             slot = used[p]
             reached[p], sums[p], table[slot], totals[slot] = table[slot] - 1, totals[slot], 0, 0
-            keys[p] = falling_key(bits[p], p)
+            keys[p] = descending_key(bits[p], p)
         if count > width:
-            keep_smallest(keys, count, width)
+            partition_smallest(keys, count, width)
         for p in range(min(count, width)):
-            place = key_number(keys[p])
+            place = key_index(keys[p])
             out_items[i, p], out_values[i, p] = reached[place], sums[place]
     return out_items, out_values
 
@@ -63,13 +63,13 @@ def _enter(items: np.ndarray, values: np.ndarray, keys: np.ndarray, sums: np.nda
     """Put a list into an empty hash table. Returns the slots, to empty it again."""
     used = np.empty(len(items), np.int64)
     for p in range(len(items)):
-        used[p] = claim(keys, items[p])
+        used[p] = claim_slot(keys, items[p])
         sums[used[p]] += values[p]
     return used
 
 
 @kernel
-def list_products(
+def sparse_dot_products(
     own_items: np.ndarray,
     own_values: np.ndarray,
     wanted: np.ndarray,
@@ -81,7 +81,7 @@ def list_products(
     products, width = np.zeros(slots.shape, np.float32), items.shape[1]
     # Each item has one slot, so that looking it up has no branch and vectorises. The few own
     # items that find theirs taken are `displaced`, and are looked for in every list.
-    keys = new_keys(_SLOTS_AN_ENTRY * own_items.shape[1] - 1).view(np.int32)
+    keys = new_hash_keys(_SLOTS_AN_ENTRY * own_items.shape[1] - 1).view(np.int32)
     sums, mask = np.zeros(len(keys), np.float32), np.uint32(len(keys) - 1)
     displaced, places = np.empty(own_items.shape[1], np.int64), np.empty(slots.shape[1], np.int64)
     for i in range(len(slots)):
@@ -120,10 +120,10 @@ def _sum_in_lanes(
     panel, out, pieces = points.reshape(-1, LANES), sums.reshape(-1, LANES), sums.shape[1] // LANES
     for i in range(len(slots)):
         for piece in range(pieces):
-            total = zero()
+            total = simd_zero()
             for e in range(slots.shape[1]):
-                total = add_scaled(total, shares[i, e], panel, slots[i, e] * pieces + piece)
-            store_scaled(out, i * pieces + piece, np.float32(1), total)
+                total = simd_add_scaled(total, shares[i, e], panel, slots[i, e] * pieces + piece)
+            simd_store_scaled(out, i * pieces + piece, np.float32(1), total)
 
 
 @kernel
@@ -143,26 +143,26 @@ def weighted_sums(slots: np.ndarray, shares: np.ndarray, points: np.ndarray) -> 
 
 
 @kernel
-def list_values(items: np.ndarray, values: np.ndarray, asked: np.ndarray) -> np.ndarray:
+def look_up_values(items: np.ndarray, values: np.ndarray, asked: np.ndarray) -> np.ndarray:
     """The value of asked[i, j] in list i; 0 where it is absent."""
-    found, keys = np.empty(asked.shape, np.float32), new_keys(4 * items.shape[1])
+    found, keys = np.empty(asked.shape, np.float32), new_hash_keys(4 * items.shape[1])
     sums = np.zeros(len(keys), np.float32)
     for i in range(len(items)):
         used = _enter(items[i], values[i], keys, sums)
         for j in range(asked.shape[1]):
-            found[i, j] = sums[slot_of(keys, asked[i, j])]
+            found[i, j] = sums[find_slot(keys, asked[i, j])]
         keys[used], sums[used] = 0, 0
     return found
 
 
 @kernel
-def first_mentions(items: np.ndarray) -> np.ndarray:
+def mark_first_occurrences(items: np.ndarray) -> np.ndarray:
     """Marks the entries whose item has not come earlier in their row."""
-    first, keys = np.empty(items.shape, np.bool_), new_keys(4 * items.shape[1])
+    first, keys = np.empty(items.shape, np.bool_), new_hash_keys(4 * items.shape[1])
     for i in range(len(items)):
         keys[:] = 0
         for p in range(items.shape[1]):
-            slot = slot_of(keys, items[i, p])
+            slot = find_slot(keys, items[i, p])
             first[i, p], keys[slot] = not keys[slot], items[i, p] + 1
     return first
 
@@ -209,7 +209,7 @@ def insert_into_lists(
 
 
 @kernel
-def vote(labels: np.ndarray, weights: np.ndarray, voters: int) -> np.ndarray:
+def weighted_majority_vote(labels: np.ndarray, weights: np.ndarray, voters: int) -> np.ndarray:
     """The heaviest label among each row's first `voters` that are not −1; −1 where none is."""
     winners = np.full(len(labels), -1, np.int32)
     for i in range(len(labels)):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.kernels.kmeans import lloyd
+from lcmd_dask.kernels.kmeans import lloyd_kmeans
 
 _POWER_STEPS = 4
 _LLOYD_ROUNDS = 8
@@ -47,14 +47,14 @@ def _unit(vector: np.ndarray) -> np.ndarray:
     return vector / max(np.abs(vector).max(), np.float32(1e-30))
 
 
-def ordered_centres(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+def fit_ordered_centroids(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """K-means centres, in an order that keeps near ones together."""
     starts = points[rng.choice(len(points), count, replace=False)]
-    centres, _ = lloyd(points, starts, _LLOYD_ROUNDS)
+    centres, _ = lloyd_kmeans(points, starts, _LLOYD_ROUNDS)
     return centres[bisection_order(centres)]
 
 
-def chain_positions(points: np.ndarray, groups: np.ndarray, centres: np.ndarray) -> np.ndarray:
+def locality_sort_keys(points: np.ndarray, groups: np.ndarray, centres: np.ndarray) -> np.ndarray:
     """A sort key: the group, plus a fraction that grows from the previous centre to the next.
 
     A run of sorted points is then compact even where it begins or ends inside a group.

@@ -14,13 +14,13 @@ _ROOM = 4
 
 # The bands of a table that are in memory: each band's slot from 1, or 0; the rows in a band; and
 # a clock, followed by its time at each slot's last use.
-Bands = tuple[np.ndarray, int, np.ndarray]
+CacheDirectory = tuple[np.ndarray, int, np.ndarray]
 # Those, and the slots' rows.
-Held = tuple[Bands, np.ndarray]
+CacheView = tuple[CacheDirectory, np.ndarray]
 
 
 @kernel
-def new_keys(rows: int) -> np.ndarray:
+def new_hash_keys(rows: int) -> np.ndarray:
     """For up to so many distinct rows."""
     size = 16
     while size <= rows:
@@ -29,7 +29,7 @@ def new_keys(rows: int) -> np.ndarray:
 
 
 @kernel
-def slot_of(keys: np.ndarray, row: int) -> np.uint64:
+def find_slot(keys: np.ndarray, row: int) -> np.uint64:
     """The row's slot, or the free one that it would take."""
     mask, key = np.uint64(len(keys) - 1), np.uint32(row + 1)
     slot = np.uint64(key) & mask
@@ -40,8 +40,8 @@ def slot_of(keys: np.ndarray, row: int) -> np.uint64:
 
 
 @kernel
-def claim(keys: np.ndarray, row: int) -> np.uint64:
-    slot = slot_of(keys, row)
+def claim_slot(keys: np.ndarray, row: int) -> np.uint64:
+    slot = find_slot(keys, row)
     keys[slot] = row + 1
     return slot
 
@@ -63,7 +63,7 @@ def _collect(
         keys[slot] = places[slot] = 0
     found, members, count = np.empty(len(items), np.int32), np.empty(most, np.int32), 0
     for i in range(len(items)):
-        slot = slot_of(keys, items[i])
+        slot = find_slot(keys, items[i])
         if not places[slot]:
             if count == most:
                 return members, found[:i]
@@ -78,12 +78,12 @@ def _collect(
 def _look_up(items: np.ndarray, keys: np.ndarray, places: np.ndarray) -> np.ndarray:
     found = np.empty(len(items), np.int32)
     for i in range(len(items)):
-        found[i] = places[slot_of(keys, items[i])] - 1
+        found[i] = places[find_slot(keys, items[i])] - 1
     return found
 
 
 @kernel
-def places_in_bands(rows: np.ndarray, bands: Bands) -> tuple[np.ndarray, bool]:
+def locate_cached_rows(rows: np.ndarray, bands: CacheDirectory) -> tuple[np.ndarray, bool]:
     """Each row's place among the slots' rows, and whether all have one."""
     (slots, height, used), places, whole = bands, np.empty(len(rows), np.int64), True
     now = used[0]
@@ -94,7 +94,7 @@ def places_in_bands(rows: np.ndarray, bands: Bands) -> tuple[np.ndarray, bool]:
     return places, whole
 
 
-class Places:
+class RowHashMap:
     """Where each of some items, the `members`, stands among them."""
 
     def __init__(self, members: np.ndarray | None = None) -> None:
@@ -103,8 +103,8 @@ class Places:
             self.assign(members)
 
     def _make_room(self, rows: int) -> None:
-        self.keys = new_keys(_ROOM * rows - 1)
-        self.places = np.zeros(len(self.keys), np.int32)
+        self.keys = new_hash_keys(_ROOM * rows - 1)
+        self.positions = np.zeros(len(self.keys), np.int32)
         self._slots = np.empty(len(self.keys) // _ROOM, np.int64)
         self.members = np.empty(0, np.int32)
 
@@ -113,31 +113,31 @@ class Places:
 
         Returns each item's place.
         """
-        return self.assign_first(items, items.size).reshape(items.shape)
+        return self.assign_up_to(items, items.size).reshape(items.shape)
 
-    def assign_first(self, items: np.ndarray, most: int) -> np.ndarray:
+    def assign_up_to(self, items: np.ndarray, most: int) -> np.ndarray:
         """The same for as many of the flattened items as have `most` distinct ones."""
         flat = np.ascontiguousarray(items, np.int32).ravel()
         while True:
-            table = self.keys, self.places, self._slots, len(self.members)
+            table = self.keys, self.positions, self._slots, len(self.members)
             self.members, found = _collect(flat, min(most, len(self._slots)), *table)
             if len(found) == len(flat) or most <= len(self._slots):
                 return found
             self._make_room(4 * len(self._slots))
 
-    def of(self, items: np.ndarray) -> np.ndarray:
+    def lookup(self, items: np.ndarray) -> np.ndarray:
         """Each item's place, or −1."""
         flat = np.ascontiguousarray(items, np.int32).ravel()
-        return _look_up(flat, self.keys, self.places).reshape(items.shape)
+        return _look_up(flat, self.keys, self.positions).reshape(items.shape)
 
 
-def distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def unique_with_inverse(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """As `np.unique` with its inverse; faster than sorting, where most rows repeat."""
-    firsts = (places := Places()).assign(rows)
-    return ascending_members(places.members, firsts)
+    firsts = (places := RowHashMap()).assign(rows)
+    return sort_members(places.members, firsts)
 
 
-def ascending_members(members: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def sort_members(members: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The members in order, and the `places` as they then are."""
     order = np.argsort(members)
     ranks = np.empty(len(order), np.int32)

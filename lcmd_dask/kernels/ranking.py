@@ -5,18 +5,18 @@ from collections.abc import Callable
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.kernels.selection import descending, largest, picked
+from lcmd_dask.kernels.selection import take_along_rows, top_k_descending, top_k_per_column
 
 # Ties scores to the input, in place. Their leading columns are its nearest, at the given distances.
-Anchor = Callable[[np.ndarray, np.ndarray], None]
+ScoreAdjustment = Callable[[np.ndarray, np.ndarray], None]
 
 # The places, from 1, that the input's nearest items have at worst.
-FIRST_PAGE = (4, 6, 8, 9, 10)
+MAX_INPUT_NEIGHBOUR_RANKS = (4, 6, 8, 9, 10)
 _NUDGE, _USUAL_RANK = np.float32(0.1), 100
 
 
 @kernel
-def shortlists(
+def select_shortlists(
     panel: np.ndarray, members: np.ndarray, own: np.ndarray, neighbours: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each query's `neighbours`, then as many of the best other `members`; and their scores.
@@ -34,7 +34,7 @@ def shortlists(
             panel[place, lane] = -1
         panel[own[lane], lane] = -1
     if others:
-        places, best = largest(panel, queries, others)
+        places, best = top_k_per_column(panel, queries, others)
         for lane in range(queries):
             for j, place in enumerate(places[lane]):
                 rows[lane, width + j], scores[lane, width + j] = members[place], best[lane, j]
@@ -42,7 +42,7 @@ def shortlists(
 
 
 @kernel
-def raise_to(scores: np.ndarray, places: np.ndarray) -> None:
+def promote_to_ranks(scores: np.ndarray, places: np.ndarray) -> None:
     """Raise column c, where it is below place places[c], to just above the score there."""
     page = np.empty(places[-1], np.float32)
     last = len(page) - 1
@@ -65,13 +65,17 @@ def raise_to(scores: np.ndarray, places: np.ndarray) -> None:
                 page[place - 1] = row[column]
 
 
-def keep_first_page(scores: np.ndarray, distances: np.ndarray) -> None:
+def promote_input_neighbours(scores: np.ndarray, distances: np.ndarray) -> None:
     """Diffusion fills a page from one group, which may be wrong, so the input keeps a part."""
-    if places := [place for place in FIRST_PAGE[: distances.shape[1]] if place <= scores.shape[1]]:
-        raise_to(scores, np.array(places))
+    if places := [
+        place
+        for place in MAX_INPUT_NEIGHBOUR_RANKS[: distances.shape[1]]
+        if place <= scores.shape[1]
+    ]:
+        promote_to_ranks(scores, np.array(places))
 
 
-def nudge(scores: np.ndarray, distances: np.ndarray) -> None:
+def score_by_input_distance(scores: np.ndarray, distances: np.ndarray) -> None:
     """Where the graph is not to be trusted, the input leads, and the scores only nudge it."""
     listed, others = np.hsplit(scores, [distances.shape[1]])
     usual = np.maximum(distances[:, :_USUAL_RANK][:, -1:], np.float32(1e-35))
@@ -79,7 +83,7 @@ def nudge(scores: np.ndarray, distances: np.ndarray) -> None:
 
 
 @kernel
-def lead_with(scores: np.ndarray, copies: np.ndarray) -> None:
+def promote_copies(scores: np.ndarray, copies: np.ndarray) -> None:
     for i in range(len(scores)):
         row, copied = scores[i], False
         for j in range(copies.shape[1]):
@@ -93,13 +97,13 @@ def lead_with(scores: np.ndarray, copies: np.ndarray) -> None:
                     row[j] = best
 
 
-def best_first(
+def rank_by_score(
     rows: np.ndarray, scores: np.ndarray, copies: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Sort by score, then by column, and cut to the width of `copies`, the leading columns.
 
     `copies` marks the items at distance zero: they take the best score, and so come first.
     """
-    lead_with(scores, np.ascontiguousarray(copies))
-    order, best = descending(scores, copies.shape[1])
-    return picked(rows, order), best
+    promote_copies(scores, np.ascontiguousarray(copies))
+    order, best = top_k_descending(scores, copies.shape[1])
+    return take_along_rows(rows, order), best

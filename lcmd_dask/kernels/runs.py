@@ -6,7 +6,7 @@ from lcmd_dask.kernels.jit import kernel
 
 
 @kernel
-def pairs_in_runs(
+def expand_scan_ranges(
     runs: np.ndarray,
     members: np.ndarray,
     marks: np.ndarray,
@@ -43,7 +43,7 @@ def pairs_in_runs(
 
 
 @kernel
-def runs_of_cells(queries: np.ndarray, cells: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+def cell_scan_ranges(queries: np.ndarray, cells: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     """A run for each of cells[i], for queries[i]. bounds[cell] is its start and stop."""
     runs = np.empty((cells.size, 3), np.int64)
     for i in range(len(cells)):

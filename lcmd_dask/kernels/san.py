@@ -3,8 +3,8 @@
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.kernels.lanes import LANES, add_scaled, store_scaled, total_of, zero
-from lcmd_dask.kernels.places import claim, new_keys, slot_of
+from lcmd_dask.kernels.lanes import LANES, array_sum, simd_add_scaled, simd_store_scaled, simd_zero
+from lcmd_dask.kernels.places import claim_slot, find_slot, new_hash_keys
 
 _CONVERGED = 1e-5
 _MOST_STEPS = 10_000
@@ -54,10 +54,10 @@ def _replicate(local: np.ndarray, largest: float, panels: np.ndarray) -> np.ndar
             scaled[a] = gains[a]
             total += gains[a]
         for part in range(-(-count // LANES)):
-            product = zero()
+            product = simd_zero()
             for a in range(count):
-                product = add_scaled(product, scaled[a], panels, part * count + a)
-            store_scaled(products, part, 1, product)
+                product = simd_add_scaled(product, scaled[a], panels, part * count + a)
+            simd_store_scaled(products, part, 1, product)
         mean = 0.0
         for a in range(count):
             gains[a] *= max(level * (total - gains[a]) - flat[a], 0.0)
@@ -84,7 +84,7 @@ def _replicate(local: np.ndarray, largest: float, panels: np.ndarray) -> np.ndar
 
 
 @kernel
-def confident_size(shares: np.ndarray, rank_threshold: int) -> int:
+def dominant_set_size(shares: np.ndarray, rank_threshold: int) -> int:
     """The rank of the dominant set's farthest member, or 0 where the row is not confident."""
     nearest = farthest = 0
     for rank in range(1, len(shares)):
@@ -94,7 +94,7 @@ def confident_size(shares: np.ndarray, rank_threshold: int) -> int:
 
 
 @kernel
-def paper_sizes(local: np.ndarray, largest: float, rank_threshold: int) -> np.ndarray:
+def san_sizes_from_matrices(local: np.ndarray, largest: float, rank_threshold: int) -> np.ndarray:
     """Each row's neighbourhood size, or 0.
 
     local[i] holds the distances among item i and its nearest items, in order of rank.
@@ -104,7 +104,7 @@ def paper_sizes(local: np.ndarray, largest: float, rank_threshold: int) -> np.nd
     count = local.shape[1]
     panels = np.zeros((-(-count // LANES) * count, LANES), np.float32)
     for i in range(len(local)):
-        sizes[i] = confident_size(_replicate(local[i], largest, panels), rank_threshold)
+        sizes[i] = dominant_set_size(_replicate(local[i], largest, panels), rank_threshold)
     return sizes
 
 
@@ -126,7 +126,7 @@ def _onto_simplex(point: np.ndarray) -> None:
 
 
 @kernel
-def listed_sizes(
+def san_sizes_from_lists(
     members: np.ndarray,
     slots: np.ndarray,
     list_rows: np.ndarray,
@@ -134,7 +134,7 @@ def listed_sizes(
     length: int,
     rank_threshold: int,
 ) -> np.ndarray:
-    """As `paper_sizes`, from neighbour lists alone and by a few steps of projected gradient.
+    """As `san_sizes_from_matrices`, from neighbour lists alone and by a few steps of projected gradient.
 
     members[i] is an item and its nearest, and slots[i] says where their
     lists are, of which the first `length` entries are used. A pair that is in neither list is
@@ -143,7 +143,7 @@ def listed_sizes(
     """
     side = members.shape[1]
     sizes = np.zeros(len(members), np.int32)
-    keys, used = new_keys(_SLOTS_A_MEMBER * side), np.empty(side, np.uint64)
+    keys, used = new_hash_keys(_SLOTS_A_MEMBER * side), np.empty(side, np.uint64)
     columns = np.zeros(len(keys), np.uint16)
     # Column 0 takes the entries of items that are not members, which saves a branch.
     listed = np.empty((side, side + 1), np.float32)
@@ -151,7 +151,7 @@ def listed_sizes(
     shares, moved, roots = np.empty(side), np.empty(side), np.empty(side)
     for i in range(len(members)):
         for a in range(side):
-            used[a] = claim(keys, members[i, a])
+            used[a] = claim_slot(keys, members[i, a])
             columns[used[a]] = a + 1
             ends[a] = list_distances[slots[i, a], length - 1]
         for a in range(side):
@@ -159,7 +159,7 @@ def listed_sizes(
             for b in range(side):
                 row[b + 1] = max(ends[a], ends[b])
             for e in range(length):
-                row[columns[slot_of(keys, rows[e])]] = distances[e]
+                row[columns[find_slot(keys, rows[e])]] = distances[e]
             row[a + 1] = 0
         largest = 1e-300
         for a in range(side):
@@ -174,7 +174,7 @@ def listed_sizes(
             for b in range(side):
                 payoff[a, b] = (1 - payoff[a, b] / largest) * roots[a] * roots[b]
             payoff[a, a] = 0
-        shares /= total_of(shares)
+        shares /= array_sum(shares)
         for _ in range(_GRADIENT_STEPS):
             for a in range(side):
                 gains, total = payoff[a], shares[a]
@@ -183,5 +183,5 @@ def listed_sizes(
                 moved[a] = total
             _onto_simplex(moved)
             shares, moved = moved, shares
-        sizes[i] = confident_size(shares, rank_threshold)
+        sizes[i] = dominant_set_size(shares, rank_threshold)
     return sizes

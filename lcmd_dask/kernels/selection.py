@@ -7,9 +7,15 @@ one 64-bit key. Keys are distinct, which makes every selection deterministic.
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.kernels.lanes import LANES, at_most, everywhere, load, lowest_bit
+from lcmd_dask.kernels.lanes import (
+    LANES,
+    count_trailing_zeros,
+    simd_broadcast,
+    simd_less_equal,
+    simd_load,
+)
 
-WORST_KEY = np.uint64(2**64 - 1)
+MAX_SORT_KEY = np.uint64(2**64 - 1)
 _SHIFT = np.uint64(32)
 _LOW = np.uint64(2**32 - 1)
 _MAGNITUDE = np.uint32(2**31 - 1)
@@ -18,44 +24,44 @@ _INFINITY = np.uint64(np.float32(np.inf).view(np.uint32))
 
 
 @kernel
-def rising_key(bits: np.uint32, number: int) -> np.uint64:
+def ascending_key(bits: np.uint32, number: int) -> np.uint64:
     return (np.uint64(bits & _MAGNITUDE) << _SHIFT) | np.uint64(number)
 
 
 @kernel
-def falling_key(bits: np.uint32, number: int) -> np.uint64:
+def descending_key(bits: np.uint32, number: int) -> np.uint64:
     """Larger values get smaller keys."""
-    return rising_key(np.uint32(bits ^ _MAGNITUDE), number)
+    return ascending_key(np.uint32(bits ^ _MAGNITUDE), number)
 
 
 @kernel
-def key_number(key: np.uint64) -> int:
+def key_index(key: np.uint64) -> int:
     return int(np.int64(key & _LOW))
 
 
 @kernel
-def unpack(keys: np.ndarray, k: int, falling: bool) -> tuple[np.ndarray, np.ndarray]:
+def unpack_keys(keys: np.ndarray, k: int, falling: bool) -> tuple[np.ndarray, np.ndarray]:
     """The numbers and the values in the first k keys of each row."""
     numbers = np.empty((len(keys), k), np.int32)
     bits, flip = np.empty(numbers.shape, np.uint32), _MAGNITUDE * np.uint32(falling)
     for i in range(len(keys)):
         for j in range(k):
-            numbers[i, j], bits[i, j] = key_number(keys[i, j]), (keys[i, j] >> _SHIFT) ^ flip
+            numbers[i, j], bits[i, j] = key_index(keys[i, j]), (keys[i, j] >> _SHIFT) ^ flip
     return numbers, bits.view(np.float32)
 
 
 @kernel
-def packed(values: np.ndarray, falling: bool) -> np.ndarray:
+def pack_keys(values: np.ndarray, falling: bool) -> np.ndarray:
     bits, flip = values.view(np.uint32), _MAGNITUDE * np.uint32(falling)
     keys = np.empty(values.shape, np.uint64)
     for i in range(len(keys)):
         for j in range(values.shape[1]):
-            keys[i, j] = rising_key(np.uint32(bits[i, j] ^ flip), j)
+            keys[i, j] = ascending_key(np.uint32(bits[i, j] ^ flip), j)
     return keys
 
 
 @kernel
-def unpack_few(keys: np.ndarray, k: int, falling: bool) -> tuple[np.ndarray, np.ndarray]:
+def sort_and_unpack_keys(keys: np.ndarray, k: int, falling: bool) -> tuple[np.ndarray, np.ndarray]:
     """`unpack` for one row of a few hundred keys, which are sorted by counting the smaller ones."""
     signed, ordered = keys.view(np.int64), np.empty((1, len(keys)), np.uint64)
     for i in range(len(keys)):
@@ -63,27 +69,27 @@ def unpack_few(keys: np.ndarray, k: int, falling: bool) -> tuple[np.ndarray, np.
         for j in range(len(signed)):
             place += signed[j] < key
         ordered[0, place] = keys[i]
-    return unpack(ordered, k, falling)
+    return unpack_keys(ordered, k, falling)
 
 
 def _in_order(values: np.ndarray, k: int, falling: bool) -> tuple[np.ndarray, np.ndarray]:
     # NumPy sorts with vector instructions, and numba does not.
-    (keys := packed(np.ascontiguousarray(values, np.float32), falling)).sort(axis=1)
-    return unpack(keys, min(k, keys.shape[1]), falling)
+    (keys := pack_keys(np.ascontiguousarray(values, np.float32), falling)).sort(axis=1)
+    return unpack_keys(keys, min(k, keys.shape[1]), falling)
 
 
-def descending(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+def top_k_descending(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The columns and values of each row's k largest entries. Of equal ones, the first leads."""
     return _in_order(values, k, falling=True)
 
 
-def ascending(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def sort_ascending(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The same for all entries, from the smallest."""
     return _in_order(values, values.shape[1], falling=False)
 
 
 @kernel
-def keep_smallest(keys: np.ndarray, count: int, k: int) -> None:
+def partition_smallest(keys: np.ndarray, count: int, k: int) -> None:
     """Move the k smallest of keys[:count] to the front, the largest of them last."""
     low, high, target = np.uint64(0), np.uint64(count - 1), np.uint64(k - 1)
     while low < high:
@@ -125,21 +131,21 @@ def _offer(
         held, count, bound, own = keys[query], counts[query], bounds[query], own_rows[query]
         for start in range(0, len(rows), LANES):
             farthest = np.uint32(min(bound >> _SHIFT, _INFINITY))
-            limit, at = everywhere(farthest.view(np.float32)), i * len(rows) + start
+            limit, at = simd_broadcast(farthest.view(np.float32)), i * len(rows) + start
             if at + LANES <= distances.size:
-                mask = at_most(load(distances, at), limit)
+                mask = simd_less_equal(simd_load(distances, at), limit)
             else:
                 tail[: len(rows) - start] = distances[i, start:]
-                mask = at_most(load(tail, 0), limit)
+                mask = simd_less_equal(simd_load(tail, 0), limit)
             mask &= ~np.uint64(0) >> np.uint64(max(start + LANES - len(rows), 0))
             while mask:
-                j, mask = np.uint64(start) + lowest_bit(mask), mask & (mask - _ONE)
-                key = rising_key(bits[i, j], rows[j])
+                j, mask = np.uint64(start) + count_trailing_zeros(mask), mask & (mask - _ONE)
+                key = ascending_key(bits[i, j], rows[j])
                 if key < bound and rows[j] != own:
                     held[count] = key
                     count += 1
-            if count + LANES > len(held) or (count >= k and bound == WORST_KEY):
-                keep_smallest(held, count, k)
+            if count + LANES > len(held) or (count >= k and bound == MAX_SORT_KEY):
+                partition_smallest(held, count, k)
                 count, bound = k, held[k - 1]
         counts[query], bounds[query] = count, bound
 
@@ -161,10 +167,10 @@ def _offer_pairs(
         held, count, bound = keys[query], np.uint64(counts[query]), bounds[query]
         own, room = own_rows[query], np.uint64(keys.shape[1])
         while i < end and queries[i] == query:
-            held[count] = key = rising_key(bits[i], rows[i])
+            held[count] = key = ascending_key(bits[i], rows[i])
             count += np.uint64((key < bound) & (rows[i] != own))
             if count == room:
-                keep_smallest(held, keys.shape[1], k)
+                partition_smallest(held, keys.shape[1], k)
                 count, bound = np.uint64(k), held[k - 1]
             i += _ONE
         counts[query], bounds[query] = count, bound
@@ -173,16 +179,16 @@ def _offer_pairs(
 @kernel
 def _kept(keys: np.ndarray, counts: np.ndarray, k: int) -> np.ndarray:
     """The k smallest of each row's first `counts` keys, in no order."""
-    kept = np.full((len(keys), k), WORST_KEY)
+    kept = np.full((len(keys), k), MAX_SORT_KEY)
     for i in range(len(keys)):
         if counts[i] > k:
-            keep_smallest(keys[i], counts[i], k)
+            partition_smallest(keys[i], counts[i], k)
         for j in range(min(counts[i], k)):
             kept[i, j] = keys[i, j]
     return kept
 
 
-class Nearest:
+class KnnAccumulator:
     """Keeps, for each query, the k nearest of the rows offered so far, the query itself aside."""
 
     def __init__(self, own_rows: np.ndarray, k: int) -> None:
@@ -190,9 +196,9 @@ class Nearest:
         self._k = k
         self._keys = np.empty((len(own_rows), k + min(k, 1024) + LANES), np.uint64)
         self._counts = np.zeros(len(own_rows), np.int64)
-        self._bounds = np.full(len(own_rows), WORST_KEY)
+        self._bounds = np.full(len(own_rows), MAX_SORT_KEY)
 
-    def offer(
+    def push(
         self, rows: np.ndarray, distances: np.ndarray, queries: np.ndarray | None = None
     ) -> None:
         """Offer `rows`, each only once, to all queries or to those with the given positions."""
@@ -201,7 +207,7 @@ class Nearest:
         state = (self._keys, self._counts, self._bounds, self._k, self._own_rows)
         _offer(*state, queries, rows.astype(np.int32), np.ascontiguousarray(distances, np.float32))
 
-    def offer_pairs(self, queries: np.ndarray, rows: np.ndarray, distances: np.ndarray) -> None:
+    def push_pairs(self, queries: np.ndarray, rows: np.ndarray, distances: np.ndarray) -> None:
         """Offer rows[i] to the query at position queries[i]."""
         state = (self._keys, self._counts, self._bounds, self._k, self._own_rows)
         _offer_pairs(*state, queries, rows, distances)
@@ -209,7 +215,7 @@ class Nearest:
     def result(self) -> tuple[np.ndarray, np.ndarray]:
         """Rows and distances, nearest first. Missing entries have row −1 and distance NaN."""
         (keys := _kept(self._keys, self._counts, self._k)).sort(axis=1)
-        return unpack(keys, self._k, False)
+        return unpack_keys(keys, self._k, False)
 
 
 @kernel
@@ -232,7 +238,7 @@ def _thresholds(bits: np.ndarray, k: int) -> np.ndarray:
 
 
 @kernel
-def largest(panel: np.ndarray, columns: int, k: int) -> tuple[np.ndarray, np.ndarray]:
+def top_k_per_column(panel: np.ndarray, columns: int, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows and values of the k largest entries of each column, in no order.
 
     At least k entries of a column must not be negative. Of equal entries, the first is taken.
@@ -242,18 +248,18 @@ def largest(panel: np.ndarray, columns: int, k: int) -> tuple[np.ndarray, np.nda
     keys = np.empty((columns, len(bits) + 1), np.uint64)
     counts, used = np.zeros(columns, np.uint64), ~np.uint64(0) >> np.uint64(LANES - columns)
     for row in range(len(bits)):
-        mask = at_most(load(floors, 0), load(panel, row * LANES)) & used
+        mask = simd_less_equal(simd_load(floors, 0), simd_load(panel, row * LANES)) & used
         while mask:
-            lane, mask = lowest_bit(mask), mask & (mask - _ONE)
-            keys[lane, counts[lane]] = falling_key(np.uint32(bits[row, lane]), row)
+            lane, mask = count_trailing_zeros(mask), mask & (mask - _ONE)
+            keys[lane, counts[lane]] = descending_key(np.uint32(bits[row, lane]), row)
             counts[lane] += _ONE
     for lane in range(columns):
-        keep_smallest(keys[lane], np.int64(counts[lane]), k)
-    return unpack(keys, k, True)
+        partition_smallest(keys[lane], np.int64(counts[lane]), k)
+    return unpack_keys(keys, k, True)
 
 
 @kernel
-def picked(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def take_along_rows(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """As `np.take_along_axis` on axis 1, which is several times slower."""
     found = np.empty(columns.shape, values.dtype)
     for i in range(len(found)):
@@ -263,7 +269,7 @@ def picked(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def put(out: np.ndarray, columns: np.ndarray, values: np.ndarray) -> None:
+def put_along_rows(out: np.ndarray, columns: np.ndarray, values: np.ndarray) -> None:
     """The same for `np.put_along_axis`. The columns are cut to the shape of the values."""
     for i in range(len(values)):
         for j in range(values.shape[1]):
@@ -271,7 +277,7 @@ def put(out: np.ndarray, columns: np.ndarray, values: np.ndarray) -> None:
 
 
 @kernel
-def lowest(scores: np.ndarray, count: int) -> np.ndarray:
+def argsort_smallest(scores: np.ndarray, count: int) -> np.ndarray:
     """The columns of each row's `count` lowest scores, lowest first. For a small `count`."""
     columns = np.zeros((len(scores), count), np.int32)
     values = np.empty(count, scores.dtype)
@@ -289,7 +295,7 @@ def lowest(scores: np.ndarray, count: int) -> np.ndarray:
     return columns
 
 
-def sorted_by(
+def sort_by_distance(
     rows: np.ndarray, distances: np.ndarray, width: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Lists in order of distance, cut to `width`. Ties keep their order."""
@@ -297,11 +303,11 @@ def sorted_by(
     return np.take_along_axis(rows, order, axis=1), np.take_along_axis(distances, order, axis=1)
 
 
-def lowest_unsorted(scores: np.ndarray, count: int) -> np.ndarray:
+def argpartition_smallest(scores: np.ndarray, count: int) -> np.ndarray:
     """The columns of each row's `count` lowest scores, in no order."""
     return np.argpartition(scores, count - 1, axis=1)[:, :count]
 
 
-def marked_first(marks: np.ndarray, count: int) -> np.ndarray:
+def first_true_columns(marks: np.ndarray, count: int) -> np.ndarray:
     """The columns of each row's first `count` marks, filled up with unmarked ones."""
     return np.argsort(~marks, axis=1, kind="stable")[:, :count]

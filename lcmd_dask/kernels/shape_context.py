@@ -6,7 +6,9 @@ from lcmd_dask.kernels.jit import kernel
 
 
 @kernel
-def polar_histograms(rings: np.ndarray, turns: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+def log_polar_histograms(
+    rings: np.ndarray, turns: np.ndarray, shape: tuple[int, int]
+) -> np.ndarray:
     """For each point i, a rings × sectors histogram of (rings[i, j], turns[i, j]) over j ≠ i.
 
     Ring r spans r…r + 1, the last without end; a whole turn is 1. A point is shared between

@@ -6,7 +6,7 @@ from lcmd_dask.kernels.jit import kernel
 
 
 @kernel
-def descend(
+def descend_vocabulary_tree(
     points: np.ndarray, centres: np.ndarray, first_child: np.ndarray, children: np.ndarray
 ) -> np.ndarray:
     """The leaf that each point reaches from node 0, by taking the nearest child."""

@@ -6,18 +6,18 @@ import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.lanes import (
-    HALF,
+    HALF_LANES,
     LANES,
-    add_scaled,
-    at_most,
-    half_zero,
-    load,
-    lowest_bit,
+    count_trailing_zeros,
     prefetch,
-    store_scaled,
-    zero,
+    simd_add_scaled,
+    simd_half_zero,
+    simd_less_equal,
+    simd_load,
+    simd_store_scaled,
+    simd_zero,
 )
-from lcmd_dask.kernels.places import Places, slot_of
+from lcmd_dask.kernels.places import RowHashMap, find_slot
 
 _CACHE_LINE = 64
 _ROWS_AHEAD = 4
@@ -26,12 +26,12 @@ _MARKS = 1 << 15
 _ONE = np.uint64(1)
 
 
-class Sparse(NamedTuple):
+class CsrMatrix(NamedTuple):
     """A matrix in compressed rows."""
 
-    starts: np.ndarray
-    columns: np.ndarray
-    weights: np.ndarray
+    indptr: np.ndarray
+    indices: np.ndarray
+    data: np.ndarray
 
 
 @kernel
@@ -50,7 +50,7 @@ def new_panel(rows: int) -> np.ndarray:
 
 
 @kernel
-def panel_of(rows: int, places: np.ndarray, values: np.ndarray) -> np.ndarray:
+def scatter_to_panel(rows: int, places: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Column i has values[i] at places[i], summed where those repeat."""
     panel = new_panel(rows)
     for lane in range(len(places)):
@@ -81,25 +81,25 @@ def _restrict(
         _look_ahead(rows, i, columns, weights)
         row_columns, row_weights = columns[rows[i]], weights[rows[i]]
         for e in range(width):
-            found[e] = places[slot_of(keys, row_columns[e])]
+            found[e] = places[find_slot(keys, row_columns[e])]
         for e in range(width):
             inside[e] = row_weights[e] * np.float32(found[e] > 0)
         for start in range(0, width, LANES):
-            mask = ~at_most(load(inside, start), zero())
+            mask = ~simd_less_equal(simd_load(inside, start), simd_zero())
             while mask:
-                entry, mask = np.uint64(start) + lowest_bit(mask), mask & (mask - _ONE)
+                entry, mask = np.uint64(start) + count_trailing_zeros(mask), mask & (mask - _ONE)
                 kept_columns[end], kept_weights[end] = found[entry] - 1, row_weights[entry]
                 end += _ONE
         starts[i + 1] = end
     return starts, kept_columns[:end], kept_weights[:end]
 
 
-def submatrix(
-    members: Places, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray
-) -> Sparse:
+def extract_submatrix(
+    members: RowHashMap, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray
+) -> CsrMatrix:
     """Some rows of a matrix of fixed-width rows, with only the members as columns."""
-    return Sparse(
-        *_restrict(np.asarray(rows, np.int32), columns, weights, members.keys, members.places)
+    return CsrMatrix(
+        *_restrict(np.asarray(rows, np.int32), columns, weights, members.keys, members.positions)
     )
 
 
@@ -122,8 +122,8 @@ def _transpose(
     return ends[:-1], rows, moved
 
 
-def transpose(square: Sparse) -> Sparse:
-    return Sparse(*_transpose(*square))
+def transpose_csr(square: CsrMatrix) -> CsrMatrix:
+    return CsrMatrix(*_transpose(*square))
 
 
 @kernel
@@ -138,22 +138,22 @@ def _multiply(
     """out ← factor · (matrix · panel + carry · out). `nothing` is zero in each of their lanes."""
     starts, columns, weights = matrix
     for row in range(len(starts) - 1):
-        total = add_scaled(nothing, carry, out, row) if carry else nothing
+        total = simd_add_scaled(nothing, carry, out, row) if carry else nothing
         for e in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
-            total = add_scaled(total, weights[e], panel, columns[e])
-        store_scaled(out, row, factor, total)
+            total = simd_add_scaled(total, weights[e], panel, columns[e])
+        simd_store_scaled(out, row, factor, total)
 
 
 @kernel
 def _product(
     starts: np.ndarray, columns: np.ndarray, weights: np.ndarray, panel: np.ndarray, out: np.ndarray
 ) -> np.ndarray:
-    _multiply((starts, columns, weights), panel, out, 1.0, 0.0, zero())
+    _multiply((starts, columns, weights), panel, out, 1.0, 0.0, simd_zero())
     return out
 
 
-def multiply(matrix: Sparse, panel: np.ndarray) -> np.ndarray:
-    return _product(*matrix, panel, _empty_panel(len(matrix.starts) - 1, LANES))
+def multiply_panel(matrix: CsrMatrix, panel: np.ndarray) -> np.ndarray:
+    return _product(*matrix, panel, _empty_panel(len(matrix.indptr) - 1, LANES))
 
 
 @kernel
@@ -170,24 +170,28 @@ def _restricted_product(
         for e in range(len(row_columns)):
             likely[count] = e
             count += np.uint64(marks[row_columns[e] & (_MARKS - 1)])
-        total = zero()
+        total = simd_zero()
         for j in range(count):
-            place = places[slot_of(keys, row_columns[likely[j]])]
+            place = places[find_slot(keys, row_columns[likely[j]])]
             weight = row_weights[likely[j]] * np.float32(place > 0)
-            total = add_scaled(total, weight, panel, max(place - 1, 0))
-        store_scaled(out, i, 1.0, total)
+            total = simd_add_scaled(total, weight, panel, max(place - 1, 0))
+        simd_store_scaled(out, i, 1.0, total)
     return out
 
 
-def multiply_once(
-    members: Places, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, panel: np.ndarray
+def multiply_submatrix(
+    members: RowHashMap,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    panel: np.ndarray,
 ) -> np.ndarray:
     """`multiply` by a `submatrix` that is never made."""
-    table = members.members, members.keys, members.places
+    table = members.members, members.keys, members.positions
     return _restricted_product(np.asarray(rows, np.int32), columns, weights, table, panel)
 
 
-def power(square: Sparse, panel: np.ndarray, steps: int) -> np.ndarray:
+def apply_matrix_power(square: CsrMatrix, panel: np.ndarray, steps: int) -> np.ndarray:
     """squareˢᵗᵉᵖˢ · panel. The given panel is used as scratch space."""
     spare = new_panel(len(panel))
     for _ in range(steps):
@@ -195,9 +199,9 @@ def power(square: Sparse, panel: np.ndarray, steps: int) -> np.ndarray:
     return panel
 
 
-def unit_panel(rows: int, places: np.ndarray) -> np.ndarray:
+def one_hot_panel(rows: int, places: np.ndarray) -> np.ndarray:
     """Column i is 1 at places[i]."""
-    return panel_of(rows, places[:, None], np.ones((len(places), 1), np.float32))
+    return scatter_to_panel(rows, places[:, None], np.ones((len(places), 1), np.float32))
 
 
 @kernel
@@ -207,28 +211,28 @@ def _clenshaw(
     rows = len(starts) - 1
     sums, panel, older = (
         _empty_panel(rows, LANES),
-        _empty_panel(rows, HALF),
-        _empty_panel(rows, HALF),
+        _empty_panel(rows, HALF_LANES),
+        _empty_panel(rows, HALF_LANES),
     )
     # Half of the lanes at a time, so that both panels stay in the second-level cache.
-    for first in range(0, LANES, HALF):
-        some, panel[:], older[:] = places[first : first + HALF], 0, 0
+    for first in range(0, LANES, HALF_LANES):
+        some, panel[:], older[:] = places[first : first + HALF_LANES], 0, 0
         for lane in range(len(some)):
             panel[some[lane], lane] = 1
         for step in range(steps - 1, -1, -1):
             factor, next_momentum = 1 + step / (step + 3), (step + 1) / (step + 4)
             carry = -next_momentum / factor
-            _multiply((starts, columns, weights), panel, older, factor, carry, half_zero())
+            _multiply((starts, columns, weights), panel, older, factor, carry, simd_half_zero())
             panel, older = older, panel
             for lane in range(len(some)):
                 panel[some[lane], lane] += 1
         for row in range(rows):
-            for lane in range(HALF):
+            for lane in range(HALF_LANES):
                 sums[row, first + lane] = panel[row, lane]
     return sums
 
 
-def summed_walks(square: Sparse, places: np.ndarray, steps: int) -> np.ndarray:
+def sum_walk_steps(square: CsrMatrix, places: np.ndarray, steps: int) -> np.ndarray:
     """Σ xₜ for t = 0…steps, where x₀ is the unit panel of `places` and each step has momentum:
 
         xₜ₊₁ = (1 + μₜ) · square · xₜ − μₜ · xₜ₋₁,  μₜ = t/(t + 3).

@@ -4,11 +4,11 @@ import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
 
-CLASSES_KEPT = 8
+MAX_BELIEF_CLASSES = 8
 
 
 @kernel
-def spread(
+def propagate_beliefs(
     slots: np.ndarray, weights: np.ndarray, classes: np.ndarray, masses: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each list, the weighted sum of its entries' beliefs, cut to the heaviest, best first."""

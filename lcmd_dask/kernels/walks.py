@@ -3,11 +3,11 @@
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.kernels.lanes import total_of
-from lcmd_dask.kernels.selection import largest
-from lcmd_dask.kernels.spmm import Sparse, summed_walks, transpose
+from lcmd_dask.kernels.lanes import array_sum
+from lcmd_dask.kernels.selection import top_k_per_column
+from lcmd_dask.kernels.spmm import CsrMatrix, sum_walk_steps, transpose_csr
 
-WALK_ENTRIES = 128
+ENTRIES_PER_WALK = 128
 _SCALE_NEIGHBOURS = 20
 _SMALLEST_RATIO = np.float32(1e-3)
 # A near copy would trap the walk, so below this ratio it weighs as an ordinary neighbour.
@@ -22,7 +22,7 @@ _FARTHEST_RANK = 100
 _REVERSE_STRETCH = 0.25
 
 
-def reversed_distances(distances: np.ndarray, mutual_ranks: np.ndarray) -> np.ndarray:
+def stretch_by_reverse_rank(distances: np.ndarray, mutual_ranks: np.ndarray) -> np.ndarray:
     """Stretch the distances to hubs, whose own lists put the query far down."""
     return distances * (1 + _REVERSE_STRETCH * np.minimum(mutual_ranks / _FARTHEST_RANK, 1))
 
@@ -56,7 +56,7 @@ def distance_ratios(
 
 
 @kernel
-def edge_shares(
+def edge_weights_kernel(
     ratios: np.ndarray, sizes: np.ndarray, returned: np.ndarray, constants: tuple[float, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
     alpha, leak, copy_ratio, one_way = constants
@@ -76,19 +76,19 @@ def edge_shares(
     return shares, degrees
 
 
-def edge_constants(alpha: float, leak: float) -> tuple[float, ...]:
+def edge_weight_constants(alpha: float, leak: float) -> tuple[float, ...]:
     return float(alpha), float(leak), float(_COPY_RATIO), float(_ONE_WAY_SHARE)
 
 
-def edges(
+def compute_edge_weights(
     ratios: np.ndarray, sizes: np.ndarray, returned: np.ndarray, alpha: float, leak: float = 0
 ) -> tuple[np.ndarray, np.ndarray]:
     """The weights of each row's first `sizes` edges, scaled to sum to 1, and their sum before.
 
     The ratios are cut to the shape of `returned`.
     """
-    constants = edge_constants(alpha, leak)
-    return edge_shares(ratios, sizes.astype(np.int32, copy=False), returned, constants)
+    constants = edge_weight_constants(alpha, leak)
+    return edge_weights_kernel(ratios, sizes.astype(np.int32, copy=False), returned, constants)
 
 
 @kernel
@@ -99,25 +99,25 @@ def _most_visited(
         row, factor = visits[i], factors[i]
         for lane in range(len(row)):
             row[lane] = max(row[lane], np.float32(0)) * factor
-    return largest(visits, queries, entries)
+    return top_k_per_column(visits, queries, entries)
 
 
-def walk_vectors(
-    graph: Sparse, starts: np.ndarray, degrees: np.ndarray, steps: int, entries: int
+def compute_walk_vectors(
+    graph: CsrMatrix, starts: np.ndarray, degrees: np.ndarray, steps: int, entries: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The walk from each start as `entries` places and weights: a vector of unit length."""
-    visits = summed_walks(transpose(graph), starts, steps)
+    visits = sum_walk_steps(transpose_csr(graph), starts, steps)
     # Well-connected items collect visits from everywhere, which says little about the start.
     factors = 1 / np.sqrt(degrees + _DEGREE_FLOOR)
     places, masses = _most_visited(visits, factors, len(starts), entries)
-    return places, unit_roots(masses)
+    return places, sqrt_normalise(masses)
 
 
 @kernel
-def unit_roots(masses: np.ndarray) -> np.ndarray:
+def sqrt_normalise(masses: np.ndarray) -> np.ndarray:
     roots = np.empty(masses.shape, np.float32)
     for i in range(len(masses)):
-        total = max(total_of(masses[i]), np.float32(1e-35))
+        total = max(array_sum(masses[i]), np.float32(1e-35))
         for j in range(masses.shape[1]):
             roots[i, j] = np.sqrt(masses[i, j] / total)
     return roots
@@ -130,7 +130,7 @@ def closeness_boosts(ratios: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def boost(panel: np.ndarray, places: np.ndarray, boosts: np.ndarray) -> None:
+def apply_boosts(panel: np.ndarray, places: np.ndarray, boosts: np.ndarray) -> None:
     """Multiply column i by boosts[i], at places[i]."""
     for lane in range(len(boosts)):
         for j in range(boosts.shape[1]):

@@ -13,7 +13,9 @@ import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
 
-SEEDS = slice(None, None, 4)  # the sample's items whose nearest in the collection may be sought
+SEED_ITEMS = slice(
+    None, None, 4
+)  # the sample's items whose nearest in the collection may be sought
 
 _NEIGHBOURS = 20  # the nearer half of them are judged by other measures, and walked along
 _FEWEST_TO_WEIGH = 20
@@ -31,7 +33,7 @@ _RETREATS = (1.0, 0.5, 0.25, 0.1, 0.001)  # never 0: an item may lack the leader
 _TOLERANCE = 0.03  # estimates on the same items that differ by less are equal
 _LEADER_TOLERANCE = 0.25  # cluster counts of different measures are rougher
 
-Bands = Iterable[Sequence[np.ndarray]]
+DistanceBands = Iterable[Sequence[np.ndarray]]
 
 
 @kernel
@@ -141,7 +143,7 @@ def _ordinary(distances: np.ndarray) -> np.ndarray:
     return distances[distances <= _OUTLIER_MEDIANS * middle]
 
 
-def typical(distances: np.ndarray, *, robust: bool = True) -> float:
+def typical_distance(distances: np.ndarray, *, robust: bool = True) -> float:
     """The mean of the known distances; if `robust`, without those to outliers. Never zero."""
     if not (distances > 0).any():
         return 1.0
@@ -199,7 +201,7 @@ def _ranks(views: list[_View], lists: list[np.ndarray]) -> np.ndarray:
     return ranks
 
 
-def nearest_in(bands: Bands, measures: int, seeds: int) -> np.ndarray:
+def reduce_bands_to_nearest(bands: DistanceBands, measures: int, seeds: int) -> np.ndarray:
     """One band that stands for all: its column a is each seed's nearest item under measure a."""
     found = np.full((measures, seeds, measures), np.nan, np.float32)
     for band in map(np.array, bands):
@@ -210,10 +212,10 @@ def nearest_in(bands: Bands, measures: int, seeds: int) -> np.ndarray:
     return found
 
 
-def _ranks_in_collection(samples: Sequence[np.ndarray], bands: Bands) -> np.ndarray:
+def _ranks_in_collection(samples: Sequence[np.ndarray], bands: DistanceBands) -> np.ndarray:
     """At [a, b], the mean rank that measure b gives to the seeds' nearest items under a."""
-    probes = [_probes(sample)[SEEDS].copy() for sample in samples]
-    nearest = nearest_in(bands, len(samples), len(probes[0]))
+    probes = [_probes(sample)[SEED_ITEMS].copy() for sample in samples]
+    nearest = reduce_bands_to_nearest(bands, len(samples), len(probes[0]))
     found = np.ascontiguousarray(nearest.transpose(2, 0, 1))[..., None]
     return np.array(
         [[_mean_rank(*pair) for pair in zip(row, probes, strict=True)] for row in found]
@@ -311,7 +313,7 @@ def _without_copies(distances: list[np.ndarray]) -> tuple[list[_View], list[list
     return views, owners
 
 
-def learn_weights(samples: Sequence[np.ndarray], bands: Bands = ()) -> np.ndarray:
+def learn_measure_weights(samples: Sequence[np.ndarray], bands: DistanceBands = ()) -> np.ndarray:
     """Weights that sum to 1, from each measure's m × m distances on the same sample of items.
 
     An item's row and column are NaN under a measure that it lacks. Of two equally good measures

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.kernels.lanes import HALF, add_scaled, half_zero, store_scaled
+from lcmd_dask.kernels.lanes import HALF_LANES, simd_add_scaled, simd_half_zero, simd_store_scaled
 
 # Directions with less than this share of the leading ones' scatter are hardly shrunk.
 _RIDGE = 0.1
@@ -13,9 +13,9 @@ _MANY_DIMENSIONS = 20
 _POWER_ROUNDS = 2
 
 
-def principal_span(rows: np.ndarray, width: int, seed: int) -> np.ndarray:
+def principal_subspace(rows: np.ndarray, width: int, seed: int) -> np.ndarray:
     """Orthonormal columns that about span the `width` first principal axes."""
-    rows = unit_rows(rows - np.median(rows, axis=0))
+    rows = l2_normalise(rows - np.median(rows, axis=0))
     axes = np.random.default_rng(seed).standard_normal((rows.shape[1], width), np.float32)
     for _ in range(_POWER_ROUNDS):
         axes = np.linalg.qr(rows.T @ (rows @ axes))[0]
@@ -35,23 +35,23 @@ def _unit_rows(rows: np.ndarray) -> np.ndarray:
     return out
 
 
-def unit_rows(rows: np.ndarray) -> np.ndarray:
+def l2_normalise(rows: np.ndarray) -> np.ndarray:
     """A row of zeros stays as it is."""
     return _unit_rows(np.ascontiguousarray(rows))
 
 
-def scatter(differences: np.ndarray, shares: np.ndarray) -> np.ndarray:
+def scatter_matrix(differences: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """Σ share · u uᵀ, over the differences' directions u: an outlier's length must not count."""
-    weighted = unit_rows(differences) * np.sqrt(shares)[:, None]
+    weighted = l2_normalise(differences) * np.sqrt(shares)[:, None]
     return weighted.T @ weighted
 
 
-def spread_dimensions(scattered: np.ndarray) -> float:
+def effective_dimension(scattered: np.ndarray) -> float:
     """How many dimensions the scatter would fill, if it were spread evenly."""
     return float(np.trace(scattered) ** 2 / max(np.sum(scattered**2), 1e-30))
 
 
-def whitening(scattered: np.ndarray, items: int) -> tuple[np.ndarray, bool]:
+def fit_whitening_matrix(scattered: np.ndarray, items: int) -> tuple[np.ndarray, bool]:
     """(C + ridge)^−½ for the scatter C, turned onto its axes and scaled to lengthen nothing.
 
     Also whether whitened rows should be of unit length. In many dimensions the short ones would
@@ -68,42 +68,42 @@ def whitening(scattered: np.ndarray, items: int) -> tuple[np.ndarray, bool]:
     return matrix.astype(np.float32), bool(dimensions >= _MANY_DIMENSIONS)
 
 
-def in_panels(matrix: np.ndarray) -> np.ndarray:
+def split_into_panels(matrix: np.ndarray) -> np.ndarray:
     """The columns in runs of HALF, of shape (runs, rows, HALF), for `project`."""
-    padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % HALF)))
-    return np.ascontiguousarray(padded.reshape(len(matrix), -1, HALF).transpose(1, 0, 2))
+    padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % HALF_LANES)))
+    return np.ascontiguousarray(padded.reshape(len(matrix), -1, HALF_LANES).transpose(1, 0, 2))
 
 
 @kernel
-def project(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
+def project_affine(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
     """[rows, 1] · matrix. Unlike BLAS, it rounds a row the same whatever rows come with it."""
     runs, (count, width), one = len(panels), rows.shape, np.float32(1)
-    out = np.empty((count * runs, HALF), np.float32)
+    out = np.empty((count * runs, HALF_LANES), np.float32)
     for run in range(runs):
         panel = panels[run]
-        offset = add_scaled(half_zero(), one, panel, width)
+        offset = simd_add_scaled(simd_half_zero(), one, panel, width)
         # Three rows share each load, and their sums still fit in AVX's registers.
         for i in range(0, count - 2, 3):
             first, second, third = offset, offset, offset
             for column in range(width):
-                first = add_scaled(first, rows[i, column], panel, column)
-                second = add_scaled(second, rows[i + 1, column], panel, column)
-                third = add_scaled(third, rows[i + 2, column], panel, column)
-            store_scaled(out, i * runs + run, one, first)
-            store_scaled(out, (i + 1) * runs + run, one, second)
-            store_scaled(out, (i + 2) * runs + run, one, third)
+                first = simd_add_scaled(first, rows[i, column], panel, column)
+                second = simd_add_scaled(second, rows[i + 1, column], panel, column)
+                third = simd_add_scaled(third, rows[i + 2, column], panel, column)
+            simd_store_scaled(out, i * runs + run, one, first)
+            simd_store_scaled(out, (i + 1) * runs + run, one, second)
+            simd_store_scaled(out, (i + 2) * runs + run, one, third)
         for i in range(count - count % 3, count):
             total = offset
             for column in range(width):
-                total = add_scaled(total, rows[i, column], panel, column)
-            store_scaled(out, i * runs + run, one, total)
-    return out.reshape(count, runs * HALF)
+                total = simd_add_scaled(total, rows[i, column], panel, column)
+            simd_store_scaled(out, i * runs + run, one, total)
+    return out.reshape(count, runs * HALF_LANES)
 
 
 @kernel
-def whiten(rows: np.ndarray, panels: np.ndarray, width: int, unit: bool) -> np.ndarray:
+def apply_whitening(rows: np.ndarray, panels: np.ndarray, width: int, unit: bool) -> np.ndarray:
     """The first `width` columns of `project`, perhaps of `unit` length. NaN stays NaN."""
-    projected = np.ascontiguousarray(project(rows, panels)[:, :width])
+    projected = np.ascontiguousarray(project_affine(rows, panels)[:, :width])
     for i in range(len(rows)):
         for j in range(width if np.isnan(rows[i, 0]) else 0):
             projected[i, j] = np.nan

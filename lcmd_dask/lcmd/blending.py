@@ -4,24 +4,29 @@ from functools import cached_property
 
 import numpy as np
 
-from lcmd_dask.compute.blocks import halo_batches
-from lcmd_dask.kernels.lists import blend_lists, list_products, list_values
-from lcmd_dask.kernels.places import Held
-from lcmd_dask.kernels.ranking import FIRST_PAGE, keep_first_page
-from lcmd_dask.kernels.selection import ascending, descending, picked, put
+from lcmd_dask.compute.blocks import iter_halo_batches
+from lcmd_dask.kernels.lists import blend_lists, look_up_values, sparse_dot_products
+from lcmd_dask.kernels.places import CacheView
+from lcmd_dask.kernels.ranking import MAX_INPUT_NEIGHBOUR_RANKS, promote_input_neighbours
+from lcmd_dask.kernels.selection import (
+    put_along_rows,
+    sort_ascending,
+    take_along_rows,
+    top_k_descending,
+)
 from lcmd_dask.kernels.walks import (
     closeness_boosts,
+    compute_edge_weights,
     distance_ratios,
-    edge_constants,
-    edges,
+    edge_weight_constants,
     local_scales,
-    reversed_distances,
-    unit_roots,
+    sqrt_normalise,
+    stretch_by_reverse_rank,
 )
-from lcmd_dask.lcmd.learning import learnt_distances
-from lcmd_dask.lcmd.scoring import Found, Scorer, Scores
+from lcmd_dask.lcmd.learning import compute_whitened_distances
+from lcmd_dask.lcmd.scoring import CandidateScores, Neighbours, Scorer
 from lcmd_dask.lcmd.walk_graph import WalkParams
-from lcmd_dask.store import Cached, Lists, Snapshot, schema
+from lcmd_dask.store import CachedTable, ListTable, Snapshot, schema
 
 # The part of a walk that stays at its start. Old walks never visit it, so with much more, new
 # items would be too rare in old lists.
@@ -31,10 +36,14 @@ _ROUNDS = 12
 _NOTHING = (np.empty(0, np.int32), 1, np.zeros(1, np.int64)), np.empty((0, 0), np.float32)
 
 
-def whitened_bytes(snapshot: Snapshot) -> int:
+def whitened_row_bytes(snapshot: Snapshot) -> int:
     """Of one item's vectors under the learnt metric."""
     learnt = snapshot.record["whitened"]
-    return 4 * sum(measure.width for measure in snapshot.whitened.fused.measures) if learnt else 0
+    return (
+        4 * sum(measure.width for measure in snapshot.whitened_metric.fused.measures)
+        if learnt
+        else 0
+    )
 
 
 class WalkScorer(Scorer):
@@ -42,104 +51,114 @@ class WalkScorer(Scorer):
 
     def __init__(self, snapshot: Snapshot, budget: int) -> None:
         # As many rows of both.
-        walk, whitened = snapshot.lists(schema.WALKS).row_bytes, whitened_bytes(snapshot)
+        walk, whitened = snapshot.lists(schema.WALKS).row_bytes, whitened_row_bytes(snapshot)
         super().__init__(snapshot, budget * walk // (walk + whitened), schema.WALKS)
         self._whitened_budget = budget * whitened // (walk + whitened)
-        self._params = WalkParams.of(snapshot)
-        self._size, self._reverse = min(snapshot.mean_size, self._params.most_edges), None
-        self._scales = Cached(snapshot[schema.SCALES], budget // 8)
+        self._params = WalkParams.from_snapshot(snapshot)
+        self._size, self._reverse = min(snapshot.mean_san_size, self._params.max_edges), None
+        self._scales = CachedTable(snapshot[schema.SCALES], budget // 8)
         self._snapshot, self._budget = snapshot, budget
         if snapshot.settings.reverse:
-            self._reverse = Cached(snapshot[schema.NEIGHBOURS.values], budget // 2)
+            self._reverse = CachedTable(snapshot[schema.NEIGHBOURS.values], budget // 2)
 
     @cached_property
-    def _whitened(self) -> Cached:
+    def _whitened(self) -> CachedTable:
         snapshot = self._snapshot
-        return Cached(snapshot[schema.FEATURES], self._whitened_budget, snapshot.whitened.whitened)
+        return CachedTable(
+            snapshot[schema.FEATURES], self._whitened_budget, snapshot.whitened_metric.whiten
+        )
 
-    def compiled(self) -> tuple[Held, tuple, tuple] | None:
+    def fast_path_arguments(self) -> tuple[CacheView, tuple, tuple] | None:
         """The whitened rows, the other tables and the constants, if `answer` ranks as this does."""
         params, lists = self._params, self._lists
-        if self._reverse or params.anchor is not keep_first_page:
+        if self._reverse or params.adjust_scores is not promote_input_neighbours:
             return None
-        sizes = self._size, params.most_edges, params.query_factor * lists.width
-        walking = *sizes, edge_constants(params.alpha, params.leak), np.array(FIRST_PAGE)
-        learnt = self._whitened.held() if self._snapshot.record["whitened"] else _NOTHING
-        return learnt, (self._scales.held(), lists.held(), lists.held(1)[1]), walking
+        sizes = self._size, params.max_edges, params.query_walk_factor * lists.width
+        walking = (
+            *sizes,
+            edge_weight_constants(params.alpha, params.leak),
+            np.array(MAX_INPUT_NEIGHBOUR_RANKS),
+        )
+        learnt = self._whitened.kernel_view() if self._snapshot.record["whitened"] else _NOTHING
+        return (
+            learnt,
+            (self._scales.kernel_view(), lists.kernel_view(), lists.kernel_view(1)[1]),
+            walking,
+        )
 
-    def _learnt(self, found: Found, listed: np.ndarray) -> np.ndarray:
+    def _learnt(self, found: Neighbours, listed: np.ndarray) -> np.ndarray:
         """Queries keep coming, so for them whole chunks are whitened and kept."""
         if found.features is None:
             assert found.own_rows is not None
-            return learnt_distances(self._snapshot, found.own_rows, listed, self._budget)
-        metric = self._snapshot.whitened
-        kept, slots = metric.fused.narrowed(*self._whitened.locate(listed))
-        return metric.to_listed(metric.whitened(found.features), kept, slots)
+            return compute_whitened_distances(self._snapshot, found.own_rows, listed, self._budget)
+        metric = self._snapshot.whitened_metric
+        kept, slots = metric.fused.compact_rows(*self._whitened.locate(listed))
+        return metric.neighbour_distances(metric.whiten(found.features), kept, slots)
 
-    def effective(self, found: Found) -> tuple[np.ndarray, np.ndarray]:
+    def sort_by_graph_distance(self, found: Neighbours) -> tuple[np.ndarray, np.ndarray]:
         """The lists' columns in order of the distance that the graph was made from, and that."""
-        listed, distances, own = found.listed, found.distances, found.distances
+        listed, distances, own = found.rows, found.distances, found.distances
         # Text lies far from all images, so what was learnt from their differences only misleads.
-        if self._snapshot.record["whitened"] and not found.of_text:
-            own = self._learnt(found, listed := listed[:, : self._params.length])
+        if self._snapshot.record["whitened"] and not found.is_text:
+            own = self._learnt(found, listed := listed[:, : self._params.list_length])
         if self._reverse:
             pairs = zip(map(self._reverse.take, listed), distances[:, : own.shape[1]], strict=True)
             places = np.stack([(theirs < given[:, None]).sum(axis=1) for theirs, given in pairs])
             ranks = (places + np.arange(listed.shape[1])).astype(np.float32) / 2 + 1
-            own = reversed_distances(own, ranks)
-        return ascending(own)
+            own = stretch_by_reverse_rank(own, ranks)
+        return sort_ascending(own)
 
-    def ratios(
+    def compute_ratios(
         self, listed: np.ndarray, distances: np.ndarray, of_text: bool = False
     ) -> np.ndarray:
         """For text, only its own scale counts."""
-        own, listed = local_scales(distances), listed[:, : self._params.length]
+        own, listed = local_scales(distances), listed[:, : self._params.list_length]
         theirs = own[:, None].repeat(listed.shape[1], 1) if of_text else self._scales.take(listed)
         return distance_ratios(distances, own, theirs)
 
-    def edges(self, ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def compute_edge_weights(self, ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The weights of the first edges of each row, and their degree."""
         params, sizes = self._params, np.full(len(ratios), self._size, np.int32)
-        returned = np.ones((len(ratios), min(params.most_edges, ratios.shape[1])), bool)
-        return edges(ratios, sizes, returned, params.alpha, params.leak)
+        returned = np.ones((len(ratios), min(params.max_edges, ratios.shape[1])), bool)
+        return compute_edge_weights(ratios, sizes, returned, params.alpha, params.leak)
 
-    def walks(self, found: Found) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def compute_walks(self, found: Neighbours) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows that each item's walk visits and their weights; and its neighbours' boosts."""
-        listed, own_rows = found.listed, found.own_rows
-        order, distances = found.effective or self.effective(found)
-        near = picked(listed, order)
-        ratios = self.ratios(near, distances, found.of_text)
+        listed, own_rows = found.rows, found.own_rows
+        order, distances = found.by_graph_distance or self.sort_by_graph_distance(found)
+        near = take_along_rows(listed, order)
+        ratios = self.compute_ratios(near, distances, found.is_text)
         boosts = np.ones(listed.shape, np.float32)
-        put(boosts, order, closeness_boosts(ratios))
+        put_along_rows(boosts, order, closeness_boosts(ratios))
         if own_rows is not None:
             slots, items, values = self._lists.locate(own_rows)
             return items[slots], values[slots], boosts
-        shares, _ = self.edges(ratios)
-        entries = self._params.query_factor * self._lists.width
+        shares, _ = self.compute_edge_weights(ratios)
+        entries = self._params.query_walk_factor * self._lists.width
         visited, masses = self._blend(near[:, : shares.shape[1]], shares, True, entries)
-        order, masses = descending(masses, entries)
-        return picked(visited, order), unit_roots(masses), boosts
+        order, masses = top_k_descending(masses, entries)
+        return take_along_rows(visited, order), sqrt_normalise(masses), boosts
 
-    def scores(self, found: Found) -> Scores:
-        visited, weights, boosts = self.walks(found)
+    def score(self, found: Neighbours) -> CandidateScores:
+        visited, weights, boosts = self.compute_walks(found)
         reached = visited[:, : self._lists.width]
-        more = found.leading[0].shape[1] - 2 * self._lists.width
-        if more > 0 and self._params.anchor:
+        more = found.eligible[0].shape[1] - 2 * self._lists.width
+        if more > 0 and self._params.adjust_scores:
             # A long list has room for the items whose walks only meet this one.
             reached = np.hstack([reached, self._blend(visited, weights, False, more)[0]])
         rows, counted = self._candidates(found, reached)
-        cosines = list_products(visited, weights, counted, *self._lists.locate(rows))
-        leading, distances = found.leading
-        if found.among:
-            boosts = list_values(found.listed, boosts - 1, leading) + 1
+        cosines = sparse_dot_products(visited, weights, counted, *self._lists.locate(rows))
+        leading, distances = found.eligible
+        if found.filtered:
+            boosts = look_up_values(found.rows, boosts - 1, leading) + 1
         cosines[:, : boosts.shape[1]] *= boosts
-        if self._params.anchor:
-            self._params.anchor(cosines, distances)
-        return Scores(rows, cosines, distances == 0)
+        if self._params.adjust_scores:
+            self._params.adjust_scores(cosines, distances)
+        return CandidateScores(rows, cosines, distances == 0)
 
 
-def blended_walks(
-    old: Lists, own: range, listed: np.ndarray, shares: np.ndarray, budget: int
+def blend_new_walks(
+    old: ListTable, own: range, listed: np.ndarray, shares: np.ndarray, budget: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """walk = own share + Σ share · neighbour's walk, with the `old` walks held still.
 
@@ -150,7 +169,7 @@ def blended_walks(
     wanted, old_shares = np.where(is_old, listed, listed.min()) % first, shares * is_old
     visited = np.repeat(np.asarray(own, np.int32)[:, None], old.width, axis=1)
     masses = np.full(visited.shape, _OWN_SHARE)
-    for part, halo, slots in halo_batches(wanted, budget // old.row_bytes):
+    for part, halo, slots in iter_halo_batches(wanted, budget // old.row_bytes):
         visited[part, 1:], masses[part, 1:] = blend_lists(
             slots.astype(np.int64), old_shares[part], *old.take(halo), True, old.width - 1
         )
@@ -163,4 +182,4 @@ def blended_walks(
         visited[len(own) + linked], masses[len(own) + linked] = blend_lists(
             slots[linked], shares[linked], visited, masses, False, old.width
         )
-    return visited[len(own) :], unit_roots(masses[len(own) :])
+    return visited[len(own) :], sqrt_normalise(masses[len(own) :])

@@ -8,18 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from lcmd_dask.compute.blocks import BuildContext, halo_batches
-from lcmd_dask.kernels.quantised import is_quantised
-from lcmd_dask.kernels.selection import ascending, picked
-from lcmd_dask.kernels.walks import distance_ratios, edges, local_scales
-from lcmd_dask.kernels.weights import typical
-from lcmd_dask.kernels.whitening import principal_span, scatter, whitening
+from lcmd_dask.compute.blocks import BuildContext, iter_halo_batches
+from lcmd_dask.kernels.quantised import is_product_quantised
+from lcmd_dask.kernels.selection import sort_ascending, take_along_rows
+from lcmd_dask.kernels.walks import compute_edge_weights, distance_ratios, local_scales
+from lcmd_dask.kernels.weights import typical_distance
+from lcmd_dask.kernels.whitening import fit_whitening_matrix, principal_subspace, scatter_matrix
 from lcmd_dask.lcmd.walk_graph import WalkParams
 from lcmd_dask.measures.measure import Measure
-from lcmd_dask.measures.whitened import WIDEST_UNFOLDED, Whitening, vectors_of, whitened_measures
+from lcmd_dask.measures.whitened import (
+    MAX_UNSKETCHED_WIDTH,
+    Whitening,
+    select_whitenable_measures,
+    whitening_input,
+)
 from lcmd_dask.neighbours.fusion import sample_rows
-from lcmd_dask.spans import parts
-from lcmd_dask.store import Array, Lists, Snapshot, schema
+from lcmd_dask.spans import split_batches
+from lcmd_dask.store import ListTable, Snapshot, StoreArray, schema
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +44,10 @@ def _runs_of_rows(count: int, size: int, seed: int) -> np.ndarray:
 def _vectors(snapshot: Snapshot, measure: Measure, rows: np.ndarray) -> np.ndarray:
     """NaN where an item lacks the measure."""
     features = snapshot[schema.FEATURES]
-    batches = parts(rows, max(_READ_BYTES // features.row_bytes, 1))
-    return np.vstack([vectors_of(snapshot.fused, measure, features.take(b)) for b in batches])
+    batches = split_batches(rows, max(_READ_BYTES // features.row_bytes, 1))
+    return np.vstack(
+        [whitening_input(snapshot.fused_metric, measure, features.take(b)) for b in batches]
+    )
 
 
 def _differences(
@@ -48,13 +55,15 @@ def _differences(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Along the rows' first edges, with each edge's share of its row."""
     listed, distances = snapshot.lists(schema.NEIGHBOURS).take(rows)
-    params, scales = WalkParams.of(snapshot), local_scales(distances)
+    params, scales = WalkParams.from_snapshot(snapshot), local_scales(distances)
     ratios = distance_ratios(
         distances, scales, scales[:, None].repeat(min(_EDGES, listed.shape[1]), 1)
     )
-    shares, _ = edges(ratios, np.full(len(rows), _EDGES), np.ones(ratios.shape, bool), params.alpha)
+    shares, _ = compute_edge_weights(
+        ratios, np.full(len(rows), _EDGES), np.ones(ratios.shape, bool), params.alpha
+    )
     wanted = np.column_stack([rows, listed[:, :_EDGES]])
-    for part, halo, slots in halo_batches(wanted, _SAMPLE_BYTES // (4 * measure.width)):
+    for part, halo, slots in iter_halo_batches(wanted, _SAMPLE_BYTES // (4 * measure.width)):
         vectors = _vectors(snapshot, measure, halo)
         vectors = vectors if axes is None else vectors @ axes
         for theirs, share in zip(slots[:, 1:].T, shares[part].T, strict=True):
@@ -63,78 +72,84 @@ def _differences(
         del vectors
 
 
-def _learn(snapshot: Snapshot, outs: Mapping[str, Array], measure: Measure) -> dict[str, Any]:
+def _learn(snapshot: Snapshot, outs: Mapping[str, StoreArray], measure: Measure) -> dict[str, Any]:
     """Writes the matrix of the measure's `Whitening`, and returns the rest, if it has one."""
     out, seed = outs[measure.name], snapshot.settings.seed
-    rows, (height, width) = _runs_of_rows(snapshot.rows, _SAMPLE, seed), out.shape
+    rows, (height, width) = _runs_of_rows(snapshot.n_rows, _SAMPLE, seed), out.shape
     sample = _vectors(snapshot, measure, rows[:: -(-4 * height * len(rows) // _SAMPLE_BYTES)])
     sample = sample[~np.isnan(sample[:, 0])]
     if not len(sample):
         return {}
-    axes = principal_span(sample, width, seed) if height - 1 > width else None
-    total = sum(scatter(*each) for each in _differences(snapshot, measure, axes, rows))
-    matrix, unit = whitening(np.asarray(total), len(rows))
+    axes = principal_subspace(sample, width, seed) if height - 1 > width else None
+    total = sum(scatter_matrix(*each) for each in _differences(snapshot, measure, axes, rows))
+    matrix, unit = fit_whitening_matrix(np.asarray(total), len(rows))
     matrix = matrix if axes is None else axes @ matrix
     out.write(0, affine := np.vstack([matrix, -np.median(sample, axis=0) @ matrix]))
     lengths = np.linalg.norm(Whitening(affine, unit)(sample), axis=1)
-    return {"unit": unit, "scale": 2**0.5 * typical(lengths)}
+    return {"unit": unit, "scale": 2**0.5 * typical_distance(lengths)}
 
 
 def _is_quantised(snapshot: Snapshot, measure: Measure) -> bool:
-    rows = _runs_of_rows(snapshot.rows, min(_SAMPLE, _READ_BYTES // (4 * measure.width)), 0)
-    stored = snapshot.fused.part(measure, snapshot[schema.FEATURES].take(rows))
-    return is_quantised(stored * np.float64(measure.unit) + measure.centre)
+    rows = _runs_of_rows(snapshot.n_rows, min(_SAMPLE, _READ_BYTES // (4 * measure.width)), 0)
+    stored = snapshot.fused_metric.measure_features(measure, snapshot[schema.FEATURES].take(rows))
+    return is_product_quantised(stored * np.float64(measure.unit) + measure.centre)
 
 
 def learn_metric(context: BuildContext, snapshot: Snapshot) -> Snapshot:
     """With a `whitening` for each measure that can have one."""
-    measures, names, outs = whitened_measures(snapshot.fused), {}, {}
-    lone = len(measures) == len(snapshot.measures) == 1 and measures[0].width <= WIDEST_UNFOLDED
-    if lone and context.once("learn", _is_quantised, snapshot, measures[0]):
+    measures, names, outs = select_whitenable_measures(snapshot.fused_metric), {}, {}
+    lone = (
+        len(measures) == len(snapshot.measures) == 1 and measures[0].width <= MAX_UNSKETCHED_WIDTH
+    )
+    if lone and context.run_once("learn", _is_quantised, snapshot, measures[0]):
         log.warning("the vectors are quantised to 8 bytes, so their order is changed only a little")
-        return snapshot.replacing(whitened={}, quantised=True, anchor="nudge")
+        return snapshot.with_changes(whitened={}, quantised=True, anchor="nudge")
     for measure in measures:
         blank = np.zeros((1, snapshot[schema.FEATURES].shape[1]), np.float32)
-        width = vectors_of(snapshot.fused, measure, blank).shape[1]
+        width = whitening_input(snapshot.fused_metric, measure, blank).shape[1]
         names[measure.name] = name = schema.WHITENING.format(snapshot.measures.index(measure))
-        whole = replace(context, count=width + 1, block=width + 1)
-        outs[measure.name] = whole.array(name, min(width, _WIDEST))
+        whole = replace(context, n_rows=width + 1, block_size=width + 1)
+        outs[measure.name] = whole.create_array(name, min(width, _WIDEST))
     found = (
         context.map("learn", partial(_learn, snapshot, outs), measures, "whitening")
         if measures
         else []
     )
     learnt = {m.name: rest for m, rest in zip(measures, found, strict=True) if rest}
-    return snapshot.replacing(
+    return snapshot.with_changes(
         {names[name]: outs[name] for name in learnt}, whitened=learnt, quantised=False
     )
 
 
-def learnt_distances(
+def compute_whitened_distances(
     snapshot: Snapshot, rows: np.ndarray, listed: np.ndarray, budget: int
 ) -> np.ndarray:
     """From each of the rows to those that it lists."""
-    metric, features = snapshot.whitened, snapshot[schema.FEATURES]
-    own, distances = metric.whitened(features.take(rows)), np.empty(listed.shape, np.float32)
+    metric, features = snapshot.whitened_metric, snapshot[schema.FEATURES]
+    own, distances = metric.whiten(features.take(rows)), np.empty(listed.shape, np.float32)
     # A half is left for the measures' columns, which are copied out to be compared.
-    for part, halo, slots in halo_batches(listed, budget // (2 * own[0].nbytes), 1):
+    for part, halo, slots in iter_halo_batches(listed, budget // (2 * own[0].nbytes), 1):
         theirs, start = np.empty((len(halo), own.shape[1]), np.float32), 0
-        for some in parts(halo, max(_READ_BYTES // 4 // features.row_bytes, 1)):
-            theirs[start : (start := start + len(some))] = metric.whitened(features.take(some))
-        distances[part] = metric.to_listed(own[part], theirs, slots)
+        for some in split_batches(halo, max(_READ_BYTES // 4 // features.row_bytes, 1)):
+            theirs[start : (start := start + len(some))] = metric.whiten(features.take(some))
+        distances[part] = metric.neighbour_distances(own[part], theirs, slots)
         del theirs
     return distances
 
 
-def _sort_block(snapshot: Snapshot, halo_bytes: int, out: Lists, rows: range) -> None:
+def _sort_block(snapshot: Snapshot, halo_bytes: int, out: ListTable, rows: range) -> None:
     listed = snapshot[schema.NEIGHBOURS.rows].read(rows)[:, : out.width]
-    distances = learnt_distances(snapshot, np.arange(rows.start, rows.stop), listed, halo_bytes)
-    order, distances = ascending(distances)
-    out.write(rows.start, picked(listed, order), distances)
+    distances = compute_whitened_distances(
+        snapshot, np.arange(rows.start, rows.stop), listed, halo_bytes
+    )
+    order, distances = sort_ascending(distances)
+    out.write(rows.start, take_along_rows(listed, order), distances)
 
 
-def learnt_lists(context: BuildContext, snapshot: Snapshot, length: int) -> Lists:
+def sort_lists_by_learnt_metric(
+    context: BuildContext, snapshot: Snapshot, length: int
+) -> ListTable:
     """The first `length` neighbours, in the order of the learnt metric."""
-    out = context.lists("learnt", length)
-    context.each_block("learn", _sort_block, snapshot, context.halo_bytes, out, part="lists")
+    out = context.create_lists("learnt", length)
+    context.map_blocks("learn", _sort_block, snapshot, context.halo_bytes, out, part="lists")
     return out

@@ -4,38 +4,40 @@ from collections.abc import Callable
 from typing import Protocol
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.ingest.features import Items
-from lcmd_dask.lcmd.auto import Auto
-from lcmd_dask.lcmd.paper import Paper
+from lcmd_dask.ingest.features import IngestedItems
+from lcmd_dask.lcmd.auto import AutoPreset
+from lcmd_dask.lcmd.paper import PaperPreset
 from lcmd_dask.lcmd.scoring import Scorer
 from lcmd_dask.plan import Plan
 from lcmd_dask.settings import Settings
-from lcmd_dask.store import Lists, Snapshot
+from lcmd_dask.store import ListTable, Snapshot
 
 
 class Preset(Protocol):
-    def mixed_terms(self, settings: Settings, measures: int) -> int:
+    def count_mixture_terms(self, settings: Settings, measures: int) -> int:
         """How many sets of lists it mixes, which the plan must make room for."""
 
-    def takes_lists(self, settings: Settings) -> bool:
+    def accepts_neighbour_lists(self, settings: Settings) -> bool:
         """Whether neighbour lists are enough for it, without the distances among their items."""
 
-    def build(self, context: BuildContext, items: Items, plan: Plan) -> Snapshot:
+    def build(self, context: BuildContext, items: IngestedItems, plan: Plan) -> Snapshot:
         """Steps 1 to 4: the ranks, of shape (n, plan.width), and all that they were made from."""
 
-    def scorer(self, snapshot: Snapshot, budget: int) -> Scorer:
+    def make_scorer(self, snapshot: Snapshot, budget: int) -> Scorer:
         """For queries and new items. It may keep about `budget` bytes."""
 
     @property
-    def insert(self) -> Callable[[BuildContext, Snapshot, Lists], tuple[Snapshot, Lists]] | None:
+    def insert(
+        self,
+    ) -> Callable[[BuildContext, Snapshot, ListTable], tuple[Snapshot, ListTable]] | None:
         """Extends its own tables to the last rows, given their neighbours; None if it cannot.
 
         Also returns those rows' `Found.effective`.
         """
 
 
-_PRESETS: dict[str, Preset] = {"auto": Auto(), "paper": Paper()}
+_PRESETS: dict[str, Preset] = {"auto": AutoPreset(), "paper": PaperPreset()}
 
 
-def preset_of(settings: Settings) -> Preset:
+def get_preset(settings: Settings) -> Preset:
     return _PRESETS[settings.preset]

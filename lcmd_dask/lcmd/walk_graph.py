@@ -4,13 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lcmd_dask.compute.blocks import halo_batches, look_up
-from lcmd_dask.kernels.affinity import places_in_their_lists
-from lcmd_dask.kernels.ranking import Anchor, keep_first_page, nudge
-from lcmd_dask.kernels.san import listed_sizes
-from lcmd_dask.kernels.walks import distance_ratios, edges
-from lcmd_dask.lcmd.san import Sizes
-from lcmd_dask.store import Lists, Rows, Snapshot, schema
+from lcmd_dask.compute.blocks import gather_values, iter_halo_batches
+from lcmd_dask.kernels.affinity import find_reverse_ranks
+from lcmd_dask.kernels.ranking import (
+    ScoreAdjustment,
+    promote_input_neighbours,
+    score_by_input_distance,
+)
+from lcmd_dask.kernels.san import san_sizes_from_lists
+from lcmd_dask.kernels.walks import compute_edge_weights, distance_ratios
+from lcmd_dask.lcmd.san import NeighbourhoodSizes
+from lcmd_dask.store import ListTable, Snapshot, TableLike, schema
 
 _LIST_LENGTH = 100
 _SAN_NEIGHBOURS = 24
@@ -24,14 +28,14 @@ _LEAK = 0.02
 # A query's walk is not stored, so it can have this many times the entries of a stored one.
 _QUERY_FACTOR = 2
 # The rules that keep scores close to the order of the input's distances, by their saved names.
-_ANCHORS: dict[str | None, Anchor | None] = {
-    "first_page": keep_first_page,
-    "nudge": nudge,
+_ANCHORS: dict[str | None, ScoreAdjustment | None] = {
+    "first_page": promote_input_neighbours,
+    "nudge": score_by_input_distance,
     None: None,
 }
 
 
-def walk_constants() -> schema.Record:
+def walk_constants() -> schema.GenerationRecord:
     """Return the constants that a build saves, so that changing them leaves old stores alone."""
     return {"leak": _LEAK, "query_factor": _QUERY_FACTOR, "anchor": "first_page"}
 
@@ -40,64 +44,73 @@ def walk_constants() -> schema.Record:
 class WalkParams:
     """`length` is how much of a neighbour list is used, whatever `--top` keeps."""
 
-    length: int
-    initial: int
+    list_length: int
+    initial_neighbours: int
     rank_threshold: int
-    most_edges: int
+    max_edges: int
     alpha: float
     steps: int
     leak: float
-    query_factor: int
-    anchor: Anchor | None
+    query_walk_factor: int
+    adjust_scores: ScoreAdjustment | None
 
     @classmethod
-    def of(cls, snapshot: Snapshot) -> "WalkParams":
+    def from_snapshot(cls, snapshot: Snapshot) -> "WalkParams":
         settings, list_width = snapshot.settings, snapshot.plan.width
         initial = settings.initial_neighbours or _SAN_NEIGHBOURS
         most_edges = settings.neighbours or max(
             _MOST_EDGES, initial * _MOST_EDGES // _SAN_NEIGHBOURS
         )
         return cls(
-            length=min(max(_LIST_LENGTH, initial, most_edges), list_width),
-            initial=min(initial, list_width),
+            list_length=min(max(_LIST_LENGTH, initial, most_edges), list_width),
+            initial_neighbours=min(initial, list_width),
             rank_threshold=settings.rank_threshold,
-            most_edges=min(most_edges, list_width),
+            max_edges=min(most_edges, list_width),
             alpha=settings.alpha or _ALPHA,
             steps=_STEPS if settings.steps is None else settings.steps,
             leak=snapshot.record["leak"],
-            query_factor=snapshot.record["query_factor"],
-            anchor=_ANCHORS[snapshot.record["anchor"]],
+            query_walk_factor=snapshot.record["query_factor"],
+            adjust_scores=_ANCHORS[snapshot.record["anchor"]],
         )
 
 
-def san_sizes(lists: Lists, params: WalkParams, halo_bytes: int, rows: range) -> np.ndarray:
+def compute_block_san_sizes(
+    lists: ListTable, params: WalkParams, halo_bytes: int, rows: range
+) -> np.ndarray:
     """The paper's step 1 on the lists alone: shape (rows,), with 0 where SAN is not confident."""
-    members = np.column_stack([rows, lists.rows.read(rows)[:, : params.initial]])
+    members = np.column_stack([rows, lists.rows.read(rows)[:, : params.initial_neighbours]])
     ranks = np.empty(len(rows), np.int32)
-    for part, halo, slots in halo_batches(members, halo_bytes // lists.row_bytes):
-        ranks[part] = listed_sizes(
-            members[part], slots, *lists.take(halo), params.length, params.rank_threshold
+    for part, halo, slots in iter_halo_batches(members, halo_bytes // lists.row_bytes):
+        ranks[part] = san_sizes_from_lists(
+            members[part], slots, *lists.take(halo), params.list_length, params.rank_threshold
         )
-    return np.where(ranks > 0, np.minimum(ranks + _SIZE_MARGIN, params.most_edges), 0)
+    return np.where(ranks > 0, np.minimum(ranks + _SIZE_MARGIN, params.max_edges), 0)
 
 
-def listed_ratios(
-    lists: Lists, scales: Rows, rows: range, width: int
+def read_distance_ratios(
+    lists: ListTable, scales: TableLike, rows: range, width: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The first `width` neighbours of each row, and the ratios of their distances."""
     listed, distances = lists.read(rows)
     listed = listed[:, :width]
-    return listed, distance_ratios(distances, scales.read(rows), look_up(scales, listed))
+    return listed, distance_ratios(distances, scales.read(rows), gather_values(scales, listed))
 
 
-def graph_rows(
-    lists: Lists, scales: Rows, sizes: Sizes, params: WalkParams, halo_bytes: int, rows: range
+def compute_graph_block(
+    lists: ListTable,
+    scales: TableLike,
+    sizes: NeighbourhoodSizes,
+    params: WalkParams,
+    halo_bytes: int,
+    rows: range,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For the paper's step 2: edges and weights, of shape (rows, most_edges), and degrees."""
-    listed, ratios = listed_ratios(lists, scales, rows, params.most_edges)
+    listed, ratios = read_distance_ratios(lists, scales, rows, params.max_edges)
     returned = np.empty(listed.shape, bool)
-    for part, halo, slots in halo_batches(listed, halo_bytes // lists.row_bytes):
-        theirs = np.ascontiguousarray(lists.rows.take(halo)[:, : params.most_edges])
-        places = places_in_their_lists(np.asarray(rows[part]), slots, theirs)
+    for part, halo, slots in iter_halo_batches(listed, halo_bytes // lists.row_bytes):
+        theirs = np.ascontiguousarray(lists.rows.take(halo)[:, : params.max_edges])
+        places = find_reverse_ranks(np.asarray(rows[part]), slots, theirs)
         returned[part] = places < sizes.take(halo)[slots]
-    return listed, *edges(ratios, sizes.take(np.asarray(rows)), returned, params.alpha, params.leak)
+    return listed, *compute_edge_weights(
+        ratios, sizes.take(np.asarray(rows)), returned, params.alpha, params.leak
+    )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lcmd_dask.kernels import matching
-from lcmd_dask.measures.vectors import EUCLIDEAN
+from lcmd_dask.measures.vectors import EUCLIDEAN_METRIC
 from lcmd_dask.tuning import TUNING
 
 # The first harmonic of each band. Higher ones shift as a contour stretches, so they are pooled.
@@ -30,12 +30,12 @@ class ContourMetric:
     A row holds the packed point features, the variety, and then the whole-shape vector.
     """
 
-    points: int
-    features: int
+    point_count: int
+    feature_count: int
     skip_cost: float
-    unrelated: float
+    saturation_distance: float
     vector_width: int = 0
-    costly = True
+    is_expensive = True
 
     @property
     def width(self) -> int:
@@ -43,17 +43,19 @@ class ContourMetric:
 
     @property
     def band(self) -> int:
-        return self.points // 8
+        return self.point_count // 8
 
     @property
     def _variety_at(self) -> int:
-        return matching.packed_width(self.points, self.features)
+        return matching.packed_contour_width(self.point_count, self.feature_count)
 
-    def row(self, features: np.ndarray, vector: np.ndarray | tuple[()] = ()) -> np.ndarray:
+    def pack_row(self, features: np.ndarray, vector: np.ndarray | tuple[()] = ()) -> np.ndarray:
         variety = features.var(axis=0).sum() + _LEAST_VARIETY
-        return np.concatenate([matching.pack(features), [variety], vector], dtype=np.float32)
+        return np.concatenate(
+            [matching.pack_contour_features(features), [variety], vector], dtype=np.float32
+        )
 
-    def between(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    def pairwise_distances(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         symmetric = a is b
         a, b = self._checked(a), self._checked(b)
         distances = np.zeros((len(a), len(b)), np.float32)
@@ -62,12 +64,12 @@ class ContourMetric:
             wanted = np.ones(distances[start : start + step].shape, bool)
             rows, columns = np.nonzero(np.triu(wanted, start + 1) if symmetric else wanted)
             rows = rows + start
-            distances[rows, columns] = found = self.paired(a, b, rows, columns)
+            distances[rows, columns] = found = self.paired_distances(a, b, rows, columns)
             if symmetric:
                 distances[columns, rows] = found
         return distances
 
-    def paired(
+    def paired_distances(
         self, a: np.ndarray, b: np.ndarray, rows_a: np.ndarray, rows_b: np.ndarray
     ) -> np.ndarray:
         a, b = self._checked(a), self._checked(b)
@@ -75,14 +77,14 @@ class ContourMetric:
         at = self._variety_at
         # Indexing here first also refuses a row that the kernel would read out of bounds.
         variety = a[rows_a, at] + b[rows_b, at]
-        costs = matching.match(
-            a, b, rows_a, rows_b, self.points, self.features, self.skip_cost, self.band
+        costs = matching.match_contours(
+            a, b, rows_a, rows_b, self.point_count, self.feature_count, self.skip_cost, self.band
         )
         distances = np.sqrt(costs / variety)
         if self.vector_width:
             left, right = (np.ascontiguousarray(rows[:, at + 1 :]) for rows in (a, b))
-            distances += EUCLIDEAN.paired(left, right, rows_a, rows_b)
-        squares = np.square(distances / np.float32(self.unrelated))
+            distances += EUCLIDEAN_METRIC.paired_distances(left, right, rows_a, rows_b)
+        squares = np.square(distances / np.float32(self.saturation_distance))
         return squares / np.sqrt(1 + np.square(squares))
 
     def embed(self, a: np.ndarray) -> np.ndarray:
@@ -90,10 +92,12 @@ class ContourMetric:
 
         Neither the starting point nor a mirror changes them.
         """
-        vectors = np.empty((len(a), len(_BANDS) * self.features), np.float32)
+        vectors = np.empty((len(a), len(_BANDS) * self.feature_count), np.float32)
         for start in range(0, len(a), _ROWS_AT_ONCE):
             block = slice(start, start + _ROWS_AT_ONCE)
-            features = matching.unpack(a[block], self.points, self.features)
+            features = matching.unpack_contour_features(
+                a[block], self.point_count, self.feature_count
+            )
             power = np.abs(np.fft.rfft(features, axis=1, norm="forward")) ** 2
             bands = np.add.reduceat(power, _BANDS, axis=1)
             # Less than a square root, or the first harmonics would drown the rest.

@@ -8,7 +8,7 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.measures.metric import Metric
 
 
-class UnusableImage(LcmdError):
+class UnusableImageError(LcmdError):
     """One image that a run can skip. The message is the reason; the caller names the file."""
 
 
@@ -24,4 +24,4 @@ class Describer(Protocol):
         """How rows are compared."""
 
     def describe(self, rgba: np.ndarray) -> np.ndarray:
-        """A finite float32 row for a uint8 H × W × 4 image, or `UnusableImage`."""
+        """A finite float32 row for a uint8 H × W × 4 image, or `UnusableImageError`."""

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from lcmd_dask.kernels.places import distinct
+from lcmd_dask.kernels.places import unique_with_inverse
 from lcmd_dask.measures.measure import Measure
 
 # So small a weight counts only where the other measures are missing.
 _STANDBY = 1e-7
 
 
-def blend(measures: Sequence[Measure], distances: Iterable[np.ndarray]) -> np.ndarray:
+def fuse_distances(measures: Sequence[Measure], distances: Iterable[np.ndarray]) -> np.ndarray:
     """Σ weight · distance/scale. The given arrays are spoiled.
 
     NaN marks a measure that a pair lacks, and the pair's other measures make up for it. A pair
@@ -38,7 +38,7 @@ def blend(measures: Sequence[Measure], distances: Iterable[np.ndarray]) -> np.nd
     return np.divide(total, present, out=np.ones_like(total), where=present > 0)
 
 
-def alone(measures: Sequence[Measure], chosen: Measure) -> tuple[Measure, ...]:
+def isolate_measure(measures: Sequence[Measure], chosen: Measure) -> tuple[Measure, ...]:
     """Weights under which the blend is one measure, with the others standing in for its gaps."""
     standby = _STANDBY if chosen.missing else 0
     return tuple(replace(m, weight=1 if m is chosen else m.weight * standby) for m in measures)
@@ -55,7 +55,7 @@ class FusedMetric:
     measures: tuple[Measure, ...]
 
     @cached_property
-    def active(self) -> list[Measure]:
+    def active_measures(self) -> list[Measure]:
         return [measure for measure in self.measures if measure.weight]
 
     @cached_property
@@ -65,69 +65,84 @@ class FusedMetric:
         return {measure.name: run for measure, run in zip(described, runs, strict=True)}
 
     @cached_property
-    def costly(self) -> bool:
-        return any(m.has_features and m.comparison.costly for m in self.active)
+    def is_expensive(self) -> bool:
+        return any(m.has_features and m.implementation.is_expensive for m in self.active_measures)
 
-    def with_gaps(self) -> "FusedMetric":
+    def allow_missing(self) -> "FusedMetric":
         """For queries, which may lack any measure but the only one."""
         gaps = int(len(self.measures) > 1)
         return FusedMetric(tuple(replace(measure, missing=gaps) for measure in self.measures))
 
-    def narrowed(self, kept: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def compact_rows(self, kept: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Only the rows at `places`, where each measure's columns will be copied out of them."""
         if len(self._columns) == 1:
             return kept, places
-        wanted, slots = distinct(places)
+        wanted, slots = unique_with_inverse(places)
         return kept.take(wanted, axis=0), slots.astype(np.int64)
 
-    def part(self, measure: Measure, features: np.ndarray) -> np.ndarray:
+    def measure_features(self, measure: Measure, features: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(features[:, self._columns[measure.name]])
 
-    def pairwise(self, measure: Measure, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    def measure_pairwise_distances(
+        self, measure: Measure, a: np.ndarray, b: np.ndarray
+    ) -> np.ndarray:
         """One measure's own distances."""
         same = a is b
-        a = self.part(measure, a)
-        b = a if same else self.part(measure, b)
+        a = self.measure_features(measure, a)
+        b = a if same else self.measure_features(measure, b)
         if not measure.missing:
-            return measure.comparison.between(a, b)
+            return measure.implementation.pairwise_distances(a, b)
         distances = np.full((len(a), len(b)), np.nan, np.float32)
         has_a, has_b = ~np.isnan(a[:, 0]), ~np.isnan(b[:, 0])
         if has_a.any() and has_b.any():
-            distances[np.ix_(has_a, has_b)] = measure.comparison.between(a[has_a], b[has_b])
+            distances[np.ix_(has_a, has_b)] = measure.implementation.pairwise_distances(
+                a[has_a], b[has_b]
+            )
         return distances
 
-    def between(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return blend(self.active, (self.pairwise(measure, a, b) for measure in self.active))
+    def pairwise_distances(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return fuse_distances(
+            self.active_measures,
+            (self.measure_pairwise_distances(measure, a, b) for measure in self.active_measures),
+        )
 
-    def paired_one(
+    def measure_paired_distances(
         self, measure: Measure, a: np.ndarray, b: np.ndarray, rows_a: np.ndarray, rows_b: np.ndarray
     ) -> np.ndarray:
         """One measure's own distances, for pairs of rows."""
-        a, b = self.part(measure, a), self.part(measure, b)
+        a, b = self.measure_features(measure, a), self.measure_features(measure, b)
         if not measure.missing:
-            return measure.comparison.paired(a, b, rows_a, rows_b)
+            return measure.implementation.paired_distances(a, b, rows_a, rows_b)
         both = ~np.isnan(a[rows_a, 0] + b[rows_b, 0])
         distances = np.full(len(both), np.nan, np.float32)
-        distances[both] = measure.comparison.paired(a, b, rows_a[both], rows_b[both])
+        distances[both] = measure.implementation.paired_distances(a, b, rows_a[both], rows_b[both])
         return distances
 
-    def paired(
+    def paired_distances(
         self, a: np.ndarray, b: np.ndarray, rows_a: np.ndarray, rows_b: np.ndarray
     ) -> np.ndarray:
-        return blend(self.active, (self.paired_one(m, a, b, rows_a, rows_b) for m in self.active))
+        return fuse_distances(
+            self.active_measures,
+            (self.measure_paired_distances(m, a, b, rows_a, rows_b) for m in self.active_measures),
+        )
 
-    def embed_one(self, measure: Measure, features: np.ndarray) -> np.ndarray:
+    def embed_measure(self, measure: Measure, features: np.ndarray) -> np.ndarray:
         """A measure's embedding; zeros for an item that lacks it."""
-        rows = self.part(measure, features)
+        rows = self.measure_features(measure, features)
         if not measure.missing:
-            return measure.comparison.embed(rows)
+            return measure.implementation.embed(rows)
         has = ~np.isnan(rows[:, :1])
-        return np.where(has, measure.comparison.embed(np.nan_to_num(rows)), np.float32(0))
+        return np.where(has, measure.implementation.embed(np.nan_to_num(rows)), np.float32(0))
 
     def embed(self, a: np.ndarray) -> np.ndarray:
-        parts = [self.embed_one(m, a) * np.float32(sqrt(m.weight) / m.spread) for m in self.active]
+        parts = [
+            self.embed_measure(m, a) * np.float32(sqrt(m.weight) / m.spread)
+            for m in self.active_measures
+        ]
         return np.hstack(parts) if len(parts) > 1 else parts[0]
 
     def embedding_columns(self, features: np.ndarray) -> list[slice]:
         """Where `embed` puts each active measure."""
-        return _runs(self.embed_one(measure, features[:1]).shape[1] for measure in self.active)
+        return _runs(
+            self.embed_measure(measure, features[:1]).shape[1] for measure in self.active_measures
+        )

@@ -10,24 +10,31 @@ import numpy as np
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.measures import bag_of_words, overlap_metric, photo
-from lcmd_dask.measures.measure import CONTOUR, OVERLAP, Measure
-from lcmd_dask.measures.network import DEFAULT_MODEL, load_network
+from lcmd_dask.measures.measure import CONTOUR_METRIC, OVERLAP_METRIC, Measure
+from lcmd_dask.measures.network import DEFAULT_NETWORK_MODEL, load_network
 from lcmd_dask.measures.shapes import SHAPE_MEASURES
-from lcmd_dask.measures.vocabulary_tree import Tree
+from lcmd_dask.measures.vocabulary_tree import VocabularyTree
 
-# From an RGBA image to a measure's row, or `UnusableImage`.
-Describe = Callable[[np.ndarray], np.ndarray]
+# From an RGBA image to a measure's row, or `UnusableImageError`.
+DescribeFunction = Callable[[np.ndarray], np.ndarray]
 
-COLOUR, BOW, TREE, NETWORK = "colour", "bow", "vocabulary-tree", "dinov2"
-PHOTO_MEASURES_WITHOUT_NETWORK = (COLOUR, BOW)
+COLOUR_MEASURE, BOW_MEASURE, VOCABULARY_TREE_MEASURE, NETWORK_MEASURE = (
+    "colour",
+    "bow",
+    "vocabulary-tree",
+    "dinov2",
+)
+PHOTO_MEASURES_WITHOUT_NETWORK = (COLOUR_MEASURE, BOW_MEASURE)
 
 _BUILT_IN = {
-    **{name: Measure(name, CONTOUR, shape.width) for name, shape in SHAPE_MEASURES.items()},
-    COLOUR: Measure(COLOUR, "euclidean", photo.COLOUR_WIDTH),
-    BOW: Measure(BOW, "chi2", bag_of_words.WIDTH),
-    TREE: Measure(TREE, OVERLAP, overlap_metric.WIDTH),
+    **{name: Measure(name, CONTOUR_METRIC, shape.width) for name, shape in SHAPE_MEASURES.items()},
+    COLOUR_MEASURE: Measure(COLOUR_MEASURE, "euclidean", photo.COLOUR_WIDTH),
+    BOW_MEASURE: Measure(BOW_MEASURE, "chi2", bag_of_words.BOW_WIDTH),
+    VOCABULARY_TREE_MEASURE: Measure(
+        VOCABULARY_TREE_MEASURE, OVERLAP_METRIC, overlap_metric.SPARSE_HISTOGRAM_WIDTH
+    ),
 }
-_OTHER_NAMES = {"color": COLOUR}
+_OTHER_NAMES = {"color": COLOUR_MEASURE}
 
 
 def _name_and_model(text: str) -> tuple[str, str]:
@@ -36,10 +43,10 @@ def _name_and_model(text: str) -> tuple[str, str]:
     plain = _OTHER_NAMES.get(plain, plain)
     if plain in _BUILT_IN and not given:
         return plain, ""
-    if plain == NETWORK:
-        return plain, model or DEFAULT_MODEL
+    if plain == NETWORK_MEASURE:
+        return plain, model or DEFAULT_NETWORK_MODEL
     if plain in _BUILT_IN or not (name and model):
-        known = ", ".join([*_BUILT_IN, NETWORK])
+        known = ", ".join([*_BUILT_IN, NETWORK_MEASURE])
         raise LcmdError(f"--measure {text}: choose one of {known}, or a new NAME=MODEL")
     return name, model
 
@@ -51,7 +58,7 @@ def _network_measure(name: str, model: str) -> Measure:
     return Measure(name, "cosine", network.width, model=model, probe=network.probe)
 
 
-def image_measures(texts: Sequence[str]) -> tuple[Measure, ...]:
+def parse_image_measures(texts: Sequence[str]) -> tuple[Measure, ...]:
     """The measures for values of `--measure`: NAME, or NAME=MODEL for a network."""
     asked = dict.fromkeys(map(_name_and_model, texts))
     if len(dict(list(asked))) < len(asked):
@@ -62,16 +69,24 @@ def image_measures(texts: Sequence[str]) -> tuple[Measure, ...]:
     )
 
 
-def longest_side(measure: Measure) -> int | None:
+def max_image_side(measure: Measure) -> int | None:
     """The size to which an image is shrunk for this measure; None keeps every pixel."""
-    return None if measure.metric == CONTOUR else photo.SIDE
+    return None if measure.metric == CONTOUR_METRIC else photo.MAX_PHOTO_SIDE
 
 
-def describer(measure: Measure) -> Describe:
+def make_describe_function(measure: Measure) -> DescribeFunction:
     if measure.model:
         return load_network(measure.model, measure.probe).describe
-    return photo.colours if measure.name == COLOUR else SHAPE_MEASURES[measure.name].describe
+    return (
+        photo.colour_histogram
+        if measure.name == COLOUR_MEASURE
+        else SHAPE_MEASURES[measure.name].describe
+    )
 
 
-def dictionary_describer(name: str, dictionary: np.ndarray) -> Describe:
-    return partial(bag_of_words.describe, dictionary) if name == BOW else Tree(dictionary).describe
+def make_dictionary_describe_function(name: str, dictionary: np.ndarray) -> DescribeFunction:
+    return (
+        partial(bag_of_words.bag_of_words_histogram, dictionary)
+        if name == BOW_MEASURE
+        else VocabularyTree(dictionary).describe
+    )

@@ -14,7 +14,7 @@ from lcmd_dask.measures.vectors import VECTOR_METRICS
 MATRIX_METRICS = ("precomputed", "similarity")
 LIST_METRIC = "neighbours"
 # Metrics that only measures of images have.
-CONTOUR, OVERLAP = "contour", "overlap"
+CONTOUR_METRIC, OVERLAP_METRIC = "contour", "overlap"
 _OTHER_NAMES = {
     "l2": "euclidean",
     "l1": "cityblock",
@@ -29,7 +29,7 @@ _OTHER_NAMES = {
 _FARTHEST = 1e15
 
 
-def metric_name(text: str) -> str:
+def parse_metric_name(text: str) -> str:
     plain = re.sub(r"[-_ ]", "", str(text).lower())
     name = _OTHER_NAMES.get(plain, plain)
     if name not in (known := (*VECTOR_METRICS, *MATRIX_METRICS, LIST_METRIC)):
@@ -37,7 +37,7 @@ def metric_name(text: str) -> str:
     return name
 
 
-def check_values(metric: str, values: np.ndarray, origin: str, first_row: int = 0) -> None:
+def check_metric_domain(metric: str, values: np.ndarray, origin: str, first_row: int = 0) -> None:
     """Refuse rows on which the metric is not defined."""
 
     def refuse(bad_rows: np.ndarray | np.bool_, cause: str) -> None:
@@ -63,7 +63,7 @@ def check_values(metric: str, values: np.ndarray, origin: str, first_row: int = 
         refuse(negative, "has a negative distance: for similarities, use --metric similarity")
 
 
-def normalised(metric: str, values: np.ndarray) -> np.ndarray:
+def normalise_for_metric(metric: str, values: np.ndarray) -> np.ndarray:
     """A float64 copy; for the metrics that compare directions, of unit length."""
     rows = values.astype(np.float64, order="C")
     if metric == "correlation":
@@ -111,13 +111,13 @@ class Measure:
         return self.metric in MATRIX_METRICS
 
     @property
-    def comparison(self) -> Metric:
+    def implementation(self) -> Metric:
         # Imported here, so that a collection of vectors never loads OpenCV.
-        if self.metric == CONTOUR:
+        if self.metric == CONTOUR_METRIC:
             from lcmd_dask.measures.shapes import SHAPE_MEASURES
 
             return SHAPE_MEASURES[self.name].metric
-        return OverlapMetric() if self.metric == OVERLAP else VECTOR_METRICS[self.metric]
+        return OverlapMetric() if self.metric == OVERLAP_METRIC else VECTOR_METRICS[self.metric]
 
     @property
     def input_unit(self) -> float:
@@ -127,7 +127,7 @@ class Measure:
         power = 2 if self.metric in ("cosine", "correlation") else 1
         return self.scale / self.weight * abs(self.unit) ** power
 
-    def takes_width(self, width: int) -> bool:
+    def accepts_width(self, width: int) -> bool:
         """Whether vectors of this width can be rows of this measure."""
         return width == self.width or (self.metric == "hamming" and 8 * width == self.width)
 
@@ -135,7 +135,7 @@ class Measure:
     def _centre(self) -> np.ndarray:
         return np.array(self.centre)
 
-    def prepare(self, values: np.ndarray) -> np.ndarray:
+    def to_features(self, values: np.ndarray) -> np.ndarray:
         if self.metric == LIST_METRIC:
             return values
         if self.metric == "hamming":
@@ -146,7 +146,7 @@ class Measure:
                 else values > 0
             )
             return bits.astype(np.float32)
-        rows = normalised(self.metric, values)
+        rows = normalise_for_metric(self.metric, values)
         rows -= self._centre
         rows /= self.unit
         np.maximum(rows, 0 if self.is_matrix else -_FARTHEST, out=rows)

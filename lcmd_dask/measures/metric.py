@@ -9,13 +9,13 @@ class Metric(Protocol):
     """Distances between items that are described by float32 rows of one width."""
 
     @property
-    def costly(self) -> bool:
+    def is_expensive(self) -> bool:
         """Whether a search should shortlist by `embed` and compare only the shortlist."""
 
-    def between(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    def pairwise_distances(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """All distances, float32 of shape (len(a), len(b)). Equal rows give exactly 0."""
 
-    def paired(
+    def paired_distances(
         self, a: np.ndarray, b: np.ndarray, rows_a: np.ndarray, rows_b: np.ndarray
     ) -> np.ndarray:
         """The distance from a[rows_a[i]] to b[rows_b[i]] for each i. `rows_a` comes in runs."""

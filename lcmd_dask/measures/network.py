@@ -14,11 +14,11 @@ from PIL import Image
 from threadpoolctl import ThreadpoolController
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.measures.describer import UnusableImage
-from lcmd_dask.measures.photo import on_white
+from lcmd_dask.measures.describer import UnusableImageError
+from lcmd_dask.measures.photo import composite_on_white
 
-DEFAULT_MODEL = "facebook/dinov2-small"
-INSTALL = "pip install 'lcmd-dask[dinov2]'"
+DEFAULT_NETWORK_MODEL = "facebook/dinov2-small"
+NETWORK_INSTALL_COMMAND = "pip install 'lcmd-dask[dinov2]'"
 _PROBE_LENGTH = 16
 # Between processors and library versions, one model's unit vectors differ far less than this.
 _PROBE_TOLERANCE = 0.05
@@ -28,7 +28,7 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _loading = threading.Lock()
 
 
-def is_installed() -> bool:
+def is_network_installed() -> bool:
     return all(find_spec(package) for package in ("torch", "transformers"))
 
 
@@ -51,7 +51,7 @@ def _cause(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
 
 
-class Network:
+class EmbeddingNetwork:
     """A model from the Hugging Face hub or a folder. Only safetensors are read, and no code."""
 
     def __init__(self, model: str) -> None:
@@ -101,14 +101,14 @@ class Network:
 
     def describe(self, rgba: np.ndarray) -> np.ndarray:
         """A unit vector. Images go through one by one, so that none depends on a batch."""
-        image = Image.fromarray(on_white(rgba))
+        image = Image.fromarray(composite_on_white(rgba))
         if (longest := _LONGEST_ASPECT * min(image.size)) < max(image.size):
             image = image.resize((min(image.width, longest), min(image.height, longest)))
         pixels = self._processor(image, return_tensors="pt")["pixel_values"].to(self._device)
         return self._unit_vector(partial(self._embed, pixels))
 
     @property
-    def reads_text(self) -> bool:
+    def has_text_encoder(self) -> bool:
         return hasattr(self._network, "get_text_features")
 
     @cached_property
@@ -140,18 +140,20 @@ class Network:
         with self._openmp.limit(limits=1), torch.inference_mode():
             vector = embed().ravel().cpu().numpy()
         if not 0 < (length := np.linalg.norm(vector)) < np.inf:
-            raise UnusableImage("the network gives no embedding for it")
+            raise UnusableImageError("the network gives no embedding for it")
         return vector / length
 
 
 @lru_cache(maxsize=4)
-def _load(model: str) -> Network:
-    if not is_installed():
-        raise LcmdError(f"{model}: a network needs torch and transformers: {INSTALL}")
+def _load(model: str) -> EmbeddingNetwork:
+    if not is_network_installed():
+        raise LcmdError(
+            f"{model}: a network needs torch and transformers: {NETWORK_INSTALL_COMMAND}"
+        )
     if Path(model).is_absolute() and not Path(model).is_dir():
         raise LcmdError(f"{model}: no such folder; fill it with: hf download NAME --local-dir DIR")
     try:
-        return Network(model)
+        return EmbeddingNetwork(model)
     except MemoryError:
         raise
     except Exception as error:  # The hub, the loaders and each model have exceptions of their own.
@@ -161,7 +163,7 @@ def _load(model: str) -> Network:
         ) from error
 
 
-def load_network(model: str, probe: list[float] | None = None) -> Network:
+def load_network(model: str, probe: list[float] | None = None) -> EmbeddingNetwork:
     """This process's copy of a model. With a `probe`, it must be the model that gave it."""
     with _loading:
         network = _load(model)

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
-from lcmd_dask.measures.describer import UnusableImage
+from lcmd_dask.measures.describer import UnusableImageError
 
 CONTOUR_POINTS = 768
 # √area, in pixels, at which masks are compared and closed; and a bound for very thin shapes.
@@ -24,21 +24,21 @@ def _pieces(mask: np.ndarray) -> tuple[Sequence[np.ndarray], np.ndarray]:
     pieces = cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)[0]
     areas = np.array([cv2.contourArea(piece) + len(piece) / 2 for piece in pieces])
     if not pieces or len(pieces[int(areas.argmax())]) < 8:
-        raise UnusableImage("the shape is too small to have an outline")
+        raise UnusableImageError("the shape is too small to have an outline")
     return pieces, areas
 
 
-def outline(mask: np.ndarray) -> np.ndarray:
+def trace_contour(mask: np.ndarray) -> np.ndarray:
     """The contour of the largest piece."""
     pieces, areas = _pieces(mask)
     piece = pieces[int(areas.argmax())]
     # OpenCV walks outer boundaries the other way.
     pixels = piece[::-1, 0] @ np.array([1, 1j])
     # The staircase of a slanted edge would make its length depend on its direction.
-    return _resample(smooth(pixels, 1.5))
+    return _resample(smooth_circular(pixels, 1.5))
 
 
-def solid(mask: np.ndarray) -> np.ndarray:
+def fill_shape(mask: np.ndarray) -> np.ndarray:
     """The pieces at a standard size, without dust or holes, as coverage from 0 to 255."""
     pieces, areas = _pieces(mask)
     kept = [p for p, area in zip(pieces, areas, strict=True) if area >= _DUST * areas.max()]
@@ -51,7 +51,7 @@ def solid(mask: np.ndarray) -> np.ndarray:
     return cv2.resize(image, size, interpolation=method)
 
 
-def close(coverage: np.ndarray, radius: float) -> np.ndarray:
+def close_gaps(coverage: np.ndarray, radius: float) -> np.ndarray:
     """The mask of a `solid` with the gaps filled that a disc of `radius` × √area cannot enter."""
     reach = radius * _STANDARD_SIZE
     mask = np.pad(coverage > 0.4 * coverage.max(), int(reach) + 3)
@@ -59,14 +59,14 @@ def close(coverage: np.ndarray, radius: float) -> np.ndarray:
     return mask | (cv2.distanceTransform(grown.view(np.uint8), cv2.DIST_L2, 5) > reach)
 
 
-def normalise(contour: np.ndarray, rounding: float = 0) -> np.ndarray:
+def normalise_contour(contour: np.ndarray, rounding: float = 0) -> np.ndarray:
     """Centre and scale a contour, and start it at its farthest point.
 
     `rounding` takes out that share of its elongation: at 1, an ellipse becomes a circle.
     """
     contour = contour - contour.mean()
     if rounding:
-        points = as_points(contour)
+        points = contour_to_points(contour)
         moments = cv2.moments(points.astype(np.float32))
         spread = np.array([[moments["mu20"], moments["mu11"]], [moments["mu11"], moments["mu02"]]])
         variances, axes = np.linalg.eigh(spread)
@@ -78,17 +78,17 @@ def normalise(contour: np.ndarray, rounding: float = 0) -> np.ndarray:
     return np.roll(contour, -radii.argmax()) / np.sqrt(np.mean(radii**2))
 
 
-def sample(contour: np.ndarray, count: int) -> np.ndarray:
+def sample_contour(contour: np.ndarray, count: int) -> np.ndarray:
     """`count` evenly spaced points, without the detail that would fall between them."""
     step = len(contour) // count
-    return smooth(contour, 0.3 * step)[::step]
+    return smooth_circular(contour, 0.3 * step)[::step]
 
 
-def smooth(values: np.ndarray, sigma: float) -> np.ndarray:
+def smooth_circular(values: np.ndarray, sigma: float) -> np.ndarray:
     return gaussian_filter1d(values, sigma, mode="wrap")
 
 
-def as_points(contour: np.ndarray) -> np.ndarray:
+def contour_to_points(contour: np.ndarray) -> np.ndarray:
     return np.column_stack([contour.real, contour.imag])
 
 

@@ -7,45 +7,56 @@ half of a point's features and negates the second, as the matcher expects.
 import cv2
 import numpy as np
 
-from lcmd_dask.kernels.convex_parts import normalised_lengths
-from lcmd_dask.kernels.inner_distance import FAR, shortest_paths, visibility
-from lcmd_dask.kernels.shape_context import polar_histograms
-from lcmd_dask.measures.outline import CONTOUR_POINTS, as_points, sample, smooth
+from lcmd_dask.kernels.convex_parts import normalised_chord_lengths
+from lcmd_dask.kernels.inner_distance import (
+    NO_EDGE_LENGTH,
+    all_pairs_shortest_paths,
+    visibility_matrix,
+)
+from lcmd_dask.kernels.shape_context import log_polar_histograms
+from lcmd_dask.measures.outline import (
+    CONTOUR_POINTS,
+    contour_to_points,
+    sample_contour,
+    smooth_circular,
+)
 
-POINTS = 64
+SHAPE_POINTS = 64
 
 _RINGS, _SECTORS = 4, 8
-CONTEXT_FEATURES = _RINGS * _SECTORS
+SHAPE_CONTEXT_FEATURES = _RINGS * _SECTORS
 
 _CHORD_ARCS = CONTOUR_POINTS // np.array([192, 96, 48, 24, 12, 6])
 CHORD_FEATURES = 4 * len(_CHORD_ARCS) + 8
 
 _LAYOUT_RINGS, _LAYOUT_HARMONICS = 8, 13
-LAYOUT_WIDTH = _LAYOUT_RINGS * _LAYOUT_HARMONICS
+FOURIER_DESCRIPTOR_WIDTH = _LAYOUT_RINGS * _LAYOUT_HARMONICS
 
 
 def shape_contexts(contour: np.ndarray) -> np.ndarray:
     """Belongie, Malik and Puzicha 2002, with angles taken from the tangent."""
-    points = sample(contour, POINTS)
+    points = sample_contour(contour, SHAPE_POINTS)
     offsets = points - points[:, None]
     return _contexts(points, np.abs(offsets), offsets)
 
 
-def inner_contexts(contour: np.ndarray) -> np.ndarray:
+def inner_distance_contexts(contour: np.ndarray) -> np.ndarray:
     """Ling and Jacobs 2007: the length of the shortest inner path, and where it sets out."""
-    points = sample(contour, POINTS)
+    points = sample_contour(contour, SHAPE_POINTS)
     straight = np.abs(points - points[:, None])
-    return _path_contexts(points, np.where(visibility(as_points(points)), straight, FAR))
+    return _path_contexts(
+        points, np.where(visibility_matrix(contour_to_points(points)), straight, NO_EDGE_LENGTH)
+    )
 
 
 def articulation_contexts(contour: np.ndarray) -> np.ndarray:
     """Gopalan, Turaga and Chellappa 2010: inner paths through affinely normalised parts."""
-    points = sample(contour, POINTS)
-    return _path_contexts(points, normalised_lengths(as_points(points)))
+    points = sample_contour(contour, SHAPE_POINTS)
+    return _path_contexts(points, normalised_chord_lengths(contour_to_points(points)))
 
 
 def _path_contexts(points: np.ndarray, edge_lengths: np.ndarray) -> np.ndarray:
-    distances, first_steps = shortest_paths(edge_lengths)
+    distances, first_steps = all_pairs_shortest_paths(edge_lengths)
     return _contexts(points, distances.astype(np.float64), points[first_steps] - points[:, None])
 
 
@@ -54,20 +65,20 @@ def _contexts(points: np.ndarray, distances: np.ndarray, directions: np.ndarray)
     turns = np.angle(directions * normals.conj()[:, None]) / (2 * np.pi)
     # The rings grow geometrically and end at twice the mean distance.
     rings = _RINGS * np.log1p(3 * distances / distances.mean()) / np.log(7)
-    counts = polar_histograms(rings, turns, (_RINGS, _SECTORS))
+    counts = log_polar_histograms(rings, turns, (_RINGS, _SECTORS))
     # Far points are many, and say less about this point than near ones.
     weights = (counts / np.arange(1, _RINGS + 1)[:, None]) ** 0.4
     weights /= np.sqrt(2 * np.sum(weights**2, axis=(1, 2), keepdims=True))
     left, right = weights[..., : _SECTORS // 2], weights[..., ::-1][..., : _SECTORS // 2]
-    return np.stack([left + right, left - right], axis=1).reshape(POINTS, -1)
+    return np.stack([left + right, left - right], axis=1).reshape(SHAPE_POINTS, -1)
 
 
-def chords(contour: np.ndarray) -> np.ndarray:
+def chord_features(contour: np.ndarray) -> np.ndarray:
     """From each point: the contour after arcs of six lengths, the centre, and the local width.
 
     Points crowd where the contour bends, so a small, intricate part outweighs a long plain side.
     """
-    contour = smooth(contour, 1)
+    contour = smooth_circular(contour, 1)
     at = _points_by_bending(contour)[:, None]
     here = contour[at]
     tangent = contour.take(at + _CHORD_ARCS[0], mode="wrap") - contour[at - _CHORD_ARCS[0]]
@@ -79,7 +90,7 @@ def chords(contour: np.ndarray) -> np.ndarray:
     span, bend, radius = ahead + behind, ahead - behind, 0.2 * here * upright
     narrowness = 0.2 * _narrowness((contour[::3] - here) * upright)
     even = [span.real, bend.imag, radius.imag, np.abs(radius) - 0.2, narrowness]
-    odd = [bend.real, span.imag, radius.real, np.zeros((POINTS, 3))]
+    odd = [bend.real, span.imag, radius.real, np.zeros((SHAPE_POINTS, 3))]
     features = 0.85 * np.hstack(even + odd)
     return features / np.linalg.norm(features, axis=1, keepdims=True).clip(1)
 
@@ -97,15 +108,17 @@ def _narrowness(seen: np.ndarray) -> np.ndarray:
 
 
 def _points_by_bending(contour: np.ndarray) -> np.ndarray:
-    steps = np.diff(smooth(contour, 2.5).take(np.arange(-1, len(contour) + 1), mode="wrap"))
-    bending = smooth(np.abs(np.angle(steps[1:] * steps[:-1].conj())), 8)
+    steps = np.diff(
+        smooth_circular(contour, 2.5).take(np.arange(-1, len(contour) + 1), mode="wrap")
+    )
+    bending = smooth_circular(np.abs(np.angle(steps[1:] * steps[:-1].conj())), 8)
     density = bending / bending.mean() + 0.3
     passed = density.cumsum() - (density + density[0]) / 2
-    wanted = np.linspace(0, density.sum(), POINTS, endpoint=False)
+    wanted = np.linspace(0, density.sum(), SHAPE_POINTS, endpoint=False)
     return np.rint(np.interp(wanted, passed, np.arange(len(contour)))).astype(np.intp)
 
 
-def layout(coverage: np.ndarray) -> np.ndarray:
+def generic_fourier_descriptor(coverage: np.ndarray) -> np.ndarray:
     """How the area lies about its centre: the strength of each angular harmonic, ring by ring.
 
     After Zhang and Lu's generic Fourier descriptor (2002). It sees an n-fold symmetry whatever

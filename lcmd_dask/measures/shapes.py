@@ -8,8 +8,8 @@ import numpy as np
 from lcmd_dask.measures import shape_features as features
 from lcmd_dask.measures.contour_metric import ContourMetric
 from lcmd_dask.measures.describer import Describer
-from lcmd_dask.measures.outline import close, normalise, outline, solid
-from lcmd_dask.measures.silhouette import foreground
+from lcmd_dask.measures.outline import close_gaps, fill_shape, normalise_contour, trace_contour
+from lcmd_dask.measures.silhouette import foreground_mask
 
 _CLOSING_RADIUS = 0.07
 _LAYOUT_WEIGHT = 0.13
@@ -28,12 +28,12 @@ class OutlineDescriber:
         return self.metric.width
 
     def describe(self, rgba: np.ndarray) -> np.ndarray:
-        contour = normalise(outline(foreground(rgba)), self.rounding)
-        return self.metric.row(self.point_features(contour))
+        contour = normalise_contour(trace_contour(foreground_mask(rgba)), self.rounding)
+        return self.metric.pack_row(self.point_features(contour))
 
 
 @dataclass(frozen=True)
-class ClosedDescriber:
+class ClosedShapeDescriber:
     """Shape contexts once thin cuts and gaps are filled, and the layout of the area."""
 
     metric: ContourMetric
@@ -43,24 +43,35 @@ class ClosedDescriber:
         return self.metric.width
 
     def describe(self, rgba: np.ndarray) -> np.ndarray:
-        coverage = solid(foreground(rgba))
-        contour = normalise(outline(close(coverage, _CLOSING_RADIUS)), rounding=0.4)
-        layout = _LAYOUT_WEIGHT * features.layout(coverage)
-        return self.metric.row(features.shape_contexts(contour), layout)
+        coverage = fill_shape(foreground_mask(rgba))
+        contour = normalise_contour(
+            trace_contour(close_gaps(coverage, _CLOSING_RADIUS)), rounding=0.4
+        )
+        layout = _LAYOUT_WEIGHT * features.generic_fourier_descriptor(coverage)
+        return self.metric.pack_row(features.shape_contexts(contour), layout)
 
 
 # The paper's measures hardly level off: that would shrink the neighbourhoods of its preset.
-_CONTEXTS = ContourMetric(features.POINTS, features.CONTEXT_FEATURES, skip_cost=0.25, unrelated=1)
-_CHORDS = ContourMetric(features.POINTS, features.CHORD_FEATURES, skip_cost=0.1, unrelated=0.375)
+_CONTEXTS = ContourMetric(
+    features.SHAPE_POINTS, features.SHAPE_CONTEXT_FEATURES, skip_cost=0.25, saturation_distance=1
+)
+_CHORDS = ContourMetric(
+    features.SHAPE_POINTS, features.CHORD_FEATURES, skip_cost=0.1, saturation_distance=0.375
+)
 # Closing may join two limbs in one image and not in the next, so skipping a stretch is cheap.
-_CLOSED = replace(_CONTEXTS, skip_cost=0.12, unrelated=0.5, vector_width=features.LAYOUT_WIDTH)
+_CLOSED = replace(
+    _CONTEXTS,
+    skip_cost=0.12,
+    saturation_distance=0.5,
+    vector_width=features.FOURIER_DESCRIPTOR_WIDTH,
+)
 
 SHAPE_MEASURES: dict[str, Describer] = {
     "sc": OutlineDescriber(features.shape_contexts, _CONTEXTS),
-    "idsc": OutlineDescriber(features.inner_contexts, _CONTEXTS),
+    "idsc": OutlineDescriber(features.inner_distance_contexts, _CONTEXTS),
     "air": OutlineDescriber(features.articulation_contexts, _CONTEXTS),
-    "chords": OutlineDescriber(features.chords, _CHORDS, rounding=0.25),
-    "closed": ClosedDescriber(_CLOSED),
+    "chords": OutlineDescriber(features.chord_features, _CHORDS, rounding=0.25),
+    "closed": ClosedShapeDescriber(_CLOSED),
 }
 
 # One reads the detail of the outline and the other ignores it, so they fail on different shapes.

@@ -3,25 +3,25 @@
 import cv2
 import numpy as np
 
-from lcmd_dask.measures.describer import UnusableImage
+from lcmd_dask.measures.describer import UnusableImageError
 
 # Grey levels that scanning or compression may spread one tone over.
 _NOISE = 12
 
 
-def foreground(rgba: np.ndarray) -> np.ndarray:
+def foreground_mask(rgba: np.ndarray) -> np.ndarray:
     """A boolean mask of the object, be it dark, light or held only in alpha."""
     alpha = cv2.extractChannel(rgba, 3)
     opaque = alpha > alpha.max() // 2
     coverage = np.count_nonzero(opaque) / opaque.size
     if coverage == 0:
-        raise UnusableImage("the image is blank")
+        raise UnusableImageError("the image is blank")
     # A little transparency, such as rounded corners, is only the edge of an opaque picture.
     light = _lighter_tone(rgba, opaque) if coverage > 0.9 else None
     if light is not None:
         return _object_among(light & opaque, ~light & opaque)
     if coverage == 1:
-        raise UnusableImage("the image is blank")
+        raise UnusableImageError("the image is blank")
     return ~opaque if _border(opaque).all() else opaque
 
 
@@ -30,8 +30,8 @@ def is_silhouette(rgba: np.ndarray) -> bool:
     step = -(-max(rgba.shape[:2]) // 512)
     rgba = np.ascontiguousarray(rgba[::step, ::step])
     try:
-        mask = foreground(rgba)
-    except UnusableImage:
+        mask = foreground_mask(rgba)
+    except UnusableImageError:
         return False
     for side in (mask, ~mask):
         # Edges are smoothed or ring, so judge the inside where there is one.

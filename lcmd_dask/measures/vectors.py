@@ -12,22 +12,22 @@ _WIDEST_EMBEDDING = 1024
 @dataclass(frozen=True)
 class VectorMetric:
     kind: int
-    costly = False
+    is_expensive = False
 
-    def between(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return distances.all_distances(self.kind, a, b)
+    def pairwise_distances(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return distances.compute_pairwise_distances(self.kind, a, b)
 
-    def paired(
+    def paired_distances(
         self, a: np.ndarray, b: np.ndarray, rows_a: np.ndarray, rows_b: np.ndarray
     ) -> np.ndarray:
         return distances.paired_distances(self.kind, a, b, rows_a, rows_b)
 
     def embed(self, a: np.ndarray) -> np.ndarray:
         # The Hellinger distance is within a factor of two of χ².
-        return fold(np.sqrt(a) if self.kind == row_distance.CHI_SQUARED else a)
+        return count_sketch(np.sqrt(a) if self.kind == row_distance.CHI_SQUARED else a)
 
 
-def fold(vectors: np.ndarray, widest: int = _WIDEST_EMBEDDING) -> np.ndarray:
+def count_sketch(vectors: np.ndarray, widest: int = _WIDEST_EMBEDDING) -> np.ndarray:
     """Narrow very wide vectors by a count sketch, which about keeps their distances."""
     width = vectors.shape[1]
     if width <= widest:
@@ -41,11 +41,11 @@ def fold(vectors: np.ndarray, widest: int = _WIDEST_EMBEDDING) -> np.ndarray:
     return folded
 
 
-EUCLIDEAN = VectorMetric(row_distance.EUCLIDEAN)
+EUCLIDEAN_METRIC = VectorMetric(row_distance.EUCLIDEAN)
 
 # Between unit vectors, half the squared distance is 1 − cos.
 VECTOR_METRICS = {
-    "euclidean": EUCLIDEAN,
+    "euclidean": EUCLIDEAN_METRIC,
     "cosine": VectorMetric(row_distance.HALF_SQUARED),
     "correlation": VectorMetric(row_distance.HALF_SQUARED),
     "cityblock": VectorMetric(row_distance.CITYBLOCK),

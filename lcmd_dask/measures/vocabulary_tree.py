@@ -7,15 +7,15 @@ child's row, its number of children, and its inverse document frequency.
 import cv2
 import numpy as np
 
-from lcmd_dask.kernels.kmeans import lloyd
-from lcmd_dask.kernels.sparse_words import descend
+from lcmd_dask.kernels.kmeans import lloyd_kmeans
+from lcmd_dask.kernels.sparse_words import descend_vocabulary_tree
 from lcmd_dask.measures.bag_of_words import root_sift
-from lcmd_dask.measures.describer import UnusableImage
-from lcmd_dask.measures.overlap_metric import PLACES, sparse_row
-from lcmd_dask.measures.photo import SIDE, grey
+from lcmd_dask.measures.describer import UnusableImageError
+from lcmd_dask.measures.overlap_metric import MAX_WORDS_PER_IMAGE, pack_sparse_histogram
+from lcmd_dask.measures.photo import MAX_PHOTO_SIDE, to_resized_grey
 
 # Up to 64 × 32 × 32 = 65,536 leaves.
-TRUNKS = 64
+TREE_ROOT_BRANCHES = 64
 _BRANCHES = 32
 _LEVELS_BELOW_TRUNK = 2
 _DESCRIPTORS_A_LEAF = 8
@@ -23,15 +23,17 @@ _ROUNDS = 6
 _CENTRE = 128
 
 
-def local_descriptors(rgba: np.ndarray) -> np.ndarray:
-    found = cv2.SIFT.create(PLACES).detectAndCompute(grey(rgba, SIDE), None)[1]
+def keypoint_sift_descriptors(rgba: np.ndarray) -> np.ndarray:
+    found = cv2.SIFT.create(MAX_WORDS_PER_IMAGE).detectAndCompute(
+        to_resized_grey(rgba, MAX_PHOTO_SIDE), None
+    )[1]
     if found is None or not found.any():
-        raise UnusableImage("the image has no keypoints")
+        raise UnusableImageError("the image has no keypoints")
     # OpenCV's threads find them in any order.
     return np.unique(found[found.any(axis=1)], axis=0)
 
 
-def grow(points: np.ndarray, seed: int) -> list[tuple[np.ndarray, int]]:
+def grow_subtree(points: np.ndarray, seed: int) -> list[tuple[np.ndarray, int]]:
     """The nodes below one trunk, level by level: each one's centre and its parent's number.
 
     The trunk is number 0.
@@ -44,7 +46,9 @@ def grow(points: np.ndarray, seed: int) -> list[tuple[np.ndarray, int]]:
             count = min(round((len(own) / _DESCRIPTORS_A_LEAF) ** (1 / remaining)), _BRANCHES)
             if count < 2:
                 continue
-            centres, groups = lloyd(own, own[rng.choice(len(own), count, replace=False)], _ROUNDS)
+            centres, groups = lloyd_kmeans(
+                own, own[rng.choice(len(own), count, replace=False)], _ROUNDS
+            )
             for group in np.unique(groups):
                 nodes.append((centres[group], parent))
                 below.append((len(nodes), own[groups == group]))
@@ -52,7 +56,9 @@ def grow(points: np.ndarray, seed: int) -> list[tuple[np.ndarray, int]]:
     return nodes
 
 
-def assemble(trunks: np.ndarray, grown: list[list[tuple[np.ndarray, int]]]) -> np.ndarray:
+def assemble_vocabulary_tree(
+    trunks: np.ndarray, grown: list[list[tuple[np.ndarray, int]]]
+) -> np.ndarray:
     """The tree, with every weight 1."""
     centres, parents = [np.zeros(_CENTRE), *trunks], [-1] + [0] * len(trunks)
     for trunk, nodes in enumerate(grown, 1):
@@ -66,23 +72,27 @@ def assemble(trunks: np.ndarray, grown: list[list[tuple[np.ndarray, int]]]) -> n
     return tree
 
 
-class Tree:
+class VocabularyTree:
     def __init__(self, nodes: np.ndarray) -> None:
         self._centres = np.ascontiguousarray(nodes[:, :_CENTRE])
         self._first_child, self._children = np.ascontiguousarray(nodes[:, -3:-1].T, np.int32)
         self._weights = nodes[:, -1].copy()
 
-    def leaves(self, descriptors: np.ndarray) -> np.ndarray:
-        return descend(root_sift(descriptors), self._centres, self._first_child, self._children)
+    def find_leaves(self, descriptors: np.ndarray) -> np.ndarray:
+        return descend_vocabulary_tree(
+            root_sift(descriptors), self._centres, self._first_child, self._children
+        )
 
     def describe(self, rgba: np.ndarray) -> np.ndarray:
-        leaves, counts = np.unique(self.leaves(local_descriptors(rgba)), return_counts=True)
+        leaves, counts = np.unique(
+            self.find_leaves(keypoint_sift_descriptors(rgba)), return_counts=True
+        )
         # The root keeps a repeated pattern, such as a fence, from drowning the rest.
-        return sparse_row(leaves, np.sqrt(counts) * self._weights[leaves])
+        return pack_sparse_histogram(leaves, np.sqrt(counts) * self._weights[leaves])
 
 
-def weigh(nodes: np.ndarray, images: list[np.ndarray]) -> None:
+def set_idf_weights(nodes: np.ndarray, images: list[np.ndarray]) -> None:
     """Set the inverse document frequencies from the descriptors of some images."""
-    tree = Tree(nodes)
-    seen = np.concatenate([np.unique(tree.leaves(descriptors)) for descriptors in images])
+    tree = VocabularyTree(nodes)
+    seen = np.concatenate([np.unique(tree.find_leaves(descriptors)) for descriptors in images])
     nodes[:, -1] = np.log((len(images) + 1) / np.bincount(seen, minlength=len(nodes)).clip(1))

@@ -6,41 +6,41 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lcmd_dask.kernels.kmeans import centre_scores
-from lcmd_dask.kernels.places import Places, distinct
-from lcmd_dask.kernels.runs import runs_of_cells
-from lcmd_dask.kernels.selection import lowest_unsorted
-from lcmd_dask.neighbours.centres import Centres
-from lcmd_dask.spans import rows_in
+from lcmd_dask.kernels.kmeans import centroid_scores
+from lcmd_dask.kernels.places import RowHashMap, unique_with_inverse
+from lcmd_dask.kernels.runs import cell_scan_ranges
+from lcmd_dask.kernels.selection import argpartition_smallest
+from lcmd_dask.neighbours.centres import CentroidTree
+from lcmd_dask.spans import expand_ranges
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.tuning import TUNING
 
-CELL = 128
+ROWS_PER_CELL = 128
 _CELLS_FOR_ADDED = 4096
 _KEPT_BYTES = 16 << 20
 
 
-class Runs(NamedTuple):
+class ScanRanges(NamedTuple):
     """A row of `runs` is a query, a start and a stop: of places in `members`, or else of rows."""
 
-    runs: np.ndarray
+    ranges: np.ndarray
     members: np.ndarray = np.empty(0, np.int32)
 
     @classmethod
-    def through(cls, members: np.ndarray, queries: np.ndarray) -> "Runs":
+    def exhaustive(cls, members: np.ndarray, queries: np.ndarray) -> "ScanRanges":
         """All `members` for each of the queries."""
-        starts = np.arange(0, len(members), CELL)
-        bounds = np.stack([starts, np.minimum(starts + CELL, len(members))], axis=1)
+        starts = np.arange(0, len(members), ROWS_PER_CELL)
+        bounds = np.stack([starts, np.minimum(starts + ROWS_PER_CELL, len(members))], axis=1)
         pieces = np.tile(np.arange(len(starts), dtype=np.int32), (len(queries), 1))
-        return cls(runs_of_cells(queries, pieces, bounds), members)
+        return cls(cell_scan_ranges(queries, pieces, bounds), members)
 
 
 def search_effort(probes: int, cells: int) -> dict[str, int]:
     """Return the record of a search in `probes` cells. Updates may raise `added_scanned`."""
-    return {"probes": probes, "added_scanned": min(probes, cells) * CELL}
+    return {"probes": probes, "added_scanned": min(probes, cells) * ROWS_PER_CELL}
 
 
-class Cells:
+class IvfCells:
     """The rows of each cell: a run from the build, and those that updates have added to it.
 
     Added rows are few to a cell, so a search looks for them in more cells than for the others:
@@ -49,19 +49,22 @@ class Cells:
 
     def __init__(self, snapshot: Snapshot, columns: slice = np.s_[:]) -> None:
         self._snapshot, search = snapshot, snapshot.record["search"]
-        self.centres, sizes = Centres(snapshot, _KEPT_BYTES, columns), snapshot[schema.CELL_SIZES]
+        self.centroids, sizes = (
+            CentroidTree(snapshot, _KEPT_BYTES, columns),
+            snapshot[schema.CELL_SIZES],
+        )
         # A file has the cells of a block, and all blocks but the last have CELL rows for each.
         self._sizes, self._a_block = sizes, sizes.parts[0].file_shape[0]
         # Filled a block at a time. Pages that are never written take no memory.
         self._bounds = np.zeros((len(sizes), 2), np.int64)
         self._unread = -(-len(sizes) // self._a_block)
-        self.probes = min(search["probes"], len(self.centres))
-        self.added_scanned = search["added_scanned"]
+        self.probes = min(search["probes"], len(self.centroids))
+        self.max_added_scanned = search["added_scanned"]
 
     @cached_property
-    def built(self) -> int:
+    def n_built_rows(self) -> int:
         """How many rows the build had."""
-        return int(self.bounds(np.array([len(self.centres) - 1]))[1][0])
+        return int(self.bounds(np.array([len(self.centroids) - 1]))[1][0])
 
     def _read_bounds(self, cells: np.ndarray) -> None:
         if not self._unread or (known := self._bounds[cells, 1]).all():
@@ -70,7 +73,7 @@ class Cells:
         wanted = firsts[:, None] + np.arange(self._a_block)
         real, sizes = wanted < len(self._sizes), np.zeros(wanted.shape, np.int64)
         sizes[real] = self._sizes.take(wanted[real])
-        stops = firsts[:, None] * CELL + sizes.cumsum(axis=1)
+        stops = firsts[:, None] * ROWS_PER_CELL + sizes.cumsum(axis=1)
         self._bounds[wanted[real]] = np.stack([stops - sizes, stops], axis=2)[real]
         self._unread -= len(firsts)
 
@@ -82,7 +85,7 @@ class Cells:
     @cached_property
     def _added(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each added row's cell; the live ones, cell by cell; and the cells of those."""
-        snapshot, rows = self._snapshot, np.arange(self.built, self._snapshot.rows)
+        snapshot, rows = self._snapshot, np.arange(self.n_built_rows, self._snapshot.n_rows)
         homes = snapshot[schema.ADDED_CELLS].read() if len(rows) else np.empty(0, np.int32)
         live = np.flatnonzero(snapshot.is_live(rows))
         order = live[np.argsort(homes[live], kind="stable")]
@@ -90,11 +93,11 @@ class Cells:
 
     @property
     def scans_all_added(self) -> bool:
-        return len(self._added[1]) <= self.added_scanned
+        return len(self._added[1]) <= self.max_added_scanned
 
     def _added_in(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the cells' added rows start and stop among all."""
-        some, places = distinct(cells)
+        some, places = unique_with_inverse(cells)
         starts, stops = np.searchsorted(self._added[2], [some, some + 1])
         return starts[places], stops[places]
 
@@ -105,65 +108,72 @@ class Cells:
 
     def _holding_added(self, cells: np.ndarray, factor: int = 1) -> np.ndarray:
         """Marks, of each point's cells, the nearest first, those whose added rows are scanned."""
-        wanted = self._added_up_to(cells) <= self.added_scanned * factor
+        wanted = self._added_up_to(cells) <= self.max_added_scanned * factor
         wanted[:, : self.probes * factor] = True
         return wanted
 
-    def added_near(self, points: np.ndarray) -> np.ndarray:
+    def added_rows_near(self, points: np.ndarray) -> np.ndarray:
         """The added rows to scan for any of some points."""
         if self.scans_all_added:
             return self._added[1]
-        cells = self.centres.nearest(points, max(_CELLS_FOR_ADDED, self.probes))
+        cells = self.centroids.nearest_cells(points, max(_CELLS_FOR_ADDED, self.probes))
         wanted = np.unique(cells[self._holding_added(cells)])
-        return self._added[1][rows_in(*self._added_in(wanted))]
+        return self._added[1][expand_ranges(*self._added_in(wanted))]
 
-    def added_before(self, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def count_added_scanned_before(self, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """How many added rows a point's search scans before each of `rows`; 0 for built ones."""
-        cells, added = self.centres.nearest(points, _CELLS_FOR_ADDED), rows - self.built
+        cells, added = (
+            self.centroids.nearest_cells(points, _CELLS_FOR_ADDED),
+            rows - self.n_built_rows,
+        )
         homes = self._added[0][added.clip(0)]
         places = np.array(
-            [Places(own).of(theirs) for own, theirs in zip(cells, homes, strict=True)]
+            [RowHashMap(own).lookup(theirs) for own, theirs in zip(cells, homes, strict=True)]
         )
         return np.take_along_axis(self._added_up_to(cells), places, axis=1) * (added >= 0)
 
-    def runs_near(self, points: np.ndarray, queries: np.ndarray, factor: int) -> list[Runs]:
+    def plan_scan(self, points: np.ndarray, queries: np.ndarray, factor: int) -> list[ScanRanges]:
         """What queries at these points scan, with `factor` times the usual effort."""
         probes, added = self.probes * factor, self._added[1]
-        all_added = len(added) <= self.added_scanned * factor
+        all_added = len(added) <= self.max_added_scanned * factor
         count = probes if all_added else max(_CELLS_FOR_ADDED, probes)
-        cells = self.centres.nearest_alone(points, count)
+        cells = self.centroids.nearest_cells_per_query(points, count)
         self._read_bounds(probed := np.ascontiguousarray(cells[:, :probes], np.int32))
-        built = Runs(runs_of_cells(queries, probed, self._bounds))
+        built = ScanRanges(cell_scan_ranges(queries, probed, self._bounds))
         if all_added:
-            return [built, Runs.through(added, queries)] if len(added) else [built]
+            return [built, ScanRanges.exhaustive(added, queries)] if len(added) else [built]
         askers, places = self._holding_added(cells, factor).nonzero()
         runs = np.column_stack([queries[askers], *self._added_in(cells[askers, places])])
-        return [built, Runs(runs[runs[:, 1] < runs[:, 2]], added)]
+        return [built, ScanRanges(runs[runs[:, 1] < runs[:, 2]], added)]
 
-    def askers(self, pairs: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    def group_queries_by_cell(self, pairs: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each cell's built rows and its queries, from pairs packed as cell << 32 | query."""
         cells, queries = np.divmod(np.sort(pairs.ravel()), 1 << 32)
         firsts = np.flatnonzero(np.diff(cells, prepend=-1))
         runs = map(np.arange, *self.bounds(cells[firsts]))
         return list(zip(runs, np.split(queries, firsts[1:]), strict=False))
 
-    def pairs_of_block(self, rows: range, points: np.ndarray, fewest: int) -> Iterator[np.ndarray]:
+    def block_probe_pairs(
+        self, rows: range, points: np.ndarray, fewest: int
+    ) -> Iterator[np.ndarray]:
         """The (cell, query) pairs of built rows, in two waves: their own cells, then the others."""
-        own = np.arange(rows.start // CELL, -(-rows.stop // CELL))
-        considered = min(self.probes * TUNING.centres_per_probe, len(self.centres))
-        cells, gaps = self.centres.around(self.centres.take(own), considered)
+        own = np.arange(rows.start // ROWS_PER_CELL, -(-rows.stop // ROWS_PER_CELL))
+        considered = min(self.probes * TUNING.centres_per_probe, len(self.centroids))
+        cells, gaps = self.centroids.candidate_cells(self.centroids.take(own), considered)
         # Whole blocks, with enough rows on either side of this one.
-        margin = -(-fewest // (CELL * self._a_block)) * self._a_block
-        first, last = max(own[0] - margin, 0), min(own[-1] + 1 + margin, len(self.centres))
+        margin = -(-fewest // (ROWS_PER_CELL * self._a_block)) * self._a_block
+        first, last = max(own[0] - margin, 0), min(own[-1] + 1 + margin, len(self.centroids))
         starts, stops = self.bounds(np.arange(first, last))
         starts = np.append(starts, stops[-1])
         waves: tuple[list[np.ndarray], list[np.ndarray]] = ([], [])
-        for cell, around in zip(own - first, cells[lowest_unsorted(gaps, considered)], strict=True):
+        for cell, around in zip(
+            own - first, cells[argpartition_smallest(gaps, considered)], strict=True
+        ):
             queries = np.arange(starts[cell], starts[cell + 1]) - rows.start
             home = first + _run_with_enough_rows(starts, cell, fewest)
             waves[0].append((home[:, None] << 32 | queries).ravel())
-            scores = centre_scores(points[queries], self.centres.take(around))
-            chosen = around[lowest_unsorted(scores, self.probes)]
+            scores = centroid_scores(points[queries], self.centroids.take(around))
+            chosen = around[argpartition_smallest(scores, self.probes)]
             away = (chosen < home[0]) | (chosen > home[-1])
             waves[1].append((chosen << 32 | queries[:, None])[away])
         return map(np.concatenate, waves)

@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.kernels.distances import direct_distances, paired_distances
-from lcmd_dask.kernels.kmeans import centre_scores
+from lcmd_dask.kernels.distances import direct_pairwise_distances, paired_distances
+from lcmd_dask.kernels.kmeans import centroid_scores
 from lcmd_dask.kernels.row_distance import HALF_SQUARED
-from lcmd_dask.kernels.selection import lowest, lowest_unsorted, picked
-from lcmd_dask.spans import parts
-from lcmd_dask.store import Array, Cached, Snapshot, schema
+from lcmd_dask.kernels.selection import argpartition_smallest, argsort_smallest, take_along_rows
+from lcmd_dask.spans import split_batches
+from lcmd_dask.store import CachedTable, Snapshot, StoreArray, schema
 from lcmd_dask.tuning import TUNING
 
 # A query follows fewer nodes than a build, for low latency: this many, or two for each cell.
@@ -23,7 +23,7 @@ _POINTS_AT_ONCE = 64
 _FEW = 48
 
 
-def _write_means(below: Array, out: Array, nodes: range) -> None:
+def _write_means(below: StoreArray, out: StoreArray, nodes: range) -> None:
     branches = TUNING.centre_tree_branches
     centres = below.read(range(nodes.start * branches, nodes.stop * branches))
     firsts = np.arange(0, len(centres), branches)
@@ -34,36 +34,38 @@ def _write_means(below: Array, out: Array, nodes: range) -> None:
 def _in_order(gaps: np.ndarray, count: int) -> np.ndarray:
     """The columns of each row's `count` lowest, the lowest first."""
     if count <= _FEW:
-        return lowest(gaps, count)
-    places = lowest_unsorted(gaps, count)
-    return picked(places, np.argsort(picked(gaps, places), axis=1, kind="stable"))
+        return argsort_smallest(gaps, count)
+    places = argpartition_smallest(gaps, count)
+    return take_along_rows(places, np.argsort(take_along_rows(gaps, places), axis=1, kind="stable"))
 
 
 def _beam(count: int) -> int:
     return max(TUNING.centre_tree_beam, -(-count // 4))
 
 
-def levels_above(context: BuildContext, centres: Array) -> dict[str, Array]:
-    levels: dict[str, Array] = {}
+def build_centroid_tree(context: BuildContext, centres: StoreArray) -> dict[str, StoreArray]:
+    levels: dict[str, StoreArray] = {}
     while len(below := centres) > TUNING.centre_tree_top_nodes:
-        name = schema.CENTRE_LEVELS.format(len(levels) + 1)
+        name = schema.CENTROID_LEVELS.format(len(levels) + 1)
         nodes = replace(
-            context, count=-(-len(below) // TUNING.centre_tree_branches), block=_NODES_A_TASK
+            context, n_rows=-(-len(below) // TUNING.centre_tree_branches), block_size=_NODES_A_TASK
         )
-        levels[name] = centres = nodes.array(name, below.shape[1])
-        nodes.each_block("arrange", _write_means, below, centres, part=name)
+        levels[name] = centres = nodes.create_array(name, below.shape[1])
+        nodes.map_blocks("arrange", _write_means, below, centres, part=name)
     return levels
 
 
-class Centres:
+class CentroidTree:
     """Keeps up to `budget` bytes of each level, and uses only some `columns`."""
 
     def __init__(self, snapshot: Snapshot, budget: int, columns: slice) -> None:
-        tables = [snapshot[schema.CELL_CENTRES]]
-        while (name := schema.CENTRE_LEVELS.format(len(tables))) in snapshot:
+        tables = [snapshot[schema.CELL_CENTROIDS]]
+        while (name := schema.CENTROID_LEVELS.format(len(tables))) in snapshot:
             tables.append(snapshot[name])
         self._counts = list(map(len, tables))
-        self._levels = [Cached(table, budget, lambda rows: rows[:, columns]) for table in tables]
+        self._levels = [
+            CachedTable(table, budget, lambda rows: rows[:, columns]) for table in tables
+        ]
         self._top = np.ascontiguousarray(tables[-1].read()[:, columns])
 
     def __len__(self) -> int:
@@ -72,34 +74,34 @@ class Centres:
     def take(self, cells: np.ndarray) -> np.ndarray:
         return self._levels[0].take(cells)
 
-    def around(self, points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def candidate_cells(self, points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Cells, ascending, with about the `count` nearest to each point among them; and gaps."""
-        nodes, gaps = np.arange(len(self._top)), centre_scores(points, self._top)
+        nodes, gaps = np.arange(len(self._top)), centroid_scores(points, self._top)
         for level, size in zip(self._levels[-2::-1], self._counts[-2::-1], strict=True):
             followed = np.zeros(len(nodes), bool)
-            followed[lowest_unsorted(gaps, min(_beam(count), len(nodes)))] = True
+            followed[argpartition_smallest(gaps, min(_beam(count), len(nodes)))] = True
             branches = TUNING.centre_tree_branches
             nodes = (nodes[followed, None] * branches + np.arange(branches)).ravel()
             nodes = nodes[nodes < size]
-            gaps = centre_scores(points, level.take(nodes))
+            gaps = centroid_scores(points, level.take(nodes))
         return nodes, gaps
 
-    def nearest(self, points: np.ndarray, count: int) -> np.ndarray:
+    def nearest_cells(self, points: np.ndarray, count: int) -> np.ndarray:
         """Each point's `count` nearest cells, or all, the nearest first."""
         found, count = [], min(count, len(self))
-        for some in parts(points, _POINTS_AT_ONCE):
-            cells, gaps = self.around(some, count)
+        for some in split_batches(points, _POINTS_AT_ONCE):
+            cells, gaps = self.candidate_cells(some, count)
             found.append(cells[_in_order(gaps, count)])
         return np.vstack(found)
 
-    def nearest_alone(self, points: np.ndarray, count: int) -> np.ndarray:
+    def nearest_cells_per_query(self, points: np.ndarray, count: int) -> np.ndarray:
         """The same, but each point goes down the tree by itself, so that no other affects it."""
         nodes, count = None, min(count, len(self))
         beam = min(_beam(count), max(2 * count, _BEAM_ALONE))
-        gaps = direct_distances(HALF_SQUARED, points, self._top)
+        gaps = direct_pairwise_distances(HALF_SQUARED, points, self._top)
         for level, size in zip(self._levels[-2::-1], self._counts[-2::-1], strict=True):
-            followed = lowest_unsorted(gaps, min(beam, gaps.shape[1]))
-            followed = followed if nodes is None else picked(nodes, followed)
+            followed = argpartition_smallest(gaps, min(beam, gaps.shape[1]))
+            followed = followed if nodes is None else take_along_rows(nodes, followed)
             branches = TUNING.centre_tree_branches
             nodes = (followed[:, :, None] * branches + np.arange(branches)).reshape(len(gaps), -1)
             kept, places = level.locate(nodes.clip(max=size - 1).ravel())
@@ -107,4 +109,4 @@ class Centres:
             gaps = paired_distances(HALF_SQUARED, points, kept, askers, places).reshape(nodes.shape)
             gaps[nodes >= size] = np.inf
         best = _in_order(gaps, count)
-        return best if nodes is None else picked(nodes, best)
+        return best if nodes is None else take_along_rows(nodes, best)

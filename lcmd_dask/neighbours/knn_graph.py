@@ -4,29 +4,34 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.ingest.features import Items, Prepared, align, in_input_order
-from lcmd_dask.measures.fused import FusedMetric, alone
+from lcmd_dask.ingest.features import (
+    IngestedItems,
+    IngestedMeasure,
+    align_features,
+    write_in_input_order,
+)
+from lcmd_dask.measures.fused import FusedMetric, isolate_measure
 from lcmd_dask.neighbours import matrices
-from lcmd_dask.neighbours.cell_index import CellIndex
+from lcmd_dask.neighbours.cell_index import IvfIndex
 from lcmd_dask.neighbours.cells import search_effort
 from lcmd_dask.neighbours.fusion import fit_measures
-from lcmd_dask.neighbours.imported import imported_lists
-from lcmd_dask.neighbours.matrices import Blended
+from lcmd_dask.neighbours.imported import import_neighbour_lists
+from lcmd_dask.neighbours.matrices import FusedMatrix
 from lcmd_dask.neighbours.recall import find_neighbours
 from lcmd_dask.neighbours.shuffle import arrange_in_cells
 from lcmd_dask.plan import Plan
-from lcmd_dask.store import Array, Lists, Rows, Snapshot, schema
+from lcmd_dask.store import ListTable, Snapshot, StoreArray, TableLike, schema
 
 _NEAREST_SHOWN = 24
 
 
 @dataclass(frozen=True)
-class MeasureLists:
+class MeasureNeighbours:
     """One measure's neighbours and its `largest` distance, in units of its scale."""
 
-    lists: Lists
-    distances: Blended | CellIndex | None
-    largest: float
+    lists: ListTable
+    distances: FusedMatrix | IvfIndex | None
+    max_distance: float
 
 
 @dataclass(frozen=True)
@@ -37,81 +42,91 @@ class KnnGraph:
     """
 
     snapshot: Snapshot
-    search_alone: Callable[[int], MeasureLists]
+    search_measure: Callable[[int], MeasureNeighbours]
 
 
-def knn_graph(context: BuildContext, items: Items, plan: Plan, learn: bool) -> KnnGraph:
+def build_knn_graph(
+    context: BuildContext, items: IngestedItems, plan: Plan, learn: bool
+) -> KnnGraph:
     """Fit the measures, as `fit_measures` does, and list each item's nearest under their sum."""
     if plan.dense:
         return _from_matrices(context, items, plan, learn)
     if (first := items.inputs[0]).measure.has_features:
         return _from_cells(context, items, plan, learn)
-    assert isinstance(first.array, Array)
-    snapshot, scale = imported_lists(context, first.array, items.columns, plan.width)
-    snapshot = snapshot.replacing(measures=[asdict(replace(first.measure, scale=scale))], search={})
+    assert isinstance(first.array, StoreArray)
+    snapshot, scale = import_neighbour_lists(context, first.array, items.columns, plan.width)
+    snapshot = snapshot.with_changes(
+        measures=[asdict(replace(first.measure, scale=scale))], search={}
+    )
     lists = snapshot.lists(schema.NEIGHBOURS)
-    return KnnGraph(snapshot, lambda _: MeasureLists(lists, None, 0))
+    return KnnGraph(snapshot, lambda _: MeasureNeighbours(lists, None, 0))
 
 
-def _from_matrices(context: BuildContext, items: Items, plan: Plan, learn: bool) -> KnnGraph:
+def _from_matrices(
+    context: BuildContext, items: IngestedItems, plan: Plan, learn: bool
+) -> KnnGraph:
     """Compare all pairs. The rows stay in input order."""
     inputs, fused = items.inputs, FusedMetric(tuple(each.measure for each in items.inputs))
     described = [each for each in inputs if not each.measure.is_matrix]
-    aligned = align(context, described) if described else None
-    tables: dict[str, Rows] = {**in_input_order(context, items.columns, aligned)}
+    aligned = align_features(context, described) if described else None
+    tables: dict[str, TableLike] = {**write_in_input_order(context, items.columns, aligned)}
 
-    def matrix(number: int, given: Prepared) -> tuple[Array, float]:
+    def matrix(number: int, given: IngestedMeasure) -> tuple[StoreArray, float]:
         name = f"matrix-{number}"
         if given.measure.has_features:
-            return matrices.from_features(
+            return matrices.compute_distance_matrix(
                 context, name, fused, given.measure, tables[schema.FEATURES]
             )
-        assert isinstance(given.array, Array)
-        return matrices.symmetrised(context, name, given.array)
+        assert isinstance(given.array, StoreArray)
+        return matrices.symmetrise_matrix(context, name, given.array)
 
     arrays, largest = zip(*map(matrix, range(len(inputs)), inputs), strict=True)
     measures, _ = fit_measures(context, fused.measures, arrays, learn)
-    copy = context.square(schema.DISTANCE) if plan.mode == "exact" else None
-    lists = matrices.list_neighbours(context, "fused", Blended(measures, arrays), plan.width, copy)
-    tables |= lists.tables(schema.NEIGHBOURS) | ({schema.DISTANCE: copy} if copy else {})
-    singles = [Blended(alone(measures, measure), arrays) for measure in measures]
+    copy = context.create_square_matrix(schema.DISTANCE) if plan.mode == "exact" else None
+    lists = matrices.find_matrix_neighbours(
+        context, "fused", FusedMatrix(measures, arrays), plan.width, copy
+    )
+    tables |= lists.as_tables(schema.NEIGHBOURS) | ({schema.DISTANCE: copy} if copy else {})
+    singles = [FusedMatrix(isolate_measure(measures, measure), arrays) for measure in measures]
     # The report could not work these out without the matrices.
     for n, single in enumerate(singles if len(singles) > 1 else ()):
-        shown = matrices.list_neighbours(
-            context, f"nearest-{n}", single, min(_NEAREST_SHOWN, context.count - 1)
+        shown = matrices.find_matrix_neighbours(
+            context, f"nearest-{n}", single, min(_NEAREST_SHOWN, context.n_rows - 1)
         )
         tables[schema.MEASURE_NEIGHBOURS.format(n)] = shown.rows
-    snapshot = context.empty.replacing(tables, measures=list(map(asdict, measures)), search={})
+    snapshot = context.empty_snapshot.with_changes(
+        tables, measures=list(map(asdict, measures)), search={}
+    )
 
-    def search_alone(n: int) -> MeasureLists:
+    def search_alone(n: int) -> MeasureNeighbours:
         own = lists
-        if len(snapshot.fused.active) > 1:
-            own = matrices.list_neighbours(context, f"measure-{n}", singles[n], plan.width)
-        return MeasureLists(own, singles[n], largest[n] / measures[n].scale)
+        if len(snapshot.fused_metric.active_measures) > 1:
+            own = matrices.find_matrix_neighbours(context, f"measure-{n}", singles[n], plan.width)
+        return MeasureNeighbours(own, singles[n], largest[n] / measures[n].scale)
 
     return KnnGraph(snapshot, search_alone)
 
 
-def _from_cells(context: BuildContext, items: Items, plan: Plan, learn: bool) -> KnnGraph:
+def _from_cells(context: BuildContext, items: IngestedItems, plan: Plan, learn: bool) -> KnnGraph:
     """Compare each item with the items of nearby cells. The rows end up in cell order."""
-    aligned, given = align(context, items.inputs), [each.measure for each in items.inputs]
+    aligned, given = align_features(context, items.inputs), [each.measure for each in items.inputs]
     measures, sampled = fit_measures(context, given, aligned, learn)
     tables = arrange_in_cells(context, FusedMetric(measures), aligned, items.columns)
     cells = len(tables[schema.CELL_SIZES])
     every_cell = search_effort(cells, cells)
-    snapshot = context.empty.replacing(
+    snapshot = context.empty_snapshot.with_changes(
         tables, measures=list(map(asdict, measures)), search=every_cell
     )
-    index = CellIndex(snapshot, context.halo_bytes)
-    lists = context.lists(schema.NEIGHBOURS, plan.width)
+    index = IvfIndex(snapshot, context.halo_bytes)
+    lists = context.create_lists(schema.NEIGHBOURS, plan.width)
     search, largest = find_neighbours(context, "fused", index, lists, plan.n_neighbours)
 
-    def search_alone(n: int) -> MeasureLists:
-        single, own, farthest = replace(index, only=n), lists, largest
-        if len(snapshot.fused.active) > 1:
-            own = context.lists(f"measure-{n}", plan.width)
+    def search_alone(n: int) -> MeasureNeighbours:
+        single, own, farthest = replace(index, measure_index=n), lists, largest
+        if len(snapshot.fused_metric.active_measures) > 1:
+            own = context.create_lists(f"measure-{n}", plan.width)
             _, farthest = find_neighbours(context, f"measure-{n}", single, own, plan.n_neighbours)
-        return MeasureLists(own, single, max(farthest, sampled[n]))
+        return MeasureNeighbours(own, single, max(farthest, sampled[n]))
 
-    found = snapshot.replacing(lists.tables(schema.NEIGHBOURS), search=search)
+    found = snapshot.with_changes(lists.as_tables(schema.NEIGHBOURS), search=search)
     return KnnGraph(found, search_alone)

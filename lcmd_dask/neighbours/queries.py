@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lcmd_dask.kernels.lists import first_mentions, list_values
-from lcmd_dask.kernels.runs import pairs_in_runs
-from lcmd_dask.kernels.selection import Nearest, picked, sorted_by
-from lcmd_dask.measures.fused import blend
-from lcmd_dask.measures.vectors import EUCLIDEAN
-from lcmd_dask.neighbours.cells import CELL, Cells, Runs
-from lcmd_dask.spans import parts
-from lcmd_dask.store import Cached, Snapshot, schema
+from lcmd_dask.kernels.lists import look_up_values, mark_first_occurrences
+from lcmd_dask.kernels.runs import expand_scan_ranges
+from lcmd_dask.kernels.selection import KnnAccumulator, sort_by_distance, take_along_rows
+from lcmd_dask.measures.fused import fuse_distances
+from lcmd_dask.measures.vectors import EUCLIDEAN_METRIC
+from lcmd_dask.neighbours.cells import ROWS_PER_CELL, IvfCells, ScanRanges
+from lcmd_dask.spans import split_batches
+from lcmd_dask.store import CachedTable, Snapshot, schema
 
 SHORTLIST_FACTOR = 1.5
 _PAIRS_AT_ONCE = 1 << 16
@@ -32,18 +32,18 @@ _NO_MARKS = np.empty(0, bool)
 # The distance from each query, by its position, to each row.
 _Compare = Callable[[np.ndarray, np.ndarray], np.ndarray]
 # Some rows for each query, and their distances.
-Listed = tuple[np.ndarray, np.ndarray]
+RowsAndValues = tuple[np.ndarray, np.ndarray]
 
 
-def listed_distances(lists: Listed, rows: np.ndarray) -> np.ndarray:
+def look_up_distances(lists: RowsAndValues, rows: np.ndarray) -> np.ndarray:
     """The distance of rows[i, j] in list i; NaN where it is absent."""
     listed, distances = lists
-    numbers = np.arange(1, listed.shape[1] + 1, dtype=np.float32) * first_mentions(listed)
-    places = list_values(listed, numbers, rows).astype(np.int32)
-    return np.where(places > 0, picked(distances, (places - 1).clip(0)), np.float32("nan"))
+    numbers = np.arange(1, listed.shape[1] + 1, dtype=np.float32) * mark_first_occurrences(listed)
+    places = look_up_values(listed, numbers, rows).astype(np.int32)
+    return np.where(places > 0, take_along_rows(distances, (places - 1).clip(0)), np.float32("nan"))
 
 
-class Points(NamedTuple):
+class QueryBatch(NamedTuple):
     """Queries' `features`, and under each measure that is a matrix, their `given` distances.
 
     Those are to the items in input order. A query that is an item has one of the `own_rows`.
@@ -51,97 +51,104 @@ class Points(NamedTuple):
     """
 
     features: np.ndarray
-    given: Mapping[str, np.ndarray] = {}
+    precomputed: Mapping[str, np.ndarray] = {}
     own_rows: np.ndarray | None = None
-    hits: Listed | None = None
-    of_text: bool = False
+    hits: RowsAndValues | None = None
+    is_text: bool = False
 
-    def only(self, chosen: np.ndarray | slice) -> "Points":
-        given = {name: values[chosen] for name, values in self.given.items()}
+    def select(self, chosen: np.ndarray | slice) -> "QueryBatch":
+        given = {name: values[chosen] for name, values in self.precomputed.items()}
         own_rows = None if self.own_rows is None else self.own_rows[chosen]
         hits = self.hits and (self.hits[0][chosen], self.hits[1][chosen])
-        return Points(self.features[chosen], given, own_rows, hits, self.of_text)
+        return QueryBatch(self.features[chosen], given, own_rows, hits, self.is_text)
 
 
-class Passing(NamedTuple):
+class RowFilter(NamedTuple):
     """The items that pass a filter: `marks` for all rows, and the marked `rows`."""
 
-    marks: np.ndarray
+    mask: np.ndarray
     rows: np.ndarray
 
     @classmethod
-    def of(cls, marks: np.ndarray) -> "Passing":
+    def from_mask(cls, marks: np.ndarray) -> "RowFilter":
         return cls(marks, np.flatnonzero(marks).astype(np.int32))
 
 
-class QuerySearch:
+class FeatureSearch:
     """Holds up to `budget` bytes of features. A store without cells is scanned whole."""
 
     def __init__(self, snapshot: Snapshot, budget: int) -> None:
-        self._snapshot, self._metric, self._budget = snapshot, snapshot.fused.with_gaps(), budget
-        self.cells = Cells(snapshot) if schema.CELL_CENTRES in snapshot else None
-        self._shortlists = self._metric.costly and self.cells is not None
+        self._snapshot, self._metric, self._budget = (
+            snapshot,
+            snapshot.fused_metric.allow_missing(),
+            budget,
+        )
+        self.cells = IvfCells(snapshot) if schema.CELL_CENTROIDS in snapshot else None
+        self._shortlists = self._metric.is_expensive and self.cells is not None
         self._most_rows = _PAIRS_AT_ONCE
         if schema.FEATURES in snapshot:
             features = snapshot[schema.FEATURES]
-            self.features = Cached(features, budget // (1 + self._shortlists))
+            self.features = CachedTable(features, budget // (1 + self._shortlists))
             self._most_rows = max(_READ_BYTES // features.row_bytes, 1)
 
     @cached_property
-    def _embeddings(self) -> Cached:
-        return Cached(self._snapshot[schema.FEATURES], self._budget // 2, self._metric.embed)
+    def _embeddings(self) -> CachedTable:
+        return CachedTable(self._snapshot[schema.FEATURES], self._budget // 2, self._metric.embed)
 
     @cached_property
     def _items(self) -> np.ndarray:
-        return np.flatnonzero(self._snapshot.live()).astype(np.int32)
+        return np.flatnonzero(self._snapshot.live_mask()).astype(np.int32)
 
     @cached_property
     def _positions(self) -> np.ndarray:
         return self._snapshot.input_positions()
 
-    def items(self, rows: np.ndarray) -> Points:
-        return Points(self.features.take(rows), {}, rows)
+    def queries_from_rows(self, rows: np.ndarray) -> QueryBatch:
+        return QueryBatch(self.features.take(rows), {}, rows)
 
-    def _paired(self, points: Points, askers: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def _paired(self, points: QueryBatch, askers: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """From query askers[i] to rows[i]."""
         fused, features = self._metric, points.features
         kept, places = (
-            fused.narrowed(*self.features.locate(rows)) if features.size else (features,) * 2
+            fused.compact_rows(*self.features.locate(rows)) if features.size else (features,) * 2
         )
         each = (
-            points.given[m.name][askers, self._positions[rows]]
+            points.precomputed[m.name][askers, self._positions[rows]]
             if m.is_matrix
-            else fused.paired_one(m, features, kept, askers, places)
-            for m in fused.active
+            else fused.measure_paired_distances(m, features, kept, askers, places)
+            for m in fused.active_measures
         )
-        return blend(fused.active, each)
+        return fuse_distances(fused.active_measures, each)
 
     def distances(
-        self, points: Points, rows: np.ndarray, known: Listed | None = None
+        self, points: QueryBatch, rows: np.ndarray, known: RowsAndValues | None = None
     ) -> np.ndarray:
         """From query i to each of rows[i]. A costly metric spares those that are `known`."""
         askers, wanted = np.arange(len(rows)).repeat(rows.shape[1]), rows.ravel()
         found = np.full(rows.size, np.nan, np.float32)
-        if known and self._metric.costly:
-            found = listed_distances(known, rows).ravel()
+        if known and self._metric.is_expensive:
+            found = look_up_distances(known, rows).ravel()
         unknown = np.flatnonzero(np.isnan(found))
         if len(unknown) > self._most_rows:
             # In the store's order, so that no chunk is read twice.
             unknown = unknown[wanted[unknown].argsort()]
-        pairs = parts(askers[unknown], self._most_rows), parts(wanted[unknown], self._most_rows)
+        pairs = (
+            split_batches(askers[unknown], self._most_rows),
+            split_batches(wanted[unknown], self._most_rows),
+        )
         if pieces := list(map(partial(self._paired, points), *pairs)):
             found[unknown] = np.concatenate(pieces)
         return found.reshape(rows.shape)
 
     def _gaps(self, embedded: np.ndarray, askers: np.ndarray, rows: np.ndarray) -> np.ndarray:
         kept, places = self._embeddings.locate(rows)
-        return EUCLIDEAN.paired(embedded, kept, askers, places)
+        return EUCLIDEAN_METRIC.paired_distances(embedded, kept, askers, places)
 
     def _scan(
         self,
-        nearest: Nearest,
+        nearest: KnnAccumulator,
         compare: _Compare,
-        scanned: Runs,
+        scanned: ScanRanges,
         marks: np.ndarray,
         seen: np.ndarray,
     ) -> None:
@@ -151,31 +158,33 @@ class QuerySearch:
             runs = runs[runs[:, 1].argsort(kind="stable")]
         while len(runs):
             limits = _PAIRS_AT_ONCE, self._most_rows
-            askers, rows, used = pairs_in_runs(runs, members, marks, *limits, seen)
-            if not (len(marks) or len(members)) and len(self._snapshot.removed):
+            askers, rows, used = expand_scan_ranges(runs, members, marks, *limits, seen)
+            if not (len(marks) or len(members)) and len(self._snapshot.removed_rows):
                 live = self._snapshot.is_live(rows)
                 seen -= np.bincount(askers[~live], minlength=len(seen))
                 askers, rows = askers[live], rows[live]
-            nearest.offer_pairs(askers, rows, compare(askers, rows))
+            nearest.push_pairs(askers, rows, compare(askers, rows))
             runs = runs[used:]
 
-    def _effort(self, passing: Passing | None, width: int) -> tuple[int, int]:
+    def _effort(self, passing: RowFilter | None, width: int) -> tuple[int, int]:
         """So many times the usual cells, or 0 to scan all items; and the fewest rows to see."""
         if self.cells is None:
             return 0, 0
         if passing is None:
             return 1, width + 1
-        usual, count = self.cells.probes * CELL, len(passing.rows)
-        factor = -(-self._snapshot.items // count)
+        usual, count = self.cells.probes * ROWS_PER_CELL, len(passing.rows)
+        factor = -(-self._snapshot.n_items // count)
         if count <= max(usual, width) * (_SCANS_FOR_EXACT + factor / _TESTS_A_DISTANCE):
             return 0, 0
         return factor, max(width + 1, usual // 2)
 
     def _search(
-        self, points: Points, width: int, passing: Passing | None, factor: int, fewest: int
+        self, points: QueryBatch, width: int, passing: RowFilter | None, factor: int, fewest: int
     ) -> tuple[np.ndarray, np.ndarray]:
         count, cells, own_rows = len(points.features), self.cells, points.own_rows
-        nearest = Nearest(np.full(count, -1, np.int32) if own_rows is None else own_rows, width)
+        nearest = KnnAccumulator(
+            np.full(count, -1, np.int32) if own_rows is None else own_rows, width
+        )
         seen, queries = np.zeros(count, np.int64), np.arange(count)
         compare: _Compare = partial(self._paired, points)
         if cells:
@@ -183,30 +192,30 @@ class QuerySearch:
             compare = partial(self._gaps, embedded) if self._shortlists else compare
         if not (cells and factor):
             members = self._items if passing is None else passing.rows
-            for some in parts(queries, _CELLS_AT_ONCE * CELL // len(members) + 1):
-                self._scan(nearest, compare, Runs.through(members, some), _NO_MARKS, seen)
+            for some in split_batches(queries, _CELLS_AT_ONCE * ROWS_PER_CELL // len(members) + 1):
+                self._scan(nearest, compare, ScanRanges.exhaustive(members, some), _NO_MARKS, seen)
             return nearest.result()
-        marks = _NO_MARKS if passing is None else passing.marks
-        for some in parts(queries, _CELLS_AT_ONCE // (cells.probes * factor) + 1):
-            for runs in cells.runs_near(embedded[some[0] : some[-1] + 1], some, factor):
+        marks = _NO_MARKS if passing is None else passing.mask
+        for some in split_batches(queries, _CELLS_AT_ONCE // (cells.probes * factor) + 1):
+            for runs in cells.plan_scan(embedded[some[0] : some[-1] + 1], some, factor):
                 self._scan(nearest, compare, runs, marks, seen)
         listed, distances = nearest.result()
-        if seen.min() < fewest and cells.probes * factor < len(cells.centres):
+        if seen.min() < fewest and cells.probes * factor < len(cells.centroids):
             short = seen < fewest
-            more = self._search(points.only(short), width, passing, 3 * factor, fewest)
+            more = self._search(points.select(short), width, passing, 3 * factor, fewest)
             listed[short], distances[short] = more
         return listed, distances
 
     def nearest(
-        self, points: Points, width: int, passing: Passing | None = None
+        self, points: QueryBatch, width: int, passing: RowFilter | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Rows and distances, of shape (queries, width). There must be so many other items."""
         listed = width
         if self._shortlists:
-            others = self._snapshot.items if passing is None else len(passing.rows)
+            others = self._snapshot.n_items if passing is None else len(passing.rows)
             listed = min(int(width * SHORTLIST_FACTOR), others - (points.own_rows is not None))
             listed = max(listed, width)
         rows, distances = self._search(points, listed, passing, *self._effort(passing, listed))
         if not self._shortlists:
             return rows, distances
-        return sorted_by(rows, self.distances(points, rows), width)
+        return sort_by_distance(rows, self.distances(points, rows), width)

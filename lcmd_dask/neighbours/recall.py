@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.kernels.selection import Nearest, sorted_by
-from lcmd_dask.neighbours.cell_index import CellIndex
-from lcmd_dask.neighbours.cells import CELL, search_effort
-from lcmd_dask.spans import parts, spans
-from lcmd_dask.store import Array, Lists, Rows, Snapshot, schema
+from lcmd_dask.kernels.selection import KnnAccumulator, sort_by_distance
+from lcmd_dask.neighbours.cell_index import IvfIndex
+from lcmd_dask.neighbours.cells import ROWS_PER_CELL, search_effort
+from lcmd_dask.spans import split_batches, split_range
+from lcmd_dask.store import ListTable, Snapshot, StoreArray, TableLike, schema
 from lcmd_dask.tuning import TUNING
 
 log = logging.getLogger(__name__)
@@ -30,33 +30,33 @@ _EXACT_TASKS = 64
 _UPDATE_SAMPLE = 64
 
 
-def _write_queries(index: CellIndex, out: Array, sample: np.ndarray) -> None:
+def _write_queries(index: IvfIndex, out: StoreArray, sample: np.ndarray) -> None:
     out.write(0, index.features.take(sample))
 
 
 def _exact_part(
-    index: CellIndex,
+    index: IvfIndex,
     scanned: bool,
     sample: np.ndarray,
-    features: Array,
-    out: Lists,
+    features: StoreArray,
+    out: ListTable,
     task: tuple[int, range],
 ) -> None:
     start, rows = task
-    metric = index.scanning_metric if scanned else index.metric
-    form = index.scanned_form if scanned else np.asarray
-    queries, nearest = form(features.read()), Nearest(sample, out.width)
-    for span in spans(rows, 1024):
-        distances = metric.between(queries, form(index.features.read(span)))
+    metric = index.scan_metric if scanned else index.metric
+    form = index.to_scan_space if scanned else np.asarray
+    queries, nearest = form(features.read()), KnnAccumulator(sample, out.width)
+    for span in split_range(rows, 1024):
+        distances = metric.pairwise_distances(queries, form(index.features.read(span)))
         distances[:, ~index.snapshot.is_live(np.asarray(span))] = np.inf
-        nearest.offer(np.asarray(span), distances)
+        nearest.push(np.asarray(span), distances)
     out.write(start, *nearest.result())
 
 
 def _exact_neighbours(
     context: BuildContext,
     name: str,
-    index: CellIndex,
+    index: IvfIndex,
     sample: np.ndarray,
     k: int,
     *,
@@ -64,30 +64,34 @@ def _exact_neighbours(
     first: int = 0,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The sample's k nearest, by one pass over all rows from the `first` on."""
-    count, size = context.count, len(sample)
+    count, size = context.n_rows, len(sample)
     blocks = np.clip(
-        (count - first) // (_EXACT_TASKS * context.block), *TUNING.blocks_per_exact_task
+        (count - first) // (_EXACT_TASKS * context.block_size), *TUNING.blocks_per_exact_task
     )
-    runs = spans(range(first, count), int(blocks) * context.block)
+    runs = split_range(range(first, count), int(blocks) * context.block_size)
     # Read from the store once, as each of its rows lies in another chunk.
-    queries = context.draft.plain(f"{name}_queries", *[(size, index.features.shape[1])] * 2)
-    context.once("calibrate", _write_queries, index, queries, sample, part=f"{name}_queries")
+    queries = context.draft.create_tiled_array(
+        f"{name}_queries", *[(size, index.features.shape[1])] * 2
+    )
+    context.run_once("calibrate", _write_queries, index, queries, sample, part=f"{name}_queries")
     # A shard's height must be a multiple of its chunks'.
     height = 1 << (size - 1).bit_length()
-    out = replace(context, count=len(runs) * height, block=height).lists(name, k)
+    out = replace(context, n_rows=len(runs) * height, block_size=height).create_lists(name, k)
     exact_part = partial(_exact_part, index, scanned, sample, queries, out)
     context.map("calibrate", exact_part, [(n * height, run) for n, run in enumerate(runs)], name)
     rows, distances = np.empty((size, 0), np.int32), np.empty((size, 0), np.float32)
-    for starts in parts(np.arange(len(runs)) * height, _EXACT_TASKS):
+    for starts in split_batches(np.arange(len(runs)) * height, _EXACT_TASKS):
         found = out.take((starts + np.arange(size)[:, None]).ravel())
         more_rows, more = (each.reshape(size, -1) for each in found)
-        rows, distances = sorted_by(np.hstack([rows, more_rows]), np.hstack([distances, more]), k)
+        rows, distances = sort_by_distance(
+            np.hstack([rows, more_rows]), np.hstack([distances, more]), k
+        )
     return rows, distances
 
 
-def _cells_before(index: CellIndex, sample: np.ndarray, rows: np.ndarray, most: int) -> np.ndarray:
+def _cells_before(index: IvfIndex, sample: np.ndarray, rows: np.ndarray, most: int) -> np.ndarray:
     """How many cells each of the sample probes before it meets each of its `rows`, up to `most`."""
-    cells = index.cells.centres.nearest(index.embed(index.features.take(sample)), most)
+    cells = index.cells.centroids.nearest_cells(index.embed(index.features.take(sample)), most)
     ranks = np.empty(rows.shape, int)
     for own, probed, theirs in zip(ranks, cells, rows[:, :, None], strict=True):
         starts, stops = index.cells.bounds(probed)
@@ -97,9 +101,9 @@ def _cells_before(index: CellIndex, sample: np.ndarray, rows: np.ndarray, most: 
 
 
 def _probes_needed(
-    index: CellIndex, sample: np.ndarray, rows: np.ndarray, distances: np.ndarray
+    index: IvfIndex, sample: np.ndarray, rows: np.ndarray, distances: np.ndarray
 ) -> int:
-    fewest = max(_FEWEST_PROBES, 4 * rows.shape[1] // CELL)
+    fewest = max(_FEWEST_PROBES, 4 * rows.shape[1] // ROWS_PER_CELL)
     ranks = _cells_before(index, sample, rows, most := max(TUNING.max_probes, fewest))
     # Where items tie for the last places, any of them will do, wherever these ones lie.
     ranks[distances == distances[:, -1:]] = 0
@@ -107,14 +111,14 @@ def _probes_needed(
     return int(np.clip(needed, fewest, most))
 
 
-def _search_block(index: CellIndex, out: Lists, rows: range) -> float:
+def _search_block(index: IvfIndex, out: ListTable, rows: range) -> float:
     # Tasks on threads must not share what an index keeps.
-    found, distances = replace(index).of_block(rows, out.width)
+    found, distances = replace(index).search_block(rows, out.width)
     out.write(rows.start, found, distances)
     return float(distances.max())
 
 
-def _share_within(listed: Rows, sample: np.ndarray, k: int, radii: np.ndarray) -> float:
+def _share_within(listed: TableLike, sample: np.ndarray, k: int, radii: np.ndarray) -> float:
     # By distance and not by row, so that ties count; the margin is for rounding.
     return float(np.mean(listed.take(sample)[:, :k] <= radii * (1 + 2e-5)))
 
@@ -122,8 +126,8 @@ def _share_within(listed: Rows, sample: np.ndarray, k: int, radii: np.ndarray) -
 def _sample_recall(
     context: BuildContext,
     name: str,
-    index: CellIndex,
-    listed: Rows,
+    index: IvfIndex,
+    listed: TableLike,
     sample: np.ndarray,
     scanned: np.ndarray,
 ) -> tuple[float, int]:
@@ -132,11 +136,11 @@ def _sample_recall(
     `listed` has the lists' distances, and `scanned` the sample's exact ones as a scan sees them.
     """
     k, distances = scanned.shape[1], scanned
-    if index.metric.costly:
+    if index.metric.is_expensive:
         sample, k = sample[:_COSTLY_SAMPLE], min(k, _COSTLY_NEAREST)
         _, distances = _exact_neighbours(context, f"{name}_true", index, sample, k, scanned=False)
     given = listed, sample, k, distances[:, -1:]
-    return context.once("calibrate", _share_within, *given, part=f"{name}_recall"), k
+    return context.run_once("calibrate", _share_within, *given, part=f"{name}_recall"), k
 
 
 def _log_recall(recall: float, k: int, text: str) -> None:
@@ -145,34 +149,34 @@ def _log_recall(recall: float, k: int, text: str) -> None:
 
 
 def find_neighbours(
-    context: BuildContext, name: str, index: CellIndex, out: Lists, k: int
+    context: BuildContext, name: str, index: IvfIndex, out: ListTable, k: int
 ) -> tuple[dict[str, Any], float]:
     """Fill `out`, of shape (n, width), with each item's nearest.
 
     Returns the record of the search, with the recall of the first k, and the largest distance.
     """
     rng = np.random.default_rng(context.settings.seed)
-    sample = rng.choice(context.count, min(_SAMPLE, context.count), False)
+    sample = rng.choice(context.n_rows, min(_SAMPLE, context.n_rows), False)
     tuning, checking = slice(0, len(sample) // 2), slice(len(sample) // 2, None)
     rows, distances = _exact_neighbours(context, f"{name}_exact", index, sample, k, scanned=True)
     probes = cells = index.snapshot.record["search"]["probes"]
-    if context.count > max(_SCAN_ALL_BELOW, 4 * out.width):
+    if context.n_rows > max(_SCAN_ALL_BELOW, 4 * out.width):
         given = index, sample[tuning], rows[tuning], distances[tuning]
-        probes = context.once("calibrate", _probes_needed, *given, part=f"{name}_probes")
+        probes = context.run_once("calibrate", _probes_needed, *given, part=f"{name}_probes")
     effort = search_effort(probes, cells)
-    index = replace(index, snapshot=index.snapshot.replacing(search=effort))
-    largest = max(context.each_block("neighbours", _search_block, index, out, part=name))
+    index = replace(index, snapshot=index.snapshot.with_changes(search=effort))
+    largest = max(context.map_blocks("neighbours", _search_block, index, out, part=name))
     check = sample[checking], distances[checking]
     recall, k = _sample_recall(context, name, index, out.values, *check)
     _log_recall(recall, k, f"{recall:.3f} on a sample, from {probes} of {cells} cells a query")
     return {**effort, "recall": recall, "recall_at": k}, largest
 
 
-def _last_distances(index: CellIndex, rows: np.ndarray) -> list[float]:
-    return index.of_rows(rows, index.snapshot.plan.n_neighbours)[1][:, -1].tolist()
+def _last_distances(index: IvfIndex, rows: np.ndarray) -> list[float]:
+    return index.search_rows(rows, index.snapshot.plan.n_neighbours)[1][:, -1].tolist()
 
 
-class UpdateRecall:
+class UpdateCalibrator:
     """The same for a snapshot that has the features of its last `added` rows, but not their lists.
 
     The cells were cut for the items of the build. Items of a new kind are about as far from one
@@ -181,46 +185,48 @@ class UpdateRecall:
 
     def __init__(self, context: BuildContext, snapshot: Snapshot, added: int, quick: bool) -> None:
         """To be `quick`, it makes no pass over the build's rows, and measures no recall."""
-        self._context = replace(context, count=snapshot.rows)
-        self._index = index = CellIndex(snapshot, context.halo_bytes)
+        self._context = replace(context, n_rows=snapshot.n_rows)
+        self._index = index = IvfIndex(snapshot, context.halo_bytes)
         self._quick, rng = (
-            quick and not index.metric.costly,
+            quick and not index.metric.is_expensive,
             np.random.default_rng(snapshot.settings.seed),
         )
-        new = snapshot.rows - 1 - rng.choice(added, min(2 * _UPDATE_SAMPLE, added), replace=False)
+        new = snapshot.n_rows - 1 - rng.choice(added, min(2 * _UPDATE_SAMPLE, added), replace=False)
         self._samples = [new[:_UPDATE_SAMPLE], new[-_UPDATE_SAMPLE:]]
         if not self._quick:
-            self._samples.append(rng.choice(np.flatnonzero(snapshot.live()), _UPDATE_SAMPLE))
+            self._samples.append(rng.choice(np.flatnonzero(snapshot.live_mask()), _UPDATE_SAMPLE))
 
     @cached_property
     def _exact(self) -> list[tuple[np.ndarray, ...]]:
         """Each sample, and the rows and distances of its nearest."""
         index, samples = self._index, self._samples[:1] if self._quick else self._samples
-        k, first = index.snapshot.plan.n_neighbours, index.cells.built if self._quick else 0
+        k, first = index.snapshot.plan.n_neighbours, index.cells.n_built_rows if self._quick else 0
         found = _exact_neighbours(
             self._context, "exact", index, np.concatenate(samples), k, scanned=True, first=first
         )
         ends = np.cumsum([len(each) for each in samples])[:-1]
         return list(zip(samples, *(np.split(each, ends) for each in found), strict=True))
 
-    def tuned(self) -> Snapshot:
+    def tune(self) -> Snapshot:
         """The snapshot with the number of added rows that a search must scan. It never falls."""
         if (index := self._index).cells.scans_all_added:
             return index.snapshot
         rows, nearest, distances = self._exact[0]
         needed, last = (
-            index.cells.added_before(index.embed(index.features.take(rows)), nearest),
+            index.cells.count_added_scanned_before(index.embed(index.features.take(rows)), nearest),
             distances[:, -1],
         )
         if self._quick:
-            last = np.minimum(last, self._context.once("calibrate", _last_distances, index, rows))
+            last = np.minimum(
+                last, self._context.run_once("calibrate", _last_distances, index, rows)
+            )
         # Where items tie for the last places, any of them will do.
         needed[distances >= last[:, None]] = 0
-        scanned = min(int(np.quantile(needed, TARGET_RECALL)), TUNING.max_probes * CELL)
-        effort = {"added_scanned": max(scanned, index.cells.added_scanned)}
-        return index.snapshot.replacing(search=index.snapshot.record["search"] | effort)
+        scanned = min(int(np.quantile(needed, TARGET_RECALL)), TUNING.max_probes * ROWS_PER_CELL)
+        effort = {"added_scanned": max(scanned, index.cells.max_added_scanned)}
+        return index.snapshot.with_changes(search=index.snapshot.record["search"] | effort)
 
-    def measured(self, snapshot: Snapshot) -> Snapshot:
+    def measure_recall(self, snapshot: Snapshot) -> Snapshot:
         """The finished snapshot, with the recall of its lists and of the new ones alone."""
         if self._quick:
             return snapshot
@@ -231,4 +237,4 @@ class UpdateRecall:
         )
         _log_recall(min(recall, added), k, f"{recall:.3f}, and {added:.3f} for the new items")
         recalls = {"recall": recall, "added_recall": added}
-        return snapshot.replacing(search=snapshot.record["search"] | recalls)
+        return snapshot.with_changes(search=snapshot.record["search"] | recalls)

@@ -12,16 +12,22 @@ from functools import partial
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.compute.sorting import Columns, Layout, most_runs, sort_rows, write_columns
-from lcmd_dask.ingest.features import Aligned, Column
-from lcmd_dask.kernels.kmeans import group_sums, nearest_centres
-from lcmd_dask.kernels.ordering import chain_positions, ordered_centres
+from lcmd_dask.compute.sorting import (
+    SortColumns,
+    SortLayout,
+    max_merge_fan_in,
+    sort_rows,
+    write_columns,
+)
+from lcmd_dask.ingest.features import AlignedFeatures, ItemColumn
+from lcmd_dask.kernels.kmeans import group_sums, nearest_centroids
+from lcmd_dask.kernels.ordering import fit_ordered_centroids, locality_sort_keys
 from lcmd_dask.measures.fused import FusedMetric
-from lcmd_dask.neighbours.cells import CELL
-from lcmd_dask.neighbours.centres import levels_above
-from lcmd_dask.neighbours.fusion import SAMPLE_BYTES, sample_rows
-from lcmd_dask.spans import parts, spans
-from lcmd_dask.store import Array, schema
+from lcmd_dask.neighbours.cells import ROWS_PER_CELL
+from lcmd_dask.neighbours.centres import build_centroid_tree
+from lcmd_dask.neighbours.fusion import MAX_FIT_SAMPLE_BYTES, sample_rows
+from lcmd_dask.spans import split_batches, split_range
+from lcmd_dask.store import StoreArray, schema
 
 _COARSE_CELLS_A_BLOCK = 8
 _SAMPLES_A_COARSE_CELL = 16
@@ -29,13 +35,13 @@ _SAMPLE_BYTES_AT_ONCE = 16 << 20
 
 
 @dataclass(frozen=True)
-class Source:
+class ShuffleInput:
     """Rows to shuffle by where `embed` puts their features, in `width` dimensions."""
 
     embed: Callable[[np.ndarray], np.ndarray]
     width: int
-    features: Aligned
-    columns: Mapping[str, Column]
+    features: AlignedFeatures
+    columns: Mapping[str, ItemColumn]
 
 
 def _split_largest(sizes: np.ndarray) -> np.ndarray:
@@ -50,69 +56,78 @@ def _split_largest(sizes: np.ndarray) -> np.ndarray:
     return np.diff(ends.round()).astype(int)
 
 
-def cut_into_cells(points: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def partition_into_cells(
+    points: np.ndarray, seed: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """An order of the points, and the centres and sizes of the cells that it runs through."""
-    centres = ordered_centres(points, -(-len(points) // CELL), np.random.default_rng(seed))
-    groups = nearest_centres(points, centres)
-    order = np.argsort(chain_positions(points, groups, centres), kind="stable")
+    centres = fit_ordered_centroids(
+        points, -(-len(points) // ROWS_PER_CELL), np.random.default_rng(seed)
+    )
+    groups = nearest_centroids(points, centres)
+    order = np.argsort(locality_sort_keys(points, groups, centres), kind="stable")
     sizes = _split_largest(np.bincount(groups, minlength=len(centres)))
     groups[order] = np.repeat(np.arange(len(sizes)), sizes)
     return order, group_sums(points, groups, len(sizes)) / np.maximum(sizes, 1)[:, None], sizes
 
 
-def _fit_coarse(source: Source, seed: int, segment: int, out: Array, rows: range) -> None:
+def _fit_coarse(
+    source: ShuffleInput, seed: int, segment: int, out: StoreArray, rows: range
+) -> None:
     """A chunk of `out` has the centres of a segment."""
     count = min(out.file_shape[0], len(rows))
     sample = rows.start + sample_rows(len(rows), count * _SAMPLES_A_COARSE_CELL, seed)
     step = max(_SAMPLE_BYTES_AT_ONCE // (4 * source.features.shape[1]), 1)
-    points = np.vstack([source.embed(source.features.take(some)) for some in parts(sample, step)])
-    centres = ordered_centres(points, count, np.random.default_rng(seed))
+    points = np.vstack(
+        [source.embed(source.features.take(some)) for some in split_batches(sample, step)]
+    )
+    centres = fit_ordered_centroids(points, count, np.random.default_rng(seed))
     # A last segment may have fewer rows than centres. Of equal centres, the first is taken.
     out.write(rows.start // segment * out.file_shape[0], np.resize(centres, out.file_shape))
 
 
 def _positioned(
-    source: Source, coarse: Array, segment: int, rows: range
-) -> tuple[np.ndarray, Columns]:
+    source: ShuffleInput, coarse: StoreArray, segment: int, rows: range
+) -> tuple[np.ndarray, SortColumns]:
     columns = {name: column.read(rows) for name, column in source.columns.items()}
     columns[schema.FEATURES] = source.features.read(rows)
-    centres = coarse.read(spans(len(coarse), coarse.file_shape[0])[rows.start // segment])
+    centres = coarse.read(split_range(len(coarse), coarse.file_shape[0])[rows.start // segment])
     points = source.embed(columns[schema.FEATURES])
-    return chain_positions(points, nearest_centres(points, centres), centres), columns
+    return locality_sort_keys(points, nearest_centroids(points, centres), centres), columns
 
 
 def _arrange(
-    fused: FusedMetric, seed: int, out: Mapping[str, Array], rows: range, columns: Columns
+    fused: FusedMetric, seed: int, out: Mapping[str, StoreArray], rows: range, columns: SortColumns
 ) -> None:
-    order, centres, sizes = cut_into_cells(fused.embed(columns[schema.FEATURES]), seed)
+    order, centres, sizes = partition_into_cells(fused.embed(columns[schema.FEATURES]), seed)
     write_columns(out, rows, {name: values[order] for name, values in columns.items()})
-    out[schema.CELL_CENTRES].write(rows.start // CELL, centres)
-    out[schema.CELL_SIZES].write(rows.start // CELL, sizes)
+    out[schema.CELL_CENTROIDS].write(rows.start // ROWS_PER_CELL, centres)
+    out[schema.CELL_SIZES].write(rows.start // ROWS_PER_CELL, sizes)
 
 
-def _layout(source: Source) -> Layout:
-    layout: Layout = {name: (None, schema.meaning(name).dtype) for name in source.columns}
+def _layout(source: ShuffleInput) -> SortLayout:
+    layout: SortLayout = {name: (None, schema.table_spec(name).dtype) for name in source.columns}
     return {**layout, schema.FEATURES: (source.features.shape[1], "float32")}
 
 
-def shuffle(
-    context: BuildContext, source: Source, consume: Callable[[range, Columns], None]
+def shuffle_by_locality(
+    context: BuildContext, source: ShuffleInput, consume: Callable[[range, SortColumns], None]
 ) -> None:
     """`consume` blocks of the features and the columns, each of which has rows that are near."""
     seed, count, block, layout = (
         context.settings.seed,
-        context.count,
-        context.block,
+        context.n_rows,
+        context.block_size,
         _layout(source),
     )
 
-    def sort(name: str, segment: int, consume: Callable[[range, Columns], None]) -> None:
-        segments, width = spans(count, segment), source.width
-        blocks = min(-(-segment // block), most_runs(block))
+    def sort(name: str, segment: int, consume: Callable[[range, SortColumns], None]) -> None:
+        segments, width = split_range(count, segment), source.width
+        blocks = min(-(-segment // block), max_merge_fan_in(block))
         most = min(
-            blocks * _COARSE_CELLS_A_BLOCK, SAMPLE_BYTES // (4 * width * _SAMPLES_A_COARSE_CELL) + 1
+            blocks * _COARSE_CELLS_A_BLOCK,
+            MAX_FIT_SAMPLE_BYTES // (4 * width * _SAMPLES_A_COARSE_CELL) + 1,
         )
-        coarse = context.draft.plain(
+        coarse = context.draft.create_tiled_array(
             f"{name}_centres", (len(segments) * most, width), (most, width)
         )
         context.map("sample", partial(_fit_coarse, source, seed, segment, coarse), segments, name)
@@ -121,25 +136,36 @@ def shuffle(
 
     blocks, rough = -(-count // block), {}
     # A segment is sorted in one pass.
-    segment = -(-blocks // -(-blocks // most_runs(block))) * block
+    segment = -(-blocks // -(-blocks // max_merge_fan_in(block))) * block
     if segment < count:
-        rough = {name: context.array(f"rough_{name}", *kind) for name, kind in layout.items()}
+        rough = {
+            name: context.create_array(f"rough_{name}", *kind) for name, kind in layout.items()
+        }
         sort("rough", blocks * block, partial(write_columns, rough))
         columns = {name: rough[name] for name in source.columns}
-        source = replace(source, features=Aligned([rough[schema.FEATURES]]), columns=columns)
+        source = replace(
+            source, features=AlignedFeatures([rough[schema.FEATURES]]), columns=columns
+        )
     sort("fine", segment, consume)
     context.draft.discard(*rough.values())
 
 
 def arrange_in_cells(
-    context: BuildContext, fused: FusedMetric, aligned: Aligned, columns: Mapping[str, Column]
-) -> dict[str, Array]:
+    context: BuildContext,
+    fused: FusedMetric,
+    aligned: AlignedFeatures,
+    columns: Mapping[str, ItemColumn],
+) -> dict[str, StoreArray]:
     """The features and the other `columns` in store order, and the cells."""
     width = fused.embed(aligned.take(np.arange(1))).shape[1]
-    source = Source(fused.embed, width, aligned, columns)
-    cells = replace(context, count=-(-context.count // CELL), block=context.block // CELL)
-    out = {name: context.array(name, kind[0]) for name, kind in _layout(source).items()}
-    out[schema.CELL_CENTRES] = cells.array(schema.CELL_CENTRES, width)
-    out[schema.CELL_SIZES] = cells.array(schema.CELL_SIZES)
-    shuffle(context, source, partial(_arrange, fused, context.settings.seed, out))
-    return out | levels_above(context, out[schema.CELL_CENTRES])
+    source = ShuffleInput(fused.embed, width, aligned, columns)
+    cells = replace(
+        context,
+        n_rows=-(-context.n_rows // ROWS_PER_CELL),
+        block_size=context.block_size // ROWS_PER_CELL,
+    )
+    out = {name: context.create_array(name, kind[0]) for name, kind in _layout(source).items()}
+    out[schema.CELL_CENTROIDS] = cells.create_array(schema.CELL_CENTROIDS, width)
+    out[schema.CELL_SIZES] = cells.create_array(schema.CELL_SIZES)
+    shuffle_by_locality(context, source, partial(_arrange, fused, context.settings.seed, out))
+    return out | build_centroid_tree(context, out[schema.CELL_CENTROIDS])

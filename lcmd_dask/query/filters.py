@@ -13,15 +13,15 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.ingest.attributes import stored_attribute
+from lcmd_dask.ingest.attributes import read_stored_attribute
 from lcmd_dask.io import formats, text_values
-from lcmd_dask.io.arrow_types import TEXT, first_true, is_list
-from lcmd_dask.io.attributes import EXACT_NUMBER, Attribute, decode_texts
+from lcmd_dask.io.arrow_types import ARROW_TEXT, first_true, is_list_type
+from lcmd_dask.io.attributes import EXACT_NUMBER_TYPE, Attribute, decode_attribute_texts
 from lcmd_dask.io.columns import id_array, read_id_set
 from lcmd_dask.io.headings import find_headings
-from lcmd_dask.io.matching import Items, find_ids
+from lcmd_dask.io.matching import KeyTargets, find_ids
 from lcmd_dask.io.tables import Column
-from lcmd_dask.neighbours.queries import Passing
+from lcmd_dask.neighbours.queries import RowFilter
 from lcmd_dask.store import Snapshot
 
 _COMPARISONS = {"<": pc.less, "<=": pc.less_equal, ">": pc.greater, ">=": pc.greater_equal}
@@ -32,8 +32,8 @@ _FILTERS_CACHED = 16
 
 _BOOLEANS, _NUMBERS, _TIMES, _TEXT = "true or false", "numbers", "times", "text"
 _TICKS_PER_SECOND = {"s": 0, "ms": 3, "us": 6, "ns": 9}  # As powers of ten.
-_DECIMALS = Context(prec=EXACT_NUMBER.precision)
-_LARGEST, _SMALLEST = Decimal("1e45"), Decimal(f"1e-{EXACT_NUMBER.scale}")
+_DECIMALS = Context(prec=EXACT_NUMBER_TYPE.precision)
+_LARGEST, _SMALLEST = Decimal("1e45"), Decimal(f"1e-{EXACT_NUMBER_TYPE.scale}")
 
 
 def _family(dtype: pa.DataType) -> str:
@@ -51,7 +51,7 @@ def _exact(numbers: Iterable[Any], exponent: int = 0) -> pa.Array:
         clipped = max(min(Decimal(number), _LARGEST), _LARGEST.copy_negate())
         return clipped.scaleb(exponent, _DECIMALS).quantize(_SMALLEST, context=_DECIMALS)
 
-    return pa.array([None if each is None else fitted(each) for each in numbers], EXACT_NUMBER)
+    return pa.array([None if each is None else fitted(each) for each in numbers], EXACT_NUMBER_TYPE)
 
 
 def _comparable(values: pa.Array) -> pa.Array:
@@ -61,10 +61,14 @@ def _comparable(values: pa.Array) -> pa.Array:
     if types.is_timestamp(values.type):
         values = values.cast(pa.int64())
     if types.is_integer(values.type) or types.is_decimal(values.type):
-        return values.cast(EXACT_NUMBER)
+        return values.cast(EXACT_NUMBER_TYPE)
     if types.is_floating(values.type):
         return pc.add(values, pa.scalar(0, values.type))  # So that −0 is 0.
-    return values if types.is_boolean(values.type) else pc.utf8_normalize(values.cast(TEXT), "NFD")
+    return (
+        values
+        if types.is_boolean(values.type)
+        else pc.utf8_normalize(values.cast(ARROW_TEXT), "NFD")
+    )
 
 
 def _parse_like(texts: pa.Array, dtype: pa.DataType, origin: str) -> pa.Array:
@@ -80,7 +84,7 @@ def _parse_like(texts: pa.Array, dtype: pa.DataType, origin: str) -> pa.Array:
             _TICKS_PER_SECOND[getattr(dtype, "unit", "s")] - _TICKS_PER_SECOND[times.type.unit]
         )
         return _exact(times.cast(pa.int64()).to_pylist(), exponent)
-    flags = text_values.parse_booleans(texts).cast(pa.int8()).cast(TEXT)
+    flags = text_values.parse_booleans(texts).cast(pa.int8()).cast(ARROW_TEXT)
     numbers = pc.coalesce(text_values.parse_numbers(texts, origin), flags)
     return (
         _comparable(numbers.cast(dtype))
@@ -98,15 +102,15 @@ class AttributeFilter:
 
     def __init__(self, name: str, attribute: Attribute) -> None:
         self._origin, self._from_text = f"--where {name}", attribute.type.from_text
-        coded = text_values.without_words(
-            pa.array(attribute.texts, TEXT), ("",)
+        coded = text_values.nullify_words(
+            pa.array(attribute.texts, ARROW_TEXT), ("",)
         ).dictionary_encode()
         # Each row has the code of a distinct value. The last code stands for no value.
         self._count = len(coded.dictionary)
         self._codes = coded.indices.fill_null(self._count).to_numpy()
-        self._values = decode_texts(coded.dictionary, attribute.type.dtype)
+        self._values = decode_attribute_texts(coded.dictionary, attribute.type.dtype)
         self._owners = np.arange(self._count)
-        if is_list(self._values.type):
+        if is_list_type(self._values.type):
             self._owners = pc.list_parent_indices(self._values).to_numpy()
             self._values = self._values.flatten()
         self._dtype = self._values.type
@@ -120,32 +124,32 @@ class AttributeFilter:
     @cached_property
     def _is_missing_word(self) -> pa.Array:
         words = text_values.MISSING_WORDS if self._from_text and self._is_text else ()
-        return pc.is_in(self._values.cast(TEXT), pa.array(words, TEXT))
+        return pc.is_in(self._values.cast(ARROW_TEXT), pa.array(words, ARROW_TEXT))
 
     def _text_as(self, family: str) -> pa.Array:
         if family not in self._parsed_text:
-            texts = self._values.cast(TEXT)
+            texts = self._values.cast(ARROW_TEXT)
             self._parsed_text[family] = _parse_like(texts, _READ_AS[family], self._origin)
         return self._parsed_text[family]
 
     def _operands(self, given: Any) -> tuple[pa.Array, str]:
         """Return one value or several as text, with null for no value; and their family."""
         several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
-        values = Column.of(given if several else [given], self._origin).values
+        values = Column.from_values(given if several else [given], self._origin).values
         if types.is_nested(values.type):
             raise LcmdError(f"{self._origin}: give a value or a list of values, not {given!r}")
         family = _family(values.type)
         if types.is_timestamp(values.type):
             values = values.cast(pa.timestamp(values.type.unit))
-        texts = pc.utf8_trim_whitespace(values.cast(TEXT))
-        return text_values.without_words(texts, ("",)), family
+        texts = pc.utf8_trim_whitespace(values.cast(ARROW_TEXT))
+        return text_values.nullify_words(texts, ("",)), family
 
     def _parse_operands(self, texts: pa.Array) -> pa.Array:
         parsed = _parse_like(texts, self._dtype, self._origin)
         if parsed.null_count and len(self._values):
             raise LcmdError(
                 f"{self._origin}: it holds {_family(self._dtype)}, such as "
-                f"{self._values.cast(TEXT)[0].as_py()!r}, and was given "
+                f"{self._values.cast(ARROW_TEXT)[0].as_py()!r}, and was given "
                 f"{texts[first_true(parsed.is_null())].as_py()!r}"
             )
         return parsed
@@ -185,7 +189,7 @@ class AttributeFilter:
     def _equal(self, given: Any) -> np.ndarray:
         operands, family = self._operands(given)
         if self._from_text and self._dtype != pa.string():
-            operands = text_values.without_words(operands)  # The file's `NA` became no value.
+            operands = text_values.nullify_words(operands)  # The file's `NA` became no value.
         texts, wants_none = operands.drop_null(), bool(operands.null_count)
         marks = pc.is_in(self._comparable, self._parse_operands(texts).drop_null())
         if self._is_text and family != _TEXT:
@@ -207,7 +211,7 @@ class AttributeFilter:
                 return _COMPARISONS[sign](self._text_as(family), parsed[0])
         raise LcmdError(f"{self._origin}: a range needs plain numbers or times like 2024-12-31")
 
-    def rows_meeting(self, condition: Any) -> np.ndarray:
+    def evaluate(self, condition: Any) -> np.ndarray:
         """Mark the rows that meet a condition: a value, a list of them, or operands by sign."""
         if isinstance(condition, slice):
             raise LcmdError(f"{self._origin}: give a range as {{'>=': low, '<': high}}")
@@ -248,32 +252,34 @@ def _cache_key(value: Any) -> tuple | None:
     return (type(value), repr(value)) if is_scalar else None
 
 
-class Filters:
+class FilterEvaluator:
     """Finds the rows that pass a filter. An attribute is read when first needed. Thread-safe."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self._lock = snapshot, threading.Lock()
         self._attributes: dict[str, AttributeFilter] = {}
-        self._cache: OrderedDict[Hashable, Passing] = OrderedDict()
+        self._cache: OrderedDict[Hashable, RowFilter] = OrderedDict()
 
     def _attribute(self, asked: str) -> AttributeFilter:
-        names = list(self._snapshot.attributes)
+        names = list(self._snapshot.attribute_tables)
         found = find_headings([asked], names)
         if not found:
             kept = ", ".join(names) or "none (`lcmd index --attribute` keeps them)"
             raise LcmdError(f"--where {asked}: the store has no such attribute; it has {kept}")
         name = names[found[asked]]
         if name not in self._attributes:
-            self._attributes[name] = AttributeFilter(name, stored_attribute(self._snapshot, name))
+            self._attributes[name] = AttributeFilter(
+                name, read_stored_attribute(self._snapshot, name)
+            )
         return self._attributes[name]
 
     def _rows_where(self, where: Any, depth: int = 0) -> np.ndarray:
         if not isinstance(where, Mapping) or depth > _MAX_DEPTH:
             raise LcmdError("where: give a mapping from attributes to values, lists or ranges")
-        marks = self._snapshot.live()
+        marks = self._snapshot.live_mask()
         for name, condition in where.items():
             if name not in _COMBINATIONS:
-                marks &= self._attribute(str(name)).rows_meeting(condition)
+                marks &= self._attribute(str(name)).evaluate(condition)
             elif isinstance(condition, list | tuple) and condition:
                 parts = [self._rows_where(each, depth + 1) for each in condition]
                 marks &= _COMBINATIONS[name].reduce(parts)
@@ -283,17 +289,17 @@ class Filters:
 
     def _is_file(self, allowed: Any) -> bool:
         """Text is one id, unless no item has it and it has the suffix of a format."""
-        return bool(formats.format_of(allowed)) and self._snapshot.rows_of([allowed])[0] < 0
+        return bool(formats.format_of(allowed)) and self._snapshot.ids_to_rows([allowed])[0] < 0
 
     def _rows_allowed(self, allowed: Any) -> np.ndarray:
-        find = self._snapshot.rows_of
-        ids = read_id_set(allowed, "allowed", Items.found_by(find, self._snapshot.items))
+        find = self._snapshot.ids_to_rows
+        ids = read_id_set(allowed, "allowed", KeyTargets.from_lookup(find, self._snapshot.n_items))
         rows = find_ids(id_array(ids), find)
-        marks = np.zeros(self._snapshot.rows, bool)
+        marks = np.zeros(self._snapshot.n_rows, bool)
         marks[rows[rows >= 0]] = True
         return marks
 
-    def passing(self, where: Any, allowed: Any) -> Passing | None:
+    def evaluate(self, where: Any, allowed: Any) -> RowFilter | None:
         """Return the rows that pass, or None without a filter. Unknown ids are passed over."""
         if allowed is None and (where is None or (isinstance(where, Mapping) and not where)):
             return None
@@ -305,7 +311,7 @@ class Filters:
             found = self._cache.pop(key, None)
             if found is None:
                 marks = self._rows_where({} if where is None else where)
-                found = Passing.of(
+                found = RowFilter.from_mask(
                     marks if allowed is None else marks & self._rows_allowed(allowed)
                 )
             if key is not None:

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.io.columns import load
-from lcmd_dask.io.headings import QUERY_HEADINGS, Role
+from lcmd_dask.io.columns import load_argument
+from lcmd_dask.io.headings import QUERY_HEADINGS, ColumnRole
 from lcmd_dask.io.list_tables import read_pairs
 from lcmd_dask.io.matching import find_ids
 from lcmd_dask.io.objects import has_columns, is_location
-from lcmd_dask.io.ranked_lists import LARGEST_VALUE, is_whole, rank_distances
+from lcmd_dask.io.ranked_lists import MAX_LIST_VALUE, distances_from_ranks, is_integer_valued
 from lcmd_dask.io.sources import to_array
-from lcmd_dask.io.tables import Column, Table
-from lcmd_dask.kernels.selection import sorted_by
-from lcmd_dask.neighbours.queries import Listed
+from lcmd_dask.io.tables import Column, InputTable
+from lcmd_dask.kernels.selection import sort_by_distance
+from lcmd_dask.neighbours.queries import RowsAndValues
 from lcmd_dask.store import Snapshot
 
 _FORMS = "give (ids, distances), a mapping from ids to distances, or a table of query and item"
@@ -54,7 +54,7 @@ def _entries(lists: Any) -> tuple[np.ndarray, np.ndarray]:
 def _likeness_to_values(queries: np.ndarray, entries: np.ndarray) -> int:
     """Tell distances from ids. Hamming distances are integers too, but are sorted in each list."""
     if entries.dtype.kind == "f":
-        return _FRACTIONS if not is_whole(entries) else _WHOLE_FLOATS
+        return _FRACTIONS if not is_integer_valued(entries) else _WHOLE_FLOATS
     if entries.dtype.kind not in "iu":
         return 0
     steps = np.diff(entries.astype(np.int64))[np.diff(queries) == 0]
@@ -62,15 +62,17 @@ def _likeness_to_values(queries: np.ndarray, entries: np.ndarray) -> int:
 
 
 def _ids(entries: np.ndarray) -> np.ndarray:
-    return Column.of(entries, "the hits").names().fill_null("").to_numpy(zero_copy_only=False)
+    return (
+        Column.from_values(entries, "the hits").names().fill_null("").to_numpy(zero_copy_only=False)
+    )
 
 
 def _opened(inputs: Any, ranks_only: bool) -> _Hits:
     if isinstance(inputs, list) and len(inputs) == 1 and is_location(inputs[0]):
         inputs = inputs[0]
     if is_location(inputs) or has_columns(inputs):
-        table = load(inputs, "the hits", Role("hit", QUERY_HEADINGS)).data
-        if not isinstance(table, Table):
+        table = load_argument(inputs, "the hits", ColumnRole("hit", QUERY_HEADINGS)).data
+        if not isinstance(table, InputTable):
             raise LcmdError(f"{inputs}: is not a table of hits: {_FORMS}")
         pairs = read_pairs(table)
         names, items = (ids.to_numpy(False) for ids in (pairs.query_ids, pairs.item_ids))
@@ -97,7 +99,7 @@ def _distances(snapshot: Snapshot, hits: _Hits, places: np.ndarray, ranks_only: 
     """In the store's unit, from values of the kind that its lists had."""
     (measure,) = snapshot.measures
     if ranks_only:
-        return rank_distances(places + 1) / measure.scale
+        return distances_from_ranks(places + 1) / measure.scale
     if hits.values is None:
         raise LcmdError(f"{hits.origin}: the store's lists had distances, so hits need them too")
     distances = measure.centre + measure.unit * hits.values.astype(np.float64)
@@ -113,23 +115,25 @@ def _distances(snapshot: Snapshot, hits: _Hits, places: np.ndarray, ranks_only: 
 
 def read_hits(
     snapshot: Snapshot, inputs: Any, ranks_only: bool
-) -> tuple[np.ndarray | None, Listed]:
+) -> tuple[np.ndarray | None, RowsAndValues]:
     """The queries' own ids, if any, and their lists. A short one repeats its last hit."""
     hits = _opened(inputs, ranks_only)
-    rows, count = find_ids(hits.items, snapshot.rows_of), hits.queries[-1] + 1
+    rows, count = find_ids(hits.items, snapshot.ids_to_rows), hits.queries[-1] + 1
     known = rows >= 0
     if hits.values is not None:
-        known &= np.abs(hits.values) < LARGEST_VALUE
+        known &= np.abs(hits.values) < MAX_LIST_VALUE
     lengths = np.bincount(hits.queries[known], minlength=count)
     for number in np.flatnonzero(lengths == 0)[:1]:
         first = hits.items[hits.queries == number].tolist()[0]
         raise LcmdError(
             f"{hits.origin}: no hit of query {number}, such as {first!r}, is an item of the store, "
-            f"whose ids are like {snapshot.ids_of(np.zeros(1, int))[0]!r}"
+            f"whose ids are like {snapshot.rows_to_ids(np.zeros(1, int))[0]!r}"
         )
     starts, values = lengths.cumsum() - lengths, hits.values
     hits = hits._replace(values=None if values is None else values[known])
     places = np.arange(known.sum()) - starts.repeat(lengths)
     distances = _distances(snapshot, hits, places, ranks_only)
     entries = starts[:, None] + np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
-    return hits.query_ids, sorted_by(rows[known][entries], distances.astype(np.float32)[entries])
+    return hits.query_ids, sort_by_distance(
+        rows[known][entries], distances.astype(np.float32)[entries]
+    )

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lcmd_dask.curation.distances import is_imported
+from lcmd_dask.curation.distances import has_imported_lists
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.images.catalogue import ImageFiles, is_images
-from lcmd_dask.images.pictures import is_picture, pictures_in
-from lcmd_dask.ingest.collection import given_ids
+from lcmd_dask.images.catalogue import ImageFiles, is_image_input
+from lcmd_dask.images.pictures import is_in_memory_image, to_image_loaders
+from lcmd_dask.ingest.collection import read_explicit_ids
 from lcmd_dask.ingest.opening import open_queries
-from lcmd_dask.ingest.readers import reader_of
-from lcmd_dask.ingest.vectors import prepared_blocks
+from lcmd_dask.ingest.readers import make_input_reader
+from lcmd_dask.ingest.vectors import prepare_query_blocks
 from lcmd_dask.io.objects import is_frame, is_location
 from lcmd_dask.io.sources import matrix_shape
 from lcmd_dask.io.vectors import open_source
 from lcmd_dask.measures.measure import Measure
-from lcmd_dask.neighbours.queries import Points
+from lcmd_dask.neighbours.queries import QueryBatch
 from lcmd_dask.query.hits import read_hits
-from lcmd_dask.spans import parts, slices
+from lcmd_dask.spans import split_batches, split_slices
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.tuning import TUNING
 
@@ -30,12 +30,12 @@ _Blocks = Callable[[int], Iterator[dict[str, np.ndarray]]]
 
 
 @dataclass(frozen=True)
-class Queries:
+class QueryStream:
     """`blocks(size)` gives the ids and points of up to `size` at a time, but no unusable ones."""
 
     origin: str
     count: int
-    blocks: Callable[[int], Iterator[tuple[np.ndarray, Points]]]
+    blocks: Callable[[int], Iterator[tuple[np.ndarray, QueryBatch]]]
 
 
 class _Part(NamedTuple):
@@ -60,22 +60,24 @@ def _embeddings(networks: list[Measure], value: Any) -> _Part:
     ids = None if (own := source.ids()) is None else np.fromiter(own, object)
 
     def blocks(size: int) -> Iterator[dict[str, np.ndarray]]:
-        return prepared_blocks(fitting[0], origin, source.blocks(range(count), size))
+        return prepare_query_blocks(fitting[0], origin, source.blocks(range(count), size))
 
     return _Part(origin, count, blocks, ids)
 
 
 def _pictures(snapshot: Snapshot, values: list[Any]) -> _Part:
-    if schema.PATHS not in snapshot:
+    if schema.IMAGE_PATHS not in snapshot:
         names = ", ".join(measure.name for measure in snapshot.measures)
         raise LcmdError(f"the query is an image, but the store was made from {names}")
     # Imported here, so that a collection of vectors never loads OpenCV.
-    from lcmd_dask.ingest.describing import Describers
+    from lcmd_dask.ingest.describing import DescriberSet
 
-    pictures = [picture for value in values for picture in pictures_in(value)]
-    files = ImageFiles.of("the images", [(f"image {n}",) * 3 for n in range(len(pictures))])
-    describers = Describers.of(snapshot, tuple(m for m in snapshot.measures if m.of_images))
-    blocks = partial(describers.of_queries, files, pictures, np.arange(len(pictures)))
+    pictures = [picture for value in values for picture in to_image_loaders(value)]
+    files = ImageFiles.from_rows("the images", [(f"image {n}",) * 3 for n in range(len(pictures))])
+    describers = DescriberSet.from_snapshot(
+        snapshot, tuple(m for m in snapshot.measures if m.of_images)
+    )
+    blocks = partial(describers.describe_queries, files, pictures, np.arange(len(pictures)))
     return _Part(files.origin, len(pictures), blocks)
 
 
@@ -87,14 +89,14 @@ def _texts(snapshot: Snapshot, text: Any) -> _Part:
         if not (isinstance(each, str) and each.strip()):
             raise LcmdError(f"--text {each!r}: give some words")
     networks = {m.name: load_network(m.model, m.probe) for m in snapshot.measures if m.model}
-    if not (readers := {name: own for name, own in networks.items() if own.reads_text}):
+    if not (readers := {name: own for name, own in networks.items() if own.has_text_encoder}):
         raise LcmdError(
             f"{snapshot.folder.url}: no measure of it reads text: index the images with one "
             "that does, such as --measure siglip=google/siglip-base-patch16-224"
         )
 
     def blocks(size: int) -> Iterator[dict[str, np.ndarray]]:
-        for some in parts(texts, size):
+        for some in split_batches(texts, size):
             yield {
                 name: np.stack(list(map(own.describe_text, some))) for name, own in readers.items()
             }
@@ -113,10 +115,10 @@ def _held(snapshot: Snapshot, inputs: Any) -> tuple[list[_Part], Any]:
 
     def holds_image(value: Any) -> bool:
         values = value if isinstance(value, list) else [value]
-        if schema.PATHS not in snapshot:
+        if schema.IMAGE_PATHS not in snapshot:
             # A network leaves axes of length 1 around its vectors.
             values = [each for each in values if len(matrix_shape(getattr(each, "shape", ()))) != 2]
-        return any(is_picture(each) or _is_greys(snapshot, each) for each in values)
+        return any(is_in_memory_image(each) or _is_greys(snapshot, each) for each in values)
 
     networks = {measure.name: measure for measure in snapshot.measures if measure.model}
     if isinstance(inputs, Mapping):
@@ -124,20 +126,20 @@ def _held(snapshot: Snapshot, inputs: Any) -> tuple[list[_Part], Any]:
         for name, value in inputs.items():
             if holds_image(value):
                 found.append(_pictures(snapshot, value if isinstance(value, list) else [value]))
-            elif name in networks and not is_images(value):
+            elif name in networks and not is_image_input(value):
                 found.append(_embeddings([networks[name]], value))
             else:
                 others[name] = value
         return found, others or (None if found else inputs)
     values = inputs if isinstance(inputs, list) else [inputs]
     if any(map(holds_image, values)):
-        shown = [holds_image(value) or is_images(value) for value in values]
+        shown = [holds_image(value) or is_image_input(value) for value in values]
         images = [value for value, is_shown in zip(values, shown, strict=True) if is_shown]
         images = [each for v in images for each in (v if isinstance(v, list) else [v])]
         rest = [value for value, is_shown in zip(values, shown, strict=True) if not is_shown]
         return [_pictures(snapshot, images)], rest or None
     only_images = all(measure.of_images for measure in snapshot.measures)
-    if networks and only_images and values and not any(map(is_images, values)):
+    if networks and only_images and values and not any(map(is_image_input, values)):
         value = values[0] if len(values) == 1 else inputs
         return [_embeddings(list(networks.values()), value)], None
     return [], inputs
@@ -150,30 +152,32 @@ def _parts(snapshot: Snapshot, inputs: Any, ids: Any, text: Any) -> tuple[list[_
     found, inputs = _held(snapshot, inputs)
     if inputs is not None:
         collection = open_queries(snapshot, inputs, ids)
-        names, ids = collection.all_ids(), None
+        names, ids = collection.read_ids(), None
         for each in collection.inputs:
-            blocks = partial(reader_of(each).query_rows, snapshot)
+            blocks = partial(make_input_reader(each).iter_query_blocks, snapshot)
             found.insert(0, _Part(collection.origin, collection.count, blocks, names))
     return found, ids
 
 
 def _names(count: int, own: np.ndarray | None, ids: Any) -> np.ndarray:
-    if (listed := given_ids(ids)) is None:
+    if (listed := read_explicit_ids(ids)) is None:
         return np.array(list(map(str, range(count))), object) if own is None else own
-    if len(listed.distinct()) != count:
+    if len(listed.require_unique()) != count:
         raise LcmdError(f"{len(listed)} ids were given, but there are {count} queries")
     return listed.read()
 
 
 def _points(
     snapshot: Snapshot, found: list[_Part], ids: Any, of_text: bool, size: int
-) -> Iterator[tuple[np.ndarray, Points]]:
+) -> Iterator[tuple[np.ndarray, QueryBatch]]:
     measures, names = snapshot.measures, _names(found[0].rows, found[0].ids, ids)
-    widths = {m.name: snapshot.items if m.is_matrix else m.width for m in measures}
+    widths = {m.name: snapshot.n_items if m.is_matrix else m.width for m in measures}
     size = min(size, TUNING.query_block_bytes // (4 * sum(widths.values())) + 1)
-    for own, *blocks in zip(parts(names, size), *(p.blocks(size) for p in found), strict=True):
+    for own, *blocks in zip(
+        split_batches(names, size), *(p.blocks(size) for p in found), strict=True
+    ):
         rows = {name: values for block in blocks for name, values in block.items()}
-        if schema.PATHS in snapshot:
+        if schema.IMAGE_PATHS in snapshot:
             usable = ~np.isnan([values[:, 0] for values in rows.values()]).all(axis=0)
             own, rows = own[usable], {name: values[usable] for name, values in rows.items()}
         for name in widths.keys() - rows.keys():
@@ -181,31 +185,35 @@ def _points(
         described = [rows.pop(m.name) for m in measures if m.has_features]
         if len(own):
             features = np.concatenate([np.empty((len(own), 0), np.float32), *described], axis=1)
-            yield own, Points(features, rows, of_text=of_text)
+            yield own, QueryBatch(features, rows, is_text=of_text)
 
 
 def _vectors(
     measure: Measure, rows: np.ndarray, ids: Any, size: int
-) -> Iterator[tuple[np.ndarray, Points]]:
+) -> Iterator[tuple[np.ndarray, QueryBatch]]:
     names = _names(len(rows), None, ids)
     size = min(size, TUNING.query_block_bytes // (4 * measure.width) + 1)
-    for number, block in enumerate(prepared_blocks(measure, "array", parts(rows, size))):
-        yield names[number * size : (number + 1) * size], Points(block[measure.name])
+    for number, block in enumerate(
+        prepare_query_blocks(measure, "array", split_batches(rows, size))
+    ):
+        yield names[number * size : (number + 1) * size], QueryBatch(block[measure.name])
 
 
-def _of_hits(snapshot: Snapshot, inputs: Any, ids: Any, ranks_only: bool) -> Queries:
+def _of_hits(snapshot: Snapshot, inputs: Any, ids: Any, ranks_only: bool) -> QueryStream:
     names, hits = read_hits(snapshot, inputs, ranks_only)
     count = len(hits[0])
     names = _names(count, names, ids)
-    points = Points(np.empty((count, 0), np.float32), hits=hits)
-    return Queries(
-        "the hits", count, lambda size: ((names[b], points.only(b)) for b in slices(count, size))
+    points = QueryBatch(np.empty((count, 0), np.float32), hits=hits)
+    return QueryStream(
+        "the hits",
+        count,
+        lambda size: ((names[b], points.select(b)) for b in split_slices(count, size)),
     )
 
 
 def read_queries(
     snapshot: Snapshot, inputs: Any, ids: Any = None, text: Any = None, ranks_only: bool = False
-) -> Queries:
+) -> QueryStream:
     """`inputs` are as `settled` leaves them. `ranks_only` is what `lacks_distances` says."""
     if (inputs is None) == (text is None):
         raise LcmdError("give either the queries, or text")
@@ -214,8 +222,8 @@ def read_queries(
         own, *others = snapshot.measures
         if not (others or own.of_images) and own.has_features and inputs.shape[-1:] == (own.width,):
             rows = inputs.reshape(-1, own.width)
-            return Queries("array", len(rows), partial(_vectors, own, rows, ids))
-    if is_imported(snapshot) and text is None:
+            return QueryStream("array", len(rows), partial(_vectors, own, rows, ids))
+    if has_imported_lists(snapshot) and text is None:
         return _of_hits(snapshot, inputs, ids, ranks_only)
     found, ids = _parts(snapshot, inputs, ids, text)
     first = found[0]
@@ -224,6 +232,6 @@ def read_queries(
             raise LcmdError(
                 f"{other.origin}: has {other.rows} queries, and {first.origin} {first.rows}"
             )
-    return Queries(
+    return QueryStream(
         first.origin, first.rows, partial(_points, snapshot, found, ids, text is not None)
     )

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lcmd_dask.neighbours.queries import Passing, Points
-from lcmd_dask.query.searcher import Ranked, Searcher
+from lcmd_dask.neighbours.queries import QueryBatch, RowFilter
+from lcmd_dask.query.searcher import RankedLists, Searcher
 
 # A source's weight is halved at this rank. Otherwise one in a tight group would fill the list.
 _HALF_RANK = 20
@@ -19,12 +19,12 @@ _SINK_REACH = 4
 
 
 def _shares(
-    searcher: Searcher, examples: Sequence[Points], top: int, passing: Passing | None
+    searcher: Searcher, examples: Sequence[QueryBatch], top: int, passing: RowFilter | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each entry of each example's list: its row, its share of a full score, and its rank."""
     found = [(np.empty(0, np.int32), np.empty(0), np.empty(0, int))]
     for points in examples:
-        rows, scores, _ = searcher.ranked(points, top, passing)
+        rows, scores, _ = searcher.rank(points, top, passing)
         full = np.fmin.reduce(scores[:, :_FULL_RANK], axis=1, keepdims=True, initial=np.inf)
         shares = _FLOOR + np.minimum(scores, full) / np.maximum(full, np.float32(1e-35))
         found.append((rows[rows >= 0], shares[rows >= 0], (rows >= 0).nonzero()[1]))
@@ -32,13 +32,13 @@ def _shares(
     return rows, shares, ranks
 
 
-def recommend(
+def recommend_from_examples(
     searcher: Searcher,
-    like: Sequence[Points],
-    unlike: Sequence[Points],
+    like: Sequence[QueryBatch],
+    unlike: Sequence[QueryBatch],
     top: int,
-    passing: Passing | None,
-) -> Ranked:
+    passing: RowFilter | None,
+) -> RankedLists:
     """The examples themselves are left out. A distance is to the nearest one that is liked."""
     own = [points.own_rows for points in (*like, *unlike) if points.own_rows is not None]
     length = max(top + sum(map(len, own)), _SHORTEST) * (1 + bool(unlike))
@@ -49,10 +49,10 @@ def recommend(
     wanted = np.isin(reached, rows) & ~np.isin(reached, np.concatenate([rows[:0], *own]))
     best = np.flatnonzero(wanted)[np.argsort(-totals[wanted], kind="stable")[:top]]
     if not len(best):
-        return Ranked.empty(1, 0)
+        return RankedLists.empty(1, 0)
     distances = [
         searcher.distances(points, np.tile(reached[best], (len(points.features), 1)))
         for points in like
     ]
     nearest = np.fmin.reduce(np.vstack(distances))
-    return Ranked(reached[None, best], totals[None, best].astype(np.float32), nearest[None])
+    return RankedLists(reached[None, best], totals[None, best].astype(np.float32), nearest[None])

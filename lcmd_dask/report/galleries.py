@@ -13,16 +13,16 @@ from lcmd_dask.clustering.methods import cluster_store
 from lcmd_dask.clustering.params import ClusterParams
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.curation.duplicates import find_duplicates
-from lcmd_dask.curation.labelling import spread_labels
-from lcmd_dask.curation.outliers import FAR_OUT, score_outliers
+from lcmd_dask.curation.labelling import propagate_labels
+from lcmd_dask.curation.outliers import OUTLIER_THRESHOLD, score_outliers
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.io.labels import UNLABELLED
-from lcmd_dask.report.survey import Survey
+from lcmd_dask.report.survey import CollectionSurvey
 from lcmd_dask.store import Snapshot, schema
-from lcmd_dask.store.clusters import UNCLUSTERED, Clusters
+from lcmd_dask.store.clusters import UNCLUSTERED, StoredClusters
 from lcmd_dask.tuning import TUNING
 
-Gallery = dict[str, Any]
+ReportGallery = dict[str, Any]
 
 _CHANGED = 12
 _CLUSTERS, _CLUSTER_ITEMS = 100, 10
@@ -34,27 +34,31 @@ _LABELLED_UP_TO = 200_000
 _MOST = 50_000
 
 
-def _absent(snapshot: Snapshot, error: LcmdError) -> Gallery:
+def _absent(snapshot: Snapshot, error: LcmdError) -> ReportGallery:
     return {"absent": str(error).removeprefix(f"{snapshot.folder.url}: ")}
 
 
-def changed(survey: Survey) -> Gallery:
-    order = np.argsort(-survey.new, kind="stable")[:_CHANGED]
-    order = order[survey.new[order] > 0]
+def build_changed_gallery(survey: CollectionSurvey) -> ReportGallery:
+    order = np.argsort(-survey.new_result_counts, kind="stable")[:_CHANGED]
+    order = order[survey.new_result_counts[order] > 0]
     return {
         "items": survey.rows[order],
         "pinned": survey.rows[order],
-        "about": survey.new[order].tolist(),
-        "mean": float(survey.new.mean()),
+        "about": survey.new_result_counts[order].tolist(),
+        "mean": float(survey.new_result_counts.mean()),
     }
 
 
 def _cluster(
-    found: Clusters, number: int, members: np.ndarray, survey: Survey, classes: np.ndarray | None
-) -> Gallery:
+    found: StoredClusters,
+    number: int,
+    members: np.ndarray,
+    survey: CollectionSurvey,
+    classes: np.ndarray | None,
+) -> ReportGallery:
     """Its representative if it has one, and members from the most listed to the middling."""
-    order = members[np.argsort(-survey.listings[members], kind="stable")]
-    step = max(np.count_nonzero(survey.listings[members]) // (2 * _CLUSTER_ITEMS), 1)
+    order = members[np.argsort(-survey.in_degrees[members], kind="stable")]
+    step = max(np.count_nonzero(survey.in_degrees[members]) // (2 * _CLUSTER_ITEMS), 1)
     items = order[::step]
     if found.exemplars is not None and (exemplar := found.exemplars[number]) in members:
         items = np.r_[exemplar, items[items != exemplar]]
@@ -65,32 +69,34 @@ def _cluster(
     return cluster
 
 
-def clusters(
-    runner: Runner, snapshot: Snapshot, survey: Survey, classes: np.ndarray | None
-) -> tuple[Gallery, np.ndarray | None]:
+def build_cluster_gallery(
+    runner: Runner, snapshot: Snapshot, survey: CollectionSurvey, classes: np.ndarray | None
+) -> tuple[ReportGallery, np.ndarray | None]:
     """The gallery, and each row's cluster. A small store that keeps none is clustered for it."""
-    found = kept = Clusters.read(snapshot)
+    found = kept = StoredClusters.read(snapshot)
     if found is None:
-        if snapshot.items > TUNING.max_report_items_to_cluster:
+        if snapshot.n_items > TUNING.max_report_items_to_cluster:
             return {"absent": "Run lcmd cluster on this store to see its clusters here."}, None
         try:
             found = cluster_store(runner, snapshot, ClusterParams())
         except LcmdError as error:
             return _absent(snapshot, error), None
-    rows = np.flatnonzero(snapshot.live())
+    rows = np.flatnonzero(snapshot.live_mask())
     labels = found.labels[rows]
     sizes = np.bincount(labels)
     sizes[sizes < found.summary.min_size] = 0
     largest = np.argsort(-sizes, kind="stable")[: min(_CLUSTERS, np.count_nonzero(sizes))]
     groups = [_cluster(found, int(n), rows[labels == n], survey, classes) for n in largest]
-    count, shown = int(np.count_nonzero(sizes)), np.full(snapshot.rows, UNCLUSTERED)
+    count, shown = int(np.count_nonzero(sizes)), np.full(snapshot.n_rows, UNCLUSTERED)
     shown[rows] = np.where(sizes[labels], labels, UNCLUSTERED)
     pinned = np.concatenate([rows[:0], *(group["items"] for group in groups)])
     return {"count": count, "kept": kept is not None, "groups": groups, "pinned": pinned}, shown
 
 
-def duplicates(runner: Runner, snapshot: Snapshot, runs: list[range]) -> Gallery:
-    if schema.PATHS in snapshot:  # Their pairs are decoded and compared, which takes far longer.
+def build_duplicate_gallery(runner: Runner, snapshot: Snapshot, runs: list[range]) -> ReportGallery:
+    if (
+        schema.IMAGE_PATHS in snapshot
+    ):  # Their pairs are decoded and compared, which takes far longer.
         runs = runs[:: -(-sum(map(len, runs)) // _IMAGES_SEARCHED)]
     try:
         found = find_duplicates(runner, snapshot, runs)
@@ -113,34 +119,36 @@ def duplicates(runner: Runner, snapshot: Snapshot, runs: list[range]) -> Gallery
     )
     return {
         "count": len(sizes),
-        "searched": int(snapshot.live()[np.concatenate(runs)].sum()),
+        "searched": int(snapshot.live_mask()[np.concatenate(runs)].sum()),
         "members": len(found.rows),
-        "unreadable": found.unreadable,
+        "unreadable": found.n_unreadable,
         "groups": groups,
         "pinned": pinned[:_COPIES],
     }
 
 
-def _ranked(rows: np.ndarray, about: list[Any], count: int) -> Gallery:
+def _ranked(rows: np.ndarray, about: list[Any], count: int) -> ReportGallery:
     return {"count": count, "items": rows, "about": about, "pinned": rows[:_PINNED]}
 
 
-def outliers(runner: Runner, snapshot: Snapshot, runs: list[range]) -> Gallery:
+def build_outlier_gallery(runner: Runner, snapshot: Snapshot, runs: list[range]) -> ReportGallery:
     try:
         rows, scores = score_outliers(runner, snapshot, runs)
     except LcmdError as error:
         return _absent(snapshot, error)
-    shown = min(max(count := int((scores > FAR_OUT).sum()), _PINNED), _MOST)
-    about = [[round(float(score), 2), bool(score > FAR_OUT)] for score in scores[:shown]]
-    return _ranked(rows[:shown], about, count) | {"threshold": FAR_OUT}
+    shown = min(max(count := int((scores > OUTLIER_THRESHOLD).sum()), _PINNED), _MOST)
+    about = [[round(float(score), 2), bool(score > OUTLIER_THRESHOLD)] for score in scores[:shown]]
+    return _ranked(rows[:shown], about, count) | {"threshold": OUTLIER_THRESHOLD}
 
 
-def doubts(runner: Runner, snapshot: Snapshot, classes: np.ndarray) -> Gallery:
+def build_doubtful_label_gallery(
+    runner: Runner, snapshot: Snapshot, classes: np.ndarray
+) -> ReportGallery:
     """The labelled items for which another label is suggested, the most doubtful first."""
-    if snapshot.items > _LABELLED_UP_TO:
+    if snapshot.n_items > _LABELLED_UP_TO:
         return {"absent": "Run lcmd label on this store to find its doubtful labels."}
     try:
-        found = spread_labels(runner, snapshot, classes)
+        found = propagate_labels(runner, snapshot, classes)
     except LcmdError as error:
         return _absent(snapshot, error)
     rows = np.flatnonzero((classes != UNLABELLED) & (found.suggested != classes))

@@ -16,20 +16,31 @@ import numpy as np
 
 from lcmd_dask.compute.resources import ClientLike, Resources
 from lcmd_dask.compute.runner import Runner
-from lcmd_dask.curation.labelling import classes_by_row
+from lcmd_dask.curation.labelling import read_row_classes
 from lcmd_dask.folders import Location
 from lcmd_dask.io.labels import UNLABELLED
-from lcmd_dask.io.writers import check_name, whole_file
+from lcmd_dask.io.writers import atomic_output_path, check_output_name
 from lcmd_dask.report import galleries
-from lcmd_dask.report.lists import QueryLists, grow_sample, is_kept, read_lists, shown_measures
-from lcmd_dask.report.survey import SHOWN, Survey, survey, surveyed_runs
-from lcmd_dask.report.thumbnails import thumbnails
+from lcmd_dask.report.lists import (
+    ReportLists,
+    has_measure_neighbours,
+    read_report_lists,
+    sample_report_lists,
+    select_report_measures,
+)
+from lcmd_dask.report.survey import (
+    REPORT_LIST_LENGTH,
+    CollectionSurvey,
+    select_survey_ranges,
+    survey_collection,
+)
+from lcmd_dask.report.thumbnails import make_thumbnails
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.tuning import TUNING
 
 log = logging.getLogger(__name__)
 
-MOST_IMAGES = 5000
+MAX_REPORT_IMAGES = 5000
 _LONGEST_TEXT = 4000
 _USEFUL_TEXT = 400
 _SEEDS, _OUTLYING_SEEDS = 20, 8
@@ -57,8 +68,8 @@ def _apart(texts: list[str]) -> list[str]:
 class _Findings:
     """All that does not depend on how many items fit. `classes` and `clusters` are by row."""
 
-    survey: Survey
-    galleries: dict[str, galleries.Gallery]
+    survey: CollectionSurvey
+    galleries: dict[str, galleries.ReportGallery]
     classes: np.ndarray | None
     class_names: list[str]
     clusters: np.ndarray | None
@@ -78,21 +89,21 @@ class _Findings:
 
 
 def _find(runner: Runner, snapshot: Snapshot, classes: Any, names: list[str]) -> _Findings:
-    runs = surveyed_runs(snapshot)
-    surveyed = survey(runner, snapshot, runs, classes)
-    cluster_gallery, clusters = galleries.clusters(runner, snapshot, surveyed, classes)
+    runs = select_survey_ranges(snapshot)
+    surveyed = survey_collection(runner, snapshot, runs, classes)
+    cluster_gallery, clusters = galleries.build_cluster_gallery(runner, snapshot, surveyed, classes)
     found = {
-        "changed": galleries.changed(surveyed),
+        "changed": galleries.build_changed_gallery(surveyed),
         "clusters": cluster_gallery,
-        "duplicates": galleries.duplicates(runner, snapshot, runs),
-        "outliers": galleries.outliers(runner, snapshot, runs),
+        "duplicates": galleries.build_duplicate_gallery(runner, snapshot, runs),
+        "outliers": galleries.build_outlier_gallery(runner, snapshot, runs),
     }
     if classes is not None:
-        found["doubts"] = galleries.doubts(runner, snapshot, classes)
+        found["doubts"] = galleries.build_doubtful_label_gallery(runner, snapshot, classes)
     return _Findings(surveyed, found, classes, names, clusters)
 
 
-def _facts(snapshot: Snapshot, surveyed: Survey, longest: int) -> dict[str, Any]:
+def _facts(snapshot: Snapshot, surveyed: CollectionSurvey, longest: int) -> dict[str, Any]:
     record, skipped = snapshot.record, []
     if schema.SKIPPED_IDS in snapshot:
         first = range(min(len(snapshot[schema.SKIPPED_IDS]), _SKIPPED))
@@ -105,16 +116,16 @@ def _facts(snapshot: Snapshot, surveyed: Survey, longest: int) -> dict[str, Any]
         "count": record["items"],
         "surveyed": len(surveyed.rows),
         "top": snapshot.top,
-        "length": min(SHOWN, snapshot.top),
+        "length": min(REPORT_LIST_LENGTH, snapshot.top),
         "preset": snapshot.settings.preset,
         "mode": record["plan"]["mode"],
         "measures": [{key: measure[key] for key in shown} for measure in record["measures"]],
         "ownLists": [
-            {"measure": number, "exact": is_kept(snapshot, number)}
-            for number in shown_measures(snapshot)
+            {"measure": number, "exact": has_measure_neighbours(snapshot, number)}
+            for number in select_report_measures(snapshot)
         ],
         "neighbourhoods": record["neighbourhoods"],
-        "sizes": np.bincount(surveyed.sizes).tolist(),
+        "sizes": np.bincount(surveyed.neighbourhood_sizes).tolist(),
         "stages": [[name, cost["seconds"]] for name, cost in record["stages"].items()],
         "skipped": {"count": record.get("skipped", {}).get("count", 0), "files": skipped},
         "quality": surveyed.quality,
@@ -150,19 +161,19 @@ def _renumbered(value: Any, places: np.ndarray, labels: _Numbers) -> Any:
 
 
 def _data(
-    snapshot: Snapshot, findings: _Findings, lists: QueryLists, longest: int
+    snapshot: Snapshot, findings: _Findings, lists: ReportLists, longest: int
 ) -> tuple[dict[str, Any], np.ndarray]:
     """What the page's script reads, and the rows of its items. The queries come first."""
     others = np.setdiff1d(np.r_[lists.lists.ravel(), findings.pinned], lists.rows)
     rows = np.r_[lists.rows, others]
     # The spare last place is that of row −1.
-    places = np.full(snapshot.rows + 1, -1, np.int32)
+    places = np.full(snapshot.n_rows + 1, -1, np.int32)
     places[rows] = np.arange(len(rows))
     data = _facts(snapshot, findings.survey, longest) | {
-        "ids": _apart(_clipped(snapshot.ids_of(rows), longest)),
+        "ids": _apart(_clipped(snapshot.rows_to_ids(rows), longest)),
         "lists": places[lists.lists].tolist(),
         "scores": [[float(f"{score:.3g}") for score in row] for row in lists.scores.tolist()],
-        "was": lists.was.tolist(),
+        "was": lists.input_ranks.tolist(),
         "neighbourhood": [row[row >= 0].tolist() for row in places[lists.neighbourhoods]],
         "neighbourhoodSizes": (lists.neighbourhoods >= 0).sum(axis=1).tolist(),
         "clusterOf": None,
@@ -197,14 +208,16 @@ def _html(data: dict[str, Any], pictures: Sequence[str | None] | None) -> bytes:
 
 def _fitted(runner: Runner, snapshot: Snapshot, findings: _Findings) -> tuple[dict, np.ndarray]:
     """The data, with as many items as leave room for their pictures."""
-    most = MOST_IMAGES if schema.PATHS in snapshot else TUNING.max_report_items
+    most = MAX_REPORT_IMAGES if schema.IMAGE_PATHS in snapshot else TUNING.max_report_items
     longest = _LONGEST_TEXT
-    room = TUNING.max_report_bytes // 3 if schema.PATHS in snapshot else TUNING.max_report_bytes
+    room = (
+        TUNING.max_report_bytes // 3 if schema.IMAGE_PATHS in snapshot else TUNING.max_report_bytes
+    )
     while True:
-        if snapshot.items <= most:
-            lists = read_lists(runner, snapshot, snapshot.input_order())
+        if snapshot.n_items <= most:
+            lists = read_report_lists(runner, snapshot, snapshot.input_order())
         else:
-            lists = grow_sample(runner, snapshot, findings.seeds, findings.pinned, most)
+            lists = sample_report_lists(runner, snapshot, findings.seeds, findings.pinned, most)
         data, rows = _data(snapshot, findings, lists, longest)
         if len(_html(data, None)) <= room:
             return data, rows
@@ -220,17 +233,17 @@ def write_report(
     It stays under 20 MB by showing a sample of a large collection. `labels`, as for `evaluate`,
     add marks on the hits, precision curves and the doubtful labels.
     """
-    check_name(file, ".html", ".htm")
-    classes, names = (None, []) if labels is None else classes_by_row(snapshot, labels)
-    with Resources(client).running([snapshot.folder.url]) as runner:
+    check_output_name(file, ".html", ".htm")
+    classes, names = (None, []) if labels is None else read_row_classes(snapshot, labels)
+    with Resources(client).open_runner([snapshot.folder.url]) as runner:
         data, rows = _fitted(runner, snapshot, _find(runner, snapshot, classes, names))
         pictures = None
-        if schema.PATHS in snapshot:
-            paths = snapshot[schema.PATHS].take(rows)
+        if schema.IMAGE_PATHS in snapshot:
+            paths = snapshot[schema.IMAGE_PATHS].take(rows)
             # Each picture also takes two quotes and a comma, or is null.
             room = TUNING.max_report_bytes - len(_html(data, None)) - 5 * len(rows)
-            pictures = thumbnails(runner, paths, room)
+            pictures = make_thumbnails(runner, paths, room)
             if lost := [path for path, made in zip(paths, pictures, strict=True) if made is None]:
                 log.warning(f"{len(lost):,} images can no longer be read, such as {lost[0]}")
-    with whole_file(file) as path:
+    with atomic_output_path(file) as path:
         path.write_bytes(_html(data, pictures))

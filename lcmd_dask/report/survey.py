@@ -9,36 +9,40 @@ import numpy as np
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.io.labels import UNLABELLED
-from lcmd_dask.kernels.evaluation import class_figures, count_equal, gallery
-from lcmd_dask.report.figures import figure_rows
-from lcmd_dask.spans import power_of_two, slices, spans
+from lcmd_dask.kernels.evaluation import (
+    count_occurrences,
+    score_lists_with_gallery,
+    select_gallery_items,
+)
+from lcmd_dask.report.figures import format_comparison_rows
+from lcmd_dask.spans import floor_power_of_two, split_range, split_slices
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.tuning import TUNING
 
-SHOWN = 20
+REPORT_LIST_LENGTH = 20
 _RUN = 512
 _PAIRS_SURVEYED = 20_000_000
 _PAIRS_A_TASK = 1 << 18
 _CURVE_POINTS = 100
 
 
-def surveyed_runs(snapshot: Snapshot) -> list[range]:
+def select_survey_ranges(snapshot: Snapshot) -> list[range]:
     """Runs are whole chunks, and the store's order spreads them over the collection."""
     width = snapshot[schema.RANKS.rows].shape[1]
-    runs = spans(snapshot.rows, power_of_two(_PAIRS_A_TASK / width, 1, _RUN))
+    runs = split_range(snapshot.n_rows, floor_power_of_two(_PAIRS_A_TASK / width, 1, _RUN))
     most = -(-min(TUNING.report_sample_size, _PAIRS_SURVEYED // width) // len(runs[0]))
     return [runs[int(n)] for n in np.linspace(0, len(runs) - 1, min(most, len(runs))).round()]
 
 
-def neighbourhoods(snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
+def read_san_neighbourhoods(snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
     """Each row's SAN neighbourhood, with −1 in unused places.
 
     Under the `paper` preset it is the union of the measures' neighbourhoods.
     """
     members = snapshot[schema.GRAPH.rows].take(rows)
-    if schema.SIZES in snapshot:
-        sizes = snapshot[schema.SIZES].take(rows)[:, None]
-        inside = np.arange(members.shape[1]) < np.where(sizes > 0, sizes, snapshot.mean_size)
+    if schema.SAN_SIZES in snapshot:
+        sizes = snapshot[schema.SAN_SIZES].take(rows)[:, None]
+        inside = np.arange(members.shape[1]) < np.where(sizes > 0, sizes, snapshot.mean_san_size)
     else:
         inside = snapshot[schema.GRAPH.values].take(rows) > 0
     members = np.sort(np.where(inside & (members != rows[:, None]), members, -1), axis=1)
@@ -47,16 +51,16 @@ def neighbourhoods(snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Survey:
+class CollectionSurvey:
     """For each of `rows`: how many of its best results are `new`, and its neighbourhood's size.
 
     `listings` counts, for every row of the store, the surveyed lists that have it near the top.
     """
 
     rows: np.ndarray
-    new: np.ndarray
-    sizes: np.ndarray
-    listings: np.ndarray
+    new_result_counts: np.ndarray
+    neighbourhood_sizes: np.ndarray
+    in_degrees: np.ndarray
     quality: dict[str, Any] | None
 
 
@@ -65,13 +69,18 @@ def _read_run(snapshot: Snapshot, rows: np.ndarray) -> tuple[np.ndarray, ...]:
         snapshot[name].take(rows)[:, : snapshot.top]
         for name in (schema.NEIGHBOURS.rows, schema.RANKS.rows)
     )
-    kept = (after[:, :SHOWN, None] == before[:, None, :SHOWN]).any(axis=2)
-    return before, after, (~kept).sum(axis=1), (neighbourhoods(snapshot, rows) >= 0).sum(axis=1)
+    kept = (after[:, :REPORT_LIST_LENGTH, None] == before[:, None, :REPORT_LIST_LENGTH]).any(axis=2)
+    return (
+        before,
+        after,
+        (~kept).sum(axis=1),
+        (read_san_neighbourhoods(snapshot, rows) >= 0).sum(axis=1),
+    )
 
 
 def _have_others(classes: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Marks the rows whose class has other items to find."""
-    return (classes[rows] != UNLABELLED) & (count_equal(classes[rows], classes) > 1)
+    return (classes[rows] != UNLABELLED) & (count_occurrences(classes[rows], classes) > 1)
 
 
 def _quality(
@@ -81,11 +90,11 @@ def _quality(
     class_sizes, top = np.bincount(classes[classes != UNLABELLED])[classes[rows]], lists.shape[1]
     cuts = np.unique(np.linspace(1, top, _CURVE_POINTS).round().astype(int))
     sums, counts = dict[str, Any](), Counter[str]()
-    for part in slices(len(rows), _PAIRS_A_TASK // top + 1):
+    for part in split_slices(len(rows), _PAIRS_A_TASK // top + 1):
         hits = classes[lists[part]] == classes[rows[part], None]
         found, others = hits.cumsum(axis=1)[:, cuts - 1], class_sizes[part, None] - 1
         curves = {"precision": 100 * found / cuts, "recall": 100 * found / others}
-        figures = class_figures(
+        figures = score_lists_with_gallery(
             hits, class_sizes[part], in_gallery[rows[part]], in_gallery[lists[part]]
         )
         for name, values in (figures | curves).items():
@@ -98,21 +107,21 @@ def _quality(
     return {"cuts": cuts.tolist(), **curves, "figures": means}
 
 
-def survey(
+def survey_collection(
     runner: Runner, snapshot: Snapshot, runs: list[range], classes: np.ndarray | None
-) -> Survey:
-    live = snapshot.live()
+) -> CollectionSurvey:
+    live = snapshot.live_mask()
     parts = [np.asarray(run)[live[run.start : run.stop]] for run in runs]
     found = runner.map("survey", partial(_read_run, snapshot), parts)
     before, after, new, sizes = map(np.concatenate, zip(*found, strict=True))
     rows, quality = np.concatenate(parts), None
     if classes is not None and (known := _have_others(classes, rows)).any():
-        in_gallery = gallery(classes, snapshot[schema.INPUT_ROWS].read())
+        in_gallery = select_gallery_items(classes, snapshot[schema.INPUT_ROWS].read())
         old, now = (
             _quality(classes, in_gallery, rows[known], own[known]) for own in (before, after)
         )
         # As text, since browsers round halves otherwise.
-        figures = figure_rows(old.pop("figures"), now.pop("figures"))
+        figures = format_comparison_rows(old.pop("figures"), now.pop("figures"))
         quality = {"queries": int(known.sum()), "input": old, "reranked": now, "figures": figures}
-    listings = np.bincount(after[:, :SHOWN].ravel(), minlength=snapshot.rows)
-    return Survey(rows, new, sizes, listings, quality)
+    listings = np.bincount(after[:, :REPORT_LIST_LENGTH].ravel(), minlength=snapshot.n_rows)
+    return CollectionSurvey(rows, new, sizes, listings, quality)

@@ -9,9 +9,9 @@ from PIL import Image
 
 from lcmd_dask.compute.runner import Runner
 from lcmd_dask.errors import LcmdError, TransientError
-from lcmd_dask.images.catalogue import read_image
-from lcmd_dask.images.decoder import decode
-from lcmd_dask.spans import parts
+from lcmd_dask.images.catalogue import read_image_bytes
+from lcmd_dask.images.decoder import decode_rgba
+from lcmd_dask.spans import split_batches
 
 # Sides and WebP qualities, the best first, with the bytes that a photograph then takes as text.
 _GRADES = (
@@ -31,7 +31,7 @@ def _thumbnail(path: str, most_bytes: int) -> str | None:
     """WebP in base 64, or None if the file has gone since it was indexed."""
     grades = [grade for grade in _GRADES if grade[2] <= most_bytes]
     try:
-        image = Image.fromarray(decode(read_image(path), side=grades[0][0]))
+        image = Image.fromarray(decode_rgba(read_image_bytes(path), side=grades[0][0]))
     except TransientError:
         raise
     except LcmdError:
@@ -50,9 +50,9 @@ def _thumbnails(most_bytes: int, paths: np.ndarray) -> list[str | None]:
     return [path and _thumbnail(path, most_bytes) for path in paths]
 
 
-def thumbnails(runner: Runner, paths: np.ndarray, total_bytes: int) -> list[str | None]:
+def make_thumbnails(runner: Runner, paths: np.ndarray, total_bytes: int) -> list[str | None]:
     each = partial(_thumbnails, total_bytes // len(paths))
     # In order, which files that hold many images are quickest to read in.
     distinct, places = np.unique(paths, return_inverse=True)
-    made = runner.map("thumbnails", each, parts(distinct, _FILES_A_TASK))
+    made = runner.map("thumbnails", each, split_batches(distinct, _FILES_A_TASK))
     return np.array([text for part in made for text in part], object)[places].tolist()

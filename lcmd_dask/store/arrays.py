@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, MissingError
-from lcmd_dask.spans import parts, power_of_two
+from lcmd_dask.folders import Folder, MissingFileError
+from lcmd_dask.spans import floor_power_of_two, split_batches
 from lcmd_dask.store import codecs, transfers
-from lcmd_dask.store.codecs import TEXT
-from lcmd_dask.store.decoded import worth_keeping
-from lcmd_dask.store.pages import PAGE
-from lcmd_dask.threads import at_once
+from lcmd_dask.store.codecs import TEXT_DTYPE
+from lcmd_dask.store.decoded import is_worth_caching
+from lcmd_dask.store.pages import PAGE_BYTES
+from lcmd_dask.threads import thread_map
 from lcmd_dask.tuning import TUNING
 
 _FETCHED_AT_ONCE = 16 << 20
@@ -29,7 +29,7 @@ _FETCHED_AT_ONCE = 16 << 20
 _Use = Callable[[int, np.ndarray], None]
 
 
-class DamageError(LcmdError):
+class CorruptStoreError(LcmdError):
     """A chunk is missing or fails its checksum."""
 
 
@@ -55,7 +55,7 @@ def _unused(bands: list[np.ndarray | None], use: _Use) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Array:
+class StoreArray:
     """One zarr array of one or two dimensions, or a `window` of its rows, for reading.
 
     A file holds a shard of whole rows or, without `shards`, one chunk. Each must have one writer,
@@ -69,28 +69,28 @@ class Array:
     chunks: tuple[int, ...]
     shards: tuple[int, ...] | None = None
     window: range | None = None
-    bits: int | None = field(default=None, compare=False)
+    mantissa_bits: int | None = field(default=None, compare=False)
 
     @classmethod
-    def from_layout(cls, folder: Folder, layout: Mapping[str, Any]) -> "Array":
+    def from_layout(cls, folder: Folder, layout: Mapping[str, Any]) -> "StoreArray":
         shape, chunks, shards = (
             tuple(layout.get(key, ())) for key in ("shape", "chunks", "shards")
         )
         window = range(*layout["rows"])
         return cls(folder, layout["path"], shape, layout["dtype"], chunks, shards or None, window)
 
-    def layout(self) -> dict[str, Any]:
+    def to_layout(self) -> dict[str, Any]:
         """How a generation's record names the array."""
         keys = ("path", "shape", "dtype", "chunks", *(["shards"] if self.shards else []))
         return {key: getattr(self, key) for key in keys} | {
             "rows": [self.rows.start, self.rows.stop]
         }
 
-    def sharded(self) -> "Array":
+    def with_sharding(self) -> "StoreArray":
         """The same files, as shards of small chunks. The height of a sole file is rounded up."""
         height, *row = self.chunks
         # A lone number is as dear to pick as eight.
-        small = power_of_two(TUNING.chunk_bytes / (4 * max(prod(row), 8)), 1, height)
+        small = floor_power_of_two(TUNING.chunk_bytes / (4 * max(prod(row), 8)), 1, height)
         return replace(self, chunks=(small, *row), shards=(-(-height // small) * small, *row))
 
     @property
@@ -100,12 +100,12 @@ class Array:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def cut(self, rows: range) -> "Array":
+    def slice_rows(self, rows: range) -> "StoreArray":
         return replace(self, window=self.rows[rows.start : rows.stop])
 
     @property
     def numpy_dtype(self) -> np.dtype:
-        return np.dtype(object if self.dtype == TEXT else self.dtype)
+        return np.dtype(object if self.dtype == TEXT_DTYPE else self.dtype)
 
     @property
     def row_bytes(self) -> int:
@@ -119,7 +119,7 @@ class Array:
     def _chunks_a_file(self) -> int:
         return self.file_shape[0] // self.chunks[0]
 
-    def create(self) -> None:
+    def write_metadata(self) -> None:
         metadata = {
             "zarr_format": 3,
             "node_type": "array",
@@ -127,12 +127,12 @@ class Array:
             "data_type": self.dtype,
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self.file_shape}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "fill_value": "" if self.dtype == TEXT else 0,
-            "codecs": codecs.described(self.dtype, self.chunks, bool(self.shards)),
+            "fill_value": "" if self.dtype == TEXT_DTYPE else 0,
+            "codecs": codecs.codec_metadata(self.dtype, self.chunks, bool(self.shards)),
         }
         self.folder.put_json(f"{self.path}/zarr.json", metadata)
 
-    def key(self, position: tuple[int, ...]) -> str:
+    def file_key(self, position: tuple[int, ...]) -> str:
         return f"{self.path}/c.{'.'.join(map(str, position))}"
 
     def _files(self, *box: range) -> Iterator[tuple[tuple[int, ...], tuple, tuple]]:
@@ -141,14 +141,14 @@ class Array:
             position, in_file, in_box = zip(*axes, strict=True)
             yield position, in_file, in_box
 
-    def positions(self) -> Iterator[tuple[int, ...]]:
+    def file_positions(self) -> Iterator[tuple[int, ...]]:
         """The files that hold the rows."""
         return (overlap[0] for overlap in self._files(self.rows, *map(range, self.shape[1:])))
 
     def _padded(self, values: np.ndarray) -> np.ndarray:
         chunk = np.ascontiguousarray(values, self.numpy_dtype)
         if chunk.shape != self.chunks:
-            chunk = np.full(self.chunks, "" if self.dtype == TEXT else 0, self.numpy_dtype)
+            chunk = np.full(self.chunks, "" if self.dtype == TEXT_DTYPE else 0, self.numpy_dtype)
             chunk[tuple(map(slice, values.shape))] = values
         return chunk
 
@@ -160,53 +160,55 @@ class Array:
                 raise AssertionError(f"{self.path}: {span} would share a file with another writer")
 
         def write_file(position: tuple[int, ...], _: tuple, in_box: tuple) -> None:
-            own = codecs.rounded(values[in_box], self.bits)
+            own = codecs.round_mantissa(values[in_box], self.mantissa_bits)
             if self.shards:
-                chunks = list(map(self._padded, parts(own, self.chunks[0])))
+                chunks = list(map(self._padded, split_batches(own, self.chunks[0])))
                 shard = codecs.encode_shard(chunks, self._chunks_a_file)
-                transfers.send(self.folder, self.key(position), shard)
+                transfers.write_behind(self.folder, self.file_key(position), shard)
             else:
-                self.folder.put(self.key(position), codecs.encode_plain(self._padded(own)))
+                self.folder.put(
+                    self.file_key(position), codecs.encode_uncompressed_chunk(self._padded(own))
+                )
 
-        at_once(write_file, self._files(*box), self.folder.remote)
+        thread_map(write_file, self._files(*box), self.folder.is_remote)
 
     @contextmanager
     def _reading(self, position: tuple[int, ...]) -> Iterator[str]:
-        key = self.key(position)
+        key = self.file_key(position)
         try:
             yield key
-        except MissingError as error:
+        except MissingFileError as error:
             cause = "the chunk is missing (damage, or its generation was pruned)"
-            raise DamageError(f"{self.folder.url}/{key}: {cause}") from error
+            raise CorruptStoreError(f"{self.folder.url}/{key}: {cause}") from error
         except codecs.ChecksumError as error:
-            raise DamageError(f"{self.folder.url}/{key}: the chunk is damaged") from error
+            raise CorruptStoreError(f"{self.folder.url}/{key}: the chunk is damaged") from error
 
-    def check(self, position: tuple[int, ...]) -> None:
+    def verify_file(self, position: tuple[int, ...]) -> None:
         """Read all of a file, and from no cache."""
         chunk = np.empty(self.chunks, self.numpy_dtype)
         with self._reading(position) as key:
             spans = [range(len(data := self.folder.get(key)))]
             if self.shards:
-                index = data[: len(codecs.index_span(self._chunks_a_file))]
-                spans = codecs.chunk_spans(codecs.index_entries(index))
+                index = data[: len(codecs.shard_index_range(self._chunks_a_file))]
+                spans = codecs.chunk_byte_ranges(codecs.decode_shard_index(index))
             if not spans or spans[-1].stop != len(data):
                 raise codecs.ChecksumError
             for span in spans:
-                codecs.decode(data[span.start : span.stop], bool(self.shards), chunk)
+                codecs.decode_chunk(data[span.start : span.stop], bool(self.shards), chunk)
 
     def _read_tiles(self, box: list[range], out: np.ndarray) -> None:
         def read_tile(position: tuple[int, ...], in_file: tuple, in_box: tuple) -> None:
             tile = np.empty(self.chunks, self.numpy_dtype)
             with self._reading(position) as key:
-                codecs.decode(self.folder.get(key), False, tile)
+                codecs.decode_chunk(self.folder.get(key), False, tile)
             out[in_box] = tile[in_file]
 
-        at_once(read_tile, self._files(*box), self.folder.remote)
+        thread_map(read_tile, self._files(*box), self.folder.is_remote)
 
     def _fetch(self, key: str, shard: int, numbers: np.ndarray) -> list[memoryview]:
         """Some chunks of a shard, as they are stored."""
         # The chunks' own numbers leave the negative ones free.
-        (entries,) = transfers.kept(self.folder, self.path, [~shard])
+        (entries,) = transfers.get_cached_chunks(self.folder, self.path, [~shard])
         if entries is None:
             room, size = self._chunks_a_file, self.file_shape[0] * self.row_bytes
             # One wait in place of two or more, where most of the shard will be wanted.
@@ -214,10 +216,16 @@ class Array:
                 2 * len(numbers) > room
                 or self.shape[0] * self.row_bytes <= TUNING.small_array_bytes
             )
-            ahead = min(size + PAGE, _FETCHED_AT_ONCE) if whole else 0
-            (index,) = transfers.fetch(self.folder, key, [codecs.index_span(room)], ahead)
-            transfers.keep(self.folder, self.path, ~shard, entries := codecs.index_entries(index))
-        return transfers.fetch(self.folder, key, codecs.chunk_spans(entries, numbers))
+            ahead = min(size + PAGE_BYTES, _FETCHED_AT_ONCE) if whole else 0
+            (index,) = transfers.read_byte_ranges(
+                self.folder, key, [codecs.shard_index_range(room)], ahead
+            )
+            transfers.cache_chunk(
+                self.folder, self.path, ~shard, entries := codecs.decode_shard_index(index)
+            )
+        return transfers.read_byte_ranges(
+            self.folder, key, codecs.chunk_byte_ranges(entries, numbers)
+        )
 
     def _read_bands(self, ascending: np.ndarray, shares: np.ndarray, use: _Use) -> None:
         """`use` each numbered band: all the columns of a chunk's rows, `shares` of them wanted."""
@@ -235,18 +243,18 @@ class Array:
                 found = self._fetch(key, shard, ascending[places] % room)
                 for place, data in zip(places, found, strict=True):
                     band = np.empty(shape, dtype) if worth[place] else scratch
-                    codecs.decode(data, True, band)
+                    codecs.decode_chunk(data, True, band)
                     use(place, band)
                     if band is not scratch:
-                        transfers.keep(self.folder, self.path, bands[place], band)
+                        transfers.cache_chunk(self.folder, self.path, bands[place], band)
 
         if not self.shards:
-            at_once(read_tiles, zip(range(len(bands))), self.folder.remote)
+            thread_map(read_tiles, zip(range(len(bands))), self.folder.is_remote)
             return
         # All that is at hand goes first, or what is read would push it out before its turn.
-        if missing := _unused(transfers.kept(self.folder, self.path, bands), use):
-            worth = worth_keeping(shares, self.shape[0] * self.row_bytes).tolist()
-            for batch in parts(missing, _FETCHED_AT_ONCE // (height * self.row_bytes) + 1):
+        if missing := _unused(transfers.get_cached_chunks(self.folder, self.path, bands), use):
+            worth = is_worth_caching(shares, self.shape[0] * self.row_bytes).tolist()
+            for batch in split_batches(missing, _FETCHED_AT_ONCE // (height * self.row_bytes) + 1):
                 shards = groupby(batch, lambda place: bands[place] // room)
                 transfers.read_shards(self.folder, read_shard, ((n, [*own]) for n, own in shards))
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lcmd_dask.kernels.places import Held, places_in_bands
-from lcmd_dask.spans import parts
-from lcmd_dask.store.tables import Rows
+from lcmd_dask.kernels.places import CacheView, locate_cached_rows
+from lcmd_dask.spans import split_batches
+from lcmd_dask.store.tables import TableLike
 
 _LOADED_AT_ONCE = 8 << 20
 # Finding the bands that were used longest ago takes a pass over all, so many go at a time.
@@ -21,7 +21,7 @@ class CachedTables:
 
     def __init__(
         self,
-        tables: Sequence[Rows],
+        tables: Sequence[TableLike],
         budget: int,
         convert: Callable[[np.ndarray], np.ndarray] = np.asarray,
     ) -> None:
@@ -38,15 +38,15 @@ class CachedTables:
         self._bands, self._free = np.empty(room, np.int64), np.arange(room)
         self._used = np.zeros(room + 1, np.int64)
 
-    def held(self, table: int = 0) -> Held:
+    def kernel_view(self, table: int = 0) -> CacheView:
         """For kernels. The arrays stay the same objects, whatever is loaded later."""
         return (self._slots, self._height, self._used), self._kept[table]
 
     def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
         """The rows' places in an array for each table, which holds them until the next call."""
-        flat, (bands, _) = np.ascontiguousarray(rows, np.int32).ravel(), self.held()
+        flat, (bands, _) = np.ascontiguousarray(rows, np.int32).ravel(), self.kernel_view()
         self._used[0] += 1
-        places, whole = places_in_bands(flat, bands)
+        places, whole = locate_cached_rows(flat, bands)
         if not whole:
             missing = np.unique(flat[places < 0] // self._height)
             if not self._make_room(len(missing)):
@@ -54,9 +54,9 @@ class CachedTables:
                 taken = [self._convert(table.take(wanted)) for table in self._tables]
                 return places.reshape(rows.shape), taken
             most = _LOADED_AT_ONCE // (self._height * self._tables[0].row_bytes) + 1
-            for some in parts(missing, most):
+            for some in split_batches(missing, most):
                 self._load(some)
-            places, _ = places_in_bands(flat, bands)
+            places, _ = locate_cached_rows(flat, bands)
         return places.reshape(rows.shape), self._kept
 
     def _make_room(self, count: int) -> bool:
@@ -86,11 +86,14 @@ class CachedTables:
         self._used[slots + 1], self._free = self._used[0], self._free[len(bands) :]
 
 
-class Cached(CachedTables):
+class CachedTable(CachedTables):
     """One table."""
 
     def __init__(
-        self, table: Rows, budget: int, convert: Callable[[np.ndarray], np.ndarray] = np.asarray
+        self,
+        table: TableLike,
+        budget: int,
+        convert: Callable[[np.ndarray], np.ndarray] = np.asarray,
     ) -> None:
         super().__init__([table], budget, convert)
 

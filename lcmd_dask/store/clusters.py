@@ -5,12 +5,12 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from lcmd_dask.store import schema
-from lcmd_dask.store.arrays import Array
+from lcmd_dask.store.arrays import StoreArray
 from lcmd_dask.store.draft import Draft
 from lcmd_dask.store.snapshot import Snapshot
-from lcmd_dask.store.tables import Table
+from lcmd_dask.store.tables import StoreTable
 
-REMOVED = UNCLUSTERED = -1
+REMOVED_MARKER = UNCLUSTERED = -1
 _TABLES = schema.CLUSTERS, schema.EXEMPLARS
 _SHARD = 1 << 18
 
@@ -20,7 +20,7 @@ class ClusterSummary:
     """How the clusters were made.
 
     `method` was asked for, and `ran` is the one that ran. `suggested` says that no count was asked
-    for; the fields of a `Suggestion` then say more. Clusters under `min_size` are shown as none.
+    for; the fields of a `ClusterCountSuggestion` then say more. Clusters under `min_size` are shown as none.
     """
 
     method: str
@@ -37,21 +37,21 @@ class ClusterSummary:
 
 
 @dataclass(frozen=True)
-class Clusters:
+class StoredClusters:
     """`labels` has a number for each row of the store, which means nothing for a removed row.
 
     `exemplars` has the row of each cluster's representative; format 1 has them only under affinity
-    propagation. One that an update has removed is a removed row or `REMOVED`, and a whole cluster
+    propagation. One that an update has removed is a removed row or `REMOVED_MARKER`, and a whole cluster
     may be gone. Updates may also have added clusters to the count that was `asked` for, if one was.
     """
 
     summary: ClusterSummary
     labels: np.ndarray
-    asked: int | None
+    requested_count: int | None
     exemplars: np.ndarray | None = None
 
     @classmethod
-    def read(cls, snapshot: Snapshot) -> "Clusters | None":
+    def read(cls, snapshot: Snapshot) -> "StoredClusters | None":
         if "clustering" not in snapshot.record:
             return None
         exemplars = snapshot[schema.EXEMPLARS].read() if schema.EXEMPLARS in snapshot else None
@@ -59,31 +59,33 @@ class Clusters:
         asked = snapshot.record["clusters_asked"]
         return cls(summary, snapshot[schema.CLUSTERS].read(), asked, exemplars)
 
-    def _unchanged(self, snapshot: Snapshot, name: str, values: np.ndarray) -> tuple[Array, ...]:
+    def _unchanged(
+        self, snapshot: Snapshot, name: str, values: np.ndarray
+    ) -> tuple[StoreArray, ...]:
         """The parts of one of the snapshot's tables, if an update has only added to its values."""
-        if name not in snapshot or len(snapshot[schema.CLUSTERS]) == snapshot.rows:
+        if name not in snapshot or len(snapshot[schema.CLUSTERS]) == snapshot.n_rows:
             return ()
         if len(old := snapshot[name].read()) > len(values):
             return ()
         differing = np.flatnonzero(old != values[: len(old)])
         if name == schema.EXEMPLARS:
-            stale = (values[differing] != REMOVED) | snapshot.is_live(old[differing])
+            stale = (values[differing] != REMOVED_MARKER) | snapshot.is_live(old[differing])
         else:
             stale = snapshot.is_live(differing)
         return () if stale.any() else snapshot[name].parts
 
-    def written(self, draft: Draft, snapshot: Snapshot) -> Snapshot:
+    def write(self, draft: Draft, snapshot: Snapshot) -> Snapshot:
         """The snapshot with these clusters in place of any others."""
         tables = {}
         for name, values in zip(_TABLES, (self.labels, self.exemplars), strict=True):
             if values is not None:
                 shared = self._unchanged(snapshot, name, values)
                 if len(new := values[sum(map(len, shared)) :]):
-                    (array := draft.array(name, new.shape, "int32", _SHARD)).write(0, new)
+                    (array := draft.create_array(name, new.shape, "int32", _SHARD)).write(0, new)
                     shared = (*shared, array)
-                tables[name] = Table.of(*shared)
-        return without_clusters(snapshot).replacing(
-            tables, clustering=asdict(self.summary), clusters_asked=self.asked
+                tables[name] = StoreTable.stack(*shared)
+        return without_clusters(snapshot).with_changes(
+            tables, clustering=asdict(self.summary), clusters_asked=self.requested_count
         )
 
 
@@ -91,4 +93,4 @@ def without_clusters(snapshot: Snapshot) -> Snapshot:
     record = snapshot.record.copy()
     record.pop("clustering", None)
     record.pop("clusters_asked", None)
-    return replace(snapshot, record=record).without(lambda name: name in _TABLES)
+    return replace(snapshot, record=record).without_tables(lambda name: name in _TABLES)

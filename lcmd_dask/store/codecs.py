@@ -11,7 +11,7 @@ import google_crc32c
 import numpy as np
 from numcodecs import VLenUTF8, blosc
 
-TEXT = "string"
+TEXT_DTYPE = "string"
 _ABSENT = np.uint64(2**64 - 1)
 _LEVEL = 5
 _WORTHWHILE = 0.8
@@ -38,7 +38,7 @@ def _opened(data: memoryview) -> memoryview:
     return body
 
 
-def rounded(values: np.ndarray, bits: int | None) -> np.ndarray:
+def round_mantissa(values: np.ndarray, bits: int | None) -> np.ndarray:
     """Float32 values that are not negative, with so many bits of fraction and zeros after them."""
     if bits is None:
         return values
@@ -48,7 +48,7 @@ def rounded(values: np.ndarray, bits: int | None) -> np.ndarray:
     return np.minimum(near, np.finfo(np.float32).max.view(np.uint32), out=near).view(np.float32)
 
 
-def encode_plain(chunk: np.ndarray) -> bytes:
+def encode_uncompressed_chunk(chunk: np.ndarray) -> bytes:
     return _sealed(VLenUTF8().encode(chunk) if chunk.dtype.hasobject else chunk.reshape(-1).data)
 
 
@@ -58,7 +58,7 @@ def _compressed(chunk: np.ndarray, level: int = _LEVEL) -> bytes:
     return _sealed(blosc.compress(chunk.reshape(-1), b"lz4", level, blosc.BITSHUFFLE))
 
 
-def decode(data: memoryview, compressed: bool, out: np.ndarray) -> None:
+def decode_chunk(data: memoryview, compressed: bool, out: np.ndarray) -> None:
     """Raises `ValueError` for a sound chunk of another size."""
     body = _opened(data)
     if compressed and int.from_bytes(body[12:16], "little") != len(body):
@@ -73,7 +73,7 @@ def decode(data: memoryview, compressed: bool, out: np.ndarray) -> None:
         raise ValueError("Blosc would fill a part of the chunk")
 
 
-def index_span(room: int) -> range:
+def shard_index_range(room: int) -> range:
     """Where the index of a shard with `room` for so many chunks lies."""
     return range(16 * room + 4)
 
@@ -84,17 +84,17 @@ def encode_shard(values: Sequence[np.ndarray], room: int) -> bytes:
     worth = values[0].dtype.hasobject or len(first) < _WORTHWHILE * values[0].nbytes
     chunks = [first, *(_compressed(chunk, _LEVEL * worth) for chunk in values[1:])]
     index, lengths = np.full((room, 2), _ABSENT, "<u8"), [len(chunk) for chunk in chunks]
-    index[: len(chunks), 0] = np.cumsum([len(index_span(room)), *lengths[:-1]])
+    index[: len(chunks), 0] = np.cumsum([len(shard_index_range(room)), *lengths[:-1]])
     index[: len(chunks), 1] = lengths
     return b"".join([_sealed(index.reshape(-1).data), *chunks])
 
 
-def index_entries(index: memoryview) -> np.ndarray:
+def decode_shard_index(index: memoryview) -> np.ndarray:
     """The offset and the length of each chunk that a shard has room for."""
     return np.frombuffer(_opened(index), "<u8").reshape(-1, 2)
 
 
-def chunk_spans(entries: np.ndarray, numbers: np.ndarray | None = None) -> list[range]:
+def chunk_byte_ranges(entries: np.ndarray, numbers: np.ndarray | None = None) -> list[range]:
     """Where some chunks of a shard lie, or all that it has."""
     listed = entries[entries[:, 0] != _ABSENT if numbers is None else numbers].tolist()
     if any(start + length >= 1 << 40 for start, length in listed):
@@ -102,9 +102,9 @@ def chunk_spans(entries: np.ndarray, numbers: np.ndarray | None = None) -> list[
     return [range(start, start + length) for start, length in listed]
 
 
-def described(dtype: str, chunks: Sequence[int], sharded: bool) -> list[dict[str, Any]]:
+def codec_metadata(dtype: str, chunks: Sequence[int], sharded: bool) -> list[dict[str, Any]]:
     """The `codecs` of an array's zarr.json."""
-    text = dtype == TEXT
+    text = dtype == TEXT_DTYPE
     encoding: dict[str, Any] = {"name": "vlen-utf8", "configuration": {}} if text else _BYTES
     if not sharded:
         return [encoding, _CRC]

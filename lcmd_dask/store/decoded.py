@@ -12,7 +12,7 @@ from lcmd_dask.tuning import TUNING
 _WORTHWHILE_SHARE = 1 / 8
 
 
-def worth_keeping(shares: np.ndarray, table_bytes: int) -> np.ndarray:
+def is_worth_caching(shares: np.ndarray, table_bytes: int) -> np.ndarray:
     """Marks the chunks to keep, by the share of each one's rows that is wanted."""
     return (shares >= _WORTHWHILE_SHARE) | (2 * table_bytes <= TUNING.chunk_cache_bytes)
 

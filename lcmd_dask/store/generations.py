@@ -10,20 +10,20 @@ from typing import Any, Self
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import (
-    PROBE,
-    ExistsError,
+    PROBE_PREFIX,
+    AccessDeniedError,
     Folder,
-    MissingError,
-    RefusedError,
-    check_writable,
-    is_temporary,
+    MissingFileError,
+    WriteConflictError,
+    check_writable_url,
+    is_temporary_file,
 )
-from lcmd_dask.limits import whole_number
-from lcmd_dask.store.arrays import Array, DamageError
-from lcmd_dask.store.lock import BusyError
-from lcmd_dask.store.migrations import upgrade
-from lcmd_dask.store.schema import PATCHED_TABLES, UNPATCHED, Record
-from lcmd_dask.store.tables import Table
+from lcmd_dask.limits import validate_integer
+from lcmd_dask.store.arrays import CorruptStoreError, StoreArray
+from lcmd_dask.store.lock import StoreBusyError
+from lcmd_dask.store.migrations import upgrade_record
+from lcmd_dask.store.schema import PATCHED_TABLES, UNPATCHED_NAME, GenerationRecord
+from lcmd_dask.store.tables import StoreTable
 
 FORMAT_VERSION = 3
 _FORMAT_KEY = "lcmd_format"
@@ -35,7 +35,9 @@ _RECORD = re.compile(rf"generations/([0-9]{{6,}})/(zarr\.json|{_RECEIPT})")
 _RUN = re.compile(r"([0-9]{6,})-[0-9a-f]+")
 
 
-def put_group(folder: Folder, path: str, attributes: Mapping[str, Any] | None = None) -> None:
+def write_zarr_group(
+    folder: Folder, path: str, attributes: Mapping[str, Any] | None = None
+) -> None:
     """Write a zarr group. One with attributes is a record, and is never written over."""
     group = {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}
     folder.put_json(f"{path}/zarr.json".lstrip("/"), group, exclusive=bool(attributes))
@@ -43,13 +45,13 @@ def put_group(folder: Folder, path: str, attributes: Mapping[str, Any] | None = 
 
 def is_store(folder: Folder) -> bool:
     """Whether the folder is a store. A store of a later format is refused."""
-    if folder.local and not folder.is_local_folder():
+    if folder.local_path and not folder.is_local_folder():
         return False
     try:
         group = folder.get_json("zarr.json")
-    except MissingError:
+    except MissingFileError:
         return False
-    except RefusedError:
+    except AccessDeniedError:
         # Without the right to list, S3 does not say that a key is missing.
         if folder.is_file():
             return False
@@ -64,16 +66,18 @@ def is_store(folder: Folder) -> bool:
     return version is not None
 
 
-def require_writable(folder: Folder) -> None:
+def require_writable_store(folder: Folder) -> None:
     """Refuse a place that holds anything but a store."""
-    check_writable(folder.url)
+    check_writable_url(folder.url)
     # Listed first, so that a store which another job makes meanwhile is seen as one.
-    names = folder.names()
+    names = folder.list_names()
     if is_store(folder):
         return
     # A fresh volume has lost+found, and a killed first run leaves its temporary files.
     foreign = [
-        n for n in names if not (n == "lost+found" or n.startswith(PROBE) or is_temporary(n))
+        n
+        for n in names
+        if not (n == "lost+found" or n.startswith(PROBE_PREFIX) or is_temporary_file(n))
     ]
     if foreign or folder.is_file():
         raise LcmdError(f"{folder.url}: exists and is not a store, so it will not be overwritten")
@@ -81,14 +85,14 @@ def require_writable(folder: Folder) -> None:
 
 def create_store(folder: Folder) -> None:
     """Make an empty store, unless there is one."""
-    require_writable(folder)
+    require_writable_store(folder)
     if is_store(folder):
         return
-    if folder.local:
-        with folder.explaining("create", ""):
-            folder.local.mkdir(parents=True, exist_ok=True)
-    with suppress(ExistsError):
-        put_group(folder, "", {_FORMAT_KEY: FORMAT_VERSION})
+    if folder.local_path:
+        with folder.translate_errors("create", ""):
+            folder.local_path.mkdir(parents=True, exist_ok=True)
+    with suppress(WriteConflictError):
+        write_zarr_group(folder, "", {_FORMAT_KEY: FORMAT_VERSION})
 
 
 def raise_format_version(folder: Folder) -> None:
@@ -106,38 +110,38 @@ def generation_path(number: int) -> str:
     return f"generations/{number:06d}"
 
 
-def generation_numbers(folder: Folder) -> list[int]:
+def list_generations(folder: Folder) -> list[int]:
     """The published generations, oldest first, with those whose records have been lost."""
-    found = [m for file in folder.files("generations") if (m := _RECORD.fullmatch(file.key))]
+    found = [m for file in folder.list_files("generations") if (m := _RECORD.fullmatch(file.key))]
     # An older receipt is what a killed prune has left.
     oldest = min((int(match[1]) for match in found if match[2] != _RECEIPT), default=0)
     return sorted({int(match[1]) for match in found if int(match[1]) >= oldest})
 
 
-def newest_number(folder: Folder) -> int:
+def newest_generation_number(folder: Folder) -> int:
     """0 where nothing has been published."""
-    return max(generation_numbers(folder), default=0)
+    return max(list_generations(folder), default=0)
 
 
 def write_receipt(folder: Folder, number: int) -> None:
-    if _RECEIPT not in folder.names(generation_path(number)):
+    if _RECEIPT not in folder.list_names(generation_path(number)):
         folder.put(f"{generation_path(number)}/{_RECEIPT}", b"")
 
 
-def published_numbers(folder: Folder, only: int | None = None) -> list[int]:
+def require_generations(folder: Folder, only: int | None = None) -> list[int]:
     """The same, or `only` one of them, of what must be a store with such a generation."""
     if not is_store(folder):
         raise LcmdError(f"{folder.url}: not a store (`lcmd index` makes one)")
-    if not (numbers := generation_numbers(folder)):
+    if not (numbers := list_generations(folder)):
         raise LcmdError(f"{folder.url}: the store is incomplete: run `lcmd index` again")
-    if only is not None and (only := whole_number("--generation", only, 0)) not in numbers:
+    if only is not None and (only := validate_integer("--generation", only, 0)) not in numbers:
         raise LcmdError(f"{folder.url}: no generation {only}; it has {numbers}")
     return numbers if only is None else [only]
 
 
-def runs(folder: Folder) -> dict[str, int]:
+def list_runs(folder: Folder) -> dict[str, int]:
     """The path of each run's data, and the number of the generation that it was for."""
-    matches = map(_RUN.fullmatch, folder.names("data"))
+    matches = map(_RUN.fullmatch, folder.list_names("data"))
     return {f"data/{run[0]}": int(run[1]) for run in matches if run}
 
 
@@ -147,12 +151,12 @@ class Generation:
 
     folder: Folder
     number: int
-    record: Record
+    record: GenerationRecord
 
     @classmethod
     def open(cls, folder: Folder, number: int | None = None) -> Self:
         """A generation by its number, or the newest."""
-        return cls.read(folder, published_numbers(folder, number)[-1])
+        return cls.read(folder, require_generations(folder, number)[-1])
 
     @classmethod
     def read(cls, folder: Folder, number: int) -> Self:
@@ -160,57 +164,57 @@ class Generation:
         key = f"{generation_path(number)}/zarr.json"
         try:
             data = bytes(folder.get(key))
-        except MissingError as error:
+        except MissingFileError as error:
             cause = "the record is missing, so the store is incomplete: see `lcmd rollback`"
-            raise DamageError(f"{folder.url}/{key}: {cause}") from error
+            raise CorruptStoreError(f"{folder.url}/{key}: {cause}") from error
         try:
             record = json.loads(data)["attributes"]
             if record.pop(_CHECKSUM, None) in (None, _checksum(record)):
-                return cls(folder, number, _as_used(upgrade(record)))
+                return cls(folder, number, _as_used(upgrade_record(record)))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             pass
-        raise DamageError(f"{folder.url}/{key}: the record is damaged: see `lcmd rollback`")
+        raise CorruptStoreError(f"{folder.url}/{key}: the record is damaged: see `lcmd rollback`")
 
     def __contains__(self, name: str) -> bool:
         return name in self.record["tables"]
 
-    def __getitem__(self, name: str) -> Table:
-        return Table.from_layout(self.folder, self.record["tables"][name])
+    def __getitem__(self, name: str) -> StoreTable:
+        return StoreTable.from_layout(self.folder, self.record["tables"][name])
 
-    def parts(self) -> list[Array]:
+    def arrays(self) -> list[StoreArray]:
         return [part for name in self.record["tables"] for part in self[name].parts]
 
 
-def _checksum(record: Record) -> str:
+def _checksum(record: GenerationRecord) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
 
 
-def _as_saved(record: Record) -> Record:
+def _as_saved(record: GenerationRecord) -> GenerationRecord:
     """A reader that knows nothing of patches must fail, and not take old lists for current."""
     tables = dict(record["tables"])
     for name in PATCHED_TABLES if record["patches"] else ():
-        tables[UNPATCHED.format(name)] = tables[name]
+        tables[UNPATCHED_NAME.format(name)] = tables[name]
         tables[name] = [{"path": _PENDING, "rows": [0, 0]}]
     return record | {"tables": tables}
 
 
-def _as_used(record: Record) -> Record:
+def _as_used(record: GenerationRecord) -> GenerationRecord:
     for name in PATCHED_TABLES if record["patches"] else ():
-        record["tables"][name] = record["tables"].pop(UNPATCHED.format(name))
+        record["tables"][name] = record["tables"].pop(UNPATCHED_NAME.format(name))
     return record
 
 
-def publish(folder: Folder, number: int, record: Record) -> Generation:
+def publish_record(folder: Folder, number: int, record: GenerationRecord) -> Generation:
     """Make a record the store's newest generation, in one atomic write."""
     record = json.loads(json.dumps(record))
-    put_group(folder, "generations")
-    folder.flush(["generations/zarr.json"])
+    write_zarr_group(folder, "generations")
+    folder.fsync(["generations/zarr.json"])
     saved = _as_saved(record)
     try:
-        put_group(folder, generation_path(number), {**saved, _CHECKSUM: _checksum(saved)})
-    except ExistsError:
+        write_zarr_group(folder, generation_path(number), {**saved, _CHECKSUM: _checksum(saved)})
+    except WriteConflictError:
         # A request that is sent again may find its own first attempt.
         if Generation.read(folder, number).record != record:
             message = f"{folder.url}: another job has published generation {number} meanwhile"
-            raise BusyError(message) from None
+            raise StoreBusyError(message) from None
     return Generation(folder, number, record)

@@ -12,7 +12,7 @@ import numpy as np
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.folders import Folder
-from lcmd_dask.threads import at_once
+from lcmd_dask.threads import thread_map
 
 _ARRAY = "$npy"
 
@@ -36,7 +36,7 @@ class Journal:
     path: str
     resumed: bool
 
-    def finished(self) -> dict[int, Any]:
+    def read_results(self) -> dict[int, Any]:
         results = {}
 
         def read(name: str) -> None:
@@ -46,14 +46,16 @@ class Journal:
                 noted = json.loads(data, object_hook=_from_json)
                 results.update({int(task): result for task, result in noted.items()})
 
-        names = self.folder.names(self.path) if self.resumed else []
-        at_once(read, zip(name for name in names if name.endswith(".json")), self.folder.remote)
+        names = self.folder.list_names(self.path) if self.resumed else []
+        thread_map(
+            read, zip(name for name in names if name.endswith(".json")), self.folder.is_remote
+        )
         return results
 
-    def note(self, results: Mapping[int, Any]) -> None:
+    def write_results(self, results: Mapping[int, Any]) -> None:
         text = json.dumps(results, default=_as_json)
         self.folder.put(f"{self.path}/{min(results)}.json", text.encode())
 
     def clear(self) -> None:
         with suppress(LcmdError):
-            self.folder.delete(self.path)
+            self.folder.delete_prefix(self.path)

@@ -4,20 +4,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lcmd_dask.store.arrays import Array
+from lcmd_dask.store.arrays import StoreArray
 from lcmd_dask.store.cache import CachedTables
-from lcmd_dask.store.schema import ListNames
-from lcmd_dask.store.tables import Rows
+from lcmd_dask.store.schema import ListTableNames
+from lcmd_dask.store.tables import TableLike
 
 
 @dataclass(frozen=True)
-class Lists:
+class ListTable:
     """A fixed number of (row, value) pairs for each item: neighbours, edges, walks or ranks."""
 
-    rows: Rows
-    values: Rows
+    rows: TableLike
+    values: TableLike
 
-    def tables(self, names: ListNames) -> dict[str, Rows]:
+    def as_tables(self, names: ListTableNames) -> dict[str, TableLike]:
         return {names.rows: self.rows, names.values: self.values}
 
     @property
@@ -35,15 +35,15 @@ class Lists:
         return self.rows.take(items), self.values.take(items)
 
     def write(self, start: int, rows: np.ndarray, values: np.ndarray) -> None:
-        assert isinstance(self.rows, Array) and isinstance(self.values, Array)
+        assert isinstance(self.rows, StoreArray) and isinstance(self.values, StoreArray)
         self.rows.write(start, rows)
         self.values.write(start, values)
 
 
-class CachedLists(CachedTables):
+class CachedListTable(CachedTables):
     """Lists whose chunks are read only once, as long as they fit in `budget` bytes."""
 
-    def __init__(self, lists: Lists, budget: int) -> None:
+    def __init__(self, lists: ListTable, budget: int) -> None:
         super().__init__([lists.rows, lists.values], budget)
         self.width = lists.width
 

@@ -15,36 +15,38 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from lcmd_dask.errors import LcmdError, TransientError
-from lcmd_dask.folders import ExistsError, Folder, MissingError
+from lcmd_dask.folders import Folder, MissingFileError, WriteConflictError
 from lcmd_dask.tuning import TUNING
 
 log = logging.getLogger(__name__)
 
-LOCK = ".lock"
+LOCK_FILE = ".lock"
 _MARKER = ".lock-held"
 # What Lustre, NFS and SMB answer when they are mounted without locks.
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
 
 # Raises unless the lock is still held. Called before whatever another writer could notice.
-Confirm = Callable[[], None]
+LockCheck = Callable[[], None]
 
 
-class BusyError(TransientError):
+class StoreBusyError(TransientError):
     """Another writer has the store."""
 
 
-def writer_lock(folder: Folder) -> AbstractContextManager[Confirm]:
-    return _file_lock(folder) if folder.local else _Lease(folder).held()
+def writer_lock(folder: Folder) -> AbstractContextManager[LockCheck]:
+    return _file_lock(folder) if folder.local_path else _Lease(folder).held()
 
 
 def _acquired(folder: Folder) -> BaseFileLock:
     """The operating system frees a `flock` when its holder dies. Nothing frees a marker."""
     busy = f"{folder.url}: another job is writing to this store"
     try:
-        (lock := FileLock(f"{folder.url}/{LOCK}", fallback_to_soft=False)).acquire(blocking=False)
+        (lock := FileLock(f"{folder.url}/{LOCK_FILE}", fallback_to_soft=False)).acquire(
+            blocking=False
+        )
         return lock
     except Timeout:
-        raise BusyError(busy) from None
+        raise StoreBusyError(busy) from None
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
@@ -52,14 +54,14 @@ def _acquired(folder: Folder) -> BaseFileLock:
         (marker := SoftFileLock(f"{folder.url}/{_MARKER}")).acquire(blocking=False)
         return marker
     except Timeout:
-        raise BusyError(
+        raise StoreBusyError(
             f"{busy}, or was killed: if none is running, delete {marker.lock_file}"
         ) from None
 
 
 @contextmanager
-def _file_lock(folder: Folder) -> Iterator[Confirm]:
-    with folder.explaining("lock", LOCK):
+def _file_lock(folder: Folder) -> Iterator[LockCheck]:
+    with folder.translate_errors("lock", LOCK_FILE):
         lock = _acquired(folder)
     try:
         yield lambda: None
@@ -84,10 +86,10 @@ class _Lease:
 
     def _read(self) -> tuple[dict[str, Any], str | None]:
         try:
-            with self._folder.explaining("read", LOCK):
-                reply = self._folder.objects.get(LOCK)
+            with self._folder.translate_errors("read", LOCK_FILE):
+                reply = self._folder.object_store.get(LOCK_FILE)
                 tag, data = reply.meta["e_tag"], bytes(reply.bytes())
-        except MissingError:
+        except MissingFileError:
             return {}, None
         try:
             return dict(json.loads(data)), tag
@@ -99,9 +101,9 @@ class _Lease:
         self._writes += 1
         state = {"holder": self._holder, "token": self._token, "writes": self._writes}
         mode: Any = {"e_tag": over} if over else "create"
-        with self._folder.explaining("lock", LOCK):
+        with self._folder.translate_errors("lock", LOCK_FILE):
             data = json.dumps(state | {"seconds": seconds}).encode()
-            return self._folder.objects.put(LOCK, data, mode=mode)["e_tag"]
+            return self._folder.object_store.put(LOCK_FILE, data, mode=mode)["e_tag"]
 
     def _write(self, seconds: float) -> None:
         """Claim the lease for so long. 0 frees it, as a delete cannot be made conditional."""
@@ -110,16 +112,16 @@ class _Lease:
                 try:
                     self._tag = self._put(seconds, self._tag)
                     return
-                except ExistsError:
+                except WriteConflictError:
                     state, tag = self._read()
                     # An earlier write may have landed although its answer was lost.
                     if state.get("token") != self._token or tag == self._tag:
                         raise self._busy(state) from None
                     self._tag = tag
 
-    def _busy(self, state: dict[str, Any]) -> BusyError:
+    def _busy(self, state: dict[str, Any]) -> StoreBusyError:
         holder = f" ({state['holder']})" if "holder" in state else ""
-        return BusyError(f"{self._folder.url}: another job is writing to this store{holder}")
+        return StoreBusyError(f"{self._folder.url}: another job is writing to this store{holder}")
 
     def _acquire(self) -> None:
         state, self._tag = self._read()
@@ -138,7 +140,7 @@ class _Lease:
 
     def _require_conditional_writes(self) -> None:
         for over in (None, '"no such version"'):
-            with suppress(ExistsError):
+            with suppress(WriteConflictError):
                 self._tag = self._put(TUNING.lease_seconds, over)
                 raise LcmdError(
                     f"{self._folder.url}: the server ignores conditional writes (If-None-Match, "
@@ -152,7 +154,7 @@ class _Lease:
                 self._write(TUNING.lease_seconds)
 
     @contextmanager
-    def held(self) -> Iterator[Confirm]:
+    def held(self) -> Iterator[LockCheck]:
         self._acquire()
         done = threading.Event()
         renewing = threading.Thread(target=self._renew_until, args=[done], daemon=True)

@@ -10,12 +10,12 @@ and worked out from the store's tables or from the input where they are needed.
 from typing import Any, cast
 
 from lcmd_dask.measures.measure import LIST_METRIC
-from lcmd_dask.store.schema import CELL_SIZES, Record
+from lcmd_dask.store.schema import CELL_SIZES, GenerationRecord
 
 _ROWS_PER_CELL = 128
 
 
-def upgrade(record: dict[str, Any]) -> Record:
+def upgrade_record(record: dict[str, Any]) -> GenerationRecord:
     """Return a copy of a saved record in today's form. A record in that form is unchanged."""
     record = _missing_keys(record) | record
     record["plan"] = _upgrade_plan(record["plan"])
@@ -27,7 +27,7 @@ def upgrade(record: dict[str, Any]) -> Record:
         summary = _upgrade_clustering(record["clustering"])
         record["clustering"] = summary
         record.setdefault("clusters_asked", None if summary["suggested"] else summary["count"])
-    return cast(Record, record)
+    return cast(GenerationRecord, record)
 
 
 def _missing_keys(record: dict[str, Any]) -> dict[str, Any]:

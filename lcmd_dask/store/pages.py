@@ -8,8 +8,8 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import IO, Any
 
-PAGE = 256 << 10
-CACHE_SETTING = "lcmd.cache"
+PAGE_BYTES = 256 << 10
+PAGE_CACHE_CONFIG_KEY = "lcmd.cache"
 
 
 class PageCache:
@@ -33,7 +33,7 @@ class PageCache:
         import dask.config
         from dask.utils import parse_bytes
 
-        self._room = parse_bytes(dask.config.get(CACHE_SETTING, "2GiB")) // PAGE
+        self._room = parse_bytes(dask.config.get(PAGE_CACHE_CONFIG_KEY, "2GiB")) // PAGE_BYTES
         return tempfile.TemporaryFile(dir=dask.config.get("temporary-directory", None))
 
     def get(self, page: Hashable, part: range) -> bytes | None:
@@ -53,7 +53,7 @@ class PageCache:
             if page in self._places:
                 place, _ = self._places.pop(page)
             elif len(self._places) < self._room:
-                place = len(self._places) * PAGE
+                place = len(self._places) * PAGE_BYTES
             elif self._places:
                 _, (place, _) = self._places.popitem(last=False)
             else:

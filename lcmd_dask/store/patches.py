@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from lcmd_dask.kernels.lists import drop_from_lists, insert_into_lists
-from lcmd_dask.kernels.places import Places
-from lcmd_dask.spans import parts, rows_in
-from lcmd_dask.store.lists import Lists
-from lcmd_dask.store.schema import PatchNames
-from lcmd_dask.store.tables import Table
+from lcmd_dask.kernels.places import RowHashMap
+from lcmd_dask.spans import expand_ranges, split_batches
+from lcmd_dask.store.lists import ListTable
+from lcmd_dask.store.schema import PatchSpec
+from lcmd_dask.store.tables import StoreTable
 
 _RUNS_AT_ONCE = 256
 
@@ -24,10 +24,10 @@ class Patch:
     make a run, of which the lowest and highest list and the length are noted.
     """
 
-    stored: Lists
-    names: PatchNames
-    entries: Table | None
-    runs: Table | None
+    unpatched: ListTable
+    spec: PatchSpec
+    entries: StoreTable | None
+    runs: StoreTable | None
     is_live: Callable[[np.ndarray], np.ndarray]
 
     @cached_property
@@ -40,46 +40,46 @@ class Patch:
     def apply(self, owners: np.ndarray, items: np.ndarray, values: np.ndarray) -> None:
         """Change the stored lists of the ascending, distinct `owners` in place."""
         owners, (lowest, highest, starts, stops) = owners.astype(np.int32), self._runs
-        drop_from_lists(owners, items, values, ~self.is_live(items), float(self.names.filler))
+        drop_from_lists(owners, items, values, ~self.is_live(items), float(self.spec.fill_value))
         met = np.searchsorted(owners, lowest) < np.searchsorted(owners, highest, side="right")
-        places = Places(owners)
-        for runs in parts(np.flatnonzero(met), _RUNS_AT_ONCE):
+        places = RowHashMap(owners)
+        for runs in split_batches(np.flatnonzero(met), _RUNS_AT_ONCE):
             assert self.entries
-            entries = self.entries.take(rows_in(starts[runs], stops[runs]))
-            lists = places.of(entries[:, 0])
+            entries = self.entries.take(expand_ranges(starts[runs], stops[runs]))
+            lists = places.lookup(entries[:, 0])
             used = (lists >= 0) & self.is_live(entries[:, 1])
             new = lists[used], entries[used, 1], entries[used, 2].view(np.float32)
-            insert_into_lists(owners, items, values, *new, float(self.names.sign))
+            insert_into_lists(owners, items, values, *new, float(self.spec.sign))
 
     def read(self, rows: range) -> tuple[np.ndarray, np.ndarray]:
-        items, values = self.stored.read(rows)
+        items, values = self.unpatched.read(rows)
         self.apply(np.arange(len(items)) + rows.start, items, values)
         return items, values
 
     def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         owners, places = np.unique(rows, return_inverse=True)
-        items, values = self.stored.take(owners)
+        items, values = self.unpatched.take(owners)
         self.apply(owners, items, values)
         return items[places], values[places]
 
 
 @dataclass(frozen=True)
-class PatchedTable(Table):
+class PatchedTable(StoreTable):
     """One `half` of patched lists: 0 for their rows, 1 for their values. `parts` are unpatched."""
 
     patch: Patch = field(compare=False)
-    half: int
+    component: int
 
     def read(self, rows: range | None = None, columns: range | None = None) -> np.ndarray:
-        values = self.patch.read(range(len(self)) if rows is None else rows)[self.half]
+        values = self.patch.read(range(len(self)) if rows is None else rows)[self.component]
         return values if columns is None else values[:, columns.start : columns.stop].copy()
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        return self.patch.take(rows)[self.half]
+        return self.patch.take(rows)[self.component]
 
 
 @dataclass(frozen=True)
-class PatchedLists(Lists):
+class PatchedListTable(ListTable):
     """Applies the patch once for both halves."""
 
     patch: Patch

@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from lcmd_dask.store.codecs import TEXT
+from lcmd_dask.store.codecs import TEXT_DTYPE
 
 
-class Meaning(NamedTuple):
+class TableSpec(NamedTuple):
     """`holds_rows` says that the values are row numbers, which a reordering must change.
 
     A table `lasts` until the next update, the next rebuild, or until all inputs are read again.
@@ -22,35 +22,37 @@ class Meaning(NamedTuple):
 
     dtype: str
     holds_rows: bool = False
-    lasts: Literal["update", "rebuild", "ingest"] = "rebuild"
-    bits: int | None = None
+    valid_until: Literal["update", "rebuild", "ingest"] = "rebuild"
+    mantissa_bits: int | None = None
 
 
-class ListNames(NamedTuple):
+class ListTableNames(NamedTuple):
     """Two tables of one shape: the rows that each item lists, and a value for each."""
 
     rows: str
     values: str
 
 
-_MEANINGS: dict[str, Meaning] = {}
+_MEANINGS: dict[str, TableSpec] = {}
 
 
 def _table(name: str, *meaning: Any, **more: Any) -> str:
-    _MEANINGS[name] = Meaning(*meaning, **more)
+    _MEANINGS[name] = TableSpec(*meaning, **more)
     return name
 
 
-def _lists(rows: str, values: str, bits: int | None = None) -> ListNames:
-    return ListNames(_table(rows, "int32", holds_rows=True), _table(values, "float32", bits=bits))
+def _lists(rows: str, values: str, bits: int | None = None) -> ListTableNames:
+    return ListTableNames(
+        _table(rows, "int32", holds_rows=True), _table(values, "float32", bits=bits)
+    )
 
 
-def meaning(name: str) -> Meaning:
+def table_spec(name: str) -> TableSpec:
     return next(each for key, each in _MEANINGS.items() if fnmatchcase(name, key.format("*")))
 
 
 # A row for each item, in store order.
-IDS = _table("ids", TEXT)
+IDS = _table("ids", TEXT_DTYPE)
 INPUT_ROWS = _table("input_rows", "int32")
 FEATURES = _table("features", "float32")
 NEIGHBOURS = _lists("neighbour_rows", "neighbour_distances", bits=16)
@@ -58,7 +60,7 @@ GRAPH = _lists("graph_rows", "graph_weights")
 RANKS = _lists("rank_rows", "rank_scores", bits=16)
 # Under the `auto` preset.
 WALKS = _lists("walk_rows", "walk_weights", bits=10)
-SIZES = _table("sizes", "int32")
+SAN_SIZES = _table("sizes", "int32")
 SCALES = _table("scales", "float32")
 DEGREES = _table("degrees", "float32")
 # The affine map of a measure, by its number: a row for each column, then the offset.
@@ -68,41 +70,41 @@ LISTED_AFFINITY = _lists("affinity_rows", "affinity_weights")
 # Where all pairs were compared: the nearest under one measure, by its number.
 MEASURE_NEIGHBOURS = _table("measure-{}_rows", "int32", holds_rows=True, lasts="update")
 # n × n, in exact mode.
-MATRICES = DISTANCE, AFFINITY, DIFFUSED = tuple(
+MATRIX_TABLES = DISTANCE, AFFINITY, DIFFUSED = tuple(
     _table(name, "float32", lasts="update") for name in ("distance", "affinity", "diffused")
 )
 # A row for each cell; the means of runs of centres, level by level; the cell of each row that an
 # update has added; the rows that were removed.
-CELL_CENTRES = _table("cell_centres", "float32")
+CELL_CENTROIDS = _table("cell_centres", "float32")
 CELL_SIZES = _table("cell_sizes", "int32")
-CENTRE_LEVELS = _table("centres_level-{}", "float32")
+CENTROID_LEVELS = _table("centres_level-{}", "float32")
 ADDED_CELLS = _table("added_cells", "int32")
 REMOVED_ROWS = _table("removed", "int32", holds_rows=True)
 # Each item's image, or "" for none; a row for each skipped file; a measure's words, by its name.
-PATHS = _table("image_paths", TEXT)
-STAMPS = _table("image_stamps", TEXT)
-SKIPPED = SKIPPED_IDS, _, _, SKIPPED_REASONS = tuple(
-    _table(f"skipped_{name}", TEXT, lasts="ingest")
+IMAGE_PATHS = _table("image_paths", TEXT_DTYPE)
+IMAGE_STAMPS = _table("image_stamps", TEXT_DTYPE)
+SKIPPED_TABLES = SKIPPED_IDS, _, _, SKIPPED_REASONS = tuple(
+    _table(f"skipped_{name}", TEXT_DTYPE, lasts="ingest")
     for name in ("ids", "paths", "stamps", "reasons")
 )
 DICTIONARY = _table("dictionary_{}", "float32", lasts="ingest")
 # Values that filters can test, as the text of their recorded type; "" where an item has none.
-ATTRIBUTE = _table("attribute-{}", TEXT)
+ATTRIBUTE = _table("attribute-{}", TEXT_DTYPE)
 # Each row's cluster, and each cluster's representative.
 CLUSTERS = _table("clusters", "int32")
 EXEMPLARS = _table("exemplars", "int32", holds_rows=True)
 
 
-def attribute_tables(names: Iterable[str]) -> dict[str, str]:
+def attribute_table_names(names: Iterable[str]) -> dict[str, str]:
     """By a digest, as a name may hold any character."""
     return {name: ATTRIBUTE.format(sha256(name.encode()).hexdigest()[:12]) for name in names}
 
 
 # The distance of the entries that pad a list from which items were removed.
-NO_NEIGHBOUR = float(np.finfo(np.float32).max)
+PADDING_DISTANCE = float(np.finfo(np.float32).max)
 
 
-class PatchNames(NamedTuple):
+class PatchSpec(NamedTuple):
     """The tables of the `entries` that wait to go into some lists, and of their `runs`.
 
     Along such a list, `sign` · value rises, and it is padded with values of `filler`.
@@ -111,21 +113,24 @@ class PatchNames(NamedTuple):
     entries: str
     runs: str
     sign: float
-    filler: float
+    fill_value: float
 
 
-PATCHES = {
-    NEIGHBOURS: PatchNames(
-        _table("neighbour_patch", "int32"), _table("neighbour_patch_runs", "int32"), 1, NO_NEIGHBOUR
+PATCH_SPECS = {
+    NEIGHBOURS: PatchSpec(
+        _table("neighbour_patch", "int32"),
+        _table("neighbour_patch_runs", "int32"),
+        1,
+        PADDING_DISTANCE,
     ),
-    RANKS: PatchNames(_table("rank_patch", "int32"), _table("rank_patch_runs", "int32"), -1, 0),
+    RANKS: PatchSpec(_table("rank_patch", "int32"), _table("rank_patch_runs", "int32"), -1, 0),
 }
 PATCHED_TABLES = (*NEIGHBOURS, *RANKS)
 # What the record calls each of those while patches are pending.
-UNPATCHED = "unpatched_{}"
+UNPATCHED_NAME = "unpatched_{}"
 
 
-class Record(TypedDict, total=False):
+class GenerationRecord(TypedDict, total=False):
     """A generation's attributes, which docs/store.md explains.
 
     `migrations.upgrade` adds the keys that an older store lacks. A key is then absent only where it

@@ -9,18 +9,18 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 from lcmd_dask.ids import IdIndex, IdList
-from lcmd_dask.kernels.places import Places
+from lcmd_dask.kernels.places import RowHashMap
 from lcmd_dask.measures.fused import FusedMetric
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.measures.whitened import WhitenedMetric, Whitening
 from lcmd_dask.plan import Plan
 from lcmd_dask.settings import Settings
-from lcmd_dask.spans import power_of_two, spans
+from lcmd_dask.spans import floor_power_of_two, split_range
 from lcmd_dask.store import schema
 from lcmd_dask.store.generations import Generation
-from lcmd_dask.store.lists import Lists
-from lcmd_dask.store.patches import Patch, PatchedLists, PatchedTable
-from lcmd_dask.store.tables import Rows, Table
+from lcmd_dask.store.lists import ListTable
+from lcmd_dask.store.patches import Patch, PatchedListTable, PatchedTable
+from lcmd_dask.store.tables import StoreTable, TableLike
 
 _PAIRS_AT_ONCE = 1 << 19
 _IDS_AT_ONCE = 1 << 17
@@ -30,11 +30,11 @@ class Snapshot(Generation):
     """Rows are in store order, which keeps neighbours together; `ids` names them."""
 
     @property
-    def rows(self) -> int:
+    def n_rows(self) -> int:
         return len(self[schema.INPUT_ROWS])
 
     @property
-    def items(self) -> int:
+    def n_items(self) -> int:
         return self.record["items"]
 
     @property
@@ -55,11 +55,11 @@ class Snapshot(Generation):
         return tuple(Measure(**measure) for measure in self.record["measures"])
 
     @cached_property
-    def fused(self) -> FusedMetric:
+    def fused_metric(self) -> FusedMetric:
         return FusedMetric(self.measures)
 
     @cached_property
-    def whitened(self) -> WhitenedMetric:
+    def whitened_metric(self) -> WhitenedMetric:
         """The learnt metric, which is `fused` where nothing was learnt."""
         learnt = self.record["whitened"]
         whitenings = {
@@ -67,94 +67,108 @@ class Snapshot(Generation):
             for number, m in enumerate(self.measures)
             if m.name in learnt
         }
-        return WhitenedMetric(self.fused, whitenings)
+        return WhitenedMetric(self.fused_metric, whitenings)
 
     @property
-    def attributes(self) -> dict[str, str]:
+    def attribute_tables(self) -> dict[str, str]:
         """Each one's table, by its name."""
         return self.record["attributes"]
 
     @property
-    def searchable(self) -> bool:
+    def has_features(self) -> bool:
         """Whether the features give the distance between any two items."""
         return all(measure.has_features for measure in self.measures)
 
     @property
-    def mean_size(self) -> int:
+    def mean_san_size(self) -> int:
         """k̄; the smallest, where each measure has its own."""
         return min(sizes["mean_size"] for sizes in self.record["neighbourhoods"].values())
 
     @property
-    def patches(self) -> int:
+    def n_patches(self) -> int:
         """How many updates have not been compacted."""
         return self.record["patches"]
 
-    def stored(self, name: str) -> Table:
+    def unpatched_table(self, name: str) -> StoreTable:
         """A table without its patches."""
         return super().__getitem__(name)
 
-    def patch(self, names: schema.ListNames) -> Patch:
-        own = schema.PATCHES[names]
-        entries, runs = (self.stored(name) if name in self else None for name in own[:2])
-        return Patch(Lists(*map(self.stored, names)), own, entries, runs, self.is_live)
+    def patch(self, names: schema.ListTableNames) -> Patch:
+        own = schema.PATCH_SPECS[names]
+        entries, runs = (self.unpatched_table(name) if name in self else None for name in own[:2])
+        return Patch(ListTable(*map(self.unpatched_table, names)), own, entries, runs, self.is_live)
 
-    def __getitem__(self, name: str) -> Table:
-        for names in schema.PATCHES if self.patches else ():
+    def __getitem__(self, name: str) -> StoreTable:
+        for names in schema.PATCH_SPECS if self.n_patches else ():
             if name in names:
-                return PatchedTable(self.stored(name).parts, self.patch(names), names.index(name))
-        return self.stored(name)
+                return PatchedTable(
+                    self.unpatched_table(name).parts, self.patch(names), names.index(name)
+                )
+        return self.unpatched_table(name)
 
     @property
-    def tables(self) -> dict[str, Table]:
-        return {name: self.stored(name) for name in self.record["tables"]}
+    def tables(self) -> dict[str, StoreTable]:
+        return {name: self.unpatched_table(name) for name in self.record["tables"]}
 
-    def replacing(self, *added: Mapping[str, Rows | None], **record: Unpack[schema.Record]) -> Self:
+    def with_changes(
+        self, *added: Mapping[str, TableLike | None], **record: Unpack[schema.GenerationRecord]
+    ) -> Self:
         """What a later generation would be with these tables, and these entries in its record."""
         given = (item for each in added for item in each.items())
-        layouts = {name: Table.of(table).layout() for name, table in given if table is not None}
+        layouts = {
+            name: StoreTable.stack(table).to_layout() for name, table in given if table is not None
+        }
         record["tables"] = self.record["tables"] | layouts
         return replace(self, record=self.record | record)
 
-    def appending(self, *added: Mapping[str, Rows]) -> Self:
+    def with_appended(self, *added: Mapping[str, TableLike]) -> Self:
         given = (item for each in added for item in each.items())
-        return self.replacing({n: Table.of(self[n], new) if n in self else new for n, new in given})
+        return self.with_changes(
+            {n: StoreTable.stack(self[n], new) if n in self else new for n, new in given}
+        )
 
-    def without(self, unwanted: Callable[[str], bool]) -> Self:
+    def without_tables(self, unwanted: Callable[[str], bool]) -> Self:
         kept = {name: parts for name, parts in self.record["tables"].items() if not unwanted(name)}
         return replace(self, record=self.record | {"tables": kept})
 
     @cached_property
     def _id_index(self) -> tuple[IdIndex, np.ndarray]:
         """Of the live rows' ids; and for each removed row, how many live ones come before it."""
-        ids, removed = self[schema.IDS], np.sort(self.removed)
+        ids, removed = self[schema.IDS], np.sort(self.removed_rows)
         batches = (
             ids.read(span)[self.is_live(np.arange(span.start, span.stop))]
-            for span in spans(len(ids), _IDS_AT_ONCE)
+            for span in split_range(len(ids), _IDS_AT_ONCE)
         )
         return IdIndex(batches, len(ids) - len(removed)), removed - np.arange(len(removed))
 
     @property
-    def has_read_ids(self) -> bool:
+    def has_id_index(self) -> bool:
         return "_id_index" in vars(self)
 
-    def rows_of(self, ids: IdList | Sequence[str] | np.ndarray) -> np.ndarray:
+    def ids_to_rows(self, ids: IdList | Sequence[str] | np.ndarray) -> np.ndarray:
         """Each id's row, or −1. The first call with any ids reads all of the store's."""
         if not len(ids):
             return np.empty(0, np.int32)
         index, gaps = self._id_index
-        places = ids.places_in(index) if isinstance(ids, IdList) else index.find(ids)
+        places = ids.positions_in(index) if isinstance(ids, IdList) else index.find(ids)
         return places + np.searchsorted(gaps, places, side="right").astype(np.int32)
 
-    def image_files(self) -> Iterator[tuple[str, str, str]]:
+    def iter_image_files(self) -> Iterator[tuple[str, str, str]]:
         """Yield the id, path and stamp of each item's image, and then of each skipped file."""
-        if schema.PATHS in self:
+        if schema.IMAGE_PATHS in self:
             files = zip(
-                *(self[n].values() for n in (schema.IDS, schema.PATHS, schema.STAMPS)), strict=True
+                *(
+                    self[n].iter_rows()
+                    for n in (schema.IDS, schema.IMAGE_PATHS, schema.IMAGE_STAMPS)
+                ),
+                strict=True,
             )
-            yield from (file for file in compress(files, self.live()) if file[1])
-            yield from zip(*(self[name].values() for name in schema.SKIPPED[:3]), strict=True)
+            yield from (file for file in compress(files, self.live_mask()) if file[1])
+            yield from zip(
+                *(self[name].iter_rows() for name in schema.SKIPPED_TABLES[:3]), strict=True
+            )
 
-    def ids_of(self, rows: np.ndarray) -> np.ndarray:
+    def rows_to_ids(self, rows: np.ndarray) -> np.ndarray:
         return self[schema.IDS].take(rows.ravel()).reshape(rows.shape)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -162,7 +176,7 @@ class Snapshot(Generation):
         return {"folder": self.folder, "number": self.number, "record": self.record}
 
     @cached_property
-    def removed(self) -> np.ndarray:
+    def removed_rows(self) -> np.ndarray:
         """The rows that updates have removed, in the order in which they did."""
         return (
             self[schema.REMOVED_ROWS].read()
@@ -171,41 +185,47 @@ class Snapshot(Generation):
         )
 
     @cached_property
-    def _removed_places(self) -> Places:
-        return Places(self.removed)
+    def _removed_places(self) -> RowHashMap:
+        return RowHashMap(self.removed_rows)
 
     def is_live(self, rows: np.ndarray) -> np.ndarray:
         """Marks those of the rows that are items."""
-        return self._removed_places.of(rows) < 0 if len(self.removed) else np.ones(rows.shape, bool)
+        return (
+            self._removed_places.lookup(rows) < 0
+            if len(self.removed_rows)
+            else np.ones(rows.shape, bool)
+        )
 
-    def live(self) -> np.ndarray:
+    def live_mask(self) -> np.ndarray:
         """The same for all rows, which is not for a task to ask."""
-        live = np.ones(self.rows, bool)
-        live[self.removed] = False
+        live = np.ones(self.n_rows, bool)
+        live[self.removed_rows] = False
         return live
 
     def input_order(self) -> np.ndarray:
         """The items' rows, in the order in which the inputs had them."""
         order = np.argsort(self[schema.INPUT_ROWS].read(), kind="stable")
-        return order[self.live()[order]]
+        return order[self.live_mask()[order]]
 
     def input_positions(self) -> np.ndarray:
         """For each row that is an item, its place in that order."""
-        order, positions = self.input_order(), np.empty(self.rows, np.int32)
+        order, positions = self.input_order(), np.empty(self.n_rows, np.int32)
         positions[order] = np.arange(len(order))
         return positions
 
-    def lists(self, names: schema.ListNames) -> Lists:
+    def lists(self, names: schema.ListTableNames) -> ListTable:
         halves = self[names.rows], self[names.values]
-        patched = self.patches and names in schema.PATCHES
-        return PatchedLists(*halves, self.patch(names)) if patched else Lists(*halves)
+        patched = self.n_patches and names in schema.PATCH_SPECS
+        return PatchedListTable(*halves, self.patch(names)) if patched else ListTable(*halves)
 
-    def list_blocks(
-        self, names: schema.ListNames
+    def iter_list_blocks(
+        self, names: schema.ListTableNames
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Blocks of (items' rows, their lists' rows, the lists' values), cut to `top`."""
-        lists, live = self.lists(names), self.live()
-        for span in spans(self.rows, power_of_two(_PAIRS_AT_ONCE / lists.width, 1, 8192)):
+        lists, live = self.lists(names), self.live_mask()
+        for span in split_range(
+            self.n_rows, floor_power_of_two(_PAIRS_AT_ONCE / lists.width, 1, 8192)
+        ):
             kept = live[span.start : span.stop]
             cut, (rows, values) = (kept, slice(self.top)), lists.read(span)
             yield np.asarray(span)[kept], rows[cut], values[cut]

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lcmd_dask.folders import Folder
-from lcmd_dask.spans import joined, parts
+from lcmd_dask.spans import merge_ranges, split_batches
 from lcmd_dask.store.decoded import ChunkCache
-from lcmd_dask.store.pages import PAGE, PageCache
-from lcmd_dask.threads import at_once
+from lcmd_dask.store.pages import PAGE_BYTES, PageCache
+from lcmd_dask.threads import thread_map
 from lcmd_dask.tuning import TUNING
 
 # Bytes that take about as long to fetch as to ask for.
@@ -76,7 +76,7 @@ class _NotAtHandError(Exception):
 
 
 @contextmanager
-def task_transfers(run: str, step_aside: Callable[[], None] | None = None) -> Iterator[None]:
+def task_io_scope(run: str, step_aside: Callable[[], None] | None = None) -> Iterator[None]:
     """Ends when all that was written has arrived. Only tasks of one `run` share what is cached.
 
     A task must not read what it has written. `step_aside` lets the next begin meanwhile.
@@ -96,14 +96,14 @@ def task_transfers(run: str, step_aside: Callable[[], None] | None = None) -> It
             write.result()
 
 
-def send(folder: Folder, key: str, data: bytes) -> None:
-    if not (folder.remote and (task := _task.get())):
+def write_behind(folder: Folder, key: str, data: bytes) -> None:
+    if not (folder.is_remote and (task := _task.get())):
         folder.put(key, data)
         return
     if len(task.writes) == _WRITES_AT_ONCE:
         task.writes.pop(0)[0].result()
     task.writes.append((task.pool.submit(folder.put, key, data), len(data)))
-    for number, page in enumerate(parts(memoryview(data), PAGE)):
+    for number, page in enumerate(split_batches(memoryview(data), PAGE_BYTES)):
         _pages.put((task.run, folder.url, key, number), page)
 
 
@@ -112,8 +112,11 @@ def _through_pages(
 ) -> list[memoryview]:
     wanted = [
         [
-            (number, range(max(span.start - number * PAGE, 0), span.stop - number * PAGE))
-            for number in range(span.start // PAGE, -(-span.stop // PAGE))
+            (
+                number,
+                range(max(span.start - number * PAGE_BYTES, 0), span.stop - number * PAGE_BYTES),
+            )
+            for number in range(span.start // PAGE_BYTES, -(-span.stop // PAGE_BYTES))
         ]
         for span in spans
     ]
@@ -127,12 +130,14 @@ def _through_pages(
     if missing and not _may_wait.get():
         raise _NotAtHandError
     if 0 in missing:
-        missing.update(range(-(-ahead // PAGE)))
-    runs = joined(range(number * PAGE, (number + 1) * PAGE) for number in sorted(missing))
+        missing.update(range(-(-ahead // PAGE_BYTES)))
+    runs = merge_ranges(
+        range(number * PAGE_BYTES, (number + 1) * PAGE_BYTES) for number in sorted(missing)
+    )
     fetched = {
-        span.start // PAGE + number: page
+        span.start // PAGE_BYTES + number: page
         for span, data in zip(runs, folder.get_spans(key, runs), strict=True)
-        for number, page in enumerate(parts(data, PAGE))
+        for number, page in enumerate(split_batches(data, PAGE_BYTES))
     }
     for number, page in fetched.items():
         _pages.put((run, folder.url, key, number), page)
@@ -147,13 +152,15 @@ def _through_pages(
     ]
 
 
-def fetch(folder: Folder, key: str, ascending: Sequence[range], ahead: int = 0) -> list[memoryview]:
+def read_byte_ranges(
+    folder: Folder, key: str, ascending: Sequence[range], ahead: int = 0
+) -> list[memoryview]:
     """The bytes of each span. One that passes the end of the file is short.
 
     A task that has to ask a bucket for the start of the file asks for `ahead` bytes of it.
     """
-    task = _task.get() if folder.remote else None
-    runs = joined(ascending, _GAP_IN_A_BUCKET if folder.remote else 0)
+    task = _task.get() if folder.is_remote else None
+    runs = merge_ranges(ascending, _GAP_IN_A_BUCKET if folder.is_remote else 0)
     data = (
         _through_pages(task.run, folder, key, runs, ahead) if task else folder.get_spans(key, runs)
     )
@@ -165,7 +172,7 @@ def fetch(folder: Folder, key: str, ascending: Sequence[range], ahead: int = 0) 
     return found
 
 
-def kept(folder: Folder, path: str, numbers: Sequence[int]) -> list[np.ndarray | None]:
+def get_cached_chunks(folder: Folder, path: str, numbers: Sequence[int]) -> list[np.ndarray | None]:
     """What the worker has of an array, for each of the numbers that it was kept under."""
     if not (task := _task.get()):
         return [None] * len(numbers)
@@ -173,14 +180,14 @@ def kept(folder: Folder, path: str, numbers: Sequence[int]) -> list[np.ndarray |
     return _chunks.get([(name, number) for number in numbers])
 
 
-def keep(folder: Folder, path: str, number: int, values: np.ndarray) -> None:
+def cache_chunk(folder: Folder, path: str, number: int, values: np.ndarray) -> None:
     if task := _task.get():
         _chunks.put((f"{task.run} {folder.url}/{path}", number), values)
 
 
 def read_shards(folder: Folder, read: Callable[..., None], calls: Iterable[tuple]) -> None:
     """`read(*call)` for each call. Only those that must wait for a bucket are worth a thread."""
-    if folder.remote and _task.get():
+    if folder.is_remote and _task.get():
         token, tried, calls = _may_wait.set(False), calls, []
         try:
             for call in tried:
@@ -190,4 +197,4 @@ def read_shards(folder: Folder, read: Callable[..., None], calls: Iterable[tuple
                     calls.append(call)
         finally:
             _may_wait.reset(token)
-    at_once(read, calls, folder.remote)
+    thread_map(read, calls, folder.is_remote)

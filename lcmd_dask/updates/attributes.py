@@ -7,17 +7,17 @@ from typing import Any, Self
 import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.ingest.attributes import stored_attribute
-from lcmd_dask.ingest.features import Ingested
+from lcmd_dask.ingest.attributes import read_stored_attribute
+from lcmd_dask.ingest.features import PendingItems
 from lcmd_dask.ingest.vectors import values_digest
 from lcmd_dask.io.attributes import Attribute
-from lcmd_dask.spans import parts, spans
-from lcmd_dask.store import TEXT, Snapshot, schema
+from lcmd_dask.spans import split_batches, split_range
+from lcmd_dask.store import TEXT_DTYPE, Snapshot, schema
 from lcmd_dask.updates.changes import InputChanges
 
 _ROWS_AT_ONCE = 1 << 16
 # By name: some of the store's rows, and a value for each.
-Assigned = Mapping[str, tuple[np.ndarray, Attribute]]
+AttributeAssignments = Mapping[str, tuple[np.ndarray, Attribute]]
 
 
 @dataclass(frozen=True)
@@ -40,32 +40,34 @@ class AttributeChanges(InputChanges):
 
     tables: dict[str, str]
     types: dict[str, Any]
-    offered: Mapping[str, np.ndarray]
+    offered_texts: Mapping[str, np.ndarray]
     edits: Mapping[str, tuple[np.ndarray, np.ndarray]]
-    migrated: Mapping[str, np.ndarray]
-    retyped: bool
+    migrated_texts: Mapping[str, np.ndarray]
+    has_type_change: bool
 
     @property
     def identity(self) -> Any:
         edits = (part for edit in self.edits.values() for part in edit)
-        digests = map(values_digest, (*self.offered.values(), *edits))
+        digests = map(values_digest, (*self.offered_texts.values(), *edits))
         return [self.tables, self.types, list(self.edits), *digests]
 
     @property
-    def edited(self) -> int:
+    def edited_count(self) -> int:
         return len(np.unique(np.concatenate([[], *(rows for rows, _ in self.edits.values())])))
 
     def ingest(
-        self, context: BuildContext, items: Ingested, wanted: np.ndarray
-    ) -> tuple[Self, Ingested]:
-        return self, items.adding(**{self.tables[n]: own for n, own in self.offered.items()})
+        self, context: BuildContext, items: PendingItems, wanted: np.ndarray
+    ) -> tuple[Self, PendingItems]:
+        return self, items.with_inputs(
+            **{self.tables[n]: own for n, own in self.offered_texts.items()}
+        )
 
-    def outdates(self, base: Snapshot) -> bool:
-        return bool(self.edits) or self.retyped or self.tables != base.attributes
+    def has_metadata_changes(self, base: Snapshot) -> bool:
+        return bool(self.edits) or self.has_type_change or self.tables != base.attribute_tables
 
     def _edited_block(self, base: Snapshot, name: str, span: range) -> np.ndarray:
-        if name in self.migrated:
-            block = self.migrated[name][span.start : span.stop].copy()
+        if name in self.migrated_texts:
+            block = self.migrated_texts[name][span.start : span.stop].copy()
         elif self.tables[name] in base:
             block = base[self.tables[name]].read(span)
         else:
@@ -76,26 +78,33 @@ class AttributeChanges(InputChanges):
             block[rows[own] - span.start] = texts[own]
         return block
 
-    def written(self, context: BuildContext, base: Snapshot) -> Snapshot:
+    def write_metadata(self, context: BuildContext, base: Snapshot) -> Snapshot:
         tables = {}
-        for name in {**self.edits, **self.migrated}:
+        for name in {**self.edits, **self.migrated_texts}:
             table = self.tables[name]
-            blocks = (self._edited_block(base, name, s) for s in spans(base.rows, _ROWS_AT_ONCE))
-            tables[table] = context.streamed(f"edited_{table}", base.rows, blocks, TEXT)
-        dropped = set(base.attributes.values()) - set(self.tables.values())
-        kept = base.without(dropped.__contains__)
-        return kept.replacing(tables, attributes=self.tables, attribute_types=self.types)
+            blocks = (
+                self._edited_block(base, name, s) for s in split_range(base.n_rows, _ROWS_AT_ONCE)
+            )
+            tables[table] = context.write_batches(
+                f"edited_{table}", base.n_rows, blocks, TEXT_DTYPE
+            )
+        dropped = set(base.attribute_tables.values()) - set(self.tables.values())
+        kept = base.without_tables(dropped.__contains__)
+        return kept.with_changes(tables, attributes=self.tables, attribute_types=self.types)
 
 
 def compare_attributes(
-    base: Snapshot, offered: Mapping[str, Attribute] | None, staying: np.ndarray, assigned: Assigned
+    base: Snapshot,
+    offered: Mapping[str, Attribute] | None,
+    staying: np.ndarray,
+    assigned: AttributeAssignments,
 ) -> AttributeChanges:
     """`staying` has each offered item's row, or −1 where the item will get a new row."""
-    tables = base.attributes if offered is None else schema.attribute_tables(offered)
+    tables = base.attribute_tables if offered is None else schema.attribute_table_names(offered)
     old_types = {n: own for n, own in base.record["attribute_types"].items() if n in tables}
     new_types = {name: attribute.type for name, attribute in (offered or {}).items()}
     migrated = {
-        name: stored_attribute(base, name, new_types.get(name))
+        name: read_stored_attribute(base, name, new_types.get(name))
         for name, own in old_types.items()
         if own is None
     }
@@ -108,17 +117,17 @@ def compare_attributes(
         types[name], texts, order = attribute.type.record(), attribute.texts, np.argsort(rows)
         if name in old_types:
             old = migrated[name].texts if name in migrated else base[tables[name]]
-            blocks = parts(order, _ROWS_AT_ONCE)
+            blocks = split_batches(order, _ROWS_AT_ONCE)
             differing = (some[old.take(rows[some]) != texts[some]] for some in blocks)
             order = np.concatenate([order[:0], *differing])
         if len(order) or name not in old_types:
             edits[name] = rows[order], texts[order]
     return AttributeChanges(
-        fresh=np.zeros(len(staying), bool),
+        fresh_mask=np.zeros(len(staying), bool),
         tables=tables,
         types=types,
-        offered={name: attribute.texts for name, attribute in (offered or {}).items()},
+        offered_texts={name: attribute.texts for name, attribute in (offered or {}).items()},
         edits=edits,
-        migrated={name: attribute.texts for name, attribute in migrated.items()},
-        retyped=any(types[name]["type"] != own["type"] for name, own in old_types.items()),
+        migrated_texts={name: attribute.texts for name, attribute in migrated.items()},
+        has_type_change=any(types[name]["type"] != own["type"] for name, own in old_types.items()),
     )

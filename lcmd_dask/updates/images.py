@@ -9,35 +9,40 @@ import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.images.catalogue import PASSING_REASONS, ImageFiles, can_be_read, refuse_skipped
+from lcmd_dask.images.catalogue import (
+    TRANSIENT_SKIP_REASONS,
+    ImageFiles,
+    probe_readable,
+    strict_skip_error,
+)
 from lcmd_dask.ingest.collection import Collection, ImageInput
-from lcmd_dask.ingest.describing import Describers, describe_files, warn_of_skipped
-from lcmd_dask.ingest.features import Ingested, Prepared
+from lcmd_dask.ingest.describing import DescriberSet, describe_image_files, warn_skipped_images
+from lcmd_dask.ingest.features import IngestedMeasure, PendingItems
 from lcmd_dask.ingest.images import (
-    ID,
-    PATH,
-    REASON,
-    STAMP,
-    file_columns,
-    skipped_files,
-    with_skipped,
+    SKIPPED_ID_COLUMN,
+    SKIPPED_PATH_COLUMN,
+    SKIPPED_REASON_COLUMN,
+    SKIPPED_STAMP_COLUMN,
+    image_file_columns,
+    skipped_files_table,
+    write_skipped_files,
 )
 from lcmd_dask.ingest.vectors import values_digest
 from lcmd_dask.measures.measure import Measure
-from lcmd_dask.spans import parts
-from lcmd_dask.store import Array, Snapshot, schema
-from lcmd_dask.texts import Texts
+from lcmd_dask.spans import split_batches
+from lcmd_dask.store import Snapshot, StoreArray, schema
+from lcmd_dask.texts import TextSpool
 from lcmd_dask.updates.changes import InputChanges
 
 _COMPARED_AT_ONCE = 1 << 16
 
 
 def _sorted(files: np.ndarray) -> np.ndarray:
-    return files[np.argsort(files[:, ID])]
+    return files[np.argsort(files[:, SKIPPED_ID_COLUMN])]
 
 
 def _skipped_in(snapshot: Snapshot) -> np.ndarray:
-    return np.stack([snapshot[name].read() for name in schema.SKIPPED], axis=1)
+    return np.stack([snapshot[name].read() for name in schema.SKIPPED_TABLES], axis=1)
 
 
 def _hashes(paths: Iterable[str], stamps: Iterable[str]) -> np.ndarray:
@@ -53,24 +58,26 @@ def _hashes(paths: Iterable[str], stamps: Iterable[str]) -> np.ndarray:
 def _stored_hashes(snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
     """The same for some rows of the store, or −1."""
     found, known = np.zeros((len(rows), 2), np.int64), np.flatnonzero(rows >= 0)
-    for some in parts(known[np.argsort(rows[known])], _COMPARED_AT_ONCE):
+    for some in split_batches(known[np.argsort(rows[known])], _COMPARED_AT_ONCE):
         found[some] = _hashes(
-            *(snapshot[n].take(rows[some]) for n in (schema.PATHS, schema.STAMPS))
+            *(snapshot[n].take(rows[some]) for n in (schema.IMAGE_PATHS, schema.IMAGE_STAMPS))
         )
     return found
 
 
-def _moved_paths(snapshot: Snapshot, paths: Texts, rows: np.ndarray, moved: np.ndarray) -> Texts:
+def _moved_paths(
+    snapshot: Snapshot, paths: TextSpool, rows: np.ndarray, moved: np.ndarray
+) -> TextSpool:
     """The store's table of paths, with new ones in the `rows` that have `moved`."""
-    places = np.full(snapshot.rows, -1, np.int32)
+    places = np.full(snapshot.n_rows, -1, np.int32)
     places[rows[moved]] = np.flatnonzero(moved)
-    both = zip(paths[places], snapshot[schema.PATHS].values(), strict=True)
-    return Texts(new or old for new, old in both)
+    both = zip(paths[places], snapshot[schema.IMAGE_PATHS].iter_rows(), strict=True)
+    return TextSpool(new or old for new, old in both)
 
 
 def _places(files: ImageFiles, skipped: np.ndarray) -> np.ndarray:
     """Of each skipped file among the `files`, or −1."""
-    return files.ids.index().find(skipped[:, ID])
+    return files.ids.build_index().find(skipped[:, SKIPPED_ID_COLUMN])
 
 
 @dataclass(frozen=True)
@@ -79,17 +86,19 @@ class _StoredThenNew:
 
     base: Snapshot
     measure: Measure
-    new: Array | None
+    new: StoreArray | None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.base.rows + len(self.new or ()), self.measure.width
+        return self.base.n_rows + len(self.new or ()), self.measure.width
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        values, old = np.empty((len(rows), self.measure.width), np.float32), rows < self.base.rows
-        values[old] = self.base.fused.part(self.measure, self.base[schema.FEATURES].take(rows[old]))
+        values, old = np.empty((len(rows), self.measure.width), np.float32), rows < self.base.n_rows
+        values[old] = self.base.fused_metric.measure_features(
+            self.measure, self.base[schema.FEATURES].take(rows[old])
+        )
         if self.new:
-            values[~old] = self.new.take(rows[~old] - self.base.rows)
+            values[~old] = self.new.take(rows[~old] - self.base.n_rows)
         return values
 
 
@@ -102,85 +111,102 @@ class ImageChanges(InputChanges):
     not offered and stay listed. `paths` is the store's table of them, if any file has moved.
     """
 
-    given: ImageInput | None
+    image_input: ImageInput | None
     files: ImageFiles
-    has: np.ndarray
-    reasons: np.ndarray
-    unread: np.ndarray
-    kept: np.ndarray
-    lost: np.ndarray
-    others: np.ndarray
-    paths: Texts | None
+    has_image: np.ndarray
+    skip_reasons: np.ndarray
+    needs_describing: np.ndarray
+    kept_rows: np.ndarray
+    loses_stored_image: np.ndarray
+    other_skipped_files: np.ndarray
+    updated_paths: TextSpool | None
     folder: str
 
     @property
-    def usable(self) -> np.ndarray:
-        return self.has & (self.reasons == "")
+    def usable_mask(self) -> np.ndarray:
+        return self.has_image & (self.skip_reasons == "")
 
     @property
-    def skipped(self) -> np.ndarray:
-        return _sorted(np.vstack([self.others, skipped_files(self.files, self.reasons)]))
+    def skipped_table(self) -> np.ndarray:
+        return _sorted(
+            np.vstack(
+                [self.other_skipped_files, skipped_files_table(self.files, self.skip_reasons)]
+            )
+        )
 
     def _since_build(self, base: Snapshot) -> int:
-        return base.record["images_since_build"] + int((self.unread & self.usable).sum())
+        return base.record["images_since_build"] + int(
+            (self.needs_describing & self.usable_mask).sum()
+        )
 
     @property
     def identity(self) -> Any:
         columns = self.files.ids, self.files.paths, self.files.stamps
-        return [*(column.digest for column in columns), values_digest(self.reasons)]
+        return [*(column.digest for column in columns), values_digest(self.skip_reasons)]
 
     def ingest(
-        self, context: BuildContext, items: Ingested, wanted: np.ndarray
-    ) -> tuple[Self, Ingested]:
+        self, context: BuildContext, items: PendingItems, wanted: np.ndarray
+    ) -> tuple[Self, PendingItems]:
         """An item whose vectors have changed, but not its image, keeps the stored description."""
-        assert self.given
-        given, base = self.given, items.snapshot
-        rows, reasons = self.kept.copy(), self.reasons.copy()
-        arrays: Sequence[Array | None] = [None] * len(given.measures)
-        if len(unread := np.flatnonzero(self.unread)):
+        assert self.image_input
+        given, base = self.image_input, items.snapshot
+        rows, reasons = self.kept_rows.copy(), self.skip_reasons.copy()
+        arrays: Sequence[StoreArray | None] = [None] * len(given.measures)
+        if len(unread := np.flatnonzero(self.needs_describing)):
             new = given.source[given.item_rows[unread]]
-            found = describe_files(context, new, Describers.of(base, given.measures), given.strict)
-            warn_of_skipped(new, found.reasons)
-            arrays, reasons[unread] = found.arrays, found.reasons
-            rows[unread] = np.where(found.reasons == "", base.rows + np.arange(len(unread)), -1)
+            found = describe_image_files(
+                context, new, DescriberSet.from_snapshot(base, given.measures), given.strict
+            )
+            warn_skipped_images(new, found.skip_reasons)
+            arrays, reasons[unread] = found.arrays, found.skip_reasons
+            rows[unread] = np.where(
+                found.skip_reasons == "", base.n_rows + np.arange(len(unread)), -1
+            )
         prepared = [
-            Prepared(measure, _StoredThenNew(base, measure, array), rows)
+            IngestedMeasure(measure, _StoredThenNew(base, measure, array), rows)
             for measure, array in zip(given.measures, arrays, strict=True)
         ]
-        changes = replace(self, reasons=reasons)
-        places = np.where(changes.usable, np.arange(len(rows)), -1)
-        return changes, items.adding(*prepared, **file_columns(self.files, places))
+        changes = replace(self, skip_reasons=reasons)
+        places = np.where(changes.usable_mask, np.arange(len(rows)), -1)
+        return changes, items.with_inputs(*prepared, **image_file_columns(self.files, places))
 
-    def is_worth_reading(self, base: Snapshot, items: int) -> bool:
+    def should_reread(self, base: Snapshot, items: int) -> bool:
         """Only to learn the dictionaries again, once most images are later than they are."""
         learnt = any(schema.DICTIONARY.format(measure.name) in base for measure in base.measures)
         return learnt and 2 * self._since_build(base) > items
 
-    def outdates(self, snapshot: Snapshot) -> bool:
-        same = np.array_equal(self.skipped, _sorted(_skipped_in(snapshot)))
-        return self.paths is not None or not same
+    def has_metadata_changes(self, snapshot: Snapshot) -> bool:
+        same = np.array_equal(self.skipped_table, _sorted(_skipped_in(snapshot)))
+        return self.updated_paths is not None or not same
 
-    def as_in(self, built: Snapshot) -> Self:
+    def with_build_skips(self, built: Snapshot) -> Self:
         skipped, reasons = _skipped_in(built), np.full(len(self.files), "", object)
         places = _places(self.files, skipped)
-        reasons[places[places >= 0]] = skipped[places >= 0, REASON]
-        return replace(self, reasons=reasons)
+        reasons[places[places >= 0]] = skipped[places >= 0, SKIPPED_REASON_COLUMN]
+        return replace(self, skip_reasons=reasons)
 
-    def check_loss(self, snapshot: Snapshot) -> None:
+    def check_mass_removal(self, snapshot: Snapshot) -> None:
         """Items that keep their vectors are not removed when a disk of images is unmounted."""
-        if lost := int((self.lost & ~self.usable).sum()):
-            had = sum(map(bool, compress(snapshot[schema.STAMPS].values(), snapshot.live())))
+        if lost := int((self.loses_stored_image & ~self.usable_mask).sum()):
+            had = sum(
+                map(bool, compress(snapshot[schema.IMAGE_STAMPS].iter_rows(), snapshot.live_mask()))
+            )
             if 2 * lost > had:
                 raise LcmdError(
                     f"{snapshot.folder.url}: the update would remove {lost:,} of its {had:,} "
                     "images: if that is meant, use --force"
                 )
 
-    def written(self, context: BuildContext, base: Snapshot) -> Snapshot:
+    def write_metadata(self, context: BuildContext, base: Snapshot) -> Snapshot:
         """With these skipped files, and with the present paths of its rows."""
-        snapshot, since = with_skipped(context, base, self.skipped), self._since_build(base)
-        moved = context.columns("moved", {} if self.paths is None else {schema.PATHS: self.paths})
-        return snapshot.replacing(moved, image_folder=self.folder, images_since_build=since)
+        snapshot, since = (
+            write_skipped_files(context, base, self.skipped_table),
+            self._since_build(base),
+        )
+        moved = context.write_tables(
+            "moved", {} if self.updated_paths is None else {schema.IMAGE_PATHS: self.updated_paths}
+        )
+        return snapshot.with_changes(moved, image_folder=self.folder, images_since_build=since)
 
 
 def compare_images(
@@ -190,7 +216,7 @@ def compare_images(
     whole: bool,
     remove: np.ndarray,
 ) -> ImageChanges:
-    files, folder = ImageFiles.of("", ()), snapshot.record["image_folder"]
+    files, folder = ImageFiles.from_rows("", ()), snapshot.record["image_folder"]
     inputs = collection.inputs if collection else ()
     if images := next((each for each in inputs if isinstance(each, ImageInput)), None):
         files, folder = images.source[images.item_rows], images.source.folder if whole else folder
@@ -204,16 +230,23 @@ def compare_images(
     skipped, reasons = _skipped_in(snapshot), np.full(len(files), "", object)
     offered = _places(files, skipped)
     again, items = skipped[offered >= 0], offered[offered >= 0]
-    broken = now[items, 0] == _hashes(again[:, PATH], again[:, STAMP])[:, 0]
-    passing = (
-        broken & np.isin(again[:, REASON], PASSING_REASONS) & (again[:, STAMP] != again[:, REASON])
+    broken = (
+        now[items, 0]
+        == _hashes(again[:, SKIPPED_PATH_COLUMN], again[:, SKIPPED_STAMP_COLUMN])[:, 0]
     )
-    broken[passing] = ~can_be_read(again[passing, PATH])
-    reasons[items[broken]] = again[broken, REASON]
+    passing = (
+        broken
+        & np.isin(again[:, SKIPPED_REASON_COLUMN], TRANSIENT_SKIP_REASONS)
+        & (again[:, SKIPPED_STAMP_COLUMN] != again[:, SKIPPED_REASON_COLUMN])
+    )
+    broken[passing] = ~probe_readable(again[passing, SKIPPED_PATH_COLUMN])
+    reasons[items[broken]] = again[broken, SKIPPED_REASON_COLUMN]
     for item in items[broken][:1] if images and images.strict else ():
-        raise refuse_skipped(files.paths[item], reasons[item])
+        raise strict_skip_error(files.paths[item], reasons[item])
     unwanted = set(remove)
-    stays = np.array([not whole and item not in unwanted for item in skipped[:, ID]], bool)
+    stays = np.array(
+        [not whole and item not in unwanted for item in skipped[:, SKIPPED_ID_COLUMN]], bool
+    )
     unread, lost = has & ~kept & (reasons == ""), had & ~kept
     others, rows = skipped[stays & (offered < 0)], np.where(kept, old_rows, -1)
     found = images, files, has, reasons, unread, rows, lost, others, paths, folder

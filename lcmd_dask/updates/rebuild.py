@@ -7,34 +7,43 @@ import numpy as np
 
 from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.compute.sorting import write_columns
-from lcmd_dask.ingest.features import Items, Prepared
+from lcmd_dask.ingest.features import IngestedItems, IngestedMeasure
 from lcmd_dask.plan import Plan
-from lcmd_dask.store import Array, Snapshot, schema
+from lcmd_dask.store import Snapshot, StoreArray, schema
 
-_COLUMNS = (schema.IDS, schema.INPUT_ROWS, schema.PATHS, schema.STAMPS)
+_COLUMNS = (schema.IDS, schema.INPUT_ROWS, schema.IMAGE_PATHS, schema.IMAGE_STAMPS)
 
 
 def _split(
-    snapshot: Snapshot, picks: Array, inputs: list[Array], columns: Mapping[str, Array], rows: range
+    snapshot: Snapshot,
+    picks: StoreArray,
+    inputs: list[StoreArray],
+    columns: Mapping[str, StoreArray],
+    rows: range,
 ) -> None:
     features = snapshot[schema.FEATURES].take(picked := picks.read(rows))
     for measure, array in zip(snapshot.measures, inputs, strict=True):
-        array.write(rows.start, snapshot.fused.part(measure, features))
+        array.write(rows.start, snapshot.fused_metric.measure_features(measure, features))
     write_columns(columns, rows, {name: snapshot[name].take(picked) for name in columns})
 
 
-def stored_items(context: BuildContext, snapshot: Snapshot, plan: Plan) -> Items:
+def extract_live_items(context: BuildContext, snapshot: Snapshot, plan: Plan) -> IngestedItems:
     """The live items. What was learnt from the inputs stays as it is."""
-    context, measures = replace(context, count=plan.count, block=plan.block), snapshot.measures
+    context, measures = (
+        replace(context, n_rows=plan.count, block_size=plan.block),
+        snapshot.measures,
+    )
     # Matrices are in input order. Otherwise, store order is the quicker to read.
-    rows = snapshot.input_order() if plan.dense else np.flatnonzero(snapshot.live())
-    arrays = [context.array(f"stored-{n}", m.width, "float32") for n, m in enumerate(measures)]
+    rows = snapshot.input_order() if plan.dense else np.flatnonzero(snapshot.live_mask())
+    arrays = [
+        context.create_array(f"stored-{n}", m.width, "float32") for n, m in enumerate(measures)
+    ]
     columns = {
-        name: context.array(f"stored_{name}", None, snapshot[name].dtype)
-        for name in (*_COLUMNS, *snapshot.attributes.values())
+        name: context.create_array(f"stored_{name}", None, snapshot[name].dtype)
+        for name in (*_COLUMNS, *snapshot.attribute_tables.values())
         if name in snapshot
     }
-    picks = context.filled("kept", rows, "int32")
-    context.each_block("read", _split, snapshot, picks, arrays, columns, part="stored")
-    lasting = snapshot.without(lambda name: schema.meaning(name).lasts != "ingest")
-    return Items(len(rows), lasting, tuple(map(Prepared, measures, arrays)), columns)
+    picks = context.write_array("kept", rows, "int32")
+    context.map_blocks("read", _split, snapshot, picks, arrays, columns, part="stored")
+    lasting = snapshot.without_tables(lambda name: schema.table_spec(name).valid_until != "ingest")
+    return IngestedItems(len(rows), lasting, tuple(map(IngestedMeasure, measures, arrays)), columns)

@@ -11,7 +11,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import lcmd_dask
 from lcmd_dask import Index, cluster, update
-from lcmd_dask.kernels.clustering.carrying import closed_groups, same_points
+from lcmd_dask.kernels.clustering.carrying import find_closed_groups, match_points
 
 RANDOM = np.random.default_rng(0)
 CENTRES = RANDOM.normal(0, 5, (8, 16))
@@ -134,14 +134,17 @@ def test_closed_groups_against_a_plain_reference(targets, inside):
     for node, target in ((n, t) for n in kept for t in targets[n] if t in kept):
         joined = [part for part in parts if {node, target} & part]
         parts = [part for part in parts if part not in joined] + [set().union(*joined)]
-    groups = closed_groups(targets, inside)
+    groups = find_closed_groups(targets, inside)
     found = {frozenset(np.flatnonzero(groups == group)) for group in groups if group >= 0}
     assert found == set(map(frozenset, parts))
 
 
 @given(*[arrays(float, (9, 2), elements=st.integers(0, 5))] * 2, st.sampled_from([0, 1.2]))
 def test_same_points_against_all_distances(points, others, within):
-    found, near = same_points(points, others, np.arange(9), within), cdist(points, others) <= within
+    found, near = (
+        match_points(points, others, np.arange(9), within),
+        cdist(points, others) <= within,
+    )
     np.testing.assert_array_equal(found >= 0, near.any(axis=1))
     assert near[found >= 0, found[found >= 0]].all()
     np.testing.assert_array_equal(found == np.arange(9), near.diagonal())

@@ -10,7 +10,7 @@ from sklearn.metrics import homogeneity_score
 
 import lcmd_dask
 from lcmd_dask import ELSC, Index, LcmdError, cluster, update
-from lcmd_dask.compute.runner import adding_up_costs
+from lcmd_dask.compute.runner import collect_stage_costs
 from tests.support.samples import blobs, people
 
 FACES, OWNERS = people(300)
@@ -106,7 +106,7 @@ def test_without_diffused_vectors_the_graph_is_cut(build, options):
 )
 def test_a_store_larger_than_its_sample(build, small_samples, vectors, classes, stage, told):
     store, count = build(vectors, mode="candidates"), len(set(classes))
-    with adding_up_costs() as costs:
+    with collect_stage_costs() as costs:
         found = cluster(store, count if told else None)
     assert costs[stage].tasks > 1 and costs["medoids"].tasks > 1
     assert found.count == pytest.approx(count, rel=0 if told else 0.2)
@@ -133,7 +133,7 @@ def test_an_interrupted_clustering_goes_on(tmp_path, small_samples, count, stage
         progress.removeFilter(interrupt)
         progress.setLevel(logging.NOTSET)
     assert Index(tmp_path / "a").clusters() is None
-    with adding_up_costs() as costs:
+    with collect_stage_costs() as costs:
         found = cluster(tmp_path / "a", count)
     assert costs[stage].resumed >= 2 and costs["sample"].resumed == costs["sample"].tasks
     np.testing.assert_array_equal(found.labels, cluster(tmp_path / "b", count).labels)

@@ -11,8 +11,8 @@ from lcmd_dask.compute.blocks import BuildContext
 from lcmd_dask.compute.runner import Capacity, Runner
 from lcmd_dask.folders import Folder
 from lcmd_dask.settings import Settings
-from lcmd_dask.spans import slices
-from lcmd_dask.store.draft import drafting
+from lcmd_dask.spans import split_slices
+from lcmd_dask.store.draft import open_draft
 from tests.support.internals import tuned
 
 BLOCK = 64
@@ -34,9 +34,9 @@ def test_rows_come_out_as_from_a_stable_sort(
         Folder.at(tmp_path_factory.mktemp("sort")),
         Runner(None, 1, Capacity(1, 1, 0), None),
     )
-    with tuned(min_sort_fan_in=3), drafting(folder, [], 0) as draft:
+    with tuned(min_sort_fan_in=3), open_draft(folder, [], 0) as draft:
         context = BuildContext(runner, draft, Settings(), count, BLOCK, 0)
-        out = {"row": context.array("row", None, "int32")}
+        out = {"row": context.create_array("row", None, "int32")}
 
         def produce(rows):
             return keys[rows], {"row": np.array(rows)}
@@ -44,6 +44,7 @@ def test_rows_come_out_as_from_a_stable_sort(
         consume = partial(sorting.write_columns, out)
         sorting.sort_rows(context, "test", {"row": (None, "int32")}, produce, consume, segment)
         expected = [
-            s.start + np.argsort(keys[s], kind="stable") for s in slices(count, segment or count)
+            s.start + np.argsort(keys[s], kind="stable")
+            for s in split_slices(count, segment or count)
         ]
         np.testing.assert_array_equal(out["row"].read(), np.concatenate(expected))

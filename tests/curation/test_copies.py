@@ -91,9 +91,9 @@ def test_images_that_have_leaked(lcmd, folder, tmp_path, small_dictionaries):
 
 def test_correlations_are_those_of_the_posed_fingerprints():
     prints = np.random.default_rng(0).integers(0, 256, (5, 4, 8, 8, 3), np.uint8)
-    found = fingerprints.correlations(prints[:, 0], prints[:, 1:])
+    found = fingerprints.correlate_fingerprints(prints[:, 0], prints[:, 1:])
     for pair, other, pose in np.ndindex(found.shape):
-        both = prints[pair, 0], fingerprints.posed(prints[pair, 1 + other], pose)
+        both = prints[pair, 0], fingerprints.reorient_images(prints[pair, 1 + other], pose)
         plain = np.corrcoef([(own - own.mean(axis=(0, 1))).ravel() for own in both])[0, 1]
         assert found[pair, other, pose] == pytest.approx(plain, abs=1e-4)
 
@@ -117,9 +117,11 @@ def test_many_images_are_searched_in_cells_and_waves(build, tmp_path, monkeypatc
         image_files_per_task=16,
         max_tasks_per_wave=4,
     )
-    sizes, search, seen = [], fingerprints.likely_pairs, []
+    sizes, search, seen = [], fingerprints.find_similar_fingerprints, []
     monkeypatch.setattr(
-        fingerprints, "likely_pairs", lambda *two: sizes.extend(map(len, two)) or search(*two)
+        fingerprints,
+        "find_similar_fingerprints",
+        lambda *two: sizes.extend(map(len, two)) or search(*two),
     )
     with on_progress(lambda *state: seen.append(state)):
         assert both.duplicates(details=True) == whole

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 import lcmd_dask
-from lcmd_dask.kernels.spreading import spread
+from lcmd_dask.kernels.spreading import propagate_beliefs
 from tests.support.samples import blobs, files_under
 
 X, CLASSES = blobs(600, spread=0.7)
@@ -22,7 +22,7 @@ def test_beliefs_are_the_heaviest_of_the_weighted_sums(seed, count):
     masses = -np.sort(-rng.normal(size=(9, 3)).clip(0)).astype(np.float32)
     beliefs = (np.eye(count)[classes] * masses[..., None]).sum(axis=1)
     sums = np.pad((beliefs[slots] * weights[..., None]).sum(axis=1), ((0, 0), (0, 3)))
-    best, heaviest = spread(slots, weights, classes, masses, count)
+    best, heaviest = propagate_beliefs(slots, weights, classes, masses, count)
     np.testing.assert_allclose(heaviest, -np.sort(-sums)[:, :3], atol=1e-5)
     np.testing.assert_allclose(np.take_along_axis(sums, best, 1) * (heaviest > 0), heaviest, 1e-5)
 

@@ -10,7 +10,7 @@ import lcmd_dask
 from lcmd_dask import Index, LcmdError, cluster
 from lcmd_dask.api.updating import update
 from lcmd_dask.folders import Folder
-from lcmd_dask.store.draft import drafting
+from lcmd_dask.store.draft import open_draft
 from tests.support.samples import blobs, files_under
 
 methods = pytest.mark.parametrize("method", ["elsc", "graph", "affinity"])
@@ -112,13 +112,13 @@ def test_an_old_generation_is_clustered_but_not_brought_back(store, caplog):
 
 
 def test_another_jobs_work_is_left_alone(store, caplog):
-    with pytest.raises(KeyboardInterrupt), drafting(Folder.at(store), "a rebuild", 1) as draft:
-        (journal := draft.journal("stage")).note({0: "hours of work"})
+    with pytest.raises(KeyboardInterrupt), open_draft(Folder.at(store), "a rebuild", 1) as draft:
+        (journal := draft.open_journal("stage")).write_results({0: "hours of work"})
         assert_whole(cluster(store, 6), 6)
         raise KeyboardInterrupt
     assert_whole(cluster(store, 6), 6)
     assert caplog.text.count("not kept") == 1 and Index(store).clusters()
-    assert replace(journal, resumed=True).finished() == {0: "hours of work"}
+    assert replace(journal, resumed=True).read_results() == {0: "hours of work"}
 
 
 @methods

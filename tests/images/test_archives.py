@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import lcmd_dask
-from lcmd_dask.images.annotations import packed_labels
-from lcmd_dask.images.catalogue import open_images, read_image
+from lcmd_dask.images.annotations import resolve_packed_labels
+from lcmd_dask.images.catalogue import open_images, read_image_bytes
 from lcmd_dask.images.member_ids import KnownImages
 from tests.io.test_columns import saved
 from tests.support.internals import snapshot_of
@@ -48,7 +48,7 @@ def write(path, members):
 
 
 def contents(rows):
-    return {item: read_image(path) for item, path, _ in rows}
+    return {item: read_image_bytes(path) for item, path, _ in rows}
 
 
 @pytest.mark.parametrize("name", ["a.tgz", "a.tar.gz"])
@@ -65,7 +65,7 @@ def test_no_member_of_a_tar_is_lost(tmp_path, build):
     (tmp_path / "all.tar").write_bytes(first.read_bytes() + second.read_bytes())
     index = build(tmp_path / "all.tar", measures="colour")
     assert list(index.skipped()) == ["lost.png"]
-    found = contents(file for file in snapshot_of(index).image_files() if file[0] in index)
+    found = contents(file for file in snapshot_of(index).iter_image_files() if file[0] in index)
     assert sorted(found.values()) == sorted(map(picture, [0, 1, 1, 10, 11, 12]))
     assert (found["0.png"], found["all.tar/0.png"]) == (picture(0), picture(10))
 
@@ -102,12 +102,14 @@ def test_added_archives_replace_nothing(tmp_path):
     lcmd_dask.index(write(data / "b/0.tar", pictures(0)), store, measures="colour")
     added = [write(data / day / "0.tar", pictures(first)) for day, first in (("a", 10), ("c", 20))]
     index = lcmd_dask.update(store, add=added)
-    expected = contents(snapshot_of(index).image_files())
+    expected = contents(snapshot_of(index).iter_image_files())
     assert len(set(expected.values())) == 12 and expected["0.png"] == picture(0)
     for again in ({"add": added[0]}, {"inputs": data}):
         assert lcmd_dask.update(store, **again).info()["generation"] == 2
     (data / "b/0.tar").unlink()
-    rebuilt = contents(snapshot_of(lcmd_dask.index(data, store, measures="colour")).image_files())
+    rebuilt = contents(
+        snapshot_of(lcmd_dask.index(data, store, measures="colour")).iter_image_files()
+    )
     assert len(rebuilt) == 8 and rebuilt.items() < expected.items()
 
 
@@ -146,6 +148,6 @@ def test_the_table_beside_each_tar_has_attributes_and_labels(tmp_path, build):
 def test_the_images_of_one_sample_share_its_class(tmp_path):
     members = [*pictures(0, 2, "{}.left.png"), *pictures(2, 2, "{}.right.png")]
     archive = write(tmp_path / "a.tar", [*members, ("0.cls", b"7"), ("1.cls", b"8")])
-    column = packed_labels(archive)
+    column = resolve_packed_labels(archive)
     classes = dict(zip(column.keys.to_pylist(), column.values.to_pylist(), strict=True))
     assert classes == {name: "78"[int(name[0])] for name, _ in members}

@@ -13,10 +13,10 @@ import lcmd_dask
 from lcmd_dask import LcmdError
 from lcmd_dask.images import catalogue
 from lcmd_dask.images.catalogue import open_images
-from lcmd_dask.images.pictures import file_pictures
+from lcmd_dask.images.pictures import file_image_loaders
 from lcmd_dask.ingest import describing
-from lcmd_dask.measures.describer import UnusableImage
-from lcmd_dask.measures.images import image_measures
+from lcmd_dask.measures.describer import UnusableImageError
+from lcmd_dask.measures.images import parse_image_measures
 from lcmd_dask.measures.shapes import DEFAULT_SHAPE_MEASURES
 from tests.support.internals import snapshot_of
 from tests.support.pictures import (
@@ -272,7 +272,7 @@ def test_inputs_that_do_not_go_together_are_refused(build, folder):
 
 
 def test_names_are_forgiving():
-    found = image_measures(["Color", "colour", " Vocabulary_Tree", "SC"])
+    found = parse_image_measures(["Color", "colour", " Vocabulary_Tree", "SC"])
     assert [measure.name for measure in found] == ["colour", "vocabulary-tree", "sc"]
 
 
@@ -299,8 +299,8 @@ def test_an_interrupted_build_resumes(build, tmp_path, monkeypatch, small_dictio
 
 def test_a_fault_of_the_disk_is_an_error_and_not_a_skipped_file(tmp_path):
     with pytest.raises(LcmdError, match="cannot read") as raised:
-        catalogue.read_image(str(tmp_path))
-    assert not isinstance(raised.value, UnusableImage)
+        catalogue.read_image_bytes(str(tmp_path))
+    assert not isinstance(raised.value, UnusableImageError)
 
 
 def test_worker_processes_give_the_same_lists(build, tmp_path, small_dictionaries):
@@ -320,10 +320,10 @@ def test_paths_follow_their_items_into_cell_order(build, tmp_path):
 
 def test_decoded_images_are_not_held(tmp_path):
     file = open_images(save(photo("red", 0, (512, 512)), tmp_path / "one.bmp"))
-    describers, peaks = describing.Describers(image_measures(["colour"]), {}), []
+    describers, peaks = describing.DescriberSet(parse_image_measures(["colour"]), {}), []
     for count in (2, 40):
         tracemalloc.start()
-        describers.describe(file_pictures(file.paths, file.stamps) * count)
+        describers.describe(file_image_loaders(file.paths, file.stamps) * count)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[0] > 1 << 20 and peaks[1] < 1.2 * peaks[0]

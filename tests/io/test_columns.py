@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import lcmd_dask
 from lcmd_dask import Index, LcmdError, update
-from lcmd_dask.ingest.collection import open_collection, with_id_column
+from lcmd_dask.ingest.collection import combine_id_arguments, open_collection
 from tests.support.samples import assert_same_lists, blobs
 
 X = (blobs(40)[0] * 64).round() / 64
@@ -27,8 +27,8 @@ DIMENSIONS = {f"f{number}": column for number, column in enumerate(X.T)}
 
 
 def read(value, id_column=None, **options):
-    collection = open_collection(value, ids=with_id_column(None, id_column), **options)
-    source, ids = collection.arrays[0].source, collection.all_ids()
+    collection = open_collection(value, ids=combine_id_arguments(None, id_column), **options)
+    source, ids = collection.array_inputs[0].source, collection.read_ids()
     values = np.vstack(list(source.blocks(range(collection.count), 16)))
     return values.tolist(), None if ids is None else ids.tolist()
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import lcmd_dask
 from lcmd_dask import LcmdError, evaluate_queries
-from lcmd_dask.ingest.attributes import requested_attributes, with_attributes
+from lcmd_dask.ingest.attributes import attach_attributes, parse_build_attributes
 from lcmd_dask.ingest.collection import open_collection
 from lcmd_dask.io.columns import id_array, read_id_set
 from lcmd_dask.io.labels import read_labels
@@ -126,9 +126,9 @@ def test_ids(folder, values):
     expected = list(map(str, values))
     rows = {row: values[row] for row in SHUFFLED}
     for name, ids in [*in_order(values, "id", folder), ("by row", rows), ("rows", pd.Series(rows))]:
-        assert open_collection(X, ids=ids).all_ids().tolist() == expected, name
+        assert open_collection(X, ids=ids).read_ids().tolist() == expected, name
     for name, ids in tables({"id": values, "note": ["a"] * COUNT}, folder):
-        assert open_collection(X, ids=ids).all_ids().tolist() == expected, name
+        assert open_collection(X, ids=ids).read_ids().tolist() == expected, name
     for name, ids in in_order(values, "id", folder):
         assert id_array(read_id_set(ids, "remove")).tolist() == expected, name
 
@@ -149,7 +149,7 @@ def test_labels(folder, values):
 def test_attributes(folder, values):
     collection = open_collection(X, ids=IDS)
     for name, form in every_form(values, "size", folder):
-        found = with_attributes(collection, requested_attributes({"size": form}), IDS)
+        found = attach_attributes(collection, parse_build_attributes({"size": form}), IDS)
         texts = found.attributes["size"].texts.tolist()
         assert texts == ["" if value is None else str(value) for value in values] or (
             # Among text, a file's NA is kept, and counts as missing in a filter.
@@ -217,7 +217,7 @@ def test_an_index_that_a_filter_has_left_behind_is_refused():
 def test_ids_that_share_the_index_of_their_vectors_keep_their_order():
     frame = pd.DataFrame(X).assign(name=IDS).iloc[SHUFFLED]
     collection = open_collection(frame.drop(columns="name"), ids=frame["name"])
-    assert collection.all_ids().tolist() == frame["name"].tolist()
+    assert collection.read_ids().tolist() == frame["name"].tolist()
 
 
 def test_an_id_means_the_same_however_it_is_given(build):

@@ -80,7 +80,7 @@ def test_arrow_and_the_plain_parser_give_the_same_cells(tmp_path_factory, rows, 
         csv.writer(text, delimiter=separator).writerows([["id", "label", "note"], *numbered])
     for limit in (0, 100):
         with tuned(csv_chunk_characters=16, max_arrow_csv_columns=limit):
-            table = formats.CSV.open(file, (), False)
+            table = formats.CSV_FORMAT.open(file, (), False)
             found = [table.column(name).values.fill_null("").to_pylist() for name in table.names]
         assert list(zip(*found[1:], strict=True)) == rows
 

@@ -76,7 +76,7 @@ def test_hive_partitions(local, place, build):
         saved(local / f"{name}part.parquet", {"id": IDS[rows], "v": list(X[rows])})
     values, ids = contents(folder := copied(local, place))
     assert (values.tolist(), ids) == (X.tolist(), IDS)
-    Folder.at(folder).remove("part.parquet")
+    Folder.at(folder).delete_files("part.parquet")
     found = build(folder, attributes="day").query(X[0], where={"day": 10}, top=50)
     assert set(found.items[0]) == set(IDS[50:100])
 
@@ -194,11 +194,11 @@ def test_an_update_opens_only_the_archives_that_have_changed(tmp_path, local, fi
     tar(local / "0.tar", {"broken.png": b"no", **{name: files[name] for name in names[:20]}})
     assert lcmd_dask.index(local, store, measures="colour").info()["skipped"]["count"] == 1
     tar(local / "1.tar", {name: files[name] for name in names[19:]})
-    listed, described, opening, reading = [], [], tar_format._open, pictures.read_image
+    listed, described, opening, reading = [], [], tar_format._open, pictures.read_image_bytes
     monkeypatch.setattr(
         tar_format, "_open", lambda file, zipped: listed.append(file) or opening(file, zipped)
     )
-    monkeypatch.setattr(pictures, "read_image", lambda *a: described.append(a) or reading(*a))
+    monkeypatch.setattr(pictures, "read_image_bytes", lambda *a: described.append(a) or reading(*a))
     index = update(store, local)
     assert listed == [str(local / "1.tar")] and len(described) == 5
     assert set(index.ids) == {*names, f"1.tar/{names[19]}"}

@@ -20,8 +20,8 @@ from lcmd_dask.api.udlf import export_udlf
 from lcmd_dask.io.column_mapping import ReadOptions
 from lcmd_dask.io.columns import read_row_ids
 from lcmd_dask.io.labels import read_labels
-from lcmd_dask.io.ranked_lists import rank_distances
-from lcmd_dask.io.vectors import open_source, pair_lists
+from lcmd_dask.io.ranked_lists import distances_from_ranks
+from lcmd_dask.io.vectors import join_list_inputs, open_source
 from tests.support.internals import snapshot_of
 from tests.support.samples import blobs
 
@@ -40,7 +40,7 @@ def read(value, metric="neighbours"):
 
 
 def paired(first, second):
-    (source,) = pair_lists({"a": first, "b": second}, ReadOptions()).values()
+    (source,) = join_list_inputs({"a": first, "b": second}, ReadOptions()).values()
     return source
 
 
@@ -58,7 +58,7 @@ def test_padding_repeats_and_the_query_itself_are_ignored(lists):
     for row, listed in enumerate(lists):
         kept = [item for item in dict.fromkeys(listed) if item not in (-1, row)]
         assert list(items[row]) == kept + [-1] * (6 - len(kept))
-        expected = rank_distances(np.minimum(np.arange(1, 7), len(kept))) if kept else 1
+        expected = distances_from_ranks(np.minimum(np.arange(1, 7), len(kept))) if kept else 1
         np.testing.assert_allclose(distances[row], expected)
 
 
@@ -98,7 +98,7 @@ def test_ranked_lists_are_recognised(tmp_path):
     np.savetxt(tmp_path / "names.txt", NAMES[ITEMS], "%s")
     np.savetxt(tmp_path / "others.csv", ITEMS[:, 1:], "%d", ",")
     np.savetxt(tmp_path / "headed.csv", NAMES[ITEMS], "%s", ";", header="Query;1;2", comments="")
-    by_rank = rank_distances(np.arange(1, 21))
+    by_rank = distances_from_ranks(np.arange(1, 21))
     assert_lists(read(ITEMS, None), by_rank)
     assert_lists(read(tmp_path / "numbers.txt", None), by_rank)
     assert_lists(read(tmp_path / "others.csv"), by_rank)

@@ -16,8 +16,8 @@ import lcmd_dask
 from lcmd_dask import Index, LcmdError
 from lcmd_dask.folders import Folder
 from lcmd_dask.job.mistakes import _keys
-from lcmd_dask.job.schema import Options
-from lcmd_dask.job.summary import Summary
+from lcmd_dask.job.schema import SettingsSection
+from lcmd_dask.job.summary import JobSummary
 from lcmd_dask.settings import Settings
 from lcmd_dask.store.lock import writer_lock
 from tests.support.services import BIN, ROOT, free_ports, succeed
@@ -209,10 +209,10 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, lcmd):
 
 
 def test_every_setting_has_a_key_and_every_key_is_documented():
-    assert {*Options.model_fields, "weights"} == {field.name for field in fields(Settings)}
+    assert {*SettingsSection.model_fields, "weights"} == {field.name for field in fields(Settings)}
     page = (ROOT / "docs/nightly.md").read_text()
     documented = {word for code in re.findall(r"`(.+?)`", page) for word in re.split(r"\W", code)}
-    assert {key[-1] for key in _keys()} | {field.name for field in fields(Summary)} <= documented
+    assert {key[-1] for key in _keys()} | {field.name for field in fields(JobSummary)} <= documented
 
 
 def test_every_example_has_a_test():

@@ -5,14 +5,14 @@ from hypothesis import strategies as st
 from scipy.cluster.hierarchy import cut_tree, linkage
 from sklearn.metrics import adjusted_rand_score
 
-from lcmd_dask.kernels.clustering.dendrogram import groups_after, leaf_order
-from lcmd_dask.kernels.clustering.gamma import gammas
-from lcmd_dask.kernels.clustering.nearest import neighbours
-from lcmd_dask.kernels.clustering.partitions import best_members
-from lcmd_dask.kernels.clustering.regions import best_linked, regional_order
-from lcmd_dask.kernels.clustering.smoothing import Transitions, directions
-from lcmd_dask.kernels.clustering.suggestion import Suggestion
-from lcmd_dask.kernels.clustering.ward import ward
+from lcmd_dask.kernels.clustering.dendrogram import apply_merges, leaf_order
+from lcmd_dask.kernels.clustering.gamma import hubert_gammas
+from lcmd_dask.kernels.clustering.nearest import brute_force_neighbours
+from lcmd_dask.kernels.clustering.partitions import select_representatives
+from lcmd_dask.kernels.clustering.regions import most_linked_groups, order_groups_by_region
+from lcmd_dask.kernels.clustering.smoothing import TransitionMatrix, centred_unit_vectors
+from lcmd_dask.kernels.clustering.suggestion import ClusterCountSuggestion
+from lcmd_dask.kernels.clustering.ward import ward_linkage
 from lcmd_dask.kernels.lists import weighted_sums
 
 seeds, counts = st.integers(0, 2**32 - 1), st.integers(2, 40)
@@ -23,13 +23,13 @@ def random_points(seed, count, width=5):
 
 
 def level(merges, count):
-    return groups_after(len(merges) + 1, merges[: len(merges) + 1 - count])[1]
+    return apply_merges(len(merges) + 1, merges[: len(merges) + 1 - count])[1]
 
 
 @given(seeds, counts)
 def test_ward_merges_as_scipy_does_on_repeated_points(seed, count):
     points, sizes = random_points(seed, count), np.random.default_rng(seed).integers(1, 4, count)
-    merges, costs = ward(points, sizes)
+    merges, costs = ward_linkage(points, sizes)
     tree = linkage(points.repeat(sizes, axis=0), "ward")
     np.testing.assert_allclose(costs, tree[1 - count :, 2] ** 2 / 2, rtol=1e-3, atol=1e-4)
     half = count // 2
@@ -41,7 +41,7 @@ def test_ward_merges_as_scipy_does_on_repeated_points(seed, count):
 @given(seeds, counts)
 def test_ward_stopped_early_makes_some_of_the_same_merges(seed, count):
     points = random_points(seed, count)
-    whole, early = ({*map(tuple, ward(points, None, left)[0])} for left in (1, count // 2))
+    whole, early = ({*map(tuple, ward_linkage(points, None, left)[0])} for left in (1, count // 2))
     assert early <= whole and count - len(early) <= count // 2
 
 
@@ -54,15 +54,15 @@ def test_weighted_sums_of_any_width(seed, count, width):
 
 
 def test_ward_merges_copies_first_and_at_no_cost():
-    merges, costs = ward(np.tile(random_points(0, 3), (2000, 1)))
+    merges, costs = ward_linkage(np.tile(random_points(0, 3), (2000, 1)))
     assert not costs[:-2].any() and costs[-2:].all()
     assert adjusted_rand_score(level(merges, 3), np.arange(6000) % 3) == 1
-    assert ward(random_points(0, 1))[0].shape == (0, 2)
+    assert ward_linkage(random_points(0, 1))[0].shape == (0, 2)
 
 
 @given(seeds, counts)
 def test_every_group_is_a_run_of_the_leaves(seed, count):
-    merges = ward(random_points(seed, count).round())[0]
+    merges = ward_linkage(random_points(seed, count).round())[0]
     order, joins = leaf_order(merges)
     assert sorted(order) == [*range(count)]
     for groups in range(1, count + 1):
@@ -73,26 +73,28 @@ def test_every_group_is_a_run_of_the_leaves(seed, count):
 
 @given(seeds, counts)
 def test_gamma_is_the_cosine_between_similarities_and_memberships(seed, count):
-    units = directions(random_points(seed, count))
-    merges, pairs = ward(units)[0], ~np.eye(count, dtype=bool)
+    units = centred_unit_vectors(random_points(seed, count))
+    merges, pairs = ward_linkage(units)[0], ~np.eye(count, dtype=bool)
     cosines, expected = (units @ units.T)[pairs].clip(0).astype(float), []
     for labels in (level(merges, groups) for groups in range(1, count)):
         same = (labels[:, None] == labels)[pairs]
         powers = (cosines**power for power in (2, 4, 8))
         expected.append([w @ same / np.sqrt(w @ w * same.sum() + 1e-300) for w in powers])
-    np.testing.assert_allclose(gammas(units, merges)[0], expected, atol=1e-4)
+    np.testing.assert_allclose(hubert_gammas(units, merges)[0], expected, atol=1e-4)
 
 
 @given(seeds, counts)
 def test_diffusion_and_smoothing_are_powers_of_the_transitions(seed, count):
     points, width = random_points(seed, count), min(count - 1, 6)
-    graph = Transitions.of(*neighbours(points, width, range(count)), 0.6)
-    np.put_along_axis(step := np.zeros((count, count)), graph.targets, graph.shares, axis=1)
+    graph = TransitionMatrix.from_neighbours(
+        *brute_force_neighbours(points, width, range(count)), 0.6
+    )
+    np.put_along_axis(step := np.zeros((count, count)), graph.targets, graph.probabilities, axis=1)
     np.testing.assert_allclose(step.sum(axis=1), 1, atol=1e-5)
     visits = np.mean([np.linalg.matrix_power(step, power) for power in range(4)], axis=0)
-    np.testing.assert_allclose(graph.diffused(points, 3), visits @ points, atol=1e-5)
+    np.testing.assert_allclose(graph.diffuse(points, 3), visits @ points, atol=1e-5)
     lazy = np.linalg.matrix_power((step + np.eye(count)) / 2, 3)
-    np.testing.assert_allclose(graph.smoothed(points, 3), lazy @ points, atol=1e-5)
+    np.testing.assert_allclose(graph.smooth(points, 3), lazy @ points, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -102,12 +104,14 @@ def test_diffusion_and_smoothing_are_powers_of_the_transitions(seed, count):
 def test_a_rival_level_lowers_the_confidence(peaks, confidence, coarser, finer):
     levels = np.arange(2, 1000)
     scores = np.array([peaks.get(count, 0) for count in levels], float)
-    assert Suggestion.of(40, levels, scores, {}) == Suggestion(40, confidence, coarser, finer, {})
+    assert ClusterCountSuggestion.from_scores(40, levels, scores, {}) == ClusterCountSuggestion(
+        40, confidence, coarser, finer, {}
+    )
 
 
 def test_the_first_of_the_best_members_represents_a_cluster():
     labels, misfits = np.array([2, 0, 2, 0, 2]), np.array([3.0, 1, 2, 1, 2])
-    assert best_members(labels, misfits, 4).tolist() == [1, -1, 2, -1]
+    assert select_representatives(labels, misfits, 4).tolist() == [1, -1, 2, -1]
 
 
 @given(seeds, counts)
@@ -119,10 +123,10 @@ def test_a_group_is_put_with_the_one_that_it_lists_most(seed, count):
     for (node, rank), head in np.ndenumerate(heads):
         links[groups[node], groups[head]] += (head >= 0) / (rank + 1)
     links = links / np.sqrt(np.bincount(groups)) * (own[:, None] != own)
-    best = best_linked(heads, groups, np.argsort(groups, kind="stable"))
+    best = most_linked_groups(heads, groups, np.argsort(groups, kind="stable"))
     np.testing.assert_allclose(links[own, best], links.max(axis=1))
-    assert sorted(regional_order(best, 0.3)) == own.tolist()
+    assert sorted(order_groups_by_region(best, 0.3)) == own.tolist()
 
 
 def test_groups_that_point_to_each_other_share_a_run():
-    assert regional_order(np.array([3, 4, 3, 0, 1]), 0).tolist() == [0, 2, 3, 1, 4]
+    assert order_groups_by_region(np.array([3, 4, 3, 0, 1]), 0).tolist() == [0, 2, 3, 1, 4]

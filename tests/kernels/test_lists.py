@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from lcmd_dask.folders import Folder
 from lcmd_dask.kernels import lists
-from lcmd_dask.kernels.places import Places, distinct
-from lcmd_dask.kernels.ranking import keep_first_page
-from lcmd_dask.store import Array, Cached, Table
+from lcmd_dask.kernels.places import RowHashMap, unique_with_inverse
+from lcmd_dask.kernels.ranking import promote_input_neighbours
+from lcmd_dask.store import CachedTable, StoreArray, StoreTable
 from tests.lcmd.reference_auto import with_first_page
 
 COUNT = 40
@@ -43,12 +43,12 @@ def test_products_and_values_match_dense_ones(seed, width, step):
     rng = np.random.default_rng(seed)
     own, theirs = random_lists(rng, 4, width), random_lists(rng, COUNT, width)
     slots = rng.integers(0, COUNT, (4, 25))
-    first = lists.first_mentions(slots.astype(np.int32))
+    first = lists.mark_first_occurrences(slots.astype(np.int32))
     assert first.tolist() == [[s not in row[:j] for j, s in enumerate(row)] for row in slots]
     expected = np.take_along_axis(dense(*own) @ dense(*theirs).T, slots, axis=1) * first
     spread = own[0] * step, own[1], first, slots, theirs[0] * step, theirs[1]
-    np.testing.assert_allclose(lists.list_products(*spread), expected, rtol=1e-5)
-    found = lists.list_values(*own, slots.astype(np.int32))
+    np.testing.assert_allclose(lists.sparse_dot_products(*spread), expected, rtol=1e-5)
+    found = lists.look_up_values(*own, slots.astype(np.int32))
     np.testing.assert_array_equal(found, np.take_along_axis(dense(*own), slots, axis=1))
 
 
@@ -74,25 +74,30 @@ def test_a_patched_list_has_the_best_of_the_old_and_the_new(seed, width, sign):
 def test_places_find_rows_however_their_low_bits_agree(seed, count, step):
     rows = (np.random.default_rng(seed).integers(0, count + 1, count) * step).astype(np.int32)
     unique, inverse = np.unique(rows, return_inverse=True)
-    np.testing.assert_equal(distinct(rows), (unique, inverse))
-    places = Places(unique[::2])
-    np.testing.assert_equal(places.of(rows), np.where(inverse % 2, -1, inverse // 2))
+    np.testing.assert_equal(unique_with_inverse(rows), (unique, inverse))
+    places = RowHashMap(unique[::2])
+    np.testing.assert_equal(places.lookup(rows), np.where(inverse % 2, -1, inverse // 2))
 
 
 def test_the_first_known_labels_vote_by_weight():
     labels = np.array([[-1, 2, 5, 5, 2], [-1] * 5], np.int32)
     weights = np.array([[9, 3, 2, 2, 2]] * 2, np.float32)
-    assert [lists.vote(labels, weights, voters).tolist() for voters in (2, 3)] == [[2, -1], [5, -1]]
+    assert [
+        lists.weighted_majority_vote(labels, weights, voters).tolist() for voters in (2, 3)
+    ] == [[2, -1], [5, -1]]
 
 
 @given(seeds, st.integers(0, 2000))
 def test_a_cache_of_any_size_reads_windows_as_numpy_does(tmp_path_factory, seed, budget):
     rng, values = np.random.default_rng(seed), np.arange(100, dtype=np.int32).reshape(50, 2)
-    array = Array(Folder.at(tmp_path_factory.mktemp("cache")), "a", (50, 2), "int32", (4, 2))
-    array.create()
+    array = StoreArray(Folder.at(tmp_path_factory.mktemp("cache")), "a", (50, 2), "int32", (4, 2))
+    array.write_metadata()
     array.write(0, values)
     cuts = [range(low, low + 17) for low in rng.integers(0, 33, 3).tolist()]
-    cached, stacked = Cached(Table.of(*map(array.cut, cuts)), budget), values[np.concatenate(cuts)]
+    cached, stacked = (
+        CachedTable(StoreTable.stack(*map(array.slice_rows, cuts)), budget),
+        values[np.concatenate(cuts)],
+    )
     for size in (3, 1, 9, 2, 30, 4):
         rows = rng.integers(0, 51, (size, 2))
         np.testing.assert_array_equal(cached.take(rows), stacked[rows])
@@ -102,5 +107,5 @@ def test_a_cache_of_any_size_reads_windows_as_numpy_does(tmp_path_factory, seed,
 def test_the_first_page_is_that_of_moving_items_up(width, seed):
     scores = np.random.default_rng(seed).random((3, width), np.float32)
     expected = [with_first_page(np.argsort(-row), range(min(5, width))) for row in scores]
-    keep_first_page(scores, scores)
+    promote_input_neighbours(scores, scores)
     assert np.argsort(-scores).tolist() == expected

@@ -6,13 +6,23 @@ from scipy.sparse.csgraph import shortest_path
 from scipy.spatial.distance import cdist
 
 from lcmd_dask.kernels.convex_parts import (
-    convex_parts,
-    mapped_lengths,
-    normalised_lengths,
-    squaring_map,
+    affine_normalising_map,
+    mapped_chord_lengths,
+    normalised_chord_lengths,
+    split_convex_parts,
 )
-from lcmd_dask.kernels.inner_distance import FAR, shortest_paths, visibility
-from lcmd_dask.kernels.matching import COST_SHIFT, UNIT, match, pack, unpack
+from lcmd_dask.kernels.inner_distance import (
+    NO_EDGE_LENGTH,
+    all_pairs_shortest_paths,
+    visibility_matrix,
+)
+from lcmd_dask.kernels.matching import (
+    CONTOUR_COST_SHIFT,
+    CONTOUR_FEATURE_SCALE,
+    match_contours,
+    pack_contour_features,
+    unpack_contour_features,
+)
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -27,8 +37,8 @@ def mirrored(features):
 
 
 def matched(a, b, skip, band):
-    rows = np.stack([pack(a), pack(b)])
-    return match(rows, rows, np.array([0, 1]), np.array([1, 0]), *a.shape, skip, band)
+    rows = np.stack([pack_contour_features(a), pack_contour_features(b)])
+    return match_contours(rows, rows, np.array([0, 1]), np.array([1, 0]), *a.shape, skip, band)
 
 
 def plain_match(a, b, skip, band):
@@ -58,10 +68,14 @@ def test_matching_agrees_with_a_plain_programme(seed, points, count, alike):
     if alike:
         kept = np.sort(rng.integers(0, points, points))
         b = np.roll(0.8 * mirrored(a)[kept] + 0.2 * b, rng.integers(points), axis=0)
-    step = 2**COST_SHIFT / UNIT**2
+    step = 2**CONTOUR_COST_SHIFT / CONTOUR_FEATURE_SCALE**2
     skip, band = step * int(rng.integers(5, 100)), int(rng.integers(0, 9))
     found = matched(a, b, skip, band)
-    first, second = unpack(np.array(sorted([pack(a), pack(b)], key=tuple)), points, count)
+    first, second = unpack_contour_features(
+        np.array(sorted([pack_contour_features(a), pack_contour_features(b)], key=tuple)),
+        points,
+        count,
+    )
     # Each point's cost is rounded up to a whole step.
     assert -1e-4 <= found[0] - plain_match(first, second, skip, band) <= step + 1e-4
     assert found[0] == found[1]
@@ -85,8 +99,8 @@ def test_opposite_features_do_not_overflow():
 @given(seeds, st.sampled_from([2, 28, 32]))
 def test_packing_keeps_features_to_half_a_level(seed, count):
     features = unit_features(np.random.default_rng(seed), 64, count)
-    restored = unpack(pack(features)[None], 64, count)[0]
-    np.testing.assert_allclose(restored, features, atol=0.501 / UNIT)
+    restored = unpack_contour_features(pack_contour_features(features)[None], 64, count)[0]
+    np.testing.assert_allclose(restored, features, atol=0.501 / CONTOUR_FEATURE_SCALE)
 
 
 def star(seed, n=20):
@@ -104,7 +118,7 @@ def inside(polygon, points):
 @pytest.mark.parametrize("seed", range(5))
 def test_visible_chords_are_those_that_stay_inside(seed):
     polygon = star(seed)
-    visible = visibility(polygon)
+    visible = visibility_matrix(polygon)
     for i, j in zip(*np.triu_indices(len(polygon), 2), strict=True):
         if j - i < len(polygon) - 1:
             chord = np.linspace(polygon[i], polygon[j], 2000)[1:-1]
@@ -114,8 +128,8 @@ def test_visible_chords_are_those_that_stay_inside(seed):
 @given(seeds)
 def test_shortest_paths_agree_with_scipy(seed):
     polygon = star(seed)
-    visible, straight = visibility(polygon), cdist(polygon, polygon)
-    distances, steps = shortest_paths(np.where(visible, straight, FAR))
+    visible, straight = visibility_matrix(polygon), cdist(polygon, polygon)
+    distances, steps = all_pairs_shortest_paths(np.where(visible, straight, NO_EDGE_LENGTH))
     np.testing.assert_allclose(distances, shortest_path(straight * visible), rtol=1e-5)
     i, j = np.indices(steps.shape)
     assert visible[i, steps].all()
@@ -130,7 +144,7 @@ def elbow():
 
 def test_an_elbow_is_cut_at_its_joint():
     polygon = elbow()
-    members = convex_parts(polygon, visibility(polygon))
+    members = split_convex_parts(polygon, visibility_matrix(polygon))
     assert len(members) == 2 and members.any(axis=0).all()
     assert polygon[members.all(axis=0)].max() <= 1
 
@@ -138,11 +152,11 @@ def test_an_elbow_is_cut_at_its_joint():
 @given(seeds)
 def test_each_stretch_of_a_chord_takes_the_map_of_its_part(seed):
     polygon = star(seed)
-    visible = visibility(polygon)
-    members = convex_parts(polygon, visible)
+    visible = visibility_matrix(polygon)
+    members = split_convex_parts(polygon, visible)
     maps = np.random.default_rng(seed).normal(size=(len(members), 2, 2))
-    lengths = mapped_lengths(polygon, visible, members, maps)
-    assert (lengths[~visible] == FAR).all()
+    lengths = mapped_chord_lengths(polygon, visible, members, maps)
+    assert (lengths[~visible] == NO_EDGE_LENGTH).all()
     within_a_part = members.T @ members
     for i, j in np.argwhere(np.triu(visible & ~within_a_part))[::5]:
         chord = np.linspace(polygon[i], polygon[j], 1000)[1:-1]
@@ -153,18 +167,18 @@ def test_each_stretch_of_a_chord_takes_the_map_of_its_part(seed):
 
 def test_shearing_one_part_hardly_changes_normalised_paths():
     def inner_lengths(polygon):
-        return np.where(visibility(polygon), cdist(polygon, polygon), FAR)
+        return np.where(visibility_matrix(polygon), cdist(polygon, polygon), NO_EDGE_LENGTH)
 
     def change(lengths):
-        before, after = (shortest_paths(lengths(polygon))[0] for polygon in sheared)
+        before, after = (all_pairs_shortest_paths(lengths(polygon))[0] for polygon in sheared)
         return np.abs(after - before).mean() / before.mean()
 
     sheared = [elbow() + (elbow()[:, 1:] - 1).clip(0) * [shear, 0] for shear in (0.3, 1.2)]
-    assert change(normalised_lengths) < change(inner_lengths) / 4
+    assert change(normalised_chord_lengths) < change(inner_lengths) / 4
 
 
 def test_a_parallelogram_becomes_a_square_of_its_area():
     corners = np.array([[0, 0], [4, 0], [6, 1], [2, 1]], float)
-    square = corners @ squaring_map(corners, 0.0)
+    square = corners @ affine_normalising_map(corners, 0.0)
     expected = 2 * np.sqrt([0, 1, 2, 1])
     np.testing.assert_allclose(cdist(square, square)[0], expected, rtol=0.05)

@@ -11,8 +11,8 @@ from scipy.spatial.distance import cdist
 
 import lcmd_dask
 from lcmd_dask import LcmdError
-from lcmd_dask.kernels.quantised import is_quantised
-from lcmd_dask.kernels.whitening import in_panels, project
+from lcmd_dask.kernels.quantised import is_product_quantised
+from lcmd_dask.kernels.whitening import project_affine, split_into_panels
 from tests.lcmd import reference_auto as reference
 from tests.support.samples import assert_close, assert_well_formed, blobs, overlap
 
@@ -37,9 +37,9 @@ def decoded(vectors, parts):
 def test_a_projection_is_a_product_that_rounds_each_row_alone(count, width, out, seed):
     rng = np.random.default_rng(seed)
     rows, matrix = (rng.standard_normal(s, np.float32) for s in [(count, width), (width + 1, out)])
-    found = project(rows, in_panels(matrix))
+    found = project_affine(rows, split_into_panels(matrix))
     np.testing.assert_allclose(found[:, :out], rows @ matrix[:-1] + matrix[-1], atol=1e-4)
-    np.testing.assert_array_equal(project(rows[-1:], in_panels(matrix)), found[-1:])
+    np.testing.assert_array_equal(project_affine(rows[-1:], split_into_panels(matrix)), found[-1:])
 
 
 def test_cosines_and_diffused_vectors_match_the_reference(build):
@@ -108,9 +108,11 @@ def test_the_inputs_nearest_stay_on_the_first_page(build):
 
 def test_only_short_codes_count_as_quantised():
     vectors = np.random.default_rng(0).normal(size=(1500, 64))
-    assert is_quantised(decoded(vectors, 8)) and is_quantised(reference.unit(decoded(vectors, 4)))
+    assert is_product_quantised(decoded(vectors, 8)) and is_product_quantised(
+        reference.unit(decoded(vectors, 4))
+    )
     others = [vectors, decoded(vectors, 16), np.rint(30 * vectors), np.tile(vectors[:200], (7, 1))]
-    assert not any(map(is_quantised, [*others, vectors > 2]))
+    assert not any(map(is_product_quantised, [*others, vectors > 2]))
 
 
 def test_quantised_vectors_keep_nearly_their_order(build, caplog):

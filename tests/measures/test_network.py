@@ -19,8 +19,10 @@ EYES = {"image_size": 32, "patch_size": 8, **LAYERS}
 
 @pytest.fixture(autouse=True)
 def transformers():
-    if not network.is_installed():
-        (pytest.fail if os.environ.get("LCMD_REQUIRE_DATA") else pytest.skip)(network.INSTALL)
+    if not network.is_network_installed():
+        (pytest.fail if os.environ.get("LCMD_REQUIRE_DATA") else pytest.skip)(
+            network.NETWORK_INSTALL_COMMAND
+        )
     import transformers
 
     return transformers
@@ -60,8 +62,8 @@ def test_photographs_get_dinov2_and_its_class_token(build, real_data, tmp_path, 
     assert [(m["name"], m["width"]) for m in index.info()["measures"]] == [("dinov2", 384)]
     assert_classes_lead(index, depth=2)
 
-    processor = transformers.AutoImageProcessor.from_pretrained(network.DEFAULT_MODEL)
-    model = transformers.AutoModel.from_pretrained(network.DEFAULT_MODEL)
+    processor = transformers.AutoImageProcessor.from_pretrained(network.DEFAULT_NETWORK_MODEL)
+    model = transformers.AutoModel.from_pretrained(network.DEFAULT_NETWORK_MODEL)
     with Image.open(tmp_path / "in" / "buses" / "300.jpg") as image, torch.no_grad():
         token = model(**processor(image, return_tensors="pt")).last_hidden_state[0, 0].numpy()
     stored = column(index, "features")["buses/300.jpg"]
@@ -80,13 +82,13 @@ def test_models_without_a_pooler_are_pooled_as_their_authors_do(tmp_path, transf
     (model := save_model(tmp_path, kind).eval()).config.mask_ratio = 0.0
     processor, image = transformers.AutoImageProcessor.from_pretrained(tmp_path), photo("red", 0)
     vector = pool(model(**processor(image, return_tensors="pt"))[0][0].detach().numpy())
-    found = network.Network(str(tmp_path)).describe(np.asarray(image.convert("RGBA")))
+    found = network.EmbeddingNetwork(str(tmp_path)).describe(np.asarray(image.convert("RGBA")))
     np.testing.assert_allclose(found, vector / np.linalg.norm(vector), atol=1e-4)
 
 
 def test_a_thin_strip_is_not_blown_up():
     strip = np.asarray(photo("red", 0).resize((60_000, 1)).convert("RGBA"))
-    assert np.isfinite(network.load_network(network.DEFAULT_MODEL).describe(strip)).all()
+    assert np.isfinite(network.load_network(network.DEFAULT_NETWORK_MODEL).describe(strip)).all()
 
 
 @pytest.mark.parametrize("kind", ["dinov2", "classifier", "resnet", "clip"])
@@ -100,13 +102,15 @@ def test_a_folder_gives_the_same_rows_each_time_it_is_loaded(build, tmp_path, mo
         24,
         f"{tmp_path}/model",
     )
-    again = network.Network(measure["model"]).describe(np.asarray(photo("red", 0).convert("RGBA")))
+    again = network.EmbeddingNetwork(measure["model"]).describe(
+        np.asarray(photo("red", 0).convert("RGBA"))
+    )
     np.testing.assert_array_equal(again, column(index, "features")["red/0.png"])
 
 
 def test_another_model_in_the_same_place_is_noticed(tmp_path):
     save_model(tmp_path, seed=1)
-    probe = network.Network(str(tmp_path)).probe
+    probe = network.EmbeddingNetwork(str(tmp_path)).probe
     save_model(tmp_path, seed=2)
     with pytest.raises(LcmdError, match="not the model that described"):
         network.load_network(str(tmp_path), probe)

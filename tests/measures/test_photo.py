@@ -8,11 +8,16 @@ from PIL import Image
 from scipy.spatial.distance import cdist
 
 import lcmd_dask
-from lcmd_dask.images.decoder import decode
+from lcmd_dask.images.decoder import decode_rgba
 from lcmd_dask.measures import bag_of_words, network, vocabulary_tree
 from lcmd_dask.measures.bag_of_words import root_sift
-from lcmd_dask.measures.overlap_metric import MOST_WORDS, PLACES, OverlapMetric, sparse_row
-from lcmd_dask.measures.photo import colours
+from lcmd_dask.measures.overlap_metric import (
+    MAX_SPARSE_WORDS,
+    MAX_WORDS_PER_IMAGE,
+    OverlapMetric,
+    pack_sparse_histogram,
+)
+from lcmd_dask.measures.photo import colour_histogram
 from tests.support.pictures import assert_classes_lead, lists, photo, photos, save
 
 
@@ -25,21 +30,23 @@ def test_colours_are_roots_of_hsv_shares():
     expected = np.zeros((16, 4, 4))
     for pixel in pixels:
         expected[tuple((colorsys.rgb_to_hsv(*pixel / 256) * np.array([16, 4, 4])).astype(int))] += 1
-    found = colours(rgba(Image.fromarray(pixels.reshape(5, 5, 3))))
+    found = colour_histogram(rgba(Image.fromarray(pixels.reshape(5, 5, 3))))
     np.testing.assert_allclose(found, np.sqrt(expected.ravel() / 25), rtol=1e-6)
 
 
 def test_what_is_transparent_is_white():
     hidden = rgba(photo("red", 0)).copy()
     hidden[..., 3] = 0
-    np.testing.assert_array_equal(colours(hidden), colours(np.full_like(hidden, 255)))
+    np.testing.assert_array_equal(
+        colour_histogram(hidden), colour_histogram(np.full_like(hidden, 255))
+    )
 
 
 def test_a_large_photograph_has_the_colours_of_its_small_copy(tmp_path):
     small = photo("green", 0)
     data = save(small.resize((3000, 2250)), tmp_path / "a.jpg", quality=95).read_bytes()
-    assert decode(data, 512).shape == (384, 512, 4)
-    assert colours(decode(data, 512)) @ colours(rgba(small)) > 0.95
+    assert decode_rgba(data, 512).shape == (384, 512, 4)
+    assert colour_histogram(decode_rgba(data, 512)) @ colour_histogram(rgba(small)) > 0.95
 
 
 def test_bow_tells_textures_apart_without_colour(build, tmp_path):
@@ -51,9 +58,11 @@ def test_bow_tells_textures_apart_without_colour(build, tmp_path):
 def test_the_pyramid_knows_where_a_texture_is():
     top, bottom = (np.asarray(photo(kind, 0, (160, 320)).convert("L")) for kind in ("red", "green"))
     upright, swapped = (rgba(Image.fromarray(np.vstack(h))) for h in ((top, bottom), (bottom, top)))
-    words = root_sift(bag_of_words.local_descriptors(upright))[::40]
-    first, second = (bag_of_words.describe(words, image) for image in (upright, swapped))
-    whole, cells = np.split(np.abs(first - second), [bag_of_words.WORDS])
+    words = root_sift(bag_of_words.dense_sift_descriptors(upright))[::40]
+    first, second = (
+        bag_of_words.bag_of_words_histogram(words, image) for image in (upright, swapped)
+    )
+    whole, cells = np.split(np.abs(first - second), [bag_of_words.BOW_WORDS])
     assert first.sum() == pytest.approx(1) and cells.sum() > 5 * whole.sum()
 
 
@@ -74,9 +83,9 @@ def test_a_descriptor_descends_by_the_nearest_child():
     descriptors = np.random.default_rng(0).integers(1, 255, (900, 128)).astype(np.float32)
     points = root_sift(descriptors)
     trunk = cdist(points, points[:3]).argmin(axis=1)
-    grown = [vocabulary_tree.grow(points[trunk == number], 0) for number in range(3)]
-    nodes = vocabulary_tree.assemble(points[:3], grown)
-    leaves = vocabulary_tree.Tree(nodes).leaves(descriptors)
+    grown = [vocabulary_tree.grow_subtree(points[trunk == number], 0) for number in range(3)]
+    nodes = vocabulary_tree.assemble_vocabulary_tree(points[:3], grown)
+    leaves = vocabulary_tree.VocabularyTree(nodes).find_leaves(descriptors)
     for point, leaf in zip(points, leaves, strict=True):
         node = 0
         while count := int(nodes[node, -2]):
@@ -85,23 +94,27 @@ def test_a_descriptor_descends_by_the_nearest_child():
         assert node == leaf
     assert len(set(leaves)) > 60
 
-    vocabulary_tree.weigh(nodes, [descriptors[:1], descriptors[:1], descriptors])
+    vocabulary_tree.set_idf_weights(nodes, [descriptors[:1], descriptors[:1], descriptors])
     assert nodes[leaves[0], -1] == pytest.approx(np.log(4 / 3))
     assert nodes[leaves[leaves != leaves[0]], -1] == pytest.approx(np.log(4))
 
 
-@given(st.integers(0, 2**32 - 1), st.lists(st.integers(1, PLACES), min_size=1, max_size=5))
+@given(
+    st.integers(0, 2**32 - 1), st.lists(st.integers(1, MAX_WORDS_PER_IMAGE), min_size=1, max_size=5)
+)
 def test_overlap_is_half_the_cityblock_distance(seed, sizes):
     rng = np.random.default_rng(seed)
-    pool = np.append(rng.choice(MOST_WORDS - 1, PLACES + 200, replace=False) + 1, 0)
+    pool = np.append(
+        rng.choice(MAX_SPARSE_WORDS - 1, MAX_WORDS_PER_IMAGE + 200, replace=False) + 1, 0
+    )
     dense, rows = np.zeros((len(sizes), len(pool))), []
     for histogram, size in zip(dense, sizes, strict=True):
         used = rng.choice(len(pool), size, replace=False)
         histogram[used] = rng.uniform(0.1, 5, size)
-        rows.append(sparse_row(pool[used], histogram[used]))
+        rows.append(pack_sparse_histogram(pool[used], histogram[used]))
     dense /= dense.sum(axis=1, keepdims=True)
     rows, metric = np.array(rows), OverlapMetric()
-    distances = metric.between(rows, rows)
+    distances = metric.pairwise_distances(rows, rows)
     np.testing.assert_allclose(distances, cdist(dense, dense, "cityblock") / 2, atol=2e-4)
     assert not distances.diagonal().any() and (distances == distances.T).all()
     sketched = cdist(metric.embed(rows), metric.embed(rows))
@@ -118,7 +131,7 @@ def test_without_the_extra_photographs_get_colour_and_bow(lcmd, tmp_path, monkey
     assert (
         code == 0 and "photographs, so they are compared by --measure colour --measure bow" in err
     )
-    assert network.INSTALL in err
+    assert network.NETWORK_INSTALL_COMMAND in err
     assert lists(lcmd_dask.Index(tmp_path / "store"))["red.png"][0] == "copy.png"
     code, _, err = lcmd("index", tmp_path / "in", "--measure", "net=a/b", "--out", tmp_path / "s")
-    assert code and network.INSTALL in err
+    assert code and network.NETWORK_INSTALL_COMMAND in err

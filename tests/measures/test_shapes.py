@@ -6,10 +6,10 @@ import pytest
 from PIL import Image, ImageDraw
 from scipy.spatial.distance import cdist
 
-from lcmd_dask.images.decoder import decode
-from lcmd_dask.measures.describer import UnusableImage
+from lcmd_dask.images.decoder import decode_rgba
+from lcmd_dask.measures.describer import UnusableImageError
 from lcmd_dask.measures.shapes import SHAPE_MEASURES
-from lcmd_dask.measures.silhouette import foreground, is_silhouette
+from lcmd_dask.measures.silhouette import foreground_mask, is_silhouette
 
 every_measure = pytest.mark.parametrize("name", SHAPE_MEASURES)
 BLACK, WHITE, CLEAR = (0, 0, 0, 255), (255, 255, 255, 255), (0, 0, 0, 0)
@@ -39,7 +39,7 @@ def described(name, masks):
 
 def distances(name, masks):
     rows = described(name, masks)
-    return SHAPE_MEASURES[name].metric.between(rows, rows)
+    return SHAPE_MEASURES[name].metric.pairwise_distances(rows, rows)
 
 
 def tight(mask):
@@ -63,7 +63,7 @@ def tight(mask):
 @pytest.mark.parametrize("mask", [blob(0), tight(blob(0)), blob(0)[:130]], ids=["", "tight", "cut"])
 def test_foreground_in_any_colours(mask, ink, paper):
     rgba = painted(mask, ink, paper)
-    np.testing.assert_array_equal(foreground(rgba), mask)
+    np.testing.assert_array_equal(foreground_mask(rgba), mask)
     assert is_silhouette(rgba)
 
 
@@ -71,21 +71,21 @@ def test_foreground_in_any_colours(mask, ink, paper):
 def test_an_object_that_holds_most_of_the_border(ink, paper):
     mask = np.ones((100, 100), bool)
     mask[30:70, :30] = mask[30:70, 70:] = mask[:15, 30:70] = False
-    np.testing.assert_array_equal(foreground(painted(mask, ink, paper)), mask)
+    np.testing.assert_array_equal(foreground_mask(painted(mask, ink, paper)), mask)
 
 
 def test_transparent_corners_are_not_the_shape():
     rgba = painted(blob(0), BLACK, WHITE)
     rgba[:8, :8] = rgba[-8:, -8:] = CLEAR
-    np.testing.assert_array_equal(foreground(rgba), blob(0))
+    np.testing.assert_array_equal(foreground_mask(rgba), blob(0))
 
 
 def test_a_compressed_silhouette_is_still_one():
     file = io.BytesIO()
     Image.fromarray(blob(0)).convert("L").save(file, "JPEG", quality=40)
-    rgba = decode(file.getvalue())
+    rgba = decode_rgba(file.getvalue())
     assert is_silhouette(rgba)
-    assert (foreground(rgba) != blob(0)).mean() < 0.001
+    assert (foreground_mask(rgba) != blob(0)).mean() < 0.001
 
 
 def test_a_cut_out_photograph_is_no_silhouette():
@@ -97,14 +97,14 @@ def test_a_cut_out_photograph_is_no_silhouette():
 @pytest.mark.parametrize("colours", [(BLACK, BLACK), (WHITE, (250, 250, 250, 255)), (CLEAR, CLEAR)])
 def test_blank_images(colours):
     rgba = painted(blob(0), *colours)
-    with pytest.raises(UnusableImage, match="blank"):
-        foreground(rgba)
+    with pytest.raises(UnusableImageError, match="blank"):
+        foreground_mask(rgba)
     assert not is_silhouette(rgba)
 
 
 @every_measure
 def test_a_speck_is_unusable(name):
-    with pytest.raises(UnusableImage, match="too small"):
+    with pytest.raises(UnusableImageError, match="too small"):
         described(name, [np.pad([[True]], 10)])
 
 
@@ -116,7 +116,7 @@ def test_degenerate_shapes_give_finite_distances(name):
     masks = [np.pad(mask, 3) for mask in (line, line[:, :5], np.eye(300) > 0, square, noise)]
     rows = described(name, masks)
     assert rows.dtype == np.float32 and rows.shape == (5, SHAPE_MEASURES[name].width)
-    assert np.isfinite(SHAPE_MEASURES[name].metric.between(rows, rows)).all()
+    assert np.isfinite(SHAPE_MEASURES[name].metric.pairwise_distances(rows, rows)).all()
 
 
 @cache
@@ -142,7 +142,7 @@ def test_position_scale_rotation_and_mirroring_are_ignored(name):
     shape = np.arange(len(rows)) // 6
     vectors = metric.embed(rows)
     assert vectors.dtype == np.float32
-    for found in (metric.between(rows, rows), cdist(vectors, vectors)):
+    for found in (metric.pairwise_distances(rows, rows), cdist(vectors, vectors)):
         assert (shape[np.argsort(found, axis=1)[:, :6]] == shape[:, None]).all()
 
 
@@ -150,15 +150,18 @@ def test_position_scale_rotation_and_mirroring_are_ignored(name):
 def test_every_way_to_a_distance_agrees(name, tune):
     tune(contour_pairs_per_batch=20)
     metric, rows = SHAPE_MEASURES[name].metric, described(name, moved_blobs()[::7])
-    triangle, full = metric.between(rows, rows), metric.between(rows, rows.copy())
+    triangle, full = (
+        metric.pairwise_distances(rows, rows),
+        metric.pairwise_distances(rows, rows.copy()),
+    )
     np.testing.assert_array_equal(triangle, full)
     assert full.dtype == np.float32
     assert ((full == 0) == np.eye(len(rows))).all()
     i, j = np.indices(full.shape, np.int32).reshape(2, -1)
-    np.testing.assert_array_equal(metric.paired(rows, rows, i, j), full.ravel())
-    assert metric.between(rows[:0], rows).shape == (0, len(rows))
+    np.testing.assert_array_equal(metric.paired_distances(rows, rows, i, j), full.ravel())
+    assert metric.pairwise_distances(rows[:0], rows).shape == (0, len(rows))
     with pytest.raises(ValueError, match="width"):
-        metric.between(rows[:, 1:], rows[:, 1:])
+        metric.pairwise_distances(rows[:, 1:], rows[:, 1:])
 
 
 def test_closing_ignores_thin_cuts_and_dust():
@@ -193,12 +196,12 @@ def test_one_measure_that_fails_does_not_outvote_the_other():
 )
 def test_real_silhouettes_are_told_from_photographs(real_data, name, expected):
     files = sorted((real_data / name / "images").iterdir())[::23]
-    assert {is_silhouette(decode(file.read_bytes())) for file in files} == {expected}
+    assert {is_silhouette(decode_rgba(file.read_bytes())) for file in files} == {expected}
 
 
 def test_the_inverted_rat(real_data):
-    rgba = decode((real_data / "mpeg7" / "images" / "rat-09.png").read_bytes())
-    np.testing.assert_array_equal(foreground(rgba), rgba[..., 0] < 128)
+    rgba = decode_rgba((real_data / "mpeg7" / "images" / "rat-09.png").read_bytes())
+    np.testing.assert_array_equal(foreground_mask(rgba), rgba[..., 0] < 128)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 from lcmd_dask.folders import Folder
-from lcmd_dask.kernels.runs import pairs_in_runs
-from lcmd_dask.kernels.selection import Nearest
+from lcmd_dask.kernels.runs import expand_scan_ranges
+from lcmd_dask.kernels.selection import KnnAccumulator
 from lcmd_dask.neighbours import centres
 from lcmd_dask.store import Snapshot, schema
 from tests.support.samples import blobs
@@ -27,7 +27,7 @@ def test_runs_give_each_pair_once_under_any_limits(seed, listed, marked, most_pa
     found, seen = [], np.zeros(5, np.int64)
     while len(runs):
         given = members[: 50 * listed], marks[: 50 * marked], most_pairs, most_rows, seen
-        queries, rows, used = pairs_in_runs(runs, *given)
+        queries, rows, used = expand_scan_ranges(runs, *given)
         assert used and len(rows) < most_pairs + np.diff(bounds).max() + 1
         found, runs = [*found, *zip(queries, rows, strict=True)], runs[used:]
     assert found == expected
@@ -38,10 +38,10 @@ def test_runs_give_each_pair_once_under_any_limits(seed, listed, marked, most_pa
 def test_pairs_in_any_order_leave_the_nearest(seed, k):
     rng = np.random.default_rng(seed)
     distances, own = rng.permutation(1200).reshape(4, 300).astype(np.float32), np.arange(-1, 3)
-    nearest = Nearest(own.astype(np.int32), k)
+    nearest = KnnAccumulator(own.astype(np.int32), k)
     for some in np.array_split(rng.permutation(distances.size), 3):
         queries, rows = np.divmod(some, 300)
-        nearest.offer_pairs(queries, rows.astype(np.int32), distances[queries, rows])
+        nearest.push_pairs(queries, rows.astype(np.int32), distances[queries, rows])
     distances[[1, 2, 3], own[1:]] = np.inf
     np.testing.assert_equal(
         nearest.result(), (distances.argsort()[:, :k], np.sort(distances)[:, :k])
@@ -53,10 +53,10 @@ def test_the_tree_of_centres_leads_to_the_nearest(build, tune, method):
     tune(centre_tree_top_nodes=4, centre_tree_branches=5, centre_tree_beam=4)
     vectors, _ = blobs(6000)
     snapshot = Snapshot.open(Folder.at(build(vectors, top=5).info()["store"]))
-    assert schema.CENTRE_LEVELS.format(2) in snapshot
-    points = snapshot.fused.embed(snapshot[schema.FEATURES].read()[::60])
-    search = getattr(centres.Centres(snapshot, 1 << 20, np.s_[:]), method)
-    exact = cdist(points, snapshot[schema.CELL_CENTRES].read()).argsort()
+    assert schema.CENTROID_LEVELS.format(2) in snapshot
+    points = snapshot.fused_metric.embed(snapshot[schema.FEATURES].read()[::60])
+    search = getattr(centres.CentroidTree(snapshot, 1 << 20, np.s_[:]), method)
+    exact = cdist(points, snapshot[schema.CELL_CENTROIDS].read()).argsort()
     assert (search(points, 3) == exact[:, :3]).mean() > 0.95
     # The last node of a level has fewer branches.
     np.testing.assert_array_equal(np.sort(search(points, 1000)), np.sort(exact))

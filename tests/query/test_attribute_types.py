@@ -41,7 +41,7 @@ def rows_passing(column, condition):
     assert (
         AttributeType.from_record(json.loads(json.dumps(attribute.type.record()))) == attribute.type
     )
-    return np.flatnonzero(AttributeFilter("a", attribute).rows_meeting(condition)).tolist()
+    return np.flatnonzero(AttributeFilter("a", attribute).evaluate(condition)).tolist()
 
 
 @pytest.mark.parametrize(("dtype", "elements"), TYPES, ids=[str(dtype) for dtype, _ in TYPES])
@@ -50,9 +50,9 @@ def test_a_filter_compares_as_python_does(dtype, elements, data, sign):
     values = data.draw(st.lists(elements | st.none(), max_size=6))
     bound = data.draw(st.sampled_from([*(v for v in values if v is not None), data.draw(elements)]))
     expected = [n for n, v in enumerate(values) if v is not None and SIGNS[sign](v, bound)]
-    assert rows_passing(Column.of(pa.array(values, dtype), "a"), {sign: bound}) == expected
+    assert rows_passing(Column.from_values(pa.array(values, dtype), "a"), {sign: bound}) == expected
     lists = pa.array([[value, None] for value in values], pa.list_(dtype))
-    assert rows_passing(Column.of(lists, "a"), {sign: bound}) == expected
+    assert rows_passing(Column.from_values(lists, "a"), {sign: bound}) == expected
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_filter_compares_as_python_does(dtype, elements, data, sign):
     ],
 )
 def test_typed_values(values, condition, expected):
-    assert rows_passing(Column.of(values, "a"), condition) == expected
+    assert rows_passing(Column.from_values(values, "a"), condition) == expected
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from scipy.spatial.distance import cdist
 
 import lcmd_dask
 from lcmd_dask import Index, LcmdError
-from lcmd_dask.neighbours.queries import Passing, Points, QuerySearch
+from lcmd_dask.neighbours.queries import FeatureSearch, QueryBatch, RowFilter
 from tests.support.internals import snapshot_of
 from tests.support.pictures import photos
 from tests.support.samples import assert_same_lists, blobs, overlap, sheet
@@ -173,20 +173,20 @@ def updated(tmp_path_factory):
 def test_a_search_finds_the_nearest_that_pass(updated, kind):
     vectors, index = updated
     snapshot, rows = snapshot_of(index), np.arange(29_950)
-    ids = snapshot.ids_of(rows).astype(int)
+    ids = snapshot.rows_to_ids(rows).astype(int)
     marks = {"half": ids % 2 == 0, "few": ids % 100 == 0, "one side": vectors[ids, 0] > 0}
-    marks = marks.get(kind, True) & snapshot.live()
+    marks = marks.get(kind, True) & snapshot.live_mask()
     search, points = (
-        QuerySearch(snapshot, 1 << 24),
-        Points(snapshot.measures[0].prepare(vectors[-50:])),
+        FeatureSearch(snapshot, 1 << 24),
+        QueryBatch(snapshot.measures[0].to_features(vectors[-50:])),
     )
-    found = search.nearest(points, 60, None if kind == "all" else Passing.of(marks))
+    found = search.nearest(points, 60, None if kind == "all" else RowFilter.from_mask(marks))
     exact = rows[marks][cdist(vectors[-50:], vectors[ids[marks]]).argsort()[:, :60]]
     assert marks[found[0]].all() and overlap(found[0], exact) > (
         0.9 if kind == "one side" else 0.97
     )
     alone = search.nearest(
-        points.only(np.s_[7:8]), 60, None if kind == "all" else Passing.of(marks)
+        points.select(np.s_[7:8]), 60, None if kind == "all" else RowFilter.from_mask(marks)
     )
     np.testing.assert_array_equal(alone[0][0], found[0][7])
 
@@ -219,7 +219,7 @@ def test_new_stock_ranks_nothing_again(tmp_path, lcmd, how, preset):
     assert passing(before, where={"in_stock": True}) == list(N[COLUMNS["In Stock"]])
     old, new = (snapshot_of(each).tables for each in (before, after))
     assert [name for name in new if old[name] != new[name]] == [
-        snapshot_of(after).attributes["in_stock"]
+        snapshot_of(after).attribute_tables["in_stock"]
     ]
     assert "nothing has changed" in lcmd("update", store, "--attributes", file)[1]
 

@@ -11,10 +11,10 @@ import lcmd_dask
 from lcmd_dask import LcmdError
 from lcmd_dask.folders import Folder
 from lcmd_dask.lcmd.blending import WalkScorer
-from lcmd_dask.lcmd.scoring import Found
+from lcmd_dask.lcmd.scoring import Neighbours
 from lcmd_dask.limits import MIB
 from lcmd_dask.measures.network import load_network
-from lcmd_dask.neighbours.queries import Points, QuerySearch
+from lcmd_dask.neighbours.queries import FeatureSearch, QueryBatch
 from lcmd_dask.store import Snapshot
 from tests.measures.test_network import save_model, transformers  # noqa: F401
 from tests.support.pictures import (
@@ -199,9 +199,9 @@ def test_a_far_query_such_as_text_takes_the_walks_of_its_plain_neighbours(build)
     snapshot = Snapshot.open(Folder.at(build(X).info()["store"]))
     assert snapshot.record["whitened"]
     far = (X[:20] + 50 * np.random.default_rng(0).normal(size=X.shape[1])).astype(np.float32)
-    found = Found(*QuerySearch(snapshot, MIB).nearest(Points(far), 100), far)
+    found = Neighbours(*FeatureSearch(snapshot, MIB).nearest(QueryBatch(far), 100), far)
     scorer, plain = WalkScorer(snapshot, MIB), np.arange(100)
-    assert (scorer.effective(found)[0][:, :10] != plain[:10]).any()
-    order, distances = scorer.effective(found._replace(of_text=True))
+    assert (scorer.sort_by_graph_distance(found)[0][:, :10] != plain[:10]).any()
+    order, distances = scorer.sort_by_graph_distance(found._replace(is_text=True))
     assert (order == plain).all()
-    assert (np.diff(scorer.ratios(found.listed, distances, of_text=True)) >= 0).all()
+    assert (np.diff(scorer.compute_ratios(found.rows, distances, of_text=True)) >= 0).all()

@@ -75,7 +75,7 @@ def test_a_reader_can_search_and_click_through(browser, build, tmp_path):
         assert ids_of(right.locator(".tile"))[:5] == list(index.ids[nearest[2, 1:6]])
         hits = [other for other in ranked[2, :20] if labels[other] == labels[2]]
         assert ids_of(page.locator(".reranked .tile.hit")) == list(index.ids[hits])
-        size = snapshot_of(index)["sizes"].read()[2] or snapshot_of(index).mean_size
+        size = snapshot_of(index)["sizes"].read()[2] or snapshot_of(index).mean_san_size
         given = page.locator(".strip", has_text="Input")
         assert ids_of(given.locator(".san")) == ids_of(given.locator(".tile"))[:size]
         assert page.locator("main b, main i:not(.legend i), main img").count() == 0

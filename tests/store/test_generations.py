@@ -10,7 +10,7 @@ import lcmd_dask
 from lcmd_dask import Index, LcmdError
 from lcmd_dask.folders import Folder
 from lcmd_dask.store import draft
-from lcmd_dask.store.draft import drafting
+from lcmd_dask.store.draft import open_draft
 from tests.support.stores import (
     X,
     assert_same_tables,
@@ -68,7 +68,7 @@ def test_prune_frees_all_that_the_kept_generations_do_not_need(store, lcmd):
     lcmd_dask.rollback(store, to=1)
     expected, sizes = (
         tables(store),
-        {file.key: file.size for file in Folder.at(store).files("data")},
+        {file.key: file.size for file in Folder.at(store).list_files("data")},
     )
     assert lcmd("prune", store)[1].startswith(f"{store}: removed generations 1, 2, and freed")
     assert numbers(store) == [3, 4]
@@ -120,9 +120,9 @@ def test_prune_spares_a_run_that_can_be_resumed(tmp_path):
     before = keys(tmp_path)
     lcmd_dask.prune(tmp_path, keep=1)
     assert keys(tmp_path) == before
-    taken = draft.unfinished_bytes(Folder.at(tmp_path))
+    taken = draft.count_unfinished_bytes(Folder.at(tmp_path))
     assert lcmd_dask.prune(tmp_path, unfinished=True)["freed_bytes"] == taken > 0
-    assert draft.unfinished_bytes(Folder.at(tmp_path)) == 0
+    assert draft.count_unfinished_bytes(Folder.at(tmp_path)) == 0
     assert_sound(tmp_path)
 
 
@@ -132,7 +132,7 @@ def test_verify_names_each_bad_file_and_the_generations_that_need_it(store, lcmd
     folder = Folder.at(store)
     gone, flipped = key_of(store, 1, "rank_rows/c.0.0"), key_of(store, 2, "/ids/c.0")
     described = key_of(store, 2, "features/zarr.json")
-    folder.remove(gone)
+    folder.delete_files(gone)
     folder.put(flipped, np.frombuffer(folder.get(flipped), np.uint8)[::-1].tobytes())
     folder.put(described, b"")
     assert lcmd_dask.verify(store)["faults"] == [
@@ -177,7 +177,10 @@ def test_a_store_of_a_later_format_is_left_alone(store, lcmd):
 
 
 def test_work_on_a_generation_that_is_no_longer_the_newest_is_refused(store):
-    with pytest.raises(LcmdError, match="published generation 3"), drafting(Folder.at(store), 0, 2):
+    with (
+        pytest.raises(LcmdError, match="published generation 3"),
+        open_draft(Folder.at(store), 0, 2),
+    ):
         pass
 
 

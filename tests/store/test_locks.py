@@ -12,7 +12,7 @@ import lcmd_dask
 from lcmd_dask import Index, LcmdError
 from lcmd_dask.folders import Folder
 from lcmd_dask.store import lock
-from lcmd_dask.store.lock import BusyError, writer_lock
+from lcmd_dask.store.lock import StoreBusyError, writer_lock
 from tests.support.internals import lease_on, renew_and_lose_the_response
 from tests.support.services import ROOT, finish
 from tests.support.stores import (
@@ -49,7 +49,7 @@ def test_a_second_writer_is_refused_and_readers_are_not(place):
     def rivals():
         assert len(Index(store).ranks()[0]) == 50
         for write in (lambda s: lcmd_dask.index(X[:9], s), lcmd_dask.rollback, lcmd_dask.prune):
-            with pytest.raises(BusyError, match="another job is writing to this store"):
+            with pytest.raises(StoreBusyError, match="another job is writing to this store"):
                 write(store)
             refused.append(write)
 
@@ -66,7 +66,7 @@ def test_of_writers_that_start_together_one_wins(place):
         with ExitStack() as stack:
             stack.callback(tried.wait)
             start.wait()
-            with suppress(BusyError):
+            with suppress(StoreBusyError):
                 held = writer_lock(Folder.at(place))
                 held.__enter__()
                 return held
@@ -103,7 +103,7 @@ def test_a_stalled_writer_cannot_harm_the_one_that_took_over(s3, monkeypatch, tu
         take_over()
         return publish(*arguments)
 
-    publish = lcmd_dask.store.draft.publish
+    publish = lcmd_dask.store.draft.publish_record
     if confirms:
         monkeypatch.setattr("lcmd_dask.store.draft.publish", stall_and_publish)
     with pytest.raises(LcmdError, match="another job"), ExitStack() as stack:
@@ -119,11 +119,11 @@ def test_a_renewal_whose_answer_was_lost_keeps_the_lease(s3):
     with lease.held() as confirm:
         renew_and_lose_the_response(lease, 300)
         confirm()
-    assert Folder.at(s3).get_json(lock.LOCK)["seconds"] == 0
+    assert Folder.at(s3).get_json(lock.LOCK_FILE)["seconds"] == 0
 
 
 def test_a_server_that_ignores_conditions_is_refused(s3, monkeypatch):
-    kind = type(Folder.at(s3).objects)
+    kind = type(Folder.at(s3).object_store)
     put = kind.put
     monkeypatch.setattr(kind, "put", lambda store, key, data, **_: put(store, key, data))
     with pytest.raises(LcmdError, match="ignores conditional writes"):

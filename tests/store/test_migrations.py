@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import lcmd_dask
-from lcmd_dask.store.migrations import upgrade
+from lcmd_dask.store.migrations import upgrade_record
 from tests.support.services import ROOT
 
 WALK_CONSTANTS = ("leak", "query_factor", "anchor")
@@ -26,18 +26,18 @@ def walk_constants(record):
 
 def test_a_record_of_the_current_format_is_unchanged(tmp_path):
     for record in saved_records(3, tmp_path).values():
-        assert upgrade(record) == record
+        assert upgrade_record(record) == record
 
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_an_old_record_gets_the_keys_of_a_new_one(tmp_path, version):
     current = saved_records(3, tmp_path / "current")
     for name, record in saved_records(version, tmp_path / "old").items():
-        upgraded = upgrade(record)
+        upgraded = upgrade_record(record)
         assert upgraded.keys() == current[name].keys()
         for key in {"settings", "plan", "clustering"} & upgraded.keys():
             assert upgraded[key].keys() == current[name][key].keys()
-        assert upgrade(upgraded) == upgraded
+        assert upgrade_record(upgraded) == upgraded
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_an_old_record_gets_the_keys_of_a_new_one(tmp_path, version):
 )
 def test_a_revision_becomes_numbers(tmp_path, version, quantised, expected):
     record = saved_records(version, tmp_path)["updated"] | {"quantised": quantised}
-    assert walk_constants(upgrade(record)) == expected
+    assert walk_constants(upgrade_record(record)) == expected
 
 
 def test_old_constants_last_until_a_rebuild(tmp_path):

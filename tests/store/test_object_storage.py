@@ -19,7 +19,7 @@ from tests.support.stores import GROWN, X, assert_same_tables, at_stage, save, s
 
 
 def upload(local, url):
-    for file in Folder.at(local).files():
+    for file in Folder.at(local).list_files():
         Folder.at(url).put_file(file.key, local / file.key)
 
 

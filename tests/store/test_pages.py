@@ -10,60 +10,60 @@ import pytest
 
 from lcmd_dask.compute.resources import Resources
 from lcmd_dask.folders import Folder
-from lcmd_dask.store import Array, Cached, codecs, decoded, transfers
-from lcmd_dask.store.pages import CACHE_SETTING, PAGE, PageCache
+from lcmd_dask.store import CachedTable, StoreArray, codecs, decoded, transfers
+from lcmd_dask.store.pages import PAGE_BYTES, PAGE_CACHE_CONFIG_KEY, PageCache
 from tests.support.internals import wait_for_idle_caches_to_be_freed
 from tests.support.services import wait_until
 
 VALUES = np.random.default_rng(0).random((8192, 64), np.float32)
 
 
-@pytest.mark.parametrize("room", [0, 3 * PAGE, 100 * PAGE])
+@pytest.mark.parametrize("room", [0, 3 * PAGE_BYTES, 100 * PAGE_BYTES])
 def test_a_cache_of_any_size_reads_what_was_written(s3, monkeypatch, tune, room):
     tune(chunk_cache_bytes=room // 10)
     monkeypatch.setattr(transfers, "_pages", pages := PageCache())
-    array = Array(Folder.at(s3), "a", VALUES.shape, "float32", (4096, 64)).sharded()
-    with dask.config.set({CACHE_SETTING: room}):
-        with transfers.task_transfers("one"):
+    array = StoreArray(Folder.at(s3), "a", VALUES.shape, "float32", (4096, 64)).with_sharding()
+    with dask.config.set({PAGE_CACHE_CONFIG_KEY: room}):
+        with transfers.task_io_scope("one"):
             array.write(0, VALUES)
         for run, count in (("one", 3), ("one", 900), ("two", 3), ("two", 900), ("two", 5)):
             rows = np.random.default_rng(count).integers(0, len(VALUES), count)
-            with transfers.task_transfers(run):
+            with transfers.task_io_scope(run):
                 np.testing.assert_array_equal(array.take(rows), VALUES[rows])
     pages.close()
 
 
 def test_only_the_same_run_is_spared_the_bucket(s3):
-    array = Array(Folder.at(s3), "a", VALUES.shape, "float32", (4096, 64)).sharded()
-    with transfers.task_transfers("one"):
+    array = StoreArray(Folder.at(s3), "a", VALUES.shape, "float32", (4096, 64)).with_sharding()
+    with transfers.task_io_scope("one"):
         array.write(0, VALUES)
     array.write(0, 1 - VALUES)
     for run, expected in (("one", VALUES), ("two", 1 - VALUES)):
-        with transfers.task_transfers(run):
+        with transfers.task_io_scope(run):
             np.testing.assert_array_equal(array.read(), expected)
 
 
 def test_a_shard_that_is_mostly_wanted_takes_one_request(s3, monkeypatch, tune):
-    array = Array(Folder.at(s3), "a", VALUES.shape, "float32", (8192, 64)).sharded()
+    array = StoreArray(Folder.at(s3), "a", VALUES.shape, "float32", (8192, 64)).with_sharding()
     array.write(0, VALUES)
     asked, get_spans = [], Folder.get_spans
     monkeypatch.setattr(Folder, "get_spans", lambda *its: asked.extend(its[2]) or get_spans(*its))
     tune(small_array_bytes=0)
     for rows, pages in ((range(3000, 8000), [9]), (range(8000, 8010), [1, 1])):
         asked.clear()
-        with transfers.task_transfers(str(rows)):
+        with transfers.task_io_scope(str(rows)):
             np.testing.assert_array_equal(array.read(rows), VALUES[rows])
-        assert [len(span) // PAGE for span in asked] == pages
+        assert [len(span) // PAGE_BYTES for span in asked] == pages
 
 
 def test_a_worker_goes_on_while_a_task_waits_for_its_write(s3, relay):
     def write(start):
         array.write(start, VALUES[start : start + 4096])
 
-    array = Array(Folder.at(s3), "a", VALUES.shape, "float32", (4096, 64)).sharded()
+    array = StoreArray(Folder.at(s3), "a", VALUES.shape, "float32", (4096, 64)).with_sharding()
     noted, journal = [], SimpleNamespace(finished=dict)
     journal.note = lambda results: noted.extend(results)
-    with Resources(None, 1).running([]) as runner, ThreadPoolExecutor(1) as pool:
+    with Resources(None, 1).open_runner([]) as runner, ThreadPoolExecutor(1) as pool:
         relay.throttle(600, "/a/c.")
         stage = pool.submit(runner.map, "write", write, [0, 4096], journal=journal)
         try:
@@ -80,11 +80,13 @@ def test_a_worker_goes_on_while_a_task_waits_for_its_write(s3, relay):
 @pytest.fixture
 def counted(tmp_path, monkeypatch):
     """An array of 64 chunks, and a list that grows by each chunk that is decoded."""
-    array = Array(Folder.at(tmp_path), "a", VALUES.shape, "float32", (4096, 64)).sharded()
-    array.create()
+    array = StoreArray(
+        Folder.at(tmp_path), "a", VALUES.shape, "float32", (4096, 64)
+    ).with_sharding()
+    array.write_metadata()
     array.write(0, VALUES)
-    calls, decode = [], codecs.decode
-    monkeypatch.setattr(codecs, "decode", lambda *given: calls.append(decode(*given)))
+    calls, decode = [], codecs.decode_chunk
+    monkeypatch.setattr(codecs, "decode_chunk", lambda *given: calls.append(decode(*given)))
     monkeypatch.setattr(transfers, "_chunks", decoded.ChunkCache())
     return array, calls
 
@@ -92,7 +94,7 @@ def counted(tmp_path, monkeypatch):
 def test_a_halo_larger_than_the_cache_still_finds_what_is_kept(counted, tune):
     array, calls = counted
     tune(chunk_cache_bytes=VALUES.nbytes // 2 + 4096)
-    with transfers.task_transfers("one"):
+    with transfers.task_io_scope("one"):
         array.read()
         array.take(np.arange(0, len(VALUES), 128))
         calls.clear()
@@ -102,7 +104,7 @@ def test_a_halo_larger_than_the_cache_still_finds_what_is_kept(counted, tune):
 
 def test_a_full_table_cache_keeps_the_bands_that_are_in_use(counted):
     array, calls = counted
-    cached = Cached(array, 4 * 128 * 256)
+    cached = CachedTable(array, 4 * 128 * 256)
     calls.clear()
     for band in range(1, 64):
         rows = np.array([0, 128 * band])
@@ -113,13 +115,13 @@ def test_a_full_table_cache_keeps_the_bands_that_are_in_use(counted):
 def test_caches_are_freed_only_when_no_task_runs(counted, tune):
     array, calls = counted
     tune(cache_idle_seconds=0)
-    with transfers.task_transfers("one"):
-        with transfers.task_transfers("one"):
+    with transfers.task_io_scope("one"):
+        with transfers.task_io_scope("one"):
             array.read()
         time.sleep(0.05)
         array.read()
     assert len(calls) == 64
     wait_for_idle_caches_to_be_freed()
-    with transfers.task_transfers("one"):
+    with transfers.task_io_scope("one"):
         array.read()
     assert len(calls) == 128

@@ -8,7 +8,7 @@ import pytest
 import lcmd_dask
 from lcmd_dask.folders import Folder
 from lcmd_dask.store import Snapshot, schema
-from lcmd_dask.store.draft import drafting
+from lcmd_dask.store.draft import open_draft
 from tests.support.samples import blobs
 from tests.support.services import ROOT
 
@@ -28,15 +28,15 @@ def snapshots(tmp_path):
 
 def test_every_table_and_key_is_declared(snapshots):
     for snapshot in snapshots:
-        assert snapshot.record.keys() <= get_type_hints(schema.Record).keys()
+        assert snapshot.record.keys() <= get_type_hints(schema.GenerationRecord).keys()
         for name, table in snapshot.tables.items():
-            assert table.dtype == schema.meaning(name).dtype
-            if schema.meaning(name).holds_rows:
+            assert table.dtype == schema.table_spec(name).dtype
+            if schema.table_spec(name).holds_rows:
                 assert table.read().max() < snapshot.rows
 
 
 def test_two_stages_cannot_share_a_journal(tmp_path):
-    with drafting(Folder.at(tmp_path), [], 0) as draft:
-        draft.journal("graph")
+    with open_draft(Folder.at(tmp_path), [], 0) as draft:
+        draft.open_journal("graph")
         with pytest.raises(AssertionError, match="two stages"):
-            draft.journal("graph")
+            draft.open_journal("graph")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import lcmd_dask
 from lcmd_dask import Index, LcmdError
 from lcmd_dask.folders import Folder
-from lcmd_dask.store import Array, Table
+from lcmd_dask.store import StoreArray, StoreTable
 from lcmd_dask.store.generations import FORMAT_VERSION
 from tests.support.internals import snapshot_of
 from tests.support.samples import blobs, files_under
@@ -28,11 +28,11 @@ def test_tables_read_as_numpy_and_zarr_do(tmp_path_factory, heights, width, high
     folder, parts = Folder.at(tmp_path_factory.mktemp("table")), []
     values = np.arange(sum(heights) * width, dtype=np.int32).reshape(-1, width)
     for number, part in enumerate(np.split(values, np.cumsum(heights)[:-1])):
-        parts.append(Array(folder, f"part{number}", part.shape, "int32", (high, wide)))
-        parts[-1].create()
+        parts.append(StoreArray(folder, f"part{number}", part.shape, "int32", (high, wide)))
+        parts[-1].write_metadata()
         parts[-1].write(0, part)
-        np.testing.assert_array_equal(zarr.open_array(folder.local / f"part{number}")[:], part)
-    table, rows = Table(tuple(parts)), np.array(random.choices(range(len(values)), k=9))
+        np.testing.assert_array_equal(zarr.open_array(folder.local_path / f"part{number}")[:], part)
+    table, rows = StoreTable(tuple(parts)), np.array(random.choices(range(len(values)), k=9))
     np.testing.assert_array_equal(table.take(rows), values[rows])
     span, columns = range(rows.min(), rows.max()), range(width // 2, width)
     np.testing.assert_array_equal(table.read(span, columns), values[span][:, columns])
@@ -40,7 +40,7 @@ def test_tables_read_as_numpy_and_zarr_do(tmp_path_factory, heights, width, high
 
 def test_two_writers_cannot_share_a_file(tmp_path):
     with pytest.raises(AssertionError, match="share a file"):
-        Array(Folder.at(tmp_path), "a", (10,), "int32", (4,)).write(0, np.arange(6))
+        StoreArray(Folder.at(tmp_path), "a", (10,), "int32", (4,)).write(0, np.arange(6))
 
 
 @pytest.mark.parametrize("harm", ["missing", "damaged"])

@@ -11,7 +11,7 @@ import zarr
 
 import lcmd_dask
 from lcmd_dask import Index, LcmdError
-from lcmd_dask.compute.resources import Workers
+from lcmd_dask.compute.resources import WorkerPool
 from lcmd_dask.folders import Folder
 from tests.support.samples import assert_same_lists
 from tests.support.stores import (
@@ -155,19 +155,19 @@ def test_another_jobs_generation_is_never_undone(tmp_path, write, prunes):
 def test_a_job_starts_from_what_there_is_once_its_cluster_is_up(
     run, tmp_path, monkeypatch, meanwhile
 ):
-    file, start = save(tmp_path / "a.npy", X[:60]), Workers.start
+    file, start = save(tmp_path / "a.npy", X[:60]), WorkerPool.start
     run()
     save(file, X[:70] if meanwhile == "a rival publishes" else X[:50])
 
     def slow_start(*arguments, **options):
-        monkeypatch.setattr(Workers, "start", start)
+        monkeypatch.setattr(WorkerPool, "start", start)
         if meanwhile == "a rival publishes":
             lcmd_dask.index(file, tmp_path / "store")
         else:
             save(file, X[:70])
         return start(*arguments, **options)
 
-    monkeypatch.setattr(Workers, "start", slow_start)
+    monkeypatch.setattr(WorkerPool, "start", slow_start)
     summary = run()
     assert (summary["status"], summary["generation"], summary["items"]) == ("ok", 2, 70)
     assert summary["action"] == ("unchanged" if meanwhile == "a rival publishes" else "rebuilt")
@@ -251,7 +251,7 @@ def test_a_lost_record_is_named_and_never_passed_over(place, lcmd):
     store, record = f"{place}/store", "generations/000002/zarr.json"
     lcmd_dask.index(X[:60], store)
     lcmd_dask.update(store, remove=["5"])
-    Folder.at(store).remove(record)
+    Folder.at(store).delete_files(record)
     fault = {"file": record, "problem": "the record is missing", "generations": [2]}
     assert lcmd_dask.verify(store)["faults"] == [fault] and lcmd("verify", store)[0] == 1
     for use in (Index, lambda store: lcmd_dask.update(store, remove=["6"])):

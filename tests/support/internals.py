@@ -8,7 +8,7 @@ import pytest
 
 from lcmd_dask.api.index import Index
 from lcmd_dask.folders import Folder
-from lcmd_dask.neighbours.queries import Points
+from lcmd_dask.neighbours.queries import QueryBatch
 from lcmd_dask.query.searcher import Searcher
 from lcmd_dask.store import transfers
 from lcmd_dask.store.lock import _Lease
@@ -35,7 +35,7 @@ def record_general_calls(searcher: Searcher) -> list[int]:
     counts: list[int] = []
     general = searcher._step_by_step
 
-    def counting(points: Points, *others: Any) -> Any:
+    def counting(points: QueryBatch, *others: Any) -> Any:
         counts.append(len(points.features))
         return general(points, *others)
 

@@ -18,7 +18,7 @@ GROWN = np.vstack([X, sheet(12, seed=1)])
 
 
 def save(location, array):
-    folder, key = Folder.holding(location)
+    folder, key = Folder.parent_and_key(location)
     np.save(file := io.BytesIO(), array)
     folder.put(key, file.getvalue())
     return str(location)
@@ -27,8 +27,8 @@ def save(location, array):
 def save_images(location, numbers):
     """Small pictures in four hues."""
     folder = Folder.at(location)
-    if folder.local:
-        folder.local.mkdir(exist_ok=True)
+    if folder.local_path:
+        folder.local_path.mkdir(exist_ok=True)
     for number in numbers:
         hue = np.array([(200, 40, 40), (40, 200, 40), (40, 40, 200), (200, 200, 40)][number % 4])
         noise = np.random.default_rng(number).integers(-40, 40, (24, 24, 3))
@@ -51,7 +51,7 @@ def assert_sound(store):
 
 
 def keys(store):
-    return {file.key for file in Folder.at(store).files()}
+    return {file.key for file in Folder.at(store).list_files()}
 
 
 def numbers(store):

@@ -38,8 +38,10 @@ MANY, FEW = 45, 5
 @pytest.fixture
 def reads(monkeypatch):
     """A function that gives the names of the files described since it was last called."""
-    paths, read = [], pictures.read_image
-    monkeypatch.setattr(pictures, "read_image", lambda *file: paths.append(file[0]) or read(*file))
+    paths, read = [], pictures.read_image_bytes
+    monkeypatch.setattr(
+        pictures, "read_image_bytes", lambda *file: paths.append(file[0]) or read(*file)
+    )
 
     def drain():
         names = sorted(Path(path).name for path in paths)

@@ -189,7 +189,9 @@ def exact_recall(index, vectors, rows):
     """Of the stored neighbour lists of some items."""
     snapshot = snapshot_of(index)
     ids = snapshot["ids"].read().astype(int)
-    found = ids[snapshot["neighbour_rows"].take(snapshot.rows_of(list(map(str, rows))))[:, :100]]
+    found = ids[
+        snapshot["neighbour_rows"].take(snapshot.ids_to_rows(list(map(str, rows))))[:, :100]
+    ]
     return overlap(np.argsort(cdist(vectors[rows], vectors), axis=1)[:, 1:101], found)
 
 

@@ -11,7 +11,7 @@ from scipy.sparse import coo_array, csr_array
 
 from lcmd_dask.kernels.jit import kernel
 
-MOST_ITERATIONS = 1000
+MAX_PROPAGATION_ITERATIONS = 1000
 _STEADY_ITERATIONS = 25
 _DAMPING = 0.8
 _MOST_TRIALS = 12
@@ -93,23 +93,23 @@ def _gains(
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ExemplarAssignment:
     """Each item's exemplar, which is its own."""
 
     exemplars: np.ndarray
     converged: bool
 
     @property
-    def chosen(self) -> np.ndarray:
+    def is_exemplar(self) -> np.ndarray:
         return self.exemplars == np.arange(len(self.exemplars))
 
     @property
     def count(self) -> int:
-        return int(self.chosen.sum())
+        return int(self.is_exemplar.sum())
 
 
 @dataclass(frozen=True)
-class Similarities:
+class SparseSimilarities:
     """Negative similarities between different items; an item's to itself is 0."""
 
     starts: np.ndarray
@@ -117,7 +117,7 @@ class Similarities:
     values: np.ndarray
 
     @classmethod
-    def from_costs(cls, costs: coo_array, seed: int) -> "Similarities":
+    def from_costs(cls, costs: coo_array, seed: int) -> "SparseSimilarities":
         """Ties make the messages oscillate, so each cost is moved by a little noise."""
         other = costs.row != costs.col
         noise = np.random.default_rng(seed).random(int(other.sum()), np.float32)
@@ -136,30 +136,32 @@ class Similarities:
     def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return self.starts, self.targets, self.values
 
-    def propagate(self, preference: float) -> Outcome:
-        chosen, converged = _pass_messages(*self._arrays, preference, MOST_ITERATIONS)
-        return Outcome(_assign(*self._arrays, chosen)[0], converged)
+    def propagate(self, preference: float) -> ExemplarAssignment:
+        chosen, converged = _pass_messages(*self._arrays, preference, MAX_PROPAGATION_ITERATIONS)
+        return ExemplarAssignment(_assign(*self._arrays, chosen)[0], converged)
 
-    def completed(self, outcome: Outcome | None, count: int) -> Outcome:
+    def add_exemplars(self, outcome: ExemplarAssignment | None, count: int) -> ExemplarAssignment:
         """The outcome with the exemplars that help most added, until there are `count`."""
-        chosen = outcome.chosen if outcome else np.zeros(len(self), bool)
+        chosen = outcome.is_exemplar if outcome else np.zeros(len(self), bool)
         while chosen.sum() < count:
             fits = _assign(*self._arrays, chosen)[1].clip(2 * self.values.min(initial=-1))
             gains = np.where(chosen, -np.inf, _gains(*self._arrays, fits))
             chosen[gains.argmax()] = True
-        return Outcome(_assign(*self._arrays, chosen)[0], outcome.converged if outcome else False)
+        return ExemplarAssignment(
+            _assign(*self._arrays, chosen)[0], outcome.converged if outcome else False
+        )
 
-    def search(self, count: int) -> Outcome:
+    def search_preference(self, count: int) -> ExemplarAssignment:
         """Search the preference for `count` exemplars. More come back if fewer cannot cover all.
 
         The count moves in jumps, so where it skips `count`, the rest are added greedily.
         """
         if count >= len(self):
-            return Outcome(np.arange(len(self)), True)
+            return ExemplarAssignment(np.arange(len(self)), True)
         # The logarithm of the count falls about linearly with that of the preference's size.
         size = np.log(-self.median * max(len(self) / count / 8, 1))
-        above: tuple[float, Outcome] | None = None
-        below: tuple[float, Outcome] | None = None
+        above: tuple[float, ExemplarAssignment] | None = None
+        below: tuple[float, ExemplarAssignment] | None = None
         stalls = 0
         for _ in range(_MOST_TRIALS):
             outcome = self.propagate(-np.exp(size))
@@ -183,6 +185,6 @@ class Similarities:
                 miss = np.log(outcome.count / count)
                 size += 1.5 * miss + np.sign(miss) / 2 + stalls
         if below:
-            return self.completed(below[1], count)
+            return self.add_exemplars(below[1], count)
         assert above
         return above[1]

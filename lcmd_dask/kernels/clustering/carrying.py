@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
 
-def same_points(
+def match_points(
     points: np.ndarray, others: np.ndarray, guesses: np.ndarray, within: float
 ) -> np.ndarray:
     """For each point, one of the others that lies `within` so far, or −1. Its guess goes first."""
@@ -22,7 +22,7 @@ def same_points(
     return found
 
 
-def labelled_radii(
+def distance_to_kth_labelled(
     nearest: np.ndarray, distances: np.ndarray, labelled: np.ndarray, rank: int
 ) -> np.ndarray:
     """For each list, the distance to its `rank`-th labelled item, or to its last entry."""
@@ -30,7 +30,7 @@ def labelled_radii(
     return distances[np.arange(len(distances)), places]
 
 
-def closed_groups(targets: np.ndarray, inside: np.ndarray) -> np.ndarray:
+def find_closed_groups(targets: np.ndarray, inside: np.ndarray) -> np.ndarray:
     """The groups among the nodes `inside` that keep to themselves; −1 for all other nodes.
 
     targets[i] are node i's neighbours, or −1 for one that is no node. A node stays as long as

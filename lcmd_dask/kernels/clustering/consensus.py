@@ -11,13 +11,13 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.kernels.clustering.scores import contingency
+from lcmd_dask.kernels.clustering.scores import contingency_table
 
 _IMBALANCE = 0.05
 _JACCARD_STEPS = 10_000
 
 
-def partitioner(name: str) -> Any:
+def import_partitioner(name: str) -> Any:
     try:
         return import_module(name)
     except ImportError as error:
@@ -26,7 +26,7 @@ def partitioner(name: str) -> Any:
         ) from error
 
 
-def memberships(groups: np.ndarray, count: int) -> csr_array:
+def membership_matrix(groups: np.ndarray, count: int) -> csr_array:
     """The 0/1 matrix H, with a column for each group of each partition."""
     n, partitions = groups.shape
     columns = (groups + np.arange(partitions) * count).ravel()
@@ -36,7 +36,7 @@ def memberships(groups: np.ndarray, count: int) -> csr_array:
 
 def _metis(weights: csr_array, count: int, seed: int) -> np.ndarray:
     """Cut a graph with whole weights into parts of equal size."""
-    pymetis = partitioner("pymetis")
+    pymetis = import_partitioner("pymetis")
     if weights.shape[0] <= count:
         return np.arange(weights.shape[0])
     weights.setdiag(0)
@@ -55,19 +55,19 @@ def _metis(weights: csr_array, count: int, seed: int) -> np.ndarray:
 
 def cspa(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
     """Cut the graph of how many groups two items share. Holds n × n numbers."""
-    members = memberships(groups, count)
+    members = membership_matrix(groups, count)
     return _metis((members @ members.T).tocsr(), count, seed)
 
 
 @cache
 def _kahypar() -> Any:
-    return partitioner("mtkahypar").initialize(1, False)
+    return import_partitioner("mtkahypar").initialize(1, False)
 
 
 def hgpa(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
     """Cut as few groups as possible, as the edges of a hypergraph."""
-    library, kahypar = partitioner("mtkahypar"), _kahypar()
-    columns = memberships(groups, count).tocsc()
+    library, kahypar = import_partitioner("mtkahypar"), _kahypar()
+    columns = membership_matrix(groups, count).tocsc()
     edges = [e.tolist() for e in np.split(columns.indices, columns.indptr[1:-1]) if len(e) > 1]
     context = kahypar.context_from_preset(library.PresetType.DETERMINISTIC)
     context.set_partitioning_parameters(count, _IMBALANCE, library.Objective.CUT)
@@ -79,7 +79,7 @@ def hgpa(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
 
 def mcla_votes(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
     """Cut the groups into meta-clusters by Jaccard similarity; return each group's votes."""
-    members = memberships(groups, count)
+    members = membership_matrix(groups, count)
     sizes = members.sum(axis=0)
     used = np.flatnonzero(sizes)
     shared = (members[:, used].T @ members[:, used]).tocoo()
@@ -91,20 +91,20 @@ def mcla_votes(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
     return votes
 
 
-def shared_votes(groups: np.ndarray, count: int, labels: np.ndarray) -> np.ndarray:
+def co_membership_votes(groups: np.ndarray, count: int, labels: np.ndarray) -> np.ndarray:
     """Votes that send an item to the cluster whose members share most groups with it."""
-    clusters = memberships(labels[:, None], int(labels.max()) + 1)
-    return (memberships(groups, count).T @ clusters).toarray() / clusters.sum(axis=0).clip(1)
+    clusters = membership_matrix(labels[:, None], int(labels.max()) + 1)
+    return (membership_matrix(groups, count).T @ clusters).toarray() / clusters.sum(axis=0).clip(1)
 
 
-def tally(groups: np.ndarray, count: int, votes: np.ndarray) -> np.ndarray:
+def tally_votes(groups: np.ndarray, count: int, votes: np.ndarray) -> np.ndarray:
     """The votes that each item's groups give each cluster."""
-    return memberships(groups, count) @ votes
+    return membership_matrix(groups, count) @ votes
 
 
-def elect(groups: np.ndarray, count: int, votes: np.ndarray) -> np.ndarray:
+def assign_by_votes(groups: np.ndarray, count: int, votes: np.ndarray) -> np.ndarray:
     """For each item, the cluster that its groups give most votes."""
-    return tally(groups, count, votes).argmax(axis=1).astype(np.int32)
+    return tally_votes(groups, count, votes).argmax(axis=1).astype(np.int32)
 
 
 def _entropy(counts: np.ndarray) -> float:
@@ -112,21 +112,24 @@ def _entropy(counts: np.ndarray) -> float:
     return float(-(shares * np.log(shares)).sum())
 
 
-def nmi(a: np.ndarray, b: np.ndarray) -> float:
+def normalised_mutual_information(a: np.ndarray, b: np.ndarray) -> float:
     """scikit-learn's takes long to import, and its rounding would renumber the clusters of ties."""
-    table = contingency(a, b)
+    table = contingency_table(a, b)
     both = _entropy(table.sum(axis=0)) + _entropy(table.sum(axis=1))
     return max(2 * (both - _entropy(table.data)) / both, 0.0) if both else 1.0
 
 
-def most_agreed(results: dict[str, np.ndarray]) -> str:
+def select_best_consensus(results: dict[str, np.ndarray]) -> str:
     """Step 5: the name of the labels, of shape (n,), whose summed NMI to the others is highest."""
-    return max(results, key=lambda a: sum(nmi(results[a], b) for b in results.values()))
+    return max(
+        results,
+        key=lambda a: sum(normalised_mutual_information(results[a], b) for b in results.values()),
+    )
 
 
-def merge(groups: np.ndarray, count: int, name: str, seed: int) -> np.ndarray:
+def consensus_labels(groups: np.ndarray, count: int, name: str, seed: int) -> np.ndarray:
     if count == 1:
         return np.zeros(len(groups), np.int64)
     if name == "mcla":
-        return elect(groups, count, mcla_votes(groups, count, seed))
+        return assign_by_votes(groups, count, mcla_votes(groups, count, seed))
     return {"cspa": cspa, "hgpa": hgpa}[name](groups, count, seed)

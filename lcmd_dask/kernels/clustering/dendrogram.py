@@ -5,7 +5,7 @@ import numpy as np
 from lcmd_dask.kernels.jit import kernel
 
 
-def groups_after(size: int, merges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def apply_merges(size: int, merges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The nodes that no merge absorbs, and for each node which of them it ends up in."""
     roots = np.arange(size)
     roots[merges[:, 0]] = merges[:, 1]
@@ -15,7 +15,7 @@ def groups_after(size: int, merges: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return np.flatnonzero(kept), (np.cumsum(kept) - 1)[roots]
 
 
-def absorbers(closest: np.ndarray, strongest: int, tied: np.ndarray) -> np.ndarray:
+def find_merge_targets(closest: np.ndarray, strongest: int, tied: np.ndarray) -> np.ndarray:
     """What each node merges into in one round, or else itself: the mutually closest pairs merge.
 
     A node that is `tied` for the closest of a pair joins it at once; a hub would otherwise take a

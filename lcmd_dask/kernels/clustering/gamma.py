@@ -8,7 +8,7 @@ import numpy as np
 
 from lcmd_dask.kernels.clustering.dendrogram import leaf_order
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.spans import parts
+from lcmd_dask.spans import split_batches
 
 _PROBES = 1024
 _PROBES_A_PRODUCT = 64
@@ -40,20 +40,20 @@ def _add_pairs(
                 sums[join, _POWERS] += 1
 
 
-def gammas(units: np.ndarray, merges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def hubert_gammas(units: np.ndarray, merges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Γ for 1, 2, … n − 1 clusters of unit vectors in random order: a column for each power.
 
     It is estimated from the pairs of the first vectors. Also how many of those each level joins.
     """
     order, joins = leaf_order(merges)
     ordered, sums, totals = units[order], np.zeros((len(merges), _POWERS + 1)), np.zeros(_POWERS)
-    for probes in parts(np.flatnonzero(order < _PROBES), _PROBES_A_PRODUCT):
+    for probes in split_batches(np.flatnonzero(order < _PROBES), _PROBES_A_PRODUCT):
         _add_pairs(ordered[probes] @ ordered.T, probes, joins, sums, totals)
     inside = sums.cumsum(axis=0)[::-1]
     return inside[:, :-1] / np.sqrt(inside[:, -1:] * totals + 1e-300), inside[:, -1]
 
 
-def best_level(table: np.ndarray) -> tuple[int, np.ndarray]:
+def best_gamma_level(table: np.ndarray) -> tuple[int, np.ndarray]:
     """From Γ for 2, 3, … clusters: the best count, and a score for each."""
     counts = np.arange(len(table)) + 2
     scores = table * counts[:, None] ** (_TILT * (1 - table.max()) ** 2)

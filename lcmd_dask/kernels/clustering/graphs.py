@@ -9,24 +9,24 @@ from lcmd_dask.kernels.jit import kernel
 _WEAKEST = 1e-6
 
 
-def list_graph(targets: np.ndarray, weights: np.ndarray) -> csr_array:
+def graph_from_lists(targets: np.ndarray, weights: np.ndarray) -> csr_array:
     """A directed graph with the same number of edges from each node."""
     n, width = targets.shape
     starts = np.arange(n + 1) * width
     return csr_array((weights.astype(np.float64).ravel(), targets.ravel(), starts), shape=(n, n))
 
 
-def undirected(graph: csr_array) -> csr_array:
+def symmetrise_graph(graph: csr_array) -> csr_array:
     """Make a graph symmetric. An edge that goes only one way keeps a quarter of its weight."""
     reverse = graph.T.tocsr()
     return (graph + reverse) / 4 + graph.minimum(reverse) / 2
 
 
-def neighbour_graph(targets: np.ndarray, distances: np.ndarray) -> csr_array:
+def gaussian_knn_graph(targets: np.ndarray, distances: np.ndarray) -> csr_array:
     """Gaussian weights, each on the scale of its two ends' mean neighbour distance."""
     scales = distances.mean(axis=1, dtype=np.float64)
     ratios = distances / np.maximum((scales[:, None] + scales[targets]) / 2, 1e-30)
-    return undirected(list_graph(targets, np.exp(-3 * ratios**2) + _WEAKEST))
+    return symmetrise_graph(graph_from_lists(targets, np.exp(-3 * ratios**2) + _WEAKEST))
 
 
 @kernel
@@ -54,18 +54,20 @@ def contract_edges(
     return new_starts, new_targets[:edges], new_weights[:edges]
 
 
-def edge_arrays(graph: csr_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def csr_edge_arrays(graph: csr_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Row starts, targets and weights, always of the same types, so a kernel compiles once."""
     starts, targets = graph.indptr.astype(np.int64), graph.indices.astype(np.int32, copy=False)
     return starts, targets, graph.data
 
 
-def contract(graph: csr_array, groups: np.ndarray) -> csr_array:
+def contract_graph(graph: csr_array, groups: np.ndarray) -> csr_array:
     count = int(groups.max()) + 1
-    starts, targets, weights = contract_edges(*edge_arrays(graph), groups.astype(np.int64), count)
+    starts, targets, weights = contract_edges(
+        *csr_edge_arrays(graph), groups.astype(np.int64), count
+    )
     return csr_array((weights, targets, starts), shape=(count, count))
 
 
-def ranked_weights(scores: np.ndarray) -> np.ndarray:
+def edge_weights_from_scores(scores: np.ndarray) -> np.ndarray:
     """Edge weights for re-ranked lists."""
     return (scores / np.maximum(scores[:, :1], 1e-30)) ** 2 + _WEAKEST

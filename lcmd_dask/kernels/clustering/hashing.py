@@ -14,7 +14,7 @@ _ROWS_FOR_SCALES = 1024
 _FARTHEST = 1e12
 
 
-def pieces(values: np.ndarray) -> Iterator[np.ndarray]:
+def cache_sized_batches(values: np.ndarray) -> Iterator[np.ndarray]:
     """Runs of rows whose projections stay in the processor's cache."""
     return (values[at : at + _ROWS_IN_CACHE] for at in range(0, len(values), _ROWS_IN_CACHE))
 
@@ -29,7 +29,7 @@ def _standardise(values: np.ndarray, centre: np.ndarray, scale: np.ndarray) -> n
 
 
 @dataclass(frozen=True)
-class Projector:
+class RandomProjector:
     """Centres vectors, gives every view of them the same spread, and projects them."""
 
     centre: np.ndarray
@@ -37,7 +37,9 @@ class Projector:
     directions: np.ndarray
 
     @classmethod
-    def fit(cls, sample: np.ndarray, widths: Sequence[int], directions: np.ndarray) -> "Projector":
+    def fit(
+        cls, sample: np.ndarray, widths: Sequence[int], directions: np.ndarray
+    ) -> "RandomProjector":
         sample = sample[:_ROWS_FOR_SCALES].astype(np.float64)
         centre = np.median(sample, axis=0)
         spreads = []
@@ -84,7 +86,7 @@ def _add_counts(histograms: np.ndarray, numbers: np.ndarray) -> None:
 
 
 @dataclass(frozen=True)
-class Buckets:
+class HashBuckets:
     """`count` equal buckets on each projection. The two at the ends also hold all beyond."""
 
     origins: np.ndarray
@@ -92,7 +94,7 @@ class Buckets:
     count: int
 
     @classmethod
-    def fit(cls, projected: np.ndarray, count: int, rng: np.random.Generator) -> "Buckets":
+    def fit(cls, projected: np.ndarray, count: int, rng: np.random.Generator) -> "HashBuckets":
         ordered = np.sort(projected[:_ROWS_FOR_SCALES].T)
         outliers = -(-ordered.shape[1] // 100) if ordered.shape[1] > 10 else 0
         low, high = ordered[:, outliers], ordered[:, -1 - outliers]
@@ -100,14 +102,14 @@ class Buckets:
         widths = 1.5 * reach / count
         return cls(low - reach / 4 - widths * rng.random(len(low), np.float32), widths, count)
 
-    def numbers(self, projected: np.ndarray) -> np.ndarray:
+    def quantise(self, projected: np.ndarray) -> np.ndarray:
         return _bucket_numbers(projected, self.origins, self.widths, self.count)
 
     def histograms(self, projected: Iterator[np.ndarray]) -> np.ndarray:
         """Counts of shape (projections, buckets). Those of different rows add exactly."""
         histograms = np.zeros((len(self.origins), self.count), np.int32)
         for piece in projected:
-            _add_counts(histograms, self.numbers(piece))
+            _add_counts(histograms, self.quantise(piece))
         return histograms
 
 
@@ -131,23 +133,23 @@ def _places(projected: np.ndarray, knots: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Ensemble:
+class PartitionEnsemble:
     """One partition for each projection: an item belongs to the medoid nearest to its bucket."""
 
-    buckets: Buckets
+    buckets: HashBuckets
     medoids: np.ndarray
 
     @classmethod
-    def fit(cls, buckets: Buckets, projected: np.ndarray, groups: int) -> "Ensemble":
-        histograms = buckets.histograms(pieces(projected)).astype(np.int64)
+    def fit(cls, buckets: HashBuckets, projected: np.ndarray, groups: int) -> "PartitionEnsemble":
+        histograms = buckets.histograms(cache_sized_batches(projected)).astype(np.int64)
         return cls(buckets, column_medoids(histograms, groups))
 
-    def groups(self, projected: np.ndarray) -> np.ndarray:
+    def assign_groups(self, projected: np.ndarray) -> np.ndarray:
         """Each item's group in each partition."""
         gaps = np.abs(np.arange(self.buckets.count)[:, None] - self.medoids[:, None, :])
-        return gaps.argmin(axis=2)[np.arange(len(self.medoids)), self.buckets.numbers(projected)]
+        return gaps.argmin(axis=2)[np.arange(len(self.medoids)), self.buckets.quantise(projected)]
 
-    def places(self, projected: np.ndarray) -> np.ndarray:
+    def soft_groups(self, projected: np.ndarray) -> np.ndarray:
         """Soft group numbers: g at medoid g, linear between medoids, and bounded beyond them.
 
         Unlike `groups`, these keep distinct points distinct however few dimensions they have.
@@ -156,7 +158,7 @@ class Ensemble:
         return _places(projected, np.ascontiguousarray(knots, np.float32))
 
     def embed(self, projected: Iterator[np.ndarray], axes: np.ndarray) -> np.ndarray:
-        return np.concatenate([self.places(piece) @ axes for piece in projected])
+        return np.concatenate([self.soft_groups(piece) @ axes for piece in projected])
 
 
 def principal_axes(points: np.ndarray, count: int) -> np.ndarray:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.kernels.kmeans import centre_scores, lloyd, nearest_centres
-from lcmd_dask.kernels.selection import Nearest, lowest
-from lcmd_dask.spans import spans
+from lcmd_dask.kernels.kmeans import centroid_scores, lloyd_kmeans, nearest_centroids
+from lcmd_dask.kernels.selection import KnnAccumulator, argsort_smallest
+from lcmd_dask.spans import split_range
 
 _POINTS_A_PRODUCT = 1024
 _VOTERS = 5
@@ -19,15 +19,17 @@ def _squares(vectors: np.ndarray) -> np.ndarray:
     return np.einsum("...i,...i->...", vectors, vectors)
 
 
-def neighbours(points: np.ndarray, count: int, rows: range) -> tuple[np.ndarray, np.ndarray]:
+def brute_force_neighbours(
+    points: np.ndarray, count: int, rows: range
+) -> tuple[np.ndarray, np.ndarray]:
     """The `count` other points nearest to each of `rows`, and the distances to them."""
-    queries, nearest = points[rows.start : rows.stop], Nearest(np.asarray(rows), count)
+    queries, nearest = points[rows.start : rows.stop], KnnAccumulator(np.asarray(rows), count)
     # With two more columns, one product gives whole squared distances.
     left = np.column_stack([-2 * queries, np.ones(len(rows), np.float32), _squares(queries)])
-    for part in spans(len(points), _POINTS_A_PRODUCT):
+    for part in split_range(len(points), _POINTS_A_PRODUCT):
         others = points[part.start : part.stop]
         right = np.column_stack([others, _squares(others), np.ones(len(part), np.float32)])
-        nearest.offer(np.arange(part.start, part.stop), left @ right.T)
+        nearest.push(np.arange(part.start, part.stop), left @ right.T)
     found = nearest.result()[0]
     # That product loses small distances to rounding.
     return found, np.sqrt(_squares(points[found] - queries[:, None]))
@@ -53,7 +55,7 @@ def _vote(
 
 
 @dataclass(frozen=True)
-class Anchors:
+class AnchorIndex:
     """Labelled points, listed under their nearest few k-means cells."""
 
     points: np.ndarray
@@ -63,18 +65,20 @@ class Anchors:
     members: np.ndarray
 
     @classmethod
-    def of(cls, points: np.ndarray, labels: np.ndarray) -> "Anchors":
+    def build(cls, points: np.ndarray, labels: np.ndarray) -> "AnchorIndex":
         """`points` must be in random order."""
-        centres, _ = lloyd(points, points[: -(-len(points) // _ANCHORS_A_CELL)], 3)
-        listed = lowest(centre_scores(points, centres), min(_CELLS_AN_ANCHOR, len(centres)))
+        centres, _ = lloyd_kmeans(points, points[: -(-len(points) // _ANCHORS_A_CELL)], 3)
+        listed = argsort_smallest(
+            centroid_scores(points, centres), min(_CELLS_AN_ANCHOR, len(centres))
+        )
         used, sizes = np.unique(listed, return_counts=True)
         members = np.argsort(listed.ravel(), kind="stable") // listed.shape[1]
         starts = np.concatenate([[0], np.cumsum(sizes)])
         return cls(points, labels.astype(np.int32), centres[used], starts, members.astype(np.int32))
 
-    def vote(self, queries: np.ndarray) -> np.ndarray:
+    def predict(self, queries: np.ndarray) -> np.ndarray:
         """The label of each query's nearest anchors, weighted so that an equal one decides."""
-        cells = nearest_centres(queries, self.centres)
+        cells = nearest_centroids(queries, self.centres)
         chosen = np.empty(len(queries), np.int32)
         for cell in np.unique(cells):
             asking = np.flatnonzero(cells == cell)
@@ -84,6 +88,6 @@ class Anchors:
                 chosen[asking] = labels[0]
                 continue
             near, points = queries[asking] - centre, self.points[members] - centre
-            voters = lowest(centre_scores(near, points), min(_VOTERS, len(members)))
+            voters = argsort_smallest(centroid_scores(near, points), min(_VOTERS, len(members)))
             chosen[asking] = _vote(near, voters, points, labels)
         return chosen

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 
-from lcmd_dask.kernels.clustering.dendrogram import absorbers, groups_after
-from lcmd_dask.kernels.clustering.graphs import contract, contract_edges, edge_arrays
-from lcmd_dask.kernels.clustering.refining import LEAST_SHARE, refine
+from lcmd_dask.kernels.clustering.dendrogram import apply_merges, find_merge_targets
+from lcmd_dask.kernels.clustering.graphs import contract_edges, contract_graph, csr_edge_arrays
+from lcmd_dask.kernels.clustering.refining import MIN_RELATIVE_CLUSTER_SIZE, refine_normalised_cut
 from lcmd_dask.kernels.jit import kernel
 
 # Given each node's group, a symmetric graph that links groups more widely; it may have no edges.
-Bridge = Callable[[np.ndarray], csr_array]
+BridgeFunction = Callable[[np.ndarray], csr_array]
 
 _TIE = 0.99
 _GROWTH = 3
@@ -41,14 +41,14 @@ def _agglomerate(graph: csr_array, volumes: np.ndarray) -> np.ndarray:
 
     A merge never makes a third group closer, so each round can merge all mutually closest pairs.
     """
-    edges = edge_arrays(graph)
+    edges = csr_edge_arrays(graph)
     names, ceilings = np.arange(len(volumes)), np.full(len(volumes), np.inf)
     merges, strengths = [np.empty((0, 2), np.int64)], [np.empty(0)]
     while True:
         closest, links = _closest(*edges, volumes)
         if not links.any():
             return np.concatenate(merges)[np.argsort(-np.concatenate(strengths), kind="stable")]
-        into = absorbers(closest, int(links.argmax()), links >= _TIE * links[closest])
+        into = find_merge_targets(closest, int(links.argmax()), links >= _TIE * links[closest])
         kept = into == np.arange(len(into))
         groups = (np.cumsum(kept) - 1)[into]
         links = np.minimum(links, np.minimum(ceilings, ceilings[into]))
@@ -86,20 +86,20 @@ def _attach(labels: np.ndarray, links: csr_array) -> None:
 
 
 @dataclass(frozen=True)
-class Hierarchy:
+class ParisHierarchy:
     """A symmetric graph whose every node has an edge, and the merges that make it one group."""
 
     graph: csr_array
     volumes: np.ndarray
     merges: np.ndarray
-    bridge: Bridge
+    bridge: BridgeFunction
 
     @classmethod
-    def of(cls, graph: csr_array, bridge: Bridge) -> "Hierarchy":
+    def build(cls, graph: csr_array, bridge: BridgeFunction) -> "ParisHierarchy":
         size, volumes = graph.shape[0], graph.sum(axis=1)
         merges = _agglomerate(graph, volumes)
         while len(merges) < size - 1:
-            names, groups = groups_after(size, merges)
+            names, groups = apply_merges(size, merges)
             sizes = np.bincount(groups).astype(np.float64)
             more = _agglomerate(bridge(groups), sizes)
             if not len(more):
@@ -112,16 +112,16 @@ class Hierarchy:
     def __len__(self) -> int:
         return len(self.volumes)
 
-    def merged(self, count: int) -> np.ndarray:
+    def raw_level(self, count: int) -> np.ndarray:
         """Labels 0…count − 1, as merged."""
-        return groups_after(len(self), self.merges[: len(self) - count])[1]
+        return apply_merges(len(self), self.merges[: len(self) - count])[1]
 
     def _with_crumbs(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The fewest groups of which `count` are no crumbs, and a label or −1 for each group."""
-        least = LEAST_SHARE * self.volumes.mean() * len(self) / count
+        least = MIN_RELATIVE_CLUSTER_SIZE * self.volumes.mean() * len(self) / count
         while not (enough := _large_counts(self.merges, self.volumes, least) >= count).any():
             least /= 4
-        groups = self.merged(len(self) - np.flatnonzero(enough)[-1])
+        groups = self.raw_level(len(self) - np.flatnonzero(enough)[-1])
         labels = np.full(groups.max() + 1, -1)
         labels[np.argsort(-np.bincount(groups, self.volumes), kind="stable")[:count]] = range(count)
         return groups, labels
@@ -130,7 +130,7 @@ class Hierarchy:
         """That many clusters. A crumb joins the one that it is linked to, or else the largest."""
         groups, labels = self._with_crumbs(count)
         if len(labels) > count:
-            _attach(labels, contract(self.graph, groups))
+            _attach(labels, contract_graph(self.graph, groups))
         if bridged and labels.min() < 0:
             _attach(labels, (self.bridge(groups) / np.bincount(groups)).tocsr())
         return labels.clip(0)[groups]
@@ -139,6 +139,8 @@ class Hierarchy:
         """That level, refined by moving ever smaller groups; and its normalised cut."""
         labels, parts = self.level(count, bridged=True), count
         while (parts := parts * _GROWTH) < len(self):
-            pairs, groups = np.unique(self.merged(parts) * count + labels, return_inverse=True)
-            labels = refine(contract(self.graph, groups), pairs % count)[0][groups]
-        return refine(self.graph, labels)
+            pairs, groups = np.unique(self.raw_level(parts) * count + labels, return_inverse=True)
+            labels = refine_normalised_cut(contract_graph(self.graph, groups), pairs % count)[0][
+                groups
+            ]
+        return refine_normalised_cut(self.graph, labels)

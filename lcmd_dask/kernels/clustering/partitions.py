@@ -4,17 +4,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lcmd_dask.kernels.clustering.suggestion import Suggestion
+from lcmd_dask.kernels.clustering.suggestion import ClusterCountSuggestion
 
 
-def ranks_by_size(labels: np.ndarray, count: int = 0) -> np.ndarray:
+def cluster_numbers_by_size(labels: np.ndarray, count: int = 0) -> np.ndarray:
     """A new number for each cluster: the largest is 0."""
     sizes = np.bincount(labels, minlength=count)
     np.minimum.at(firsts := np.full(len(sizes), len(labels)), labels, np.arange(len(labels)))
     return np.argsort(np.lexsort([firsts, -sizes])).astype(np.int32)
 
 
-def best_members(labels: np.ndarray, misfits: np.ndarray, count: int) -> np.ndarray:
+def select_representatives(labels: np.ndarray, misfits: np.ndarray, count: int) -> np.ndarray:
     """For each cluster, the first of its items with the least misfit, or −1 if it is empty."""
     least, members = np.full(count, np.inf, misfits.dtype), np.full(count, -1, np.int32)
     np.minimum.at(least, labels, misfits)
@@ -30,9 +30,9 @@ class Partition:
 
     labels: np.ndarray
     representatives: np.ndarray
-    suggestion: Suggestion | None = None
+    suggestion: ClusterCountSuggestion | None = None
     converged: bool = True
 
-    def renumbered(self, numbers: np.ndarray) -> "Partition":
+    def renumber(self, numbers: np.ndarray) -> "Partition":
         members = self.representatives[np.argsort(numbers)]
         return replace(self, labels=numbers[self.labels], representatives=members)

@@ -3,12 +3,12 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from lcmd_dask.kernels.clustering.graphs import edge_arrays
+from lcmd_dask.kernels.clustering.graphs import csr_edge_arrays
 from lcmd_dask.kernels.jit import kernel
 
 # A group below this share of the mean cluster is a *crumb*. Large collections are full of tight
 # little groups that are cheaper to cut off than any class, and they would use up the clusters.
-LEAST_SHARE = 1 / 50
+MIN_RELATIVE_CLUSTER_SIZE = 1 / 50
 _SWEEPS = 20
 
 
@@ -25,7 +25,7 @@ def _move_nodes(
             inside[labels[node]] += weights[edge] * (labels[targets[edge]] == labels[node])
         volumes[labels[node]] += degrees[node]
         sizes[labels[node]] += 1
-    least = LEAST_SHARE * volumes.mean()
+    least = MIN_RELATIVE_CLUSTER_SIZE * volumes.mean()
     for _ in range(_SWEEPS):
         moved = False
         for node in range(len(labels)):
@@ -59,7 +59,7 @@ def _move_nodes(
     return count - (inside / volumes).sum()
 
 
-def refine(graph: csr_array, labels: np.ndarray) -> tuple[np.ndarray, float]:
+def refine_normalised_cut(graph: csr_array, labels: np.ndarray) -> tuple[np.ndarray, float]:
     """Labels that no single move improves, and their normalised cut. None shrinks to a crumb."""
     labels = labels.astype(np.int64)
-    return labels, _move_nodes(*edge_arrays(graph), labels, int(labels.max()) + 1)
+    return labels, _move_nodes(*csr_edge_arrays(graph), labels, int(labels.max()) + 1)

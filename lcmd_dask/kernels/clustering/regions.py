@@ -8,7 +8,7 @@ from lcmd_dask.kernels.jit import kernel
 
 
 @kernel
-def best_linked(heads: np.ndarray, groups: np.ndarray, members: np.ndarray) -> np.ndarray:
+def most_linked_groups(heads: np.ndarray, groups: np.ndarray, members: np.ndarray) -> np.ndarray:
     """For each group, the other that its members list most, by rank and for its size; or itself.
 
     heads[i] are the first nodes of node i's list, or −1. `members` are the nodes, group by group.
@@ -31,7 +31,7 @@ def best_linked(heads: np.ndarray, groups: np.ndarray, members: np.ndarray) -> n
     return best
 
 
-def regional_order(best: np.ndarray, shift: float) -> np.ndarray:
+def order_groups_by_region(best: np.ndarray, shift: float) -> np.ndarray:
     """The groups, each close to its `best` and otherwise about as they are numbered.
 
     The order begins at the share `shift`, so that another round's regions have other borders.

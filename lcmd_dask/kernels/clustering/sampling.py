@@ -27,7 +27,7 @@ def _row_keys(values: np.ndarray, salts: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Sample:
+class MinHashSample:
     """Distinct rows by ascending key, so the first few are a random sample too."""
 
     keys: np.ndarray
@@ -37,16 +37,16 @@ class Sample:
         return len(self.keys)
 
     @classmethod
-    def of(cls, values: np.ndarray, size: int, seed: int) -> "Sample":
+    def from_rows(cls, values: np.ndarray, size: int, seed: int) -> "MinHashSample":
         salts = np.random.default_rng(seed).integers(2**64, size=values.shape[1], dtype=np.uint64)
         return cls._lowest(_row_keys(values, salts), values, size)
 
     @classmethod
-    def merged(cls, samples: Sequence["Sample"], size: int) -> "Sample":
+    def merge(cls, samples: Sequence["MinHashSample"], size: int) -> "MinHashSample":
         keys = np.concatenate([sample.keys for sample in samples])
         return cls._lowest(keys, np.concatenate([sample.rows for sample in samples]), size)
 
     @classmethod
-    def _lowest(cls, keys: np.ndarray, rows: np.ndarray, size: int) -> "Sample":
+    def _lowest(cls, keys: np.ndarray, rows: np.ndarray, size: int) -> "MinHashSample":
         keys, first = np.unique(keys, return_index=True)
         return cls(keys[:size], rows[first[:size]])

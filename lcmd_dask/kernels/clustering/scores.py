@@ -5,12 +5,12 @@ from scipy.sparse import coo_array, csr_array, eye_array, hstack
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
 
-def contingency(a: np.ndarray, b: np.ndarray) -> csr_array:
+def contingency_table(a: np.ndarray, b: np.ndarray) -> csr_array:
     """How many items have each pair of labels, which are numbers from 0."""
     return coo_array((np.ones(len(a)), (a, b))).tocsr()
 
 
-def best_matching(table: csr_array) -> np.ndarray:
+def max_weight_matching(table: csr_array) -> np.ndarray:
     """For each row, its column in the heaviest one-to-one matching, or −1 if it has none."""
     rows, columns = table.shape
     # Each row gets a spare column of its own, so that a full matching exists.
@@ -19,14 +19,14 @@ def best_matching(table: csr_array) -> np.ndarray:
     return np.where(matched < columns, matched, -1)
 
 
-def matching_numbers(labels: np.ndarray, earlier: np.ndarray, count: int) -> np.ndarray:
+def match_cluster_numbers(labels: np.ndarray, earlier: np.ndarray, count: int) -> np.ndarray:
     """A number below `count` for each cluster, under which most items keep their earlier one."""
     known = (earlier >= 0) & (earlier < count)
     if not known.any():
         return np.arange(count, dtype=np.int32)
-    table = contingency(labels[known], earlier[known])
+    table = contingency_table(labels[known], earlier[known])
     table.resize(count, count)
-    numbers = best_matching(table)
+    numbers = max_weight_matching(table)
     numbers[numbers < 0] = np.setdiff1d(np.arange(count), numbers)
     return numbers.astype(np.int32)
 
@@ -36,7 +36,7 @@ def clustering_scores(classes: np.ndarray, clusters: np.ndarray) -> dict[str, fl
     from sklearn import metrics
 
     (_, merged), (split, agreed) = metrics.pair_confusion_matrix(classes, clusters)
-    matched = best_matching(contingency(classes, clusters))
+    matched = max_weight_matching(contingency_table(classes, clusters))
     return {
         "nmi": float(metrics.normalized_mutual_info_score(classes, clusters)),
         "ari": float(metrics.adjusted_rand_score(classes, clusters)),

@@ -11,7 +11,7 @@ _APART = 2
 
 
 @dataclass(frozen=True)
-class Suggestion:
+class ClusterCountSuggestion:
     """`coarser` and `finer` are the best counts that are at most half and at least twice as many.
 
     `confidence` is the best score, times the share of the well-scoring levels whose clusters have
@@ -26,14 +26,14 @@ class Suggestion:
     choices: dict[str, int]
 
     @classmethod
-    def of(
+    def from_scores(
         cls,
         count: int,
         counts: np.ndarray,
         scores: np.ndarray,
         choices: dict[str, int],
         pairs: np.ndarray | None = None,
-    ) -> "Suggestion":
+    ) -> "ClusterCountSuggestion":
         """From the scores of the levels that have `counts` clusters, and so many `pairs` in them.
 
         Without the pairs, the clusters are taken to be of one size.

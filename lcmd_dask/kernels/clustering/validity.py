@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lcmd_dask.kernels.clustering.suggestion import Suggestion
+from lcmd_dask.kernels.clustering.suggestion import ClusterCountSuggestion
 from lcmd_dask.kernels.kmeans import group_sums
 
 
 @dataclass(frozen=True)
-class Vote:
+class ValidityVote:
     """Each index's choice of a cluster count, and the silhouette of each of the `counts`."""
 
     choices: dict[str, int]
@@ -22,8 +22,10 @@ class Vote:
         return sorted(self.choices.values())[1]
 
     @property
-    def suggestion(self) -> Suggestion:
-        return Suggestion.of(self.count, self.counts, self.silhouettes, self.choices)
+    def suggestion(self) -> ClusterCountSuggestion:
+        return ClusterCountSuggestion.from_scores(
+            self.count, self.counts, self.silhouettes, self.choices
+        )
 
 
 def _distances(points: np.ndarray) -> np.ndarray:
@@ -33,7 +35,7 @@ def _distances(points: np.ndarray) -> np.ndarray:
     return np.sqrt(np.maximum(squares, 0))
 
 
-def silhouette(distances: np.ndarray, labels: np.ndarray, sizes: np.ndarray) -> float:
+def silhouette_index(distances: np.ndarray, labels: np.ndarray, sizes: np.ndarray) -> float:
     sums, items = group_sums(distances, labels, len(sizes)), np.arange(len(labels))
     own = sums[labels, items] / np.maximum(sizes[labels] - 1, 1)
     sums[labels, items] = np.inf
@@ -42,7 +44,7 @@ def silhouette(distances: np.ndarray, labels: np.ndarray, sizes: np.ndarray) -> 
     return float(np.where(sizes[labels] > 1, widths, 0).mean())
 
 
-def davies_bouldin(points: np.ndarray, labels: np.ndarray, sizes: np.ndarray) -> float:
+def davies_bouldin_index(points: np.ndarray, labels: np.ndarray, sizes: np.ndarray) -> float:
     centres = group_sums(points, labels, len(sizes)) / sizes[:, None]
     spreads = np.bincount(labels, np.linalg.norm(points - centres[labels], axis=1)) / sizes
     ratios = (spreads[:, None] + spreads) / np.maximum(_distances(centres), 1e-30)
@@ -50,7 +52,9 @@ def davies_bouldin(points: np.ndarray, labels: np.ndarray, sizes: np.ndarray) ->
     return float(ratios.max(axis=1).mean())
 
 
-def wint(similarities: np.ndarray, labels: np.ndarray, sizes: np.ndarray) -> float:
+def weighted_inter_intra_index(
+    similarities: np.ndarray, labels: np.ndarray, sizes: np.ndarray
+) -> float:
     """Strehl's weighted inter-intra index, with its penalty on the number of clusters."""
     n, count = len(labels), len(sizes)
     to_items = group_sums(similarities, labels, count)
@@ -61,7 +65,9 @@ def wint(similarities: np.ndarray, labels: np.ndarray, sizes: np.ndarray) -> flo
     return float((1 - 2 * count / n) * (1 - inter / max(intra, 1e-30)))
 
 
-def vote(points: np.ndarray, partitions: Iterable[tuple[int, np.ndarray]]) -> Vote:
+def vote_on_cluster_count(
+    points: np.ndarray, partitions: Iterable[tuple[int, np.ndarray]]
+) -> ValidityVote:
     """Score each partition, given with its cluster count. Holds two n × n matrices."""
     points = points.astype(np.float64)
     distances = _distances(points).astype(np.float32)
@@ -72,13 +78,13 @@ def vote(points: np.ndarray, partitions: Iterable[tuple[int, np.ndarray]]) -> Vo
         counts.append(count)
         scores.append(
             (
-                silhouette(distances, labels, sizes),
-                -davies_bouldin(points, labels, sizes),
-                wint(similarities, labels, sizes),
+                silhouette_index(distances, labels, sizes),
+                -davies_bouldin_index(points, labels, sizes),
+                weighted_inter_intra_index(similarities, labels, sizes),
             )
             if len(sizes) > 1
             else (-1, -np.inf, -np.inf)
         )
     winners = np.array(counts)[np.argmax(scores, axis=0)].tolist()
     choices = dict(zip(("silhouette", "davies_bouldin", "wint"), winners, strict=True))
-    return Vote(choices, np.array(counts), np.array(scores)[:, 0])
+    return ValidityVote(choices, np.array(counts), np.array(scores)[:, 0])

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from lcmd_dask.kernels.clustering.dendrogram import absorbers
+from lcmd_dask.kernels.clustering.dendrogram import find_merge_targets
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.spans import parts
+from lcmd_dask.spans import split_batches
 
 _CELLS_A_PRODUCT = 1 << 20
 _LEAST_ROWS_A_PRODUCT = 128
@@ -36,7 +36,7 @@ def _pool(means: np.ndarray, sizes: np.ndarray, absorbed: np.ndarray, into: np.n
             means[other, j] += share * (means[node, j] - means[other, j])
 
 
-def ward(
+def ward_linkage(
     points: np.ndarray, sizes: np.ndarray | None = None, until: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:
     """The merges, cheapest first, and their costs, `until` at most so many groups are left.
@@ -54,11 +54,13 @@ def ward(
     merges, heights = [np.empty((0, 2), np.int64)], [np.empty(0, np.float32)]
     while len(names) > until:
         squares, shares = np.einsum("ij,ij->i", means, means), (1 / sizes).astype(np.float32)
-        for rows in parts(stale, max(_CELLS_A_PRODUCT // len(names), _LEAST_ROWS_A_PRODUCT)):
+        for rows in split_batches(
+            stale, max(_CELLS_A_PRODUCT // len(names), _LEAST_ROWS_A_PRODUCT)
+        ):
             _to_costs(table := means[rows] @ means.T, rows, squares, shares)
             closest[rows] = table.argmin(axis=1)
             costs[rows] = table[np.arange(len(rows)), closest[rows]]
-        into = absorbers(closest, int(costs.argmin()), costs == 0)
+        into = find_merge_targets(closest, int(costs.argmin()), costs == 0)
         absorbed = np.flatnonzero(changed := into != np.arange(len(into)))
         kept, others = ~changed, into[absorbed]
         # A group's merges must sort after those that made it, whatever the rounding.
