@@ -18,7 +18,7 @@ lint: install
 	$(BIN)/mypy
 
 docs: .venv/installed
-	$(BIN)/typer lcmd_dask.commands utils docs --name lcmd --title Commands --output docs/commands.md
+	$(BIN)/typer lcmd_dask.cli utils docs --name lcmd --title Commands --output docs/commands.md
 
 install: .venv/developing
 

@@ -6,18 +6,16 @@ from typing import TYPE_CHECKING, Any
 from lcmd_dask.errors import LcmdError
 
 if TYPE_CHECKING:
-    from lcmd_dask.api.building import dry_run, index
-    from lcmd_dask.api.clustering import cluster
-    from lcmd_dask.api.dictionary import Dictionary
-    from lcmd_dask.api.estimator import ELSC
+    from lcmd_dask.api.cluster import cluster
+    from lcmd_dask.api.cluster_result import Clustering
+    from lcmd_dask.api.estimators import ELSC, Dictionary
     from lcmd_dask.api.index import Index
+    from lcmd_dask.api.indexing import compact, dry_run, index, update
     from lcmd_dask.api.maintenance import generations, prune, rollback, verify
     from lcmd_dask.api.matches import Matches
-    from lcmd_dask.api.partition import Clustering
+    from lcmd_dask.api.nightly import run
     from lcmd_dask.api.query_evaluation import evaluate_queries
-    from lcmd_dask.api.reranking import rerank, rerank_distances
-    from lcmd_dask.api.running import run
-    from lcmd_dask.api.updating import compact, update
+    from lcmd_dask.api.rerank import rerank, rerank_distances
 
 __all__ = [
     "ELSC",
@@ -43,18 +41,16 @@ __all__ = [
 
 # Loaded on first use, so that `lcmd --help` and each worker import only what they need.
 _HOMES = {
-    "building": ("dry_run", "index"),
-    "clustering": ("cluster",),
-    "dictionary": ("Dictionary",),
-    "estimator": ("ELSC",),
+    "cluster": ("cluster",),
+    "cluster_result": ("Clustering",),
+    "estimators": ("ELSC", "Dictionary"),
     "index": ("Index",),
+    "indexing": ("compact", "dry_run", "index", "update"),
     "maintenance": ("generations", "prune", "rollback", "verify"),
     "matches": ("Matches",),
-    "partition": ("Clustering",),
+    "nightly": ("run",),
     "query_evaluation": ("evaluate_queries",),
-    "reranking": ("rerank", "rerank_distances"),
-    "running": ("run",),
-    "updating": ("compact", "update"),
+    "rerank": ("rerank", "rerank_distances"),
 }
 
 

@@ -1,4 +1,4 @@
-from lcmd_dask.commands import main
+from lcmd_dask.cli import main
 
 if __name__ == "__main__":
     main()

@@ -7,3 +7,7 @@ class LcmdError(ValueError):
 
 class TransientError(LcmdError):
     """Nothing needs mending: the same request may well succeed later."""
+
+
+class UnusableImageError(LcmdError):
+    """One image that a run can skip. The message is the reason; the caller names the file."""

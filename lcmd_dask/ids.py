@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.texts import TextSpool
+from lcmd_dask.spill import TextSpool
 
 
 def _hashes(ids: Sequence[str] | np.ndarray) -> np.ndarray:

@@ -1,17 +1,28 @@
-"""The options of an index, and their limits."""
+"""The options of an index, and their limits.
+
+How a job will run and what it will need.
+
+What is asked of a clustering, checked.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.limits import is_finite_number, validate_integer
+from lcmd_dask.limits import format_size, is_finite_number, validate_integer
 
 MAX_MEASURES = 64
 MAX_DIMENSIONS = 262_144
 MAX_TOP = 50_000
 MAX_CANDIDATES = 200_000
 MIN_CANDIDATES = 128
+
+# Lists hold a fifth more than is shown, so that they stay full as items are removed.
+_SPARE = 1.2
+
+CLUSTERING_METHODS = ("elsc", "graph", "affinity")
+CONSENSUS_FUNCTIONS = ("cspa", "hgpa", "mcla")
 
 
 def _setting(default: Any, text: str, allowed: tuple = ()) -> Any:
@@ -69,3 +80,69 @@ class Settings:
 
 # The settings that are one value each.
 SETTING_FIELDS = {each.name: each for each in fields(Settings) if each.metadata}
+
+
+def stored_list_width(shown: int, others: int) -> int:
+    return min(int(shown * _SPARE), others)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`memory` is the predicted peak of a worker and `disk` that of the store, in bytes.
+
+    `n_neighbours` of each list are kept right, and a list has room for `width`.
+    """
+
+    mode: str
+    reason: str
+    count: int
+    dense: bool
+    block: int
+    top: int
+    n_neighbours: int
+    width: int
+    candidates: int
+    halo_bytes: int
+    memory: int
+    disk: int
+
+    def __str__(self) -> str:
+        blocks = -(-self.count // self.block)
+        return (
+            f"plan: {self.mode} mode, {self.reason}\n"
+            f"plan: {self.count:,} items in {blocks:,} block{'s' * (blocks > 1)} of "
+            f"{self.block:,}; up to {format_size(self.memory)} a worker and "
+            f"{format_size(self.disk)} of disk"
+        )
+
+
+@dataclass(frozen=True)
+class ClusterParams:
+    """Without `clusters`, a number is suggested. `min_size` changes only what is shown of them."""
+
+    clusters: int | None = None
+    method: str = "elsc"
+    preset: str = "auto"
+    consensus: str | None = None
+    seed: int = 0
+    min_size: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", Settings(preset=self.preset, seed=self.seed).seed)
+        if self.clusters is not None:
+            object.__setattr__(self, "clusters", validate_integer("--clusters", self.clusters, 1))
+        object.__setattr__(self, "min_size", validate_integer("--min-size", self.min_size, 1))
+        if self.method not in CLUSTERING_METHODS:
+            raise LcmdError(
+                f"--method {self.method}: choose one of {', '.join(CLUSTERING_METHODS)}"
+            )
+        if self.consensus is None:
+            return
+        if self.consensus not in (known := CONSENSUS_FUNCTIONS):
+            raise LcmdError(f"--consensus {self.consensus}: choose one of {', '.join(known)}")
+        if (self.preset, self.method) != ("paper", "elsc"):
+            raise LcmdError("--consensus is for --method elsc with --preset paper")
+
+    @property
+    def consensus_functions(self) -> tuple[str, ...]:
+        return (self.consensus,) if self.consensus else CONSENSUS_FUNCTIONS

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-import lcmd_dask.commands
+import lcmd_dask.cli
 from lcmd_dask import Index
-from lcmd_dask.ingest import dictionaries
+from lcmd_dask.pipeline import image_input
 from lcmd_dask.tuning import TUNING
 from tests.support.relay import relaying
 from tests.support.samples import sheet
@@ -46,7 +46,7 @@ def lcmd(monkeypatch, capsys):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["lcmd", *map(str, arguments)])
         with pytest.raises(SystemExit) as ended:
-            lcmd_dask.commands.main()
+            lcmd_dask.cli.main()
         return (ended.value.code, *capsys.readouterr())
 
     return run
@@ -66,9 +66,9 @@ def tune(monkeypatch) -> Callable[..., None]:
 @pytest.fixture
 def small_dictionaries(monkeypatch):
     """Few words, which are quick to learn."""
-    words = dictionaries._words
+    words = image_input._words
     monkeypatch.setattr(
-        dictionaries, "_words", lambda runner, sift, _, seed: words(runner, sift[:800], 16, seed)
+        image_input, "_words", lambda runner, sift, _, seed: words(runner, sift[:800], 16, seed)
     )
 
 

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from lcmd_dask.images import default_measures
+from lcmd_dask.images import descriptors
 from tests.support.samples import blobs
 
 ROOT = Path(__file__).parents[1]
@@ -70,7 +70,7 @@ def anchors_in(page):
 def users_folder(tmp_path, monkeypatch):
     """The files that the pages speak of, for someone who has installed no extra."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(default_measures, "is_network_installed", lambda: False)
+    monkeypatch.setattr(descriptors, "is_network_installed", lambda: False)
     rng = np.random.default_rng(0)
     for number in range(25):
         pixels = rng.integers(0, 180, (6, 8, 3), np.uint8)

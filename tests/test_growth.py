@@ -12,9 +12,9 @@ import pytest
 from scipy.spatial import KDTree
 
 import lcmd_dask
-from lcmd_dask.compute import runner
-from lcmd_dask.folders import Folder
-from lcmd_dask.ingest.collection import open_collection
+from lcmd_dask.filesystem import Folder
+from lcmd_dask.pipeline.collection import open_collection
+from lcmd_dask.runtime import executor
 from lcmd_dask.store import schema
 from tests.support.internals import snapshot_of, tuned
 from tests.support.samples import assert_well_formed
@@ -42,7 +42,7 @@ def builds(tmp_path_factory):
 def measured(tmp_path_factory, inputs, **options):
     """For each size: the index, and the bytes read by each stage and by its hungriest task."""
     task, stages, built = threading.local(), [], {}
-    get_spans, run_task = Folder.get_spans, runner._run_task
+    get_spans, run_task = Folder.get_spans, executor._run_task
 
     def counting(*given):
         found = get_spans(*given)
@@ -71,7 +71,7 @@ def measured(tmp_path_factory, inputs, **options):
         on_progress(lambda name, *_: stages.append(name)),
     ):
         patch.setattr(Folder, "get_spans", counting)
-        patch.setattr(runner, "_run_task", run)
+        patch.setattr(executor, "_run_task", run)
         for count in (SMALL, LARGE):
             reads, store = [], tmp_path_factory.mktemp("growth")
             index = lcmd_dask.index(inputs(count), store, candidates=512, **options)

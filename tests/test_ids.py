@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from lcmd_dask import LcmdError, ids
 from lcmd_dask.ids import IdList
-from lcmd_dask.texts import TextSpool, sort_rows_on_disk
+from lcmd_dask.spill import TextSpool, sort_rows_on_disk
 from tests.support.internals import tuned
 
 texts = st.text('ab\0é"\n#', max_size=3)

@@ -10,7 +10,7 @@ from tests.support.services import ROOT, finish, succeed
 
 LARGEST = """
 import logging, numpy, lcmd_dask
-from lcmd_dask.kernels.lists import blend_lists
+from lcmd_dask.kernels.sparse_rows import blend_lists
 logging.basicConfig(level="INFO")
 assert "installed" in lcmd_dask.__file__
 items, ones = numpy.array([[0, 1]], "int32"), numpy.ones((1, 2), "float32")
@@ -35,7 +35,7 @@ def test_a_wheel_with_a_changed_kernel_gives_the_new_result(tmp_path):
         wheel = next(tmp_path.glob("*.whl"))
         succeed([*pip, "install", *offline, "--no-compile", "--upgrade", "--target", prefix, wheel])
         # Older numba goes by a file's time, which an image's layers and some installers keep.
-        os.utime(prefix / "lcmd_dask/kernels/lists.py", (0, 0))
+        os.utime(prefix / "lcmd_dask/kernels/sparse_rows.py", (0, 0))
 
     def run():
         done = finish([sys.executable, "-c", LARGEST], cwd=tmp_path, env=environment)
@@ -44,8 +44,8 @@ def test_a_wheel_with_a_changed_kernel_gives_the_new_result(tmp_path):
     install()
     first, again = run(), run()
     # Its caller is in another file. With this, ties go to row 1.
-    selection = source / "lcmd_dask/kernels/selection.py"
-    old = "rising_key(np.uint32(bits ^ _MAGNITUDE), number)"
+    selection = source / "lcmd_dask/kernels/topk.py"
+    old = "ascending_key(np.uint32(bits ^ _MAGNITUDE), number)"
     selection.write_text(
         selection.read_text().replace(old, old.replace("number", "7 - 6 * number"))
     )
@@ -56,7 +56,7 @@ def test_a_wheel_with_a_changed_kernel_gives_the_new_result(tmp_path):
 
 def test_workers_on_an_empty_cache_are_announced(tmp_path):
     script = (
-        "import logging; from lcmd_dask.compute.resources import Resources\n"
+        "import logging; from lcmd_dask.runtime.workers import Resources\n"
         "logging.getLogger('lcmd_dask').setLevel('INFO'); logging.basicConfig()\n"
         "with Resources(workers=1).connect() as available: available.start()"
     )

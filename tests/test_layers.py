@@ -9,35 +9,30 @@ import pytest
 import lcmd_dask
 
 PACKAGE = Path(lcmd_dask.__file__).parent
+BASE = {"errors", "tuning", "ranges", "limits", "spill", "ids", "settings", "s3", "filesystem"}
 LAYERS = [
-    {"errors", "release", "tuning"},
-    {"spans", "limits"},
-    {"texts", "spools"},
-    {"ids"},
-    {"settings", "plan", "threads"},
-    {"kernels", "s3"},
-    {"measures", "folders"},
+    {"base"},
+    {"kernels"},
+    {"measures"},
     {"store", "io"},
-    {"compute", "images"},
-    {"clustering.params"},
-    {"elsc"},
-    {"ingest", "graph_clustering", "curation"},
+    {"runtime"},
+    {"images"},
     {"neighbours"},
     {"lcmd"},
-    {"planning", "clustering"},
-    {"build", "query"},
-    {"updates"},
-    {"report", "job"},
+    {"clustering"},
+    {"pipeline"},
+    {"analysis"},
     {"api"},
     {"__init__"},
-    {"commands"},
+    {"cli"},
     {"__main__"},
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 
 
 def layer_of(module):
-    return module if module in LEVELS else module.partition(".")[0]
+    package = module.partition(".")[0]
+    return "base" if package in BASE else package
 
 
 def module_name(path):

@@ -12,7 +12,7 @@ import zarr
 
 import lcmd_dask
 from lcmd_dask import LcmdError
-from lcmd_dask.compute.resources import Resources
+from lcmd_dask.runtime.workers import Resources
 from tests.support.samples import sheet
 from tests.support.services import unavailable
 

@@ -4,8 +4,8 @@ import pytest
 from typer.main import get_command
 
 import lcmd_dask
-from lcmd_dask.commands import app
-from lcmd_dask.job.schema import SettingsSection
+from lcmd_dask.cli import app
+from lcmd_dask.pipeline.job_file import SettingsSection
 from lcmd_dask.settings import SETTING_FIELDS
 
 

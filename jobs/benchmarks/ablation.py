@@ -22,7 +22,7 @@ from quality_sets import (
     whole_fashion,
 )
 
-from lcmd_dask.kernels.spmm import CsrMatrix, multiply_panel, one_hot_panel
+from lcmd_dask.kernels.sparse import CsrMatrix, multiply_panel, one_hot_panel
 
 # Some parts matter only on kinds of data that the real sets lack.
 HARD_SETS = ("200-d blobs with hubs", "digits with near copies")
@@ -73,23 +73,23 @@ def patched(name: str, stand_in: Any) -> Variant:
 VARIANTS = {
     "nothing": Variant(),
     "learnt weights": patched(
-        "neighbours.fusion.learn_weights", lambda each, _: np.ones(len(each))
+        "lcmd.weights.learn_measure_weights", lambda each, _: np.ones(len(each))
     ),
-    "the learnt metric": patched("lcmd.learning.whitened_measures", lambda _: []),
-    "the leak": patched("lcmd.walk_graph._LEAK", 0),
-    "the first page": patched("kernels.ranking.FIRST_PAGE", ()),
+    "the learnt metric": patched("lcmd.whitening.select_whitenable_measures", lambda _: []),
+    "the leak": patched("lcmd.parameters._LEAK", 0),
+    "the first page": patched("lcmd.ranking.MAX_INPUT_NEIGHBOUR_RANKS", ()),
     **{f"SAN ({k} neighbours for all)": Variant({"neighbours": k}) for k in (10, 20, 40)},
-    "SAN (the densest 20 of 30)": patched("lcmd.auto.graph_rows", k_dense_rows),
+    "SAN (the densest 20 of 30)": patched("lcmd.auto.compute_graph_block", k_dense_rows),
     "nothing, and SAN sets the scale": patched("lcmd.auto._Stages.write_scales", scales_by_san),
     "nothing, and SAN sets the steps": patched("lcmd.auto._Stages.write_walks", walks_by_san),
-    "the margin on SAN's sizes": patched("lcmd.walk_graph._SIZE_MARGIN", 0),
-    "the rule for near copies": patched("kernels.walks._COPY_RATIO", 0),
-    "weaker one-way edges": patched("kernels.walks._ONE_WAY_SHARE", 1),
-    "momentum": patched("kernels.walks.summed_walks", plain_walks),
-    "division by √degree": patched("kernels.walks._DEGREE_FLOOR", np.float32(1e6)),
-    "the short cut (512 entries)": patched("lcmd.auto.WALK_ENTRIES", 512),
-    "the square root": patched("kernels.walks.unit_roots", unit_length),
-    "the boost": patched("lcmd.walks.closeness_boosts", np.ones_like),
+    "the margin on SAN's sizes": patched("lcmd.san._SIZE_MARGIN", 0),
+    "the rule for near copies": patched("lcmd.affinity._COPY_RATIO", 0),
+    "weaker one-way edges": patched("lcmd.affinity._ONE_WAY_SHARE", 1),
+    "momentum": patched("lcmd.diffusion.sum_walk_steps", plain_walks),
+    "division by √degree": patched("lcmd.diffusion._DEGREE_FLOOR", np.float32(1e6)),
+    "the short cut (512 entries)": patched("lcmd.auto.ENTRIES_PER_WALK", 512),
+    "the square root": patched("lcmd.diffusion.sqrt_normalise", unit_length),
+    "the boost": patched("lcmd.scores.closeness_boosts", np.ones_like),
     "nothing, and with --reverse": Variant({"reverse": True}),
 }
 

@@ -13,7 +13,7 @@ from datasets import SETS
 from quality_sets import Figures, pair, print_header, print_row, real
 from scipy.sparse import csr_array, eye_array, vstack
 
-from lcmd_dask.kernels.evaluation import score_ranked_lists
+from lcmd_dask.analysis.evaluation import score_ranked_lists
 
 Measures = list[np.ndarray]
 TINY = np.float32(1e-30)

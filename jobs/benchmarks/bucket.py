@@ -12,7 +12,7 @@ from datasets import WORK, additions, moved_fashion
 from distributed import Client, LocalCluster
 from metered import metered_bucket
 
-from lcmd_dask.folders import Folder
+from lcmd_dask.filesystem import Folder
 
 TWO = "--workers", 2, "--memory-limit", "1GiB"
 TRAFFIC = WORK / "traffic.json"

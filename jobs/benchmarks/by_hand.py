@@ -13,8 +13,8 @@ import zarr
 from sklearn import metrics
 from threadpoolctl import threadpool_limits
 
-from lcmd_dask.folders import Folder
-from lcmd_dask.kernels.clustering import consensus, validity
+from lcmd_dask.clustering import consensus, validity
+from lcmd_dask.filesystem import Folder
 from lcmd_dask.store import StoreArray
 
 rng = np.random.default_rng(0)
@@ -71,7 +71,7 @@ def indices():
 
 def importing():
     def run(more):
-        code = f"import lcmd_dask.api.clustering{more}"
+        code = f"import lcmd_dask.api.cluster{more}"
         return seconds(lambda: subprocess.run([sys.executable, "-c", code], check=True))
 
     print(f"importing sklearn.metrics adds {run(', sklearn.metrics') - run(''):.2f} s")

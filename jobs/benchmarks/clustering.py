@@ -23,9 +23,9 @@ from sklearn.metrics import normalized_mutual_info_score as nmi
 
 import lcmd_dask
 from lcmd_dask import ELSC, Dictionary, cluster
-from lcmd_dask.commands.display import format_table
-from lcmd_dask.compute.resources import Resources
-from lcmd_dask.elsc.paper import MAX_CONSENSUS_ROWS
+from lcmd_dask.cli.display import format_table
+from lcmd_dask.clustering.elsc_paper import MAX_CONSENSUS_ROWS
+from lcmd_dask.runtime.workers import Resources
 
 SEEDS = range(5)
 CAP_SECONDS = 90

@@ -11,8 +11,8 @@ from sklearn.metrics import pairwise_distances
 from sklearn.neighbors import kneighbors_graph
 from sklearn.preprocessing import normalize
 
-from lcmd_dask.elsc.paper import MAX_CONSENSUS_ROWS
-from lcmd_dask.kernels.clustering import consensus
+from lcmd_dask.clustering import consensus
+from lcmd_dask.clustering.elsc_paper import MAX_CONSENSUS_ROWS
 
 
 def k_means(views, metric, count, seed):

@@ -20,8 +20,8 @@ from sklearn.neighbors import kneighbors_graph
 
 import lcmd_dask
 from lcmd_dask import cluster
-from lcmd_dask.commands.display import format_table
-from lcmd_dask.kernels.clustering.scores import clustering_scores
+from lcmd_dask.cli.display import format_table
+from lcmd_dask.clustering.partition import clustering_scores
 
 SEEDS = range(3)
 LABELLED = [name for name in EMBEDDINGS if name != "oxford"]

@@ -9,7 +9,7 @@ from sklearn.metrics import average_precision_score
 from sklearn.neighbors import NearestNeighbors
 from sklearn.semi_supervised import LabelSpreading
 
-from lcmd_dask.commands.display import format_table
+from lcmd_dask.cli.display import format_table
 
 EXAMPLES, WRONG = 5, 0.1
 

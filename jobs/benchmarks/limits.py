@@ -13,17 +13,15 @@ import numpy as np
 import psutil
 from commands import STORE
 from datasets import moved_fashion
+from lcmd_dask.lcmd.parameters import WalkParams
 from threadpoolctl import threadpool_limits
 
 import lcmd_dask
-from lcmd_dask.compute.runner import progress_log
-from lcmd_dask.folders import Folder
-from lcmd_dask.kernels.walks import ENTRIES_PER_WALK
-from lcmd_dask.lcmd.candidates import iter_candidate_groups
-from lcmd_dask.lcmd.walk_graph import WalkParams
-from lcmd_dask.neighbours.cells import ROWS_PER_CELL
-from lcmd_dask.store import schema
-from lcmd_dask.store.snapshot import Snapshot
+from lcmd_dask.filesystem import Folder
+from lcmd_dask.lcmd.diffusion import ENTRIES_PER_WALK, iter_candidate_groups
+from lcmd_dask.neighbours.ivf import ROWS_PER_CELL
+from lcmd_dask.runtime.executor import progress_log
+from lcmd_dask.store import Snapshot, schema
 
 COUNT, WIDTH = 300_000, 128
 OWN_ROWS = ("neighbours", "learn", "san", "graph", "walks", "scores")

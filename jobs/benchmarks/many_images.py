@@ -13,11 +13,10 @@ import numpy as np
 from commands import STORE, index, lcmd
 from datasets import DATA, WORK
 
-from lcmd_dask.compute.resources import Resources
-from lcmd_dask.curation.copies import search_candidate_pairs
-from lcmd_dask.curation.files import FINGERPRINT_DTYPE
-from lcmd_dask.kernels import fingerprints
-from lcmd_dask.spools import RecordSpool
+from lcmd_dask.analysis.copies import FINGERPRINT_DTYPE, search_candidate_pairs
+from lcmd_dask.images import fingerprints
+from lcmd_dask.runtime.workers import Resources
+from lcmd_dask.spill import RecordSpool
 
 SEED = int(sys.argv[sys.argv.index("--seed") + 1]) if "--seed" in sys.argv else 1
 COPIES = 5000

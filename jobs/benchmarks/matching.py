@@ -12,8 +12,8 @@ from datasets import DATA
 from threadpoolctl import threadpool_limits
 
 from lcmd_dask.images.decoder import decode_rgba
-from lcmd_dask.kernels.matching import unpack_contour_features
-from lcmd_dask.measures.shapes import SHAPE_MEASURES
+from lcmd_dask.images.shapes import SHAPE_MEASURES
+from lcmd_dask.measures.contour_matching import unpack_contour_features
 
 MAX_RATIO = 2.5
 

@@ -3,11 +3,11 @@
 from typing import Any
 
 import numpy as np
+from lcmd_dask.lcmd.parameters import WalkParams
 
-from lcmd_dask.kernels.san import san_sizes_from_lists
-from lcmd_dask.kernels.walks import compute_edge_weights, distance_ratios
-from lcmd_dask.lcmd.walk_graph import WalkParams
-from lcmd_dask.lcmd.walks import compute_block_walks
+from lcmd_dask.lcmd.affinity import compute_edge_weights, distance_ratios
+from lcmd_dask.lcmd.diffusion import compute_block_walks
+from lcmd_dask.lcmd.san import san_sizes_from_lists
 from lcmd_dask.store import ListTable, TableLike
 
 _DENSE_AMONG = 30

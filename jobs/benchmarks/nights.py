@@ -12,7 +12,7 @@ from datasets import labelled_set
 from sklearn.neighbors import NearestNeighbors
 
 import lcmd_dask
-from lcmd_dask.folders import Folder
+from lcmd_dask.filesystem import Folder
 from lcmd_dask.store import Snapshot
 
 SETS = ("digits", "coil20", "embeddings/office10", "embeddings/flowers5", "embeddings/eth80")

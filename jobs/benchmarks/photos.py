@@ -11,9 +11,9 @@ from PIL import Image, ImageEnhance
 from quality import Check, report
 
 import lcmd_dask
-from lcmd_dask.folders import Folder
-from lcmd_dask.measures.images import PHOTO_MEASURES_WITHOUT_NETWORK
-from lcmd_dask.store.snapshot import Snapshot
+from lcmd_dask.filesystem import Folder
+from lcmd_dask.images.descriptors import PHOTO_MEASURES_WITHOUT_NETWORK
+from lcmd_dask.store import Snapshot
 
 COREL = DATA / "corel1k" / "images"
 

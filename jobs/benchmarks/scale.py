@@ -13,7 +13,7 @@ import numpy as np
 from commands import STORE, describe, index, lcmd, run
 from datasets import ROOT, WORK, additions, moved_fashion, with_text_ids
 
-from lcmd_dask.folders import Folder
+from lcmd_dask.filesystem import Folder
 from lcmd_dask.store import Snapshot, schema
 
 SIZES = (30_000, 100_000, 300_000, 1_000_000)
@@ -132,7 +132,7 @@ def lists():
 def listing():
     """What the client spends on a folder of images, before any is read."""
     folder, made = WORK / "listed", 0
-    script = f"""from lcmd_dask.ingest.collection import open_collection
+    script = f"""from lcmd_dask.pipeline.collection import open_collection
 open_collection({str(folder)!r}, measures="colour")"""
     for count in (500_000, 2_000_000):
         for number in range(made, made := count):

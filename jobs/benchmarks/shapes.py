@@ -13,10 +13,10 @@ from datasets import DATA, WORK
 from quality import Check, report
 
 import lcmd_dask
+from lcmd_dask.analysis.evaluation import nearest_gallery_hits, select_gallery_items
 from lcmd_dask.images.decoder import decode_rgba
-from lcmd_dask.kernels.evaluation import nearest_gallery_hits, select_gallery_items
-from lcmd_dask.measures.shapes import DEFAULT_SHAPE_MEASURES, SHAPE_MEASURES
-from lcmd_dask.measures.silhouette import foreground_mask
+from lcmd_dask.images.shapes import DEFAULT_SHAPE_MEASURES, SHAPE_MEASURES
+from lcmd_dask.images.silhouette import foreground_mask
 
 # Bull's eye needs lists twice as long as a class.
 TOP = {"mpeg7": 100, "swedish_leaf": 150}

@@ -11,7 +11,7 @@ import numpy as np
 from datasets import WORK, fashion, fashion_labels, labelled_set
 
 import lcmd_dask
-from lcmd_dask.kernels.evaluation import score_ranked_lists
+from lcmd_dask.analysis.evaluation import score_ranked_lists
 
 STORE = WORK / "living"
 

@@ -6,18 +6,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from lcmd_dask.compute.resources import ClientLike, Resources
-from lcmd_dask.compute.runner import Runner
-from lcmd_dask.curation.duplicates import find_duplicates
-from lcmd_dask.curation.labelling import propagate_labels, read_row_classes
-from lcmd_dask.curation.outliers import OUTLIER_THRESHOLD, score_outliers
+from lcmd_dask.analysis.duplicates import find_duplicates, find_leaks
+from lcmd_dask.analysis.label_propagation import propagate_labels, read_row_classes
+from lcmd_dask.analysis.outliers import OUTLIER_THRESHOLD, score_outliers
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Location
+from lcmd_dask.filesystem import Location
 from lcmd_dask.io.labels import UNLABELLED
 from lcmd_dask.io.writers import check_output_table_name, write_table
 from lcmd_dask.limits import is_finite_number, validate_integer
-from lcmd_dask.query.leakage import find_leaks
-from lcmd_dask.spans import floor_power_of_two, split_range
+from lcmd_dask.ranges import floor_power_of_two, split_range
+from lcmd_dask.runtime.executor import Runner
+from lcmd_dask.runtime.workers import ClientLike, Resources
 from lcmd_dask.store import Snapshot, schema
 
 _DUPLICATES = pa.schema({"item": pa.string(), "group": pa.int32(), "ratio": pa.float32()})

@@ -1,29 +1,40 @@
-"""An open store."""
+"""All that an `Index` holds of one generation, so that moving to another is one assignment.
+
+How a notebook shows an index.
+
+An open store.
+"""
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from html import escape
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from lcmd_dask.api.arguments import validate_arguments
 from lcmd_dask.api.matches import Matches
-from lcmd_dask.api.opened import OpenGeneration
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, Location
+from lcmd_dask.filesystem import Folder, Location
 from lcmd_dask.io.objects import materialise
 from lcmd_dask.limits import parse_size
 from lcmd_dask.store import Snapshot, StoreTable, schema
-from lcmd_dask.store.arrays import CorruptStoreError
+from lcmd_dask.store.array import CorruptStoreError
+from lcmd_dask.store.generations import list_generations
 
 if TYPE_CHECKING:
     import dask.array
     import pyarrow
 
-    from lcmd_dask.api.partition import Clustering
-    from lcmd_dask.compute.resources import ClientLike
+    from lcmd_dask.api.cluster_result import Clustering
+    from lcmd_dask.api.query_engine import QueryEngine
+    from lcmd_dask.runtime.workers import ClientLike
+
+
+_LISTS_SHOWN = 5
+_ITEMS_SHOWN = 6
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +42,93 @@ T = TypeVar("T")
 _refreshing = threading.Lock()
 
 
+_NOT_SHOWN = ("tables", "spared", "compacted", "shards")
+
+
+class OpenGeneration:
+    """Queries may keep `budget` bytes; None leaves that to the size of the store."""
+
+    def __init__(self, snapshot: Snapshot, budget: int | None) -> None:
+        self.snapshot, self.cache_bytes = snapshot, budget
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process is sent nothing that was read."""
+        return OpenGeneration, (self.snapshot, self.cache_bytes)
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        return self.snapshot.rows_to_ids(self.snapshot.input_order())
+
+    @cached_property
+    def engine(self) -> "QueryEngine":
+        from lcmd_dask.api.query_engine import QueryEngine
+
+        return QueryEngine(self.snapshot, self.cache_bytes)
+
+    @cached_property
+    def attribute_types(self) -> dict[str, str]:
+        """The name of each attribute's Arrow type."""
+        if not self.snapshot.attribute_tables:
+            return {}
+        from lcmd_dask.pipeline.item_attributes import stored_attribute_types
+
+        return {
+            name: str(own and own.dtype)
+            for name, own in stored_attribute_types(self.snapshot).items()
+        }
+
+    def open_newest(self) -> "OpenGeneration":
+        """Itself, if there is nothing newer. A store that was made anew counts from 1 again."""
+        snapshot = Snapshot.open(self.snapshot.folder)
+        if (snapshot.number, snapshot.record) == (self.snapshot.number, self.snapshot.record):
+            return self
+        if self.snapshot.has_id_index:
+            # Now, so that no lookup has to wait for it.
+            snapshot.ids_to_rows([""])
+        return OpenGeneration(snapshot, self.cache_bytes)
+
+    def is_pruned(self) -> bool:
+        folder, number = self.snapshot.folder, self.snapshot.number
+        if number not in list_generations(folder):
+            return True
+        return Snapshot.read(folder, number).record != self.snapshot.record
+
+
+def _table(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
+    def line(tag: str, cells: Iterable[Any]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+
+    body = "".join(line("td", row) for row in rows)
+    return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
+
+
+def render_index_html(snapshot: Snapshot) -> str:
+    """The settings, the measures, and the start of a few lists from across the store."""
+    record, live = snapshot.record, np.flatnonzero(snapshot.live_mask())
+    facts = [
+        f"{record['items']:,} items",
+        f"lists of {snapshot.top:,}",
+        f"preset {snapshot.settings.preset}",
+        f"{record['plan']['mode']} mode",
+        f"generation {snapshot.number}",
+    ]
+    if skipped := record.get("skipped", {}).get("count"):
+        facts.append(f"{skipped:,} files skipped")
+    measures = ([m.name, m.metric, f"{m.weight:.3f}", m.missing] for m in snapshot.measures)
+    rows = live[:: -(-len(live) // _LISTS_SHOWN)]
+    shown = min(_ITEMS_SHOWN, snapshot.top)
+    lists = np.column_stack([rows, snapshot[schema.RANKS.rows].take(rows)[:, :shown]])
+    names = snapshot.rows_to_ids(lists)
+    return (
+        f"<div><b>Index</b> <code>{escape(snapshot.folder.url)}</code><p>{', '.join(facts)}</p>"
+        + _table(["measure", "metric", "weight", "missing"], measures)
+        + _table(["query", *map(str, range(1, shown + 1))], names)
+        + "</div>"
+    )
+
+
 def _read_tile(table: StoreTable, block_info: dict[Any, Any]) -> np.ndarray:
     return table.read(*(range(*ends) for ends in block_info[None]["array-location"]))
-
-
-_NOT_SHOWN = ("tables", "spared", "compacted", "shards")
 
 
 class Index:
@@ -101,7 +194,6 @@ class Index:
         return f"<Index {snapshot.folder.url!r}: {len(self):,} items, generation {snapshot.number}>"
 
     def _repr_html_(self) -> str:
-        from lcmd_dask.api.notebook import render_index_html
 
         return render_index_html(self._snapshot)
 
@@ -167,7 +259,7 @@ class Index:
         """
         inputs, text, where, allowed = map(materialise, (inputs, text, where, allowed))
         if id_column is not None:
-            from lcmd_dask.ingest.collection import combine_id_arguments
+            from lcmd_dask.pipeline.collection import combine_id_arguments
 
             ids = combine_id_arguments(ids, id_column)
 
@@ -230,7 +322,7 @@ class Index:
         There is a row for each of `ids`, or else for each of the `inputs`, which are as for
         `query`. Vectors can be compared until the store is rebuilt.
         """
-        from lcmd_dask.api.embedding import embed_all_items
+        from lcmd_dask.api.exports import embed_all_items
 
         if inputs is None:
             return embed_all_items(self._snapshot)
@@ -239,7 +331,7 @@ class Index:
 
     def clusters(self) -> "Clustering | None":
         """The clusters that `cluster` has kept in the store, if any."""
-        from lcmd_dask.api.partition import Clustering
+        from lcmd_dask.api.cluster_result import Clustering
 
         return Clustering.read_stored(self._snapshot)
 
@@ -305,7 +397,7 @@ class Index:
     @validate_arguments
     def report(self, file: Location, *, labels: Any = None, client: "ClientLike" = None) -> None:
         """Write one HTML file, which works offline, for looking through the results."""
-        from lcmd_dask.report.page import write_report
+        from lcmd_dask.analysis.report import write_report
 
         write_report(self._snapshot, file, labels, client)
 
@@ -339,8 +431,7 @@ class Index:
         Without labels, it gives the share of each list that is `kept` from the `input` and from
         the `previous` generation. That says how much has changed, and is not accuracy.
         """
-        from lcmd_dask.api.evaluation import evaluate_store
-        from lcmd_dask.api.movement import measure_list_changes
+        from lcmd_dask.analysis.evaluation import evaluate_store, measure_list_changes
 
         if labels is None and cameras is not None:
             raise LcmdError("cameras need labels")
@@ -365,7 +456,7 @@ class Index:
     @validate_arguments
     def export_udlf(self, folder: Location, *, labels: Any = None) -> list[str]:
         """Write the text files that the UDLF framework reads, and return their names."""
-        from lcmd_dask.api.udlf import export_udlf
+        from lcmd_dask.api.exports import export_udlf
 
         return export_udlf(self._snapshot, folder, labels)
 

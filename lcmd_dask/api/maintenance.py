@@ -4,16 +4,23 @@ from datetime import timedelta
 from typing import Any
 
 from lcmd_dask.api.arguments import validate_arguments
-from lcmd_dask.compute.resources import ClientLike, Resources, open_thread_runner
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, Location, MissingFileError
+from lcmd_dask.filesystem import Folder, Location, MissingFileError
 from lcmd_dask.limits import is_finite_number, validate_integer
-from lcmd_dask.spans import split_batches
+from lcmd_dask.ranges import split_batches
+from lcmd_dask.runtime.workers import ClientLike, Resources, open_thread_runner
 from lcmd_dask.store import StoreArray, history, schema
-from lcmd_dask.store.arrays import CorruptStoreError
-from lcmd_dask.store.draft import has_journal
-from lcmd_dask.store.generations import Generation, generation_path, list_runs, require_generations
-from lcmd_dask.store.integrity import ArrayFile, find_corrupt_files, list_array_files
+from lcmd_dask.store.array import CorruptStoreError
+from lcmd_dask.store.generations import (
+    ArrayFile,
+    Generation,
+    find_corrupt_files,
+    generation_path,
+    list_array_files,
+    list_runs,
+    require_generations,
+)
+from lcmd_dask.store.transaction import has_journal
 
 _MOST_DAYS = 100_000
 _FILES_A_TASK = 128

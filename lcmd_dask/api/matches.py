@@ -8,7 +8,7 @@ import numpy as np
 
 from lcmd_dask.api.arguments import validate_arguments
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Location
+from lcmd_dask.filesystem import Location
 
 if TYPE_CHECKING:
     import pyarrow

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lcmd_dask.analysis.evaluation import count_occurrences, score_query_lists
 from lcmd_dask.api.arguments import validate_arguments
 from lcmd_dask.api.matches import Matches
 from lcmd_dask.errors import LcmdError
@@ -23,10 +24,9 @@ from lcmd_dask.io.matching import align_column_to_ids, deduplicate_keys, match_i
 from lcmd_dask.io.ranked_lists import has_repeats
 from lcmd_dask.io.sources import to_array
 from lcmd_dask.io.tables import Column, InputTable
-from lcmd_dask.kernels.evaluation import count_occurrences, score_query_lists
-from lcmd_dask.kernels.lists import mark_first_occurrences
+from lcmd_dask.kernels.sparse_rows import mark_first_occurrences
 from lcmd_dask.measures.measure import LIST_METRIC, MATRIX_METRICS, parse_metric_name
-from lcmd_dask.spans import find_sorted, split_batches
+from lcmd_dask.ranges import find_sorted, split_batches
 
 log = logging.getLogger(__name__)
 

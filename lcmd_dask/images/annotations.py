@@ -14,27 +14,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, absolute_url
-from lcmd_dask.images import packed
+from lcmd_dask.filesystem import Folder, absolute_url, thread_map
+from lcmd_dask.images import archives
+from lcmd_dask.images.archives import KnownImages
 from lcmd_dask.images.catalogue import (
     ImageFiles,
     has_loose_images,
     list_image_containers,
     open_images,
 )
-from lcmd_dask.images.member_ids import KnownImages
 from lcmd_dask.io import formats
 from lcmd_dask.io.arrow_types import ARROW_TEXT
 from lcmd_dask.io.labels import LABEL_ROLE, folder_classes
 from lcmd_dask.io.objects import is_location
 from lcmd_dask.io.parquet import ParquetTable
 from lcmd_dask.io.tables import Column, concatenate_columns
-from lcmd_dask.threads import thread_map
 
 
 def _members_by_archive(files: ImageFiles) -> Iterator[tuple[str, list[str]]]:
     """Yield each archive with the names of its images. Loose images give nothing."""
-    paths = filter(None, map(packed.parse_packed_path, files.paths))
+    paths = filter(None, map(archives.parse_packed_path, files.paths))
     for archive, members in groupby(paths, lambda path: path.file):
         yield archive, [member.name for member in members]
 
@@ -63,7 +62,7 @@ def _side_column(archive: str, members: list[str], headings: Sequence[str]) -> C
 
 
 def _class_members(archive: str, members: list[str]) -> Column | None:
-    file_format = packed.archive_format(archive)
+    file_format = archives.archive_format(archive)
     found = file_format.list(archive, lambda name: name.lower().endswith(formats.CLASS_SUFFIX))
     found = [member for member in found if member.address]
     if not found:

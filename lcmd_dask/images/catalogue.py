@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from lcmd_dask import s3
-from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import (
+from lcmd_dask.errors import LcmdError, UnusableImageError
+from lcmd_dask.filesystem import (
     AccessDeniedError,
     FileInfo,
     Folder,
@@ -22,10 +22,12 @@ from lcmd_dask.folders import (
     MissingFileError,
     absolute_url,
     list_folder,
+    thread_map,
 )
 from lcmd_dask.ids import IdList
-from lcmd_dask.images import packed
-from lcmd_dask.images.member_ids import KnownImages, assign_member_ids
+from lcmd_dask.images import archives
+from lcmd_dask.images import archives as packed
+from lcmd_dask.images.archives import KnownImages, assign_member_ids
 from lcmd_dask.io import formats
 from lcmd_dask.io.arrow_types import ColumnKind, column_kind
 from lcmd_dask.io.column_mapping import ColumnChooser
@@ -43,10 +45,8 @@ from lcmd_dask.io.parquet import ParquetTable
 from lcmd_dask.io.shards import ShardedTable, list_files_under, shard_files
 from lcmd_dask.io.tables import InputTable
 from lcmd_dask.io.zarr import is_zarr
-from lcmd_dask.measures.describer import UnusableImageError
-from lcmd_dask.spans import split_batches
-from lcmd_dask.texts import TextSpool, sort_rows_on_disk
-from lcmd_dask.threads import thread_map
+from lcmd_dask.ranges import split_batches
+from lcmd_dask.spill import TextSpool, sort_rows_on_disk
 
 # Systems keep deleted files and previews in these.
 _BINS = re.compile(
@@ -139,7 +139,7 @@ def _own_faults() -> Iterator[None]:
 
 
 def _can_be_read(path: str) -> bool:
-    folder, key = _located(packed.containing_file(path))
+    folder, key = _located(archives.containing_file(path))
     with suppress(UnusableImageError), _own_faults():
         folder.get_ranges(key, [0], 1)
         return True
@@ -161,8 +161,8 @@ def read_image_bytes(path: str, stamp: str | None = None) -> bytes:
         raise UnusableImageError(f"the file is larger than {MAX_FILE_BYTES >> 30} GiB")
     folder, key = _located(path)
     with _own_faults():
-        member = packed.parse_packed_path(path)
-        return packed.read_packed_image(member, stamp) if member else bytes(folder.get(key))
+        member = archives.parse_packed_path(path)
+        return archives.read_packed_image(member, stamp) if member else bytes(folder.get(key))
 
 
 def strict_skip_error(path: str, reason: str) -> LcmdError:
@@ -357,9 +357,9 @@ def _in_archives(origin: str, files: list[str], known: KnownImages) -> ImageFile
                 for file, own in zip(batch, earlier, strict=True)
             ]
             for file, listing in zip(
-                batch, thread_map(packed.list_archive_images, calls, "://" in origin), strict=True
+                batch, thread_map(archives.list_archive_images, calls, "://" in origin), strict=True
             ):
-                if packed.archive_format(file).sequential:
+                if archives.archive_format(file).sequential:
                     longest = max(longest, len(listing))
                 yield listing
 
@@ -376,19 +376,19 @@ def _in_parquet(
     tables = [ParquetTable(file) for file in files]
 
     def image_column(table: ParquetTable) -> int:
-        position = packed.find_image_column(table, name)
+        position = archives.find_image_column(table, name)
         if position is None:
             raise LcmdError(f"{table.origin}: has no images, and other files in its folder have")
         return position
 
     def listing(table: ParquetTable) -> list[tuple[str, str]]:
         position = image_column(table)
-        return packed.list_parquet_images(
-            table, position, packed.read_parquet_image_names(table, position, id_column)[0]
+        return archives.list_parquet_images(
+            table, position, archives.read_parquet_image_names(table, position, id_column)[0]
         )
 
     first, position = tables[0], image_column(tables[0])
-    key = packed.read_parquet_image_names(first, position, id_column)[1]
+    key = archives.read_parquet_image_names(first, position, id_column)[1]
     if id_column and normalise_heading(key or "") != normalise_heading(id_column):
         raise LcmdError(f"--id-column {id_column}: {origin} has no such column")
     columns = assign_member_ids(

@@ -1,4 +1,7 @@
-"""An image file's bytes as the pixels that a viewer shows."""
+"""An image file's bytes as the pixels that a viewer shows.
+
+What the measures for photographs look at, and the colour histogram.
+"""
 
 import io
 import re
@@ -9,10 +12,11 @@ from functools import cache
 from math import ceil
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from lcmd_dask.measures.describer import UnusableImageError
+from lcmd_dask.errors import UnusableImageError
 
 # 256 MB once decoded, and about three times that on the way.
 MAX_PIXELS = 64_000_000
@@ -31,6 +35,9 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+# Photographs are shrunk to this longer side, so a large one costs no more than its decoding.
+MAX_PHOTO_SIDE = 512
 
 
 @contextmanager
@@ -168,3 +175,19 @@ def _rgba(image: Image.Image) -> Image.Image:
     if "transparency" in image.info:
         rgba[values == image.info["transparency"], 3] = 0
     return Image.fromarray(rgba)
+
+
+def composite_on_white(rgba: np.ndarray) -> np.ndarray:
+    """RGB, as on a white page."""
+    if rgba[..., 3].min() == 255:
+        return cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB)
+    alpha = rgba[..., 3:] / np.float32(255)
+    return np.rint(rgba[..., :3] * alpha + 255 * (1 - alpha)).astype(np.uint8)
+
+
+def to_resized_grey(rgba: np.ndarray, side: int) -> np.ndarray:
+    """The brightness, scaled up or down so that its longer side is `side`."""
+    tones = cv2.cvtColor(composite_on_white(rgba), cv2.COLOR_RGB2GRAY)
+    scale = side / max(tones.shape)
+    size = [max(round(length * scale), 1) for length in tones.shape[::-1]]
+    return cv2.resize(tones, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC)

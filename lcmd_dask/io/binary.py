@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, Location
+from lcmd_dask.filesystem import Folder, Location
 from lcmd_dask.io.files import translate_damage_errors
 from lcmd_dask.io.sources import LazyFileArray, Source, check_matrix_shape
 

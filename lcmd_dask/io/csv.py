@@ -15,10 +15,9 @@ from typing import TextIO
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Location
+from lcmd_dask.filesystem import Location
 from lcmd_dask.io.arrow_types import ARROW_TEXT
 from lcmd_dask.io.files import NotTextError, open_text
 from lcmd_dask.io.headers import NumberedRow, find_named_header, is_number_cell, modal_row_width

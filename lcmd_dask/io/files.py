@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from lcmd_dask.errors import LcmdError, TransientError
-from lcmd_dask.folders import Folder, Location, MissingFileError, absolute_url
-from lcmd_dask.threads import thread_map
+from lcmd_dask.filesystem import Folder, Location, MissingFileError, absolute_url, thread_map
 
 
 class EmptyInputError(LcmdError):

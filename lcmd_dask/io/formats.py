@@ -13,7 +13,7 @@ from pathlib import PurePath
 from typing import Any
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, Location, list_folder
+from lcmd_dask.filesystem import Folder, Location, list_folder
 from lcmd_dask.io import binary, csv, hdf5, json, matlab, npy, parquet, tar, xlsx, zarr, zip
 from lcmd_dask.io.files import NotTextError
 from lcmd_dask.io.sources import LazyFileArray

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, Location, absolute_url
+from lcmd_dask.filesystem import Folder, Location, absolute_url
 from lcmd_dask.io.files import translate_damage_errors
 from lcmd_dask.io.sources import LazyFileArray, Source, check_matrix_shape, chunk_stride
-from lcmd_dask.spans import split_batches, split_range
+from lcmd_dask.ranges import split_batches, split_range
 
 
 @contextmanager

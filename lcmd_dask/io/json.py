@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Location
+from lcmd_dask.filesystem import Location
 from lcmd_dask.io.files import EmptyInputError, open_text
 from lcmd_dask.io.tables import Column, MemoryTable, concatenate_columns, records_to_columns
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, list_folder
+from lcmd_dask.filesystem import Folder, list_folder
 from lcmd_dask.io import formats
 from lcmd_dask.io.arrow_types import ARROW_TEXT, clean_array, first_true, is_list_type
 from lcmd_dask.io.columns import load_argument, to_column

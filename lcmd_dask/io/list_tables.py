@@ -36,7 +36,7 @@ from lcmd_dask.io.sheets import CELLS_PER_BLOCK, HEAD_LINES, restore_cells
 from lcmd_dask.io.sources import ArraySource
 from lcmd_dask.io.tables import Column, InputTable
 from lcmd_dask.io.text_values import nullify_words
-from lcmd_dask.spans import batched
+from lcmd_dask.ranges import batched
 
 _NEIGHBOUR_HEADINGS = tuple(
     f"{word}{ending}" for word in ("neighbour", "neighbor") for ending in ("", "s", "id", "ids")

@@ -19,7 +19,7 @@ from lcmd_dask.io.arrow_types import ARROW_TEXT, ColumnKind, all_match, clean_ar
 from lcmd_dask.io.column_mapping import ColumnChooser, ColumnProfile
 from lcmd_dask.io.headings import ColumnRole
 from lcmd_dask.io.tables import BATCH_ROWS, Column, InputTable
-from lcmd_dask.spans import split_batches
+from lcmd_dask.ranges import split_batches
 
 log = logging.getLogger(__name__)
 

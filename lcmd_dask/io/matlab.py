@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from lcmd_dask.folders import Location
+from lcmd_dask.filesystem import Location
 from lcmd_dask.io.files import local_path, translate_damage_errors
 from lcmd_dask.io.hdf5 import hdf5_file, list_hdf5_datasets
 from lcmd_dask.io.sources import LazyFileArray, spool_blocks
-from lcmd_dask.spans import split_range
+from lcmd_dask.ranges import split_range
 
 _CELLS_PER_READ = 1 << 22
 

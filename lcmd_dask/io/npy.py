@@ -15,7 +15,7 @@ from typing import IO
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, Location
+from lcmd_dask.filesystem import Folder, Location
 from lcmd_dask.io.binary import BinarySource
 from lcmd_dask.io.files import local_path, translate_damage_errors
 from lcmd_dask.io.sources import LazyFileArray

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lcmd_dask.folders import Folder, Location, absolute_url
+from lcmd_dask.filesystem import Folder, Location, absolute_url
 from lcmd_dask.io.files import translate_damage_errors
 from lcmd_dask.io.sources import Source
 from lcmd_dask.io.tables import BATCH_ROWS, HEAD_ROWS, InputTable
 from lcmd_dask.io.vector_cells import columns_to_matrix
 from lcmd_dask.limits import check_row_limit
-from lcmd_dask.spans import split_range
+from lcmd_dask.ranges import split_range
 
 
 def parquet_errors(location: Location) -> AbstractContextManager[None]:

@@ -9,9 +9,9 @@ import numpy as np
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.io.column_mapping import ReadOptions
 from lcmd_dask.io.sources import ArraySource, Source
-from lcmd_dask.kernels.selection import sort_by_distance
+from lcmd_dask.kernels.topk import sort_by_distance
 from lcmd_dask.measures.measure import LIST_METRIC
-from lcmd_dask.spans import split_range
+from lcmd_dask.ranges import split_range
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Location, list_folder
+from lcmd_dask.filesystem import Location, list_folder
 from lcmd_dask.io.arrow_types import ARROW_TEXT
 from lcmd_dask.io.column_mapping import ColumnChooser, ReadOptions
 from lcmd_dask.io.formats import PARQUET_FORMAT, SHARD_GROUPS, FileFormat, file_suffix, format_of
@@ -21,7 +21,7 @@ from lcmd_dask.io.parquet import ParquetTable
 from lcmd_dask.io.sources import Source
 from lcmd_dask.io.tables import Column, InputTable, concatenate_columns
 from lcmd_dask.limits import check_row_limit
-from lcmd_dask.spans import split_range
+from lcmd_dask.ranges import split_range
 
 log = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ from obstore.exceptions import BaseError
 
 from lcmd_dask import s3
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import classify_storage_error
+from lcmd_dask.filesystem import classify_storage_error
 from lcmd_dask.io.column_mapping import ColumnMapping
 from lcmd_dask.io.files import FileStamp
 from lcmd_dask.io.objects import tensor_to_numpy
 from lcmd_dask.io.tables import InputTable, MemoryTable
 from lcmd_dask.limits import check_memory, check_row_limit
 from lcmd_dask.measures.measure import Measure
-from lcmd_dask.spans import split_batches, split_range
+from lcmd_dask.ranges import split_batches, split_range
 
 _BYTES_PER_SPARSE_ROW = 64
 _MAX_BYTES_PER_READ = 64 << 20

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
-from lcmd_dask.folders import Folder
+from lcmd_dask.filesystem import Folder
 from lcmd_dask.io.files import translate_damage_errors
 
 _BLOCK = tarfile.BLOCKSIZE

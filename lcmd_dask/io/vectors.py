@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Location, absolute_url
+from lcmd_dask.filesystem import Location, absolute_url
 from lcmd_dask.io import formats, headings, list_tables, ranked_lists
 from lcmd_dask.io.column_mapping import (
     ColumnChooser,
@@ -41,8 +41,8 @@ from lcmd_dask.io.vector_cells import columns_to_matrix
 from lcmd_dask.io.zarr import is_zarr, is_zarr_array, wrap_zarr
 from lcmd_dask.limits import check_row_limit
 from lcmd_dask.measures.measure import LIST_METRIC
+from lcmd_dask.ranges import split_range
 from lcmd_dask.settings import MAX_DIMENSIONS
-from lcmd_dask.spans import split_range
 
 log = logging.getLogger(__name__)
 

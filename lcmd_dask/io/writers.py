@@ -12,7 +12,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, Location, check_writable_url
+from lcmd_dask.filesystem import Folder, Location, check_writable_url
 
 _FORMULA = r"^('*[=+\-@\t\r])"
 

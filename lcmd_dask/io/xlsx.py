@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Location
+from lcmd_dask.filesystem import Location
 from lcmd_dask.io.files import local_path, translate_damage_errors
 from lcmd_dask.io.headers import NumberedRow, find_named_header
 from lcmd_dask.io.headings import quote_names

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder, Location, list_folder
+from lcmd_dask.filesystem import Folder, Location, list_folder
 from lcmd_dask.io.files import translate_damage_errors
 from lcmd_dask.io.sources import (
     ArraySource,

@@ -8,7 +8,7 @@ from io import BytesIO
 from lzma import LZMAError
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import Folder
+from lcmd_dask.filesystem import Folder
 from lcmd_dask.io.files import translate_damage_errors
 from lcmd_dask.io.tar import ArchiveMember
 

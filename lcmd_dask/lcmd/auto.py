@@ -5,28 +5,34 @@ from functools import partial
 
 import numpy as np
 
-from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.ingest.features import IngestedItems
-from lcmd_dask.kernels.selection import take_along_rows
-from lcmd_dask.kernels.walks import ENTRIES_PER_WALK, local_scales
-from lcmd_dask.lcmd.blending import WalkScorer, blend_new_walks
-from lcmd_dask.lcmd.learning import learn_metric, sort_lists_by_learnt_metric
-from lcmd_dask.lcmd.ranking import RankWriter
-from lcmd_dask.lcmd.san import NeighbourhoodSizes, compute_neighbourhood_sizes
-from lcmd_dask.lcmd.scoring import Neighbours, Scorer
-from lcmd_dask.lcmd.walk_graph import (
-    WalkParams,
-    compute_block_san_sizes,
+from lcmd_dask.kernels.topk import take_along_rows
+from lcmd_dask.lcmd.affinity import (
     compute_graph_block,
+    local_scales,
     read_distance_ratios,
-    walk_constants,
 )
-from lcmd_dask.lcmd.walks import compute_block_walks, iter_cosine_panels
-from lcmd_dask.neighbours.knn_graph import build_knn_graph
-from lcmd_dask.neighbours.reorder import reorder_if_needed
-from lcmd_dask.neighbours.reverse import build_reverse_lists
-from lcmd_dask.plan import Plan
-from lcmd_dask.settings import Settings
+from lcmd_dask.lcmd.diffusion import ENTRIES_PER_WALK, compute_block_walks
+from lcmd_dask.lcmd.knn_graph import build_knn_graph
+from lcmd_dask.lcmd.parameters import WalkParams, walk_constants
+from lcmd_dask.lcmd.ranking import RankWriter
+from lcmd_dask.lcmd.reverse_distance import build_reverse_lists
+from lcmd_dask.lcmd.san import (
+    NeighbourhoodSizes,
+    compute_block_san_sizes,
+    compute_neighbourhood_sizes,
+)
+from lcmd_dask.lcmd.scores import (
+    Neighbours,
+    Scorer,
+    WalkScorer,
+    blend_new_walks,
+    iter_cosine_panels,
+)
+from lcmd_dask.lcmd.whitening import learn_metric, sort_lists_by_learnt_metric
+from lcmd_dask.neighbours.items import IngestedItems
+from lcmd_dask.neighbours.order import reorder_if_needed
+from lcmd_dask.runtime.blocks import BuildContext
+from lcmd_dask.settings import Plan, Settings
 from lcmd_dask.store import ListTable, Snapshot, StoreArray, TableLike, schema
 
 _ROWS_A_WALK_TASK = 8192

@@ -1,20 +1,23 @@
 """The terms of the `paper` preset, each a measure or its reverse distance, and their mixture."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from lcmd_dask.compute.blocks import BuildContext, gather_values
-from lcmd_dask.kernels.affinity import log_affinity, log_sum_exp, softmax_rows
-from lcmd_dask.kernels.san import san_sizes_from_matrices
-from lcmd_dask.lcmd.san import NeighbourhoodSizes, compute_neighbourhood_sizes
+from lcmd_dask.lcmd.affinity import log_affinity, softmax_rows
+from lcmd_dask.lcmd.knn_graph import MeasureNeighbours
+from lcmd_dask.lcmd.reverse_distance import build_reverse_lists, build_reverse_matrix
+from lcmd_dask.lcmd.san import (
+    NeighbourhoodSizes,
+    compute_neighbourhood_sizes,
+    san_sizes_from_matrices,
+)
 from lcmd_dask.measures.measure import Measure
-from lcmd_dask.neighbours.knn_graph import MeasureNeighbours
-from lcmd_dask.neighbours.matrices import FusedMatrix
-from lcmd_dask.neighbours.reverse import build_reverse_lists, build_reverse_matrix
-from lcmd_dask.spans import split_slices
+from lcmd_dask.neighbours.exact import FusedMatrix
+from lcmd_dask.ranges import split_slices
+from lcmd_dask.runtime.blocks import BuildContext, gather_values
 from lcmd_dask.store import ListTable, StoreArray, schema
 
 _INITIAL_NEIGHBOURS = 100
@@ -22,6 +25,15 @@ _INITIAL_NEIGHBOURS = 100
 _LOCAL_MATRIX_BYTES = 48 << 20
 _ROWS_A_SAN_BLOCK = 5000
 _FLOAT64_CELLS = 1 << 19
+
+
+def log_sum_exp(logarithms: Iterable[np.ndarray]) -> np.ndarray:
+    """log Σ exp, with two of the terms in memory at a time."""
+    terms = iter(logarithms)
+    total = next(terms)
+    for term in terms:
+        np.logaddexp(total, term, out=total)
+    return total
 
 
 @dataclass(frozen=True)

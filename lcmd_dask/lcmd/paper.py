@@ -2,17 +2,16 @@
 
 import numpy as np
 
-from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.ingest.features import IngestedItems
-from lcmd_dask.kernels.affinity import log_affinity, softmax_rows
-from lcmd_dask.kernels.lists import look_up_values
+from lcmd_dask.kernels.sparse_rows import look_up_values
 from lcmd_dask.lcmd import diffusion, mixing
+from lcmd_dask.lcmd.affinity import log_affinity, softmax_rows
+from lcmd_dask.lcmd.knn_graph import build_knn_graph
 from lcmd_dask.lcmd.ranking import RankWriter
-from lcmd_dask.lcmd.scoring import CandidateScores, Neighbours, Scorer
-from lcmd_dask.neighbours.knn_graph import build_knn_graph
-from lcmd_dask.neighbours.reorder import reorder_if_needed
-from lcmd_dask.plan import Plan
-from lcmd_dask.settings import Settings
+from lcmd_dask.lcmd.scores import CandidateScores, Neighbours, Scorer
+from lcmd_dask.neighbours.items import IngestedItems
+from lcmd_dask.neighbours.order import reorder_if_needed
+from lcmd_dask.runtime.blocks import BuildContext
+from lcmd_dask.settings import Plan, Settings
 from lcmd_dask.store import Snapshot, schema
 
 _ALPHA = 1 / 3

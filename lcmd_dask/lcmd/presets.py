@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from lcmd_dask.compute.blocks import BuildContext
-from lcmd_dask.ingest.features import IngestedItems
 from lcmd_dask.lcmd.auto import AutoPreset
 from lcmd_dask.lcmd.paper import PaperPreset
-from lcmd_dask.lcmd.scoring import Scorer
-from lcmd_dask.plan import Plan
-from lcmd_dask.settings import Settings
+from lcmd_dask.lcmd.scores import Scorer
+from lcmd_dask.neighbours.items import IngestedItems
+from lcmd_dask.runtime.blocks import BuildContext
+from lcmd_dask.settings import Plan, Settings
 from lcmd_dask.store import ListTable, Snapshot
 
 

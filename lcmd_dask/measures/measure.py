@@ -7,9 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.measures.metric import Metric
-from lcmd_dask.measures.overlap_metric import OverlapMetric
-from lcmd_dask.measures.vectors import VECTOR_METRICS
+from lcmd_dask.measures.contour_matching import CONTOUR_METRICS
+from lcmd_dask.measures.metrics import VECTOR_METRICS, Metric, OverlapMetric
 
 MATRIX_METRICS = ("precomputed", "similarity")
 LIST_METRIC = "neighbours"
@@ -112,11 +111,8 @@ class Measure:
 
     @property
     def implementation(self) -> Metric:
-        # Imported here, so that a collection of vectors never loads OpenCV.
         if self.metric == CONTOUR_METRIC:
-            from lcmd_dask.measures.shapes import SHAPE_MEASURES
-
-            return SHAPE_MEASURES[self.name].metric
+            return CONTOUR_METRICS[self.name]
         return OverlapMetric() if self.metric == OVERLAP_METRIC else VECTOR_METRICS[self.metric]
 
     @property

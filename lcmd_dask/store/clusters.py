@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from lcmd_dask.store import schema
-from lcmd_dask.store.arrays import StoreArray
-from lcmd_dask.store.draft import Draft
+from lcmd_dask.store.array import StoreArray
 from lcmd_dask.store.snapshot import Snapshot
-from lcmd_dask.store.tables import StoreTable
+from lcmd_dask.store.table import StoreTable
+from lcmd_dask.store.transaction import Draft
 
 REMOVED_MARKER = UNCLUSTERED = -1
 _TABLES = schema.CLUSTERS, schema.EXEMPLARS

@@ -1,15 +1,18 @@
-"""A store is a series of immutable generations. Writing a generation's record publishes it."""
+"""A store is a series of immutable generations. Writing a generation's record publishes it.
+
+Whether arrays are whole: every chunk that a record needs is there and has its checksum.
+"""
 
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import (
+from lcmd_dask.filesystem import (
     PROBE_PREFIX,
     AccessDeniedError,
     Folder,
@@ -17,13 +20,14 @@ from lcmd_dask.folders import (
     WriteConflictError,
     check_writable_url,
     is_temporary_file,
+    thread_map,
 )
 from lcmd_dask.limits import validate_integer
-from lcmd_dask.store.arrays import CorruptStoreError, StoreArray
+from lcmd_dask.store.array import CorruptStoreError, StoreArray
 from lcmd_dask.store.lock import StoreBusyError
 from lcmd_dask.store.migrations import upgrade_record
 from lcmd_dask.store.schema import PATCHED_TABLES, UNPATCHED_NAME, GenerationRecord
-from lcmd_dask.store.tables import StoreTable
+from lcmd_dask.store.table import StoreTable
 
 FORMAT_VERSION = 3
 _FORMAT_KEY = "lcmd_format"
@@ -33,6 +37,9 @@ _RECEIPT = "published"
 _PENDING = "patches are pending - apply them, or run lcmd compact"
 _RECORD = re.compile(rf"generations/([0-9]{{6,}})/(zarr\.json|{_RECEIPT})")
 _RUN = re.compile(r"([0-9]{6,})-[0-9a-f]+")
+
+# A file's position, or None for the array's zarr.json.
+ArrayFile = tuple[StoreArray, tuple[int, ...] | None]
 
 
 def write_zarr_group(
@@ -218,3 +225,51 @@ def publish_record(folder: Folder, number: int, record: GenerationRecord) -> Gen
             message = f"{folder.url}: another job has published generation {number} meanwhile"
             raise StoreBusyError(message) from None
     return Generation(folder, number, record)
+
+
+def list_array_files(parts: Iterable[StoreArray]) -> dict[str, ArrayFile]:
+    """The files that the parts need, by key."""
+    found: dict[str, ArrayFile] = {}
+    for part in set(parts):
+        found[f"{part.path}/zarr.json"] = part, None
+        found.update(
+            (part.file_key(position), (part, position)) for position in part.file_positions()
+        )
+    return found
+
+
+def _metadata_fault(array: StoreArray) -> str | None:
+    key = f"{array.path}/zarr.json"
+    try:
+        stored = json.loads(bytes(array.folder.get(key)))
+        chunks = stored["chunk_grid"]["configuration"]["chunk_shape"]
+        described = tuple(stored["shape"]), stored["data_type"], tuple(chunks)
+    except MissingFileError:
+        return "the array's description is missing"
+    except LcmdError:
+        raise
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return "the array's description is damaged"
+    agrees = described == (array.shape, array.dtype, array.file_shape)
+    return None if agrees else "the array's description differs from the generation's record"
+
+
+def _fault(array: StoreArray, position: tuple[int, ...] | None) -> str | None:
+    if position is None:
+        return _metadata_fault(array)
+    try:
+        array.verify_file(position)
+    except CorruptStoreError as error:
+        missing = isinstance(error.__cause__, MissingFileError)
+        return f"the chunk is {'missing' if missing else 'damaged'}"
+    except LcmdError:
+        raise
+    except ValueError:
+        return "the chunk has the wrong size"
+    return None
+
+
+def find_corrupt_files(needed: dict[str, ArrayFile]) -> list[tuple[str, str]]:
+    """Read every piece, and give the key and the fault of each bad one."""
+    found = zip(needed, thread_map(_fault, needed.values()), strict=True)
+    return sorted((key, fault) for key, fault in found if fault)

@@ -4,12 +4,18 @@ from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.folders import PROBE_PREFIX, Folder
-from lcmd_dask.store.arrays import CorruptStoreError
-from lcmd_dask.store.draft import list_unfinished_runs, open_draft
-from lcmd_dask.store.generations import Generation, list_generations, list_runs, require_generations
-from lcmd_dask.store.integrity import find_corrupt_files, list_array_files
+from lcmd_dask.filesystem import PROBE_PREFIX, Folder
+from lcmd_dask.store.array import CorruptStoreError
+from lcmd_dask.store.generations import (
+    Generation,
+    find_corrupt_files,
+    list_array_files,
+    list_generations,
+    list_runs,
+    require_generations,
+)
 from lcmd_dask.store.lock import writer_lock
+from lcmd_dask.store.transaction import list_unfinished_runs, open_draft
 
 
 def _before_newest(folder: Folder, numbers: list[int]) -> int:

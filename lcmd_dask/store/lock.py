@@ -15,7 +15,7 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from lcmd_dask.errors import LcmdError, TransientError
-from lcmd_dask.folders import Folder, MissingFileError, WriteConflictError
+from lcmd_dask.filesystem import Folder, MissingFileError, WriteConflictError
 from lcmd_dask.tuning import TUNING
 
 log = logging.getLogger(__name__)

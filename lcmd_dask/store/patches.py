@@ -6,12 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from lcmd_dask.kernels.lists import drop_from_lists, insert_into_lists
-from lcmd_dask.kernels.places import RowHashMap
-from lcmd_dask.spans import expand_ranges, split_batches
-from lcmd_dask.store.lists import ListTable
+from lcmd_dask.kernels.hashtable import RowHashMap
+from lcmd_dask.kernels.sparse_rows import drop_from_lists, insert_into_lists
+from lcmd_dask.ranges import expand_ranges, split_batches
 from lcmd_dask.store.schema import PatchSpec
-from lcmd_dask.store.tables import StoreTable
+from lcmd_dask.store.table import ListTable, StoreTable
 
 _RUNS_AT_ONCE = 256
 

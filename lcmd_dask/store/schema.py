@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from lcmd_dask.store.codecs import TEXT_DTYPE
+from lcmd_dask.store.array import TEXT_DTYPE
 
 
 class TableSpec(NamedTuple):
@@ -43,7 +43,7 @@ def _table(name: str, *meaning: Any, **more: Any) -> str:
 
 def _lists(rows: str, values: str, bits: int | None = None) -> ListTableNames:
     return ListTableNames(
-        _table(rows, "int32", holds_rows=True), _table(values, "float32", bits=bits)
+        _table(rows, "int32", holds_rows=True), _table(values, "float32", mantissa_bits=bits)
     )
 
 
@@ -68,10 +68,10 @@ WHITENING = _table("whitening-{}", "float32")
 # Under the `paper` preset, until it has been diffused.
 LISTED_AFFINITY = _lists("affinity_rows", "affinity_weights")
 # Where all pairs were compared: the nearest under one measure, by its number.
-MEASURE_NEIGHBOURS = _table("measure-{}_rows", "int32", holds_rows=True, lasts="update")
+MEASURE_NEIGHBOURS = _table("measure-{}_rows", "int32", holds_rows=True, valid_until="update")
 # n × n, in exact mode.
 MATRIX_TABLES = DISTANCE, AFFINITY, DIFFUSED = tuple(
-    _table(name, "float32", lasts="update") for name in ("distance", "affinity", "diffused")
+    _table(name, "float32", valid_until="update") for name in ("distance", "affinity", "diffused")
 )
 # A row for each cell; the means of runs of centres, level by level; the cell of each row that an
 # update has added; the rows that were removed.
@@ -84,10 +84,10 @@ REMOVED_ROWS = _table("removed", "int32", holds_rows=True)
 IMAGE_PATHS = _table("image_paths", TEXT_DTYPE)
 IMAGE_STAMPS = _table("image_stamps", TEXT_DTYPE)
 SKIPPED_TABLES = SKIPPED_IDS, _, _, SKIPPED_REASONS = tuple(
-    _table(f"skipped_{name}", TEXT_DTYPE, lasts="ingest")
+    _table(f"skipped_{name}", TEXT_DTYPE, valid_until="ingest")
     for name in ("ids", "paths", "stamps", "reasons")
 )
-DICTIONARY = _table("dictionary_{}", "float32", lasts="ingest")
+DICTIONARY = _table("dictionary_{}", "float32", valid_until="ingest")
 # Values that filters can test, as the text of their recorded type; "" where an item has none.
 ATTRIBUTE = _table("attribute-{}", TEXT_DTYPE)
 # Each row's cluster, and each cluster's representative.

@@ -9,18 +9,15 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 from lcmd_dask.ids import IdIndex, IdList
-from lcmd_dask.kernels.places import RowHashMap
-from lcmd_dask.measures.fused import FusedMetric
+from lcmd_dask.kernels.hashtable import RowHashMap
+from lcmd_dask.measures.fusion import FusedMetric, WhitenedMetric, Whitening
 from lcmd_dask.measures.measure import Measure
-from lcmd_dask.measures.whitened import WhitenedMetric, Whitening
-from lcmd_dask.plan import Plan
-from lcmd_dask.settings import Settings
-from lcmd_dask.spans import floor_power_of_two, split_range
+from lcmd_dask.ranges import floor_power_of_two, split_range
+from lcmd_dask.settings import Plan, Settings
 from lcmd_dask.store import schema
 from lcmd_dask.store.generations import Generation
-from lcmd_dask.store.lists import ListTable
 from lcmd_dask.store.patches import Patch, PatchedListTable, PatchedTable
-from lcmd_dask.store.tables import StoreTable, TableLike
+from lcmd_dask.store.table import ListTable, StoreTable, TableLike
 
 _PAIRS_AT_ONCE = 1 << 19
 _IDS_AT_ONCE = 1 << 17

@@ -10,7 +10,7 @@ from sklearn.metrics import homogeneity_score
 
 import lcmd_dask
 from lcmd_dask import ELSC, Index, LcmdError, cluster, update
-from lcmd_dask.compute.runner import collect_stage_costs
+from lcmd_dask.runtime.executor import collect_stage_costs
 from tests.support.samples import blobs, people
 
 FACES, OWNERS = people(300)

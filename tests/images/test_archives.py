@@ -12,8 +12,8 @@ from PIL import Image
 
 import lcmd_dask
 from lcmd_dask.images.annotations import resolve_packed_labels
+from lcmd_dask.images.archives import KnownImages
 from lcmd_dask.images.catalogue import open_images, read_image_bytes
-from lcmd_dask.images.member_ids import KnownImages
 from tests.io.test_columns import saved
 from tests.support.internals import snapshot_of
 from tests.support.samples import assert_same_lists

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from lcmd_dask.errors import UnusableImageError
 from lcmd_dask.images.decoder import MAX_PIXELS, PILLOW_FORMATS, decode_rgba
-from lcmd_dask.measures.describer import UnusableImageError
 
 NOISE = np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8)
 BLOCKS = np.kron(NOISE[:2, :3], np.ones((16, 16, 1), np.uint8))

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lcmd_dask.folders import Folder
+from lcmd_dask.errors import UnusableImageError
+from lcmd_dask.filesystem import Folder
 from lcmd_dask.images import decoder
 from lcmd_dask.images.decoder import decode_image, decode_rgba
-from lcmd_dask.measures.describer import UnusableImageError
 from tests.support.pictures import save, scene, scenes
 
 

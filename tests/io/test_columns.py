@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import lcmd_dask
 from lcmd_dask import Index, LcmdError, update
-from lcmd_dask.ingest.collection import combine_id_arguments, open_collection
+from lcmd_dask.pipeline.collection import combine_id_arguments, open_collection
 from tests.support.samples import assert_same_lists, blobs
 
 X = (blobs(40)[0] * 64).round() / 64

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 
 import lcmd_dask
 from lcmd_dask import LcmdError, evaluate_queries
-from lcmd_dask.ingest.attributes import attach_attributes, parse_build_attributes
-from lcmd_dask.ingest.collection import open_collection
 from lcmd_dask.io.columns import id_array, read_id_set
 from lcmd_dask.io.labels import read_labels
+from lcmd_dask.pipeline.collection import open_collection
+from lcmd_dask.pipeline.item_attributes import attach_attributes, parse_build_attributes
 from tests.support.samples import blobs
 
 COUNT = 12

@@ -13,12 +13,12 @@ import zarr
 
 import lcmd_dask
 from lcmd_dask import LcmdError, update
-from lcmd_dask.folders import Folder
-from lcmd_dask.images import pictures
-from lcmd_dask.ingest.collection import open_collection
+from lcmd_dask.filesystem import Folder
+from lcmd_dask.images import in_memory
 from lcmd_dask.io import binary
 from lcmd_dask.io import tar as tar_format
 from lcmd_dask.io.vectors import open_source
+from lcmd_dask.pipeline.collection import open_collection
 from tests.io.test_columns import saved, warned
 from tests.io.test_files import contents
 from tests.support.pictures import photos
@@ -194,11 +194,13 @@ def test_an_update_opens_only_the_archives_that_have_changed(tmp_path, local, fi
     tar(local / "0.tar", {"broken.png": b"no", **{name: files[name] for name in names[:20]}})
     assert lcmd_dask.index(local, store, measures="colour").info()["skipped"]["count"] == 1
     tar(local / "1.tar", {name: files[name] for name in names[19:]})
-    listed, described, opening, reading = [], [], tar_format._open, pictures.read_image_bytes
+    listed, described, opening, reading = [], [], tar_format._open, in_memory.read_image_bytes
     monkeypatch.setattr(
         tar_format, "_open", lambda file, zipped: listed.append(file) or opening(file, zipped)
     )
-    monkeypatch.setattr(pictures, "read_image_bytes", lambda *a: described.append(a) or reading(*a))
+    monkeypatch.setattr(
+        in_memory, "read_image_bytes", lambda *a: described.append(a) or reading(*a)
+    )
     index = update(store, local)
     assert listed == [str(local / "1.tar")] and len(described) == 5
     assert set(index.ids) == {*names, f"1.tar/{names[19]}"}

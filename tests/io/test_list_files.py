@@ -15,8 +15,8 @@ from hypothesis.extra.numpy import arrays
 from scipy.spatial.distance import cdist
 
 from lcmd_dask import LcmdError
+from lcmd_dask.api.exports import export_udlf
 from lcmd_dask.api.query_evaluation import evaluate_queries
-from lcmd_dask.api.udlf import export_udlf
 from lcmd_dask.io.column_mapping import ReadOptions
 from lcmd_dask.io.columns import read_row_ids
 from lcmd_dask.io.labels import read_labels

@@ -4,10 +4,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lcmd_dask.folders import Folder
-from lcmd_dask.kernels import lists
-from lcmd_dask.kernels.places import RowHashMap, unique_with_inverse
-from lcmd_dask.kernels.ranking import promote_input_neighbours
+from lcmd_dask.filesystem import Folder
+from lcmd_dask.kernels import sparse_rows
+from lcmd_dask.kernels.hashtable import RowHashMap, unique_with_inverse
+from lcmd_dask.lcmd.ranking import promote_input_neighbours
 from lcmd_dask.store import CachedTable, StoreArray, StoreTable
 from tests.lcmd.reference_auto import with_first_page
 
@@ -33,7 +33,7 @@ def test_a_blend_is_the_top_of_the_weighted_sum(seed, width, kept, squared):
     slots, shares = rng.integers(0, 9, (5, 3)), rng.random((5, 3), np.float32)
     sums = np.einsum("ie,iej->ij", shares, dense(items, values ** (1 + squared))[slots])
     sums[sums < np.sort(sums)[:, -kept, None]] = 0
-    blended = lists.blend_lists(slots, shares, items, values, squared, kept)
+    blended = sparse_rows.blend_lists(slots, shares, items, values, squared, kept)
     np.testing.assert_allclose(dense(*blended), sums, rtol=1e-5)
 
 
@@ -43,12 +43,12 @@ def test_products_and_values_match_dense_ones(seed, width, step):
     rng = np.random.default_rng(seed)
     own, theirs = random_lists(rng, 4, width), random_lists(rng, COUNT, width)
     slots = rng.integers(0, COUNT, (4, 25))
-    first = lists.mark_first_occurrences(slots.astype(np.int32))
+    first = sparse_rows.mark_first_occurrences(slots.astype(np.int32))
     assert first.tolist() == [[s not in row[:j] for j, s in enumerate(row)] for row in slots]
     expected = np.take_along_axis(dense(*own) @ dense(*theirs).T, slots, axis=1) * first
     spread = own[0] * step, own[1], first, slots, theirs[0] * step, theirs[1]
-    np.testing.assert_allclose(lists.sparse_dot_products(*spread), expected, rtol=1e-5)
-    found = lists.look_up_values(*own, slots.astype(np.int32))
+    np.testing.assert_allclose(sparse_rows.sparse_dot_products(*spread), expected, rtol=1e-5)
+    found = sparse_rows.look_up_values(*own, slots.astype(np.int32))
     np.testing.assert_array_equal(found, np.take_along_axis(dense(*own), slots, axis=1))
 
 
@@ -60,11 +60,11 @@ def test_a_patched_list_has_the_best_of_the_old_and_the_new(seed, width, sign):
     items = np.argsort(sign * truth[:30])[None, :width].astype(np.int32)
     values, survivors = truth[items], live[items].sum()
     owner, filler = np.array([COUNT], np.int32), 0.0 if sign < 0 else 9.0
-    lists.drop_from_lists(owner, items, values, ~live[items], filler)
+    sparse_rows.drop_from_lists(owner, items, values, ~live[items], filler)
     assert list(items[0, survivors:]) == [COUNT] * (width - survivors)
     new = (30 + np.flatnonzero(live[30:COUNT])).astype(np.int32)
     known = np.concatenate([items[0, :survivors], new])
-    lists.insert_into_lists(owner, items, values, np.zeros_like(new), new, truth[new], sign)
+    sparse_rows.insert_into_lists(owner, items, values, np.zeros_like(new), new, truth[new], sign)
     best = known[np.argsort(sign * truth[known])][:width]
     assert list(items[0]) == [*best, *[COUNT] * (width - len(best))]
     assert list(values[0]) == [*truth[best], *[filler] * (width - len(best))]
@@ -83,7 +83,7 @@ def test_the_first_known_labels_vote_by_weight():
     labels = np.array([[-1, 2, 5, 5, 2], [-1] * 5], np.int32)
     weights = np.array([[9, 3, 2, 2, 2]] * 2, np.float32)
     assert [
-        lists.weighted_majority_vote(labels, weights, voters).tolist() for voters in (2, 3)
+        sparse_rows.weighted_majority_vote(labels, weights, voters).tolist() for voters in (2, 3)
     ] == [[2, -1], [5, -1]]
 
 

@@ -8,9 +8,9 @@ import pytest
 
 import lcmd_dask
 from lcmd_dask import Index, LcmdError
-from lcmd_dask.folders import Folder
-from lcmd_dask.store import draft
-from lcmd_dask.store.draft import open_draft
+from lcmd_dask.filesystem import Folder
+from lcmd_dask.store import transaction
+from lcmd_dask.store.transaction import open_draft
 from tests.support.stores import (
     X,
     assert_same_tables,
@@ -103,7 +103,7 @@ def test_a_generation_is_kept_for_its_readers_after_it_is_superseded(tmp_path, m
             def now(cls, tz=None, days=days_ago):
                 return datetime.now(UTC) - timedelta(days=days)
 
-        monkeypatch.setattr(draft, "datetime", Then)
+        monkeypatch.setattr(transaction, "datetime", Then)
         lcmd_dask.index(X[:40], tmp_path)
     reader = Index(tmp_path, generation=2)
     assert lcmd_dask.prune(tmp_path, keep=1, keep_days=2)["removed"] == [1]
@@ -120,9 +120,9 @@ def test_prune_spares_a_run_that_can_be_resumed(tmp_path):
     before = keys(tmp_path)
     lcmd_dask.prune(tmp_path, keep=1)
     assert keys(tmp_path) == before
-    taken = draft.count_unfinished_bytes(Folder.at(tmp_path))
+    taken = transaction.count_unfinished_bytes(Folder.at(tmp_path))
     assert lcmd_dask.prune(tmp_path, unfinished=True)["freed_bytes"] == taken > 0
-    assert draft.count_unfinished_bytes(Folder.at(tmp_path)) == 0
+    assert transaction.count_unfinished_bytes(Folder.at(tmp_path)) == 0
     assert_sound(tmp_path)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import lcmd_dask
 from lcmd_dask import Index, LcmdError
-from lcmd_dask.folders import Folder
+from lcmd_dask.filesystem import Folder
 from lcmd_dask.store import lock
 from lcmd_dask.store.lock import StoreBusyError, writer_lock
 from tests.support.internals import lease_on, renew_and_lose_the_response
@@ -96,16 +96,16 @@ def test_a_stalled_writer_cannot_harm_the_one_that_took_over(s3, monkeypatch, tu
     monkeypatch.setattr(lock._Lease, "_renew_until", lambda *_: None)
 
     def take_over(*_):
-        monkeypatch.setattr("lcmd_dask.store.draft.publish", publish)
+        monkeypatch.setattr("lcmd_dask.store.transaction.publish_record", publish)
         lcmd_dask.index(X[:50], s3)
 
     def stall_and_publish(*arguments):
         take_over()
         return publish(*arguments)
 
-    publish = lcmd_dask.store.draft.publish_record
+    publish = lcmd_dask.store.transaction.publish_record
     if confirms:
-        monkeypatch.setattr("lcmd_dask.store.draft.publish", stall_and_publish)
+        monkeypatch.setattr("lcmd_dask.store.transaction.publish_record", stall_and_publish)
     with pytest.raises(LcmdError, match="another job"), ExitStack() as stack:
         if not confirms:
             stack.enter_context(at_stage("walks", take_over))

@@ -13,7 +13,7 @@ from obstore.store import S3Store
 import lcmd_dask
 from lcmd_dask import Index, LcmdError
 from lcmd_dask.errors import TransientError
-from lcmd_dask.folders import Folder
+from lcmd_dask.filesystem import Folder
 from tests.support.internals import snapshot_of
 from tests.support.stores import GROWN, X, assert_same_tables, at_stage, save, save_images, tables
 

@@ -6,9 +6,9 @@ from typing import get_type_hints
 import pytest
 
 import lcmd_dask
-from lcmd_dask.folders import Folder
+from lcmd_dask.filesystem import Folder
 from lcmd_dask.store import Snapshot, schema
-from lcmd_dask.store.draft import open_draft
+from lcmd_dask.store.transaction import open_draft
 from tests.support.samples import blobs
 from tests.support.services import ROOT
 

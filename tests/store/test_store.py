@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import lcmd_dask
 from lcmd_dask import Index, LcmdError
-from lcmd_dask.folders import Folder
+from lcmd_dask.filesystem import Folder
 from lcmd_dask.store import StoreArray, StoreTable
 from lcmd_dask.store.generations import FORMAT_VERSION
 from tests.support.internals import snapshot_of

@@ -11,8 +11,8 @@ import zarr
 
 import lcmd_dask
 from lcmd_dask import Index, LcmdError
-from lcmd_dask.compute.resources import WorkerPool
-from lcmd_dask.folders import Folder
+from lcmd_dask.filesystem import Folder
+from lcmd_dask.runtime.workers import WorkerPool
 from tests.support.samples import assert_same_lists
 from tests.support.stores import (
     GROWN,

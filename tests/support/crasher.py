@@ -13,8 +13,8 @@ import sys
 import traceback
 from collections import Counter
 
-import lcmd_dask.commands
-import lcmd_dask.compute.resources
+import lcmd_dask.cli
+import lcmd_dask.runtime.workers
 from tests.support.stores import on_progress
 
 _CHANGES = ("os.rename", "os.link", "os.remove", "os.rmdir")
@@ -70,7 +70,7 @@ def run_command(moments, request):
     sys.argv = ["lcmd", *request["arguments"]]
     try:
         with on_progress(moments.progress):
-            lcmd_dask.commands.main()
+            lcmd_dask.cli.main()
     except SystemExit as ended:
         return ended.code
     finally:
@@ -95,7 +95,7 @@ def run_forked(moments, request):
 def serve():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    lcmd_dask.compute.resources.CPU_COUNT = 1
+    lcmd_dask.runtime.workers.CPU_COUNT = 1
     # A kill loses nothing that was written, and flushing would be most of the time taken.
     os.fsync = lambda _: None
     moments = Moments()

@@ -7,12 +7,11 @@ from typing import Any
 import pytest
 
 from lcmd_dask.api.index import Index
-from lcmd_dask.folders import Folder
-from lcmd_dask.neighbours.queries import QueryBatch
-from lcmd_dask.query.searcher import Searcher
-from lcmd_dask.store import transfers
+from lcmd_dask.filesystem import Folder
+from lcmd_dask.neighbours.search import QueryBatch
+from lcmd_dask.pipeline.query import Searcher
+from lcmd_dask.store import Snapshot, worker_cache
 from lcmd_dask.store.lock import _Lease
-from lcmd_dask.store.snapshot import Snapshot
 from lcmd_dask.tuning import TUNING
 
 
@@ -56,6 +55,6 @@ def renew_and_lose_the_response(lease: _Lease, seconds: float) -> None:
 
 def wait_for_idle_caches_to_be_freed() -> None:
     """Wait for the timer that frees this process's caches after its last task."""
-    timer = transfers._using_caches._timer
+    timer = worker_cache._using_caches._timer
     assert timer is not None
     timer.join()

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from lcmd_dask.compute.forking import WORKER_ENVIRONMENT
+from lcmd_dask.runtime.forkserver import WORKER_ENVIRONMENT
 
 BIN = Path(sys.executable).parent
 BUCKET = "lcmd"

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 import lcmd_dask
-from lcmd_dask.folders import Folder
+from lcmd_dask.filesystem import Folder
 from lcmd_dask.store.generations import Generation
 from tests.support.samples import sheet
 

@@ -1,1 +1,0 @@
-"""Where tasks run, and how a stage's tasks are run there."""

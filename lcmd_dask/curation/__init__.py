@@ -1,1 +1,0 @@
-"""Near-duplicates, leakage, outliers and labels."""

@@ -1,1 +1,0 @@
-"""Ensemble-based locality sensitive clustering (Gao et al., 2013)."""

@@ -1,1 +1,0 @@
-"""Clusters from a store's diffused lists."""

@@ -1,1 +1,0 @@
-"""From users' inputs to features in the store, checked as they are copied."""

@@ -1,1 +1,0 @@
-"""A job file, and the summary of its run."""

@@ -1,1 +1,0 @@
-"""The numerics of clustering: hashing, medoids, graph cuts and affinity propagation."""

@@ -1,1 +1,0 @@
-"""Answers from an open generation: queries, lookups and recommendations, under filters."""

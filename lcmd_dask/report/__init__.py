@@ -1,1 +1,0 @@
-"""One offline HTML file that shows a store."""

@@ -1,1 +1,0 @@
-"""From one generation of a store to the next."""
