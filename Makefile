@@ -4,13 +4,16 @@ PYTEST_FLAGS ?= --numprocesses 2 --dist loadfile
 BIN := .venv/bin
 PIP ?= $(BIN)/python -m pip
 
-.PHONY: demo test lint docs install
+.PHONY: demo test test-fast lint docs install
 
 demo: .venv/installed
 	$(BIN)/lcmd demo
 
 test: install
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+test-fast: install
+	$(BIN)/python -m pytest $(PYTEST_FLAGS) -m "not (slow or s3 or browser or torch)"
 
 lint: install
 	$(BIN)/ruff check .

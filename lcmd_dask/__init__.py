@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lcmd_dask.errors import LcmdError
+from lcmd_dask.errors import BusyError, LcmdError, TransientError
+from lcmd_dask.settings import Plan
 
 if TYPE_CHECKING:
     from lcmd_dask.api.cluster import cluster
@@ -19,11 +20,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ELSC",
+    "BusyError",
     "Clustering",
     "Dictionary",
     "Index",
     "LcmdError",
     "Matches",
+    "Plan",
+    "TransientError",
     "cluster",
     "compact",
     "dry_run",

@@ -1,4 +1,8 @@
-"""The errors that users are meant to see."""
+"""The errors that users are meant to see.
+
+A message names Python arguments in backticks, such as `top` or `metric='cosine'`. The command
+shows those as its flags (see cli/messages.py).
+"""
 
 
 class LcmdError(ValueError):
@@ -6,7 +10,11 @@ class LcmdError(ValueError):
 
 
 class TransientError(LcmdError):
-    """Nothing needs mending: the same request may well succeed later."""
+    """A failure of the storage or the cluster. The same request may well succeed later."""
+
+
+class BusyError(TransientError):
+    """Another process is writing to the store. Try again when it has finished."""
 
 
 class UnusableImageError(LcmdError):

@@ -21,19 +21,21 @@ def format_size(size: float) -> str:
     return f"{size / MIB:,.0f} MiB" if size < 2048 * MIB else f"{size / 1024 / MIB:,.1f} GiB"
 
 
-def validate_integer(flag: str, value: Any, low: int, high: int = _LARGEST) -> int:
+def validate_integer(name: str, value: Any, low: int, high: int = _LARGEST) -> int:
     """The value as Python's own integer, which JSON can hold."""
     if type(value) is int and low <= value <= high:
         return value
     if isinstance(value, Integral) and abs(int(value)) > _LARGEST:
-        raise LcmdError(f"{flag}: the number is too large: give one from {low} to {high:,}")
-    if not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise LcmdError(f"`{name}`: the number is too large: give one from {low} to {high:,}")
+    if isinstance(value, Integral):
+        value = int(value)
+    if not isinstance(value, int) or not low <= value <= high:
         allowed = f"of {low} or more" if high == _LARGEST else f"from {low} to {high:,}"
-        raise LcmdError(f"{flag} {value}: give a whole number {allowed}")
-    return int(value)
+        raise LcmdError(f"`{name}={value!r}`: give a whole number {allowed}")
+    return value
 
 
-def parse_size(flag: str, size: int | str) -> int:
+def parse_size(name: str, size: int | str) -> int:
     from dask.utils import parse_bytes
 
     with suppress(ValueError, OverflowError, AttributeError):
@@ -41,7 +43,7 @@ def parse_size(flag: str, size: int | str) -> int:
         count = parse_bytes(size) if str(size).strip() else 0
         if count > 0:
             return count
-    raise LcmdError(f"{flag} {size!r} is not a size such as 4GiB")
+    raise LcmdError(f"`{name}={size!r}` is not a size such as 4GiB")
 
 
 def is_finite_number(value: Any) -> bool:

@@ -60,21 +60,21 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, option in SETTING_FIELDS.items():
-            flag, allowed = f"--{name.replace('_', '-')}", option.metadata["allowed"]
+            allowed = option.metadata["allowed"]
             if option.type is str and (value := getattr(self, name)) not in allowed:
-                raise LcmdError(f"{flag} {value}: choose one of {', '.join(allowed)}")
+                raise LcmdError(f"`{name}={value!r}`: choose one of {', '.join(allowed)}")
             left_to_preset = option.default is None and getattr(self, name) is None
             if option.type is not str and allowed and not left_to_preset:
                 object.__setattr__(
-                    self, name, validate_integer(flag, getattr(self, name), *allowed)
+                    self, name, validate_integer(name, getattr(self, name), *allowed)
                 )
         if self.alpha is not None:
             if not (is_finite_number(self.alpha) and self.alpha > 0):
-                raise LcmdError(f"--alpha {self.alpha}: give a number above 0")
+                raise LcmdError(f"`alpha={self.alpha}`: give a number above 0")
             object.__setattr__(self, "alpha", float(self.alpha))
         for name, weight in self.weights.items():
             if not (is_finite_number(weight) and weight >= 0):
-                raise LcmdError(f"--weight {name}={weight}: give a number of 0 or more")
+                raise LcmdError(f"`weights={ {name: weight} }`: give a number of 0 or more")
         object.__setattr__(self, "weights", {k: float(v) for k, v in self.weights.items()})
 
 
@@ -130,18 +130,18 @@ class ClusterParams:
     def __post_init__(self) -> None:
         object.__setattr__(self, "seed", Settings(preset=self.preset, seed=self.seed).seed)
         if self.clusters is not None:
-            object.__setattr__(self, "clusters", validate_integer("--clusters", self.clusters, 1))
-        object.__setattr__(self, "min_size", validate_integer("--min-size", self.min_size, 1))
+            object.__setattr__(self, "clusters", validate_integer("clusters", self.clusters, 1))
+        object.__setattr__(self, "min_size", validate_integer("min_size", self.min_size, 1))
         if self.method not in CLUSTERING_METHODS:
             raise LcmdError(
-                f"--method {self.method}: choose one of {', '.join(CLUSTERING_METHODS)}"
+                f"`method={self.method!r}`: choose one of {', '.join(CLUSTERING_METHODS)}"
             )
         if self.consensus is None:
             return
         if self.consensus not in (known := CONSENSUS_FUNCTIONS):
-            raise LcmdError(f"--consensus {self.consensus}: choose one of {', '.join(known)}")
+            raise LcmdError(f"`consensus={self.consensus!r}`: choose one of {', '.join(known)}")
         if (self.preset, self.method) != ("paper", "elsc"):
-            raise LcmdError("--consensus is for --method elsc with --preset paper")
+            raise LcmdError("`consensus` is for `method='elsc'` with `preset='paper'`")
 
     @property
     def consensus_functions(self) -> tuple[str, ...]:

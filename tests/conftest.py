@@ -20,6 +20,16 @@ settings.register_profile("quick", max_examples=30, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """Mark the tests whose fixtures start an S3 server or a browser."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "s3_environment" in item.fixturenames or parameters.get("place") == "s3":
+            item.add_marker(pytest.mark.s3)
+        if "browser" in item.fixturenames:
+            item.add_marker(pytest.mark.browser)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of labelled sets."""

@@ -167,7 +167,7 @@ def test_a_count_that_is_no_whole_number(index, tmp_path, value):
 
 
 def test_more_workers_than_memory_holds():
-    with pytest.raises(LcmdError, match="--workers 1000000: give a whole number from 1 to"):
+    with pytest.raises(LcmdError, match="`workers=1000000`: give a whole number from 1 to"):
         Resources(workers=10**6)
 
 

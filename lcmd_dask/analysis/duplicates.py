@@ -328,7 +328,7 @@ def find_leaks(
     """The rows that have a copy, in input order, and for each a row of the other store."""
     if schema.IMAGE_PATHS in snapshot and schema.IMAGE_PATHS in other:
         if threshold is not None:
-            raise LcmdError("--threshold: the images of two stores are compared by pixels alone")
+            raise LcmdError("`threshold`: the images of two stores are compared by pixels alone")
         rows, copies = _by_pixels_leakage(runner, snapshot, other)
     else:
         rows, copies = _by_distance(runner, snapshot, other, threshold)

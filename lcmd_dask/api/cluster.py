@@ -157,16 +157,19 @@ def cluster(
     resources = Resources(client, workers, memory_limit)
     if (snapshot := _store_among(inputs)) is not None:
         given = {
-            "--metric": metric,
-            "--measure": measures,
-            "--strict": strict,
-            "--model": model,
-            "--preset": preset != "auto",
-            "--ids": ids is not None,
-            "--id-column": id_column,
+            "metric": metric,
+            "measures": measures,
+            "strict": strict,
+            "model": model,
+            "preset": preset != "auto",
+            "ids": ids is not None,
+            "id_column": id_column,
         }
-        for flag in filter(given.get, given):
-            raise LcmdError(f"{snapshot.folder.url}: is a store, and {flag} is only for inputs")
+        refused = [name for name, value in given.items() if value]
+        if refused:
+            raise LcmdError(
+                f"{snapshot.folder.url}: is a store, and `{refused[0]}` is only for inputs"
+            )
         newest = Snapshot.open(snapshot.folder) if isinstance(inputs, Index) else snapshot
         with resources.open_runner([snapshot.folder.url]) as runner:
             found = cluster_and_publish(runner, snapshot, newest, params)
@@ -184,7 +187,7 @@ def cluster(
         return Clustering.from_partition(fitted.partition, collection, params.min_size)
     if model is not None or consensus is not None:
         raise LcmdError(
-            f"{collection.origin}: --model and --consensus need --method elsc on vectors, under "
+            f"{collection.origin}: `model` and `consensus` need `method='elsc'` on vectors, under "
             f"one of the metrics {', '.join(HASHABLE_METRICS)}"
         )
     return _through_a_store(collection, params, resources)

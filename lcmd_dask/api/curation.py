@@ -46,7 +46,7 @@ def _saved(table: pa.Table, file: Location | None) -> pa.Table:
 
 def _check_threshold(threshold: float | None) -> None:
     if threshold is not None and not (is_finite_number(threshold) and 0 <= threshold < 1):
-        raise LcmdError(f"--threshold {threshold}: give a number from 0 to below 1")
+        raise LcmdError(f"`threshold={threshold}`: give a number from 0 to below 1")
 
 
 def build_duplicates_table(
@@ -111,7 +111,7 @@ def build_outliers_table(
     snapshot: Snapshot, file: Location | None, top: int | None, client: ClientLike
 ) -> pa.Table:
     if top is not None:
-        validate_integer("--top", top, 1)
+        validate_integer("top", top, 1)
     with _passing_over(snapshot, file, client) as (runner, runs):
         rows, scores = score_outliers(runner, snapshot, runs)
     count = top or int((scores > OUTLIER_THRESHOLD).sum())

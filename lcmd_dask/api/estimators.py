@@ -150,7 +150,7 @@ class ELSC(ClusterMixin, BaseEstimator):
         return assign_clusters(self._model, self._checked(X, reset=False), Resources()).labels
 
     def save(self, file: Location) -> None:
-        """Write the fitted model as `lcmd cluster --model` does, with no pickle."""
+        """Write the fitted model as plain arrays, with no pickle."""
         check_is_fitted(self)
         self._model.save(file)
 

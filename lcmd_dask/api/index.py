@@ -364,7 +364,7 @@ class Index:
         if against is None:
             return build_duplicates_table(self._snapshot, file, threshold, details, client)
         if details:
-            raise LcmdError("--details says which copy to keep, and is not for --against")
+            raise LcmdError("`details=True` says which copy to keep, and is not for `against`")
         other = against if isinstance(against, Index) else Index(against)
         return build_leaks_table(self._snapshot, other._snapshot, file, threshold, client)
 

@@ -55,9 +55,9 @@ P = ParamSpec("P")
 
 def check_weights(collection: Collection, weights: Mapping[str, float]) -> None:
     names = [measure.name for measure in collection.measures]
-    check_measure_names("--weight", weights, names)
+    check_measure_names("weights", weights, names)
     if not any(weights.get(name, 1) for name in names):
-        raise LcmdError("--weight: every measure has weight 0")
+        raise LcmdError("`weights`: every measure has weight 0")
 
 
 def _images_in(store: Location) -> Iterator[tuple[str, str, str]]:
@@ -71,7 +71,7 @@ def _opened(given: Mapping[str, Any]) -> tuple[Collection, Settings]:
     opening = {name: given[name] for name in ("inputs", "metric", "measures", "strict")}
     ids = combine_id_arguments(given["ids"], given["id_column"])
     attributes, first_row = parse_build_attributes(given["attributes"]), given["first_row"]
-    first_row = None if first_row is None else validate_integer("--first-row", first_row, 0, 1)
+    first_row = None if first_row is None else validate_integer("first_row", first_row, 0, 1)
     options = ReadOptions(attributes=list(attributes), first_row=first_row)
     earlier = ReadHistory(known_images=KnownImages(partial(_images_in, given["out"]), relist=True))
     collection = open_collection(**opening, ids=ids, options=options, history=earlier)
@@ -98,7 +98,7 @@ def make_checked_plan(
         )
         free = shutil.disk_usage(existing).free
         if free < plan.disk and (free := free + count_unfinished_bytes(folder)) < plan.disk:
-            remedy = "use --mode candidates" if plan.mode == "exact" else "choose another --out"
+            remedy = "use `mode='candidates'`" if plan.mode == "exact" else "choose another `out`"
             raise LcmdError(
                 f"{folder.url}: the job needs {format_size(plan.disk)} of disk "
                 f"and {format_size(free)} is free: {remedy}"
@@ -151,7 +151,7 @@ def index(
         For all measures or by name: euclidean, cosine, cityblock, correlation, chi2 or hamming
         for vectors; precomputed or similarity for a matrix; neighbours for neighbour lists.
     measures
-        How the images are compared: names as for `lcmd index --measure`. By default the best
+        How the images are compared: names such as "dinov2" or "colour". By default the best
         that are installed, for silhouettes or for photographs.
     strict
         Whether an image that cannot be used is an error. Otherwise it is skipped and listed.
@@ -263,7 +263,7 @@ def update(
     """
     whole, ids = inputs is not None, combine_id_arguments(ids, id_column)
     if whole == (add is not None or remove is not None) and (whole or attributes is None):
-        raise LcmdError("give either the collection as it is now, or --add and --remove")
+        raise LcmdError("give either the collection as it is now, or `add` and `remove`")
     base = Snapshot.open(Folder.at(store))
     if add is not None and not base.has_features:
         raise LcmdError(

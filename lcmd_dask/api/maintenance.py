@@ -148,9 +148,9 @@ def prune(
     readers that have it open. `unfinished` also deletes what an interrupted job has done, which
     then cannot resume. Returns the generations that were `removed`, and `freed_bytes`.
     """
-    keep = validate_integer("--keep", keep, 1)
+    keep = validate_integer("keep", keep, 1)
     if not (is_finite_number(keep_days) and 0 <= keep_days <= _MOST_DAYS):
-        raise LcmdError(f"--keep-days {keep_days}: give a number from 0 to {_MOST_DAYS:,}")
+        raise LcmdError(f"`keep_days={keep_days}`: give a number from 0 to {_MOST_DAYS:,}")
     removed, freed = history.prune_generations(
         Folder.at(store), keep, timedelta(days=keep_days), unfinished
     )

@@ -107,7 +107,7 @@ class _Start:
         if last and reason and not force and 2 * collection.count < last.n_items:
             raise LcmdError(
                 f"{collection.origin}: has {collection.count:,} items and the store has "
-                f"{last.record['items']:,}; to drop more than half, use --force"
+                f"{last.record['items']:,}; to drop more than half, use `force=True`"
             )
         return cls(folder, last, collection, settings, reason)
 

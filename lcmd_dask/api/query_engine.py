@@ -67,8 +67,8 @@ class QueryEngine:
         return Matches(queries, items, scores, distances * unit, distances * usual)
 
     def _top(self, top: int | None, default: int) -> int:
-        top = default if top is None else validate_integer("--top", top, 1)
-        return validate_integer("--top", min(top, self._snapshot.n_items), 1, MAX_TOP)
+        top = default if top is None else validate_integer("top", top, 1)
+        return validate_integer("top", min(top, self._snapshot.n_items), 1, MAX_TOP)
 
     def read_queries(self, inputs: Any, ids: Any = None, text: Any = None) -> QueryStream:
         return read_queries(self._snapshot, inputs, ids, text, self._ranks_only)
@@ -82,7 +82,7 @@ class QueryEngine:
 
     def query(self, queries: QueryStream, top: int | None, passing: RowFilter | None) -> Matches:
         top = self._top(top, self._snapshot.settings.top)
-        remedy = "query in smaller batches, or use `lcmd query --out`"
+        remedy = "query in smaller batches, or write the results to a file with the command `lcmd query` and `out`"
         check_memory(queries.origin, queries.count, 64 + _BYTES_A_MATCH * top, remedy)
         if blocks := list(self.query_blocks(queries, top, passing)):
             return concatenate_matches(blocks)

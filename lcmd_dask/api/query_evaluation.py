@@ -300,7 +300,7 @@ def _score(
     if warn and short:
         log.warning(
             f"{results.origin}: its lists of {top:,} are too short for the relevant items of "
-            f"{short:,} queries, which lowers mAP: give `lcmd query` a larger --top"
+            f"{short:,} queries, which lowers mAP: query with a larger `top`"
         )
     figures: dict[str, float] = {}
     for numbers in split_batches(answered, _ENTRIES_AT_ONCE // (top + 1) + 1):

@@ -4,7 +4,7 @@ import atexit
 import gc
 import platform
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,6 +16,7 @@ from lcmd_dask.cli import (
     search_commands,
 )
 from lcmd_dask.cli.display import configure_cli_process, show_progress
+from lcmd_dask.cli.messages import name_flags, reword_for_job
 from lcmd_dask.errors import LcmdError
 
 app = typer.Typer(
@@ -49,6 +50,17 @@ def _before_any_command(
         raise LcmdError("Windows is not supported: install and run lcmd-dask in WSL")
 
 
+def _reword(message: str) -> str:
+    """Name flags where a message names Python arguments."""
+    if "`" not in message:
+        return message
+    if sys.argv[1:2] == ["run"]:
+        return reword_for_job(message)
+    group: Any = typer.main.get_command(app)
+    parameters = [parameter for command in group.commands.values() for parameter in command.params]
+    return name_flags(message, {flag for parameter in parameters for flag in parameter.opts})
+
+
 def main() -> None:
     # Imports make many objects and no garbage: looking for it takes a fifth of a small job.
     gc.set_threshold(400_000)
@@ -56,8 +68,8 @@ def main() -> None:
     # Once glibc has freed so large a block, it reuses smaller ones and spares their faults.
     bytes(31 << 20)
     try:
-        with configure_cli_process(), show_progress():
+        with configure_cli_process(), show_progress(_reword):
             app(prog_name="lcmd")
     except LcmdError as error:
-        print(f"lcmd: error: {error}", file=sys.stderr)
+        print(f"lcmd: error: {_reword(str(error))}", file=sys.stderr)
         sys.exit(1)

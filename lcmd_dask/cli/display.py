@@ -7,7 +7,7 @@ import logging
 import signal
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,8 +21,9 @@ _MAIN_STAGES = ("describe", "neighbours", "walks", "diffuse", "scores")
 class _Lines(logging.Handler):
     """Plain lines, for a log file."""
 
-    def __init__(self) -> None:
+    def __init__(self, reword: Callable[[str], str]) -> None:
         super().__init__()
+        self._reword = reword
         self.verbose, self.last_line, self.awaited = False, time.monotonic(), set(_MAIN_STAGES)
 
     def _is_news(self, record: Any) -> bool:
@@ -36,7 +37,10 @@ class _Lines(logging.Handler):
     def emit(self, record: Any) -> None:
         if not self._is_news(record):
             return
-        self.say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        self.say(
+            ("warning: " if record.levelno >= logging.WARNING else "")
+            + self._reword(record.getMessage())
+        )
 
     def say(self, line: str) -> None:
         self.last_line = time.monotonic()
@@ -70,8 +74,8 @@ class _Bars(_Lines):
 
 
 @contextmanager
-def show_progress() -> Iterator[None]:
-    handler = _Bars() if sys.stderr.isatty() else _Lines()
+def show_progress(reword: Callable[[str], str]) -> Iterator[None]:
+    handler = _Bars(reword) if sys.stderr.isatty() else _Lines(reword)
     log = logging.getLogger("lcmd_dask")
     log.setLevel(logging.DEBUG)
     log.addHandler(handler)

@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from lcmd_dask.cli.display import format_table
+from lcmd_dask.cli.messages import reword_for_job
 from lcmd_dask.cli.options import JsonOption, SchedulerOption, StoreArgument, WorkersOption
 from lcmd_dask.errors import LcmdError
 
@@ -34,7 +35,7 @@ def run(
     from lcmd_dask.pipeline.job import JobSummary, record_job_run
     from lcmd_dask.pipeline.job_file import JobFile
 
-    summary = JobSummary(job)
+    summary = JobSummary(job, reword=reword_for_job)
     try:
         if check:
             with record_job_run(summary):
@@ -42,7 +43,7 @@ def run(
         else:
             run_job(summary, job, force)
     except LcmdError as error:
-        print(f"lcmd: error: {error}", file=sys.stderr)
+        print(f"lcmd: error: {summary.error}", file=sys.stderr)
         raise Exit(summary.exit_code or 1) from error
     finally:
         if not check:

@@ -325,12 +325,12 @@ def find_exemplars(
         if outcome.count == count:
             raise LcmdError(
                 f"the lists fall into {count:,} unconnected groups, which affinity propagation "
-                f"cannot join into {clusters:,} clusters: use --method elsc"
+                f"cannot join into {clusters:,} clusters: use `method='elsc'`"
             )
     if not outcome.converged:
         log.warning(
             "affinity propagation did not converge in %d iterations: every item has an exemplar, "
-            "but they may be poor ones; --method elsc always finishes",
+            "but they may be poor ones; `method='elsc'` always finishes",
             MAX_PROPAGATION_ITERATIONS,
         )
     return outcome

@@ -65,7 +65,7 @@ def fit_hashing(
 def check_auto_elsc_limits(vectors: MultiViewVectors, params: ClusterParams) -> None:
     if (clusters := params.clusters) and clusters > MAX_AUTO_CLUSTERS:
         raise LcmdError(
-            f"--clusters {clusters}: vectors make at most {MAX_AUTO_CLUSTERS:,} clusters; "
+            f"`clusters={clusters}`: vectors make at most {MAX_AUTO_CLUSTERS:,} clusters; "
             f"for more, {_USE_A_STORE}"
         )
 

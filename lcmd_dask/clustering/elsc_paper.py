@@ -33,14 +33,14 @@ def check_paper_elsc_limits(vectors: MultiViewVectors, params: ClusterParams) ->
     """Refuse what the chosen consensus functions cannot do, before any work."""
     if (clusters := params.clusters) and clusters > MAX_PAPER_CLUSTERS:
         raise LcmdError(
-            f"--clusters {clusters}: the paper preset makes at most {MAX_PAPER_CLUSTERS}"
+            f"`clusters={clusters}`: the paper preset makes at most {MAX_PAPER_CLUSTERS}"
         )
     for name in params.consensus_functions:
         if len(vectors) > MAX_CONSENSUS_ROWS.get(name, len(vectors)):
             held = "an n × n graph" if name == "cspa" else "every item in one hypergraph"
             raise LcmdError(
                 f"{vectors.origin}: has {len(vectors):,} rows, but {name.upper()} holds {held} and "
-                f"takes at most {MAX_CONSENSUS_ROWS[name]:,}: use --consensus mcla or --preset auto"
+                f"takes at most {MAX_CONSENSUS_ROWS[name]:,}: use `consensus='mcla'` or `preset='auto'`"
             )
         consensus.import_partitioner(_LIBRARIES[name])
 

@@ -274,7 +274,7 @@ class ElscModel:
         """Refuse a place that a model cannot be saved to, or that holds some other file."""
         folder = Folder.parent_and_key(location)[0]
         if folder.local_path and not folder.local_path.is_dir():
-            raise LcmdError(f"{location}: --model needs a file's name, in a folder that exists")
+            raise LcmdError(f"{location}: `model` needs a file's name, in a folder that exists")
         try:
             cls.load(location)
         except MissingFileError:
@@ -310,7 +310,7 @@ class ElscModel:
                 f"{location}: the model has format version {version}, and this release of "
                 f"lcmd-dask reads up to version {MODEL_FORMAT_VERSION}: upgrade lcmd-dask"
             )
-        raise LcmdError(f"{location}: not a model from `lcmd cluster --model`, or a damaged one")
+        raise LcmdError(f"{location}: not a model that ELSC has saved, or a damaged one")
 
 
 def _flatten(value: Any, path: str) -> dict[str, Any]:

@@ -166,7 +166,7 @@ def read_image_bytes(path: str, stamp: str | None = None) -> bytes:
 
 
 def strict_skip_error(path: str, reason: str) -> LcmdError:
-    return LcmdError(f"{path}: {reason} (without --strict it would be skipped)")
+    return LcmdError(f"{path}: {reason} (without `strict=True` it would be skipped)")
 
 
 def _stamp_of(info: FileInfo) -> str:
@@ -277,7 +277,7 @@ def _in_manifest(location: Location, id_column: str | None) -> ImageFiles:
     id_position = table.find(id_column) if id_column else table.find(*_ID_HEADINGS)
     assert path_position is not None
     if id_column and id_position is None:
-        raise LcmdError(f"--id-column {id_column}: {location} has no such column")
+        raise LcmdError(f"`id_column={id_column!r}`: {location} has no such column")
 
     def rows(listed: pa.Array, ids: pa.Array) -> Iterable[tuple[str, str, str]]:
         paths = [_listed_path(location, beside, path) for path in listed.to_pylist()]
@@ -390,7 +390,7 @@ def _in_parquet(
     first, position = tables[0], image_column(tables[0])
     key = archives.read_parquet_image_names(first, position, id_column)[1]
     if id_column and normalise_heading(key or "") != normalise_heading(id_column):
-        raise LcmdError(f"--id-column {id_column}: {origin} has no such column")
+        raise LcmdError(f"`id_column={id_column!r}`: {origin} has no such column")
     columns = assign_member_ids(
         origin, files, map(listing, tables), known, names_are_ids=key in first.names
     )
@@ -445,7 +445,7 @@ def open_images(
             raise LcmdError(f"{location}: is not an image, a folder of them or a manifest")
         return _in_manifest(location, id_column)
     if id_column:
-        raise LcmdError(f"--id-column {id_column}: {location} has no columns")
+        raise LcmdError(f"`id_column={id_column!r}`: {location} has no columns")
     if files:
         return _in_archives(split_file_and_name(location)[0], files, known)
     if loose is not None:

@@ -110,7 +110,7 @@ def _name_and_model(text: str) -> tuple[str, str]:
         return plain, model or DEFAULT_NETWORK_MODEL
     if plain in _BUILT_IN or not (name and model):
         known = ", ".join([*_BUILT_IN, NETWORK_MEASURE])
-        raise LcmdError(f"--measure {text}: choose one of {known}, or a new NAME=MODEL")
+        raise LcmdError(f"`measures={text!r}`: choose one of {known}, or a new NAME=MODEL")
     return name, model
 
 
@@ -122,10 +122,10 @@ def _network_measure(name: str, model: str) -> Measure:
 
 
 def parse_image_measures(texts: Sequence[str]) -> tuple[Measure, ...]:
-    """The measures for values of `--measure`: NAME, or NAME=MODEL for a network."""
+    """The measures for values of `measures`: NAME, or NAME=MODEL for a network."""
     asked = dict.fromkeys(map(_name_and_model, texts))
     if len(dict(list(asked))) < len(asked):
-        raise LcmdError("--measure: two networks have the same name")
+        raise LcmdError("`measures`: two networks have the same name")
     return tuple(
         replace(_network_measure(name, model) if model else _BUILT_IN[name], of_images=True)
         for name, model in asked
@@ -188,8 +188,10 @@ def choose_image_measures(files: ImageFiles) -> tuple[Measure, ...]:
         kind, measures = "silhouettes", parse_image_measures(DEFAULT_SHAPE_MEASURES)
     else:
         kind, measures = "photographs", _for_photographs()
-    flags = " ".join(f"--measure {measure.name}" for measure in measures)
-    log.info(f"{files.origin}: the images look like {kind}, so they are compared by {flags}")
+    names = [measure.name for measure in measures]
+    log.info(
+        f"{files.origin}: the images look like {kind}, so they are compared by `measures={names}`"
+    )
     return measures
 
 

@@ -290,7 +290,7 @@ class ColumnChooser:
             return
         doubt = (
             f"its column {column.name!r} could hold ids or values: for ids, use "
-            f"--id-column {column.name!r}; for values, give {self._origin}:*"
+            f"`id_column={column.name!r}`; for values, give {self._origin}:*"
         )
         if not (key or self._options.reference_mapping) and len(pc.unique(column.values)) == rows:
             raise LcmdError(f"{self._origin}: {doubt}")
@@ -418,7 +418,7 @@ class ColumnChooser:
             if len(found) > 1:
                 raise LcmdError(
                     f"{self._origin}: any of {quote_names(_names(found))} could hold the ids: "
-                    "name one with --id-column"
+                    "name one with `id_column`"
                 )
             if found:
                 return found[0]
@@ -475,7 +475,7 @@ class ColumnChooser:
             possible = [c for c in possible if len(c.values) >= _MANY and c.is_distinct]
             if possible:
                 self._doubts.append(
-                    f"if {quote_names(_names(possible))} holds the ids, use --id-column"
+                    f"if {quote_names(_names(possible))} holds the ids, use `id_column`"
                 )
         packed = len(vector) == 1 and vector[0].has_vectors
         width = int(vector[0].widths[:1].sum()) if packed else len(vector)

@@ -363,7 +363,7 @@ def _id_position(loaded: LoadedArgument, items: KeyTargets | None) -> int | None
     if loaded.name:
         position = table.find(loaded.name)
         if position is None:
-            raise LcmdError(f"--id-column {loaded.name}: {table.origin} has no such column")
+            raise LcmdError(f"`id_column={loaded.name!r}`: {table.origin} has no such column")
         return position
     positions = data_column_positions(table)
     # Without a header, several columns could all be ids.

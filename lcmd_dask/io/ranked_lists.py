@@ -187,7 +187,7 @@ def _find_first_row(items: Source, block: int, options: ReadOptions) -> int | No
     if None not in (own, options.first_row) and own != options.first_row:
         raise LcmdError(
             f"{items.origin}: its lists begin with their own rows, counted from {own}: "
-            f"leave out --first-row {options.first_row}"
+            f"leave out `first_row={options.first_row}`"
         )
     evidence = options.first_row, own, *shown, options.default_first_row
     return next((first_row for first_row in evidence if first_row is not None), None)
@@ -234,7 +234,7 @@ def open_lists(
     if first_row is None:
         raise LcmdError(
             f"{origin}: its lists do not show whether they count the rows from 0 or from 1: "
-            "give `lcmd index` --first-row 0 or --first-row 1"
+            "index them with `first_row=0` or `first_row=1`"
         )
     if unknown:
         log.warning(f"{origin}: {unknown:,} neighbours have no list of their own, and are ignored")

@@ -146,7 +146,7 @@ def _open_arrays(
         if len(chosen) > most:
             raise LcmdError(
                 f"{file}: holds the arrays {', '.join(chosen)}: pick one, as {file}:{chosen[0]}, "
-                "or use --metric neighbours for ids with distances"
+                "or use `metric='neighbours'` for ids with distances"
             )
         sources = []
         for array in (arrays[name] for name in chosen):
@@ -255,7 +255,7 @@ def _as_lists_if_meant(sources: list[Source], metric: str | None, options: ReadO
             return ranked_lists.lists_from_sparse(source, similarities=metric == "similarity")
         if metric is None and source.shape[0] == source.shape[1]:
             raise LcmdError(
-                f"{source.origin}: is sparse and square: say what it holds, with --metric "
+                f"{source.origin}: is sparse and square: say what it holds, with `metric` "
                 "precomputed, similarity, or a metric for vectors such as cosine"
             )
     elif metric == LIST_METRIC or (metric is None and ranked_lists.looks_like_lists(source)):
@@ -361,18 +361,18 @@ def default_metric(source: Source) -> str:
             if _looks_like_similarities(rows):
                 raise LcmdError(
                     f"{source.origin}: has a zero diagonal, but is largest between items that are "
-                    "alike: use --metric similarity, or --metric precomputed for distances"
+                    "alike: use `metric='similarity'`, or `metric='precomputed'` for distances"
                 )
             return "precomputed"
         log.warning(
             f"{source.origin}: square, but read as vectors; for a matrix, use "
-            "--metric precomputed or --metric similarity"
+            "`metric='precomputed'` or `metric='similarity'`"
         )
     elif _is_list_of_classes(source):
         raise LcmdError(
             f"{source.origin}: has images and their classes, not vectors: give the folder of "
-            "images as the input, and this as --labels; for vectors, give --metric"
+            "images as the input, and evaluate with this as `labels`; for vectors, give `metric`"
         )
     elif _looks_like_packed_bits(source):
-        log.warning(f"{source.origin}: if its bytes are packed bits, use --metric hamming")
+        log.warning(f"{source.origin}: if its bytes are packed bits, use `metric='hamming'`")
     return "euclidean"

@@ -23,7 +23,7 @@ def no_embeddings_reason(snapshot: Snapshot) -> str | None:
     if snapshot.fused_metric.is_expensive:
         return "shapes are compared by matching their contours, which are not vectors"
     if schema.WALKS.rows not in snapshot:
-        return "--preset paper keeps no walks; index it again without that option"
+        return "`preset='paper'` keeps no walks; index it again without that option"
     return None
 
 

@@ -33,7 +33,7 @@ def walk_constants() -> schema.GenerationRecord:
 
 @dataclass(frozen=True)
 class WalkParams:
-    """`length` is how much of a neighbour list is used, whatever `--top` keeps."""
+    """`length` is how much of a neighbour list is used, whatever `top` keeps."""
 
     list_length: int
     initial_neighbours: int

@@ -32,7 +32,7 @@ def parse_metric_name(text: str) -> str:
     plain = re.sub(r"[-_ ]", "", str(text).lower())
     name = _OTHER_NAMES.get(plain, plain)
     if name not in (known := (*VECTOR_METRICS, *MATRIX_METRICS, LIST_METRIC)):
-        raise LcmdError(f"--metric {text}: choose one of {', '.join(known)}")
+        raise LcmdError(f"`metric={text!r}`: choose one of {', '.join(known)}")
     return name
 
 
@@ -59,7 +59,7 @@ def check_metric_domain(metric: str, values: np.ndarray, origin: str, first_row:
     elif metric == "precomputed":
         rounding = 1e-5 * np.abs(values, dtype=np.float64).max(axis=1)
         negative = values.min(axis=1) < -rounding
-        refuse(negative, "has a negative distance: for similarities, use --metric similarity")
+        refuse(negative, "has a negative distance: for similarities, use `metric='similarity'`")
 
 
 def normalise_for_metric(metric: str, values: np.ndarray) -> np.ndarray:

@@ -38,7 +38,7 @@ def combine_id_arguments(ids: Any, name: str | None) -> Any:
     if name is None:
         return ids
     if not (isinstance(name, str) and normalise_heading(name)):
-        raise LcmdError(f"--id-column {name!r}: give the name of a column")
+        raise LcmdError(f"`id_column={name!r}`: give the name of a column")
     if is_location(ids):
         return f"{ids}:{name}"
     return NamedColumn(name, ids)
@@ -123,10 +123,12 @@ def name_inputs(inputs: Any) -> dict[str, Any]:
     return dict(zip(names, values, strict=True))
 
 
-def check_measure_names(flag: str, given: Mapping[str, Any], names: Sequence[str]) -> None:
+def check_measure_names(argument: str, given: Mapping[str, Any], names: Sequence[str]) -> None:
     for name in given:
         if name not in names:
-            raise LcmdError(f"{flag}: no measure is called {name!r}; there are {', '.join(names)}")
+            raise LcmdError(
+                f"`{argument}`: no measure is called {name!r}; there are {', '.join(names)}"
+            )
 
 
 def _measure(name: str, source: Source, metric: str | None) -> Measure:
@@ -180,7 +182,7 @@ def _check_id_column(name: str | None, sources: Iterable[Source]) -> None:
         for source in sources:
             if normalise_heading(source.mapping.ids or "") == normalise_heading(name):
                 return
-        raise LcmdError(f"--id-column {name}: {source.origin} has no such column")
+        raise LcmdError(f"`id_column={name!r}`: {source.origin} has no such column")
 
 
 @dataclass(frozen=True)
@@ -208,7 +210,7 @@ def open_array_inputs(
     if mappings.keys().isdisjoint(values) and len(mappings) == len(values):
         mappings = dict(zip(values, mappings.values(), strict=True))
     options = replace(options, id_column=input_id_column(ids), default_first_row=earlier.first_row)
-    check_measure_names("--metric", metrics, list(values))
+    check_measure_names("metric", metrics, list(values))
     if for_all == LIST_METRIC:
         opening = join_list_inputs(values, options)
     sources = {
@@ -276,7 +278,7 @@ def _beside(others: Collection, files: ImageFiles, ids: IdList) -> tuple[Collect
         if others.count != len(files):
             raise LcmdError(
                 f"{origin}: has {others.count} rows and no ids, but {files.origin} has "
-                f"{len(files)} images: give it an id column, or name its rows with --ids"
+                f"{len(files)} images: give it an id column, or name its rows with `ids`"
             )
         log.warning(
             f"{origin}: has no ids, so its rows are taken to be in the images' order: "
@@ -371,7 +373,7 @@ def open_collection(
     ]
     if not of_images:
         if measures:
-            raise LcmdError("--measure is for images, and no input is a folder or a manifest")
+            raise LcmdError("`measures` is for images, and no input is a folder or a manifest")
         return open_array_inputs(values, metrics, ids, True, options, history)
     if len(of_images) > 1:
         raise LcmdError(
@@ -384,8 +386,8 @@ def open_collection(
     require_images(files)
     if not values and (metrics or (ids is not None and not column)):
         raise LcmdError(
-            f"{files.origin}: --metric and --ids are for vectors and matrices; "
-            "images take --measure, and their ids from a manifest"
+            f"{files.origin}: `metric` and `ids` are for vectors and matrices; "
+            "images take `measures`, and their ids from a manifest"
         )
     others = open_array_inputs(values, metrics, ids, False, options, history) if values else None
     chosen = _image_measures(files, [measures] if isinstance(measures, str) else measures or ())

@@ -189,7 +189,7 @@ def _offered_ids(
     if next_id is None:
         raise LcmdError(
             f"{collection.origin}: has no ids, but the store's items have: "
-            "give it an id column, or name its rows with --ids"
+            "give it an id column, or name its rows with `ids`"
         )
     numbers = range(first := 0 if whole else next_id, first + collection.count)
     return IdList(numbers), numbers.stop
@@ -207,7 +207,7 @@ def find_changes(
     skipped = set(snapshot[schema.SKIPPED_IDS].read() if schema.SKIPPED_IDS in snapshot else ())
     if absent := [item for item in remove[removed < 0] if item not in skipped]:
         # Not an error, so that running the same command twice is harmless.
-        log.warning(f"--remove: {len(absent):,} ids are not in the store, such as {absent[0]!r}")
+        log.warning(f"`remove`: {len(absent):,} ids are not in the store, such as {absent[0]!r}")
     removed = np.unique(removed[removed >= 0])
     ids, next_id = IdList(()), snapshot.record["next_id"]
     if collection:
@@ -245,7 +245,7 @@ def check_removal(snapshot: Snapshot, changes: ChangeSet, force: bool) -> None:
     if 2 * len(changes.removed_rows) > items and not force:
         raise LcmdError(
             f"{url}: the update would remove {len(changes.removed_rows):,} of its {items:,} items: "
-            "if that is meant, use --force"
+            "if that is meant, use `force=True`"
         )
     for each in () if force else changes.inputs:
         each.check_mass_removal(snapshot)
@@ -270,7 +270,7 @@ def reason_to_rebuild(snapshot: Snapshot, changes: ChangeSet, plan: Plan) -> str
     if not get_preset(settings).insert:
         return f"the {settings.preset} preset keeps no walks to extend"
     if settings.mode == "exact":
-        return "--mode exact was asked for"
+        return "`mode='exact'` was asked for"
     if plan.width != built.width or plan.width >= min(plan.count, built.count) - 1:
         return "each list holds the whole collection"
     if (share := count_drift(snapshot, changes) / built.count) > _MOST_DRIFT:

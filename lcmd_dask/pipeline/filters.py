@@ -101,7 +101,7 @@ class AttributeFilter:
     """Tests conditions on the distinct values of an attribute, or on the tags in its lists."""
 
     def __init__(self, name: str, attribute: Attribute) -> None:
-        self._origin, self._from_text = f"--where {name}", attribute.type.from_text
+        self._origin, self._from_text = f"`where` {name}", attribute.type.from_text
         coded = text_values.nullify_words(
             pa.array(attribute.texts, ARROW_TEXT), ("",)
         ).dictionary_encode()
@@ -264,8 +264,8 @@ class FilterEvaluator:
         names = list(self._snapshot.attribute_tables)
         found = find_headings([asked], names)
         if not found:
-            kept = ", ".join(names) or "none (`lcmd index --attribute` keeps them)"
-            raise LcmdError(f"--where {asked}: the store has no such attribute; it has {kept}")
+            kept = ", ".join(names) or "none (index with `attributes` to keep some)"
+            raise LcmdError(f"`where` {asked}: the store has no such attribute; it has {kept}")
         name = names[found[asked]]
         if name not in self._attributes:
             self._attributes[name] = AttributeFilter(

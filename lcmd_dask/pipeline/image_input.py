@@ -390,7 +390,7 @@ class ImageChanges(InputChanges):
             if 2 * lost > had:
                 raise LcmdError(
                     f"{snapshot.folder.url}: the update would remove {lost:,} of its {had:,} "
-                    "images: if that is meant, use --force"
+                    "images: if that is meant, use `force=True`"
                 )
 
     def write_metadata(self, context: BuildContext, base: Snapshot) -> Snapshot:

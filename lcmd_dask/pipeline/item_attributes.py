@@ -76,11 +76,11 @@ def parse_build_attributes(attributes: Any) -> AttributeRequests:
         names = [attributes]
     for name in names:
         if not (isinstance(name, str) and normalise_heading(name) and name.isprintable()):
-            raise LcmdError(f"--attribute {name!r}: give the name of a column")
+            raise LcmdError(f"`attributes={name!r}`: give the name of a column")
     if len({normalise_heading(name) for name in names}) < len(names):
-        raise LcmdError(f"--attribute: a column is named twice among {', '.join(names)}")
+        raise LcmdError(f"`attributes`: a column is named twice among {', '.join(names)}")
     if len(names) > _MAX_ATTRIBUTES:
-        raise LcmdError(f"--attribute: {len(names):,} were given; the limit is {_MAX_ATTRIBUTES}")
+        raise LcmdError(f"`attributes`: {len(names):,} were given; the limit is {_MAX_ATTRIBUTES}")
     return dict(attributes) if isinstance(attributes, Mapping) else dict.fromkeys(names)
 
 
@@ -98,7 +98,7 @@ def parse_update_attributes(snapshot: Snapshot, attributes: Any) -> AttributeReq
             return {known[position]: attributes[name] for name, position in found.items()}
     raise LcmdError(
         f"{snapshot.folder.url}: an update takes values for the store's attributes "
-        f"({', '.join(stored) or 'none'}): to keep others, use `lcmd index --attribute` "
+        f"({', '.join(stored) or 'none'}): to keep others, index the collection again with `attributes` "
         "or a job file"
     )
 
@@ -137,7 +137,7 @@ def _input_column(collection: Collection, ids: Any, name: str) -> Column:
     if column is None:
         raise LcmdError(
             f"{collection.origin}: has no column for the attribute {name!r}, and neither has "
-            "another input or the table of --ids"
+            "another input or the table of `ids`"
         )
     return _for_items(column, None, collection.count)
 

@@ -5,14 +5,14 @@ What a run did, as JSON that an operator can alert on.
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import InitVar, asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-from lcmd_dask.errors import LcmdError, TransientError
+from lcmd_dask.errors import BusyError, LcmdError, TransientError
 from lcmd_dask.filesystem import Folder
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.pipeline.collection import Collection
@@ -21,7 +21,6 @@ from lcmd_dask.runtime.cluster_checks import ClusterError
 from lcmd_dask.runtime.executor import collect_stage_costs
 from lcmd_dask.settings import Settings
 from lcmd_dask.store import Snapshot
-from lcmd_dask.store.lock import StoreBusyError
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ EXIT_CODES = {
 # The first that fits. All but `invalid` say "try again".
 _STATUSES = {
     JobFileError: "invalid",
-    StoreBusyError: "busy",
+    BusyError: "busy",
     ClusterError: "cluster_failed",
     TransientError: "unavailable",
 }
@@ -116,6 +115,11 @@ class JobSummary:
     pruned: list[int] = field(default_factory=list)
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    # Puts an error's message in the caller's terms. It is not part of the summary.
+    reword: InitVar[Callable[[str], str]] = str
+
+    def __post_init__(self, reword: Callable[[str], str]) -> None:
+        self._reword = reword
 
     def record_change(self, change: dict[str, Any]) -> None:
         self.action, self.reason = "rebuilt" if change["rebuilt"] else "updated", change["reason"]
@@ -140,7 +144,7 @@ class JobSummary:
         else:
             fitting = (status for kind, status in _STATUSES.items() if isinstance(error, kind))
             self.status = next(fitting, "partial" if self.action else "failed")
-            self.error = str(error) if isinstance(error, LcmdError) else repr(error)
+            self.error = self._reword(str(error)) if isinstance(error, LcmdError) else repr(error)
         self.exit_code = EXIT_CODES[self.status]
 
     def save(self, file: str | None) -> None:

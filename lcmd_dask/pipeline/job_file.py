@@ -7,7 +7,6 @@ Read a job file, and refuse it before any work if it could not be carried out.
 
 import json
 import os
-import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -321,22 +320,18 @@ class JobFile:
 
 @contextmanager
 def _in_table(table: str) -> Iterator[None]:
-    """Let a message about a flag name the key."""
+    """Prefix errors with the name of the job file's table whose keys they are about."""
     try:
         yield
     except LcmdError as error:
-        message = re.sub(r"^--([\w-]+)", lambda flag: flag[1].replace("-", "_"), str(error))
-        raise LcmdError(f"[{table}] {message}") from error
+        raise LcmdError(f"[{table}] {error}") from error
 
 
 def _check_values(job: Job) -> None:
     check_writable_url(job.store)
     if not job.inputs:
         raise LcmdError("inputs is empty")
-    try:
-        parse_build_attributes(job.attributes)
-    except LcmdError as error:
-        raise LcmdError(str(error).replace("--attribute", "attributes")) from error
+    parse_build_attributes(job.attributes)
     with _in_table("settings"):
         Settings(**job.settings.model_dump(exclude_none=True))
     with _in_table("measures"):

@@ -147,14 +147,14 @@ def _choose_mode(count: int, measures: Sequence[Measure], settings: Settings) ->
     if measures[0].metric == LIST_METRIC:
         if settings.mode == "exact" or not get_preset(settings).accepts_neighbour_lists(settings):
             raise LcmdError(
-                "neighbour lists do not hold all distances, so they cannot take --mode exact, "
-                "and --preset paper needs --neighbours K"
+                "neighbour lists do not hold all distances, so they cannot take `mode='exact'`, "
+                "and `preset='paper'` needs a fixed number of `neighbours`"
             )
         return "candidates", "because the input is neighbour lists"
     if settings.mode != "auto":
         return settings.mode, "as asked"
     if settings.candidates:
-        return "candidates", "because --candidates is given"
+        return "candidates", "because `candidates` is given"
     costly = any(
         measure.has_features and measure.implementation.is_expensive for measure in measures
     )
@@ -166,22 +166,22 @@ def _choose_mode(count: int, measures: Sequence[Measure], settings: Settings) ->
 
 def _check_limits(job: _Job) -> None:
     if job.n_neighbours > MAX_TOP:
-        raise LcmdError(f"--top {job.settings.top}: the limit is {MAX_TOP:,}")
+        raise LcmdError(f"`top={job.settings.top}`: the limit is {MAX_TOP:,}")
     if (
         job.mode != "exact"
         and not min(MIN_CANDIDATES, job.count) <= job.candidates <= MAX_CANDIDATES
     ):
         allowed = f"from {MIN_CANDIDATES} to {MAX_CANDIDATES:,}"
-        raise LcmdError(f"--candidates {job.settings.candidates}: give a number {allowed}")
+        raise LcmdError(f"`candidates={job.settings.candidates}`: give a number {allowed}")
 
 
 def _refusal(job: _Job, capacity: Capacity) -> LcmdError:
     needed = job.memory(capacity, _SMALLEST_HALO)
-    remedies = [f"--memory-limit {-(-int(needed / _USABLE) // (64 * MIB)) * 64}MiB"]
+    remedies = [f"`memory_limit='{-(-int(needed / _USABLE) // (64 * MIB)) * 64}MiB'`"]
     if job.mode == "exact" and replace(job, mode="candidates").fits(capacity):
-        remedies.append("--mode candidates")
+        remedies.append("`mode='candidates'`")
     if replace(job, settings=replace(job.settings, top=_SHORTEST_LISTS)).fits(capacity):
-        remedies.append(f"--top {_SHORTEST_LISTS}")
+        remedies.append(f"`top={_SHORTEST_LISTS}`")
     if capacity.threads > 1 and job.fits(replace(capacity, threads=1)):
         remedies.append("one thread a worker")
     return LcmdError(

@@ -216,12 +216,12 @@ def _texts(snapshot: Snapshot, text: Any) -> _Part:
     texts = list(text) if np.iterable(text) and not isinstance(text, str) else [text]
     for each in texts:
         if not (isinstance(each, str) and each.strip()):
-            raise LcmdError(f"--text {each!r}: give some words")
+            raise LcmdError(f"`text={each!r}`: give some words")
     networks = {m.name: load_network(m.model, m.probe) for m in snapshot.measures if m.model}
     if not (readers := {name: own for name, own in networks.items() if own.has_text_encoder}):
         raise LcmdError(
             f"{snapshot.folder.url}: no measure of it reads text: index the images with one "
-            "that does, such as --measure siglip=google/siglip-base-patch16-224"
+            "that does, such as `measures='siglip=google/siglip-base-patch16-224'`"
         )
 
     def blocks(size: int) -> Iterator[dict[str, np.ndarray]]:
@@ -230,7 +230,7 @@ def _texts(snapshot: Snapshot, text: Any) -> _Part:
                 name: np.stack(list(map(own.describe_text, some))) for name, own in readers.items()
             }
 
-    return _Part("--text", len(texts), blocks, np.array(texts, object))
+    return _Part("`text`", len(texts), blocks, np.array(texts, object))
 
 
 def _is_greys(snapshot: Snapshot, value: Any) -> bool:

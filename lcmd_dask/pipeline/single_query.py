@@ -7,7 +7,6 @@ The commonest queries in one kernel: vectors of one measure, under `auto`, witho
 """
 
 import numpy as np
-from lcmd_dask.lcmd.parameters import WalkParams
 
 from lcmd_dask.kernels.distances import EUCLIDEAN, PREFETCH_ROWS, paired_distances, row_distance
 from lcmd_dask.kernels.hashtable import CacheView, locate_cached_rows
@@ -25,6 +24,7 @@ from lcmd_dask.kernels.topk import (
 )
 from lcmd_dask.lcmd.affinity import distance_ratios, edge_weights_kernel, local_scales
 from lcmd_dask.lcmd.diffusion import ENTRIES_PER_WALK, sqrt_normalise
+from lcmd_dask.lcmd.parameters import WalkParams
 from lcmd_dask.lcmd.ranking import promote_copies, promote_to_ranks
 from lcmd_dask.lcmd.scores import Scorer, WalkScorer, closeness_boosts
 from lcmd_dask.measures.fusion import MAX_UNSKETCHED_WIDTH

@@ -217,7 +217,7 @@ def open_update_items(
         assert collection
         return collection
     if not collection and ids is not None and not input_id_column(ids):
-        raise LcmdError(f"{images[0]}: --ids is for vectors; images take their ids from a manifest")
+        raise LcmdError(f"{images[0]}: `ids` is for vectors; images take their ids from a manifest")
     folder = "" if whole else snapshot.record["image_folder"]
     files = _joined(
         [

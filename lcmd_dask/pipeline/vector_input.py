@@ -78,7 +78,7 @@ def _survey(runner: Runner, measure: Measure, source: Source, block: int) -> tup
         if 2 * sum(g.rows_far_from_themselves for g in glances) > source.shape[0]:
             raise LcmdError(
                 f"{source.origin}: its diagonal is large, so it holds similarities and not "
-                f"distances: use --metric {measure.name}=similarity"
+                f"distances: use `metric={{{measure.name!r}: 'similarity'}}`"
             )
         measure = replace(measure, unit=unit)
     elif isinstance(source, ListSource):

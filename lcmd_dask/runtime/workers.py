@@ -160,11 +160,11 @@ class Resources:
     def __post_init__(self) -> None:
         if self.client is not None and self._starts_processes:
             raise LcmdError(
-                "--workers and --memory-limit are for local workers: "
+                "`workers` and `memory_limit` are for local workers: "
                 "a scheduler's workers are sized where they are started"
             )
         if self.workers is not None:
-            validate_integer("--workers", self.workers, 1, max(host_memory() // _IDLE_WORKER, 1))
+            validate_integer("workers", self.workers, 1, max(host_memory() // _IDLE_WORKER, 1))
 
     @property
     def _starts_processes(self) -> bool:
@@ -176,7 +176,7 @@ class Resources:
         workers = self.workers or CPU_COUNT
         if self.memory_limit is None:
             return Capacity(workers, 1, host_memory() // workers)
-        return Capacity(workers, 1, parse_size("--memory-limit", self.memory_limit))
+        return Capacity(workers, 1, parse_size("memory_limit", self.memory_limit))
 
     def _given_client(self, stack: ExitStack) -> "Client | None":
         if isinstance(self.client, str):

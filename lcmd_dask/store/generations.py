@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from lcmd_dask.errors import LcmdError
+from lcmd_dask.errors import BusyError, LcmdError
 from lcmd_dask.filesystem import (
     PROBE_PREFIX,
     AccessDeniedError,
@@ -24,7 +24,6 @@ from lcmd_dask.filesystem import (
 )
 from lcmd_dask.limits import validate_integer
 from lcmd_dask.store.array import CorruptStoreError, StoreArray
-from lcmd_dask.store.lock import StoreBusyError
 from lcmd_dask.store.migrations import upgrade_record
 from lcmd_dask.store.schema import PATCHED_TABLES, UNPATCHED_NAME, GenerationRecord
 from lcmd_dask.store.table import StoreTable
@@ -141,7 +140,7 @@ def require_generations(folder: Folder, only: int | None = None) -> list[int]:
         raise LcmdError(f"{folder.url}: not a store (`lcmd index` makes one)")
     if not (numbers := list_generations(folder)):
         raise LcmdError(f"{folder.url}: the store is incomplete: run `lcmd index` again")
-    if only is not None and (only := validate_integer("--generation", only, 0)) not in numbers:
+    if only is not None and (only := validate_integer("generation", only, 0)) not in numbers:
         raise LcmdError(f"{folder.url}: no generation {only}; it has {numbers}")
     return numbers if only is None else [only]
 
@@ -223,7 +222,7 @@ def publish_record(folder: Folder, number: int, record: GenerationRecord) -> Gen
         # A request that is sent again may find its own first attempt.
         if Generation.read(folder, number).record != record:
             message = f"{folder.url}: another job has published generation {number} meanwhile"
-            raise StoreBusyError(message) from None
+            raise BusyError(message) from None
     return Generation(folder, number, record)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
-from lcmd_dask.errors import LcmdError, TransientError
+from lcmd_dask.errors import BusyError, LcmdError
 from lcmd_dask.filesystem import Folder, MissingFileError, WriteConflictError
 from lcmd_dask.tuning import TUNING
 
@@ -27,10 +27,6 @@ _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
 
 # Raises unless the lock is still held. Called before whatever another writer could notice.
 LockCheck = Callable[[], None]
-
-
-class StoreBusyError(TransientError):
-    """Another writer has the store."""
 
 
 def writer_lock(folder: Folder) -> AbstractContextManager[LockCheck]:
@@ -46,7 +42,7 @@ def _acquired(folder: Folder) -> BaseFileLock:
         )
         return lock
     except Timeout:
-        raise StoreBusyError(busy) from None
+        raise BusyError(busy) from None
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
@@ -54,7 +50,7 @@ def _acquired(folder: Folder) -> BaseFileLock:
         (marker := SoftFileLock(f"{folder.url}/{_MARKER}")).acquire(blocking=False)
         return marker
     except Timeout:
-        raise StoreBusyError(
+        raise BusyError(
             f"{busy}, or was killed: if none is running, delete {marker.lock_file}"
         ) from None
 
@@ -119,9 +115,9 @@ class _Lease:
                         raise self._busy(state) from None
                     self._tag = tag
 
-    def _busy(self, state: dict[str, Any]) -> StoreBusyError:
+    def _busy(self, state: dict[str, Any]) -> BusyError:
         holder = f" ({state['holder']})" if "holder" in state else ""
-        return StoreBusyError(f"{self._folder.url}: another job is writing to this store{holder}")
+        return BusyError(f"{self._folder.url}: another job is writing to this store{holder}")
 
     def _acquire(self) -> None:
         state, self._tag = self._read()

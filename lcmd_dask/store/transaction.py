@@ -35,7 +35,7 @@ from lcmd_dask.store.generations import (
     write_receipt,
     write_zarr_group,
 )
-from lcmd_dask.store.lock import LockCheck, StoreBusyError, writer_lock
+from lcmd_dask.store.lock import BusyError, LockCheck, writer_lock
 from lcmd_dask.store.table import StoreTable, TableLike
 
 _ARRAY = "$npy"
@@ -244,7 +244,7 @@ def count_unfinished_bytes(folder: Folder) -> int:
 
 def require_newest(folder: Folder, number: int) -> None:
     if (newest := newest_generation_number(folder)) != number:
-        raise StoreBusyError(f"{folder.url}: another job has just published generation {newest}")
+        raise BusyError(f"{folder.url}: another job has just published generation {newest}")
 
 
 @contextmanager

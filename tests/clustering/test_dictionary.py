@@ -39,7 +39,7 @@ def test_as_many_words_as_distinct_descriptors_are_those_descriptors():
         (lambda: Dictionary.fit(DESCRIPTORS[:9], 10), "only 9 distinct"),
         (lambda: Dictionary.fit(DESCRIPTORS, 0), "from 1 to 16,384 words"),
         (lambda: Dictionary.fit(DESCRIPTORS, 2.5), "from 1 to 16,384 words"),
-        (lambda: Dictionary.fit(DESCRIPTORS, 2, seed=-1), "--seed -1"),
+        (lambda: Dictionary.fit(DESCRIPTORS, 2, seed=-1), "seed=-1"),
         (lambda: Dictionary(UNSEEN[:0]), "no rows"),
         (lambda: Dictionary(UNSEEN[:5] * np.nan), "row 0 has a NaN"),
         (lambda: Dictionary(UNSEEN[:5]).assign(UNSEEN, 6), "from 1 to the number of words"),

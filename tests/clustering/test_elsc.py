@@ -197,14 +197,14 @@ def with_nan():
         (blobs()[0], {"clusters": 32_769}, "at most 32,768 clusters; for more, run `lcmd index`"),
         (blobs()[0], {"method": "kmeans"}, "elsc, graph, affinity"),
         (blobs()[0], {"preset": "best"}, "auto, paper"),
-        (blobs()[0], {"consensus": "cspa"}, "--preset paper"),
+        (blobs()[0], {"consensus": "cspa"}, "preset='paper'"),
         (blobs()[0], {"consensus": "vote", "preset": "paper"}, "cspa, hgpa, mcla"),
         (blobs()[0], {"clusters": 129, "preset": "paper"}, "at most 128"),
         (np.zeros((5001, 1)), {"preset": "paper"}, "n × n graph and takes at most 5,000"),
         (np.zeros((50_001, 1)), {"preset": "paper", "consensus": "hgpa"}, "at most 50,000"),
-        (blobs()[0], {"measures": "colour"}, "--measure is for images"),
+        (blobs()[0], {"measures": "colour"}, "`measures` is for images"),
         (blobs()[0], {"model": "no/such/folder"}, "folder that exists"),
-        (blobs()[0], {"model": "m", "method": "affinity"}, "need --method elsc on vectors"),
+        (blobs()[0], {"model": "m", "method": "affinity"}, "need `method='elsc'` on vectors"),
     ],
 )
 def test_bad_requests_get_one_line(vectors, options, message):

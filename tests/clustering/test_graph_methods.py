@@ -138,10 +138,10 @@ def test_an_updated_store_is_clustered(tmp_path, mode, method):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"metric": "cosine"}, "--metric is only for inputs"),
-        ({"model": "model.npz"}, "--model is only for inputs"),
-        ({"preset": "paper"}, "--preset is only for inputs"),
-        ({"measures": "colour"}, "--measure is only for inputs"),
+        ({"metric": "cosine"}, "`metric` is only for inputs"),
+        ({"model": "model.npz"}, "`model` is only for inputs"),
+        ({"preset": "paper"}, "`preset` is only for inputs"),
+        ({"measures": "colour"}, "`measures` is only for inputs"),
         ({"clusters": 421}, "only 420 distinct points"),
     ],
 )

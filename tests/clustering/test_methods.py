@@ -68,7 +68,7 @@ def test_small_clusters_are_left_out_and_score_as_single_items(given_as):
     assert found.evaluate(OWNERS)["ari"] == pytest.approx(ari(OWNERS, apart))
     assert found.table().to_pydict() == {"item": list(found.ids), "cluster": list(found.labels)}
     assert cluster(FACES, 300, min_size=99).representatives.tolist() == []
-    with pytest.raises(LcmdError, match="--min-size"):
+    with pytest.raises(LcmdError, match="min_size"):
         cluster(FACES, min_size=0)
 
 

@@ -156,7 +156,7 @@ def test_an_option_that_names_no_column_is_refused(tmp_path):
     file = saved(tmp_path / "v.csv", {"id": IDS, **DIMENSIONS})
     with pytest.raises(LcmdError, match="has no column 'g0'"):
         read(f"{file}:f0,g0")
-    with pytest.raises(LcmdError, match=r"--id-column sku: .*has no such column"):
+    with pytest.raises(LcmdError, match=r"`id_column='sku'`: .*has no such column"):
         read(file, "sku")
 
 
@@ -244,7 +244,7 @@ def test_a_matrix_and_its_queries_are_matched_by_their_ids(build, tmp_path):
 
 def test_similarities_without_their_diagonal_are_not_taken_for_distances():
     squares = ((X[:, None] - X) ** 2).sum(axis=2)
-    with pytest.raises(LcmdError, match="--metric similarity"):
+    with pytest.raises(LcmdError, match="metric='similarity'"):
         read(np.exp(-squares / 50) - np.eye(40))
     assert open_collection(squares).measures[0].metric == "precomputed"
 

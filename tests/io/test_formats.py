@@ -143,7 +143,7 @@ def test_packed_bits_are_compared_by_the_hamming_distance(build, caplog, tmp_pat
     build(PACKED.astype(np.uint16).clip(0, 40).astype(np.uint8))
     assert not warned(caplog)
     build(PACKED)
-    assert "--metric hamming" in warned(caplog)
+    assert "metric='hamming'" in warned(caplog)
     index = lcmd_dask.index(PACKED[:110], tmp_path / "store", metric="hamming")
     assert_same_lists(index, build(BITS[:110], metric="hamming"))
     for queries in (PACKED[110:], PACKED[110:].view(np.int8), BITS[110:]):
@@ -170,7 +170,7 @@ def test_a_store_records_whether_its_lists_have_distances(build):
 def test_lists_that_do_not_show_their_first_row_need_it_once(tmp_path, build):
     far_last = np.vstack([X, X[0] + 99])
     rows = cdist(far_last, far_last).argsort()[:, 1:6]
-    with pytest.raises(LcmdError, match="--first-row 0 or --first-row 1"):
+    with pytest.raises(LcmdError, match="`first_row=0` or `first_row=1`"):
         build(rows + 1, metric="neighbours")
     index = lcmd_dask.index(rows + 1, tmp_path / "store", metric="neighbours", first_row=1)
     assert_same_lists(index, build(rows, metric="neighbours"))
@@ -225,6 +225,6 @@ def test_rows_of_totals_are_refused(tmp_path, rows, line):
 
 def test_a_list_of_images_and_classes_is_not_vectors(tmp_path, build):
     (tmp_path / "train.txt").write_text("".join(f"{n}.jpg {n % 3}\n" for n in range(12)))
-    with pytest.raises(LcmdError, match="this as --labels"):
+    with pytest.raises(LcmdError, match="this as `labels`"):
         build(tmp_path / "train.txt")
     assert len(build(tmp_path / "train.txt", metric="euclidean")) == 12

@@ -252,7 +252,7 @@ def test_a_bad_manifest_is_refused(build, folder, text, message):
         ({"measures": "sift"}, "choose one of .*colour"),
         ({"measures": "bow=a/b"}, "choose one of"),
         ({"measures": ["net=a/b", "net=a/c"]}, "same name"),
-        ({"measures": "colour", "metric": "cosine"}, "images take --measure"),
+        ({"measures": "colour", "metric": "cosine"}, "images take `measures`"),
         ({"measures": "colour", "weights": {"bow": 1}}, "no measure is called 'bow'"),
     ],
 )
@@ -264,7 +264,7 @@ def test_bad_options_are_refused(build, folder, options, message):
 def test_inputs_that_do_not_go_together_are_refused(build, folder):
     with pytest.raises(LcmdError, match="only one input can be images"):
         build([folder / "red", folder / "blue"])
-    with pytest.raises(LcmdError, match="--measure is for images"):
+    with pytest.raises(LcmdError, match="`measures` is for images"):
         build(np.eye(5, 3), measures="colour")
 
 

@@ -216,7 +216,7 @@ def test_an_unmounted_or_spoilt_folder_does_not_empty_the_index(tmp_path, store)
         path.write_text("spoilt")
     (empty := tmp_path / "mount").mkdir()
     for where, inputs in [(store, empty), (store, folder), (mixed, [folder, text])]:
-        with pytest.raises(LcmdError, match=r"would remove 1[05] of its 15 .*--force"):
+        with pytest.raises(LcmdError, match=r"would remove 1[05] of its 15 .*force=True"):
             update(where, inputs)
     with pytest.raises(LcmdError, match="has no images"):
         update(mixed, [empty, text])

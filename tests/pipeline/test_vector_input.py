@@ -109,7 +109,7 @@ def test_different_row_counts_are_refused(build):
 
 @pytest.mark.parametrize("similarity", [np.exp(-cdist(X, X)), np.corrcoef(X), -cdist(X, X)])
 def test_similarities_passed_as_distances_name_the_flag(build, similarity):
-    with pytest.raises(LcmdError, match=r"--metric .*similarity"):
+    with pytest.raises(LcmdError, match=r"metric=.*similarity"):
         build(similarity, metric="precomputed")
 
 
@@ -126,8 +126,8 @@ def test_very_wide_vectors_are_searched_through_a_sketch(build):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"top": 0}, "--top 0"),
-        ({"alpha": float("nan")}, "--alpha"),
+        ({"top": 0}, "top=0"),
+        ({"alpha": float("nan")}, "alpha=nan"),
         ({"preset": "best"}, "auto, paper"),
         ({"metric": "mahalanobis"}, "choose one of euclidean"),
         ({"metric": "precomputed"}, "is square"),
@@ -137,7 +137,7 @@ def test_very_wide_vectors_are_searched_through_a_sketch(build):
         ({"candidates": 5}, "from 128"),
         ({"ids": ["a"] * 200}, "share the id 'a'"),
         ({"memory_limit": "plenty"}, "not a size"),
-        ({"memory_limit": "100MiB"}, r"use --memory-limit \d+MiB"),
+        ({"memory_limit": "100MiB"}, r"use `memory_limit='\d+MiB"),
     ],
 )
 def test_bad_options_are_refused(build, options, message):

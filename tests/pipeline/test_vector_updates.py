@@ -137,7 +137,7 @@ def test_removing_most_items_needs_force(build, tmp_path):
     store = store_of(build(X[:400]))
     before = files_under(tmp_path)
     for arguments in ({"inputs": X[:199]}, {"remove": range(201)}):
-        with pytest.raises(LcmdError, match=r"remove 201 of its 400 items.*--force"):
+        with pytest.raises(LcmdError, match=r"remove 201 of its 400 items.*force=True"):
             update(store, **arguments)
     with pytest.raises(LcmdError, match="at least 2 items"):
         update(store, remove=range(399), force=True)

@@ -10,9 +10,10 @@ import pytest
 
 import lcmd_dask
 from lcmd_dask import Index, LcmdError
+from lcmd_dask.errors import BusyError
 from lcmd_dask.filesystem import Folder
 from lcmd_dask.store import lock
-from lcmd_dask.store.lock import StoreBusyError, writer_lock
+from lcmd_dask.store.lock import writer_lock
 from tests.support.internals import lease_on, renew_and_lose_the_response
 from tests.support.services import ROOT, finish
 from tests.support.stores import (
@@ -49,7 +50,7 @@ def test_a_second_writer_is_refused_and_readers_are_not(place):
     def rivals():
         assert len(Index(store).ranks()[0]) == 50
         for write in (lambda s: lcmd_dask.index(X[:9], s), lcmd_dask.rollback, lcmd_dask.prune):
-            with pytest.raises(StoreBusyError, match="another job is writing to this store"):
+            with pytest.raises(BusyError, match="another job is writing to this store"):
                 write(store)
             refused.append(write)
 
@@ -66,7 +67,7 @@ def test_of_writers_that_start_together_one_wins(place):
         with ExitStack() as stack:
             stack.callback(tried.wait)
             start.wait()
-            with suppress(StoreBusyError):
+            with suppress(BusyError):
                 held = writer_lock(Folder.at(place))
                 held.__enter__()
                 return held
