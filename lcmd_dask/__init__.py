@@ -1,4 +1,14 @@
-"""Unsupervised re-ranking, fusion and clustering of large image collections."""
+"""Unsupervised re-ranking, fusion and clustering of large image collections.
+
+`index` finds the most similar items for every item of a collection, re-ranks those lists, and saves
+them in a folder called a store. `Index` opens a store for searching and curation, and `update`
+keeps it up to date. `rerank` re-ranks arrays without a store, and `cluster` groups items.
+
+The examples in the docstrings assume these imports::
+
+    import numpy as np
+    import lcmd_dask
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -43,8 +53,9 @@ __all__ = [
     "verify",
 ]
 
-# Loaded on first use, so that `lcmd --help` and each worker import only what they need.
-_HOMES = {
+# The public names of each module of `api`. They are imported on first use, so that `lcmd --help`
+# and each worker load only what they need.
+_NAMES_BY_MODULE = {
     "cluster": ("cluster",),
     "cluster_result": ("Clustering",),
     "estimators": ("ELSC", "Dictionary"),
@@ -59,8 +70,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    for home in (home for home, names in _HOMES.items() if name in names):
-        return getattr(import_module(f"{__name__}.api.{home}"), name)
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.api.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,16 +1,20 @@
-"""Diffused vectors, in memory or streamed to a file.
+"""Export a store for other tools: as diffused vectors, or as the text files of UDLF.
 
-A store as the text files that the UDLF framework reads.
+An item's diffused vector is the weighted mean of the vectors that its walk (its diffusion over the
+neighbour graph) visits. Another search engine can rank these vectors by their plain cosine. UDLF
+is the Unsupervised Distance Learning Framework, https://github.com/UDLF/UDLF.
+
+A store keeps its rows in an order of its own, in which similar items are close. Users know the
+items in input order, and an item's place in that order is called its position.
 """
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import starmap
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from lcmd_dask.analysis.label_propagation import read_item_labels
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import Folder, Location
 from lcmd_dask.io.labels import UNLABELLED, encode_classes
@@ -22,67 +26,151 @@ from lcmd_dask.io.writers import (
     write_table,
 )
 from lcmd_dask.lcmd.embedding import DiffusionEmbedder
-from lcmd_dask.limits import check_memory
+from lcmd_dask.limits import MIB, check_memory
 from lcmd_dask.pipeline.query import Searcher
 from lcmd_dask.pipeline.query_input import read_queries
 from lcmd_dask.ranges import split_range
 from lcmd_dask.store import Snapshot, schema
 
-_CACHE_BYTES = 256 << 20
-_ROWS_AT_ONCE = 8192
-
-_CELLS_AT_ONCE = 1 << 22
-# UDLF splits its files at white space, and its classes at the colon.
-_SEPARATORS = re.compile(r"[\s:]")
-
-
-def _blocks(
-    snapshot: Snapshot, diffused: DiffusionEmbedder
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Rows and their vectors in store order, in which nearby walks visit the same items."""
-    for span in split_range(snapshot.n_rows, _ROWS_AT_ONCE):
-        live = snapshot.is_live(rows := np.arange(span.start, span.stop))
-        yield rows[live], diffused.embed_rows(rows)[live]
+# The embedder's cache, for the vectors of the items that the walks visit.
+_CACHE_BYTES = 256 * MIB
+# These two bound the memory that one block of an export takes.
+_VECTORS_PER_BLOCK = 8192
+_UDLF_NUMBERS_PER_BLOCK = 1 << 22
+# UDLF splits its files at white space, and the lines of its classes file at the colon.
+_UDLF_SEPARATORS = re.compile(r"[\s:]")
 
 
 def embed_all_items(snapshot: Snapshot) -> np.ndarray:
-    diffused = DiffusionEmbedder(snapshot, _CACHE_BYTES)
+    """Return the diffused vectors of all items in input order, with shape (n_items, width)."""
+    embedder = DiffusionEmbedder(snapshot, _CACHE_BYTES)
     remedy = "write them to a file with `lcmd embed`"
-    check_memory(snapshot.folder.url, snapshot.n_items, 4 * diffused.width + 16, remedy)
+    check_memory(snapshot.folder.url, snapshot.n_items, 4 * embedder.width + 16, remedy)
     positions = snapshot.input_positions()
-    vectors = np.empty((snapshot.n_items, diffused.width), np.float32)
-    for rows, block in _blocks(snapshot, diffused):
+    vectors = np.empty((snapshot.n_items, embedder.width), np.float32)
+    for rows, block in _embed_in_blocks(snapshot, embedder):
         vectors[positions[rows]] = block
     return vectors
 
 
 def export_embeddings(store: Location, inputs: Any, ids: Any, file: Location) -> int:
-    """Those of the `inputs`, or else of the items. Returns how many."""
+    """Stream diffused vectors to a Parquet file, and return how many were written.
+
+    The vectors are those of new `inputs`, which `ids` may name. If `inputs` is None, they are
+    those of the store's own items.
+    """
     check_output_name(file, ".parquet")
-    snapshot = Snapshot.open(Folder.at(store), None)
-    if inputs is not None:
-        searcher, counts = Searcher(snapshot), []
+    snapshot = Snapshot.open(Folder.at(store))
+    if inputs is None:
+        return _export_item_embeddings(snapshot, file)
+    return _export_query_embeddings(snapshot, inputs, ids, file)
 
-        def counted(names: np.ndarray, vectors: np.ndarray) -> Any:
-            counts.append(len(names))
-            return vectors_table(names, vectors)
 
-        layout = vectors_schema(searcher.embedder.width)
-        blocks = searcher.embed(read_queries(snapshot, inputs, ids))
-        write_table(file, layout, starmap(counted, blocks))
-        return sum(counts)
-    diffused = DiffusionEmbedder(snapshot, _CACHE_BYTES)
+def _export_item_embeddings(snapshot: Snapshot, file: Location) -> int:
+    embedder = DiffusionEmbedder(snapshot, _CACHE_BYTES)
     tables = (
         vectors_table(snapshot[schema.IDS].take(rows), vectors)
-        for rows, vectors in _blocks(snapshot, diffused)
+        for rows, vectors in _embed_in_blocks(snapshot, embedder)
         if len(rows)
     )
-    write_table(file, vectors_schema(diffused.width), tables)
+    write_table(file, vectors_schema(embedder.width), tables)
     return snapshot.n_items
 
 
-def _plain(name: str) -> str:
-    return _SEPARATORS.sub(lambda found: f"%{ord(found[0]):02X}", name)
+def _export_query_embeddings(snapshot: Snapshot, inputs: Any, ids: Any, file: Location) -> int:
+    searcher = Searcher(snapshot)
+    file_schema = vectors_schema(searcher.embedder.width)
+    blocks = searcher.embed(read_queries(snapshot, inputs, ids))
+    # Unusable images are skipped, so the count is known only at the end.
+    n_written = 0
+
+    def tables() -> Iterator[pa.Table]:
+        nonlocal n_written
+        for query_ids, vectors in blocks:
+            n_written += len(query_ids)
+            yield vectors_table(query_ids, vectors)
+
+    write_table(file, file_schema, tables())
+    return n_written
+
+
+def _embed_in_blocks(
+    snapshot: Snapshot, embedder: DiffusionEmbedder
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield blocks of rows with their diffused vectors, leaving out removed items.
+
+    The rows come in store order, in which neighbouring walks visit the same cached items.
+    """
+    for span in split_range(snapshot.n_rows, _VECTORS_PER_BLOCK):
+        rows = np.arange(span.start, span.stop)
+        live = snapshot.is_live(rows)
+        yield rows[live], embedder.embed_rows(rows)[live]
+
+
+def export_udlf(snapshot: Snapshot, out: Location, labels: Any = None) -> list[str]:
+    """Write UDLF's files into the folder `out`, and return their names.
+
+    lists.txt and ranks.txt are always written. classes.txt needs `labels`, and matrix.txt needs
+    a store that was built in exact mode.
+    """
+    folder = Folder.at(out)
+    order = snapshot.input_order()
+    ids = snapshot.rows_to_ids(order)
+    class_lines = None if labels is None else _udlf_class_lines(snapshot, ids, labels)
+    if folder.local_path:
+        with folder.translate_errors("create", ""):
+            folder.local_path.mkdir(parents=True, exist_ok=True)
+
+    _write_lines(f"{folder.url}/lists.txt", map(_escape_for_udlf, ids))
+    _write_numbers(f"{folder.url}/ranks.txt", _udlf_ranked_lists(snapshot, order), "%d")
+    written = ["lists.txt", "ranks.txt"]
+    if class_lines:
+        _write_lines(f"{folder.url}/classes.txt", class_lines)
+        written.append("classes.txt")
+    if schema.DIFFUSED in snapshot:
+        _write_numbers(f"{folder.url}/matrix.txt", _udlf_similarities(snapshot, order), "%.7g")
+        written.append("matrix.txt")
+    return written
+
+
+def _escape_for_udlf(name: str) -> str:
+    """Percent-encode the characters at which UDLF would split a name."""
+    return _UDLF_SEPARATORS.sub(lambda match: f"%{ord(match[0]):02X}", name)
+
+
+def _udlf_class_lines(snapshot: Snapshot, ids: np.ndarray, labels: Any) -> list[str]:
+    """Return a line "id:class" for each of the store's `ids`, which are in input order."""
+    from lcmd_dask.analysis.label_propagation import read_item_labels
+
+    classes, class_names = encode_classes(read_item_labels(snapshot, labels))
+    unlabelled = ids[classes == UNLABELLED]
+    if len(unlabelled):
+        raise LcmdError(f"UDLF needs a class for every item, and {unlabelled[0]!r} has none")
+    return [
+        f"{_escape_for_udlf(item)}:{_escape_for_udlf(class_names[number])}"
+        for item, number in zip(ids, classes, strict=True)
+    ]
+
+
+def _udlf_ranked_lists(snapshot: Snapshot, order: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield blocks of ranked lists as positions, with each query first in its own list.
+
+    `order` has the store's rows in input order.
+    """
+    positions = np.empty(snapshot.n_rows, np.int32)
+    positions[order] = np.arange(len(order))
+    for span in split_range(len(order), _UDLF_NUMBERS_PER_BLOCK // snapshot.top + 1):
+        lists = snapshot[schema.RANKS.rows].take(order[span.start : span.stop])[:, : snapshot.top]
+        yield np.column_stack([span, positions[lists]])
+
+
+def _udlf_similarities(snapshot: Snapshot, order: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield blocks of rows of the diffused matrix, with rows and columns in input order."""
+    for span in split_range(len(order), _UDLF_NUMBERS_PER_BLOCK // snapshot.n_rows + 1):
+        block = snapshot[schema.DIFFUSED].take(order[span.start : span.stop])[:, order]
+        # UDLF ranks by the matrix alone, and expects each item to come first in its own row.
+        block[np.arange(len(span)), span] = 1.001 * block.max(axis=1)
+        yield block
 
 
 def _write_lines(location: str, lines: Iterable[str]) -> None:
@@ -93,50 +181,7 @@ def _write_lines(location: str, lines: Iterable[str]) -> None:
         file.writelines(f"{line}\n" for line in lines)
 
 
-def _write_numbers(location: str, blocks: Iterable[np.ndarray], form: str) -> None:
+def _write_numbers(location: str, blocks: Iterable[np.ndarray], number_format: str) -> None:
     with atomic_output_path(location) as path, path.open("wb") as file:
         for block in blocks:
-            np.savetxt(file, block, form)
-
-
-def _ranked_lists(snapshot: Snapshot, order: np.ndarray) -> Iterator[np.ndarray]:
-    positions = np.empty(snapshot.n_rows, np.int32)
-    positions[order] = np.arange(len(order))
-    for part in split_range(len(order), _CELLS_AT_ONCE // snapshot.top + 1):
-        lists = snapshot[schema.RANKS.rows].take(order[part.start : part.stop])[:, : snapshot.top]
-        yield np.column_stack([part, positions[lists]])
-
-
-def _similarities(snapshot: Snapshot, order: np.ndarray) -> Iterator[np.ndarray]:
-    """UDLF ranks by the matrix alone, and expects each item to come first in its own row."""
-    for part in split_range(len(order), _CELLS_AT_ONCE // snapshot.n_rows + 1):
-        block = snapshot[schema.DIFFUSED].take(order[part.start : part.stop])[:, order]
-        block[np.arange(len(part)), part] = 1.001 * block.max(axis=1)
-        yield block
-
-
-def export_udlf(snapshot: Snapshot, out: Location, labels: Any = None) -> list[str]:
-    """Write lists.txt and ranks.txt; classes.txt with labels; matrix.txt after exact mode."""
-    order, folder = snapshot.input_order(), Folder.at(out)
-    ids = snapshot.rows_to_ids(order)
-    names, classes = [_plain(item) for item in ids], None
-    if labels is not None:
-        numbers, class_names = encode_classes(read_item_labels(snapshot, labels))
-        for item in ids[numbers == UNLABELLED][:1]:
-            raise LcmdError(f"UDLF needs a class for every item, and {item!r} has none")
-        classes = [
-            f"{name}:{_plain(class_names[n])}" for name, n in zip(names, numbers, strict=True)
-        ]
-    if folder.local_path:
-        with folder.translate_errors("create", ""):
-            folder.local_path.mkdir(parents=True, exist_ok=True)
-    written = ["lists.txt", "ranks.txt"]
-    _write_lines(f"{folder.url}/lists.txt", names)
-    _write_numbers(f"{folder.url}/ranks.txt", _ranked_lists(snapshot, order), "%d")
-    if classes:
-        written.append("classes.txt")
-        _write_lines(f"{folder.url}/classes.txt", classes)
-    if schema.DIFFUSED in snapshot:
-        written.append("matrix.txt")
-        _write_numbers(f"{folder.url}/matrix.txt", _similarities(snapshot, order), "%.7g")
-    return written
+            np.savetxt(file, block, number_format)

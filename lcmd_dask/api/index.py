@@ -1,15 +1,16 @@
-"""All that an `Index` holds of one generation, so that moving to another is one assignment.
+"""`Index`, a store that is open for searching, evaluating, curating and exporting.
 
-How a notebook shows an index.
-
-An open store.
+A store has numbered versions called generations, and an `Index` shows one of them. Its methods
+check their arguments and pass the work on: searches to `api.query_engine`, and curation and
+evaluation to `api.curation` and `analysis`. Those modules are imported inside the methods, so that
+opening an index stays quick.
 """
 
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from html import escape
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -32,112 +33,53 @@ if TYPE_CHECKING:
     from lcmd_dask.api.query_engine import QueryEngine
     from lcmd_dask.runtime.workers import ClientLike
 
-
-_LISTS_SHOWN = 5
-_ITEMS_SHOWN = 6
-
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_refreshing = threading.Lock()
 
+# The keys of a generation's record that `info` leaves out, and those of a measure that it shows.
+_INTERNAL_RECORD_KEYS = ("tables", "spared", "compacted", "shards")
+_SHOWN_MEASURE_KEYS = ("name", "metric", "width", "weight", "missing", "model")
+# A notebook shows this many sample lists, and this many items of each.
+_NOTEBOOK_LISTS = 5
+_NOTEBOOK_ITEMS_PER_LIST = 6
 
-_NOT_SHOWN = ("tables", "spared", "compacted", "shards")
-
-
-class OpenGeneration:
-    """Queries may keep `budget` bytes; None leaves that to the size of the store."""
-
-    def __init__(self, snapshot: Snapshot, budget: int | None) -> None:
-        self.snapshot, self.cache_bytes = snapshot, budget
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another process is sent nothing that was read."""
-        return OpenGeneration, (self.snapshot, self.cache_bytes)
-
-    @cached_property
-    def ids(self) -> np.ndarray:
-        return self.snapshot.rows_to_ids(self.snapshot.input_order())
-
-    @cached_property
-    def engine(self) -> "QueryEngine":
-        from lcmd_dask.api.query_engine import QueryEngine
-
-        return QueryEngine(self.snapshot, self.cache_bytes)
-
-    @cached_property
-    def attribute_types(self) -> dict[str, str]:
-        """The name of each attribute's Arrow type."""
-        if not self.snapshot.attribute_tables:
-            return {}
-        from lcmd_dask.pipeline.item_attributes import stored_attribute_types
-
-        return {
-            name: str(own and own.dtype)
-            for name, own in stored_attribute_types(self.snapshot).items()
-        }
-
-    def open_newest(self) -> "OpenGeneration":
-        """Itself, if there is nothing newer. A store that was made anew counts from 1 again."""
-        snapshot = Snapshot.open(self.snapshot.folder)
-        if (snapshot.number, snapshot.record) == (self.snapshot.number, self.snapshot.record):
-            return self
-        if self.snapshot.has_id_index:
-            # Now, so that no lookup has to wait for it.
-            snapshot.ids_to_rows([""])
-        return OpenGeneration(snapshot, self.cache_bytes)
-
-    def is_pruned(self) -> bool:
-        folder, number = self.snapshot.folder, self.snapshot.number
-        if number not in list_generations(folder):
-            return True
-        return Snapshot.read(folder, number).record != self.snapshot.record
-
-
-def _table(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
-    def line(tag: str, cells: Iterable[Any]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
-
-    body = "".join(line("td", row) for row in rows)
-    return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
-
-
-def render_index_html(snapshot: Snapshot) -> str:
-    """The settings, the measures, and the start of a few lists from across the store."""
-    record, live = snapshot.record, np.flatnonzero(snapshot.live_mask())
-    facts = [
-        f"{record['items']:,} items",
-        f"lists of {snapshot.top:,}",
-        f"preset {snapshot.settings.preset}",
-        f"{record['plan']['mode']} mode",
-        f"generation {snapshot.number}",
-    ]
-    if skipped := record.get("skipped", {}).get("count"):
-        facts.append(f"{skipped:,} files skipped")
-    measures = ([m.name, m.metric, f"{m.weight:.3f}", m.missing] for m in snapshot.measures)
-    rows = live[:: -(-len(live) // _LISTS_SHOWN)]
-    shown = min(_ITEMS_SHOWN, snapshot.top)
-    lists = np.column_stack([rows, snapshot[schema.RANKS.rows].take(rows)[:, :shown]])
-    names = snapshot.rows_to_ids(lists)
-    return (
-        f"<div><b>Index</b> <code>{escape(snapshot.folder.url)}</code><p>{', '.join(facts)}</p>"
-        + _table(["measure", "metric", "weight", "missing"], measures)
-        + _table(["query", *map(str, range(1, shown + 1))], names)
-        + "</div>"
-    )
-
-
-def _read_tile(table: StoreTable, block_info: dict[Any, Any]) -> np.ndarray:
-    return table.read(*(range(*ends) for ends in block_info[None]["array-location"]))
+# All indexes share one lock, because an index that held its own could not be pickled.
+_refresh_lock = threading.Lock()
 
 
 class Index:
-    """One generation of a store: the newest, unless another is asked for by number.
+    """An open store, which answers searches and gives access to its lists.
 
-    Opening reads only the generation's record. The index goes on showing that generation while
-    jobs publish later ones, until `refresh`. Threads may share it. Queries keep up to
-    `memory_limit` of what they read: by default 224 MiB, or for a large store 2.2 kB an item, up
-    to a quarter of the machine's memory.
+    Opening is quick, because it reads only the record that describes the store. An index keeps
+    showing the same generation (version) of the store while updates publish newer ones, until you
+    call `refresh`. It is thread-safe, and can be pickled.
+
+    ``len(index)`` is the number of items, and ``id in index`` tests whether an item is present.
+
+    Parameters
+    ----------
+    store : str or path
+        The folder or S3 URL of a store that `lcmd_dask.index` has built.
+    generation : int, optional
+        The number of the generation to open. By default it is the newest.
+    memory_limit : int or str, optional
+        The size of the cache for searches, in bytes or as a size such as "2GiB". The default is
+        224 MiB, or 2.2 kB per item for a large store, up to a quarter of the machine's memory.
+
+    Notes
+    -----
+    If the open generation is pruned, `query`, `lookup`, `recommend` and ``in`` switch to the newest
+    one, with a warning. Other calls fail until `refresh` is called. If the generation was opened by
+    number, or the store was built from a matrix, all calls fail until then.
+
+    Examples
+    --------
+    >>> points = np.array([[0, 0], [0, 1], [9, 9], [9, 8]])
+    >>> _ = lcmd_dask.index(points, "store", ids=list("abcd"))
+    >>> index = lcmd_dask.Index("store")
+    >>> len(index), "a" in index
+    (4, True)
     """
 
     @validate_arguments
@@ -148,81 +90,97 @@ class Index:
         generation: int | None = None,
         memory_limit: int | str | None = None,
     ) -> None:
-        budget = None if memory_limit is None else parse_size("memory_limit", memory_limit)
-        self._opened = OpenGeneration(Snapshot.open(Folder.at(store), generation), budget)
+        cache_bytes = None if memory_limit is None else parse_size("memory_limit", memory_limit)
+        snapshot = Snapshot.open(Folder.at(store), generation)
+        self._generation = _OpenGeneration(snapshot, cache_bytes)
+        # A pinned index never moves to another generation by itself.
         self._pinned = generation is not None
-
-    @property
-    def _snapshot(self) -> Snapshot:
-        return self._opened.snapshot
-
-    def refresh(self) -> bool:
-        """Move to the store's newest generation, and say whether that is another one.
-
-        Other threads may go on querying: each call is answered by one generation or the other.
-        """
-        with _refreshing:
-            before = self._opened
-            self._opened, self._pinned = before.open_newest(), False
-            return self._opened is not before
-
-    def _recovering(self, ask: Callable[[OpenGeneration], T]) -> T:
-        """For calls that speak in ids, and so mean the same in a later generation."""
-        while True:
-            try:
-                return ask(opened := self._opened)
-            except CorruptStoreError as error:
-                if not opened.is_pruned():
-                    raise
-                url, number = opened.snapshot.folder.url, opened.snapshot.number
-                # A query's row of a matrix is in the order of the old generation's ids.
-                if self._pinned or any(measure.is_matrix for measure in opened.snapshot.measures):
-                    raise CorruptStoreError(
-                        f"{url}: generation {number} was pruned: call refresh(), or open it again"
-                    ) from error
-                if self._opened is opened and self.refresh():
-                    log.warning(f"{url}: generation {number} was pruned, so the newest answers")
 
     def __len__(self) -> int:
         return self._snapshot.n_items
 
     def __contains__(self, item: Any) -> bool:
-        return self._recovering(lambda opened: opened.engine.has_item(item))
+        return self._search(lambda engine: engine.has_item(item))
 
     def __repr__(self) -> str:
         snapshot = self._snapshot
         return f"<Index {snapshot.folder.url!r}: {len(self):,} items, generation {snapshot.number}>"
 
     def _repr_html_(self) -> str:
+        return _render_for_notebook(self._snapshot)
 
-        return render_index_html(self._snapshot)
-
-    def info(self) -> dict[str, Any]:
-        """The settings, the measures with their weights, the neighbourhoods and the costs."""
-        snapshot = self._snapshot
-        record: dict[str, Any] = {k: v for k, v in snapshot.record.items() if k not in _NOT_SHOWN}
-        record["patches"], record["attributes"] = (
-            snapshot.n_patches,
-            list(snapshot.attribute_tables),
-        )
-        record["attribute_types"] = self._opened.attribute_types
-        shown = ("name", "metric", "width", "weight", "missing", "model")
-        record["measures"] = [{key: m[key] for key in shown} for m in record["measures"]]
-        return {"store": snapshot.folder.url, "generation": snapshot.number, **record}
+    @property
+    def _snapshot(self) -> Snapshot:
+        return self._generation.snapshot
 
     @property
     def ids(self) -> np.ndarray:
-        """The items' ids as text, in input order."""
-        return self._opened.ids
+        """The ids of the items, as an array of strings in input order."""
+        return self._generation.ids
 
-    def ranks(self) -> tuple[np.ndarray, np.ndarray]:
-        """All lists in memory, as two (items, top) arrays: positions in `ids`, and scores."""
+    def info(self) -> dict[str, Any]:
+        """Describe the store and how it was built.
+
+        Returns
+        -------
+        dict
+            What ``lcmd info --json`` prints. The main keys are:
+
+            - ``store``, ``generation``, ``completed``: which version this is, and when it was made.
+            - ``items``, ``top``: the number of items, and the length of their lists.
+            - ``settings``, ``plan``: the options of the build, and how it ran.
+            - ``measures``: the name, metric, width and weight of each measure.
+            - ``attribute_types``: the type of each attribute that queries can filter by.
+            - ``neighbourhoods``: the sizes of the neighbourhoods in the graph.
+            - ``search``: the recall of the approximate neighbour search, if there was one.
+            - ``change``: after an update, what it added, changed and removed.
+            - ``patches``: the number of pending patches.
+            - ``stages``: the time and memory of each stage.
+
+        Examples
+        --------
+        >>> info = lcmd_dask.index(np.eye(8, 10), "store").info()
+        >>> info["items"], info["plan"]["mode"]
+        (8, 'exact')
+        """
         snapshot = self._snapshot
-        positions, shape = snapshot.input_positions(), (snapshot.n_items, snapshot.top)
-        items, scores = np.empty(shape, np.int32), np.empty(shape, np.float32)
-        for queries, lists, values in snapshot.iter_list_blocks(schema.RANKS):
-            items[positions[queries]], scores[positions[queries]] = positions[lists], values
-        return items, scores
+        info: dict[str, Any] = {"store": snapshot.folder.url, "generation": snapshot.number}
+        for key, value in snapshot.record.items():
+            if key not in _INTERNAL_RECORD_KEYS:
+                info[key] = value
+        info["patches"] = snapshot.n_patches
+        info["attributes"] = list(snapshot.attribute_tables)
+        info["attribute_types"] = self._generation.attribute_types
+        info["measures"] = [
+            {key: measure[key] for key in _SHOWN_MEASURE_KEYS} for measure in info["measures"]
+        ]
+        return info
+
+    def refresh(self) -> bool:
+        """Switch to the store's newest generation.
+
+        Other threads may keep searching meanwhile. Each of their calls is answered entirely by the
+        old generation or by the new one.
+
+        Returns
+        -------
+        bool
+            Whether the newest generation differs from the one that was open.
+
+        Examples
+        --------
+        >>> index = lcmd_dask.index(np.eye(8, 10), "store")
+        >>> _ = lcmd_dask.update("store", remove=["7"])
+        >>> len(index), index.refresh(), len(index)
+        (8, True, 7)
+        """
+        with _refresh_lock:
+            previous = self._generation
+            self._generation = previous.open_newest()
+            self._pinned = False
+            return self._generation is not previous
+
+    # Searching
 
     @validate_arguments
     def query(
@@ -236,26 +194,48 @@ class Index:
         where: Mapping[str, Any] | None = None,
         allowed: Iterable[Any] | None = None,
     ) -> Matches:
-        """Rank the collection for items that are not in it.
+        """Find the best matches for items that are not in the store.
 
         Parameters
         ----------
-        inputs
-            As for `index`: vectors for each measure, or images. An image may also be bytes, an
-            open file, a Pillow image, an array of pixels, or its network's embedding. For a
-            measure that is a matrix, give distances to the items, in the order of `ids`; for a
-            store made from neighbour lists, the engine's hits as (ids, distances).
-        text
-            Instead of `inputs`, for a store of images whose network has a text side.
-        ids
-            A name for each query. By default its own, or its number.
-        id_column
-            The column that has those names.
-        top
-            The length of each list. By default the store's.
-        where, allowed
-            Only items that pass both are listed: by attribute, a value, a list of values or
-            bounds such as ``{">=": 10, "<": 50}``; and ids.
+        inputs : input, list of inputs, or dict from names to inputs
+            One query or many, in the form that the store was built from. A string is taken as a
+            path, so never pass untrusted text.
+
+            - Vectors: a vector, array, tensor, table or file for each measure.
+            - Images: paths, bytes, open files, Pillow images or arrays of RGB pixels. If a network
+              compares the images, its embeddings are accepted too.
+            - A matrix: rows of distances to the items, in the order of `Index.ids`.
+            - Neighbour lists: the same search engine's results, as (ids, distances).
+        text : str or list of str, optional
+            Descriptions to search for, instead of `inputs`. The store must hold images that are
+            compared by a network with a text encoder.
+        ids : path, list, array, Series or table, optional
+            An id for each query. By default the inputs' own ids are used, or else the row numbers.
+        id_column : str, optional
+            The column that holds the queries' ids.
+        top : int, optional
+            The length of each list. The default is the `top` that the store was built with.
+        where : dict, optional
+            List only items whose attributes meet these conditions. Each key is an attribute, with
+            a value, a list of values, or bounds such as ``{">=": 10, "<": 50}``.
+        allowed : list of ids, or path, optional
+            List only these items. A single string may be taken as the name of a file.
+
+        Returns
+        -------
+        Matches
+            A ranked list for each query.
+
+        Examples
+        --------
+        >>> points = np.array([[0, 0], [0, 1], [9, 9], [9, 8]])
+        >>> prices = {"price": [5, 20, 5, 20]}
+        >>> index = lcmd_dask.index(points, "store", ids=list("abcd"), attributes=prices)
+        >>> sorted(index.query(np.array([8, 9]), top=2).items[0])
+        ['c', 'd']
+        >>> index.query(np.array([8, 9]), top=1, where={"price": {">": 10}}).items.tolist()
+        [['d']]
         """
         inputs, text, where, allowed = map(materialise, (inputs, text, where, allowed))
         if id_column is not None:
@@ -263,11 +243,11 @@ class Index:
 
             ids = combine_id_arguments(ids, id_column)
 
-        def ask(opened: OpenGeneration) -> Matches:
-            passing = opened.engine.filters.evaluate(where, allowed)
-            return opened.engine.query(opened.engine.read_queries(inputs, ids, text), top, passing)
+        def search(engine: "QueryEngine") -> Matches:
+            row_filter = engine.filters.evaluate(where, allowed)
+            return engine.query(engine.read_queries(inputs, ids, text), top, row_filter)
 
-        return self._recovering(ask)
+        return self._search(search)
 
     @validate_arguments
     def lookup(
@@ -279,68 +259,341 @@ class Index:
         allowed: Iterable[Any] | None = None,
         skip_unknown: bool = False,
     ) -> Matches:
-        """The lists of indexed items: the stored ones, filtered and lengthened as need be.
+        """Find the best matches for items that are in the store.
 
-        `top`, `where` and `allowed` are as for `query`. An id that the store lacks is an error,
-        or with `skip_unknown` is left out of the result's `queries`.
+        The stored lists are used. If a filter or a large `top` needs more items than they hold,
+        a search lengthens them.
+
+        Parameters
+        ----------
+        ids : str, int, or list of ids
+            The items to look up. An item is never in its own list.
+        top : int, optional
+            The length of each list. The default is that of the stored lists.
+        where, allowed : optional
+            Filters by attribute and by id, as for `query`.
+        skip_unknown : bool, default=False
+            Whether to leave an unknown id out of the result. Otherwise it is an error.
+
+        Returns
+        -------
+        Matches
+            A ranked list for each id.
+
+        Examples
+        --------
+        >>> points = np.array([[0, 0], [0, 1], [9, 9], [9, 8]])
+        >>> index = lcmd_dask.index(points, "store", ids=list("abcd"))
+        >>> index.lookup(["a", "c"], top=1).items.tolist()
+        [['b'], ['d']]
         """
         ids, where, allowed = map(materialise, (ids, where, allowed))
 
-        def ask(opened: OpenGeneration) -> Matches:
-            passing = opened.engine.filters.evaluate(where, allowed)
-            return opened.engine.lookup(ids, top, passing, skip_unknown)
+        def search(engine: "QueryEngine") -> Matches:
+            row_filter = engine.filters.evaluate(where, allowed)
+            return engine.lookup(ids, top, row_filter, skip_unknown)
 
-        return self._recovering(ask)
+        return self._search(search)
 
     @validate_arguments
     def recommend(
         self,
         like: Any,
         unlike: Any = (),
-        top: int = 20,
+        top: int | None = 20,
         *,
         where: Mapping[str, Any] | None = None,
         allowed: Iterable[Any] | None = None,
     ) -> Matches:
-        """One list for several examples: items `like` any of some, and `unlike` others.
+        """Make one list of the items that resemble some examples, and not others.
 
-        An example is an id, or an input as for `query`; give a file as a `pathlib.Path`. The
-        examples are not listed. `where` and `allowed` are as for `query`.
+        Parameters
+        ----------
+        like : example or list of examples
+            Up to 1,000 examples, any of which the results should resemble. An example is an id,
+            or an input as for `query`. Strings and integers are ids, so give a file as a
+            `pathlib.Path`.
+        unlike : example or list of examples, optional
+            Up to 1,000 examples that the results should not resemble.
+        top : int, default=20
+            The length of the list.
+        where, allowed : optional
+            Filters by attribute and by id, as for `query`.
+
+        Returns
+        -------
+        Matches
+            One list, which leaves out the examples. Its scores may be negative, and its distances
+            are those to the nearest example in `like`.
+
+        Examples
+        --------
+        >>> points = np.array([[0, 0], [0, 1], [9, 9], [9, 8]])
+        >>> index = lcmd_dask.index(points, "store", ids=list("abcd"))
+        >>> index.recommend(like=["a"], unlike=["c"], top=1).items.tolist()
+        [['b']]
         """
         like, unlike, where, allowed = map(materialise, (like, unlike, where, allowed))
 
-        def ask(opened: OpenGeneration) -> Matches:
-            passing = opened.engine.filters.evaluate(where, allowed)
-            return opened.engine.recommend(like, unlike, top, passing)
+        def search(engine: "QueryEngine") -> Matches:
+            row_filter = engine.filters.evaluate(where, allowed)
+            return engine.recommend(like, unlike, top, row_filter)
 
-        return self._recovering(ask)
+        return self._search(search)
+
+    def _search(self, search: Callable[["QueryEngine"], T]) -> T:
+        """Run a search, and repeat it on the newest generation if the open one has been pruned.
+
+        This is safe because a search names items by id, which means the same in every generation.
+        As it may run twice, its arguments must have gone through `materialise`.
+        """
+        while True:
+            generation = self._generation
+            try:
+                return search(generation.engine)
+            except CorruptStoreError as error:
+                if not generation.is_pruned():
+                    raise
+                snapshot = generation.snapshot
+                problem = f"{snapshot.folder.url}: generation {snapshot.number} was pruned"
+                # A query's row of a matrix is in the order of the old generation's ids.
+                has_matrix = any(measure.is_matrix for measure in snapshot.measures)
+                if self._pinned or has_matrix:
+                    raise CorruptStoreError(
+                        f"{problem}: call refresh(), or open it again"
+                    ) from error
+                # Another thread may have refreshed already.
+                if self._generation is generation and self.refresh():
+                    log.warning(f"{problem}, so the index has switched to the newest")
+
+    # Reading and exporting all the results
+
+    def ranks(self) -> tuple[np.ndarray, np.ndarray]:
+        """Read the lists of all items into memory.
+
+        Returns
+        -------
+        items : ndarray of int32, shape (n_items, top)
+            Row i lists the best matches of ``ids[i]``, as positions in `ids`.
+        scores : ndarray of float32, shape (n_items, top)
+            The scores of those matches.
+
+        Examples
+        --------
+        >>> points = np.array([[0, 0], [0, 1], [9, 9], [9, 8]])
+        >>> items, scores = lcmd_dask.index(points, "store").ranks()
+        >>> items[:, 0].tolist()
+        [1, 0, 3, 2]
+        """
+        snapshot = self._snapshot
+        positions = snapshot.input_positions()
+        items = np.empty((snapshot.n_items, snapshot.top), np.int32)
+        scores = np.empty(items.shape, np.float32)
+        for rows, listed_rows, block_scores in snapshot.iter_list_blocks(schema.RANKS):
+            items[positions[rows]] = positions[listed_rows]
+            scores[positions[rows]] = block_scores
+        return items, scores
 
     @validate_arguments
     def embeddings(self, inputs: Any = None) -> np.ndarray:
-        """Diffused vectors, whose plain cosine has most of the lists' gain: float32 unit rows.
+        """Return diffused vectors, for use in another search engine.
 
-        There is a row for each of `ids`, or else for each of the `inputs`, which are as for
-        `query`. Vectors can be compared until the store is rebuilt.
+        A diffused vector averages an item with the items around it, so that a plain cosine search
+        keeps most of the gain of re-ranking. The vectors can be compared with each other until the
+        store is rebuilt, but not with the original vectors.
+
+        Parameters
+        ----------
+        inputs : optional
+            New items to embed, as for `query`. By default the store's own items are embedded.
+
+        Returns
+        -------
+        ndarray of float32, shape (n, width)
+            A unit vector for each of the `inputs`, or else for each of `ids`.
+
+        Examples
+        --------
+        >>> points = np.random.default_rng(0).random((50, 4))
+        >>> index = lcmd_dask.index(points[:48], "store", metric="cosine")
+        >>> items, queries = index.embeddings(), index.embeddings(points[48:])
+        >>> (queries @ items.T).shape
+        (2, 48)
         """
-        from lcmd_dask.api.exports import embed_all_items
-
         if inputs is None:
+            from lcmd_dask.api.exports import embed_all_items
+
             return embed_all_items(self._snapshot)
-        answers = self._opened.engine
-        return answers.embeddings(answers.read_queries(materialise(inputs)))
+        engine = self._generation.engine
+        return engine.embeddings(engine.read_queries(materialise(inputs)))
+
+    @validate_arguments
+    def matrix(self, name: str = "diffused") -> "dask.array.Array":
+        """Open one of the n × n matrices that a build in exact mode stores.
+
+        Parameters
+        ----------
+        name : {"diffused", "distance", "affinity"}, default="diffused"
+            The similarities after diffusion, the distances before it, or the affinities of the
+            graph.
+
+        Returns
+        -------
+        dask.array.Array of float32, shape (n_items, n_items)
+            A lazy array, whose rows and columns are in the order of `ids`.
+
+        Examples
+        --------
+        >>> lcmd_dask.index(np.eye(8, 10), "store").matrix("distance").compute().shape
+        (8, 8)
+        """
+        import dask.array
+
+        snapshot = self._snapshot
+        if name not in schema.MATRIX_TABLES:
+            raise LcmdError(
+                f"no matrix is called {name!r}; there are {', '.join(schema.MATRIX_TABLES)}"
+            )
+        if name not in snapshot:
+            raise LcmdError(f"{snapshot.folder.url}: only a build in exact mode has n × n matrices")
+        table = snapshot[name]
+        tile_side = 8 * table.parts[0].chunks[0]
+        chunks = dask.array.core.normalize_chunks(tile_side, table.shape)
+        meta = np.empty((0, 0), np.float32)
+        return dask.array.map_blocks(partial(_read_tile, table), chunks=chunks, meta=meta)
+
+    @validate_arguments
+    def export(self, file: Location) -> None:
+        """Stream the lists of all items to a table.
+
+        The columns are `query`, `rank`, `item` and `score`. The rows of each query are together,
+        but the queries are not in input order.
+
+        Parameters
+        ----------
+        file : str or path
+            A name that ends in .parquet or .csv.
+
+        Examples
+        --------
+        >>> lcmd_dask.index(np.eye(8, 10), "store").export("ranks.parquet")
+        """
+        import pyarrow as pa
+
+        from lcmd_dask.io.writers import RANKS_SCHEMA, ranks_table, write_table
+
+        def tables(snapshot: Snapshot) -> Iterator["pyarrow.Table"]:
+            ids = pa.array(snapshot[schema.IDS].read(), pa.string())
+            for rows, listed_rows, scores in snapshot.iter_list_blocks(schema.RANKS):
+                yield ranks_table(ids.take(rows), ids.take(listed_rows.ravel()), scores)
+
+        write_table(file, RANKS_SCHEMA, tables(self._snapshot))
+
+    @validate_arguments
+    def export_udlf(self, folder: Location, *, labels: Any = None) -> list[str]:
+        """Write the lists as the text files of the UDLF re-ranking framework.
+
+        Parameters
+        ----------
+        folder : str or path
+            The folder to write into. It is created if necessary.
+        labels : optional
+            A label for every item, as for `evaluate`, to be written as classes.txt.
+
+        Returns
+        -------
+        list of str
+            The names of the files written. matrix.txt is among them after a build in exact mode.
+
+        Examples
+        --------
+        >>> lcmd_dask.index(np.eye(8, 10), "store").export_udlf("udlf")
+        ['lists.txt', 'ranks.txt', 'matrix.txt']
+        """
+        from lcmd_dask.api.exports import export_udlf
+
+        return export_udlf(self._snapshot, folder, labels)
 
     def clusters(self) -> "Clustering | None":
-        """The clusters that `cluster` has kept in the store, if any."""
+        """Read the clusters that `lcmd_dask.cluster` has saved in the store.
+
+        Returns
+        -------
+        Clustering or None
+            The clusters, or None if this generation has none.
+
+        Examples
+        --------
+        >>> points = np.array([[0, 0], [0, 1], [9, 9], [9, 8]])
+        >>> _ = lcmd_dask.cluster(lcmd_dask.index(points, "store"), 2)
+        >>> lcmd_dask.Index("store").clusters().count
+        2
+        """
         from lcmd_dask.api.cluster_result import Clustering
 
         return Clustering.read_stored(self._snapshot)
 
     def skipped(self) -> dict[str, str]:
-        """The ids of the images that could not be used, each with the reason."""
-        if schema.SKIPPED_IDS not in (snapshot := self._snapshot):
+        """List the images that could not be used, and so are not in the store.
+
+        Returns
+        -------
+        dict
+            The reason for each skipped image, by its id.
+
+        Examples
+        --------
+        >>> lcmd_dask.index(np.eye(8, 10), "store").skipped()
+        {}
+        """
+        snapshot = self._snapshot
+        if schema.SKIPPED_IDS not in snapshot:
             return {}
-        ids, reasons = snapshot[schema.SKIPPED_IDS], snapshot[schema.SKIPPED_REASONS]
-        return dict(zip(ids.read(), reasons.read(), strict=True))
+        ids = snapshot[schema.SKIPPED_IDS].read()
+        reasons = snapshot[schema.SKIPPED_REASONS].read()
+        return dict(zip(ids, reasons, strict=True))
+
+    # Evaluating and curating
+
+    @validate_arguments
+    def evaluate(self, labels: Any = None, *, cameras: Any = None) -> dict[str, Any]:
+        """Score the lists before and after re-ranking, using each item as a query.
+
+        Parameters
+        ----------
+        labels : path, mapping, list, array, Series or table, optional
+            The class of each item: a table or file with the columns `item` and `label`, a mapping
+            from ids to labels, or one label for each of `ids`. Unlabelled items are not used as
+            queries.
+        cameras : optional
+            The camera of each item, in the same forms. Items that have both the label and the
+            camera of a query are then ignored in its list.
+
+        Returns
+        -------
+        dict
+            With labels, ``input`` and ``reranked`` each map the names of scores, such as
+            "mAP@100", to their values. ``items``, ``labelled`` and ``classes`` are counts, and
+            ``left_out`` counts the queries that have nothing to find.
+
+            Without labels, ``input`` and ``previous`` give the share of each list that was also
+            there before re-ranking, and in the previous generation. That measures how much the
+            lists have changed, and not their accuracy.
+
+        Examples
+        --------
+        >>> points = np.array([[0, 0], [0, 1], [9, 9], [9, 8]])
+        >>> scores = lcmd_dask.index(points, "store").evaluate(["cat", "cat", "dog", "dog"])
+        >>> round(scores["reranked"]["mAP@3"])
+        100
+        """
+        from lcmd_dask.analysis.evaluation import evaluate_store, measure_list_changes
+
+        if labels is not None:
+            return evaluate_store(self._snapshot, labels, cameras)
+        if cameras is not None:
+            raise LcmdError("`cameras` can only be used with `labels`")
+        return measure_list_changes(self._snapshot)
 
     @validate_arguments
     def duplicates(
@@ -352,117 +605,258 @@ class Index:
         details: bool = False,
         client: "ClientLike" = None,
     ) -> "pyarrow.Table":
-        """Groups of near-duplicates: item, group and ratio. Also written to `file`, if given.
+        """Find groups of near-duplicates, or the items that have a copy in another store.
 
-        `ratio` is the distance to the item's nearest copy over that to its 50th neighbour. Images
-        are confirmed pixel by pixel, and other items need a ratio that is unlikely by chance. A
-        `threshold` is the largest ratio instead. `details` adds keep, width, height, bytes and
-        reason. `against` another store, the columns are item and its copy there.
+        Images are compared pixel by pixel. Other items are copies if their *ratio* is small: the
+        distance between them, divided by the distance to the 50th neighbour.
+
+        Parameters
+        ----------
+        file : str or path, optional
+            A .parquet or .csv file to write the table to.
+        threshold : float, optional
+            The largest ratio that counts as a copy, from 0 (exact copies) to below 1. By default
+            it is one that is unlikely by chance. Images must also pass the comparison of pixels.
+        against : Index, str or path, optional
+            Another store in which to look for copies, such as that of a training set.
+        details : bool, default=False
+            Whether to add the columns `keep`, `width`, `height`, `bytes` and `reason`, which say
+            which copy to keep. It cannot be combined with `against`.
+        client : distributed.Client or str, optional
+            Where the work runs, as for `lcmd_dask.index`.
+
+        Returns
+        -------
+        pyarrow.Table
+            The columns `item`, `group` and `ratio`, with the largest group first. With `against`,
+            the columns are `item` and its `copy` in the other store.
+
+        Examples
+        --------
+        >>> points = np.random.default_rng(0).random((100, 8))
+        >>> points[7] = points[3]
+        >>> lcmd_dask.index(points, "store").duplicates(threshold=0)["item"].to_pylist()
+        ['3', '7']
         """
         from lcmd_dask.api.curation import build_duplicates_table, build_leaks_table
 
         if against is None:
             return build_duplicates_table(self._snapshot, file, threshold, details, client)
         if details:
-            raise LcmdError("`details=True` says which copy to keep, and is not for `against`")
+            raise LcmdError("`details=True` cannot be combined with `against`")
         other = against if isinstance(against, Index) else Index(against)
         return build_leaks_table(self._snapshot, other._snapshot, file, threshold, client)
-
-    @validate_arguments
-    def label(
-        self, labels: Any, file: Location | None = None, *, client: "ClientLike" = None
-    ) -> "pyarrow.Table":
-        """From labels for a few items or all: item, given, suggested, confidence and doubt.
-
-        `labels` are as for `evaluate`. An item's own label has no vote on its suggestion. The
-        higher its `doubt`, the likelier the given label is wrong. Also written to `file`, if given.
-        """
-        from lcmd_dask.api.curation import build_labels_table
-
-        return build_labels_table(self._snapshot, labels, file, client)
 
     @validate_arguments
     def outliers(
         self, file: Location | None = None, *, top: int | None = None, client: "ClientLike" = None
     ) -> "pyarrow.Table":
-        """The items that belong nowhere: item and score. Also written to `file`, if given.
+        """Find the items that are least like any others.
 
-        `score` is 0 for an ordinary item, and 1 for one whose 10th neighbour is about as far as
-        any item. The table has the items above 1, or else the `top` highest, the farthest first.
+        The score is based on the distance to the 10th neighbour. A typical item scores 0, and an
+        item above 1 is an outlier.
+
+        Parameters
+        ----------
+        file : str or path, optional
+            A .parquet or .csv file to write the table to.
+        top : int, optional
+            Return this many items with the highest scores. By default all outliers are returned.
+        client : distributed.Client or str, optional
+            Where the work runs, as for `lcmd_dask.index`.
+
+        Returns
+        -------
+        pyarrow.Table
+            The columns `item` and `score`, with the highest score first.
+
+        Examples
+        --------
+        >>> points = np.random.default_rng(0).random((100, 8))
+        >>> points[42] += 10
+        >>> lcmd_dask.index(points, "store").outliers(top=1)["item"].to_pylist()
+        ['42']
         """
         from lcmd_dask.api.curation import build_outliers_table
 
         return build_outliers_table(self._snapshot, file, top, client)
 
     @validate_arguments
+    def label(
+        self, labels: Any, file: Location | None = None, *, client: "ClientLike" = None
+    ) -> "pyarrow.Table":
+        """Suggest a label for every item, and find the given labels that may be wrong.
+
+        Each item's neighbours vote on its label, and its own label has no vote. The suggestions are
+        not saved in the store.
+
+        Parameters
+        ----------
+        labels : path, mapping, list, array, Series or table
+            Labels for a few items of each class, or for all items, as for `evaluate`.
+        file : str or path, optional
+            A .parquet or .csv file to write the table to.
+        client : distributed.Client or str, optional
+            Where the work runs, as for `lcmd_dask.index`.
+
+        Returns
+        -------
+        pyarrow.Table
+            A row for each of `ids`, with the columns `item`, `given`, `suggested`, `confidence`
+            and `doubt`. `confidence` is the suggested label's share of the vote. `doubt` is above
+            0.5 if another label beats the given one.
+
+        Examples
+        --------
+        >>> points = np.random.default_rng(0).random((100, 8))
+        >>> points[50:] += 10
+        >>> table = lcmd_dask.index(points, "store").label({"0": "cat", "50": "dog"})
+        >>> table["suggested"].take([1, 51]).to_pylist()
+        ['cat', 'dog']
+        """
+        from lcmd_dask.api.curation import build_labels_table
+
+        return build_labels_table(self._snapshot, labels, file, client)
+
+    @validate_arguments
     def report(self, file: Location, *, labels: Any = None, client: "ClientLike" = None) -> None:
-        """Write one HTML file, which works offline, for looking through the results."""
+        """Write an HTML page that shows neighbours, clusters, duplicates and outliers.
+
+        The page is a single file that works offline. For a large store, it shows a sample.
+
+        Parameters
+        ----------
+        file : str or path
+            The page to write.
+        labels : optional
+            Labels, as for `evaluate`. The page then shows scores and doubtful labels too.
+        client : distributed.Client or str, optional
+            Where the work runs, as for `lcmd_dask.index`.
+
+        Examples
+        --------
+        >>> points = np.random.default_rng(0).random((100, 8))
+        >>> lcmd_dask.index(points, "store").report("report.html")
+        """
         from lcmd_dask.analysis.report import write_report
 
         write_report(self._snapshot, file, labels, client)
 
-    @validate_arguments
-    def matrix(self, name: str = "diffused") -> "dask.array.Array":
-        """The n × n `distance`, `affinity` or `diffused` matrix of exact mode, in input order."""
-        import dask.array
-
-        if name not in schema.MATRIX_TABLES:
-            raise LcmdError(
-                f"no matrix is called {name!r}; there are {', '.join(schema.MATRIX_TABLES)}"
-            )
-        if name not in self._snapshot:
-            raise LcmdError(
-                f"{self._snapshot.folder.url}: only a build in exact mode has n × n matrices"
-            )
-        table = self._snapshot[name]
-        side = 8 * table.parts[0].chunks[0]
-        chunks = dask.array.core.normalize_chunks(side, table.shape)
-        meta = np.empty((0, 0), np.float32)
-        return dask.array.map_blocks(partial(_read_tile, table), chunks=chunks, meta=meta)
-
-    @validate_arguments
-    def evaluate(self, labels: Any = None, *, cameras: Any = None) -> dict[str, Any]:
-        """Retrieval figures of the `input`'s lists and of the `reranked` ones.
-
-        `labels` is a CSV or Parquet file with the columns item and label, a mapping from id
-        to label, or one label for each of `ids`. Unlabelled items are not used as queries.
-        With `cameras`, in the same forms, items of a query's own label and camera are ignored.
-
-        Without labels, it gives the share of each list that is `kept` from the `input` and from
-        the `previous` generation. That says how much has changed, and is not accuracy.
-        """
-        from lcmd_dask.analysis.evaluation import evaluate_store, measure_list_changes
-
-        if labels is None and cameras is not None:
-            raise LcmdError("cameras need labels")
-        if labels is None:
-            return measure_list_changes(self._snapshot)
-        return evaluate_store(self._snapshot, labels, cameras)
-
-    @validate_arguments
-    def export(self, file: Location) -> None:
-        """Stream the lists to a .parquet or .csv file: query, rank, item, score."""
-        import pyarrow as pa
-
-        from lcmd_dask.io.writers import RANKS_SCHEMA, ranks_table, write_table
-
-        def tables(snapshot: Snapshot) -> Iterator["pyarrow.Table"]:
-            ids = pa.array(snapshot[schema.IDS].read(), pa.string())
-            for queries, lists, scores in snapshot.iter_list_blocks(schema.RANKS):
-                yield ranks_table(ids.take(queries), ids.take(lists.ravel()), scores)
-
-        write_table(file, RANKS_SCHEMA, tables(self._snapshot))
-
-    @validate_arguments
-    def export_udlf(self, folder: Location, *, labels: Any = None) -> list[str]:
-        """Write the text files that the UDLF framework reads, and return their names."""
-        from lcmd_dask.api.exports import export_udlf
-
-        return export_udlf(self._snapshot, folder, labels)
-
 
 def open_published_index(store: Location, number: int) -> Index:
-    """The generation that a job has just made, as if it had been opened as the newest."""
+    """Open the generation that a job has just published, without pinning the index to it.
+
+    It is opened by number, because another job may have published a newer one since.
+    """
     index = Index(store, generation=number)
     index._pinned = False
     return index
+
+
+class _OpenGeneration:
+    """One generation of a store, with everything that an `Index` has cached from it.
+
+    They are kept in one object, so that `Index.refresh` replaces them in one atomic assignment.
+    `cache_bytes` bounds the cache for searches, and None chooses it from the store's size.
+    """
+
+    def __init__(self, snapshot: Snapshot, cache_bytes: int | None) -> None:
+        self.snapshot = snapshot
+        self.cache_bytes = cache_bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle without the caches."""
+        return _OpenGeneration, (self.snapshot, self.cache_bytes)
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        """The ids of the items, in input order."""
+        return self.snapshot.rows_to_ids(self.snapshot.input_order())
+
+    @cached_property
+    def engine(self) -> "QueryEngine":
+        """The engine that answers searches, which is created by the first one."""
+        from lcmd_dask.api.query_engine import QueryEngine
+
+        return QueryEngine(self.snapshot, self.cache_bytes)
+
+    @cached_property
+    def attribute_types(self) -> dict[str, str]:
+        """The name of each attribute's Arrow type."""
+        if not self.snapshot.attribute_tables:
+            return {}
+        from lcmd_dask.pipeline.item_attributes import stored_attribute_types
+
+        return {
+            name: str(attribute_type.dtype if attribute_type else None)
+            for name, attribute_type in stored_attribute_types(self.snapshot).items()
+        }
+
+    def open_newest(self) -> "_OpenGeneration":
+        """Open the store's newest generation, or return this object if it is the newest."""
+        newest = Snapshot.open(self.snapshot.folder)
+        # The records are compared too, because a store that is made anew counts from 1 again.
+        if newest.number == self.snapshot.number and newest.record == self.snapshot.record:
+            return self
+        if self.snapshot.has_id_index:
+            # Build the new index of ids now, so that no lookup has to wait for it.
+            newest.ids_to_rows([""])
+        return _OpenGeneration(newest, self.cache_bytes)
+
+    def is_pruned(self) -> bool:
+        """Return whether this generation has been deleted, alone or with its whole store."""
+        folder, number = self.snapshot.folder, self.snapshot.number
+        if number not in list_generations(folder):
+            return True
+        return Snapshot.read(folder, number).record != self.snapshot.record
+
+
+def _read_tile(table: StoreTable, block_info: dict[Any, Any]) -> np.ndarray:
+    """Read the block of a matrix that `dask.array.map_blocks` asks for."""
+    row_bounds, column_bounds = block_info[None]["array-location"]
+    return table.read(range(*row_bounds), range(*column_bounds))
+
+
+def _render_for_notebook(snapshot: Snapshot) -> str:
+    """Return HTML with a store's settings, its measures, and the start of a few lists."""
+    facts = [
+        f"{snapshot.n_items:,} items",
+        f"lists of {snapshot.top:,}",
+        f"preset {snapshot.settings.preset}",
+        f"{snapshot.record['plan']['mode']} mode",
+        f"generation {snapshot.number}",
+    ]
+    n_skipped = snapshot.record.get("skipped", {}).get("count")
+    if n_skipped:
+        facts.append(f"{n_skipped:,} files skipped")
+    measures = [
+        [measure.name, measure.metric, f"{measure.weight:.3f}", measure.missing]
+        for measure in snapshot.measures
+    ]
+
+    live_rows = np.flatnonzero(snapshot.live_mask())
+    query_rows = live_rows[:: math.ceil(len(live_rows) / _NOTEBOOK_LISTS)]
+    width = min(_NOTEBOOK_ITEMS_PER_LIST, snapshot.top)
+    listed_rows = snapshot[schema.RANKS.rows].take(query_rows)[:, :width]
+    lists = snapshot.rows_to_ids(np.column_stack([query_rows, listed_rows]))
+    return (
+        f"<div><b>Index</b> {_html_element('code', snapshot.folder.url)}"
+        + _html_element("p", ", ".join(facts))
+        + _html_table(["measure", "metric", "weight", "missing"], measures)
+        + _html_table(["query", *range(1, width + 1)], lists)
+        + "</div>"
+    )
+
+
+def _html_table(header: Sequence[Any], rows: Iterable[Iterable[Any]]) -> str:
+    def html_row(tag: str, cells: Iterable[Any]) -> str:
+        return "<tr>" + "".join(_html_element(tag, cell) for cell in cells) + "</tr>"
+
+    body = "".join(html_row("td", row) for row in rows)
+    return f"<table><thead>{html_row('th', header)}</thead><tbody>{body}</tbody></table>"
+
+
+def _html_element(tag: str, content: Any) -> str:
+    from html import escape
+
+    return f"<{tag}>{escape(str(content))}</{tag}>"

@@ -1,6 +1,7 @@
-"""`index`: from inputs to a published store.
+"""The public functions that write a store's lists: `index`, `dry_run`, `update` and `compact`.
 
-`update`: bring a store up to date with its collection.
+Each opens the user's inputs and refuses what it can before any worker is started. It then hands
+the work to `pipeline`, which publishes the result as a new generation (version) of the store.
 """
 
 import inspect
@@ -9,7 +10,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 from lcmd_dask.api.arguments import validate_arguments
 from lcmd_dask.api.index import Index, open_published_index
@@ -21,7 +22,6 @@ from lcmd_dask.io.column_mapping import ReadOptions
 from lcmd_dask.io.columns import id_array, read_id_set
 from lcmd_dask.io.matching import KeyTargets
 from lcmd_dask.limits import format_size, validate_integer
-from lcmd_dask.pipeline import compaction
 from lcmd_dask.pipeline.build import build_generation, check_item_count, publish_snapshot
 from lcmd_dask.pipeline.collection import (
     Collection,
@@ -30,6 +30,7 @@ from lcmd_dask.pipeline.collection import (
     combine_id_arguments,
     open_collection,
 )
+from lcmd_dask.pipeline.compaction import compact_store
 from lcmd_dask.pipeline.diff import check_update_size, respell_ids_as_stored
 from lcmd_dask.pipeline.item_attributes import (
     attach_attributes,
@@ -51,60 +52,7 @@ from lcmd_dask.store.transaction import count_unfinished_bytes
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
-
-
-def check_weights(collection: Collection, weights: Mapping[str, float]) -> None:
-    names = [measure.name for measure in collection.measures]
-    check_measure_names("weights", weights, names)
-    if not any(weights.get(name, 1) for name in names):
-        raise LcmdError("`weights`: every measure has weight 0")
-
-
-def _images_in(store: Location) -> Iterator[tuple[str, str, str]]:
-    """Yield the images of the store that a build replaces, if there is one that can be read."""
-    with suppress(LcmdError):
-        yield from Snapshot.open(Folder.at(store)).iter_image_files()
-
-
-def _opened(given: Mapping[str, Any]) -> tuple[Collection, Settings]:
-    """From the arguments of `index`, by name."""
-    opening = {name: given[name] for name in ("inputs", "metric", "measures", "strict")}
-    ids = combine_id_arguments(given["ids"], given["id_column"])
-    attributes, first_row = parse_build_attributes(given["attributes"]), given["first_row"]
-    first_row = None if first_row is None else validate_integer("first_row", first_row, 0, 1)
-    options = ReadOptions(attributes=list(attributes), first_row=first_row)
-    earlier = ReadHistory(known_images=KnownImages(partial(_images_in, given["out"]), relist=True))
-    collection = open_collection(**opening, ids=ids, options=options, history=earlier)
-    collection = attach_attributes(collection, attributes, ids)
-    names, weights = [measure.name for measure in collection.measures], given["weights"]
-    if weights is not None and not isinstance(weights, Mapping):
-        if len(weights) != len(names):
-            raise LcmdError(f"{len(weights)} weights were given for {len(names)} measures")
-        weights = dict(zip(names, weights, strict=True))
-    check_weights(collection, weights or {})
-    return collection, Settings(
-        weights=weights or {}, **{name: given[name] for name in SETTING_FIELDS}
-    )
-
-
-def make_checked_plan(
-    collection: Collection, folder: Folder, settings: Settings, capacity: Capacity
-) -> Plan:
-    check_item_count(collection.origin, collection.count)
-    plan = make_plan(collection.count, collection.measures, settings, capacity)
-    if folder.local_path:
-        existing = next(
-            path for path in (folder.local_path, *folder.local_path.parents) if path.exists()
-        )
-        free = shutil.disk_usage(existing).free
-        if free < plan.disk and (free := free + count_unfinished_bytes(folder)) < plan.disk:
-            remedy = "use `mode='candidates'`" if plan.mode == "exact" else "choose another `out`"
-            raise LcmdError(
-                f"{folder.url}: the job needs {format_size(plan.disk)} of disk "
-                f"and {format_size(free)} is free: {remedy}"
-            )
-    log.info(plan)
-    return plan
+T = TypeVar("T")
 
 
 @validate_arguments
@@ -136,84 +84,243 @@ def index(
     memory_limit: int | str | None = None,
     performance_report: Location | None = None,
 ) -> Index:
-    """Fuse and re-rank one or more measures of the same items, and open the result.
+    """Find each item's most similar items, re-rank those lists, and save them in a store.
+
+    Each input is a *measure*: one way of comparing the items. Several measures of the same items
+    are fused into one distance, and the lists are re-ranked by diffusion over the neighbour graph.
 
     Parameters
     ----------
-    inputs
-        A measure, a list of measures, or a mapping from names to measures. A measure is a
-        NumPy, zarr or Dask array, a DataFrame, an Arrow table or the path of a file: vectors of
-        shape (n, d), or an (n, n) matrix. FILE:COLUMN picks the vectors of a table. One input may
-        be images: a folder, a manifest (id, path), or tar, zip or Parquet files.
-    out
-        The store. If there is one already, it gains a generation.
-    metric
-        For all measures or by name: euclidean, cosine, cityblock, correlation, chi2 or hamming
-        for vectors; precomputed or similarity for a matrix; neighbours for neighbour lists.
-    measures
-        How the images are compared: names such as "dinov2" or "colour". By default the best
-        that are installed, for silhouettes or for photographs.
-    strict
-        Whether an image that cannot be used is an error. Otherwise it is skipped and listed.
-    weights
-        In order or by name, where a measure that is not named has weight 1. By default the
-        `auto` preset learns them, and `paper` makes them equal.
-    ids
-        A name for each row, as a file, a list, an array, a Series or a table. By default the
-        inputs' own, or the row numbers.
-    id_column
-        The column that has the ids: of the table of `ids` if there is one, or of the inputs.
-    attributes
-        What queries can be filtered by: the names of columns of the inputs or of the table of
-        `ids`; or by name, values in any form that labels may have; or a table of ids and values.
-    first_row
-        Whether neighbour lists count the rows from 0 or from 1, if the lists do not show it.
-    preset, top, mode, candidates, seed
-        auto or paper; the length of each list; auto, exact or candidates; how many items nearby
-        queries diffuse over; and the seed of every sample.
-    reverse, neighbours, steps, alpha, initial_neighbours, rank_threshold
-        The method's own constants, as for `lcmd index`. By default the preset's.
-    client, workers, memory_limit
-        A Dask client or a scheduler's address; or else how many local processes to start,
-        and the memory of each. By default the current client, or this process's threads.
-    performance_report
-        An HTML file for Dask's performance report, where the job runs on worker processes.
+    inputs : input, list of inputs, or dict from names to inputs
+        An input is a NumPy, zarr or Dask array, a DataFrame, an Arrow table, or the path of a
+        file. It holds vectors of shape (n, d), an (n, n) matrix, or neighbour lists. "FILE:COLUMN"
+        picks the vectors of a table. One input may be images: a folder, a manifest of ids and
+        paths, or tar, zip or Parquet files.
+    out : str or path
+        The store's folder or S3 URL. If the store exists, it gains a new generation.
+    metric : str or dict, optional
+        How to get distances, for all inputs or by name. Vectors take a metric such as "euclidean"
+        (the default), "cosine" or "chi2". A matrix takes "precomputed" or "similarity", and
+        neighbour lists take "neighbours".
+    measures : str or list of str, optional
+        How to compare images, such as "dinov2" or "colour". By default the best measures that are
+        installed are chosen, for silhouettes or for photographs.
+    strict : bool, default=False
+        Whether an unusable image is an error. Otherwise it is skipped, and `Index.skipped` lists
+        it.
+    weights : list of float or dict, optional
+        The measures' weights, in order or by name. A measure that is not named has weight 1. By
+        default the "auto" preset learns the weights, and "paper" makes them equal.
+    ids : path, list, array, Series or table, optional
+        An id for each row. By default the inputs' own ids are used, or else the row numbers.
+    id_column : str, optional
+        The column that holds the ids: in `ids` if that is a table, and otherwise in the inputs.
+    attributes : list of str, dict or table, optional
+        Values to keep for each item, so that queries can filter by them. Give the names of columns
+        of the inputs or of `ids`, a mapping from names to values, or a table of ids and values.
+    first_row : {0, 1}, optional
+        The number that neighbour lists give to the first row. It is needed only if the lists do
+        not show it.
+    preset : {"auto", "paper"}, default="auto"
+        The variant of the method. "paper" is the method as published.
+    top : int, default=100
+        The length of each list.
+    mode : {"auto", "exact", "candidates"}, default="auto"
+        "exact" compares all pairs and stores n × n matrices. "candidates" is the approximation for
+        large collections. "auto" chooses by the number of items.
+    candidates : int, optional
+        In candidates mode, how many nearby items each diffusion covers. The default is 2,048.
+    reverse : bool, default=False
+        Whether to use the paper's reverse distance, which separates items that rank each other low.
+    neighbours : int, optional
+        A fixed number of neighbours for every item in the graph. By default each item's number is
+        chosen by the paper's self-adaptive neighbourhoods (SAN).
+    steps : int, optional
+        The number of diffusion steps. By default the preset chooses.
+    alpha : float, optional
+        The width α of the Gaussian affinity. By default the preset chooses.
+    initial_neighbours : int, optional
+        How many nearest items SAN chooses among. By default the preset chooses.
+    rank_threshold : int, default=5
+        SAN trusts a dominant set only if it has an item of this rank or better.
+    seed : int, default=0
+        The seed of every sample and random start.
+    client : distributed.Client or str, optional
+        A Dask client, or the address of a scheduler. By default the work runs on the current
+        client if there is one, and otherwise on this process's threads.
+    workers : int, optional
+        The number of local worker processes to start, instead of using a client. A script that
+        gives this needs an ``if __name__ == "__main__":`` guard.
+    memory_limit : int or str, optional
+        The memory of each local worker process, in bytes or as a size such as "4GiB".
+    performance_report : str or path, optional
+        An HTML file for Dask's performance report. It needs worker processes or a client.
+
+    Returns
+    -------
+    Index
+        The new generation of the store, opened.
 
     References
     ----------
     Luo, Shen, Zhang, van den Hengel, "Shape Similarity Analysis by Self-Tuning Locally
     Constrained Mixed-Diffusion", IEEE Transactions on Multimedia, 2012.
+
+    Examples
+    --------
+    >>> points = np.array([[0, 0], [0, 1], [9, 9], [9, 8]])
+    >>> index = lcmd_dask.index(points, "store", ids=["a", "b", "c", "d"])
+    >>> index.lookup("c", top=1).items.tolist()
+    [['d']]
+
+    Fuse two measures of the same items, each with its own metric:
+
+    >>> colours = np.array([[5, 1, 0], [4, 2, 0], [0, 1, 5], [1, 1, 4]])
+    >>> inputs = {"position": points, "colour": colours}
+    >>> index = lcmd_dask.index(inputs, "fused", metric={"colour": "chi2"})
+    >>> [measure["metric"] for measure in index.info()["measures"]]
+    ['euclidean', 'chi2']
     """
-    require_writable_store(folder := Folder.at(out))
-    after = newest_generation_number(folder)
-    collection, settings = _opened(locals())
-    with Resources(client, workers, memory_limit, performance_report).connect() as available:
-        make_checked_plan(collection, folder, settings, available.capacity)
-        runner = available.start(reads=collection.read_locations, writes=folder)
-        with build_generation(runner, collection, folder, settings, after) as built:
+    arguments = dict(locals())
+    folder = Folder.at(out)
+    require_writable_store(folder)
+    previous_number = newest_generation_number(folder)
+    collection, settings = _parse_index_arguments(arguments)
+    with Resources(client, workers, memory_limit, performance_report).connect() as pool:
+        make_checked_plan(collection, folder, settings, pool.capacity)
+        runner = pool.start(reads=collection.read_locations, writes=folder)
+        with build_generation(runner, collection, folder, settings, previous_number) as built:
             number = publish_snapshot(runner, *built)
     return open_published_index(out, number)
 
 
-def _planning(like: Callable[P, Index]) -> Callable[P, Plan]:
-    """A function with the arguments of `index`, as editors and `help` see them too."""
-    signature = inspect.signature(like)
+def _with_parameters_of(model: Callable[P, Any]) -> Callable[[Callable[..., T]], Callable[P, T]]:
+    """Return a decorator that shows a function to editors and `help` with `model`'s parameters."""
 
-    def dry_run(*args: P.args, **kwargs: P.kwargs) -> Plan:
-        """What `index` would do with the same arguments: its `mode`, `memory` and `disk`."""
-        (bound := signature.bind(*args, **kwargs)).apply_defaults()
-        given = bound.arguments
-        collection, settings = _opened(given)
-        with Resources(given["client"], given["workers"], given["memory_limit"]).connect() as found:
-            require_writable_store(folder := Folder.at(given["out"]))
-            return make_checked_plan(collection, folder, settings, found.capacity)
+    def decorate(function: Any) -> Any:
+        returns = inspect.signature(function).return_annotation
+        function.__signature__ = inspect.signature(model).replace(return_annotation=returns)
+        return function
 
-    dry_run.__qualname__ = "dry_run"
-    dry_run.__signature__ = signature.replace(return_annotation=Plan)  # type: ignore[attr-defined]
-    return validate_arguments(dry_run)
+    return decorate
 
 
-dry_run = _planning(index)
+@validate_arguments
+@_with_parameters_of(index)
+def dry_run(*args: Any, **kwargs: Any) -> Plan:
+    """Return the plan that `index` would follow with the same arguments, and write nothing.
+
+    Like `index`, this raises `LcmdError` if the build would not fit in memory or on the disk.
+
+    Parameters
+    ----------
+    inputs, out, metric, measures, strict, weights, ids, id_column, attributes, first_row
+        What to index and where, as for `index`.
+    preset, top, mode, candidates, seed
+        The settings, as for `index`.
+    reverse, neighbours, steps, alpha, initial_neighbours, rank_threshold
+        The method's constants, as for `index`.
+    client, workers, memory_limit, performance_report
+        Where the work would run, as for `index`. No performance report is written.
+
+    Returns
+    -------
+    Plan
+        Its `mode` is "exact" or "candidates". Its `memory` is the predicted peak of one worker,
+        and its `disk` is the predicted size of the store, both in bytes.
+
+    Examples
+    --------
+    >>> lcmd_dask.dry_run(np.ones((10_000, 8)), "store").mode
+    'candidates'
+    """
+    call = inspect.signature(index).bind(*args, **kwargs)
+    call.apply_defaults()
+    arguments = call.arguments
+    collection, settings = _parse_index_arguments(arguments)
+    resources = Resources(arguments["client"], arguments["workers"], arguments["memory_limit"])
+    with resources.connect() as pool:
+        folder = Folder.at(arguments["out"])
+        require_writable_store(folder)
+        return make_checked_plan(collection, folder, settings, pool.capacity)
+
+
+def _parse_index_arguments(arguments: Mapping[str, Any]) -> tuple[Collection, Settings]:
+    """Open the inputs and gather the settings, given all the arguments of `index` by name."""
+    ids = combine_id_arguments(arguments["ids"], arguments["id_column"])
+    attributes = parse_build_attributes(arguments["attributes"])
+    first_row = arguments["first_row"]
+    if first_row is not None:
+        first_row = validate_integer("first_row", first_row, 0, 1)
+    known_images = KnownImages(partial(_iter_stored_images, arguments["out"]), relist=True)
+    collection = open_collection(
+        arguments["inputs"],
+        metric=arguments["metric"],
+        ids=ids,
+        measures=arguments["measures"],
+        strict=arguments["strict"],
+        options=ReadOptions(attributes=list(attributes), first_row=first_row),
+        history=ReadHistory(known_images=known_images),
+    )
+    collection = attach_attributes(collection, attributes, ids)
+    weights = _weights_by_name(collection, arguments["weights"])
+    check_weights(collection, weights)
+    settings = Settings(weights=weights, **{name: arguments[name] for name in SETTING_FIELDS})
+    return collection, settings
+
+
+def _iter_stored_images(store: Location) -> Iterator[tuple[str, str, str]]:
+    """Yield the image files of the store that a build replaces, if it exists and can be read."""
+    with suppress(LcmdError):
+        yield from Snapshot.open(Folder.at(store)).iter_image_files()
+
+
+def _weights_by_name(collection: Collection, weights: Any) -> Mapping[str, float]:
+    """Return the `weights` argument as a mapping from the measures' names."""
+    if weights is None:
+        return {}
+    if isinstance(weights, Mapping):
+        return weights
+    names = [measure.name for measure in collection.measures]
+    if len(weights) != len(names):
+        raise LcmdError(f"{len(weights)} weights were given for {len(names)} measures")
+    return dict(zip(names, weights, strict=True))
+
+
+def check_weights(collection: Collection, weights: Mapping[str, float]) -> None:
+    """Refuse weights that name an unknown measure, or that are 0 for every measure."""
+    names = [measure.name for measure in collection.measures]
+    check_measure_names("weights", weights, names)
+    if not any(weights.get(name, 1) for name in names):
+        raise LcmdError("`weights`: every measure has weight 0")
+
+
+def make_checked_plan(
+    collection: Collection, folder: Folder, settings: Settings, capacity: Capacity
+) -> Plan:
+    """Plan a build and log the plan. Refuse a build that would not fit in memory or on disk."""
+    check_item_count(collection.origin, collection.count)
+    plan = make_plan(collection.count, collection.measures, settings, capacity)
+    _check_disk_space(folder, plan)
+    log.info(plan)
+    return plan
+
+
+def _check_disk_space(folder: Folder, plan: Plan) -> None:
+    store_path = folder.local_path
+    if not store_path:
+        return
+    existing_path = next(path for path in (store_path, *store_path.parents) if path.exists())
+    free = shutil.disk_usage(existing_path).free
+    if free < plan.disk:
+        # What an interrupted run has written will be reused or deleted.
+        free += count_unfinished_bytes(folder)
+    if free < plan.disk:
+        remedy = "use `mode='candidates'`" if plan.mode == "exact" else "choose another `out`"
+        raise LcmdError(
+            f"{folder.url}: the job needs {format_size(plan.disk)} of disk "
+            f"and {format_size(free)} is free: {remedy}"
+        )
 
 
 @validate_arguments
@@ -234,35 +341,59 @@ def update(
     memory_limit: int | str | None = None,
     performance_report: Location | None = None,
 ) -> Index:
-    """Publish the changes to a collection as a new generation, and open it.
+    """Apply the changes in a collection to its store, and publish them as a new generation.
 
-    An update is approximate, and turns into a rebuild where that is better; `info()["change"]`
-    says which it was. With nothing changed, nothing is written.
+    Give either the whole collection as `inputs`, or only the changes as `add`, `remove` and
+    `attributes`. Items are matched by id. If nothing has changed, nothing is written.
+
+    An update is a close approximation of a new build. It rebuilds the store instead when that is
+    better, for example after 30% of the items have changed. ``info()["change"]`` says which it did.
 
     Parameters
     ----------
-    inputs
-        The collection as it is now: an input for each of the store's measures, as for `index`.
-    add
-        Instead of `inputs`: only the new and the changed items.
-    remove
-        Instead of `inputs`: the ids to remove, in any form that `ids` may have. Text is a file.
-    ids
-        A name for each row of `inputs` or `add`, unless they have their own.
-    attributes
-        New values for the store's attributes, where the inputs lack those columns: as for
-        `index`, or a table with ids. Without inputs, only the ids that it names change.
-        A value that does not fit its attribute's type is refused.
-    patch
-        Write what is new for the other items' lists as a patch, which readers apply, and do not
-        rewrite those lists. Without it, an update leaves no patches.
-    force
-        Allow more than half of the items to be removed.
-    id_column, strict, client, workers, memory_limit, performance_report
-        As for `index`.
+    store : str or path
+        The store's folder or S3 URL.
+    inputs : input, list or dict, optional
+        The whole collection as it is now, with an input for each measure, as for `index`.
+    add : input, list or dict, optional
+        Only the new and the changed items, in the same form. A known id replaces that item.
+    remove : path, list, array, Series or table, optional
+        The ids of the items to remove. A single string is taken as the name of a file.
+    ids : path, list, array, Series or table, optional
+        An id for each row of `inputs` or `add`, if they have none of their own.
+    id_column : str, optional
+        The column that holds the ids: in `ids` if that is a table, and otherwise in the inputs.
+    attributes : dict or table, optional
+        New values for the store's attributes, if the inputs lack those columns. Without `inputs`
+        or `add`, only the items that it names are changed. A value of the wrong type is refused.
+    patch : bool, default=False
+        Whether to write the changes to the existing lists as a small patch, which readers apply,
+        instead of rewriting those lists. An update without it merges all pending patches.
+    force : bool, default=False
+        Whether to allow more than half of the items to be removed.
+    strict : bool, default=False
+        Whether an unusable image is an error. Otherwise it is skipped.
+    client, workers, memory_limit, performance_report
+        Where the work runs, as for `index`.
+
+    Returns
+    -------
+    Index
+        The newest generation of the store, opened.
+
+    Examples
+    --------
+    >>> points = np.array([[0, 0], [0, 1], [9, 9], [9, 8]])
+    >>> index = lcmd_dask.index(points, "store", ids=list("abcd"))
+    >>> index = lcmd_dask.update("store", add=np.array([[1, 0]]), ids=["e"], remove=["b"])
+    >>> index.ids.tolist()
+    ['a', 'c', 'd', 'e']
     """
-    whole, ids = inputs is not None, combine_id_arguments(ids, id_column)
-    if whole == (add is not None or remove is not None) and (whole or attributes is None):
+    ids = combine_id_arguments(ids, id_column)
+    is_whole = inputs is not None
+    has_changes = add is not None or remove is not None
+    is_empty_request = not is_whole and not has_changes and attributes is None
+    if (is_whole and has_changes) or is_empty_request:
         raise LcmdError("give either the collection as it is now, or `add` and `remove`")
     base = Snapshot.open(Folder.at(store))
     if add is not None and not base.has_features:
@@ -270,30 +401,42 @@ def update(
             f"{store}: was made from a matrix or neighbour lists, so items cannot be added alone: "
             "give the whole collection"
         )
+
     collection = None
-    if whole:
+    if is_whole:
         collection = open_update_items(base, inputs, ids, strict=strict)
     elif add is not None:
         collection = open_additions(base, add, ids, strict)
-    given = parse_update_attributes(base, attributes)
-    assigned = resolve_attribute_assignments(base, given) if not whole and add is None else {}
+    new_attributes = parse_update_attributes(base, attributes)
     if collection:
-        collection = attach_update_attributes(collection, base, given, ids, whole)
+        collection = attach_update_attributes(collection, base, new_attributes, ids, is_whole)
         collection = respell_ids_as_stored(collection, base)
-    items = KeyTargets.from_lookup(base.ids_to_rows, base.n_items)
-    unwanted = () if remove is None else id_array(read_id_set(remove, "remove", items)).tolist()
-    with Resources(client, workers, memory_limit, performance_report).connect() as available:
+    # Attributes that come without inputs are assigned to items that the store already has.
+    has_inputs = is_whole or add is not None
+    assignments = {} if has_inputs else resolve_attribute_assignments(base, new_attributes)
+    removed_ids = _read_removed_ids(base, remove)
+
+    with Resources(client, workers, memory_limit, performance_report).connect() as pool:
         if collection:
-            check_update_size(base, collection, available.capacity)
-        runner = available.start(
-            reads=collection.read_locations if collection else (), writes=base.folder
+            check_update_size(base, collection, pool.capacity)
+        reads = collection.read_locations if collection else ()
+        runner = pool.start(reads=reads, writes=base.folder)
+        cluster_updater = ClusterUpdater(runner, base)
+        updater = StoreUpdater(runner, base, collection, force, cluster_updater, patch)
+        number = updater.run(is_whole, removed_ids, assignments)
+    if cluster_updater.error:
+        log.warning(
+            f"{store}: has lost its clusters, because clustering failed: {cluster_updater.error}"
         )
-        keeper = ClusterUpdater(runner, base)
-        updater = StoreUpdater(runner, base, collection, force, keeper, patch)
-        number = updater.run(whole, unwanted, assigned)
-    if keeper.error:
-        log.warning(f"{store}: has lost its clusters, as clustering failed: {keeper.error}")
     return open_published_index(store, number)
+
+
+def _read_removed_ids(snapshot: Snapshot, remove: Any) -> list[str]:
+    """Read the `remove` argument. The store's own ids help to find the id column of a table."""
+    if remove is None:
+        return []
+    stored_items = KeyTargets.from_lookup(snapshot.ids_to_rows, snapshot.n_items)
+    return id_array(read_id_set(remove, "remove", stored_items)).tolist()
 
 
 @validate_arguments
@@ -304,17 +447,36 @@ def compact(
     workers: int | None = None,
     memory_limit: int | str | None = None,
 ) -> Index:
-    """Fold a store's patches into its lists, as a new generation, and open it.
+    """Merge a store's pending patches into its lists, and publish that as a new generation.
 
-    No result changes. With no patches, nothing is written.
+    ``update(patch=True)`` leaves patches, which readers must apply as they read. Merging them
+    changes no result. If there are none, nothing is written.
 
     Parameters
     ----------
+    store : str or path
+        The store's folder or S3 URL.
     client, workers, memory_limit
-        As for `index`.
+        Where the work runs, as for `index`.
+
+    Returns
+    -------
+    Index
+        The newest generation of the store, opened.
+
+    Examples
+    --------
+    >>> points = np.random.default_rng(0).random((201, 4))
+    >>> index = lcmd_dask.index(points[:200], "store", top=10)
+    >>> lcmd_dask.update("store", add=points[200:], patch=True).info()["patches"]
+    1
+    >>> lcmd_dask.compact("store").info()["patches"]
+    0
     """
-    if not (base := Snapshot.open(Folder.at(store))).n_patches:
+    base = Snapshot.open(Folder.at(store))
+    if not base.n_patches:
         return open_published_index(store, base.number)
-    with Resources(client, workers, memory_limit).connect() as available:
-        number = compaction.compact_store(available.start(reads=(), writes=base.folder), base)
+    with Resources(client, workers, memory_limit).connect() as pool:
+        runner = pool.start(reads=(), writes=base.folder)
+        number = compact_store(runner, base)
     return open_published_index(store, number)

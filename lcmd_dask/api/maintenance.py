@@ -1,5 +1,10 @@
-"""Looking after a store: list its generations, verify them, go back to one, delete old ones."""
+"""Maintain a store: list its generations, verify them, restore one, and delete old ones.
 
+A generation is one numbered version of a store. It consists of a record, which names the arrays
+that it uses. Arrays are never changed, so several generations may share the same files.
+"""
+
+from collections import defaultdict
 from datetime import timedelta
 from typing import Any
 
@@ -9,7 +14,7 @@ from lcmd_dask.filesystem import Folder, Location, MissingFileError
 from lcmd_dask.limits import is_finite_number, validate_integer
 from lcmd_dask.ranges import split_batches
 from lcmd_dask.runtime.workers import ClientLike, Resources, open_thread_runner
-from lcmd_dask.store import StoreArray, history, schema
+from lcmd_dask.store import StoreArray, schema
 from lcmd_dask.store.array import CorruptStoreError
 from lcmd_dask.store.generations import (
     ArrayFile,
@@ -20,70 +25,75 @@ from lcmd_dask.store.generations import (
     list_runs,
     require_generations,
 )
+from lcmd_dask.store.history import prune_generations, restore_generation
 from lcmd_dask.store.transaction import has_journal
 
-_MOST_DAYS = 100_000
-_FILES_A_TASK = 128
-
-
-def _made_by(generation: Generation) -> str:
-    record = generation.record
-    own = {
-        name
-        for name, parts in record["tables"].items()
-        if any(part["path"].startswith(f"data/{generation.number:06d}-") for part in parts)
-    }
-    if record["restored"]:
-        return "rollback"
-    if record.get("compacted") == generation.number:
-        return "compact"
-    if own and own <= {schema.CLUSTERS, schema.EXEMPLARS}:
-        return "cluster"
-    return "update" if record.get("change") else "index"
+# Far larger numbers of days would overflow a date.
+_MAX_KEEP_DAYS = 100_000
+# How many files one task of `verify` reads.
+_FILES_PER_TASK = 128
 
 
 @validate_arguments
 def generations(store: Location) -> list[dict[str, Any]]:
-    """A store's generations, oldest first.
+    """List the generations of a store, oldest first.
 
-    Each has its `generation` number, when it was `completed`, its count of `items`, what it was
-    `made_by` (index, update, compact, cluster or rollback), and which one a rollback `restored`.
-    Where the record is damaged, all but the number are None.
+    Each build or update publishes a generation, which is a numbered version of the store.
+
+    Parameters
+    ----------
+    store : str or path
+        The store's folder or S3 URL.
+
+    Returns
+    -------
+    list of dict
+        One dictionary for each generation. If its record is damaged, only the number is known,
+        and the other values are None.
+
+        - ``generation``: its number.
+        - ``completed``: the time at which it was published.
+        - ``items``: the number of items.
+        - ``made_by``: "index", "update", "compact", "cluster" or "rollback".
+        - ``restored``: after a rollback, the number of the generation that was restored.
+
+    Examples
+    --------
+    >>> index = lcmd_dask.index(np.eye(8, 10), "store")
+    >>> index = lcmd_dask.update("store", remove=["7"])
+    >>> [(entry["made_by"], entry["items"]) for entry in lcmd_dask.generations("store")]
+    [('index', 8), ('update', 7)]
     """
-    folder, listed = Folder.at(store), []
-    for number in require_generations(folder):
-        try:
-            generation = Generation.read(folder, number)
-            record = {**generation.record, "made_by": _made_by(generation)}
-        except CorruptStoreError:
-            record = {}
-        shown = {key: record.get(key) for key in ("completed", "items", "made_by", "restored")}
-        listed.append({"generation": number, **shown})
-    return listed
+    folder = Folder.at(store)
+    return [_describe_generation(folder, number) for number in require_generations(folder)]
 
 
-def _emptied(folder: Folder, number: int) -> list[int]:
-    """The number, if its generation's folder is left empty and no run was about to fill it."""
-    path = generation_path(number)
-    if not (folder.local_path and (folder.local_path / path).is_dir()) or folder.list_names(path):
-        return []
-    cut_short = any(
-        n == number and has_journal(folder, run) for run, n in list_runs(folder).items()
-    )
-    return [] if cut_short else [number]
+def _describe_generation(folder: Folder, number: int) -> dict[str, Any]:
+    try:
+        generation = Generation.read(folder, number)
+        record = {**generation.record, "made_by": _publishing_operation(generation)}
+    except CorruptStoreError:
+        record = {}
+    details = {key: record.get(key) for key in ("completed", "items", "made_by", "restored")}
+    return {"generation": number, **details}
 
 
-def _faults(
-    folder: Folder, needed: dict[str, ArrayFile], where: Resources
-) -> list[tuple[str, str]]:
-    tasks = [dict(some) for some in split_batches(sorted(needed.items()), _FILES_A_TASK)]
-    # The current Dask client is not taken unasked, as its workers may not see the store.
-    with (
-        open_thread_runner() if where == Resources() else where.open_runner([folder.url]) as runner
-    ):
-        return [
-            fault for found in runner.map("verify", find_corrupt_files, tasks) for fault in found
-        ]
+def _publishing_operation(generation: Generation) -> str:
+    """Infer from a generation's record which operation published it."""
+    record = generation.record
+    if record["restored"]:
+        return "rollback"
+    if record.get("compacted") == generation.number:
+        return "compact"
+    new_data_prefix = f"data/{generation.number:06d}-"
+    written_tables = {
+        name
+        for name, parts in record["tables"].items()
+        if any(part["path"].startswith(new_data_prefix) for part in parts)
+    }
+    if written_tables and written_tables <= {schema.CLUSTERS, schema.EXEMPLARS}:
+        return "cluster"
+    return "update" if record.get("change") else "index"
 
 
 @validate_arguments
@@ -94,64 +104,163 @@ def verify(
     client: ClientLike = None,
     workers: int | None = None,
 ) -> dict[str, Any]:
-    """Read every file that the generations need, or one of them does, and check it.
+    """Read every file of a store, and report those that are missing or damaged.
 
-    Returns the `generations` and the count of `files` that were checked, and a list of `faults`,
-    empty if all is well. A fault has a `file`, a `problem` and the `generations` that it harms.
-    The reading is done here, unless a `client` or a number of `workers` is given.
+    Parameters
+    ----------
+    store : str or path
+        The store's folder or S3 URL.
+    generation : int, optional
+        Check only the files of this generation. By default all generations are checked.
+    client : distributed.Client or str, optional
+        A Dask client, or the address of a scheduler, whose workers read the files. By default
+        this process reads them, even if there is a current client.
+    workers : int, optional
+        The number of local worker processes to start instead.
+
+    Returns
+    -------
+    dict
+        - ``generations``: the numbers of the generations that were checked.
+        - ``files``: the number of files that were checked.
+        - ``faults``: a list, which is empty if the store is sound. Each fault is a dictionary
+          with the ``file``, its ``problem``, and the ``generations`` that need the file.
+
+    Examples
+    --------
+    >>> index = lcmd_dask.index(np.eye(8, 10), "store")
+    >>> lcmd_dask.verify("store")["faults"]
+    []
     """
     folder = Folder.at(store)
     numbers = require_generations(folder, generation)
-    if generation is None:
-        numbers += _emptied(folder, numbers[-1] + 1)
-    found, users = [], dict[StoreArray, list[int]]()
+    if generation is None and _has_lost_record(folder, numbers[-1] + 1):
+        numbers.append(numbers[-1] + 1)
+
+    faults = []
+    generations_by_array: dict[StoreArray, list[int]] = defaultdict(list)
     for number in numbers:
         try:
-            for part in Generation.read(folder, number).arrays():
-                users.setdefault(part, []).append(number)
+            for array in Generation.read(folder, number).arrays():
+                generations_by_array[array].append(number)
         except CorruptStoreError as error:
-            problem = "missing" if isinstance(error.__cause__, MissingFileError) else "damaged"
-            found.append(
-                (f"{generation_path(number)}/zarr.json", f"the record is {problem}", [number])
-            )
-    needed = list_array_files(users)
-    bad = _faults(folder, needed, Resources(client, workers))
-    harmed = {key: (problem, set[int]()) for key, problem in bad}
-    for part in users if harmed else ():
-        for key in list_array_files([part]).keys() & harmed.keys():
-            harmed[key][1].update(users[part])
-    found += [(key, problem, sorted(its)) for key, (problem, its) in harmed.items()]
-    return {
-        "generations": numbers,
-        "files": len(needed) + len(numbers),
-        "faults": [dict(zip(("file", "problem", "generations"), f, strict=True)) for f in found],
-    }
+            state = "missing" if isinstance(error.__cause__, MissingFileError) else "damaged"
+            record_file = f"{generation_path(number)}/zarr.json"
+            faults.append(_fault(record_file, f"the record is {state}", [number]))
+
+    files = list_array_files(generations_by_array)
+    problems = _find_file_problems(folder, files, Resources(client, workers))
+    if problems:
+        faults += _trace_to_generations(problems, generations_by_array)
+    return {"generations": numbers, "files": len(files) + len(numbers), "faults": faults}
+
+
+def _fault(file: str, problem: str, numbers: list[int]) -> dict[str, Any]:
+    return {"file": file, "problem": problem, "generations": numbers}
+
+
+def _has_lost_record(folder: Folder, number: int) -> bool:
+    """Return whether a generation's folder is empty, and no interrupted run explains that."""
+    path = generation_path(number)
+    is_directory = folder.local_path and (folder.local_path / path).is_dir()
+    if not is_directory or folder.list_names(path):
+        return False
+    return not any(
+        run_generation == number and has_journal(folder, run)
+        for run, run_generation in list_runs(folder).items()
+    )
+
+
+def _find_file_problems(
+    folder: Folder, files: dict[str, ArrayFile], resources: Resources
+) -> dict[str, str]:
+    """Read the files in parallel, and return the problem of each that is missing or damaged."""
+    tasks = [dict(batch) for batch in split_batches(sorted(files.items()), _FILES_PER_TASK)]
+    # The current Dask client is not used by default, because its workers may not see the store.
+    use_threads = resources == Resources()
+    with open_thread_runner() if use_threads else resources.open_runner([folder.url]) as runner:
+        results = runner.map("verify", find_corrupt_files, tasks)
+        return {file: problem for corrupt_files in results for file, problem in corrupt_files}
+
+
+def _trace_to_generations(
+    problems: dict[str, str], generations_by_array: dict[StoreArray, list[int]]
+) -> list[dict[str, Any]]:
+    """Return a fault for each file in `problems`, with the generations that need the file."""
+    affected: dict[str, set[int]] = defaultdict(set)
+    for array, numbers in generations_by_array.items():
+        for file in list_array_files([array]).keys() & problems.keys():
+            affected[file].update(numbers)
+    return [_fault(file, problem, sorted(affected[file])) for file, problem in problems.items()]
 
 
 @validate_arguments
 def rollback(store: Location, *, to: int | None = None) -> int:
-    """Make an earlier generation current: the one before, or number `to`.
+    """Make an earlier generation of a store the current one.
 
-    It is verified and then published again under a new number, which is returned. Nothing is
-    copied or deleted, so a rollback can itself be rolled back.
+    The generation is verified, and then published again under a new number. Nothing is copied or
+    deleted, so a rollback can itself be undone.
+
+    Parameters
+    ----------
+    store : str or path
+        The store's folder or S3 URL.
+    to : int, optional
+        The generation to restore. By default it is the one before the current one, and a second
+        rollback goes one step further back.
+
+    Returns
+    -------
+    int
+        The number under which the generation was published again.
+
+    Examples
+    --------
+    >>> index = lcmd_dask.index(np.eye(8, 10), "store")
+    >>> index = lcmd_dask.update("store", remove=["7"])
+    >>> lcmd_dask.rollback("store")
+    3
+    >>> "7" in lcmd_dask.Index("store")
+    True
     """
-    return history.restore_generation(Folder.at(store), to)
+    return restore_generation(Folder.at(store), to)
 
 
 @validate_arguments
 def prune(
     store: Location, *, keep: int = 2, keep_days: float = 0, unfinished: bool = False
 ) -> dict[str, Any]:
-    """Delete all but the newest `keep` generations, and the data that only they need.
+    """Delete the old generations of a store, and the data that only they need.
 
-    A generation also stays for `keep_days` after the next one was published, for the sake of
-    readers that have it open. `unfinished` also deletes what an interrupted job has done, which
-    then cannot resume. Returns the generations that were `removed`, and `freed_bytes`.
+    Parameters
+    ----------
+    store : str or path
+        The store's folder or S3 URL.
+    keep : int, default=2
+        How many of the newest generations to keep.
+    keep_days : float, default=0
+        Also keep a generation for this many days after the next one was published, for readers
+        that still have it open.
+    unfinished : bool, default=False
+        Whether to delete the work of interrupted runs too, which then cannot resume.
+
+    Returns
+    -------
+    dict
+        - ``removed``: the numbers of the generations that were deleted.
+        - ``freed_bytes``: the size of the files that were deleted.
+
+    Examples
+    --------
+    >>> index = lcmd_dask.index(np.eye(8, 10), "store")
+    >>> index = lcmd_dask.update("store", remove=["7"])
+    >>> lcmd_dask.prune("store", keep=1)["removed"]
+    [1]
     """
     keep = validate_integer("keep", keep, 1)
-    if not (is_finite_number(keep_days) and 0 <= keep_days <= _MOST_DAYS):
-        raise LcmdError(f"`keep_days={keep_days}`: give a number from 0 to {_MOST_DAYS:,}")
-    removed, freed = history.prune_generations(
+    if not (is_finite_number(keep_days) and 0 <= keep_days <= _MAX_KEEP_DAYS):
+        raise LcmdError(f"`keep_days={keep_days}`: give a number from 0 to {_MAX_KEEP_DAYS:,}")
+    removed, freed_bytes = prune_generations(
         Folder.at(store), keep, timedelta(days=keep_days), unfinished
     )
-    return {"removed": removed, "freed_bytes": freed}
+    return {"removed": removed, "freed_bytes": freed_bytes}

@@ -1,4 +1,4 @@
-"""The answer to a batch of queries."""
+"""`Matches`, the result of a search, and its conversion to tables and files."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
@@ -16,11 +16,36 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Matches:
-    """For each id in `queries`, a row of `items` (ids, best first) and a row of their `scores`.
+    """A ranked list of items for each query.
 
-    A score orders one list only. To tell whether a match is any good, use its entry in
-    `distances`, which are the input's, or in `ratios`: the distance over the collection's usual
-    one to a 10th neighbour. A list that is shorter than the others ends in None and NaN.
+    `Index.query`, `Index.lookup` and `Index.recommend` return this. A list that is shorter than
+    the others is padded with None in `items`, and with NaN in the other arrays.
+
+    Attributes
+    ----------
+    queries : ndarray of str, shape (n_queries,)
+        The id of each query.
+    items : ndarray of str, shape (n_queries, top)
+        The ids of the matches, best first.
+    scores : ndarray of float32, shape (n_queries, top)
+        The scores after re-ranking. A score only orders one list, and does not tell whether a
+        match is good. Use `ratios` for that.
+    distances : ndarray of float32, shape (n_queries, top)
+        The distances before re-ranking, which are joint distances if the store has several
+        measures. They are NaN where a store without vectors does not know them.
+    ratios : ndarray of float32, shape (n_queries, top)
+        The `distances` divided by the collection's typical distance to a 10th neighbour. A ratio
+        well above 1 suggests that the item is not a real match.
+
+    Examples
+    --------
+    >>> points = np.array([[0, 0], [0, 1], [9, 9], [9, 8]])
+    >>> matches = lcmd_dask.index(points, "store", ids=list("abcd")).lookup(["a", "c"], top=1)
+    >>> matches.items.tolist()
+    [['b'], ['d']]
+    >>> matches.table().column_names
+    ['query', 'rank', 'item', 'score']
+    >>> matches.export("matches.csv", details=True)
     """
 
     queries: np.ndarray
@@ -31,27 +56,49 @@ class Matches:
 
     @validate_arguments
     def table(self, *, details: bool = False) -> "pyarrow.Table":
-        """The columns query, rank, item and score; with `details`, distance and ratio too."""
+        """Return the matches as an Arrow table, with one row for each.
+
+        Parameters
+        ----------
+        details : bool, default=False
+            Whether to add the columns `distance` and `ratio`.
+
+        Returns
+        -------
+        pyarrow.Table
+            The columns `query`, `rank`, `item` and `score`. Ranks start at 1.
+        """
         import pyarrow as pa
 
         from lcmd_dask.io.writers import ranks_table
 
-        queries, items = (pa.array(ids.ravel(), pa.string()) for ids in (self.queries, self.items))
+        queries = pa.array(self.queries.ravel(), pa.string())
+        items = pa.array(self.items.ravel(), pa.string())
         table = ranks_table(queries, items, self.scores)
-        for name, values in {"distance": self.distances, "ratio": self.ratios}.items():
-            if details and values is None:
-                raise LcmdError(f"these matches have no {name}s")
-            if details and values is not None:
+        if details:
+            for name, values in {"distance": self.distances, "ratio": self.ratios}.items():
+                if values is None:
+                    raise LcmdError(f"these matches have no {name}s")
+                # With `from_pandas`, NaN becomes null.
                 table = table.append_column(name, pa.array(values.ravel(), from_pandas=True))
         return table.filter(items.is_valid()) if items.null_count else table
 
     @validate_arguments
     def export(self, file: Location, *, details: bool = False) -> None:
-        """Write the table to a .parquet or .csv file."""
+        """Write the matches to a file, with the columns of `table`.
+
+        Parameters
+        ----------
+        file : str or path
+            A name that ends in .parquet or .csv.
+        details : bool, default=False
+            Whether to add the columns `distance` and `ratio`.
+        """
         export_matches([self], file, details)
 
 
 def export_matches(blocks: Iterable[Matches], file: Location, details: bool) -> None:
+    """Stream the matches of several blocks of queries to one file."""
     from lcmd_dask.io.writers import DETAILED_RANKS_SCHEMA, RANKS_SCHEMA, write_table
 
     tables = (block.table(details=details) for block in blocks)
@@ -59,6 +106,11 @@ def export_matches(blocks: Iterable[Matches], file: Location, details: bool) -> 
 
 
 def concatenate_matches(blocks: list[Matches]) -> Matches:
+    """Join the matches of one or more blocks of queries."""
     if len(blocks) == 1:
         return blocks[0]
-    return Matches(*(np.concatenate([getattr(b, f.name) for b in blocks]) for f in fields(Matches)))
+    arrays = {
+        field.name: np.concatenate([getattr(block, field.name) for block in blocks])
+        for field in fields(Matches)
+    }
+    return Matches(**arrays)

@@ -1,4 +1,9 @@
-"""One open generation's answers, from what users ask in to the ids that they get."""
+"""Answer the searches of an `Index`, translating between ids and the rows of a store.
+
+`pipeline.query.Searcher` does the ranking, and knows items only by their row numbers. This module
+reads what a user asks for, checks that the answer will fit in memory, and turns the rows that come
+back into `Matches`. It is imported at the first search, so that opening an index stays quick.
+"""
 
 import threading
 from collections.abc import Iterator, Mapping
@@ -8,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from lcmd_dask.api.matches import Matches, concatenate_matches
+from lcmd_dask.api.matches import Matches, concatenate_matches, export_matches
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.filesystem import Folder, Location
 from lcmd_dask.images.in_memory import is_in_memory_image
 from lcmd_dask.io.columns import id_array, read_id_set
 from lcmd_dask.io.matching import find_ids
@@ -24,131 +30,196 @@ from lcmd_dask.pipeline.query_input import QueryStream, read_queries
 from lcmd_dask.settings import MAX_TOP
 from lcmd_dask.store import CachedTable, Snapshot, schema
 
-# An id, a score, a distance and a ratio, twice over while blocks are joined.
-_BYTES_A_MATCH = 40
-_MOST_EXAMPLES = 1000
-
-
-def _is_id(value: Any) -> bool:
-    return isinstance(value, str | Integral)
+# A match has an id, a score, a distance and a ratio, and is held twice while blocks are joined.
+_BYTES_PER_MATCH = 40
+# The limit on the liked examples of one recommendation, and on the unliked ones.
+_MAX_EXAMPLES = 1000
+# The length of a recommended list, unless the caller chooses.
+_DEFAULT_RECOMMENDATIONS = 20
 
 
 class QueryEngine:
-    """Threads may share it."""
+    """The searches of one generation (version) of a store. Thread-safe.
 
-    def __init__(self, snapshot: Snapshot, budget: int | None) -> None:
-        self._snapshot, self._turn = snapshot, threading.Lock()
-        self.searcher, self.filters = Searcher(snapshot, budget), FilterEvaluator(snapshot)
-        # An id takes about ten times its pointer.
-        self._ids = CachedTable(snapshot[schema.IDS], self.searcher.budget // 200)
+    `cache_bytes` bounds the cache of what has been read, and None chooses it from the store's
+    size. In the methods, a `row_filter` comes from `filters.evaluate`, and None passes every item.
+    """
 
-    @cached_property
-    def _ranks_only(self) -> bool:
-        return lacks_distances(self._snapshot)
-
-    @cached_property
-    def _units(self) -> tuple[np.float32, np.float32]:
-        """What turns a distance in the store into the input's, and into a ratio."""
-        snapshot, (first, *others) = self._snapshot, self._snapshot.fused_metric.active_measures
-        if self._ranks_only:
-            return np.float32("nan"), np.float32("nan")
-        return np.float32(1 if others else first.input_unit), np.float32(
-            1 / typical_neighbour_distance(snapshot)
-        )
-
-    def _matches(self, queries: np.ndarray, ranked: RankedLists) -> Matches:
-        rows, scores, distances = ranked
-        with self._turn:
-            if not np.count_nonzero(rows[:, -1:] < 0):
-                items = self._ids.take(rows)
-            else:
-                items = np.where(rows < 0, None, self._ids.take(rows.clip(0)))  # type: ignore[call-overload]
-        unit, usual = self._units
-        return Matches(queries, items, scores, distances * unit, distances * usual)
-
-    def _top(self, top: int | None, default: int) -> int:
-        top = default if top is None else validate_integer("top", top, 1)
-        return validate_integer("top", min(top, self._snapshot.n_items), 1, MAX_TOP)
+    def __init__(self, snapshot: Snapshot, cache_bytes: int | None) -> None:
+        self._snapshot = snapshot
+        self._searcher = Searcher(snapshot, cache_bytes)
+        self.filters = FilterEvaluator(snapshot)
+        # The cache counts only the pointer to each id, and the string takes about ten times that.
+        self._id_cache = CachedTable(snapshot[schema.IDS], self._searcher.budget // 200)
+        self._id_cache_lock = threading.Lock()
 
     def read_queries(self, inputs: Any, ids: Any = None, text: Any = None) -> QueryStream:
-        return read_queries(self._snapshot, inputs, ids, text, self._ranks_only)
+        """Open new items, or `text`, as queries for this store."""
+        return read_queries(self._snapshot, inputs, ids, text, self._lacks_distances)
+
+    def query(self, queries: QueryStream, top: int | None, row_filter: RowFilter | None) -> Matches:
+        """Rank the collection for each query, and return all the matches together."""
+        top = self._resolve_top(top, default=self._snapshot.settings.top)
+        remedy = "query in smaller batches, or stream to a file by running `lcmd query` with `out`"
+        check_memory(queries.origin, queries.count, 64 + _BYTES_PER_MATCH * top, remedy)
+        blocks = list(self.query_blocks(queries, top, row_filter))
+        if blocks:
+            return concatenate_matches(blocks)
+        no_lists = RankedLists.empty(0, self._searcher.count_available(top, row_filter))
+        return self._to_matches(np.empty(0, object), no_lists)
 
     def query_blocks(
-        self, queries: QueryStream, top: int | None, passing: RowFilter | None
+        self, queries: QueryStream, top: int | None, row_filter: RowFilter | None
     ) -> Iterator[Matches]:
-        top = self._top(top, self._snapshot.settings.top)
-        for ids, points in queries.blocks(self.searcher.block_size(top)):
-            yield self._matches(ids, self.searcher.rank_queries(points, top, passing))
+        """Rank the collection for each query, and yield the matches a block at a time."""
+        top = self._resolve_top(top, default=self._snapshot.settings.top)
+        for query_ids, batch in queries.blocks(self._searcher.block_size(top)):
+            yield self._to_matches(query_ids, self._searcher.rank_queries(batch, top, row_filter))
 
-    def query(self, queries: QueryStream, top: int | None, passing: RowFilter | None) -> Matches:
-        top = self._top(top, self._snapshot.settings.top)
-        remedy = "query in smaller batches, or write the results to a file with the command `lcmd query` and `out`"
-        check_memory(queries.origin, queries.count, 64 + _BYTES_A_MATCH * top, remedy)
-        if blocks := list(self.query_blocks(queries, top, passing)):
-            return concatenate_matches(blocks)
-        empty = RankedLists.empty(0, self.searcher.count_available(top, passing))
-        return self._matches(np.empty(0, object), empty)
+    def lookup(
+        self, ids: Any, top: int | None, row_filter: RowFilter | None, skip_unknown: bool
+    ) -> Matches:
+        """Return the lists of items that are in the store."""
+        top = self._resolve_top(top, default=self._snapshot.top)
+        ids, rows = self._find_items(ids, skip_unknown)
+        check_memory("the lookup", len(ids), _BYTES_PER_MATCH * top, "use `lcmd export`")
+        return self._to_matches(ids, self._searcher.rank_items(rows, top, row_filter))
 
-    def _rows(self, ids: Any, skip_unknown: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        ids = [ids] if isinstance(ids, str) else ids
-        if not (isinstance(ids, list) and all(isinstance(item, str) for item in ids)):
-            ids = id_array(read_id_set(ids, "ids"))
-        ids = np.array(ids, object)
-        rows = find_ids(ids, self._snapshot.ids_to_rows)
-        if (rows < 0).any() and not skip_unknown:
-            raise LcmdError(f"{self._snapshot.folder.url}: has no item {ids[rows < 0][0]!r}")
-        return ids[rows >= 0], rows[rows >= 0]
+    def recommend(
+        self, like: Any, unlike: Any, top: int | None, row_filter: RowFilter | None
+    ) -> Matches:
+        """Return one list of the items that resemble the examples in `like`, and not `unlike`."""
+        liked = self._read_examples(like)
+        if not liked:
+            raise LcmdError("`like`: give at least one example")
+        unliked = self._read_examples(unlike)
+        top = self._resolve_top(top, default=_DEFAULT_RECOMMENDATIONS)
+        ranked = recommend_from_examples(self._searcher, liked, unliked, top, row_filter)
+        return self._to_matches(np.array(["like"], object), ranked)
+
+    def embeddings(self, queries: QueryStream) -> np.ndarray:
+        """Return the diffused vector of each query, with shape (n_queries, width)."""
+        width = self._searcher.embedder.width
+        check_memory(queries.origin, queries.count, 4 * width, "use `lcmd embed`")
+        vectors = np.empty((queries.count, width), np.float32)
+        n_filled = 0
+        for _, block in self._searcher.embed(queries):
+            vectors[n_filled : n_filled + len(block)] = block
+            n_filled += len(block)
+        if n_filled < len(vectors):
+            raise LcmdError(
+                f"{len(vectors) - n_filled:,} of the images cannot be used, so the rows would not "
+                "match them: leave those out, or use `lcmd embed`, which names each row"
+            )
+        return vectors
 
     def has_item(self, item: Any) -> bool:
-        """Whether the store has an item of this id. What cannot be an id is not in it."""
+        """Return whether the store has this id. A value that cannot be an id gives False."""
         if isinstance(item, str):
-            return bool(len(self._rows(item, skip_unknown=True)[0]))
+            known_ids, _ = self._find_items(item, skip_unknown=True)
+            return len(known_ids) > 0
         try:
             ids = id_array(read_id_set([item], "the id"))
         except LcmdError:
             return False
         return len(ids) == 1 and self.has_item(ids[0])
 
-    def lookup(self, ids: Any, top: int | None, passing: RowFilter | None, skip: bool) -> Matches:
-        top, (ids, rows) = self._top(top, self._snapshot.top), self._rows(ids, skip)
-        check_memory("the lookup", len(ids), _BYTES_A_MATCH * top, "use `lcmd export`")
-        return self._matches(ids, self.searcher.rank_items(rows, top, passing))
+    def _resolve_top(self, top: int | None, default: int) -> int:
+        """Return the length of each list: `top` or the default, capped at the number of items."""
+        top = default if top is None else validate_integer("top", top, 1)
+        return validate_integer("top", min(top, self._snapshot.n_items), 1, MAX_TOP)
 
-    def _examples(self, given: Any) -> list[QueryBatch]:
-        """Text and whole numbers are ids, never the names of files."""
-        one = (
-            isinstance(given, str | Mapping)
-            or is_in_memory_image(given)
-            or getattr(given, "ndim", 1) != 1
-        )
-        given = given.to_pylist() if not one and hasattr(given, "to_pylist") else given
-        listed = materialise(list(given)) if np.iterable(given) and not one else [given]
-        if any(isinstance(value, float | np.floating) for value in listed):
-            listed = [to_array(listed, "the example")]
-        rows = self._rows([value for value in listed if _is_id(value)])[1]
-        opened = [self.read_queries(value) for value in listed if not _is_id(value)]
-        if (count := len(rows) + sum(each.count for each in opened)) > _MOST_EXAMPLES:
-            raise LcmdError(f"{count:,} examples were given; the limit is {_MOST_EXAMPLES:,}")
-        found = [points for each in opened for _, points in each.blocks(_MOST_EXAMPLES)]
-        return [*found, self.searcher.queries_from_rows(np.unique(rows))] if len(rows) else found
+    def _find_items(self, ids: Any, skip_unknown: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Return those of the ids that the store has, as text, and their rows."""
+        if isinstance(ids, str):
+            ids = [ids]
+        if not (isinstance(ids, list) and all(isinstance(item, str) for item in ids)):
+            ids = id_array(read_id_set(ids, "ids"))
+        ids = np.array(ids, object)
+        rows = find_ids(ids, self._snapshot.ids_to_rows)
+        is_known = rows >= 0
+        if not skip_unknown and not is_known.all():
+            raise LcmdError(f"{self._snapshot.folder.url}: has no item {ids[~is_known][0]!r}")
+        return ids[is_known], rows[is_known]
 
-    def recommend(self, like: Any, unlike: Any, top: int, passing: RowFilter | None) -> Matches:
-        if not (liked := self._examples(like)):
-            raise LcmdError("give at least one example to be like")
-        found = recommend_from_examples(
-            self.searcher, liked, self._examples(unlike), self._top(top, 1), passing
-        )
-        return self._matches(np.array(["like"], object), found)
+    def _read_examples(self, argument: Any) -> list[QueryBatch]:
+        """Read `like` or `unlike` as batches of queries: first the new items, then indexed ones."""
+        examples = _list_examples(argument)
+        _, rows = self._find_items([example for example in examples if _is_id(example)])
+        streams = [self.read_queries(example) for example in examples if not _is_id(example)]
+        count = len(rows) + sum(stream.count for stream in streams)
+        if count > _MAX_EXAMPLES:
+            raise LcmdError(f"{count:,} examples were given; the limit is {_MAX_EXAMPLES:,}")
+        batches = [batch for stream in streams for _, batch in stream.blocks(_MAX_EXAMPLES)]
+        if len(rows):
+            batches.append(self._searcher.queries_from_rows(np.unique(rows)))
+        return batches
 
-    def embeddings(self, queries: QueryStream) -> np.ndarray:
-        width = self.searcher.embedder.width
-        check_memory(queries.origin, queries.count, 4 * width, "use `lcmd embed`")
-        vectors, end = np.empty((queries.count, width), np.float32), 0
-        for _, block in self.searcher.embed(queries):
-            vectors[end : (end := end + len(block))] = block
-        if end < len(vectors):
-            raise LcmdError(
-                f"{len(vectors) - end:,} of the images cannot be used, so the rows would not "
-                "match them: leave those out, or use `lcmd embed`, which names each row"
-            )
-        return vectors
+    def _to_matches(self, query_ids: np.ndarray, ranked: RankedLists) -> Matches:
+        """Convert rows to ids, and stored distances to the units that users know."""
+        rows, scores, distances = ranked
+        # A short list is padded with −1, so only the last column needs checking.
+        has_padding = np.count_nonzero(rows[:, -1:] < 0)
+        with self._id_cache_lock:
+            items = self._id_cache.take(rows.clip(0) if has_padding else rows)
+        if has_padding:
+            items = np.where(rows < 0, None, items)  # type: ignore[call-overload]
+        to_input_units, to_ratio = self._distance_factors
+        return Matches(query_ids, items, scores, distances * to_input_units, distances * to_ratio)
+
+    @cached_property
+    def _lacks_distances(self) -> bool:
+        """Whether the store was built from neighbour lists that had no distances."""
+        return lacks_distances(self._snapshot)
+
+    @cached_property
+    def _distance_factors(self) -> tuple[np.float32, np.float32]:
+        """The factors that turn a stored distance into `Matches.distances` and `Matches.ratios`."""
+        if self._lacks_distances:
+            return np.float32("nan"), np.float32("nan")
+        measures = self._snapshot.fused_metric.active_measures
+        # The joint distance of several measures has no input unit to go back to.
+        to_input_units = measures[0].input_unit if len(measures) == 1 else 1
+        to_ratio = 1 / typical_neighbour_distance(self._snapshot)
+        return np.float32(to_input_units), np.float32(to_ratio)
+
+
+def _is_id(example: Any) -> bool:
+    """Return whether an example names an indexed item. Text is never taken as a file name here."""
+    return isinstance(example, str | Integral)
+
+
+def _list_examples(argument: Any) -> list[Any]:
+    """Return `like` or `unlike` as a list, in which each entry is an id or an input to `query`."""
+    is_single = (
+        isinstance(argument, str | Mapping)
+        or is_in_memory_image(argument)
+        or getattr(argument, "ndim", 1) != 1
+    )
+    if not is_single and hasattr(argument, "to_pylist"):
+        argument = argument.to_pylist()
+    is_sequence = not is_single and np.iterable(argument)
+    examples = materialise(list(argument)) if is_sequence else [argument]
+    # Floats cannot be ids, so they are the components of one vector.
+    if any(isinstance(example, float | np.floating) for example in examples):
+        return [to_array(examples, "the example")]
+    return examples
+
+
+def export_query_matches(
+    store: Location,
+    file: Location,
+    inputs: Any,
+    *,
+    text: Any,
+    ids: Any,
+    top: int | None,
+    where: Any,
+    allowed: Any,
+    details: bool,
+) -> None:
+    """Write the result of `Index.query` to a file, holding only one block of it in memory."""
+    engine = QueryEngine(Snapshot.open(Folder.at(store)), cache_bytes=None)
+    queries = engine.read_queries(inputs, ids, text)
+    row_filter = engine.filters.evaluate(where, allowed)
+    export_matches(engine.query_blocks(queries, top, row_filter), file, details)

@@ -1,4 +1,9 @@
-"""`rerank`: arrays in and arrays out, through a store that lasts only for the call."""
+"""Re-rank arrays of vectors for a retrieval experiment, without keeping a store.
+
+The gallery (the items to be ranked) and the queries are indexed together, in a temporary store
+whose first inputs are the gallery's rows and whose last are the queries'. Each query's list is then
+looked up, with a filter that passes only the gallery.
+"""
 
 import logging
 import tempfile
@@ -33,127 +38,206 @@ from lcmd_dask.store import Snapshot, schema
 
 log = logging.getLogger(__name__)
 
-# Longer lists are lengthened by a search, for the queries alone.
-_LONGEST_STORED = 1000
+# The temporary store has a list for every item. Longer lists come from a search, which is needed
+# only for the queries.
+_MAX_STORED_TOP = 1000
+# The searcher's cache of what it has read from the temporary store.
 _CACHE_BYTES = 128 * MIB
-_PAIRS_AT_ONCE = 1 << 21
-
-
-def _vectors(
-    name: str, given: Any, metric: str, like: ColumnMapping | None = None
-) -> tuple[np.ndarray, ColumnMapping]:
-    if isinstance(given, str):
-        raise LcmdError(f"{name}: give an array of vectors; files are for `index`")
-    if is_frame(given):
-        source = table_source(
-            to_input_table(series_to_query_frame(given), name), ReadOptions(reference_mapping=like)
-        )
-        if source.mapping.left_out:
-            log.warning(f"{name}: left out {quote_names(source.mapping.left_out)}")
-    else:
-        source = wrap_array(
-            to_array(given, name)[None] if getattr(given, "ndim", 2) == 1 else given, name
-        )
-    if not source.shape[0]:
-        raise LcmdError(f"{name}: has no rows")
-    check_metric_domain(metric, values := source.read(range(source.shape[0])), name)
-    return values, source.mapping
-
-
-def _stacked(queries: Any, gallery: Any, metric: str) -> tuple[np.ndarray, int, int]:
-    """The gallery's rows and then the queries', and how many there are of each."""
-    if parse_metric_name(metric) not in VECTOR_METRICS:
-        raise LcmdError(f"metric {metric}: choose one of {', '.join(VECTOR_METRICS)}")
-    asked, reading = _vectors("queries", queries, parse_metric_name(metric))
-    if gallery is None:
-        return asked, len(asked), len(asked)
-    items = _vectors("gallery", gallery, parse_metric_name(metric), reading)[0]
-    if asked.shape[1] != items.shape[1]:
-        raise LcmdError(f"queries: has {asked.shape[1]} dimensions, and gallery {items.shape[1]}")
-    return np.vstack([items, asked]), len(items), len(asked)
-
-
-@contextmanager
-def _indexed(vectors: np.ndarray, metric: str, top: int) -> Iterator[Snapshot]:
-    """On threads, as no other machine could see the folder."""
-    collection, settings = open_collection({"vectors": vectors}, metric), Settings(top=top)
-    with tempfile.TemporaryDirectory(prefix="lcmd-") as path, open_thread_runner() as runner:
-        with build_generation(runner, collection, folder := Folder.at(path), settings, 0) as built:
-            publish_snapshot(runner, *built)
-        yield Snapshot.open(folder)
-
-
-def _lists(snapshot: Snapshot, items: int, queries: int, top: int) -> tuple[np.ndarray, np.ndarray]:
-    order, positions = snapshot.input_order(), snapshot.input_positions()
-    passing = RowFilter.from_mask(positions < items) if items < snapshot.n_items else None
-    searcher = Searcher(snapshot, _CACHE_BYTES)
-    rows, scores, _ = searcher.rank_items(order[-queries:], top, passing, with_distances=False)
-    return scores.copy(), positions[rows].astype(np.int64)
+# How many entries of the distance matrix are computed at a time.
+_PAIRS_PER_BATCH = 1 << 21
 
 
 @validate_arguments
 def rerank(
     queries: Any, gallery: Any = None, metric: str = "cosine", top: int = 100
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Rank a gallery for each query, with the queries in the graph too.
+    """Rank a gallery for each query, and re-rank the lists by diffusion.
+
+    The queries are in the neighbour graph too, so they help each other, as they do in k-reciprocal
+    re-ranking. If your protocol forbids that, `index` the gallery alone and use `Index.query`.
 
     Parameters
     ----------
-    queries, gallery
-        NumPy arrays or torch tensors, of shape (q, d) and (g, d). Without a gallery, each of
-        the queries ranks the others.
-    metric
-        cosine, euclidean, cityblock, correlation, chi2 or hamming.
-    top
-        The length of each list, if there are so many to rank.
+    queries : array or tensor of shape (n_queries, n_dimensions)
+        The vectors of the queries.
+    gallery : array or tensor of shape (n_gallery, n_dimensions), optional
+        The vectors of the items to rank. By default each query ranks the other queries.
+    metric : str, default="cosine"
+        A metric for vectors, such as "cosine", "euclidean" or "chi2".
+    top : int, default=100
+        The length of each list. Lists are shorter if there are fewer items to rank.
 
     Returns
     -------
-    The float32 scores and the int64 rows of the gallery, both of shape (q, top), best first.
-    Memory grows with q + g, and never with their product. The temporary folder holds about
-    3 kB and three copies of the vector for each item, until the call returns.
+    scores : ndarray of float32, shape (n_queries, top)
+        The scores of each query's matches, best first.
+    rows : ndarray of int64, shape (n_queries, top)
+        The gallery rows of those matches.
+
+    Notes
+    -----
+    Memory grows with n_queries + n_gallery, and not with their product. Until the call returns, a
+    temporary folder holds about 3 kB and three copies of the vector for each item.
+
+    Examples
+    --------
+    >>> queries = np.array([[1.0, 0.1], [0.1, 1.0]])
+    >>> gallery = np.array([[0.0, 1.0], [1.0, 0.0], [-1.0, -1.0]])
+    >>> scores, rows = lcmd_dask.rerank(queries, gallery, top=1)
+    >>> rows.tolist()
+    [[1], [0]]
     """
-    vectors, items, count = _stacked(queries, gallery, metric)
-    top = validate_integer("top", min(validate_integer("top", top, 1), items), 1, MAX_TOP)
-    check_memory("queries", count, 24 * top, "ask for a shorter top")
-    with _indexed(vectors, metric, min(top, _LONGEST_STORED)) as snapshot:
-        return _lists(snapshot, items, count, top)
-
-
-def _walks(snapshot: Snapshot) -> csr_array:
-    visited, weights = snapshot.lists(schema.WALKS).read(range(snapshot.n_rows))
-    starts = np.arange(len(visited) + 1) * visited.shape[1]
-    return csr_array((weights.ravel(), visited.ravel(), starts), shape=(len(visited),) * 2)
+    vectors, n_gallery, n_queries = _stack_vectors(queries, gallery, metric)
+    top = min(validate_integer("top", top, 1), n_gallery)
+    validate_integer("top", top, 1, MAX_TOP)
+    check_memory("queries", n_queries, 24 * top, "give a smaller `top`")
+    with _temporary_store(vectors, metric, min(top, _MAX_STORED_TOP)) as snapshot:
+        return _rank_gallery(snapshot, n_gallery, n_queries, top)
 
 
 @validate_arguments
 def rerank_distances(queries: Any, gallery: Any = None, metric: str = "cosine") -> np.ndarray:
-    """The same as a float32 matrix of shape (q, g), in which smaller is nearer.
+    """Return the re-ranked distance from each query to every item of a gallery.
 
-    It takes the place of k-reciprocal re-ranking's matrix. A row begins with the list that
-    `rerank` gives. The others follow by the cosine between their walks and the query's, and
-    where that is 0, between their diffused vectors.
+    The matrix can take the place of the one from k-reciprocal re-ranking. Only the order within
+    each row is meaningful.
+
+    Parameters
+    ----------
+    queries : array or tensor of shape (n_queries, n_dimensions)
+        The vectors of the queries.
+    gallery : array or tensor of shape (n_gallery, n_dimensions), optional
+        The vectors of the items to rank. By default the queries are ranked against each other,
+        and the diagonal is 0.
+    metric : str, default="cosine"
+        A metric for vectors, such as "cosine" or "euclidean".
+
+    Returns
+    -------
+    ndarray of float32, shape (n_queries, n_gallery)
+        The distances, in which smaller is nearer.
+
+    Notes
+    -----
+    A row has three tiers. Below 1 are the 100 items that `rerank` lists. From 1 to 2 are the other
+    items whose walk (their diffusion over the neighbour graph) overlaps the query's, by the cosine
+    of the walks. From 3 to 5 are the rest, by the cosine of their diffused vectors.
+
+    Examples
+    --------
+    >>> queries = np.array([[1.0, 0.1], [0.1, 1.0]])
+    >>> gallery = np.array([[0.0, 1.0], [1.0, 0.0], [-1.0, -1.0]])
+    >>> lcmd_dask.rerank_distances(queries, gallery).argmin(axis=1).tolist()
+    [1, 0]
     """
-    vectors, items, count = _stacked(queries, gallery, metric)
-    check_memory("queries", count, 4 * items, "use `rerank`, which keeps only the best")
-    with _indexed(vectors, metric, Settings.top) as snapshot:
-        del vectors
-        best, listed = _lists(snapshot, items, count, Settings.top)
-        points, walks = embed_all_items(snapshot), _walks(snapshot)[snapshot.input_order()]
-    own, theirs = walks[-count:], walks[:items].T.tocsr()
-    distances = np.empty((count, items), np.float32)
-    for batch in split_slices(count, _PAIRS_AT_ONCE // items + 1):
-        out = distances[batch]
-        # From 3 to 5 by the vectors, from 1 to 2 by the walks, and below 1 for the list.
-        np.subtract(4, np.matmul(points[-count:][batch], points[:items].T, out=out), out=out)
-        met = (own[batch] @ theirs).tocoo()
-        out[met.row, met.col] = 2 - met.data.clip(0, 1)
-        np.put_along_axis(out, listed[batch], _in_strict_order(1 / (2 + best[batch])), axis=1)
+    vectors, n_gallery, n_queries = _stack_vectors(queries, gallery, metric)
+    check_memory("queries", n_queries, 4 * n_gallery, "use `rerank`, which keeps only the best")
+    with _temporary_store(vectors, metric, Settings.top) as snapshot:
+        del vectors  # So that they are freed before the matrix is allocated.
+        top_scores, top_rows = _rank_gallery(snapshot, n_gallery, n_queries, Settings.top)
+        embeddings = embed_all_items(snapshot)
+        walks = _read_walks(snapshot)[snapshot.input_order()]
+    query_embeddings, gallery_embeddings = embeddings[-n_queries:], embeddings[:n_gallery]
+    query_walks = walks[-n_queries:]
+    gallery_walks_transposed = walks[:n_gallery].T.tocsr()
+
+    distances = np.empty((n_queries, n_gallery), np.float32)
+    for batch in split_slices(n_queries, _PAIRS_PER_BATCH // n_gallery + 1):
+        # The tiers are written from the farthest to the nearest, each over the one before.
+        block = distances[batch]
+        np.matmul(query_embeddings[batch], gallery_embeddings.T, out=block)
+        np.subtract(4, block, out=block)
+        overlaps = (query_walks[batch] @ gallery_walks_transposed).tocoo()
+        block[overlaps.row, overlaps.col] = 2 - overlaps.data.clip(0, 1)
+        np.put_along_axis(block, top_rows[batch], _break_ties(1 / (2 + top_scores[batch])), axis=1)
     if gallery is None:
         np.fill_diagonal(distances, 0)
     return distances
 
 
-def _in_strict_order(rising: np.ndarray) -> np.ndarray:
-    """Equal neighbours are set one float apart, so that any sort keeps their order."""
-    return (rising.view(np.int32) + np.arange(rising.shape[1], dtype=np.int32)).view(np.float32)
+def _stack_vectors(queries: Any, gallery: Any, metric: str) -> tuple[np.ndarray, int, int]:
+    """Return the gallery's vectors followed by the queries', and the number of each.
+
+    Without a gallery, the queries are their own gallery, and appear only once.
+    """
+    metric_name = parse_metric_name(metric)
+    if metric_name not in VECTOR_METRICS:
+        raise LcmdError(f"`metric={metric!r}`: choose one of {', '.join(VECTOR_METRICS)}")
+    query_vectors, columns = _read_vectors("queries", queries, metric_name)
+    n_queries, width = query_vectors.shape
+    if gallery is None:
+        return query_vectors, n_queries, n_queries
+    gallery_vectors, _ = _read_vectors("gallery", gallery, metric_name, columns)
+    if gallery_vectors.shape[1] != width:
+        raise LcmdError(f"queries: has {width} dimensions, and gallery {gallery_vectors.shape[1]}")
+    return np.vstack([gallery_vectors, query_vectors]), len(gallery_vectors), n_queries
+
+
+def _read_vectors(
+    name: str, argument: Any, metric: str, columns: ColumnMapping | None = None
+) -> tuple[np.ndarray, ColumnMapping]:
+    """Read an array or a DataFrame as vectors, and return them with the columns that were used.
+
+    `name` is the argument's name, for messages. A DataFrame must have the same `columns`, if given.
+    """
+    if isinstance(argument, str):
+        raise LcmdError(f"{name}: give an array of vectors; files are for `index`")
+    if is_frame(argument):
+        table = to_input_table(series_to_query_frame(argument), name)
+        source = table_source(table, ReadOptions(reference_mapping=columns))
+        if source.mapping.left_out:
+            log.warning(f"{name}: left out {quote_names(source.mapping.left_out)}")
+    elif getattr(argument, "ndim", 2) == 1:
+        source = wrap_array(to_array(argument, name)[np.newaxis], name)
+    else:
+        source = wrap_array(argument, name)
+    if not source.shape[0]:
+        raise LcmdError(f"{name}: has no rows")
+    vectors = source.read(range(source.shape[0]))
+    check_metric_domain(metric, vectors, name)
+    return vectors, source.mapping
+
+
+@contextmanager
+def _temporary_store(vectors: np.ndarray, metric: str, top: int) -> Iterator[Snapshot]:
+    """Index the vectors in a temporary folder, which is deleted on exit.
+
+    The work runs on threads, because the workers of a cluster could not see the folder.
+    """
+    collection = open_collection({"vectors": vectors}, metric)
+    settings = Settings(top=top)
+    with tempfile.TemporaryDirectory(prefix="lcmd-") as path, open_thread_runner() as runner:
+        folder = Folder.at(path)
+        with build_generation(runner, collection, folder, settings, 0) as (draft, snapshot):
+            publish_snapshot(runner, draft, snapshot)
+        yield Snapshot.open(folder)
+
+
+def _rank_gallery(
+    snapshot: Snapshot, n_gallery: int, n_queries: int, top: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the scores and the gallery rows of each query's `top` matches."""
+    query_rows = snapshot.input_order()[-n_queries:]
+    positions = snapshot.input_positions()
+    has_gallery = n_gallery < snapshot.n_items
+    gallery_only = RowFilter.from_mask(positions < n_gallery) if has_gallery else None
+    searcher = Searcher(snapshot, _CACHE_BYTES)
+    rows, scores, _ = searcher.rank_items(query_rows, top, gallery_only, with_distances=False)
+    return scores.copy(), positions[rows].astype(np.int64)
+
+
+def _read_walks(snapshot: Snapshot) -> csr_array:
+    """Return the items' walks as a sparse n × n matrix of unit rows, in store order."""
+    visited_rows, weights = snapshot.lists(schema.WALKS).read(range(snapshot.n_rows))
+    n_rows, width = visited_rows.shape
+    row_starts = np.arange(n_rows + 1) * width
+    return csr_array((weights.ravel(), visited_rows.ravel(), row_starts), shape=(n_rows, n_rows))
+
+
+def _break_ties(distances: np.ndarray) -> np.ndarray:
+    """Make ascending rows of positive float32 strictly ascending, so that any sort keeps them.
+
+    Column j is raised by j units in the last place, which is integer addition on a float's bits.
+    """
+    offsets = np.arange(distances.shape[1], dtype=np.int32)
+    return (distances.view(np.int32) + offsets).view(np.float32)

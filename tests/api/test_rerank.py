@@ -73,7 +73,7 @@ def test_tensors_are_taken():
         ((QUERIES * (np.arange(100) != 7)[:, None], GALLERY), "queries: row 7 is all zeros"),
         ((QUERIES, GALLERY[:0]), "gallery: has no rows"),
         ((QUERIES, GALLERY, "precomputed"), "choose one of euclidean"),
-        ((QUERIES, GALLERY, "cosine", 0), "top 0"),
+        ((QUERIES, GALLERY, "cosine", 0), "`top=0`"),
     ],
 )
 def test_bad_arguments_are_refused(arguments, message):
