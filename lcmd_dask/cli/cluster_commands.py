@@ -1,4 +1,7 @@
-"""`lcmd cluster` and `lcmd assign`."""
+"""The commands for clustering: `cluster`, and `assign`, which applies a saved model to new items.
+
+Their docstrings are their help texts.
+"""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,6 +10,7 @@ from typer import Argument, Option
 import lcmd_dask
 from lcmd_dask.cli.display import format_table
 from lcmd_dask.cli.options import (
+    METHOD,
     IdColumnOption,
     IdsOption,
     MeasuresOption,
@@ -23,78 +27,85 @@ from lcmd_dask.cli.options import (
 if TYPE_CHECKING:
     from lcmd_dask.api.cluster_result import Clustering
 
+# The printed name of each validity index, by its key in `Clustering.choices`.
+_VALIDITY_INDEX_NAMES = {
+    "silhouette": "Silhouette",
+    "davies_bouldin": "Davies-Bouldin",
+    "wint": "Wint",
+}
 
 ClustersOutOption = Annotated[
-    str, Option(metavar="FILE", help="A .parquet or .csv file: item, cluster.")
+    str,
+    Option(
+        metavar="FILE", help="The .parquet or .csv file to write. Its columns are item and cluster."
+    ),
 ]
-
-_INDICES = {"silhouette": "Silhouette", "davies_bouldin": "Davies-Bouldin", "wint": "Wint"}
-
-
-def _say_how_sure(found: "Clustering") -> None:
-    assert found.choices and found.confidence is not None
-    if found.count == sorted(found.choices.values())[1]:
-        print(
-            format_table(
-                ["index", "clusters"], [[_INDICES[n], k] for n, k in found.choices.items()]
-            )
-        )
-    levels = {"coarser": found.coarser, "finer": found.finer}
-    others = "".join(f"; {name}: {count:,}" for name, count in levels.items() if count)
-    print(f"{found.count:,} clusters is a suggestion: set the number with --clusters")
-    print(f"confidence {found.confidence:.2f}{others}")
 
 
 def cluster(
     inputs: Annotated[
-        list[str], Argument(metavar="INPUT...|STORE", help="What `lcmd index` takes, or a store.")
+        list[str],
+        Argument(metavar="STORE|INPUT", help="A store, or inputs as for `lcmd index`."),
     ],
     out: ClustersOutOption,
     clusters: Annotated[
-        int | None, Option(metavar="K", help="How many clusters. Default: suggest a number.")
-    ] = None,
-    method: Annotated[
-        str,
-        Option(metavar="elsc|graph|affinity", help="ELSC, a graph cut, or affinity propagation."),
-    ] = "elsc",
-    min_size: Annotated[
-        int, Option(metavar="N", help="The items of a smaller cluster get the number -1.")
-    ] = 1,
-    preset: PresetOption = "auto",
-    consensus: Annotated[
-        str | None,
-        Option(metavar="cspa|hgpa|mcla", help="With --preset paper: this consensus alone."),
+        int | None,
+        Option(metavar="K", help="The number of clusters. Default: suggested from the data."),
     ] = None,
     metric: Annotated[
-        list[str] | None, Option(metavar="[NAME=]M", help="As for `lcmd index`.")
+        list[str] | None,
+        Option(metavar="[NAME=]METRIC", help="How to get distances, as for `lcmd index`."),
     ] = None,
     measures: MeasuresOption = None,
-    strict: StrictOption = False,
-    ids: IdsOption = None,
-    id_column: IdColumnOption = None,
     model: Annotated[
         str | None, Option(metavar="FILE", help="Save the fitted model, for `lcmd assign`.")
     ] = None,
     exemplars: Annotated[
         str | None,
-        Option(metavar="FILE", help="Write a typical item of each cluster."),
+        Option(metavar="FILE", help="Write a table with a typical item of each cluster."),
+    ] = None,
+    ids: IdsOption = None,
+    id_column: IdColumnOption = None,
+    strict: StrictOption = False,
+    method: Annotated[
+        str,
+        Option(
+            metavar="elsc|graph|affinity",
+            help="Use ELSC (ensemble-based locality sensitive clustering), a graph cut, or "
+            "affinity propagation.",
+            rich_help_panel=METHOD,
+        ),
+    ] = "elsc",
+    min_size: Annotated[
+        int,
+        Option(
+            metavar="N",
+            help="Give the number -1 to the items of any cluster that is smaller than this.",
+            rich_help_panel=METHOD,
+        ),
+    ] = 1,
+    preset: PresetOption = "auto",
+    consensus: Annotated[
+        str | None,
+        Option(
+            metavar="cspa|hgpa|mcla",
+            help="With --preset paper, use only this consensus function.",
+            rich_help_panel=METHOD,
+        ),
     ] = None,
     seed: SeedOption = 0,
     workers: WorkersOption = None,
-    scheduler: SchedulerOption = None,
     memory_limit: MemoryLimitOption = None,
+    scheduler: SchedulerOption = None,
 ) -> None:
     """Group items into clusters."""
-    import numpy as np
-
-    from lcmd_dask.api.cluster_result import Clustering
     from lcmd_dask.io.writers import check_output_table_name
 
     check_output_table_name(out)
     if exemplars:
         check_output_table_name(exemplars)
     check_no_overwrite([*inputs, ids], [out, model, exemplars])
-    found = lcmd_dask.cluster(
+    clustering = lcmd_dask.cluster(
         inputs,
         clusters,
         method=method,
@@ -112,33 +123,72 @@ def cluster(
         workers=workers,
         memory_limit=memory_limit,
     )
-    found.export(out)
+    clustering.export(out)
     if exemplars:
-        numbers = np.flatnonzero((members := found.representatives) >= 0)
-        Clustering(numbers, found.ids[members[numbers]]).export(exemplars)
+        _export_exemplars(clustering, exemplars)
     if clusters is None:
-        _say_how_sure(found)
-    why = "" if found.method == method else ", as there are no diffused vectors to hash"
-    print(f"method: {found.method}{why}")
-    alone = np.count_nonzero(found.labels < 0)
-    rest = f", and {alone:,} in none" if alone else ""
-    print(f"{out}: {len(found.labels) - alone:,} items in {found.count:,} clusters{rest}")
+        _print_suggestion(clustering)
+    _print_summary(clustering, method, out)
+
+
+def _export_exemplars(clustering: "Clustering", file: str) -> None:
+    """Write the representative item of each cluster that has one."""
+    import numpy as np
+
+    from lcmd_dask.api.cluster_result import Clustering
+
+    positions = clustering.representatives
+    numbers = np.flatnonzero(positions >= 0)
+    Clustering(numbers, clustering.ids[positions[numbers]]).export(file)
+
+
+def _print_suggestion(clustering: "Clustering") -> None:
+    """Say that the number of clusters was suggested, how confidently, and what else would fit."""
+    assert clustering.choices and clustering.confidence is not None
+    # The votes of the three validity indices are shown only if their median is the suggestion.
+    median_vote = sorted(clustering.choices.values())[1]
+    if clustering.count == median_vote:
+        votes = [[_VALIDITY_INDEX_NAMES[key], count] for key, count in clustering.choices.items()]
+        print(format_table(["index", "clusters"], votes))
+    levels = {"coarser": clustering.coarser, "finer": clustering.finer}
+    alternatives = "".join(f"; {name}: {count:,}" for name, count in levels.items() if count)
+    print(f"{clustering.count:,} clusters is a suggestion: set the number with --clusters")
+    print(f"confidence {clustering.confidence:.2f}{alternatives}")
+
+
+def _print_summary(clustering: "Clustering", requested_method: str, out: str) -> None:
+    if clustering.method == requested_method:
+        print(f"method: {clustering.method}")
+    else:
+        print(f"method: {clustering.method}, as there are no diffused vectors to hash")
+    n_unclustered = int((clustering.labels < 0).sum())
+    n_clustered = len(clustering.labels) - n_unclustered
+    summary = f"{out}: {n_clustered:,} items in {clustering.count:,} clusters"
+    if n_unclustered:
+        summary += f", and {n_unclustered:,} in none"
+    print(summary)
 
 
 def assign(
-    model: Annotated[str, Argument(metavar="MODEL", help="From `lcmd cluster --model`.")],
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A model saved by `lcmd cluster --model`.")
+    ],
     inputs: Annotated[
-        list[str], Argument(metavar="INPUT...", help="New vectors, in the model's views.")
+        list[str],
+        Argument(
+            metavar="INPUT",
+            help="The new vectors: a file for each input that the model was fit on.",
+        ),
     ],
     out: ClustersOutOption,
     ids: IdsOption = None,
     id_column: IdColumnOption = None,
     workers: WorkersOption = None,
-    scheduler: SchedulerOption = None,
     memory_limit: MemoryLimitOption = None,
+    scheduler: SchedulerOption = None,
 ) -> None:
     """Put new vectors in a saved model's clusters."""
-    from lcmd_dask.api import cluster as elsc
+    from lcmd_dask.api.cluster import assign_clusters
     from lcmd_dask.clustering.model import ElscModel
     from lcmd_dask.io.writers import check_output_table_name
     from lcmd_dask.pipeline.collection import combine_id_arguments
@@ -147,11 +197,8 @@ def assign(
     check_output_table_name(out)
     check_no_overwrite([model, *inputs, ids], [out])
     resources = Resources(scheduler, workers, memory_limit)
-    found = elsc.assign_clusters(
+    clustering = assign_clusters(
         ElscModel.load(model), inputs, resources, combine_id_arguments(ids, id_column)
     )
-    found.export(out)
-    print(f"{out}: assigned {len(found.labels):,} items")
-
-
-COMMANDS = (cluster, assign)
+    clustering.export(out)
+    print(f"{out}: assigned {len(clustering.labels):,} items")

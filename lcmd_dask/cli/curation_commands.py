@@ -1,6 +1,9 @@
-"""`lcmd report`, `lcmd duplicates`, `lcmd outliers` and `lcmd label`."""
+"""The commands for reviewing a collection: `report`, `duplicates`, `outliers` and `label`.
 
-from typing import Annotated, Any
+Their docstrings are their help texts. Each calls the `Index` method of the same name.
+"""
+
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -8,11 +11,17 @@ import lcmd_dask
 from lcmd_dask.cli.display import format_table
 from lcmd_dask.cli.options import LabelsOption, SchedulerOption, StoreArgument, check_no_overwrite
 
-_ROWS_PRINTED = 20
+if TYPE_CHECKING:
+    import pyarrow
+
+# Without --out, only this many rows of a table of findings are printed.
+_MAX_PRINTED_ROWS = 20
 
 FindingsOutOption = Annotated[
     str | None,
-    Option(metavar="FILE", help="A .parquet or .csv file for all of them. Default: print a few."),
+    Option(
+        metavar="FILE", help="The .parquet or .csv file to write. Default: print the first rows."
+    ),
 ]
 
 
@@ -22,24 +31,12 @@ def report(
     labels: LabelsOption = None,
     scheduler: SchedulerOption = None,
 ) -> None:
-    """Write one offline page about a store.
+    """Write an HTML page to browse a store.
 
-    It shows neighbours, clusters, duplicates, outliers and costs.
+    The page works offline, and shows neighbours, clusters, duplicates, outliers and costs.
     """
     lcmd_dask.Index(store).report(out, labels=labels, client=scheduler)
     print(f"{out}: open it in a browser")
-
-
-def _cell(value: Any) -> Any:
-    return "" if value is None else f"{value:.3f}" if isinstance(value, float) else value
-
-
-def _conclude(found: Any, finding: str, out: str | None) -> None:
-    if len(found) and not out:
-        rows = (map(_cell, row.values()) for row in found[:_ROWS_PRINTED].to_pylist())
-        print(format_table(found.column_names, map(list, rows)))
-    more = "; --out writes them all" if len(found) > _ROWS_PRINTED else ""
-    print(f"{out}: {finding}" if out else finding + more)
 
 
 def duplicates(
@@ -49,72 +46,99 @@ def duplicates(
         float | None,
         Option(
             metavar="RATIO",
-            help="Copies are at most this share of the way to the 50th neighbour; 0 for exact "
-            "ones. Default: chosen from the data. Images are always compared by their pixels too.",
+            help="The largest ratio that counts as a copy, or 0 for exact copies. Images must "
+            "also match pixel by pixel. Default: chosen from the data.",
         ),
     ] = None,
     against: Annotated[
-        str | None, Option(metavar="STORE", help="List the items that have a copy in this store.")
+        str | None,
+        Option(metavar="STORE", help="Instead, list the items that have a copy in this store."),
     ] = None,
     details: Annotated[
-        bool, Option("--details", help="Add keep, width, height, bytes and reason.")
+        bool, Option("--details", help="Add the columns keep, width, height, bytes and reason.")
     ] = False,
     scheduler: SchedulerOption = None,
 ) -> None:
     """Find groups of near-duplicates.
 
-    The columns are item, group and ratio.
+    The columns are item, group and ratio. The ratio is the distance to the item's nearest copy,
+    divided by the distance to its 50th neighbour.
     """
     index = lcmd_dask.Index(store)
-    found = index.duplicates(
+    table = index.duplicates(
         out, threshold=threshold, against=against, details=details, client=scheduler
     )
     if against:
-        _conclude(found, f"{len(found):,} of {len(index):,} items have a copy in {against}", out)
+        summary = f"{len(table):,} of {len(index):,} items have a copy in {against}"
     else:
-        groups = len(found["group"].unique())
-        _conclude(found, f"{len(found):,} near-duplicates in {groups:,} groups", out)
+        summary = f"{len(table):,} near-duplicates in {len(table['group'].unique()):,} groups"
+    _print_findings(table, summary, out)
 
 
 def outliers(
     store: StoreArgument,
     out: FindingsOutOption = None,
     top: Annotated[
-        int | None, Option(metavar="N", help="The N farthest out. Default: all that score above 1.")
+        int | None,
+        Option(metavar="N", help="List the N highest scores. Default: all scores above 1."),
     ] = None,
     scheduler: SchedulerOption = None,
 ) -> None:
-    """Find the items that belong nowhere.
+    """Find the items least like any others.
 
-    The columns are item and score.
+    The columns are item and score. A typical item scores 0, and an item above 1 is an outlier.
     """
     from lcmd_dask.analysis.outliers import OUTLIER_THRESHOLD
 
-    found = lcmd_dask.Index(store).outliers(out, top=top, client=scheduler)
-    count = int((found["score"].to_numpy() > OUTLIER_THRESHOLD).sum())
-    among = f" among the {len(found):,} farthest out" if top else ""
-    _conclude(found, f"{count:,} outliers{among}", out)
+    table = lcmd_dask.Index(store).outliers(out, top=top, client=scheduler)
+    n_outliers = int((table["score"].to_numpy() > OUTLIER_THRESHOLD).sum())
+    summary = f"{n_outliers:,} outliers"
+    if top:
+        summary += f" among the {len(table):,} farthest out"
+    _print_findings(table, summary, out)
 
 
 def label(
     store: StoreArgument,
     labels: Annotated[
-        str, Option(metavar="FILE", help="Labels for a few items or all, as for `lcmd evaluate`.")
+        str,
+        Option(metavar="FILE", help="Labels for a few items or for all, as for `lcmd evaluate`."),
     ],
-    out: Annotated[str, Option(metavar="FILE", help="A .parquet or .csv name.")],
+    out: Annotated[str, Option(metavar="FILE", help="The .parquet or .csv file to write.")],
     scheduler: SchedulerOption = None,
 ) -> None:
-    """Suggest labels, and find those that may be wrong.
+    """Suggest labels, and find doubtful ones.
 
-    The columns are item, given, suggested, confidence and doubt.
+    The columns are item, given, suggested, confidence and doubt. Sort by doubt to find the given
+    labels that are most likely to be wrong.
     """
     import pyarrow.compute as pc
 
     check_no_overwrite([labels], [out])
-    found = lcmd_dask.Index(store).label(labels, out, client=scheduler)
-    given = len(found) - found["given"].null_count
-    other = pc.sum(pc.not_equal(found["given"], found["suggested"])).as_py()
-    print(f"{out}: labelled {len(found):,} items from {given:,}, of which {other:,} are doubtful")
+    table = lcmd_dask.Index(store).label(labels, out, client=scheduler)
+    n_given = len(table) - table["given"].null_count
+    n_doubtful = pc.sum(pc.not_equal(table["given"], table["suggested"])).as_py()
+    print(
+        f"{out}: labelled {len(table):,} items from {n_given:,}, "
+        f"of which {n_doubtful:,} are doubtful"
+    )
 
 
-COMMANDS = (report, duplicates, outliers, label)
+def _print_findings(table: "pyarrow.Table", summary: str, out: str | None) -> None:
+    """Print the summary, after the table's first rows unless the table was written to `out`."""
+    if out:
+        print(f"{out}: {summary}")
+        return
+    if len(table):
+        first_rows = table[:_MAX_PRINTED_ROWS].to_pylist()
+        cells = [[_format_cell(value) for value in row.values()] for row in first_rows]
+        print(format_table(table.column_names, cells))
+    if len(table) > _MAX_PRINTED_ROWS:
+        summary += "; --out writes them all"
+    print(summary)
+
+
+def _format_cell(value: Any) -> str:
+    if value is None:
+        return ""
+    return f"{value:.3f}" if isinstance(value, float) else str(value)

@@ -1,6 +1,6 @@
-"""`lcmd index` and `lcmd demo`.
+"""The commands that build a store and change its items: `demo`, `index`, `update` and `compact`.
 
-`lcmd update` and `lcmd compact`.
+Their docstrings are their help texts. Each calls the Python API and prints a summary.
 """
 
 import sys
@@ -14,6 +14,8 @@ from typer import Argument, Option
 import lcmd_dask
 from lcmd_dask.cli.display import format_evaluation, format_stage_costs
 from lcmd_dask.cli.options import (
+    INPUT,
+    METHOD,
     IdColumnOption,
     IdsOption,
     MeasuresOption,
@@ -29,54 +31,85 @@ from lcmd_dask.cli.options import (
 )
 
 
+def demo() -> None:
+    """Try re-ranking on scikit-learn's digits.
+
+    It prints the quality of the lists before and after re-ranking, and leaves no files.
+    """
+    from sklearn.datasets import load_digits
+
+    pixels, labels = load_digits(return_X_y=True)
+    with tempfile.TemporaryDirectory() as folder:
+        digits = lcmd_dask.index({"pixels": pixels}, Path(folder, "store"), top=len(pixels) - 1)
+        print(format_evaluation(digits.evaluate(labels)))
+
+
 @add_settings_options
 def index(
     inputs: Annotated[
         list[str],
         Argument(
-            metavar="INPUT...",
-            help="Measures of the same items: files of vectors or distances, where FILE:COLUMN "
-            "picks a column; and images, in a folder, a manifest, or tar, zip or Parquet files.",
+            metavar="INPUT",
+            help="A file of vectors, distances or neighbour lists, where FILE:COLUMN picks a "
+            "column of a table. One input may be images: a folder, a manifest, or tar, zip or "
+            "Parquet files.",
         ),
     ],
-    out: Annotated[str, Option(metavar="STORE", help="The store to make or to add a build to.")],
+    out: Annotated[
+        str,
+        Option(metavar="STORE", help="The store to write. If it exists, it gets a new version."),
+    ],
     metric: Annotated[
         list[str] | None,
         Option(
-            metavar="[NAME=]M",
-            help="euclidean (the default), cosine, cityblock, correlation, chi2 or hamming for "
-            "vectors; precomputed or similarity for a matrix; neighbours for lists. "
-            "NAME is a file's stem.",
+            metavar="[NAME=]METRIC",
+            help="How to get distances from all inputs, or from the file whose stem is NAME. "
+            "Vectors take a metric such as euclidean (the default), cosine or chi2. A matrix takes "
+            "precomputed or similarity, and neighbour lists take neighbours.",
         ),
     ] = None,
     measure: MeasuresOption = None,
-    strict: StrictOption = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and stop.")] = False,
+    verbose: VerboseOption = False,
     ids: IdsOption = None,
     id_column: IdColumnOption = None,
     attribute: Annotated[
         list[str] | None,
-        Option(metavar="COLUMN", help="Keep a column of the inputs or of --ids, for --where."),
+        Option(
+            metavar="COLUMN",
+            help="Keep this column of the inputs or of --ids, so that queries can filter by it.",
+            rich_help_panel=INPUT,
+        ),
     ] = None,
+    strict: StrictOption = False,
     first_row: Annotated[
         int | None,
         Option(
-            metavar="0|1", help="What neighbour lists count the rows from, if they do not show it."
+            metavar="0|1",
+            help="The number that neighbour lists give to the first row, if they do not show it.",
+            rich_help_panel=INPUT,
         ),
     ] = None,
     weight: Annotated[
         list[str] | None,
-        Option(metavar="NAME=W", help="A measure's weight; the others get 1. Default: learnt."),
+        Option(
+            metavar="NAME=WEIGHT",
+            help="The weight of one measure. Those not named get 1. Default: learnt from the data.",
+            rich_help_panel=METHOD,
+        ),
     ] = None,
     workers: WorkersOption = None,
-    scheduler: SchedulerOption = None,
     memory_limit: MemoryLimitOption = None,
+    scheduler: SchedulerOption = None,
     performance_report: PerformanceReportOption = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and stop.")] = False,
-    verbose: VerboseOption = False,
     **settings: Any,
 ) -> None:
-    """Fuse and re-rank the inputs into a store."""
-    began = time.perf_counter()
+    """Build a store of each item's best matches.
+
+    It finds the most similar items for every item, and re-ranks those lists. Several inputs that
+    describe the same items are fused.
+    """
+    start_time = time.perf_counter()
     arguments: dict[str, Any] = {
         "metric": parse_named_values("--metric", metric, str),
         "measures": measure,
@@ -92,67 +125,58 @@ def index(
         **settings,
     }
     if dry_run:
-        lcmd_dask.dry_run(inputs, out, **arguments)
+        lcmd_dask.dry_run(inputs, out, **arguments)  # It logs the plan.
         return
     built = lcmd_dask.index(inputs, out, performance_report=performance_report, **arguments)
     if verbose:
-        print(
-            format_stage_costs(built.info()["stages"], time.perf_counter() - began), file=sys.stderr
-        )
+        _print_stage_costs(built.info(), start_time)
     print(f"{out}: indexed {len(built):,} items")
-
-
-def demo() -> None:
-    """Try it on scikit-learn's digits.
-
-    Prints the quality before and after re-ranking.
-    """
-    from sklearn.datasets import load_digits
-
-    pixels, labels = load_digits(return_X_y=True)
-    with tempfile.TemporaryDirectory() as folder:
-        built = lcmd_dask.index({"pixels": pixels}, Path(folder, "store"), top=len(pixels) - 1)
-        print(format_evaluation(built.evaluate(labels)))
 
 
 def update(
     store: StoreArgument,
     inputs: Annotated[
         list[str] | None,
-        Argument(metavar="[INPUT]...", help="The collection as it is now, as for `lcmd index`."),
+        Argument(metavar="INPUT", help="The whole collection as it is now, as for `lcmd index`."),
     ] = None,
     add: Annotated[
         list[str] | None,
-        Option(metavar="INPUT", help="Only the new and changed items; once for each input."),
+        Option(metavar="INPUT", help="Only the new and changed items. Repeat it for each input."),
     ] = None,
     remove: Annotated[
-        str | None, Option(metavar="IDS", help="A file of ids to remove: one a line, or a table.")
+        str | None,
+        Option(metavar="FILE", help="The ids to remove: a file with one per line, or a table."),
     ] = None,
-    ids: IdsOption = None,
-    id_column: IdColumnOption = None,
     attributes: Annotated[
         str | None,
-        Option(metavar="FILE", help="A table of ids with new values of the store's attributes."),
+        Option(metavar="FILE", help="A table of ids, with new values for the store's attributes."),
     ] = None,
     patch: Annotated[
-        bool, Option("--patch", help="Write little: leave the change to old lists as a patch.")
+        bool,
+        Option(
+            "--patch", help="Save the changes as a small patch, instead of rewriting the lists."
+        ),
     ] = False,
     force: Annotated[
         bool, Option("--force", help="Allow more than half of the items to be removed.")
     ] = False,
+    verbose: VerboseOption = False,
+    ids: IdsOption = None,
+    id_column: IdColumnOption = None,
     strict: StrictOption = False,
     workers: WorkersOption = None,
-    scheduler: SchedulerOption = None,
     memory_limit: MemoryLimitOption = None,
+    scheduler: SchedulerOption = None,
     performance_report: PerformanceReportOption = None,
-    verbose: VerboseOption = False,
 ) -> None:
-    """Bring a store up to date.
+    """Add, change and remove a store's items.
 
-    It is rebuilt only where much has changed.
+    Give either the whole collection, or only the changes with --add, --remove and --attributes. If
+    much has changed, the store is rebuilt.
     """
-    began, before = time.perf_counter(), lcmd_dask.Index(store).info()["generation"]
-    info = lcmd_dask.update(
+    start_time = time.perf_counter()
+    previous_generation = lcmd_dask.Index(store).info()["generation"]
+    updated = lcmd_dask.update(
         store,
         inputs or None,
         add=add or None,
@@ -167,32 +191,35 @@ def update(
         workers=workers,
         memory_limit=memory_limit,
         performance_report=performance_report,
-    ).info()
-    if info["generation"] == before:
+    )
+    info = updated.info()
+    if info["generation"] == previous_generation:
         print(f"{store}: nothing has changed")
         return
     if verbose:
-        print(format_stage_costs(info["stages"], time.perf_counter() - began), file=sys.stderr)
-    change = "{added:,} added, {changed:,} changed, {removed:,} removed".format(**info["change"])
-    if edited := info["change"].get("attributes"):
-        change += f", {edited:,} with new attributes"
-    done = "rebuilt" if info["change"]["rebuilt"] else "updated"
-    print(f"{store}: {done} to {info['items']:,} items ({change})")
+        _print_stage_costs(info, start_time)
+    change = info["change"]
+    counts = "{added:,} added, {changed:,} changed, {removed:,} removed".format(**change)
+    if change.get("attributes"):
+        counts += f", {change['attributes']:,} with new attributes"
+    action = "rebuilt" if change["rebuilt"] else "updated"
+    print(f"{store}: {action} to {info['items']:,} items ({counts})")
+
+
+def _print_stage_costs(info: dict[str, Any], start_time: float) -> None:
+    print(format_stage_costs(info["stages"], time.perf_counter() - start_time), file=sys.stderr)
 
 
 def compact(
     store: StoreArgument,
     workers: WorkersOption = None,
-    scheduler: SchedulerOption = None,
     memory_limit: MemoryLimitOption = None,
+    scheduler: SchedulerOption = None,
 ) -> None:
-    """Fold a store's patches into its lists.
+    """Merge a store's patches into its lists.
 
-    `lcmd update --patch` leaves them.
+    Patches are left by `lcmd update --patch`. Merging them changes no result.
     """
-    patches = lcmd_dask.Index(store).info()["patches"]
+    n_patches = lcmd_dask.Index(store).info()["patches"]
     lcmd_dask.compact(store, client=scheduler, workers=workers, memory_limit=memory_limit)
-    print(f"{store}: patches folded in: {patches}" if patches else f"{store}: has no patches")
-
-
-COMMANDS = (index, demo, update, compact)
+    print(f"{store}: patches folded in: {n_patches}" if n_patches else f"{store}: has no patches")

@@ -1,32 +1,40 @@
-"""Commands for operators: `lcmd run`, `generations`, `verify`, `rollback` and `prune`."""
+"""The commands for operators: `run`, `generations`, `verify`, `rollback` and `prune`.
+
+Their docstrings are their help texts. `run` carries out a job file, usually from a timer. The
+others look after the generations (numbered versions) that builds and updates leave in a store.
+"""
 
 import json
 import sys
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+import lcmd_dask
 from lcmd_dask.cli.display import format_table
 from lcmd_dask.cli.messages import reword_for_job
 from lcmd_dask.cli.options import JsonOption, SchedulerOption, StoreArgument, WorkersOption
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.limits import MIB
 
-_FAULTS_SHOWN = 20
+# Without --json, `verify` prints only this many faults.
+_MAX_PRINTED_FAULTS = 20
 
 
 def run(
-    job: Annotated[str, Argument(metavar="JOB.toml", help="A job file.")],
+    job: Annotated[str, Argument(metavar="JOB.toml", help="The job file.")],
     force: Annotated[
-        bool, Option("--force", help="Allow more than half of the store's items to go.")
+        bool, Option("--force", help="Allow more than half of the items to be removed.")
     ] = False,
     check: Annotated[
-        bool, Option("--check", help="Check the file, print it as understood, and stop.")
+        bool, Option("--check", help="Check the file, print it as it was understood, and stop.")
     ] = False,
 ) -> None:
     """Build or update a store as a job file says.
 
-    Prints a JSON summary.
+    It prints a summary as JSON.
+
     Exit codes: 0 done, 1 failed, 2 invalid job file, 3 store busy, 4 cluster failed, 5 index up
     to date but a later step failed, 6 storage unavailable or an input changing. After 3, 4 and 6,
     try again.
@@ -35,6 +43,7 @@ def run(
     from lcmd_dask.pipeline.job import JobSummary, record_job_run
     from lcmd_dask.pipeline.job_file import JobFile
 
+    # `lcmd_dask.run` would not do, because it returns no summary if the job fails.
     summary = JobSummary(job, reword=reword_for_job)
     try:
         if check:
@@ -51,28 +60,22 @@ def run(
 
 
 def generations(store: StoreArgument, as_json: JsonOption = False) -> None:
-    """List a store's generations.
+    """List the versions of a store.
 
-    Readers open the last.
+    Each build or update publishes a new version, called a generation. Readers open the last one.
     """
-    from lcmd_dask.api import maintenance
-
-    listed = maintenance.generations(store)
-    rows = [
-        [
-            each["generation"],
-            each["completed"] or "damaged",
-            f"{each['items'] or 0:,}",
-            f"rollback to {each['restored']}" if each["restored"] else each["made_by"] or "",
-        ]
-        for each in listed
-    ]
-    header = ["generation", "completed", "items", "made by"]
-    print(json.dumps(listed, indent=2) if as_json else format_table(header, rows))
+    entries = lcmd_dask.generations(store)
+    if as_json:
+        print(json.dumps(entries, indent=2))
+    else:
+        header = ["generation", "completed", "items", "made by"]
+        print(format_table(header, map(_generation_row, entries)))
 
 
-def _numbers(numbers: list[int]) -> str:
-    return f"generation{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+def _generation_row(entry: dict[str, Any]) -> list[Any]:
+    made_by = f"rollback to {entry['restored']}" if entry["restored"] else entry["made_by"]
+    n_items = entry["items"] or 0
+    return [entry["generation"], entry["completed"] or "damaged", f"{n_items:,}", made_by or ""]
 
 
 def verify(
@@ -84,23 +87,26 @@ def verify(
     scheduler: SchedulerOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Find a store's missing or damaged chunks."""
-    from lcmd_dask.api import maintenance
+    """Find a store's missing or damaged files.
 
-    result = maintenance.verify(store, generation=generation, client=scheduler, workers=workers)
-    faults = result["faults"]
+    It reads every file, and exits with 1 if any has a fault.
+    """
+    result = lcmd_dask.verify(store, generation=generation, client=scheduler, workers=workers)
+    faults, n_files = result["faults"], result["files"]
     if as_json:
         print(json.dumps(result, indent=2))
-    elif not faults:
-        print(f"{store}: {result['files']:,} files of {_numbers(result['generations'])} are sound")
+    elif faults:
+        for fault in faults[:_MAX_PRINTED_FAULTS]:
+            affected = _name_generations(fault["generations"])
+            print(f"{fault['file']}: {fault['problem']} ({affected})")
     else:
-        for fault in faults[:_FAULTS_SHOWN]:
-            print(f"{fault['file']}: {fault['problem']} ({_numbers(fault['generations'])})")
+        print(f"{store}: {n_files:,} files of {_name_generations(result['generations'])} are sound")
     if faults:
-        harmed = sorted({number for fault in faults for number in fault["generations"]})
+        numbers = sorted({number for fault in faults for number in fault["generations"]})
         raise LcmdError(
-            f"{store}: {len(faults):,} of {result['files']:,} files are missing or damaged, in "
-            f"{_numbers(harmed)}, the first being {faults[0]['file']}: roll back, or index again"
+            f"{store}: {len(faults):,} of {n_files:,} files are missing or damaged, in "
+            f"{_name_generations(numbers)}, the first being {faults[0]['file']}: "
+            "roll back, or index again"
         )
 
 
@@ -110,30 +116,35 @@ def rollback(
         int | None, Option(metavar="N", help="The generation to restore. Default: the one before.")
     ] = None,
 ) -> None:
-    """Make an earlier generation the current one."""
-    from lcmd_dask.api import maintenance
+    """Make an earlier generation the current one.
 
-    maintenance.rollback(store, to=to)
-    newest = maintenance.generations(store)[-1]
+    It is verified, and then published again under a new number. Nothing is deleted.
+    """
+    lcmd_dask.rollback(store, to=to)
+    newest = lcmd_dask.generations(store)[-1]
     print(f"{store}: generation {newest['restored']} is back, as generation {newest['generation']}")
 
 
 def prune(
     store: StoreArgument,
-    keep: Annotated[int, Option(metavar="N", help="How many generations to keep.")] = 2,
+    keep: Annotated[
+        int, Option(metavar="N", help="How many of the newest generations to keep.")
+    ] = 2,
     keep_days: Annotated[
-        float, Option(metavar="DAYS", help="Also keep those that were current this recently.")
+        float,
+        Option(metavar="DAYS", help="Also keep those that were current within this many days."),
     ] = 0,
     unfinished: Annotated[
-        bool, Option("--unfinished", help="Also delete an interrupted job's work.")
+        bool, Option("--unfinished", help="Also delete the work of interrupted runs.")
     ] = False,
 ) -> None:
     """Delete old generations and their data."""
-    from lcmd_dask.api import maintenance
-
-    result = maintenance.prune(store, keep=keep, keep_days=keep_days, unfinished=unfinished)
-    removed = _numbers(result["removed"]) if result["removed"] else "no generation"
-    print(f"{store}: removed {removed}, and freed {result['freed_bytes'] / 2**20:,.1f} MiB")
+    result = lcmd_dask.prune(store, keep=keep, keep_days=keep_days, unfinished=unfinished)
+    removed = _name_generations(result["removed"]) if result["removed"] else "no generation"
+    print(f"{store}: removed {removed}, and freed {result['freed_bytes'] / MIB:,.1f} MiB")
 
 
-COMMANDS = (run, generations, verify, rollback, prune)
+def _name_generations(numbers: list[int]) -> str:
+    """Return a phrase such as "generation 3" or "generations 1, 2"."""
+    noun = "generations" if len(numbers) > 1 else "generation"
+    return f"{noun} {', '.join(map(str, numbers))}"

@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+# `name` or `name=value`, where the value is written as in Python.
 _ARGUMENT = re.compile(r"`(?P<name>[a-z_]+)(?:=(?P<value>[^`]*))?`")
 # A flag that can be repeated is in the singular, where the Python argument is in the plural.
 _REPEATED_FLAGS = {"measures": "--measure", "weights": "--weight", "attributes": "--attribute"}
@@ -47,5 +48,8 @@ def name_flags(message: str, flags: Collection[str]) -> str:
 
 
 def reword_for_job(message: str) -> str:
-    """Reword a message of `lcmd run`. A job file's keys have the names of Python's arguments."""
+    """Reword a message for `lcmd run`.
+
+    Only `force` becomes a flag. The other arguments are keys of the job file, under the same names.
+    """
     return name_flags(message, ["--force"])

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import typer
 
+from lcmd_dask import Index
 from lcmd_dask.cli import app
 from tests.support.samples import blobs
 
@@ -86,9 +87,48 @@ def test_help_and_small_jobs_import_little():
     modules = imported_by("--help")
     assert "typer" in modules
     assert not modules & {"numpy", "dask", "distributed", "zarr", "numba", "faiss", "pyarrow"}
+    assert "rich" not in modules
     modules = imported_by("index", "a.npy", "--out", "store")
     assert "numba" in modules
     assert not modules & {"sklearn", "torch", "cv2", "dask.array"}
+    modules = imported_by("info", "store")
+    assert not modules & {"dask", "lcmd_dask.api.query_engine", "lcmd_dask.pipeline.build"}
+
+
+def test_help_lists_the_everyday_options_first(lcmd):
+    def headings(command):
+        return re.findall(r"^(\w[\w ]*):$", lcmd(command, "--help")[1], re.MULTILINE)
+
+    assert headings("index")[:4] == ["Arguments", "Options", "Input", "Method"]
+    assert headings("index")[-1] == "Workers"
+    assert headings("compact") == ["Arguments", "Options"]
+    everyday = lcmd("index", "--help")[1].partition("\nInput:")[0]
+    assert "--metric [NAME=]METRIC" in everyday and "--top" in everyday
+    assert "--alpha" not in everyday
+
+
+def test_help_shows_every_option(lcmd):
+    for name, command in typer.main.get_command(app).commands.items():
+        options = [option for option in command.params if option.param_type_name == "option"]
+        listed = re.findall(r"^  (--[\w-]+)", lcmd(name, "--help")[1], re.MULTILINE)
+        assert sorted(listed) == sorted(["--help", *(option.opts[0] for option in options)])
+
+
+def test_allowed_is_a_file_whatever_its_name(lcmd, tmp_path):
+    lcmd("index", "a.npy", "--out", "store")
+    np.save("query.npy", X[:1])
+    (tmp_path / "7").write_text("3\n4\n")
+    printed = lcmd("query", "store", "--id", 0, "--allowed", "7")[1]
+    assert {line.split()[2] for line in printed.splitlines()[1:]} == {"3", "4"}
+    assert lcmd("query", "store", "query.npy", "--allowed", "7", "--out", "out.csv")[0] == 0
+    assert len((tmp_path / "out.csv").read_text().splitlines()) == 1 + 2
+    assert "absent: no such file" in lcmd("query", "store", "--id", 0, "--allowed", "absent")[2]
+
+
+def test_a_recommendation_has_20_items_by_default(lcmd):
+    lcmd("index", "a.npy", "--out", "store")
+    assert len(lcmd("query", "store", "--like", 0)[1].splitlines()) == 1 + 20
+    assert Index("store").recommend("0", top=None).items.shape == (1, 20)
 
 
 def test_a_terminal_gets_bars():
