@@ -124,7 +124,7 @@ class Index:
         Returns
         -------
         dict
-            What ``lcmd info --json`` prints. The main keys are:
+            What `lcmd info` shows. The main keys are:
 
             - ``store``, ``generation``, ``completed``: which version this is, and when it was made.
             - ``items``, ``top``: the number of items, and the length of their lists.
