@@ -1,4 +1,4 @@
-"""The errors that users are meant to see.
+"""The exceptions that report a problem to the user, as opposed to a bug.
 
 A message names Python arguments in backticks, such as `top` or `metric='cosine'`. The command
 shows those as its flags (see cli/messages.py).
@@ -6,16 +6,58 @@ shows those as its flags (see cli/messages.py).
 
 
 class LcmdError(ValueError):
-    """Bad input or an impossible request. The message is one line that names the cause."""
+    """Bad input or an impossible request, and the base class of this package's errors.
+
+    The message is one line that names the cause, and is fit to show to a user.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import lcmd_dask
+    >>> try:
+    ...     lcmd_dask.index(np.eye(5, 3), "store", top=0)
+    ... except lcmd_dask.LcmdError as error:
+    ...     print(error)
+    `top=0`: give a whole number of 1 or more
+    """
 
 
 class TransientError(LcmdError):
-    """A failure of the storage or the cluster. The same request may well succeed later."""
+    """A failure of the storage or the cluster, after which the same call may succeed.
+
+    It is a subclass of `LcmdError`, so catch it first if you want to retry.
+
+    Examples
+    --------
+    >>> import time
+    >>> import lcmd_dask
+    >>> def update_with_one_retry(store, inputs):
+    ...     try:
+    ...         return lcmd_dask.update(store, inputs)
+    ...     except lcmd_dask.TransientError:
+    ...         time.sleep(60)
+    ...         return lcmd_dask.update(store, inputs)
+    """
 
 
 class BusyError(TransientError):
-    """Another process is writing to the store. Try again when it has finished."""
+    """A conflict with another job that is writing to the store, or has just published to it.
+
+    Try again when that job has finished.
+
+    Examples
+    --------
+    >>> import lcmd_dask
+    >>> def update_unless_busy(store, inputs):
+    ...     try:
+    ...         lcmd_dask.update(store, inputs)
+    ...     except lcmd_dask.BusyError:
+    ...         print("another job is updating the store")
+    """
 
 
 class UnusableImageError(LcmdError):
-    """One image that a run can skip. The message is the reason; the caller names the file."""
+    """A problem with one image, which a run may skip.
+
+    The message gives only the reason. The caller adds the name of the file.
+    """

@@ -1,4 +1,8 @@
-"""Ids in any number, found by their hashes."""
+"""Lists of item ids, and a compact hash index for looking them up.
+
+A collection may have more ids than fit in memory as Python strings. `IdList` therefore keeps them
+in a temporary file, and `IdIndex` maps an id to its position using only the id's hashes.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -9,54 +13,80 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.spill import TextSpool
 
 
-def _hashes(ids: Sequence[str] | np.ndarray) -> np.ndarray:
-    """128 bits for each id: that two of a billion share them has a chance of 10⁻²¹."""
-    both = chain(map(hash, ids), map(hash, np.asarray(ids, object) + "#"))
-    return np.fromiter(both, np.int64, 2 * len(ids)).reshape(2, -1)
+def _hash_ids(ids: Sequence[str] | np.ndarray) -> np.ndarray:
+    """Return two 64-bit hashes of each id, as an array of shape (2, n).
+
+    Among a billion ids, the chance that two agree in both hashes is about 10⁻²¹.
+    """
+    hashes = chain(map(hash, ids), map(hash, np.asarray(ids, object) + "#"))
+    return np.fromiter(hashes, np.int64, 2 * len(ids)).reshape(2, -1)
 
 
 class IdIndex:
-    """Finds ids by their hashes, in 20 bytes an id. It holds only in the process that made it."""
+    """A map from ids to their positions, built from `count` ids that arrive in `batches`.
+
+    It takes 20 bytes per id, and 32 while it is being built. It is valid only in the process that
+    built it, because Python salts string hashes differently in each process.
+    """
 
     def __init__(self, batches: Iterable[np.ndarray], count: int) -> None:
-        self._first, self._second, start = np.empty(count, np.int64), np.empty(count, np.int64), 0
+        self._primary = np.empty(count, np.int64)
+        self._secondary = np.empty(count, np.int64)
+        start = 0
         for batch in batches:
-            span = slice(start, start := start + len(batch))
-            self._first[span], self._second[span] = _hashes(batch)
-        self._order = np.argsort(self._first).astype(np.int32)
-        self._first.sort()
+            stop = start + len(batch)
+            self._primary[start:stop], self._secondary[start:stop] = _hash_ids(batch)
+            start = stop
+        # Only the primary hashes are sorted. `_positions` leads from a slot among them to the
+        # id's position, and so to its secondary hash.
+        self._positions = np.argsort(self._primary).astype(np.int32)
+        self._primary.sort()
 
     def find(self, ids: Sequence[str] | np.ndarray) -> np.ndarray:
-        """Each id's place among the indexed ones, or −1."""
-        first, second = _hashes(ids)
-        found, pending = np.full(len(ids), -1, np.int32), np.argsort(first)
-        at = np.searchsorted(self._first, first[pending])
-        while len(pending := pending[: np.searchsorted(at, len(self._first))]):
-            alike = self._first[at := at[: len(pending)]] == first[pending]
-            same = alike & (self._second[self._order[at]] == second[pending])
-            found[pending[same]] = self._order[at[same]]
-            pending, at = pending[alike & ~same], at[alike & ~same] + 1
-        return found
+        """Return the position of each id among the indexed ids, or −1 if it is absent."""
+        primary, secondary = _hash_ids(ids)
+        positions = np.full(len(ids), -1, np.int32)
+        pending = np.argsort(primary)
+        slots = np.searchsorted(self._primary, primary[pending])
+        # An id that matches only a slot's primary hash tries the next slot in the next pass.
+        while True:
+            n_in_range = np.searchsorted(slots, len(self._primary))
+            if n_in_range == 0:
+                return positions
+            pending, slots = pending[:n_in_range], slots[:n_in_range]
+            same_primary = self._primary[slots] == primary[pending]
+            matches = same_primary & (self._secondary[self._positions[slots]] == secondary[pending])
+            positions[pending[matches]] = self._positions[slots[matches]]
+            collides = same_primary & ~matches
+            pending, slots = pending[collides], slots[collides] + 1
 
     def possible_duplicates(self) -> np.ndarray:
-        """Ascending places, among which are those of all ids that occur twice."""
-        pairs = np.flatnonzero(self._first[1:] == self._first[:-1])
-        return np.union1d(self._order[pairs], self._order[pairs + 1])
+        """Return the sorted positions of ids that share a hash. These include all repeated ids."""
+        slots = np.flatnonzero(self._primary[1:] == self._primary[:-1])
+        return np.union1d(self._positions[slots], self._positions[slots + 1])
 
 
 class IdList(TextSpool):
+    """A column of item ids, which moves to a temporary file when it grows large."""
+
     noun = "id"
 
     def build_index(self) -> IdIndex:
+        """Build an index that maps each of these ids to its position."""
         return IdIndex(self.batches(), len(self))
 
     def positions_in(self, index: IdIndex) -> np.ndarray:
+        """Return the position of each of these ids in `index`, or −1 if it is absent."""
         return np.concatenate([np.empty(0, np.int32), *map(index.find, self.batches())])
 
     def require_unique(self) -> "IdList":
-        """The same ids. Any that is repeated is refused."""
-        suspects, seen = self.build_index().possible_duplicates(), dict[str, int]()
-        for row, item in zip(suspects, self[suspects], strict=True):
-            if seen.setdefault(item, row) != row:
-                raise LcmdError(f"{self.origin}: rows {seen[item]} and {row} share the id {item!r}")
+        """Return this list, or raise `LcmdError` if it repeats an id."""
+        suspect_rows = self.build_index().possible_duplicates()
+        first_rows: dict[str, int] = {}
+        for row, item in zip(suspect_rows, self[suspect_rows], strict=True):
+            if item in first_rows:
+                raise LcmdError(
+                    f"{self.origin}: rows {first_rows[item]} and {row} share the id {item!r}"
+                )
+            first_rows[item] = row
         return self

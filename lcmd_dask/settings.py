@@ -1,10 +1,12 @@
-"""The options of an index, and their limits.
+"""The validated options of an index and of a clustering, and the plan of a build.
 
-How a job will run and what it will need.
-
-What is asked of a clustering, checked.
+`Settings` and `ClusterParams` hold what the user asked for. `Plan` holds the mode and the sizes
+that pipeline/plan.py derives from the settings and the inputs. Stores save their `Settings` and
+`Plan`, so a change to those fields may need a migration (see store/migrations.py). The command
+imports this module even to show its help, so it must not import NumPy.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -12,29 +14,47 @@ from typing import Any
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.limits import format_size, is_finite_number, validate_integer
 
+# Limits on the inputs: how many measures a store combines, and the length of a vector.
 MAX_MEASURES = 64
 MAX_DIMENSIONS = 262_144
+# Limits on the `top` and `candidates` settings.
 MAX_TOP = 50_000
 MAX_CANDIDATES = 200_000
 MIN_CANDIDATES = 128
 
-# Lists hold a fifth more than is shown, so that they stay full as items are removed.
-_SPARE = 1.2
+# Stored lists are a fifth longer than needed, so that they stay full as items are removed.
+_LIST_HEADROOM = 1.2
 
 CLUSTERING_METHODS = ("elsc", "graph", "affinity")
+# The ways in which the published ELSC can combine its ensemble of partitions.
 CONSENSUS_FUNCTIONS = ("cspa", "hgpa", "mcla")
 
 
-def _setting(default: Any, text: str, allowed: tuple = ()) -> Any:
-    """`allowed` has the choices, or a whole number's least and greatest value."""
-    return field(default=default, metadata={"help": text, "allowed": allowed})
+def _setting(default: Any, help_text: str, allowed: tuple = ()) -> Any:
+    """Declare a field of `Settings`.
+
+    `allowed` lists the choices of a string, or gives an integer's minimum and optional maximum.
+    """
+    return field(default=default, metadata={"help": help_text, "allowed": allowed})
+
+
+def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise LcmdError(f"`{name}={value!r}`: choose one of {', '.join(choices)}")
+
+
+def _set_frozen(instance: Any, name: str, value: Any) -> None:
+    """Replace a field of a frozen dataclass with its validated value."""
+    object.__setattr__(instance, name, value)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What decides the result, besides the inputs. None leaves the choice to the preset.
+    """The options that, together with the inputs, determine an index's results.
 
-    The flags of `lcmd index` and the keys of a job's [settings] are made from these fields.
+    `weights` fixes the weights of measures, by name. A setting of None leaves the choice to the
+    preset. The flags of `lcmd index` and the keys of a job file's [settings] table are generated
+    from these fields.
     """
 
     weights: Mapping[str, float] = field(default_factory=dict)
@@ -59,38 +79,76 @@ class Settings:
     seed: int = _setting(0, "Seed of every sample and random start.", (0, 2**32 - 1))
 
     def __post_init__(self) -> None:
-        for name, option in SETTING_FIELDS.items():
-            allowed = option.metadata["allowed"]
-            if option.type is str and (value := getattr(self, name)) not in allowed:
-                raise LcmdError(f"`{name}={value!r}`: choose one of {', '.join(allowed)}")
-            left_to_preset = option.default is None and getattr(self, name) is None
-            if option.type is not str and allowed and not left_to_preset:
-                object.__setattr__(
-                    self, name, validate_integer(name, getattr(self, name), *allowed)
-                )
+        for name, setting in SETTING_FIELDS.items():
+            value = getattr(self, name)
+            allowed = setting.metadata["allowed"]
+            left_to_preset = setting.default is None and value is None
+            if setting.type is str:
+                _check_choice(name, value, allowed)
+            elif allowed and not left_to_preset:
+                _set_frozen(self, name, validate_integer(name, value, *allowed))
         if self.alpha is not None:
             if not (is_finite_number(self.alpha) and self.alpha > 0):
                 raise LcmdError(f"`alpha={self.alpha}`: give a number above 0")
-            object.__setattr__(self, "alpha", float(self.alpha))
+            _set_frozen(self, "alpha", float(self.alpha))
         for name, weight in self.weights.items():
             if not (is_finite_number(weight) and weight >= 0):
                 raise LcmdError(f"`weights={ {name: weight} }`: give a number of 0 or more")
-        object.__setattr__(self, "weights", {k: float(v) for k, v in self.weights.items()})
+        _set_frozen(self, "weights", {name: float(weight) for name, weight in self.weights.items()})
 
 
-# The settings that are one value each.
-SETTING_FIELDS = {each.name: each for each in fields(Settings) if each.metadata}
+# The scalar fields of `Settings`, which are all but `weights`, by name.
+SETTING_FIELDS = {setting.name: setting for setting in fields(Settings) if setting.metadata}
 
 
-def stored_list_width(shown: int, others: int) -> int:
-    return min(int(shown * _SPARE), others)
+def stored_list_width(n_needed: int, n_other_items: int) -> int:
+    """Return how many entries to store for a list that must always have `n_needed`."""
+    return min(int(n_needed * _LIST_HEADROOM), n_other_items)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`memory` is the predicted peak of a worker and `disk` that of the store, in bytes.
+    """How a build will run, and how much memory and disk it is predicted to need.
 
-    `n_neighbours` of each list are kept right, and a list has room for `width`.
+    `dry_run` returns a plan without building anything. `print(plan)` shows a summary.
+
+    Attributes
+    ----------
+    mode : {"exact", "candidates"}
+        Whether all pairs of items are compared, or each item only with nearby candidates.
+    reason : str
+        Why that mode was chosen.
+    count : int
+        The number of items.
+    dense : bool
+        Whether the build works on n × n distance matrices, as it does in exact mode and
+        whenever an input is a matrix.
+    block : int
+        The number of consecutive items that one task processes.
+    top : int
+        The length of each item's list of results.
+    n_neighbours : int
+        How many entries of each neighbour list are kept correct. It is at least `top`.
+    width : int
+        How many entries a stored list has room for. The spare ones replace removed items.
+    candidates : int
+        The number of items that each diffusion runs over. In exact mode it is `count`.
+    halo_bytes : int
+        The memory that a task may use for its halo: the items outside its block that are
+        neighbours of items inside it.
+    memory : int
+        The predicted peak memory of one worker, in bytes.
+    disk : int
+        The predicted peak size of the store, in bytes.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import lcmd_dask
+    >>> vectors = np.random.default_rng(0).normal(size=(500, 16))
+    >>> plan = lcmd_dask.dry_run(vectors, "store")
+    >>> plan.mode, plan.count, plan.top
+    ('exact', 500, 100)
     """
 
     mode: str
@@ -107,18 +165,22 @@ class Plan:
     disk: int
 
     def __str__(self) -> str:
-        blocks = -(-self.count // self.block)
+        n_blocks = math.ceil(self.count / self.block)
+        noun = "blocks" if n_blocks > 1 else "block"
         return (
             f"plan: {self.mode} mode, {self.reason}\n"
-            f"plan: {self.count:,} items in {blocks:,} block{'s' * (blocks > 1)} of "
-            f"{self.block:,}; up to {format_size(self.memory)} a worker and "
-            f"{format_size(self.disk)} of disk"
+            f"plan: {self.count:,} items in {n_blocks:,} {noun} of {self.block:,}; "
+            f"up to {format_size(self.memory)} a worker and {format_size(self.disk)} of disk"
         )
 
 
 @dataclass(frozen=True)
 class ClusterParams:
-    """Without `clusters`, a number is suggested. `min_size` changes only what is shown of them."""
+    """The options of a clustering.
+
+    If `clusters` is None, the method suggests a number. Items of clusters smaller than `min_size`
+    are reported as unclustered, but the clustering itself does not depend on it.
+    """
 
     clusters: int | None = None
     method: str = "elsc"
@@ -128,21 +190,19 @@ class ClusterParams:
     min_size: int = 1
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "seed", Settings(preset=self.preset, seed=self.seed).seed)
+        # The preset and the seed follow the same rules as those of an index.
+        validated = Settings(preset=self.preset, seed=self.seed)
+        _set_frozen(self, "seed", validated.seed)
         if self.clusters is not None:
-            object.__setattr__(self, "clusters", validate_integer("clusters", self.clusters, 1))
-        object.__setattr__(self, "min_size", validate_integer("min_size", self.min_size, 1))
-        if self.method not in CLUSTERING_METHODS:
-            raise LcmdError(
-                f"`method={self.method!r}`: choose one of {', '.join(CLUSTERING_METHODS)}"
-            )
-        if self.consensus is None:
-            return
-        if self.consensus not in (known := CONSENSUS_FUNCTIONS):
-            raise LcmdError(f"`consensus={self.consensus!r}`: choose one of {', '.join(known)}")
-        if (self.preset, self.method) != ("paper", "elsc"):
-            raise LcmdError("`consensus` is for `method='elsc'` with `preset='paper'`")
+            _set_frozen(self, "clusters", validate_integer("clusters", self.clusters, 1))
+        _set_frozen(self, "min_size", validate_integer("min_size", self.min_size, 1))
+        _check_choice("method", self.method, CLUSTERING_METHODS)
+        if self.consensus is not None:
+            _check_choice("consensus", self.consensus, CONSENSUS_FUNCTIONS)
+            if self.preset != "paper" or self.method != "elsc":
+                raise LcmdError("`consensus` is for `method='elsc'` with `preset='paper'`")
 
     @property
     def consensus_functions(self) -> tuple[str, ...]:
+        """The consensus functions to try: the one that was asked for, or else all of them."""
         return (self.consensus,) if self.consensus else CONSENSUS_FUNCTIONS

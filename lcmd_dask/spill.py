@@ -1,6 +1,9 @@
-"""Columns of text of any length, without a Python string for each entry in memory.
+"""Columns that spill to temporary files, so that the client's memory stays small.
 
-Arrays that are too long for memory, in temporary files.
+The client (the process that directs the workers) needs some values for every item, such as ids,
+image paths and fingerprints. A *spool* keeps such a column in a temporary file and reads it back in
+batches: `TextSpool` for strings, and `RecordSpool` for NumPy records of a fixed size. The file is
+deleted when the spool is garbage collected.
 """
 
 import hashlib
@@ -9,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import chain
+from itertools import chain, pairwise
 from tempfile import SpooledTemporaryFile, TemporaryFile
 from typing import Any, Self, overload
 
@@ -20,19 +23,19 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.ranges import batched, split_batches, split_range
 from lcmd_dask.tuning import TUNING
 
-# Entries picked in one pass over the file.
-_PICKED_AT_ONCE = 1 << 20
-
-# Reading so many records costs no more than passing over them.
-_GAP = 16
+# Selecting strings in an arbitrary order takes one pass over the file for each batch of this size.
+_STRINGS_PER_PASS = 1 << 20
+# Reading through this many unwanted records costs no more than seeking past them.
+_MAX_READ_GAP = 16
 
 
 def sort_rows_on_disk(rows: Iterable[Sequence[str]], width: int) -> Iterator[tuple[str, ...]]:
-    """As `sorted`, but what does not fit in a few megabytes is sorted in a temporary file."""
+    """Yield rows of `width` strings in the order of `sorted`, using a few megabytes of memory."""
     import sqlite3
 
     columns = ", ".join(f"c{number}" for number in range(width))
     try:
+        # An empty name gives a database in a temporary file.
         with closing(sqlite3.connect("")) as database:
             database.execute(f"CREATE TABLE rows ({columns})")
             database.executemany(f"INSERT INTO rows VALUES ({', '.join('?' * width)})", rows)
@@ -42,102 +45,132 @@ def sort_rows_on_disk(rows: Iterable[Sequence[str]], width: int) -> Iterator[tup
 
 
 class TextSpool:
-    """Past a few megabytes they lie in a temporary file. `origin` is for messages."""
+    """A column of strings that moves to a temporary file once it exceeds a few megabytes.
 
+    The strings are stored as JSON arrays of `TUNING.text_batch_size` entries, and are decoded a
+    batch at a time. Several threads may read one spool. `origin` names its source in messages.
+    """
+
+    # What error messages call an entry.
     noun = "text"
 
     def __init__(self, values: Iterable[Any] = (), origin: str = "ids") -> None:
-        self.origin, self._count, self._ends = origin, 0, [0]
+        self.origin = origin
+        self._count = 0
         self._file = SpooledTemporaryFile(TUNING.max_text_bytes_in_memory)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._turn, self._digest = threading.Lock(), hashlib.sha256()
-        self._last = -1, np.empty(0, object)
+        self._file_lock = threading.Lock()
+        # Batch i occupies the bytes from _offsets[i] to _offsets[i + 1].
+        self._offsets = [0]
+        self._hash = hashlib.sha256()
+        # The number and the strings of the batch that `take` read last. They form one tuple so
+        # that no thread can see one without the other.
+        self._last_batch = (-1, np.empty(0, object))
         for batch in batched(map(str, values), TUNING.text_batch_size):
-            self._append(batch)
+            self._append_batch(batch)
 
     @staticmethod
     def fill_columns(columns: Sequence["TextSpool"], rows: Iterable[Sequence[str]]) -> None:
-        """Give each of the empty columns its entry of every row."""
+        """Fill several empty spools in one pass over rows that have an entry for each spool."""
         for batch in batched(rows, TUNING.text_batch_size):
             for column, values in zip(columns, zip(*batch, strict=True), strict=True):
-                column._append(values)
+                column._append_batch(values)
 
-    def _append(self, batch: Sequence[str]) -> None:
+    def _append_batch(self, batch: Sequence[str]) -> None:
         try:
             data = json.dumps(batch, ensure_ascii=False).encode()
         except UnicodeEncodeError as error:
-            bad = next(item for item in batch if error.object[error.start] in item)
+            invalid = next(text for text in batch if error.object[error.start] in text)
             raise LcmdError(
-                f"{self.origin}: the {self.noun} {bad!r} is not valid Unicode"
+                f"{self.origin}: the {self.noun} {invalid!r} is not valid Unicode"
             ) from None
-        self._digest.update(data)
-        self._ends.append(self._ends[-1] + self._file.write(data))
+        self._hash.update(data)
+        n_bytes = self._file.write(data)
+        self._offsets.append(self._offsets[-1] + n_bytes)
         self._count += len(batch)
+
+    def _read_batch(self, number: int) -> np.ndarray:
+        with self._file_lock:
+            self._file.seek(self._offsets[number])
+            data = self._file.read(self._offsets[number + 1] - self._offsets[number])
+        return np.array(json.loads(data), object)
 
     @property
     def digest(self) -> str:
-        return self._digest.hexdigest()
+        """A SHA-256 digest of the strings and their order."""
+        return self._hash.hexdigest()
 
     def __len__(self) -> int:
         return self._count
 
-    def _batch(self, number: int) -> np.ndarray:
-        with self._turn:
-            self._file.seek(self._ends[number])
-            data = self._file.read(self._ends[number + 1] - self._ends[number])
-        return np.array(json.loads(data), object)
-
-    def batches(self) -> Iterator[np.ndarray]:
-        return map(self._batch, range(len(self._ends) - 1))
-
     def __iter__(self) -> Iterator[str]:
         return chain.from_iterable(self.batches())
 
+    def batches(self) -> Iterator[np.ndarray]:
+        """Yield the strings in order, as one object array for each batch."""
+        return map(self._read_batch, range(len(self._offsets) - 1))
+
     def read(self) -> np.ndarray:
+        """Load all the strings into one object array."""
         return np.concatenate([np.empty(0, object), *self.batches()])
 
-    def take(self, places: np.ndarray) -> np.ndarray:
-        """Place −1 gives an empty text."""
-        if places.max(initial=-1) >= len(self):
-            raise IndexError(f"{self.origin}: has no entry {places.max()}")
-        values, order = np.full(len(places), "", object), np.argsort(places)
-        numbers, firsts = np.unique(places[order] // TUNING.text_batch_size, return_index=True)
-        for number, own in zip(numbers, np.split(order, firsts[1:]), strict=False):
-            if number >= 0:
-                if (last := self._last)[0] != number:
-                    self._last = last = number, self._batch(number)
-                values[own] = last[1][places[own] % TUNING.text_batch_size]
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        """Return the strings at some positions, as an object array. Position −1 gives ""."""
+        if positions.max(initial=-1) >= len(self):
+            raise IndexError(f"{self.origin}: has no entry {positions.max()}")
+        values = np.full(len(positions), "", object)
+        batch_size = TUNING.text_batch_size
+        order = np.argsort(positions)
+        batch_numbers, starts = np.unique(positions[order] // batch_size, return_index=True)
+        for number, in_batch in zip(batch_numbers, np.split(order, starts[1:]), strict=False):
+            if number < 0:
+                continue
+            cached_number, batch = self._last_batch
+            if cached_number != number:
+                batch = self._read_batch(number)
+                self._last_batch = (number, batch)
+            values[in_batch] = batch[positions[in_batch] % batch_size]
         return values
 
     @overload
-    def __getitem__(self, chosen: int | np.integer) -> str: ...
+    def __getitem__(self, key: int | np.integer) -> str: ...
     @overload
-    def __getitem__(self, chosen: np.ndarray) -> Self: ...
-    def __getitem__(self, chosen: Any) -> Any:
-        """One text, or the column of those that are marked, or at the places."""
-        if not np.ndim(chosen):
-            return self.take(np.array([chosen]))[0]
-        places = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
-        if len(places) == len(self) and (places == np.arange(len(self))).all():
+    def __getitem__(self, key: np.ndarray) -> Self: ...
+    def __getitem__(self, key: Any) -> Any:
+        """Return one string for an integer, or a spool for a boolean mask or array of positions."""
+        if not np.ndim(key):
+            return self.take(np.array([key]))[0]
+        positions = np.flatnonzero(key) if key.dtype == bool else key
+        if len(positions) == len(self) and (positions == np.arange(len(self))).all():
             return self
-        size = TUNING.text_batch_size if (places[1:] >= places[:-1]).all() else _PICKED_AT_ONCE
-        return type(self)(
-            chain.from_iterable(map(self.take, split_batches(places, size))), self.origin
-        )
+        is_sorted = (positions[1:] >= positions[:-1]).all()
+        batch_size = TUNING.text_batch_size if is_sorted else _STRINGS_PER_PASS
+        batches = map(self.take, split_batches(positions, batch_size))
+        return type(self)(chain.from_iterable(batches), self.origin)
 
 
-def _runs(ascending: np.ndarray, gap: int) -> Iterator[slice]:
-    """Stretches of places with at most `gap` between them, none beyond its batch."""
-    breaks = (np.diff(ascending) > gap + 1) | (np.diff(ascending // TUNING.spool_batch_size) > 0)
-    ends = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(ascending)]
-    return map(slice, ends[:-1], ends[1:]) if len(ascending) else iter(())
+def _nearby_runs(ascending: np.ndarray, max_gap: int) -> Iterator[slice]:
+    """Split sorted positions into runs that one read or write can cover, as slices of the array.
+
+    A run skips at most `max_gap` records in a row, and never crosses from one batch into the next.
+    """
+    if not len(ascending):
+        return iter(())
+    is_break = np.diff(ascending) > max_gap + 1
+    is_break |= np.diff(ascending // TUNING.spool_batch_size) > 0
+    bounds = [0, *(np.flatnonzero(is_break) + 1).tolist(), len(ascending)]
+    return (slice(start, stop) for start, stop in pairwise(bounds))
 
 
 class RecordSpool:
-    """Records of one type, for one thread. A memory map would count all it touched as in use."""
+    """A growable array of NumPy records in a temporary file. Not thread-safe.
+
+    It uses reads and writes, because every touched page of a memory map would count as resident.
+    """
 
     def __init__(self, dtype: DTypeLike) -> None:
-        self._dtype, self._count = np.dtype(dtype), 0
+        self._dtype = np.dtype(dtype)
+        self._count = 0
         self._file = TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
@@ -154,28 +187,36 @@ class RecordSpool:
         self._count = max(self._count, start + len(records))
 
     def append(self, records: np.ndarray) -> None:
+        """Add records at the end."""
         self._write(self._count, records)
 
     def put(self, ascending: np.ndarray, records: np.ndarray) -> None:
-        for run in _runs(ascending, 0):
+        """Write records at sorted positions, which may lie beyond the current end."""
+        for run in _nearby_runs(ascending, max_gap=0):
             self._write(int(ascending[run.start]), records[run])
 
     def read(self, span: range) -> np.ndarray:
+        """Return a range of consecutive records, as a read-only array."""
         self._file.seek(span.start * self._dtype.itemsize)
         data = self._file.read(len(span) * self._dtype.itemsize)
         return np.frombuffer(data, self._dtype, len(span))
 
     def batches(self, size: int | None = None) -> Iterator[np.ndarray]:
+        """Yield all the records in order, `size` at a time."""
         return map(self.read, split_range(self._count, size or TUNING.spool_batch_size))
 
-    def take(self, places: np.ndarray) -> np.ndarray:
-        order, records = np.argsort(places), np.empty(len(places), self._dtype)
-        for run in _runs(ascending := places[order].astype(np.int64), _GAP):
-            own = ascending[run]
-            records[order[run]] = self.read(range(own[0], own[-1] + 1))[own - own[0]]
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        """Return the records at some positions, which may be in any order."""
+        order = np.argsort(positions)
+        records = np.empty(len(positions), self._dtype)
+        ascending = positions[order].astype(np.int64)
+        for run in _nearby_runs(ascending, _MAX_READ_GAP):
+            wanted = ascending[run]
+            records[order[run]] = self.read(range(wanted[0], wanted[-1] + 1))[wanted - wanted[0]]
         return records
 
     def column(self, field: str) -> np.ndarray:
+        """Load one field of all the records into memory."""
         values = np.empty(self._count, self._dtype[field])
         for span in split_range(self._count, TUNING.spool_batch_size):
             values[span.start : span.stop] = self.read(span)[field]

@@ -16,13 +16,13 @@ texts = st.text('ab\0é"\n#', max_size=3)
 @pytest.fixture(autouse=True, scope="module", params=["whole", "colliding"])
 def _small_batches(request):
     """In the second round the first hash has only four values."""
-    hashes = ids._hashes
+    hashes = ids._hash_ids
     with (
         tuned(text_batch_size=4, max_text_bytes_in_memory=50),
         pytest.MonkeyPatch.context() as patch,
     ):
         if request.param == "colliding":
-            patch.setattr(ids, "_hashes", lambda some: hashes(some) & [[3], [-1]])
+            patch.setattr(ids, "_hash_ids", lambda some: hashes(some) & [[3], [-1]])
         yield
 
 
