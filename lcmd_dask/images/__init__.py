@@ -1,1 +1,7 @@
-"""Finding, naming and decoding image files, loose or packed in archives and tables."""
+"""Images as an input: listing the files, decoding them, and computing their descriptors.
+
+`catalogue` lists and reads image files, with `archives` and `annotations` for those that are packed
+in tar, zip or Parquet files. `decoder` turns their bytes into pixels. `descriptors` turns pixels
+into a row for each measure, using `network`, `visual_words` and `shapes`. `fingerprints` finds
+copies of a picture.
+"""

@@ -1,4 +1,13 @@
-"""Image files in a folder or a manifest, with stamps that show when they change."""
+"""List the image files of an input, and read their bytes.
+
+An input is a folder, a *manifest* (a table of paths), archives or Parquet files that hold images,
+or a single image. `open_images` lists any of these as `ImageFiles`, without decoding anything, and
+workers later fetch each file with `read_image_bytes`.
+
+Each file has a *stamp*, which lets an update see that the file has changed without reading it. The
+stamp is the size, a colon, and a version: the modification time in nanoseconds or the ETag (for
+packed images, see archives.py). A file that cannot be read has the reason in place of a stamp.
+"""
 
 import os
 import re
@@ -12,7 +21,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lcmd_dask import s3
 from lcmd_dask.errors import LcmdError, UnusableImageError
 from lcmd_dask.filesystem import (
     AccessDeniedError,
@@ -25,19 +33,31 @@ from lcmd_dask.filesystem import (
     thread_map,
 )
 from lcmd_dask.ids import IdList
-from lcmd_dask.images import archives
-from lcmd_dask.images import archives as packed
-from lcmd_dask.images.archives import KnownImages, assign_member_ids
-from lcmd_dask.io import formats
+from lcmd_dask.images.archives import (
+    KnownImages,
+    archive_format,
+    assign_member_ids,
+    containing_file,
+    find_image_column,
+    list_archive_images,
+    list_parquet_images,
+    parse_packed_path,
+    read_packed_image,
+    read_parquet_image_names,
+)
 from lcmd_dask.io.arrow_types import ColumnKind, column_kind
 from lcmd_dask.io.column_mapping import ColumnChooser
 from lcmd_dask.io.files import EmptyInputError
 from lcmd_dask.io.formats import (
+    ARCHIVE_FORMATS,
     PARQUET_FORMAT,
+    UNSUPPORTED_IMAGE_REASONS,
     TableFormat,
+    file_suffix,
     format_of,
     is_image_name,
     split_file_and_name,
+    without_suffix,
 )
 from lcmd_dask.io.headings import PATH_HEADINGS, normalise_heading, quote_names
 from lcmd_dask.io.objects import MAX_FILE_BYTES, is_location
@@ -46,38 +66,57 @@ from lcmd_dask.io.shards import ShardedTable, list_files_under, shard_files
 from lcmd_dask.io.tables import InputTable
 from lcmd_dask.io.zarr import is_zarr
 from lcmd_dask.ranges import split_batches
+from lcmd_dask.s3 import is_addressable_key
 from lcmd_dask.spill import TextSpool, sort_rows_on_disk
 
-# Systems keep deleted files and previews in these.
-_BINS = re.compile(
+# Recycle bins, snapshots and thumbnail caches, whose images are not part of the collection.
+_JUNK_FOLDER = re.compile(
     r"#recycle|#snapshot|@eadir|@recycle|@recently-snapshot|\.?@__thumb|\$recycle\.bin|recycler"
     r"|__macosx|system volume information|.*\.lrdata|\.trash.*|\.thumbnails",
     re.I,
 )
+# A part of a path that begins with a dot, other than ./ and ../
+_HIDDEN_PART = re.compile(r"(^|/)\.(?!\.?/)")
+# The headings of a manifest's id column.
 _ID_HEADINGS = ("id", "item", "imageid", "itemid", "name")
-# What a column of paths may hold. A column of bytes has the images themselves.
+# The types of a manifest's path column. A column of bytes would hold the images themselves.
 _PATH_KINDS = ColumnKind.TEXT, ColumnKind.INTEGER, ColumnKind.OTHER
-_ARCHIVES_AT_ONCE = 32
+# Archives whose listings are fetched together, and held in memory together.
+_ARCHIVES_PER_BATCH = 32
 
-# What stands in for the stamp of a file that cannot be read, and is the reason for skipping it.
+# Reasons for skipping a file. Stores save these strings and updates compare them.
 _MISSING = "no such file"
 _FORBIDDEN = "permission denied"
-_BINNED = "in a bin"
-_MISNAMED = "the name is not UTF-8"
-_ODD_KEY = "the key has an empty part (//), a . or .. part, or a control character"
-_UNREADABLE = (_MISSING, _FORBIDDEN, _MISNAMED, _ODD_KEY)
-_ARCHIVED = "the object is archived"
-# Reasons that a file's stamp does not show, and that can end while it stays the same.
-TRANSIENT_SKIP_REASONS = (_MISSING, _FORBIDDEN, _ARCHIVED)
+_INVALID_NAME = "the name is not UTF-8"
+_INVALID_KEY = "the key has an empty part (//), a . or .. part, or a control character"
+_COLD_STORAGE = "the object is archived"
+# The reasons that a listing can detect, and that then replace the file's stamp.
+_UNREADABLE_STAMPS = (_MISSING, _FORBIDDEN, _INVALID_NAME, _INVALID_KEY)
+# The reasons that can go away without a change of stamp, so that updates must try the file again.
+TRANSIENT_SKIP_REASONS = (_MISSING, _FORBIDDEN, _COLD_STORAGE)
+# The stamp that marks a junk folder during a scan.
+_JUNK_STAMP = "junk folder"
 
 
 @dataclass(frozen=True)
 class ImageFiles:
-    """Each file's id, its absolute path or URL, and its stamp.
+    """The listing of an input of images.
 
-    A stamp is the size, a colon, and the modification time in nanoseconds or the ETag.
-    `folder` is the one that the ids are paths in, if there is one, and `table` has a row
-    for each. `account` says where the ids come from. Reading is quickest in runs of `stride`.
+    Attributes
+    ----------
+    origin
+        The name of the input, for messages.
+    ids, paths, stamps
+        Each image's id, its absolute path or URL, and its stamp.
+    folder
+        If the input is a folder, its URL. The ids are then paths relative to it.
+    summary
+        Where the ids come from and what was ignored, as a phrase for the log.
+    table
+        The manifest or Parquet table, if there is one. It has a row for each image.
+    stride
+        The longest run of images that can only be read from its start: a Parquet row group or a
+        compressed tar file. Reading is fastest if one task takes a whole run.
     """
 
     origin: str
@@ -93,6 +132,7 @@ class ImageFiles:
     def from_rows(
         cls, origin: str, rows: Iterable[Sequence[str]], folder: str = ""
     ) -> "ImageFiles":
+        """Build a listing from rows of (id, path, stamp)."""
         columns = IdList((), origin), TextSpool((), origin), TextSpool((), origin)
         TextSpool.fill_columns(columns, rows)
         return cls(origin, *columns, folder)
@@ -100,23 +140,118 @@ class ImageFiles:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def __getitem__(self, key: np.ndarray) -> "ImageFiles":
+        """Select files by a boolean mask or by positions. Position −1 gives empty strings."""
+        return replace(self, ids=self.ids[key], paths=self.paths[key], stamps=self.stamps[key])
+
     def rows(self) -> Iterator[tuple[str, str, str]]:
+        """Yield the id, the path and the stamp of each image."""
         return zip(self.ids, self.paths, self.stamps, strict=True)
 
-    def __getitem__(self, chosen: np.ndarray) -> "ImageFiles":
-        """Those that are marked, or at the places. Place −1 gives empty texts."""
-        return replace(
-            self, ids=self.ids[chosen], paths=self.paths[chosen], stamps=self.stamps[chosen]
-        )
-
     def readable_paths(self) -> Iterator[str]:
-        """The paths of the files that are there to be read."""
-        return (path for _, path, stamp in self.rows() if stamp not in _UNREADABLE)
+        """Yield the paths of the files that were not found to be unreadable when listed."""
+        return (path for _, path, stamp in self.rows() if stamp not in _UNREADABLE_STAMPS)
 
 
-def _located(path: str) -> tuple[Folder, str]:
-    scheme, found, rest = path.partition("://")
-    if not found or "/" in scheme:
+# --- Any input
+
+
+def is_image_input(value: Any) -> bool:
+    """Return whether an input is one image, or a folder, manifest or container of images.
+
+    A folder with no vector files counts even if it has no images either.
+    """
+    if not is_location(value):
+        return False
+    location, column_name = split_file_and_name(value)
+    if is_zarr(location):
+        return False
+    if _is_folder(location):
+        if not column_name and (has_loose_images(location) or not shard_files(location)):
+            return True
+    elif is_image_name(value) or (not column_name and is_manifest(location)):
+        return True
+    return bool(list_image_containers(value))
+
+
+def open_images(
+    location: Location, id_column: str | None = None, known: KnownImages | None = None
+) -> ImageFiles:
+    """List the images of an input for which `is_image_input` is true.
+
+    If a folder has loose images (those outside any archive), only they are listed, sorted by id.
+    Packed images keep the ids that they have among the `known` images of a store.
+    """
+    known = known or KnownImages()
+    loose_images = _list_loose_images(location) if _is_folder(location) else None
+    containers = [] if loose_images else list_image_containers(location)
+    # Only Parquet files and manifests have columns.
+    if containers and format_of(containers[0]) is PARQUET_FORMAT:
+        return _list_parquet_files(location, containers, id_column, known)
+    if not containers and loose_images is None and not is_image_name(location):
+        if not is_manifest(location):
+            raise LcmdError(f"{location}: is not an image, a folder of them or a manifest")
+        return _list_manifest(location, id_column)
+    if id_column:
+        raise LcmdError(f"`id_column={id_column!r}`: {location} has no columns")
+    if containers:
+        origin, _ = split_file_and_name(location)
+        return _list_archives(origin, containers, known)
+    if loose_images is not None:
+        return loose_images
+    return _list_single_image(location)
+
+
+def _is_folder(location: Location) -> bool:
+    folder = Folder.at(location)
+    return folder.is_local_folder() if folder.local_path else bool(list_folder(location))
+
+
+def _list_single_image(location: Location) -> ImageFiles:
+    path = absolute_url(location)
+    stamp = _read_stamp(path)
+    if stamp == _MISSING:
+        raise LcmdError(f"{location}: {_MISSING}")
+    return ImageFiles.from_rows(str(location), [(PurePath(path).name, path, stamp)])
+
+
+# --- Reading one file
+
+
+def read_image_bytes(path: str, stamp: str | None = None) -> bytes:
+    """Return the bytes of an image file, which may be packed in an archive.
+
+    Raise `UnusableImageError` for a problem with this file alone, so that the caller can skip it.
+    A failure of the disk or the storage service raises another error, and must stop the run.
+    """
+    if stamp in _UNREADABLE_STAMPS:
+        raise UnusableImageError(stamp)
+    suffix = file_suffix(path)
+    if suffix in UNSUPPORTED_IMAGE_REASONS:
+        raise UnusableImageError(UNSUPPORTED_IMAGE_REASONS[suffix])
+    size = int(stamp.partition(":")[0]) if stamp else 0
+    if size > MAX_FILE_BYTES:
+        raise UnusableImageError(f"the file is larger than {MAX_FILE_BYTES >> 30} GiB")
+    folder, key = _folder_and_key(path)
+    with _file_errors_as_unusable():
+        packed = parse_packed_path(path)
+        return read_packed_image(packed, stamp) if packed else bytes(folder.get(key))
+
+
+def probe_readable(paths: np.ndarray) -> np.ndarray:
+    """Return a mask of the files whose first byte can be read."""
+    return np.array(thread_map(_is_readable, zip(paths)), bool)
+
+
+def strict_skip_error(path: str, reason: str) -> LcmdError:
+    """Build the error that a strict run raises where a lenient one would skip the file."""
+    return LcmdError(f"{path}: {reason} (without `strict=True` it would be skipped)")
+
+
+def _folder_and_key(path: str) -> tuple[Folder, str]:
+    """Split a local path into its parent and name, or a URL into its bucket and key."""
+    scheme, separator, rest = path.partition("://")
+    if not separator or "/" in scheme:
         return Folder.parent_and_key(path)
     # The key stays out of the URL, where `#` and `%` would mean something else.
     bucket, _, key = rest.partition("/")
@@ -124,57 +259,38 @@ def _located(path: str) -> tuple[Folder, str]:
 
 
 @contextmanager
-def _own_faults() -> Iterator[None]:
-    """What is wrong with one file skips it. Wrong credentials, which fail them all, do not."""
+def _file_errors_as_unusable() -> Iterator[None]:
+    """Turn errors that concern only one file into `UnusableImageError`.
+
+    Bad credentials affect every file, so that error passes through.
+    """
     try:
         yield
     except MissingFileError:
         raise UnusableImageError(_MISSING) from None
     except AccessDeniedError as error:
         if str(error).endswith("(InvalidObjectState)"):
-            raise UnusableImageError(_ARCHIVED) from None
+            raise UnusableImageError(_COLD_STORAGE) from None
         if isinstance(error.__cause__, PermissionError) or str(error).endswith("(AccessDenied)"):
             raise UnusableImageError(_FORBIDDEN) from None
         raise
 
 
-def _can_be_read(path: str) -> bool:
-    folder, key = _located(archives.containing_file(path))
-    with suppress(UnusableImageError), _own_faults():
+def _is_readable(path: str) -> bool:
+    folder, key = _folder_and_key(containing_file(path))
+    with suppress(UnusableImageError), _file_errors_as_unusable():
         folder.get_ranges(key, [0], 1)
         return True
     return False
 
 
-def probe_readable(paths: np.ndarray) -> np.ndarray:
-    """Whether each file's first byte is to be had."""
-    return np.array(thread_map(_can_be_read, zip(paths)), bool)
-
-
-def read_image_bytes(path: str, stamp: str | None = None) -> bytes:
-    """A file's bytes. A fault of the disk or the service is an error, not a reason to skip."""
-    if stamp in _UNREADABLE:
-        raise UnusableImageError(stamp)
-    if formats.file_suffix(path) in formats.UNSUPPORTED_IMAGE_REASONS:
-        raise UnusableImageError(formats.UNSUPPORTED_IMAGE_REASONS[formats.file_suffix(path)])
-    if stamp and int(stamp.partition(":")[0]) > MAX_FILE_BYTES:
-        raise UnusableImageError(f"the file is larger than {MAX_FILE_BYTES >> 30} GiB")
-    folder, key = _located(path)
-    with _own_faults():
-        member = archives.parse_packed_path(path)
-        return archives.read_packed_image(member, stamp) if member else bytes(folder.get(key))
-
-
-def strict_skip_error(path: str, reason: str) -> LcmdError:
-    return LcmdError(f"{path}: {reason} (without `strict=True` it would be skipped)")
-
-
-def _stamp_of(info: FileInfo) -> str:
+def _format_stamp(info: FileInfo) -> str:
     return f"{info.size}:{info.stamp}"
 
 
-def _stamp(path: str) -> str:
-    folder, key = _located(path)
+def _read_stamp(path: str) -> str:
+    """Return a file's stamp, or the reason why the file cannot be read."""
+    folder, key = _folder_and_key(path)
     if folder.local_path:
         with folder.translate_errors("read", key):
             try:
@@ -184,274 +300,288 @@ def _stamp(path: str) -> str:
                 return _FORBIDDEN
         if not os.access(path, os.R_OK):
             return _FORBIDDEN
-    elif not s3.is_addressable_key(key):
-        return _ODD_KEY
+    elif not is_addressable_key(key):
+        return _INVALID_KEY
     try:
-        return _stamp_of(folder.info(key))
+        return _format_stamp(folder.info(key))
     except MissingFileError:
         return _MISSING
     except AccessDeniedError:
-        # The answer to a look has no words. That to a read tells this file from the credentials.
-        if _can_be_read(path):
+        # A HEAD response has no error body, so retry with GET, whose body tells a forbidden file
+        # from bad credentials.
+        if _is_readable(path):
             raise
         return _FORBIDDEN
 
 
-def _walk(root: str, within: str, ancestors: frozenset[Path]) -> Iterator[tuple[str, str]]:
-    """Ids and stamps. Links are followed, unless they lead back to a folder on the way here."""
-    here = Path(root, within)
-    if (real := here.resolve()) in ancestors:
-        return
-    if within and not os.access(here, os.R_OK | os.X_OK):
-        yield within, _FORBIDDEN
-        return
-    with Folder(root).translate_errors("list", within), os.scandir(here) as listing:
-        names = [e.name for e in listing if _BINS.fullmatch(e.name) or not e.name.startswith(".")]
-    for name in names:
-        # Unlike `Path`'s, this is false for a link that leads nowhere, whatever the cause.
-        if os.path.isdir(f"{here}/{name}"):  # noqa: PTH112
-            if _BINS.fullmatch(name):
-                yield f"{within}{name}/", _BINNED
-            else:
-                yield from _walk(root, f"{within}{name}/", ancestors | {real})
-        elif is_image_name(name):
-            yield within + name, _stamp(f"{here}/{name}")
+# --- Folders
 
 
-def _bin_of(item: str) -> str | None:
-    folders = item.split("/")[:-1]
-    ends = (n + 1 for n, name in enumerate(folders) if _BINS.fullmatch(name))
-    return next(("/".join(folders[:end]) + "/" for end in ends), None)
+def has_loose_images(location: Location) -> bool:
+    """Return whether a location is a folder with image files in it, at any depth."""
+    if not _is_folder(location):
+        return False
+    return any(is_image_name(name) for name, _ in _scan_folder(Folder.at(location)))
 
 
-def _objects(root: str) -> Iterator[tuple[str, str]]:
-    bucket, prefix = _located(root)
-    for info in bucket.list_files(prefix):
-        item = info.key.removeprefix(f"{prefix}/")
-        if binned := _bin_of(item):
-            yield binned, _BINNED
-        elif is_image_name(item) and not re.search(r"/\.(?!\.?/)", f"/{item}"):
-            yield item, _stamp_of(info) if s3.is_addressable_key(item) else _ODD_KEY
+def _list_loose_images(location: Location) -> ImageFiles:
+    """List the image files under a folder, sorted by id. An id is a path within the folder."""
+    root = Folder.at(location)
+    junk_folders = set()
 
-
-def _found(root: Folder) -> Iterator[tuple[str, str]]:
-    return _walk(root.url, "", frozenset()) if root.local_path else _objects(root.url)
-
-
-def _in_folder(location: Location) -> ImageFiles:
-    root, bins = Folder.at(location), set()
-
-    def named() -> Iterator[tuple[str, str]]:
-        for item, stamp in _found(root):
-            if stamp == _BINNED:
-                bins.add(item)
+    def ids_and_stamps() -> Iterator[tuple[str, str]]:
+        for name, stamp in _scan_folder(root):
+            if stamp == _JUNK_STAMP:
+                junk_folders.add(name)
                 continue
-            text = item.encode(errors="surrogateescape").decode(errors="backslashreplace")
-            yield text, stamp if text == item else _MISNAMED
+            # Bytes that are not UTF-8 become escapes, so that the skipped file can be reported.
+            item = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+            yield item, stamp if item == name else _INVALID_NAME
 
-    rows = ((item, f"{root.url}/{item}", stamp) for item, stamp in sort_rows_on_disk(named(), 2))
+    sorted_rows = sort_rows_on_disk(ids_and_stamps(), 2)
+    rows = ((item, f"{root.url}/{item}", stamp) for item, stamp in sorted_rows)
     files = ImageFiles.from_rows(str(location), rows, root.url)
-    passed = f"; passed over {len(bins):,} bins and thumbnail folders: {quote_names(sorted(bins))}"
-    return replace(files, summary=files.summary + passed * bool(bins))
+    if not junk_folders:
+        return files
+    summary = (
+        f"{files.summary}; passed over {len(junk_folders):,} bins and thumbnail folders: "
+        f"{quote_names(sorted(junk_folders))}"
+    )
+    return replace(files, summary=summary)
 
 
-def _listed_path(location: Location, beside: str, path: str) -> str:
-    relative = "://" not in path and not path.startswith(("/", "~/"))
-    if relative and "\\" in path and _stamp(f"{beside}/{path}") == _MISSING:
-        path = path.replace("\\", "/")  # As Windows writes it.
-    try:
-        return absolute_url(f"{beside}/{path.removeprefix('./')}" if relative else path)
-    except LcmdError as error:
-        raise LcmdError(f"{location}: {error}") from None
+def _scan_folder(root: Folder) -> Iterator[tuple[str, str]]:
+    """Yield the relative path and the stamp of each image under a folder, except hidden ones.
+
+    A junk folder or a forbidden folder is yielded in place of its contents, with a trailing slash.
+    """
+    if root.local_path:
+        return _scan_local_folder(root.url, "", frozenset())
+    return _scan_bucket(root.url)
+
+
+def _scan_local_folder(
+    root: str, subfolder: str, ancestors: frozenset[Path]
+) -> Iterator[tuple[str, str]]:
+    """Scan a subfolder recursively. Follow symbolic links, unless they lead to an ancestor."""
+    folder = Path(root, subfolder)
+    real_folder = folder.resolve()
+    if real_folder in ancestors:
+        return
+    if subfolder and not os.access(folder, os.R_OK | os.X_OK):
+        yield subfolder, _FORBIDDEN
+        return
+    with Folder(root).translate_errors("list", subfolder), os.scandir(folder) as entries:
+        names = [
+            entry.name
+            for entry in entries
+            if _JUNK_FOLDER.fullmatch(entry.name) or not entry.name.startswith(".")
+        ]
+    for name in names:
+        # Unlike `Path.is_dir`, this returns False for a broken link, whatever the cause.
+        if os.path.isdir(f"{folder}/{name}"):  # noqa: PTH112
+            child = f"{subfolder}{name}/"
+            if _JUNK_FOLDER.fullmatch(name):
+                yield child, _JUNK_STAMP
+            else:
+                yield from _scan_local_folder(root, child, ancestors | {real_folder})
+        elif is_image_name(name):
+            yield subfolder + name, _read_stamp(f"{folder}/{name}")
+
+
+def _scan_bucket(root: str) -> Iterator[tuple[str, str]]:
+    bucket, prefix = _folder_and_key(root)
+    for info in bucket.list_files(prefix):
+        name = info.key.removeprefix(f"{prefix}/")
+        junk_folder = _enclosing_junk_folder(name)
+        if junk_folder:
+            yield junk_folder, _JUNK_STAMP
+        elif _is_visible_image(name):
+            yield name, _format_stamp(info) if is_addressable_key(name) else _INVALID_KEY
+
+
+def _enclosing_junk_folder(path: str) -> str | None:
+    """Return the outermost junk folder in a relative path, with a trailing slash, or None."""
+    folders = path.split("/")[:-1]
+    for depth, name in enumerate(folders, 1):
+        if _JUNK_FOLDER.fullmatch(name):
+            return "/".join(folders[:depth]) + "/"
+    return None
+
+
+def _is_visible_image(path: str) -> bool:
+    return is_image_name(path) and not _HIDDEN_PART.search(path)
+
+
+# --- Manifests
+
+
+def has_manifest_format(location: Location) -> bool:
+    """Return whether a file's suffix is that of a table format that a manifest may have."""
+    file_format = format_of(location)
+    return isinstance(file_format, TableFormat) and not file_format.plain_text
+
+
+def is_manifest(location: Location) -> bool:
+    """Return whether a file is a table with a path column and nothing that looks like vectors."""
+    if not has_manifest_format(location):
+        return False
+    table = _open_manifest(location)
+    return _find_path_column(table) is not None and not ColumnChooser(table).holds_vectors()
 
 
 def _open_manifest(location: Location, id_column: str | None = None) -> InputTable:
     file_format = format_of(location)
     assert isinstance(file_format, TableFormat)
-    return file_format.open(location, [*filter(None, [id_column])], True)
+    wanted_columns = [id_column] if id_column else []
+    return file_format.open(location, wanted_columns, True)
 
 
-def _in_manifest(location: Location, id_column: str | None) -> ImageFiles:
-    table, beside = _open_manifest(location, id_column), Folder.parent_and_key(location)[0].url
-    path_position = _path_position(table)
-    id_position = table.find(id_column) if id_column else table.find(*_ID_HEADINGS)
+def _find_path_column(table: InputTable) -> int | None:
+    for heading in PATH_HEADINGS:
+        position = table.find(heading)
+        if position is not None and column_kind(table.types[position]) in _PATH_KINDS:
+            return position
+    return None
+
+
+def _list_manifest(location: Location, id_column: str | None) -> ImageFiles:
+    """List the files that a manifest names, in its order. Without an id column, ids are paths."""
+    table = _open_manifest(location, id_column)
+    parent, _ = Folder.parent_and_key(location)
+    path_position = _find_path_column(table)
     assert path_position is not None
+    id_position = table.find(id_column) if id_column else table.find(*_ID_HEADINGS)
     if id_column and id_position is None:
         raise LcmdError(f"`id_column={id_column!r}`: {location} has no such column")
 
-    def rows(listed: pa.Array, ids: pa.Array) -> Iterable[tuple[str, str, str]]:
-        paths = [_listed_path(location, beside, path) for path in listed.to_pylist()]
-        stamps = thread_map(_stamp, zip(paths), any("://" in path for path in paths))
+    def batch_rows(entries: pa.Array, ids: pa.Array) -> Iterable[tuple[str, str, str]]:
+        paths = [_resolve_manifest_path(location, parent.url, path) for path in entries.to_pylist()]
+        use_threads = any("://" in path for path in paths)
+        stamps = thread_map(_read_stamp, zip(paths), use_threads)
         return zip(ids.to_pylist(), paths, stamps, strict=True)
 
-    listed = table.id_batches(path_position, "path")
-    ids = table.id_batches(path_position if id_position is None else id_position)
-    files = ImageFiles.from_rows(str(location), chain.from_iterable(map(rows, listed, ids)))
+    path_batches = table.id_batches(path_position, "path")
+    id_batches = table.id_batches(path_position if id_position is None else id_position)
+    rows = chain.from_iterable(map(batch_rows, path_batches, id_batches))
+    files = ImageFiles.from_rows(str(location), rows)
     if not len(files):
         raise EmptyInputError(f"{location}: has no rows")
-    account = "ids are their paths" if id_position is None else "ids from its id column"
-    return replace(files, summary=account, table=table)
+    summary = "ids are their paths" if id_position is None else "ids from its id column"
+    return replace(files, summary=summary, table=table)
 
 
-def _is_folder(location: Location) -> bool:
-    folder = Folder.at(location)
-    return folder.is_local_folder() if folder.local_path else bool(list_folder(location))
+def _resolve_manifest_path(manifest: Location, parent_url: str, path: str) -> str:
+    """Make a manifest's entry absolute. A relative path starts at the manifest's folder."""
+    is_relative = "://" not in path and not path.startswith(("/", "~/"))
+    # Backslashes are Windows separators, unless a file really has that name.
+    if is_relative and "\\" in path and _read_stamp(f"{parent_url}/{path}") == _MISSING:
+        path = path.replace("\\", "/")
+    try:
+        return absolute_url(f"{parent_url}/{path.removeprefix('./')}" if is_relative else path)
+    except LcmdError as error:
+        raise LcmdError(f"{manifest}: {error}") from None
 
 
-def has_manifest_format(location: Location) -> bool:
-    """Whether a file is of a format that a manifest may have."""
-    file_format = format_of(location)
-    return isinstance(file_format, TableFormat) and not file_format.plain_text
-
-
-def _path_position(table: InputTable) -> int | None:
-    positions = (table.find(heading) for heading in PATH_HEADINGS)
-    return next(
-        (n for n in positions if n is not None and column_kind(table.types[n]) in _PATH_KINDS), None
-    )
-
-
-def is_manifest(location: Location) -> bool:
-    """Whether a table lists files: it has a path column, and nothing that looks like vectors."""
-    if not has_manifest_format(location):
-        return False
-    table = _open_manifest(location)
-    return _path_position(table) is not None and not ColumnChooser(table).holds_vectors()
-
-
-def _is_member(name: str) -> bool:
-    return is_image_name(name) and not (re.search(r"(^|/)\.(?!\.?/)", name) or _bin_of(name))
+# --- Containers: archives and Parquet files
 
 
 def list_image_containers(location: Location) -> list[str]:
-    """List the archives or Parquet files that hold an input's images, if they lie in such."""
-    file, name = split_file_and_name(location)
-    if _is_folder(file):
-        archives, shards = list_files_under(file, formats.ARCHIVE_FORMATS), shard_files(file)
+    """Return the archives or Parquet files that hold an input's images, or [] if there are none."""
+    path, column_name = split_file_and_name(location)
+    if _is_folder(path):
+        archives = list_files_under(path, ARCHIVE_FORMATS)
+        shards = shard_files(path)
+    elif format_of(path) in ARCHIVE_FORMATS:
+        return [path]
     else:
-        archives, shards = (
-            ([file], []) if format_of(file) in formats.ARCHIVE_FORMATS else ([], [file])
-        )
+        archives = []
+        shards = [path]
     if any(format_of(shard) is not PARQUET_FORMAT for shard in shards):
         return []
-    # img2dataset puts a table beside each archive.
-    if set(map(formats.without_suffix, shards)) <= set(map(formats.without_suffix, archives)):
+    # img2dataset puts a Parquet file of metadata beside each archive.
+    if set(map(without_suffix, shards)) <= set(map(without_suffix, archives)):
         return archives
     table = ParquetTable(shards[0])
-    if not name and ColumnChooser(table).holds_vectors(series_only=True):
+    if not column_name and ColumnChooser(table).holds_vectors(series_only=True):
         return []
-    return [] if packed.find_image_column(table, name) is None else shards
+    return [] if find_image_column(table, column_name) is None else shards
 
 
-def _in_archives(origin: str, files: list[str], known: KnownImages) -> ImageFiles:
-    longest = 1
+def _is_wanted_member(name: str) -> bool:
+    return _is_visible_image(name) and not _enclosing_junk_folder(name)
+
+
+def _list_archives(origin: str, archives: list[str], known: KnownImages) -> ImageFiles:
+    """List the images in tar or zip files, reusing the store's listings where they are current."""
+    stride = 1
+    use_threads = "://" in origin
+
+    def stored_listing(archive: str) -> list[tuple[str, str]]:
+        if known.relist:
+            return []
+        return [(file.path, file.stamp) for file in known.files_in_archive(absolute_url(archive))]
 
     def listings() -> Iterator[list[tuple[str, str]]]:
-        nonlocal longest
-        for batch in split_batches(files, _ARCHIVES_AT_ONCE):
-            earlier = (
-                [] if known.relist else known.files_in_archive(absolute_url(file)) for file in batch
-            )
-            calls = [
-                (file, _is_member, [f[1:] for f in own])
-                for file, own in zip(batch, earlier, strict=True)
-            ]
-            for file, listing in zip(
-                batch, thread_map(archives.list_archive_images, calls, "://" in origin), strict=True
+        nonlocal stride
+        for batch in split_batches(archives, _ARCHIVES_PER_BATCH):
+            calls = [(archive, _is_wanted_member, stored_listing(archive)) for archive in batch]
+            for archive, listing in zip(
+                batch, thread_map(list_archive_images, calls, use_threads), strict=True
             ):
-                if archives.archive_format(file).sequential:
-                    longest = max(longest, len(listing))
+                if archive_format(archive).sequential:
+                    stride = max(stride, len(listing))
                 yield listing
 
-    columns = assign_member_ids(origin, files, listings(), known)
-    return ImageFiles(
-        origin, *columns, summary="ids are their names in the archives", stride=longest
-    )
+    columns = assign_member_ids(origin, archives, listings(), known)
+    summary = "ids are their names in the archives"
+    return ImageFiles(origin, *columns, summary=summary, stride=stride)
 
 
-def _in_parquet(
+def _list_parquet_files(
     location: Location, files: list[str], id_column: str | None, known: KnownImages
 ) -> ImageFiles:
-    origin, name = split_file_and_name(location)
+    """List the images in a column of some Parquet files."""
+    origin, column_name = split_file_and_name(location)
     tables = [ParquetTable(file) for file in files]
 
-    def image_column(table: ParquetTable) -> int:
-        position = archives.find_image_column(table, name)
+    def image_position(table: ParquetTable) -> int:
+        position = find_image_column(table, column_name)
         if position is None:
             raise LcmdError(f"{table.origin}: has no images, and other files in its folder have")
         return position
 
     def listing(table: ParquetTable) -> list[tuple[str, str]]:
-        position = image_column(table)
-        return archives.list_parquet_images(
-            table, position, archives.read_parquet_image_names(table, position, id_column)[0]
-        )
+        position = image_position(table)
+        names, _ = read_parquet_image_names(table, position, id_column)
+        return list_parquet_images(table, position, names)
 
-    first, position = tables[0], image_column(tables[0])
-    key = archives.read_parquet_image_names(first, position, id_column)[1]
-    if id_column and normalise_heading(key or "") != normalise_heading(id_column):
+    # The first file decides how the input's columns are described.
+    headings = tables[0].names
+    position = image_position(tables[0])
+    id_source = read_parquet_image_names(tables[0], position, id_column)[1]
+    if id_column and normalise_heading(id_source or "") != normalise_heading(id_column):
         raise LcmdError(f"`id_column={id_column!r}`: {origin} has no such column")
     columns = assign_member_ids(
-        origin, files, map(listing, tables), known, names_are_ids=key in first.names
+        origin, files, map(listing, tables), known, names_are_ids=id_source in headings
     )
-    left_out = [each for each in first.names if each not in (first.names[position], key)]
-    account = [
-        f"ids from {key!r}" if key else "ids are file/row",
-        f"pixels from {first.names[position]!r}",
+    largest_row_group = max(int(np.diff(table.group_starts).max(initial=1)) for table in tables)
+    return ImageFiles(
+        origin,
+        *columns,
+        summary=_summarise_columns(headings, headings[position], id_source),
+        table=ShardedTable.from_parquet(origin, files),
+        stride=largest_row_group,
+    )
+
+
+def _summarise_columns(headings: Sequence[str], image_heading: str, id_source: str | None) -> str:
+    """Say which Parquet columns give the ids and the pixels, and which are not used."""
+    phrases = [
+        f"ids from {id_source!r}" if id_source else "ids are file/row",
+        f"pixels from {image_heading!r}",
     ]
-    if left_out:
-        account.append(f"left out {quote_names(left_out)}")
-    height = max(int(np.diff(table.group_starts).max(initial=1)) for table in tables)
-    table = ShardedTable.from_parquet(origin, files)
-    return ImageFiles(origin, *columns, summary="; ".join(account), table=table, stride=height)
-
-
-def has_loose_images(location: Location) -> bool:
-    """Whether a location is a folder with image files in it, at any depth."""
-    return _is_folder(location) and any(
-        is_image_name(item) for item, _ in _found(Folder.at(location))
-    )
-
-
-def is_image_input(value: Any) -> bool:
-    """Whether an input is a folder of images, a manifest, files that hold some, or one image."""
-    if not is_location(value):
-        return False
-    file, name = split_file_and_name(value)
-    if is_zarr(file):
-        return False
-    if not _is_folder(file):
-        return (
-            is_image_name(value)
-            or (not name and is_manifest(file))
-            or bool(list_image_containers(value))
-        )
-    if not name and (has_loose_images(file) or not shard_files(file)):
-        return True
-    return bool(list_image_containers(value))
-
-
-def open_images(
-    location: Location, id_column: str | None = None, known: KnownImages | None = None
-) -> ImageFiles:
-    """List an input for which `is_image_input` holds. A folder's files come in order of their ids."""
-    known = known or KnownImages()
-    loose = _in_folder(location) if _is_folder(location) else None
-    files = [] if loose else list_image_containers(location)
-    if files and format_of(files[0]) is PARQUET_FORMAT:
-        return _in_parquet(location, files, id_column, known)
-    if not files and loose is None and not is_image_name(location):
-        if not is_manifest(location):
-            raise LcmdError(f"{location}: is not an image, a folder of them or a manifest")
-        return _in_manifest(location, id_column)
-    if id_column:
-        raise LcmdError(f"`id_column={id_column!r}`: {location} has no columns")
-    if files:
-        return _in_archives(split_file_and_name(location)[0], files, known)
-    if loose is not None:
-        return loose
-    path = absolute_url(location)
-    stamp = _stamp(path)
-    if stamp == _MISSING:
-        raise LcmdError(f"{location}: {_MISSING}")
-    return ImageFiles.from_rows(str(location), [(PurePath(path).name, path, stamp)])
+    unused = [heading for heading in headings if heading not in (image_heading, id_source)]
+    if unused:
+        phrases.append(f"left out {quote_names(unused)}")
+    return "; ".join(phrases)

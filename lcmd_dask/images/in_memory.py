@@ -1,4 +1,9 @@
-"""Images as a program holds them: bytes, open files, Pillow's images and arrays of pixels."""
+"""One interface to query images, whether they are files, bytes, Pillow images or pixel arrays.
+
+Each image is wrapped in an `ImageLoader`, a function that fetches it on demand. The code that
+computes descriptors can then hold one image at a time, without knowing where it came from. Pillow
+is imported lazily, because queries by vector also call `is_in_memory_image`.
+"""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -15,26 +20,53 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 
-# Fetches what `decode` takes, or raises `UnusableImageError`.
+# Returns an image in a form that `decoder.decode_rgba` accepts, or raises `UnusableImageError`.
 ImageLoader: TypeAlias = Callable[[], "bytes | Image"]
 
 
-def file_image_loaders(paths: Iterable[str], stamps: Iterable[str]) -> list[ImageLoader]:
-    return [partial(read_image_bytes, *file) for file in zip(paths, stamps, strict=True)]
-
-
 def is_in_memory_image(value: Any) -> bool:
-    """Whether a value can only be one image or several. An array of greys could be vectors."""
-    pillow = sys.modules.get("PIL.Image")
+    """Return whether a value is bytes, a Pillow image, or an array of three or more dimensions.
+
+    A 2-D array does not count, because it could be either a greyscale image or a set of vectors.
+    """
     if isinstance(value, bytes | bytearray | memoryview):
         return True
-    return bool(pillow and isinstance(value, pillow.Image)) or getattr(value, "ndim", 0) > 2
+    # If Pillow has not been imported, the value cannot be one of its images.
+    pillow = sys.modules.get("PIL.Image")
+    if pillow and isinstance(value, pillow.Image):
+        return True
+    return getattr(value, "ndim", 0) > 2
 
 
-def _of_pixels(pixels: np.ndarray) -> "Image":
+def to_image_loaders(value: Any) -> list[ImageLoader]:
+    """Return a loader for each image in a value.
+
+    The value is one image in memory, an array of shape (images, height, width, channels), or the
+    location of an image file or of a collection of them.
+    """
+    if is_location(value):
+        files = open_images(value)
+        return file_image_loaders(files.paths, files.stamps)
+    if isinstance(value, np.ndarray):
+        images = value if value.ndim > 3 else [value]
+        return [partial(_array_to_image, pixels) for pixels in images]
+    if isinstance(value, bytes | bytearray | memoryview):
+        return [partial(bytes, value)]
+    return [lambda: value]
+
+
+def file_image_loaders(paths: Iterable[str], stamps: Iterable[str]) -> list[ImageLoader]:
+    """Return a loader for each image file, given the paths and stamps from `ImageFiles`."""
+    pairs = zip(paths, stamps, strict=True)
+    return [partial(read_image_bytes, path, stamp) for path, stamp in pairs]
+
+
+def _array_to_image(pixels: np.ndarray) -> "Image":
+    """Convert grey, RGB or RGBA pixels, as uint8 or as values from 0 to 1, to a Pillow image."""
     from PIL import Image
 
-    if pixels.shape[2:] not in ((), (1,), (3,), (4,)) or not pixels.size:
+    channel_shape = pixels.shape[2:]
+    if channel_shape not in ((), (1,), (3,), (4,)) or not pixels.size:
         raise LcmdError(
             f"an array of pixels has shape {pixels.shape}: give height × width × 3, in RGB order"
         )
@@ -45,13 +77,4 @@ def _of_pixels(pixels: np.ndarray) -> "Image":
             f"an array of pixels holds {pixels.dtype} from {pixels.min()} to {pixels.max()}: "
             "give uint8, or floats from 0 to 1"
         )
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
-
-
-def to_image_loaders(value: Any) -> list[ImageLoader]:
-    """One, or those of a folder or of an array of shape (images, height, width, channels)."""
-    if is_location(value):
-        return file_image_loaders((files := open_images(value)).paths, files.stamps)
-    if isinstance(value, np.ndarray):
-        return [partial(_of_pixels, each) for each in (value if value.ndim > 3 else [value])]
-    return [partial(bytes, value)] if hasattr(value, "hex") else [lambda: value]
+    return Image.fromarray(pixels[..., 0] if channel_shape == (1,) else pixels)
