@@ -1,6 +1,8 @@
-"""An image file's bytes as the pixels that a viewer shows.
+"""Decode an image file into the pixels that a viewer would show.
 
-What the measures for photographs look at, and the colour histogram.
+Every image becomes the same kind of array: its first frame, rotated as its EXIF tag says, as uint8
+RGBA of shape (height, width, 4). Descriptors, fingerprints and thumbnails all start from that.
+A file that cannot be decoded raises `UnusableImageError`, so that a run can skip it.
 """
 
 import io
@@ -17,16 +19,24 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from lcmd_dask.errors import UnusableImageError
+from lcmd_dask.ranges import ceil_div
 
-# 256 MB once decoded, and about three times that on the way.
+# An image of this size takes 256 MB once decoded, and about three times that while decoding.
 MAX_PIXELS = 64_000_000
-# A JPEG is decoded at a fraction of its size. A progressive one takes 3 bytes a pixel even so.
+# A JPEG may be larger, because it is decoded at a fraction of its size. There is still a limit,
+# because a progressive JPEG needs 3 bytes for each pixel of its full size.
 MAX_JPEG_PIXELS = 120_000_000
-# Pillow knows more, but some of them start other programs (EPS) or are hardly ever tested.
+# Photographs are shrunk to this longer side, so a large one costs no more than its decoding.
+MAX_PHOTO_SIDE = 512
+# Pillow knows more formats, but some of them start other programs (EPS) or are hardly tested.
 PILLOW_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM")
+
+# The codes in a file's `ftyp` box that mark it as HEIF.
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_JPEG_END = b"\xff\xd9"
-_TURNS = {
+_JPEG_START_MARKER = b"\xff\xd8"
+_JPEG_END_MARKER = b"\xff\xd9"
+# The operation that makes an image upright, for each EXIF orientation but the normal one.
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -36,28 +46,9 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
-# Photographs are shrunk to this longer side, so a large one costs no more than its decoding.
-MAX_PHOTO_SIDE = 512
-
-
-@contextmanager
-def _ignoring_pillow() -> Iterator[None]:
-    """It warns of large images and odd metadata, and does not say in which file.
-
-    `catch_warnings` puts a whole list of filters back, so two threads would leave each other's.
-    """
-    filters: Any = warnings.filters
-    own = ("ignore", None, Warning, re.compile(r"PIL\."), 0)
-    filters.insert(0, own)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):
-            filters.remove(own)
-
 
 class DecodedImage(NamedTuple):
-    """The upright `width` and `height` are the file's own, whatever the `pixels` were shrunk to."""
+    """RGBA pixels, with the image's upright size before any shrinking, and its frame count."""
 
     pixels: np.ndarray
     width: int
@@ -65,75 +56,22 @@ class DecodedImage(NamedTuple):
     frames: int
 
 
-@cache
-def _reads_heif() -> bool:
-    try:
-        from pi_heif import register_heif_opener
-    except ImportError:
-        return False
-    register_heif_opener()
-    return True
-
-
-def _opened(data: bytes) -> Image.Image:
-    is_heif = data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS and b"avif" not in data[:64]
-    if is_heif and not _reads_heif():
-        raise UnusableImageError("HEIC needs an extra: pip install 'lcmd-dask[heic]'")
-    return Image.open(io.BytesIO(data), formats=["HEIF"] if is_heif else PILLOW_FORMATS)
-
-
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    """Faulty metadata do not make an image unusable."""
-    with suppress(Exception):
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return None
-
-
-def _decoded(data: bytes | Image.Image, side: int | None) -> DecodedImage:
-    image = data if isinstance(data, Image.Image) else _opened(data)
-    size, is_jpeg = image.size, image.format in ("JPEG", "MPO") and image is not data
-    if is_jpeg and size[0] * size[1] <= MAX_JPEG_PIXELS:
-        scale = side / max(size) if side else 1 if size[0] * size[1] <= MAX_PIXELS else 0.49
-        image.draft(None, (ceil(size[0] * scale), ceil(size[1] * scale)))
-    if image.width * image.height > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    # A JPEG's other frames are previews, depth maps and the like.
-    frames = 1 if is_jpeg or image.format == "HEIF" else getattr(image, "n_frames", 1)
-    image = image.copy() if image is data else image
-    image.load()
-    size, turn = size if is_jpeg else image.size, _turn(image)
-    # Opaque colours and greys are shrunk first, which saves two whole copies.
-    plain = image.mode in ("RGB", "L") and "transparency" not in image.info
-    shown = image if plain else _rgba(image)
-    if turn is not None:
-        shown = shown.transpose(turn)
-        size = size if shown.size == image.size else size[::-1]
-    if side:
-        shown.thumbnail((side, side))
-    return DecodedImage(np.asarray(shown.convert("RGBA") if plain else shown), *size, frames)
-
-
-def _without_end(data: bytes, side: int | None) -> DecodedImage:
-    """Some cameras leave out a JPEG's end marker. If nothing else is lacking, no filler shows."""
-    first, second = (_decoded(data + filler * 64 + _JPEG_END, side) for filler in (b"\0", b"\xaa"))
-    if not np.array_equal(first.pixels, second.pixels):
-        raise OSError("image file is truncated")
-    return first
-
-
 def decode_image(data: bytes | Image.Image, side: int | None = None) -> DecodedImage:
+    """Decode a file's bytes or a Pillow image, or raise `UnusableImageError` with the reason.
+
+    An image with a side longer than `side` is shrunk to fit, which saves most of a JPEG's decoding.
+    """
     if data == b"":
         raise UnusableImageError("the file is empty")
     try:
-        with _ignoring_pillow():
+        with _suppress_pillow_warnings():
             try:
-                return _decoded(data, side)
+                return _decode(data, side)
             except OSError as error:
-                is_jpeg = isinstance(data, bytes) and data.startswith(b"\xff\xd8")
-                if not (is_jpeg and "truncated" in str(error)):
-                    raise
-                assert isinstance(data, bytes)
-                return _without_end(data, side)
+                is_truncated = "truncated" in str(error)
+                if is_truncated and isinstance(data, bytes) and data.startswith(_JPEG_START_MARKER):
+                    return _decode_unterminated_jpeg(data, side)
+                raise
     except (UnusableImageError, MemoryError):
         raise
     except Image.DecompressionBombError:
@@ -149,36 +87,12 @@ def decode_image(data: bytes | Image.Image, side: int | None = None) -> DecodedI
 
 
 def decode_rgba(data: bytes | Image.Image, side: int | None = None) -> np.ndarray:
-    """The first frame, upright, as uint8 RGBA of shape (height, width, 4).
-
-    An image with a side longer than `side` is shrunk to it, which spares a JPEG most of the work.
-    """
+    """Return only the pixels from `decode_image`: uint8 RGBA of shape (height, width, 4)."""
     return decode_image(data, side).pixels
 
 
-def _rgba(image: Image.Image) -> Image.Image:
-    if image.mode != "F" and not image.mode.startswith("I"):
-        return image.convert("RGBA")
-    # Pillow would clip deep greys at 255. Floats run to 1, and integers over 8, 10, 12… bits.
-    values = np.asarray(image)
-    bits = 1 if image.mode == "F" else max(-(-int(values.max()).bit_length() // 2) * 2, 8)
-    white = 2.0**bits - 1
-    grey = np.nan_to_num(values.astype(np.float32), copy=False, posinf=white, neginf=0)
-    white = max(white, float(grey.max()))
-    if (
-        0 < (span := float(np.ptp(grey))) < white / 16
-    ):  # Eight bits would show next to nothing of it.
-        grey, white = grey - grey.min(), span
-    grey *= 255 / white
-    rgba = np.full((*grey.shape, 4), 255, np.uint8)
-    rgba[..., :3] = np.rint(grey.clip(0, 255, out=grey), out=grey)[..., None]
-    if "transparency" in image.info:
-        rgba[values == image.info["transparency"], 3] = 0
-    return Image.fromarray(rgba)
-
-
 def composite_on_white(rgba: np.ndarray) -> np.ndarray:
-    """RGB, as on a white page."""
+    """Convert RGBA to RGB by blending it with a white background."""
     if rgba[..., 3].min() == 255:
         return cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB)
     alpha = rgba[..., 3:] / np.float32(255)
@@ -186,8 +100,148 @@ def composite_on_white(rgba: np.ndarray) -> np.ndarray:
 
 
 def to_resized_grey(rgba: np.ndarray, side: int) -> np.ndarray:
-    """The brightness, scaled up or down so that its longer side is `side`."""
-    tones = cv2.cvtColor(composite_on_white(rgba), cv2.COLOR_RGB2GRAY)
-    scale = side / max(tones.shape)
-    size = [max(round(length * scale), 1) for length in tones.shape[::-1]]
-    return cv2.resize(tones, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC)
+    """Convert RGBA to greyscale, scaled up or down so that its longer side is `side`."""
+    grey = cv2.cvtColor(composite_on_white(rgba), cv2.COLOR_RGB2GRAY)
+    scale = side / max(grey.shape)
+    size = [max(round(length * scale), 1) for length in grey.shape[::-1]]
+    return cv2.resize(grey, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC)
+
+
+@contextmanager
+def _suppress_pillow_warnings() -> Iterator[None]:
+    """Silence Pillow's warnings about large images and odd metadata, which do not name the file.
+
+    This adds and removes a single filter. `warnings.catch_warnings` is not thread-safe: it restores
+    the whole list of filters, so one thread could bring back a filter that another had removed.
+    """
+    filters: Any = warnings.filters
+    ignore_pillow = ("ignore", None, Warning, re.compile(r"PIL\."), 0)
+    filters.insert(0, ignore_pillow)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(ignore_pillow)
+
+
+def _decode(data: bytes | Image.Image, side: int | None) -> DecodedImage:
+    """Do the work of `decode_image`, letting Pillow's exceptions through."""
+    image = data if isinstance(data, Image.Image) else _open_image(data)
+    belongs_to_caller = image is data
+    is_jpeg_file = image.format in ("JPEG", "MPO") and not belongs_to_caller
+    header_size = image.size
+    if is_jpeg_file:
+        _request_reduced_jpeg(image, side)
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    # The other frames of a JPEG or HEIF file are previews, depth maps and the like.
+    frames = 1 if is_jpeg_file or image.format == "HEIF" else getattr(image, "n_frames", 1)
+    if belongs_to_caller:
+        image = image.copy()
+    image.load()
+    width, height = header_size if is_jpeg_file else image.size
+    transpose = _exif_transpose(image)
+
+    # Opaque RGB and grey images become RGBA only after shrinking, which saves two full-size copies.
+    convert_last = image.mode in ("RGB", "L") and "transparency" not in image.info
+    result = image if convert_last else _to_rgba(image)
+    if transpose is not None:
+        result = result.transpose(transpose)
+        if result.size != image.size:
+            width, height = height, width
+    if side:
+        result.thumbnail((side, side))
+    pixels = np.asarray(result.convert("RGBA") if convert_last else result)
+    return DecodedImage(pixels, width, height, frames)
+
+
+def _decode_unterminated_jpeg(data: bytes, side: int | None) -> DecodedImage:
+    """Decode a JPEG that lacks its end marker, as some cameras write them.
+
+    The file is completed twice, with different padding. If any image data is missing as well, the
+    padding shows in the pixels, and the two results differ.
+    """
+    first = _decode(data + b"\0" * 64 + _JPEG_END_MARKER, side)
+    second = _decode(data + b"\xaa" * 64 + _JPEG_END_MARKER, side)
+    if not np.array_equal(first.pixels, second.pixels):
+        raise OSError("image file is truncated")
+    return first
+
+
+def _open_image(data: bytes) -> Image.Image:
+    """Parse a file's header, without decoding its pixels."""
+    is_heif = data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS and b"avif" not in data[:64]
+    if is_heif and not _register_heif():
+        raise UnusableImageError("HEIC needs an extra: pip install 'lcmd-dask[heic]'")
+    return Image.open(io.BytesIO(data), formats=["HEIF"] if is_heif else PILLOW_FORMATS)
+
+
+@cache
+def _register_heif() -> bool:
+    """Add the optional HEIF reader to Pillow. Return False if it is not installed."""
+    try:
+        from pi_heif import register_heif_opener
+    except ImportError:
+        return False
+    register_heif_opener()
+    return True
+
+
+def _request_reduced_jpeg(image: Image.Image, side: int | None) -> None:
+    """Tell the JPEG decoder to work at the smallest fraction of the size that still covers `side`.
+
+    An image above `MAX_JPEG_PIXELS` is left at its full size, for the caller to reject.
+    """
+    width, height = image.size
+    if width * height > MAX_JPEG_PIXELS:
+        return
+    if side:
+        scale = side / max(width, height)
+    elif width * height > MAX_PIXELS:
+        scale = 0.49  # Just under a half, so that the decoder halves odd sizes too.
+    else:
+        scale = 1
+    image.draft(None, (ceil(width * scale), ceil(height * scale)))
+
+
+def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
+    """Return the operation that makes the image upright, if any. Damaged metadata are ignored."""
+    with suppress(Exception):
+        return _EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
+def _to_rgba(image: Image.Image) -> Image.Image:
+    """Convert an image of any mode to RGBA."""
+    if image.mode == "F" or image.mode.startswith("I"):
+        return _deep_grey_to_rgba(image)
+    return image.convert("RGBA")
+
+
+def _deep_grey_to_rgba(image: Image.Image) -> Image.Image:
+    """Rescale a greyscale image of more than 8 bits, which Pillow would clip at 255.
+
+    White is 1 for floats. For integers, it is the largest value of 8, 10, 12, ... bits, whichever
+    is the fewest that the image's values fit in.
+    """
+    values = np.asarray(image)
+    if image.mode == "F":
+        white = 1.0
+    else:
+        bits_used = int(values.max()).bit_length()
+        white = 2.0 ** max(2 * ceil_div(bits_used, 2), 8) - 1
+    grey = np.nan_to_num(values.astype(np.float32), copy=False, posinf=white, neginf=0)
+    white = max(white, float(grey.max()))
+    # Stretch a narrow range of values, of which 8 bits would show almost nothing.
+    value_range = float(np.ptp(grey))
+    if 0 < value_range < white / 16:
+        grey = grey - grey.min()
+        white = value_range
+    grey *= 255 / white
+    grey.clip(0, 255, out=grey)
+    np.rint(grey, out=grey)
+    rgba = np.full((*grey.shape, 4), 255, np.uint8)
+    rgba[..., :3] = grey[..., None]
+    if "transparency" in image.info:
+        rgba[values == image.info["transparency"], 3] = 0
+    return Image.fromarray(rgba)

@@ -1,10 +1,10 @@
-"""The interface between images and a metric.
+"""Choose the measures for a collection of images, and compute each image's descriptors.
 
-The measures of images, by name.
-
-Which measures suit a set of images.
-
-Decode and describe images on the workers, one at a time, into the store.
+A *measure* is one way of comparing items. For images, it pairs a metric with a function that
+*describes* an image as a row of numbers, its descriptor. This module knows the measures by name,
+and picks the defaults for silhouettes or photographs. It then runs their functions: on the workers
+for a build or an update, and in the calling process for a query. The functions themselves are in
+shapes.py, visual_words.py and network.py, except for the colour histogram.
 """
 
 import logging
@@ -15,15 +15,14 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import cv2
 import numpy as np
 
 from lcmd_dask.errors import LcmdError, UnusableImageError
-from lcmd_dask.images import decoder, visual_words
 from lcmd_dask.images.catalogue import ImageFiles, read_image_bytes, strict_skip_error
-from lcmd_dask.images.decoder import composite_on_white, decode_rgba
+from lcmd_dask.images.decoder import MAX_PHOTO_SIDE, composite_on_white, decode_rgba
 from lcmd_dask.images.in_memory import ImageLoader, file_image_loaders
 from lcmd_dask.images.network import (
     DEFAULT_NETWORK_MODEL,
@@ -33,144 +32,134 @@ from lcmd_dask.images.network import (
 )
 from lcmd_dask.images.shapes import DEFAULT_SHAPE_MEASURES, SHAPE_MEASURES
 from lcmd_dask.images.silhouette import is_silhouette
-from lcmd_dask.images.visual_words import VocabularyTree
-from lcmd_dask.measures import metrics
+from lcmd_dask.images.visual_words import BOW_WIDTH, VocabularyTree, bag_of_words_histogram
 from lcmd_dask.measures.measure import CONTOUR_METRIC, OVERLAP_METRIC, Measure
-from lcmd_dask.measures.metrics import Metric
+from lcmd_dask.measures.metrics import SPARSE_HISTOGRAM_WIDTH
 from lcmd_dask.ranges import floor_power_of_two, split_batches, split_range
 from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.store import Snapshot, StoreArray, TableLike, schema
 
-_HSV_BINS = [16, 4, 4]
-COLOUR_WIDTH = int(np.prod(_HSV_BINS))
-
-# From an RGBA image to a measure's row, or `UnusableImageError`.
-DescribeFunction = Callable[[np.ndarray], np.ndarray]
-
-COLOUR_MEASURE, BOW_MEASURE, VOCABULARY_TREE_MEASURE, NETWORK_MEASURE = (
-    "colour",
-    "bow",
-    "vocabulary-tree",
-    "dinov2",
-)
-PHOTO_MEASURES_WITHOUT_NETWORK = (COLOUR_MEASURE, BOW_MEASURE)
-
-_BUILT_IN = {
-    **{name: Measure(name, CONTOUR_METRIC, shape.width) for name, shape in SHAPE_MEASURES.items()},
-    COLOUR_MEASURE: Measure(COLOUR_MEASURE, "euclidean", COLOUR_WIDTH),
-    BOW_MEASURE: Measure(BOW_MEASURE, "chi2", visual_words.BOW_WIDTH),
-    VOCABULARY_TREE_MEASURE: Measure(
-        VOCABULARY_TREE_MEASURE, OVERLAP_METRIC, metrics.SPARSE_HISTOGRAM_WIDTH
-    ),
-}
-_OTHER_NAMES = {"color": COLOUR_MEASURE}
-
 log = logging.getLogger(__name__)
 
-_JUDGED = 24
-_SIDE = 1024
-_MOST_TRIED = 200
-_SILHOUETTE_SHARE = 0.75
+# Maps uint8 RGBA pixels of shape (height, width, 4) to a finite float32 row of a fixed length.
+# It raises `UnusableImageError` if the image has nothing to describe.
+DescribeFunction = Callable[[np.ndarray], np.ndarray]
 
-_FEWEST_A_TASK, _MOST_A_TASK = 16, 256
-_TASKS = 256
-_TASKS_A_RUN = 16
-_SKIPS_SHOWN = 5
+COLOUR_MEASURE = "colour"
+BOW_MEASURE = "bow"
+VOCABULARY_TREE_MEASURE = "vocabulary-tree"
+NETWORK_MEASURE = "dinov2"
+# The default for photographs if no network can be loaded.
+PHOTO_MEASURES_WITHOUT_NETWORK = (COLOUR_MEASURE, BOW_MEASURE)
+
+# The colour histogram's bins for hue, saturation and value.
+_HSV_BINS = [16, 4, 4]
+
+# Every measure but the networks, whose widths are known only once their models are loaded.
+_BUILT_IN_MEASURES = {
+    **{name: Measure(name, CONTOUR_METRIC, shape.width) for name, shape in SHAPE_MEASURES.items()},
+    COLOUR_MEASURE: Measure(COLOUR_MEASURE, "euclidean", int(np.prod(_HSV_BINS))),
+    BOW_MEASURE: Measure(BOW_MEASURE, "chi2", BOW_WIDTH),
+    VOCABULARY_TREE_MEASURE: Measure(
+        VOCABULARY_TREE_MEASURE, OVERLAP_METRIC, SPARSE_HISTOGRAM_WIDTH
+    ),
+}
+_MEASURE_ALIASES = {"color": COLOUR_MEASURE}
+
+# The default measures are chosen from a sample of this many usable images.
+_SAMPLE_SIZE = 24
+# At most this many files are tried to fill that sample.
+_MAX_SAMPLE_ATTEMPTS = 200
+# Sampled images are shrunk to this longer side.
+_SAMPLE_IMAGE_SIDE = 1024
+# If this share of the sample are silhouettes, the shape measures are chosen.
+_MIN_SILHOUETTE_SHARE = 0.75
+
+# Descriptors are written in about this many blocks, within these limits on a block's size.
+_TARGET_BLOCK_COUNT = 256
+_MIN_IMAGES_PER_BLOCK = 16
+_MAX_IMAGES_PER_BLOCK = 256
+# A task that starts inside a row group or a compressed archive must first decode all that precedes
+# it there. So tasks take enough blocks to split such a run into only about this many parts.
+_TASKS_PER_SEQUENTIAL_RUN = 16
+# The log names this many skipped files, and only counts the rest.
+_MAX_SKIPS_LOGGED = 5
 
 
-class Describer(Protocol):
-    """Turns an image into the row that its metric compares."""
-
-    @property
-    def width(self) -> int:
-        """The length of every row."""
-
-    @property
-    def metric(self) -> Metric:
-        """How rows are compared."""
-
-    def describe(self, rgba: np.ndarray) -> np.ndarray:
-        """A finite float32 row for a uint8 H × W × 4 image, or `UnusableImageError`."""
+# --- Choosing measures
 
 
-def colour_histogram(rgba: np.ndarray) -> np.ndarray:
-    """Roots of the shares of hue × saturation × value bins, for the Hellinger distance."""
-    hsv = cv2.cvtColor(composite_on_white(rgba), cv2.COLOR_RGB2HSV_FULL)
-    counts = cv2.calcHist([hsv], [0, 1, 2], None, _HSV_BINS, [0, 256] * 3).ravel()
-    return np.sqrt(counts / counts.sum())
+def parse_image_measures(texts: Sequence[str]) -> tuple[Measure, ...]:
+    """Parse the values of the `measures` argument. Each is NAME, or NAME=MODEL for a network."""
+    requests = list(dict.fromkeys(map(_parse_name_and_model, texts)))
+    if len({name for name, _ in requests}) < len(requests):
+        raise LcmdError("`measures`: two networks have the same name")
+    measures = (
+        _network_measure(name, model) if model else _BUILT_IN_MEASURES[name]
+        for name, model in requests
+    )
+    return tuple(replace(measure, of_images=True) for measure in measures)
 
 
-def _name_and_model(text: str) -> tuple[str, str]:
-    name, given, model = (part.strip() for part in text.partition("="))
-    plain = re.sub(r"[_ ]", "-", name.lower())
-    plain = _OTHER_NAMES.get(plain, plain)
-    if plain in _BUILT_IN and not given:
-        return plain, ""
-    if plain == NETWORK_MEASURE:
-        return plain, model or DEFAULT_NETWORK_MODEL
-    if plain in _BUILT_IN or not (name and model):
-        known = ", ".join([*_BUILT_IN, NETWORK_MEASURE])
-        raise LcmdError(f"`measures={text!r}`: choose one of {known}, or a new NAME=MODEL")
+def _parse_name_and_model(text: str) -> tuple[str, str]:
+    """Return a measure's canonical name, and its model, which is "" unless it is a network."""
+    name, equals_sign, model = (part.strip() for part in text.partition("="))
+    canonical = re.sub(r"[_ ]", "-", name.lower())
+    canonical = _MEASURE_ALIASES.get(canonical, canonical)
+    if canonical in _BUILT_IN_MEASURES and not equals_sign:
+        return canonical, ""
+    if canonical == NETWORK_MEASURE:
+        return canonical, model or DEFAULT_NETWORK_MODEL
+    if canonical in _BUILT_IN_MEASURES or not (name and model):
+        choices = ", ".join([*_BUILT_IN_MEASURES, NETWORK_MEASURE])
+        raise LcmdError(f"`measures={text!r}`: choose one of {choices}, or a new NAME=MODEL")
     return name, model
 
 
 def _network_measure(name: str, model: str) -> Measure:
+    """Load a model, given as a hub name or a folder, and return the measure that uses it."""
     if model.startswith(("/", ".", "~")) or Path(model).is_dir():
         model = str(Path(model).expanduser().absolute())
     network = load_network(model)
     return Measure(name, "cosine", network.width, model=model, probe=network.probe)
 
 
-def parse_image_measures(texts: Sequence[str]) -> tuple[Measure, ...]:
-    """The measures for values of `measures`: NAME, or NAME=MODEL for a network."""
-    asked = dict.fromkeys(map(_name_and_model, texts))
-    if len(dict(list(asked))) < len(asked):
-        raise LcmdError("`measures`: two networks have the same name")
-    return tuple(
-        replace(_network_measure(name, model) if model else _BUILT_IN[name], of_images=True)
-        for name, model in asked
+def choose_image_measures(files: ImageFiles) -> tuple[Measure, ...]:
+    """Choose the default measures, by whether a sample looks like silhouettes or photographs."""
+    silhouette_flags = _classify_sample(files)
+    if silhouette_flags and np.mean(silhouette_flags) >= _MIN_SILHOUETTE_SHARE:
+        kind = "silhouettes"
+        measures = parse_image_measures(DEFAULT_SHAPE_MEASURES)
+    else:
+        kind = "photographs"
+        measures = _default_photo_measures()
+    names = [measure.name for measure in measures]
+    log.info(
+        f"{files.origin}: the images look like {kind}, so they are compared by `measures={names}`"
     )
+    return measures
 
 
-def max_image_side(measure: Measure) -> int | None:
-    """The size to which an image is shrunk for this measure; None keeps every pixel."""
-    return None if measure.metric == CONTOUR_METRIC else decoder.MAX_PHOTO_SIDE
-
-
-def make_describe_function(measure: Measure) -> DescribeFunction:
-    if measure.model:
-        return load_network(measure.model, measure.probe).describe
-    return (
-        colour_histogram
-        if measure.name == COLOUR_MEASURE
-        else SHAPE_MEASURES[measure.name].describe
-    )
-
-
-def make_dictionary_describe_function(name: str, dictionary: np.ndarray) -> DescribeFunction:
-    return (
-        partial(visual_words.bag_of_words_histogram, dictionary)
-        if name == BOW_MEASURE
-        else VocabularyTree(dictionary).describe
-    )
-
-
-def _verdicts(files: ImageFiles) -> list[bool]:
-    """Whether each image of a sample is a silhouette. Broken and blank ones have no say."""
-    verdicts: list[bool] = []
-    waiting = np.random.default_rng(0).permutation(len(files))[:_MOST_TRIED]
-    while len(waiting) and (wanted := _JUDGED - len(verdicts)):
-        # In order, which files that hold many images are quickest to read in.
-        numbers, waiting = np.sort(waiting[:wanted]), waiting[wanted:]
-        for _, path, stamp in files[numbers].rows():
+def _classify_sample(files: ImageFiles) -> list[bool]:
+    """Return whether each image of a sample is a silhouette, leaving out broken and blank ones."""
+    flags: list[bool] = []
+    untried = np.random.default_rng(0).permutation(len(files))[:_MAX_SAMPLE_ATTEMPTS]
+    while len(untried) and len(flags) < _SAMPLE_SIZE:
+        n_needed = _SAMPLE_SIZE - len(flags)
+        # Archives and Parquet files are fastest to read in order.
+        positions = np.sort(untried[:n_needed])
+        untried = untried[n_needed:]
+        for _, path, stamp in files[positions].rows():
             with suppress(UnusableImageError):
-                rgba = decode_rgba(read_image_bytes(path, stamp), _SIDE)
-                if rgba[..., 3].any() and (rgba != rgba[0, 0]).any():
-                    verdicts.append(is_silhouette(rgba))
-    return verdicts
+                rgba = decode_rgba(read_image_bytes(path, stamp), _SAMPLE_IMAGE_SIDE)
+                is_blank = not rgba[..., 3].any() or (rgba == rgba[0, 0]).all()
+                if not is_blank:
+                    flags.append(is_silhouette(rgba))
+    return flags
 
 
-def _for_photographs() -> tuple[Measure, ...]:
+def _default_photo_measures() -> tuple[Measure, ...]:
+    """Return the default network if it loads, or else the measures that need none."""
     if not is_network_installed():
         log.info(f"{NETWORK_MEASURE} ranks photographs much better: {NETWORK_INSTALL_COMMAND}")
     else:
@@ -181,88 +170,147 @@ def _for_photographs() -> tuple[Measure, ...]:
     return parse_image_measures(PHOTO_MEASURES_WITHOUT_NETWORK)
 
 
-def choose_image_measures(files: ImageFiles) -> tuple[Measure, ...]:
-    """The best measures that are installed, for silhouettes or for photographs."""
-    verdicts = _verdicts(files)
-    if verdicts and np.mean(verdicts) >= _SILHOUETTE_SHARE:
-        kind, measures = "silhouettes", parse_image_measures(DEFAULT_SHAPE_MEASURES)
-    else:
-        kind, measures = "photographs", _for_photographs()
-    names = [measure.name for measure in measures]
-    log.info(
-        f"{files.origin}: the images look like {kind}, so they are compared by `measures={names}`"
-    )
-    return measures
+# --- Describing images in this process
+
+
+def colour_histogram(rgba: np.ndarray) -> np.ndarray:
+    """Return the square roots of an image's normalised HSV histogram.
+
+    The Euclidean distance between two such rows is proportional to the Hellinger distance.
+    """
+    hsv = cv2.cvtColor(composite_on_white(rgba), cv2.COLOR_RGB2HSV_FULL)
+    counts = cv2.calcHist([hsv], [0, 1, 2], None, _HSV_BINS, [0, 256] * 3).ravel()
+    return np.sqrt(counts / counts.sum())
+
+
+def _max_image_side(measure: Measure) -> int | None:
+    """Return the longer side to which images are shrunk for a measure, or None for full size."""
+    return None if measure.metric == CONTOUR_METRIC else MAX_PHOTO_SIDE
 
 
 @lru_cache(maxsize=4)
-def _with_dictionary(name: str, dictionary: TableLike) -> DescribeFunction:
-    return make_dictionary_describe_function(name, dictionary.read())
+def _visual_word_function(name: str, dictionary: TableLike) -> DescribeFunction:
+    """Return the function of `bow` or `vocabulary-tree`. Each process reads a dictionary once."""
+    if name == BOW_MEASURE:
+        return partial(bag_of_words_histogram, dictionary.read())
+    return VocabularyTree(dictionary.read()).describe
 
 
 @dataclass(frozen=True)
 class DescriberSet:
-    """Measures of images, and by name the stored dictionaries of those that have one."""
+    """All that is needed to describe images under some measures. It is cheap to send to workers.
+
+    `dictionaries` maps the name of each measure that uses visual words to its table in the store.
+    """
 
     measures: tuple[Measure, ...]
     dictionaries: Mapping[str, TableLike]
 
     @classmethod
     def from_snapshot(cls, snapshot: Snapshot, measures: tuple[Measure, ...]) -> "DescriberSet":
-        tables = {measure.name: schema.DICTIONARY.format(measure.name) for measure in measures}
-        return cls(measures, {name: snapshot[t] for name, t in tables.items() if t in snapshot})
+        """Pair the measures with the dictionaries that a store has learnt for them."""
+        dictionaries = {}
+        for measure in measures:
+            table_name = schema.DICTIONARY.format(measure.name)
+            if table_name in snapshot:
+                dictionaries[measure.name] = snapshot[table_name]
+        return cls(measures, dictionaries)
 
-    def _function(self, measure: Measure) -> DescribeFunction:
+    def _describe_function(self, measure: Measure) -> DescribeFunction:
         if measure.name in self.dictionaries:
-            return _with_dictionary(measure.name, self.dictionaries[measure.name])
-        return make_describe_function(measure)
+            return _visual_word_function(measure.name, self.dictionaries[measure.name])
+        if measure.model:
+            return load_network(measure.model, measure.probe).describe
+        if measure.name == COLOUR_MEASURE:
+            return colour_histogram
+        return SHAPE_MEASURES[measure.name].describe
 
-    def describe(self, pictures: Sequence[ImageLoader]) -> tuple[list[np.ndarray], dict[int, str]]:
-        """Each measure's rows, NaN where an image lacks it; and why some images lack them all."""
-        functions = [self._function(measure) for measure in self.measures]
-        rows = [np.full((len(pictures), m.width), np.nan, np.float32) for m in self.measures]
-        sides, skipped = [max_image_side(measure) for measure in self.measures], {}
-        for number, picture in enumerate(pictures):
+    def _missing_descriptors(self, count: int) -> list[np.ndarray]:
+        return [np.full((count, measure.width), np.nan, np.float32) for measure in self.measures]
+
+    def describe(self, loaders: Sequence[ImageLoader]) -> tuple[list[np.ndarray], dict[int, str]]:
+        """Decode and describe some images, one at a time.
+
+        Returns
+        -------
+        descriptors
+            For each measure, an array with a row for each image. The row is NaN if the measure
+            cannot describe the image.
+        skipped
+            For each image that no measure can describe, its position and the reason.
+        """
+        functions = [self._describe_function(measure) for measure in self.measures]
+        sides = [_max_image_side(measure) for measure in self.measures]
+        descriptors = self._missing_descriptors(len(loaders))
+        skipped = {}
+        for position, load in enumerate(loaders):
             try:
-                data = picture()
-                pixels = {side: decode_rgba(data, side) for side in set(sides)}
+                data = load()
+                pixels_by_side = {side: decode_rgba(data, side) for side in set(sides)}
             except UnusableImageError as error:
-                skipped[number] = str(error)
+                skipped[position] = str(error)
                 continue
-            reasons = []
-            for function, side, out in zip(functions, sides, rows, strict=True):
+            failures = []
+            for function, side, out in zip(functions, sides, descriptors, strict=True):
                 try:
-                    out[number] = function(pixels[side])
+                    out[position] = function(pixels_by_side[side])
                 except UnusableImageError as error:
-                    reasons.append(str(error))
-            if len(reasons) == len(functions):
-                skipped[number] = reasons[0]
-        return rows, skipped
+                    failures.append(str(error))
+            if len(failures) == len(functions):
+                skipped[position] = failures[0]
+        return descriptors, skipped
 
     def describe_queries(
-        self, files: ImageFiles, pictures: Sequence[ImageLoader], item_rows: np.ndarray, size: int
+        self, files: ImageFiles, loaders: Sequence[ImageLoader], item_rows: np.ndarray, size: int
     ) -> Iterator[dict[str, np.ndarray]]:
-        """As `Reader.query_rows`. Each item has one of the `pictures`, or −1."""
-        reasons, blocks = np.full(len(files), "", object), split_batches(item_rows, size)
+        """Yield the descriptors of `size` queries at a time, by measure name.
+
+        `item_rows` gives each query's position in `files` and `loaders`, or −1 if it has no image.
+        A query without a usable image gets rows of NaN. Raise `LcmdError` if no image is usable.
+        """
+        skip_reasons = np.full(len(files), "", object)
+        names = [measure.name for measure in self.measures]
+        blocks = split_batches(item_rows, size)
         for block in blocks:
-            own = block[block >= 0]
-            rows, skipped = self.describe([pictures[number] for number in own])
-            reasons[own[list(skipped)]] = list(skipped.values())
+            has_image = block >= 0
+            positions = block[has_image]
+            descriptors, skipped = self.describe([loaders[position] for position in positions])
+            skip_reasons[positions[list(skipped)]] = list(skipped.values())
+            # Report before the last yield, because the caller may never resume this generator.
             if block is blocks[-1]:
-                if (reasons != "").all():
-                    raise LcmdError(f"{files.paths[0]}: {reasons[0]}")
-                warn_skipped_images(files, reasons)
-            found = {m.name: np.full((len(block), m.width), np.nan, "f4") for m in self.measures}
-            for out, values in zip(found.values(), rows, strict=True):
-                out[block >= 0] = values
-            yield found
+                if (skip_reasons != "").all():
+                    raise LcmdError(f"{files.paths[0]}: {skip_reasons[0]}")
+                warn_skipped_images(files, skip_reasons)
+            query_rows = self._missing_descriptors(len(block))
+            for out, values in zip(query_rows, descriptors, strict=True):
+                out[has_image] = values
+            yield dict(zip(names, query_rows, strict=True))
+
+
+def warn_skipped_images(files: ImageFiles, reasons: np.ndarray) -> None:
+    """Log the first few files that have a non-empty reason to be skipped, and the total."""
+    skipped = np.flatnonzero(reasons != "")
+    for position in skipped[:_MAX_SKIPS_LOGGED]:
+        log.warning(f"skipped {files.ids[position]}: {reasons[position]}")
+    if len(skipped):
+        log.warning(f"{files.origin}: skipped {len(skipped):,} of {len(files):,} files")
+
+
+# --- Describing files on the workers
 
 
 @dataclass(frozen=True)
 class ImageDescriptors:
-    """For each measure, an array with a row for each file, and which files have the measure.
+    """The descriptors of some image files, as written to the store.
 
-    `reasons` says why a file was skipped, and is empty for the others.
+    Attributes
+    ----------
+    arrays
+        For each measure, an array with a row for each file.
+    has_measure
+        A mask of shape (measures, files), which is False where a row is missing (NaN).
+    skip_reasons
+        For each file, why no measure could describe it, or "" if one could.
     """
 
     arrays: list[StoreArray]
@@ -270,62 +318,74 @@ class ImageDescriptors:
     skip_reasons: np.ndarray
 
 
-def warn_skipped_images(files: ImageFiles, reasons: np.ndarray) -> None:
-    skipped = np.flatnonzero(reasons != "")
-    for number in skipped[:_SKIPS_SHOWN]:
-        log.warning(f"skipped {files.ids[number]}: {reasons[number]}")
-    if len(skipped):
-        log.warning(f"{files.origin}: skipped {len(skipped):,} of {len(files):,} files")
-
-
-def _describe_block(
-    describers: DescriberSet,
-    listed: Sequence[StoreArray],
-    out: Sequence[StoreArray],
-    strict: bool,
-    span: range,
-) -> dict[str, list]:
-    paths, stamps = (column.read(span) for column in listed)
-    rows, skipped = describers.describe(file_image_loaders(paths, stamps))
-    for number, reason in skipped.items() if strict else ():
-        raise strict_skip_error(paths[number], reason)
-    for array, values in zip(out, rows, strict=True):
-        array.write(span.start, values)
-    return {
-        "skipped": [[span[number], reason] for number, reason in skipped.items()],
-        "lacking": [(span.start + np.flatnonzero(np.isnan(r[:, 0]))).tolist() for r in rows],
-    }
-
-
-def _each_block(task: Callable[[range], Any], block: int, rows: range) -> list[Any]:
-    return list(map(task, split_range(rows, block)))
-
-
 def describe_image_files(
     context: BuildContext, files: ImageFiles, describers: DescriberSet, strict: bool = False
 ) -> ImageDescriptors:
-    """Describe every file. A rerun skips the finished tasks."""
-    block = floor_power_of_two(len(files) / _TASKS, _FEWEST_A_TASK, _MOST_A_TASK)
-    context = replace(context, n_rows=len(files), block_size=block)
-    # Tasks read their paths from the store, which keeps a million of them out of the graph.
-    listed = [context.write_array(name, getattr(files, name)) for name in ("paths", "stamps")]
+    """Describe every file on the workers, and write the descriptors to the store.
+
+    A resumed run skips the tasks that have finished. With `strict`, an unusable file is an error.
+    """
+    block_size = floor_power_of_two(
+        len(files) / _TARGET_BLOCK_COUNT, _MIN_IMAGES_PER_BLOCK, _MAX_IMAGES_PER_BLOCK
+    )
+    context = replace(context, n_rows=len(files), block_size=block_size)
+    # Tasks read their paths from the store, which keeps millions of them out of the Dask graph.
+    paths = context.write_array("paths", files.paths)
+    stamps = context.write_array("stamps", files.stamps)
     arrays = [
         context.create_array(f"described-{number}", measure.width, "float32")
         for number, measure in enumerate(describers.measures)
     ]
-    has, reasons = np.ones((len(arrays), len(files)), bool), np.full(len(files), "", object)
-    task = partial(_describe_block, describers, listed, arrays, strict)
-    # A task that begins within a row group has to decode all before it.
-    size = max(min(files.stride, len(files)) // (_TASKS_A_RUN * block), 1) * block
-    found = context.map(
-        "describe", partial(_each_block, task, block), split_range(len(files), size)
+    describe_block = partial(_describe_block, describers, paths, stamps, arrays, strict)
+    run_length = min(files.stride, len(files))
+    blocks_per_task = max(run_length // (_TASKS_PER_SEQUENTIAL_RUN * block_size), 1)
+    task_results = context.map(
+        "describe",
+        partial(_map_blocks, describe_block, block_size),
+        split_range(len(files), blocks_per_task * block_size),
     )
-    for result in chain.from_iterable(found):
-        for number, reason in result["skipped"]:
-            # A task that a lenient run had finished.
+
+    has_measure = np.ones((len(arrays), len(files)), bool)
+    skip_reasons = np.full(len(files), "", object)
+    for result in chain.from_iterable(task_results):
+        for position, reason in result["skipped"]:
+            # A strict run may be resuming from tasks that a lenient run finished.
             if strict:
-                raise strict_skip_error(files.paths[number], reason)
-            reasons[number] = reason
-        for present, lacking in zip(has, result["lacking"], strict=True):
-            present[lacking] = False
-    return ImageDescriptors(arrays, has, reasons)
+                raise strict_skip_error(files.paths[position], reason)
+            skip_reasons[position] = reason
+        for has_this_measure, positions in zip(has_measure, result["lacking"], strict=True):
+            has_this_measure[positions] = False
+    return ImageDescriptors(arrays, has_measure, skip_reasons)
+
+
+def _map_blocks(function: Callable[[range], Any], block_size: int, rows: range) -> list[Any]:
+    """Apply a function to each block of one task's rows."""
+    return [function(block) for block in split_range(rows, block_size)]
+
+
+def _describe_block(
+    describers: DescriberSet,
+    stored_paths: StoreArray,
+    stored_stamps: StoreArray,
+    outputs: Sequence[StoreArray],
+    strict: bool,
+    block: range,
+) -> dict[str, list]:
+    """Describe one block of files, and write each measure's rows to its array in `outputs`.
+
+    The result is saved as JSON, so that a run can resume. "skipped" has the position and the reason
+    of each unusable file, and "lacking" has, for each measure, the positions of its missing rows.
+    """
+    paths = stored_paths.read(block)
+    descriptors, skipped = describers.describe(file_image_loaders(paths, stored_stamps.read(block)))
+    if strict and skipped:
+        first = min(skipped)
+        raise strict_skip_error(paths[first], skipped[first])
+    for array, rows in zip(outputs, descriptors, strict=True):
+        array.write(block.start, rows)
+    return {
+        "skipped": [[block[offset], reason] for offset, reason in skipped.items()],
+        "lacking": [
+            (block.start + np.flatnonzero(np.isnan(rows[:, 0]))).tolist() for rows in descriptors
+        ],
+    }

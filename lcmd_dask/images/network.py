@@ -1,4 +1,10 @@
-"""Embeddings by a pretrained network (DINOv2: Oquab et al. 2023), through `transformers`."""
+"""Embed images, and text queries, with a pretrained network from `transformers`.
+
+The default model is DINOv2 (Oquab et al. 2023). torch and transformers are optional, and are
+imported only when a model is loaded. A store records a *probe*: the first values of the model's
+embedding of a fixed test pattern. It reveals a model that has changed behind its name, whose new
+embeddings could not be compared with the stored ones.
+"""
 
 import re
 import threading
@@ -18,133 +24,140 @@ from lcmd_dask.images.decoder import composite_on_white
 
 DEFAULT_NETWORK_MODEL = "facebook/dinov2-small"
 NETWORK_INSTALL_COMMAND = "pip install 'lcmd-dask[dinov2]'"
+
+# The number of values in a probe.
 _PROBE_LENGTH = 16
-# Between processors and library versions, one model's unit vectors differ far less than this.
+# The relative change of a probe that means another model. Processors and library versions change
+# it by far less.
 _PROBE_TOLERANCE = 0.05
-# Resizing by the shorter side would blow a thin strip up to gigabytes.
-_LONGEST_ASPECT = 8
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
-_loading = threading.Lock()
+# Longer images are squeezed, because resizing a thin strip by its shorter side takes gigabytes.
+_MAX_ASPECT_RATIO = 8
+# A model must have one of these files: its weights, or the index of their shards.
+_SAFETENSORS_FILES = ("model.safetensors", "model.safetensors.index.json")
 
-
-def is_network_installed() -> bool:
-    return all(find_spec(package) for package in ("torch", "transformers"))
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    from transformers.utils import logging
-
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
-
-
-def _cause(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+# Lets only one thread at a time load a model, or use a tokenizer.
+_lock = threading.Lock()
 
 
 class EmbeddingNetwork:
-    """A model from the Hugging Face hub or a folder. Only safetensors are read, and no code."""
+    """An image model from the Hugging Face hub or a folder.
+
+    Only safetensors weights are loaded, and none of the model's own code is run. `width` is the
+    length of an embedding, and `probe` identifies the model. Use `load_network` to get an instance.
+    """
 
     def __init__(self, model: str) -> None:
         import torch
-        from transformers import AutoImageProcessor, AutoModel
-        from transformers.utils import cached_file
+        from transformers import AutoImageProcessor
 
-        with _quiet():
+        self._model_name = model
+        with _silence_transformers():
             self._processor = AutoImageProcessor.from_pretrained(model, trust_remote_code=False)
-            # Given only pickled weights, transformers would ask the hub to convert them.
-            lenient = partial(cached_file, model, _raise_exceptions_for_missing_entries=False)
-            if not any(map(lenient, _WEIGHTS)):
-                raise ValueError("it has no safetensors weights, and pickles are never loaded")
-            network, found = AutoModel.from_pretrained(
-                model,
-                trust_remote_code=False,
-                use_safetensors=True,
-                dtype=torch.float32,
-                output_loading_info=True,
-            )
-        # Weights that the file lacks are random. A classifier's file often has no pooler.
-        self._model, self._pools = model, not found["missing_keys"]
-        if lacking := [key for key in found["missing_keys"] if "pooler" not in key]:
-            raise ValueError(f"its weights lack {min(lacking)}")
-        names = (name for name, _ in network.named_parameters())
-        self._has_class_token = any(re.search("cls_token|class_embedding", n) for n in names)
+            network, missing_weights = _load_weights(model)
+        # Missing weights are initialised at random. Only the pooler can be done without, and a
+        # classifier's checkpoint often lacks it.
+        essential = [name for name in missing_weights if "pooler" not in name]
+        if essential:
+            raise ValueError(f"its weights lack {min(essential)}")
+        self._can_use_pooler = not missing_weights
+        self._has_class_token = any(
+            re.search("cls_token|class_embedding", name) for name, _ in network.named_parameters()
+        )
         if hasattr(network.config, "mask_ratio"):
             network.config.mask_ratio = 0.0  # ViT-MAE would hide most of each image, at random.
         self._device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
         self._network = network.to(self._device).eval()
         self._openmp = ThreadpoolController().select(user_api="openmp")
-        pattern = np.fromfunction(lambda y, x, c: (x * y * (c + 1)) // 8 % 256, (96, 96, 4))
-        pattern[..., 3] = 255
-        embedded = self.describe(pattern.astype(np.uint8))
-        if not np.allclose(embedded, self.describe(pattern.astype(np.uint8)), atol=1e-4):
+
+        embedding = self.describe(_test_pattern())
+        if not np.allclose(embedding, self.describe(_test_pattern()), atol=1e-4):
             raise ValueError("its embeddings are random")
-        self.width, self.probe = len(embedded), embedded[:_PROBE_LENGTH].tolist()
-
-    def _embed(self, pixels: Any) -> Any:
-        network = self._network
-        outputs = getattr(network, "get_image_features", network)(pixel_values=pixels)
-        if self._pools and (pooled := outputs.get("pooler_output")) is not None:
-            return pooled
-        if (states := outputs.last_hidden_state).ndim == 4:
-            return states.mean(dim=(2, 3))
-        return states[:, 0] if self._has_class_token else states.mean(dim=1)
-
-    def describe(self, rgba: np.ndarray) -> np.ndarray:
-        """A unit vector. Images go through one by one, so that none depends on a batch."""
-        image = Image.fromarray(composite_on_white(rgba))
-        if (longest := _LONGEST_ASPECT * min(image.size)) < max(image.size):
-            image = image.resize((min(image.width, longest), min(image.height, longest)))
-        pixels = self._processor(image, return_tensors="pt")["pixel_values"].to(self._device)
-        return self._unit_vector(partial(self._embed, pixels))
+        self.width = len(embedding)
+        self.probe = embedding[:_PROBE_LENGTH].tolist()
 
     @property
     def has_text_encoder(self) -> bool:
+        """Whether the model can also embed text, as CLIP and SigLIP can."""
         return hasattr(self._network, "get_text_features")
+
+    def describe(self, rgba: np.ndarray) -> np.ndarray:
+        """Embed one image as a unit vector. There are no batches, so no result depends on one."""
+        image = Image.fromarray(composite_on_white(rgba))
+        max_side = _MAX_ASPECT_RATIO * min(image.size)
+        if max(image.size) > max_side:
+            image = image.resize((min(image.width, max_side), min(image.height, max_side)))
+        pixels = self._processor(image, return_tensors="pt")["pixel_values"].to(self._device)
+        return self._infer_unit_vector(partial(self._embed_pixels, pixels))
+
+    def describe_text(self, text: str) -> np.ndarray:
+        """Embed text as a unit vector in the images' space, truncated to the model's length."""
+        length = self._network.config.text_config.max_position_embeddings
+        # SigLIP reads the last token's position, so the text must be padded as in training.
+        options = {"padding": "max_length", "truncation": True, "max_length": length}
+        with _lock:
+            tokens = self._tokenizer(text, return_tensors="pt", **options).to(self._device)
+        return self._infer_unit_vector(
+            lambda: self._network.get_text_features(**tokens).pooler_output
+        )
 
     @cached_property
     def _tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
         try:
-            with _quiet():
-                return AutoTokenizer.from_pretrained(self._model, trust_remote_code=False)
-        except Exception as error:  # As in `_load`.
+            with _silence_transformers():
+                return AutoTokenizer.from_pretrained(self._model_name, trust_remote_code=False)
+        except Exception as error:  # The hub and each tokenizer have exceptions of their own.
             raise LcmdError(
-                f"{self._model}: cannot load its tokenizer ({_cause(error)})"
+                f"{self._model_name}: cannot load its tokenizer ({_summarise_error(error)})"
             ) from error
 
-    def describe_text(self, text: str) -> np.ndarray:
-        """A unit vector among the images'. What is past the model's length is cut off."""
-        length = self._network.config.text_config.max_position_embeddings
-        # SigLIP takes the last place, so it must be padded as it was in training.
-        options = {"padding": "max_length", "truncation": True, "max_length": length}
-        with _loading:
-            tokens = self._tokenizer(text, return_tensors="pt", **options).to(self._device)
-        return self._unit_vector(lambda: self._network.get_text_features(**tokens).pooler_output)
+    def _embed_pixels(self, pixels: Any) -> Any:
+        """Return the pooled output, or else the class token, or else the mean over positions."""
+        forward = getattr(self._network, "get_image_features", self._network)
+        outputs = forward(pixel_values=pixels)
+        pooled = outputs.get("pooler_output") if self._can_use_pooler else None
+        if pooled is not None:
+            return pooled
+        states = outputs.last_hidden_state
+        if states.ndim == 4:  # A convolutional network gives (batch, channels, height, width).
+            return states.mean(dim=(2, 3))
+        return states[:, 0] if self._has_class_token else states.mean(dim=1)
 
-    def _unit_vector(self, embed: Callable[[], Any]) -> np.ndarray:
+    def _infer_unit_vector(self, embed: Callable[[], Any]) -> np.ndarray:
+        """Run `embed` on one thread, because tasks already fill the cores, and normalise it."""
         import torch
 
-        # Tasks already fill the cores. Asking first makes torch set this thread's count now.
+        # This makes torch set the thread's count now. Otherwise it would override the limit below.
         torch.get_num_threads()
         with self._openmp.limit(limits=1), torch.inference_mode():
             vector = embed().ravel().cpu().numpy()
-        if not 0 < (length := np.linalg.norm(vector)) < np.inf:
+        norm = np.linalg.norm(vector)
+        if not 0 < norm < np.inf:
             raise UnusableImageError("the network gives no embedding for it")
-        return vector / length
+        return vector / norm
+
+
+def is_network_installed() -> bool:
+    """Return whether torch and transformers are installed, without importing them."""
+    return all(find_spec(package) for package in ("torch", "transformers"))
+
+
+def load_network(model: str, probe: list[float] | None = None) -> EmbeddingNetwork:
+    """Load a model, once per process. If a store's `probe` is given, check that it matches."""
+    with _lock:
+        network = _load_cached(model)
+    if probe and not _probes_match(probe, network.probe):
+        raise LcmdError(
+            f"{model}: is not the model that described the store's images: "
+            "restore that one, or run `lcmd index` again"
+        )
+    return network
 
 
 @lru_cache(maxsize=4)
-def _load(model: str) -> EmbeddingNetwork:
+def _load_cached(model: str) -> EmbeddingNetwork:
+    """Load a model, turning any failure into an `LcmdError` that says what to do."""
     if not is_network_installed():
         raise LcmdError(
             f"{model}: a network needs torch and transformers: {NETWORK_INSTALL_COMMAND}"
@@ -156,23 +169,64 @@ def _load(model: str) -> EmbeddingNetwork:
     except MemoryError:
         raise
     except Exception as error:  # The hub, the loaders and each model have exceptions of their own.
-        fetch = "" if Path(model).is_dir() else f"; to fetch it, run: hf download {model}"
+        advice = "" if Path(model).is_dir() else f"; to fetch it, run: hf download {model}"
         raise LcmdError(
-            f"{model}: cannot load this image model ({_cause(error)}){fetch}"
+            f"{model}: cannot load this image model ({_summarise_error(error)}){advice}"
         ) from error
 
 
-def load_network(model: str, probe: list[float] | None = None) -> EmbeddingNetwork:
-    """This process's copy of a model. With a `probe`, it must be the model that gave it."""
-    with _loading:
-        network = _load(model)
-    if probe and not (
-        len(probe) == len(network.probe)
-        and np.linalg.norm(np.subtract(probe, network.probe))
-        <= _PROBE_TOLERANCE * np.linalg.norm(probe)
-    ):
-        raise LcmdError(
-            f"{model}: is not the model that described the store's images: "
-            "restore that one, or run `lcmd index` again"
-        )
-    return network
+def _load_weights(model: str) -> tuple[Any, list[str]]:
+    """Return the torch module, and the names of the weights that its checkpoint lacks."""
+    import torch
+    from transformers import AutoModel
+    from transformers.utils import cached_file
+
+    # Check first, because transformers would ask the hub to convert pickled weights.
+    find_file = partial(cached_file, model, _raise_exceptions_for_missing_entries=False)
+    if not any(map(find_file, _SAFETENSORS_FILES)):
+        raise ValueError("it has no safetensors weights, and pickles are never loaded")
+    network, loading_info = AutoModel.from_pretrained(
+        model,
+        trust_remote_code=False,
+        use_safetensors=True,
+        dtype=torch.float32,
+        output_loading_info=True,
+    )
+    return network, loading_info["missing_keys"]
+
+
+def _test_pattern() -> np.ndarray:
+    """Return the RGBA image that probes are made from. Stores depend on it never changing."""
+    pattern = np.fromfunction(lambda y, x, c: (x * y * (c + 1)) // 8 % 256, (96, 96, 4))
+    pattern[..., 3] = 255
+    return pattern.astype(np.uint8)
+
+
+def _probes_match(stored: list[float], current: list[float]) -> bool:
+    if len(stored) != len(current):
+        return False
+    difference = np.linalg.norm(np.subtract(stored, current))
+    return bool(difference <= _PROBE_TOLERANCE * np.linalg.norm(stored))
+
+
+@contextmanager
+def _silence_transformers() -> Iterator[None]:
+    """Turn off the library's warnings and progress bars, and restore its settings afterwards."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    had_progress_bars = logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_progress_bars:
+            logging.enable_progress_bar()
+
+
+def _summarise_error(error: Exception) -> str:
+    """Return the first line of an error's message, or the name of its type if it has none."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

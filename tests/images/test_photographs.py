@@ -46,7 +46,7 @@ def test_heic_is_read_or_its_extra_is_named(monkeypatch):
 
     pillow_heif.from_pillow(scene(0)).save(file := io.BytesIO(), quality=90)
     assert np.abs(decode_rgba(file.getvalue())[..., :3] - np.asarray(scene(0), int)).mean() < 4
-    monkeypatch.setattr(decoder, "_reads_heif", lambda: False)
+    monkeypatch.setattr(decoder, "_register_heif", lambda: False)
     with pytest.raises(UnusableImageError, match=r"lcmd-dask\[heic\]"):
         decode_rgba(file.getvalue())
 
