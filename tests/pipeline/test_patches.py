@@ -8,6 +8,7 @@ import pytest
 
 import lcmd_dask
 from lcmd_dask import Index, compact, update
+from lcmd_dask.filesystem import Folder
 from tests.support.internals import snapshot_of
 from tests.support.samples import assert_same_lists, assert_well_formed, files_under, overlap, sheet
 from tests.support.services import ROOT
@@ -111,13 +112,13 @@ def test_patches_are_compacted_when_due_and_small_parts_are_joined(store, tune):
 
 
 def test_a_whole_collection_is_not_copied_for_a_few_new_rows(store, monkeypatch):
-    written, put = [], lcmd_dask.folders.Folder.put
+    written, put = [], Folder.put
 
     def counting(folder, key, data, **options):
         written.append(len(data) * ("/input-" in key))
         put(folder, key, data, **options)
 
-    monkeypatch.setattr(lcmd_dask.folders.Folder, "put", counting)
+    monkeypatch.setattr(Folder, "put", counting)
     index = update(store, X[: BUILT + 3], patch=True)
     assert 0 < sum(written) < X.nbytes / 20
     assert list(index.query(X[BUILT : BUILT + 3]).items[:, 0]) == list(index.ids[BUILT:])
