@@ -1,4 +1,12 @@
-"""Fold the patches into the lists. A block that they leave as it is is shared, not copied."""
+"""Merge a store's pending patches into its neighbour lists and ranked lists.
+
+An update writes the entries that old lists gain as a *patch*, which readers apply as they read.
+Compaction writes the patched lists out, so that they read faster. It changes no result. A block of
+lists that the patches do not touch is shared with the previous generation, and not copied.
+
+A table of the store is a sequence of *parts*, and each update appends a part to most tables.
+Compaction also joins those when many small ones have piled up.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,110 +22,111 @@ from lcmd_dask.store import ListTable, Snapshot, StoreArray, StoreTable, schema
 from lcmd_dask.store.transaction import detect_concurrent_prune, open_draft
 from lcmd_dask.tuning import TUNING
 
-_LARGEST_SHARE = 0.2
-_MOST_SMALL_PARTS = 8
-
-
-def is_compaction_due(snapshot: Snapshot) -> bool:
-    names = [own.entries for own in schema.PATCH_SPECS.values() if own.entries in snapshot]
-    share = (
-        max((len(snapshot[name]) for name in names), default=0)
-        / snapshot.n_rows
-        / snapshot.plan.width
-    )
-    return snapshot.n_patches > TUNING.max_patches or share > _LARGEST_SHARE
-
-
-def _fold_block(
-    snapshot: Snapshot, out: Mapping[schema.ListTableNames, ListTable], rows: range
-) -> list[str]:
-    """Returns the tables that it has written."""
-    own, written = np.arange(rows.start, rows.stop), list[str]()
-    for names, lists in out.items():
-        items, values = (patch := snapshot.patch(names)).unpatched.read(rows)
-        before, in_pieces = (
-            items.copy(),
-            len(snapshot.unpatched_table(names.rows).slice_rows(rows).parts) > 1,
-        )
-        patch.apply(own, items, values)
-        if in_pieces or (items != before).any():
-            lists.write(rows.start, items, values)
-            written += names
-    return written
-
-
-def _folded(context: BuildContext, snapshot: Snapshot) -> dict[str, StoreTable]:
-    # Nothing is rounded, so that the lists are exactly what readers saw before.
-    width = snapshot.plan.width
-    out = {
-        names: ListTable(
-            *(
-                context.create_array(f"compact_{n}", width, schema.table_spec(n).dtype)
-                for n in names
-            )
-        )
-        for names in schema.PATCH_SPECS
-    }
-    written = context.map_blocks("compact", _fold_block, snapshot, out)
-    blocks = list(zip(split_range(context.n_rows, context.block_size), written, strict=True))
-    return {
-        name: StoreTable.stack(
-            *(
-                (new if name in own else snapshot.unpatched_table(name)).slice_rows(rows)
-                for rows, own in blocks
-            )
-        )
-        for names, lists in out.items()
-        for name, new in lists.as_tables(names).items()
-    }
-
-
-def _copy(task: tuple[StoreTable, StoreArray, int]) -> None:
-    source, out, start = task
-    out.write(start, source.read())
-
-
-def _joined(context: BuildContext, snapshot: Snapshot) -> dict[str, StoreTable]:
-    """Each update appends a part to most tables. Many small ones at the end become one."""
-    tables, tasks = {}, []
-    for name, table in snapshot.tables.items():
-        small = len(
-            list(takewhile(lambda part: len(part) < context.block_size, table.parts[:0:-1]))
-        )
-        if small > _MOST_SMALL_PARTS:
-            tail = StoreTable(table.parts[-small:])
-            out = context.draft.create_array(
-                f"joined_{name}", tail.shape, tail.dtype, context.block_size
-            )
-            tasks += [
-                (tail.slice_rows(rows), out, rows.start)
-                for rows in split_range(len(tail), context.block_size)
-            ]
-            tables[name] = StoreTable.stack(*table.parts[:-small], out)
-    if tasks:
-        context.map("compact", _copy, tasks, "joined")
-    return tables
-
-
-def compact_snapshot(context: BuildContext, snapshot: Snapshot) -> Snapshot:
-    context = replace(context, n_rows=snapshot.n_rows)
-    pending = {name for own in schema.PATCH_SPECS.values() for name in own[:2]}
-    snapshot = snapshot.with_changes(_folded(context, snapshot), patches=0).without_tables(
-        pending.__contains__
-    )
-    return snapshot.with_changes(_joined(context, snapshot))
+# Compaction is due when the patches hold this many entries for each entry of the lists.
+_MAX_PATCH_SHARE = 0.2
+# A table may end with this many parts that are smaller than a block, before they are joined.
+_MAX_SMALL_PARTS = 8
 
 
 def compact_store(runner: Runner, base: Snapshot) -> int:
-    """Publish the same index without patches, and return the number of its generation."""
-    identity, plan = ["compact", base.record["tables"]], base.plan
+    """Publish the index of `base` again without patches, and return the new generation's number."""
+    identity = ["compact", base.record["tables"]]
     with (
         detect_concurrent_prune(base),
         open_draft(base.folder, identity, base.number, keep_unfinished=True) as draft,
     ):
         context = BuildContext(
-            runner, draft, base.settings, base.n_rows, plan.block, plan.halo_bytes
+            runner, draft, base.settings, base.n_rows, base.plan.block, base.plan.halo_bytes
         )
-        return publish_snapshot(
-            runner, draft, compact_snapshot(context, base).with_changes(compacted=draft.number)
-        )
+        snapshot = compact_snapshot(context, base).with_changes(compacted=draft.number)
+        return publish_snapshot(runner, draft, snapshot)
+
+
+def compact_snapshot(context: BuildContext, snapshot: Snapshot) -> Snapshot:
+    """Write the patched lists into the draft, and return a snapshot that has no patches."""
+    context = replace(context, n_rows=snapshot.n_rows)
+    specs = schema.PATCH_SPECS.values()
+    patch_tables = {name for spec in specs for name in (spec.entries, spec.runs)}
+    snapshot = snapshot.with_changes(_merge_patches(context, snapshot), patches=0)
+    snapshot = snapshot.without_tables(lambda name: name in patch_tables)
+    return snapshot.with_changes(_join_small_parts(context, snapshot))
+
+
+def is_compaction_due(snapshot: Snapshot) -> bool:
+    """Return whether the pending patches have become too many or too large."""
+    names = [spec.entries for spec in schema.PATCH_SPECS.values() if spec.entries in snapshot]
+    n_entries = max((len(snapshot[name]) for name in names), default=0)
+    share = n_entries / snapshot.n_rows / snapshot.plan.width
+    return snapshot.n_patches > TUNING.max_patches or share > _MAX_PATCH_SHARE
+
+
+def _merge_patches(context: BuildContext, snapshot: Snapshot) -> dict[str, StoreTable]:
+    """Return the tables of the patched lists, made of rewritten blocks and of unchanged ones."""
+
+    def create_array(name: str) -> StoreArray:
+        # With an explicit type nothing is rounded, so the lists are exactly what readers saw.
+        dtype = schema.table_spec(name).dtype
+        return context.create_array(f"compact_{name}", snapshot.plan.width, dtype)
+
+    out = {
+        kind: ListTable(create_array(kind.rows), create_array(kind.values))
+        for kind in schema.PATCH_SPECS
+    }
+    rewritten_per_block = context.map_blocks("compact", _merge_block, snapshot, out)
+    blocks = split_range(context.n_rows, context.block_size)
+    tables = {}
+    for kind, lists in out.items():
+        for name, new_table in lists.as_tables(kind).items():
+            old_table = snapshot.unpatched_table(name)
+            parts = [
+                (new_table if name in rewritten else old_table).slice_rows(rows)
+                for rows, rewritten in zip(blocks, rewritten_per_block, strict=True)
+            ]
+            tables[name] = StoreTable.stack(*parts)
+    return tables
+
+
+def _merge_block(
+    snapshot: Snapshot, out: Mapping[schema.ListTableNames, ListTable], rows: range
+) -> list[str]:
+    """Apply the patches to one block of lists, and return the names of the tables rewritten.
+
+    A block is rewritten if the patches change it, or if it spans several parts of its table.
+    """
+    owners = np.arange(rows.start, rows.stop)
+    rewritten: list[str] = []
+    for kind, lists in out.items():
+        patch = snapshot.patch(kind)
+        items, values = patch.unpatched.read(rows)
+        unpatched_items = items.copy()
+        patch.apply(owners, items, values)
+        is_fragmented = len(snapshot.unpatched_table(kind.rows).slice_rows(rows).parts) > 1
+        if is_fragmented or (items != unpatched_items).any():
+            lists.write(rows.start, items, values)
+            rewritten += [kind.rows, kind.values]
+    return rewritten
+
+
+def _join_small_parts(context: BuildContext, snapshot: Snapshot) -> dict[str, StoreTable]:
+    """Join the small parts at the end of each table that has too many, and return those tables."""
+    block_size = context.block_size
+    tables = {}
+    tasks = []
+    for name, table in snapshot.tables.items():
+        newest_first = reversed(table.parts[1:])
+        n_small = len(list(takewhile(lambda part: len(part) < block_size, newest_first)))
+        if n_small <= _MAX_SMALL_PARTS:
+            continue
+        tail = StoreTable(table.parts[-n_small:])
+        out = context.draft.create_array(f"joined_{name}", tail.shape, tail.dtype, block_size)
+        for rows in split_range(len(tail), block_size):
+            tasks.append((tail.slice_rows(rows), out, rows.start))
+        tables[name] = StoreTable.stack(*table.parts[:-n_small], out)
+    if tasks:
+        context.map("compact", _copy_rows, tasks, part="joined")
+    return tables
+
+
+def _copy_rows(task: tuple[StoreTable, StoreArray, int]) -> None:
+    source, out, start = task
+    out.write(start, source.read())
