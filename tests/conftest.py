@@ -10,7 +10,7 @@ from hypothesis import settings
 
 import lcmd_dask.cli
 from lcmd_dask import Index
-from lcmd_dask.pipeline import image_input
+from lcmd_dask.pipeline import vocabulary
 from lcmd_dask.tuning import TUNING
 from tests.support.relay import relaying
 from tests.support.samples import sheet
@@ -76,10 +76,12 @@ def tune(monkeypatch) -> Callable[..., None]:
 @pytest.fixture
 def small_dictionaries(monkeypatch):
     """Few words, which are quick to learn."""
-    words = image_input._words
-    monkeypatch.setattr(
-        image_input, "_words", lambda runner, sift, _, seed: words(runner, sift[:800], 16, seed)
-    )
+    cluster_words = vocabulary._cluster_words
+
+    def few_words(runner, descriptors, max_words, seed):
+        return cluster_words(runner, descriptors[:800], 16, seed)
+
+    monkeypatch.setattr(vocabulary, "_cluster_words", few_words)
 
 
 @pytest.fixture(autouse=True)

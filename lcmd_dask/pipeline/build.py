@@ -1,27 +1,28 @@
-"""Every kind of input behind one interface, for builds and for queries.
+"""The steps of a build, which turns a collection of inputs into a new generation of a store.
 
-A build: check the inputs, copy them into a new generation, rank them, and publish.
+A *generation* is one numbered version of a store. A build validates the inputs, locks the store,
+ingests the inputs into a *draft* of the next generation, and has the preset rank the items.
+`build_generation` does all of that, and its caller then makes the draft visible to readers with
+`publish_snapshot`. An update that turns into a rebuild uses the same steps.
 """
 
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import Folder
-from lcmd_dask.io.sources import ArrayInput
 from lcmd_dask.lcmd.presets import get_preset
 from lcmd_dask.limits import check_memory
 from lcmd_dask.neighbours.items import IngestedItems, IngestedMeasure, PendingItems
-from lcmd_dask.pipeline.changes import values_digest
-from lcmd_dask.pipeline.collection import Collection, ImageInput
+from lcmd_dask.pipeline.collection import Collection, make_input_reader
+from lcmd_dask.pipeline.ingest import InputReader, ingest_inputs, values_digest
 from lcmd_dask.pipeline.plan import make_plan
 from lcmd_dask.pipeline.store_inputs import collection_record
-from lcmd_dask.pipeline.vector_input import ArrayReader
 from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.runtime.executor import Runner
 from lcmd_dask.settings import Settings
@@ -30,104 +31,42 @@ from lcmd_dask.store.transaction import open_draft
 
 log = logging.getLogger(__name__)
 
-# In the client: its share of the tasks and of the files that are published.
-_BYTES_AN_ITEM = 12
-
-
-class InputReader(Protocol):
-    def validate(self, runner: Runner, block: int) -> "InputReader":
-        """Refuse bad values before anything is written."""
-
-    @property
-    def identity(self) -> Any:
-        """All that the ingested rows depend on, as JSON."""
-
-    def ingest(self, context: BuildContext, items: PendingItems) -> PendingItems:
-        """Write the input into the draft, and add its measures to the items'."""
-
-    def iter_query_blocks(self, snapshot: Snapshot, size: int) -> Iterator[dict[str, np.ndarray]]:
-        """By measure, the rows of `size` items at a time; NaN where an item has none."""
-
-
-def make_input_reader(given: ArrayInput | ImageInput) -> InputReader:
-    if isinstance(given, ArrayInput):
-        return ArrayReader(given)
-    # Imported here, so that a collection of vectors never loads OpenCV.
-    from lcmd_dask.pipeline.image_input import ImageReader
-
-    return ImageReader(given)
-
-
-def ingest_collection(
-    context: BuildContext, collection: Collection, readers: Sequence[InputReader]
-) -> IngestedItems:
-    """The items that have at least one measure. Each measure knows how many of them lack it."""
-    ids, items = (
-        collection.ids,
-        PendingItems(collection.count, context.empty_snapshot.with_changes(digests=[])),
-    )
-    for reader in readers:
-        items = reader.ingest(context, items)
-    tables = schema.attribute_table_names(collection.attributes)
-    types = {name: own.type.record() for name, own in collection.attributes.items()}
-    snapshot = items.snapshot.with_changes(attributes=tables, attribute_types=types)
-    items = replace(items, snapshot=snapshot)
-    items = items.with_inputs(
-        **{tables[name]: own.texts for name, own in collection.attributes.items()}
-    )
-    if not (usable := items.usable_mask()).all():
-        items, ids = items.select(np.flatnonzero(usable)), ids and ids[usable]
-    return replace(items, inputs=tuple(map(_counted, items.inputs))).write_to_draft(context, ids)
-
-
-def _counted(given: IngestedMeasure) -> IngestedMeasure:
-    if (rows := given.item_rows) is None:
-        return given
-    if missing := int((rows < 0).sum()):
-        log.warning(
-            f"{missing:,} of {len(rows):,} items lack {given.measure.name}, "
-            "and are ranked by their other measures"
-        )
-    in_order = np.array_equal(rows, np.arange(given.array.shape[0]))
-    measure = replace(given.measure, missing=missing)
-    return IngestedMeasure(measure, given.array, None if in_order else rows)
-
-
-def check_item_count(origin: str, count: int) -> None:
-    if count < 2:
-        raise LcmdError(f"{origin}: a ranking needs at least 2 items, not {count}")
+# The client's memory for one item: its share of the tasks, and of the list of published files.
+_CLIENT_BYTES_PER_ITEM = 12
 
 
 @contextmanager
 def build_generation(
     runner: Runner, collection: Collection, folder: Folder, settings: Settings, after: int
 ) -> Iterator[tuple[Draft, Snapshot]]:
-    """Lock the store and write the generation after number `after`, for the block to publish."""
-    check_memory(collection.origin, collection.count, _BYTES_AN_ITEM, "start it on a larger host")
+    """Build a store's next generation, and yield its draft and its snapshot, unpublished.
+
+    The store stays locked until the `with` block ends. `after` is the number of the generation
+    that was the newest when the run began, or 0 for a new store.
+    """
+    check_memory(
+        collection.origin, collection.count, _CLIENT_BYTES_PER_ITEM, "start it on a larger host"
+    )
     plan = make_plan(collection.count, collection.measures, settings, runner.capacity)
-    readers = [make_input_reader(each).validate(runner, plan.block) for each in collection.inputs]
-    identity = [
-        [each.identity for each in readers],
-        collection.ids and collection.ids.digest,
-        asdict(settings),
-        {n: [a.type.record(), values_digest(a.texts)] for n, a in collection.attributes.items()},
-    ]
-    with open_draft(folder, identity, after) as draft:
+    readers = [make_input_reader(input_) for input_ in collection.inputs]
+    readers = [reader.validate(runner, plan.block) for reader in readers]
+    with open_draft(folder, _build_identity(collection, readers, settings), after) as draft:
         context = BuildContext(runner, draft, settings, plan.count, plan.block, plan.halo_bytes)
-        items = ingest_collection(context, collection, readers)
+        items = _ingest_collection(context, collection, readers)
         check_item_count(collection.origin, items.count)
+        snapshot = build_index_tables(context, items).with_changes(**collection_record(collection))
+        # Items without ids are known by their numbers, which later additions continue.
         next_id = items.count if collection.ids is None else None
-        yield (
-            draft,
-            build_index_tables(context, items).with_changes(
-                **collection_record(collection) | {"next_id": next_id}
-            ),
-        )
+        yield draft, snapshot.with_changes(next_id=next_id)
 
 
 def build_index_tables(context: BuildContext, items: IngestedItems) -> Snapshot:
-    """From ingested items to all the tables of an index, for a build or a rebuild."""
-    settings, measures = context.settings, [each.measure for each in items.inputs]
+    """Rank ingested items with the preset, and return a snapshot with all the tables of an index.
+
+    The plan is made again, because ingestion may have dropped unusable items and measures.
+    """
+    settings = context.settings
+    measures = [ingested.measure for ingested in items.inputs]
     plan = make_plan(items.count, measures, settings, context.runner.capacity)
     context = replace(context, n_rows=plan.count, block_size=plan.block, halo_bytes=plan.halo_bytes)
     built = get_preset(settings).build(context, items, plan)
@@ -142,5 +81,67 @@ def build_index_tables(context: BuildContext, items: IngestedItems) -> Snapshot:
 
 
 def publish_snapshot(runner: Runner, draft: Draft, snapshot: Snapshot) -> int:
+    """Publish a draft, with the cost of each stage, and return the number of its generation."""
     stages = {name: asdict(cost) for name, cost in runner.costs.items()}
     return draft.publish(snapshot.record | {"stages": stages}, snapshot.tables).number
+
+
+def check_item_count(origin: str, count: int) -> None:
+    """Refuse a collection that is too small to rank. `origin` names its input."""
+    if count < 2:
+        raise LcmdError(f"{origin}: a ranking needs at least 2 items, not {count}")
+
+
+def _build_identity(
+    collection: Collection, readers: Sequence[InputReader], settings: Settings
+) -> Any:
+    """Return all that the result depends on, as JSON. Only an identical build is resumed."""
+    attributes = {
+        name: [attribute.type.record(), values_digest(attribute.texts)]
+        for name, attribute in collection.attributes.items()
+    }
+    ids_digest = None if collection.ids is None else collection.ids.digest
+    return [[reader.identity for reader in readers], ids_digest, asdict(settings), attributes]
+
+
+def _ingest_collection(
+    context: BuildContext, collection: Collection, readers: Sequence[InputReader]
+) -> IngestedItems:
+    """Write the inputs, ids and attributes into the draft. Drop the items that have no measure."""
+    items = PendingItems(collection.count, context.empty_snapshot.with_changes(digests=[]))
+    _, items = ingest_inputs(context, readers, items)
+    items = _with_attributes(items, collection)
+    ids = collection.ids
+    usable = items.usable_mask()
+    if not usable.all():
+        items = items.select(np.flatnonzero(usable))
+        ids = None if ids is None else ids[usable]
+    items = replace(items, inputs=tuple(map(_with_missing_count, items.inputs)))
+    return items.write_to_draft(context, ids)
+
+
+def _with_attributes(items: PendingItems, collection: Collection) -> PendingItems:
+    """Add a column for each attribute, and record the attributes' tables and types."""
+    attributes = collection.attributes
+    tables = schema.attribute_table_names(attributes)
+    types = {name: attribute.type.record() for name, attribute in attributes.items()}
+    columns = {tables[name]: attribute.texts for name, attribute in attributes.items()}
+    snapshot = items.snapshot.with_changes(attributes=tables, attribute_types=types)
+    return replace(items, snapshot=snapshot).with_inputs(**columns)
+
+
+def _with_missing_count(ingested: IngestedMeasure) -> IngestedMeasure:
+    """Record in the measure how many items lack it, and warn of them."""
+    item_rows = ingested.item_rows
+    if item_rows is None:
+        return ingested
+    n_missing = int((item_rows < 0).sum())
+    if n_missing:
+        log.warning(
+            f"{n_missing:,} of {len(item_rows):,} items lack {ingested.measure.name}, "
+            "and are ranked by their other measures"
+        )
+    measure = replace(ingested.measure, missing=n_missing)
+    # Rows that are already in the items' order need not be gathered into another array.
+    in_order = np.array_equal(item_rows, np.arange(ingested.array.shape[0]))
+    return IngestedMeasure(measure, ingested.array, None if in_order else item_rows)

@@ -1,4 +1,10 @@
-"""Several inputs as measures of the same items: their names, metrics and common ids."""
+"""Open the user's inputs as a `Collection`: several measures of the same items.
+
+An input is an array of vectors, a matrix, neighbour lists or a set of images. Each array gives one
+*measure*, a way of comparing the items, and the images may give several. This module names the
+inputs, chooses their metrics, and matches their rows by id. It reads headers and ids only. The
+values are read later, by the `InputReader` that `make_input_reader` chooses for each input.
+"""
 
 import logging
 from collections import Counter
@@ -25,46 +31,36 @@ from lcmd_dask.io.objects import has_columns, is_location
 from lcmd_dask.io.sources import ArrayInput, Source
 from lcmd_dask.io.vectors import default_metric, input_name, join_list_inputs, open_source
 from lcmd_dask.measures.measure import LIST_METRIC, MATRIX_METRICS, Measure, parse_metric_name
+from lcmd_dask.pipeline.ingest import ImageInput, InputReader
+from lcmd_dask.pipeline.vector_input import VectorReader
 from lcmd_dask.settings import MAX_DIMENSIONS, MAX_MEASURES
 
 log = logging.getLogger(__name__)
 
+# In a mapping from inputs' names to metrics, the key of the metric for all that are not named.
 ALL_INPUTS = "*"
-_ROWS_CHECKED = 256
-
-
-def combine_id_arguments(ids: Any, name: str | None) -> Any:
-    """Combine the arguments `ids` and `id_column`. Without `ids`, the column is the inputs'."""
-    if name is None:
-        return ids
-    if not (isinstance(name, str) and normalise_heading(name)):
-        raise LcmdError(f"`id_column={name!r}`: give the name of a column")
-    if is_location(ids):
-        return f"{ids}:{name}"
-    return NamedColumn(name, ids)
-
-
-def input_id_column(ids: Any) -> str | None:
-    """Return the name of the inputs' column of ids, if that is what `ids` gives."""
-    return ids.name if isinstance(ids, NamedColumn) and ids.table is None else None
-
-
-@dataclass(frozen=True)
-class ImageInput:
-    """`item_rows` gives each item's place among the files, or −1."""
-
-    source: ImageFiles
-    measures: tuple[Measure, ...]
-    item_rows: np.ndarray
-    strict: bool = False
+# This many rows show whether a binary input has one bit or eight in each value.
+_ROWS_SAMPLED_FOR_PACKING = 256
 
 
 @dataclass(frozen=True)
 class Collection:
-    """Without `ids`, an item's id is its row number. Items may yet turn out to be unusable.
+    """Opened inputs that describe the same items. Some items may yet turn out to be unusable.
 
-    `reads` are files and folders that the workers must be able to see. `attributes` have a
-    value for each item. `account` has a line on what was read from each input.
+    Attributes
+    ----------
+    inputs
+        The inputs, in the order of their measures.
+    count
+        The number of items.
+    ids
+        The items' ids, or None if each item is known by its row number.
+    read_locations
+        Files and folders that the workers must be able to read.
+    attributes
+        By name, a value for each item that queries can filter by.
+    summary_lines
+        A line for the user on how each input was read.
     """
 
     inputs: Sequence[ArrayInput | ImageInput]
@@ -76,269 +72,64 @@ class Collection:
 
     @property
     def measures(self) -> list[Measure]:
-        return [measure for each in self.inputs for measure in each.measures]
-
-    def read_ids(self) -> np.ndarray | None:
-        return None if self.ids is None else self.ids.read()
+        """The measures of all the inputs, in order."""
+        return [measure for input_ in self.inputs for measure in input_.measures]
 
     @property
     def array_inputs(self) -> list[ArrayInput]:
-        return [each for each in self.inputs if isinstance(each, ArrayInput)]
+        """The inputs that are vectors, matrices or neighbour lists."""
+        return [input_ for input_ in self.inputs if isinstance(input_, ArrayInput)]
 
     @property
-    def frame_index(self) -> str | None:
-        """If the items came from a sorted or filtered DataFrame, a digest of its index."""
-        in_order = (each.source.mapping for each in self.array_inputs if each.item_rows is None)
-        return next(filter(None, (mapping.frame_index for mapping in in_order)), None)
+    def image_input(self) -> ImageInput | None:
+        """The input that is images, of which there is at most one."""
+        return next((input_ for input_ in self.inputs if isinstance(input_, ImageInput)), None)
 
     @property
     def origin(self) -> str:
-        """Images come first, as all of them are items."""
-        return min(self.inputs, key=lambda each: isinstance(each, ArrayInput)).source.origin
+        """The input that messages name: the images, as each is an item, or else the first."""
+        return (self.image_input or self.inputs[0]).source.origin
 
-
-def _is_whole_input(value: Any) -> bool:
-    """Whether an element of a list is an input, and not one row of an input."""
-    if isinstance(value, list | tuple):
-        return bool(value) and (
-            isinstance(value[0], list | tuple) or getattr(value[0], "ndim", 0) == 1
-        )
-    return is_location(value) or has_columns(value) or getattr(value, "ndim", 0) == 2
-
-
-def name_inputs(inputs: Any) -> dict[str, Any]:
-    """Inputs by name: a mapping's keys, or else the files' stems, numbered where they repeat."""
-    if isinstance(inputs, Mapping):
-        return {str(name): value for name, value in inputs.items()}
-    several = isinstance(inputs, list | tuple) and all(map(_is_whole_input, inputs))
-    values = list(inputs) if several else [inputs]
-    stems = [input_name(value) if is_location(value) else "array" for value in values]
-    repeats, seen, names = Counter(stems), Counter[str](), []
-    for stem in stems:
-        name = stem
-        while repeats[stem] > 1 and name in stems:
-            seen[stem] += 1
-            name = f"{stem}-{seen[stem]}"
-        names.append(name)
-    return dict(zip(names, values, strict=True))
-
-
-def check_measure_names(argument: str, given: Mapping[str, Any], names: Sequence[str]) -> None:
-    for name in given:
-        if name not in names:
-            raise LcmdError(
-                f"`{argument}`: no measure is called {name!r}; there are {', '.join(names)}"
-            )
-
-
-def _measure(name: str, source: Source, metric: str | None) -> Measure:
-    metric = source.metric or metric or default_metric(source)
-    count, width = source.shape
-    if metric in MATRIX_METRICS and count != width:
-        raise LcmdError(f"{source.origin}: is {count} × {width}, and a {metric} matrix is square")
-    if metric == "hamming" and count and np.abs(source.head(_ROWS_CHECKED)).max() > 1:
-        width *= 8  # Bytes of packed bits.
-    if metric not in (*MATRIX_METRICS, LIST_METRIC) and width > MAX_DIMENSIONS:
-        raise LcmdError(
-            f"{source.origin}: has {width:,} dimensions; the limit is {MAX_DIMENSIONS:,}"
-        )
-    return Measure(name, metric, width)
-
-
-def _item_rows(ids: IdList, own_ids: IdList) -> np.ndarray:
-    rows = ids.positions_in(own_ids.require_unique().build_index())
-    for item in np.flatnonzero(rows < 0)[:1]:
-        raise LcmdError(f"{own_ids.origin}: lacks the id {ids[item]!r}, which {ids.origin} has")
-    return rows
-
-
-def read_explicit_ids(ids: Any, inputs: Iterable[Any] = ()) -> IdList | None:
-    """Read the ids that are given apart from the `inputs`, if any are."""
-    if ids is None or input_id_column(ids):
+    @property
+    def frame_index(self) -> str | None:
+        """A digest of the index of the DataFrame that the items came from, if it was reordered."""
+        for input_ in self.array_inputs:
+            if input_.item_rows is None and input_.source.mapping.frame_index:
+                return input_.source.mapping.frame_index
         return None
-    return IdList(read_row_ids(ids, inputs), str(ids) if is_location(ids) else "ids")
 
-
-def _say(source: Source, measure: Measure, has_ids: bool, common: IdList | None) -> str:
-    """The line that says what was read. It is a warning if the user may not expect it."""
-    count, mapping = source.shape[0], source.mapping
-    ids = "ids are row numbers" if common is None else f"ids from {common.origin}"
-    if has_ids:
-        ids = f"ids from {mapping.ids!r}" if mapping.ids else "its own ids"
-    what = f"{measure.width:,} dimensions{mapping.describe_vector()}"
-    if not measure.has_features:
-        kinds = {"precomputed": "distances", "similarity": "similarities"}
-        what = f"read as {kinds.get(measure.metric, 'neighbour lists')}"
-    left_out = [f"left out {quote_names(mapping.left_out)}"] if mapping.left_out else []
-    line = "; ".join([f"{source.origin}: {count:,} items", ids, what, *left_out])
-    log.log(logging.WARNING if mapping.surprising else logging.INFO, line)
-    for doubt in mapping.doubts:
-        log.warning(f"{source.origin}: {doubt}")
-    return line
-
-
-def _check_id_column(name: str | None, sources: Iterable[Source]) -> None:
-    if name:
-        for source in sources:
-            if normalise_heading(source.mapping.ids or "") == normalise_heading(name):
-                return
-        raise LcmdError(f"`id_column={name!r}`: {source.origin} has no such column")
+    def read_ids(self) -> np.ndarray | None:
+        """Return the ids as an array in memory, or None if there are none."""
+        return None if self.ids is None else self.ids.read()
 
 
 @dataclass(frozen=True)
 class ReadHistory:
-    """How a store has read its inputs, by their names, so that later ones are read alike."""
+    """How a store's inputs were read, so that later inputs can be read in the same way.
+
+    Attributes
+    ----------
+    mappings
+        By the name of an input, the columns that held its ids and its vectors.
+    first_row
+        Whether its neighbour lists counted rows from 0 or from 1, if that is known.
+    known_images
+        The store's images, which spare listing an archive that has not changed.
+    """
 
     mappings: Mapping[str, ColumnMapping] = field(default_factory=dict)
     first_row: int | None = None
     known_images: KnownImages = field(default_factory=KnownImages)
 
 
-def open_array_inputs(
-    values: dict[str, Any],
-    metrics: dict[str, str],
-    ids: Any,
-    alone: bool,
-    options: ReadOptions,
-    earlier: ReadHistory,
-) -> Collection:
-    """The inputs other than images. They are `alone` if there are no images.
-
-    They are read like the `earlier` ones of their names, or else of their places.
-    """
-    for_all, opening, mappings = metrics.pop(ALL_INPUTS, None), values, earlier.mappings
-    if mappings.keys().isdisjoint(values) and len(mappings) == len(values):
-        mappings = dict(zip(values, mappings.values(), strict=True))
-    options = replace(options, id_column=input_id_column(ids), default_first_row=earlier.first_row)
-    check_measure_names("metric", metrics, list(values))
-    if for_all == LIST_METRIC:
-        opening = join_list_inputs(values, options)
-    sources = {
-        name: open_source(
-            value,
-            name,
-            metrics.get(name, for_all),
-            alone and len(opening) == 1,
-            replace(options, reference_mapping=mappings.get(name)),
-        )
-        for name, value in opening.items()
-    }
-    _check_id_column(options.id_column, sources.values())
-    first = next(iter(sources.values()))
-    count = first.shape[0]
-    if (common := read_explicit_ids(ids, values.values())) is not None and len(
-        common.require_unique()
-    ) != count:
-        raise LcmdError(f"{len(common)} ids were given, but {first.origin} has {count} rows")
-
-    opened, account = [], []
-    for name, source in sources.items():
-        if source.shape[0] != count:
-            raise LcmdError(
-                f"{source.origin}: has {source.shape[0]} rows, but {first.origin} has {count}"
-            )
-        measure, item_rows = _measure(name, source, metrics.get(name, for_all)), None
-        with ensure_unchanged(source.stamps):
-            own_ids = None if (own := source.ids()) is None else IdList(own, source.origin)
-        if own_ids is not None:
-            if common is None:
-                common = own_ids.require_unique()
-            elif common.digest != own_ids.digest:
-                if measure.is_matrix or measure.metric == LIST_METRIC:
-                    raise LcmdError(
-                        f"{source.origin}: a matrix needs the row order of {common.origin}"
-                    )
-                item_rows = _item_rows(common, own_ids)
-        opened.append(ArrayInput(measure, source, item_rows))
-        account.append(_say(source, measure, own_ids is not None, common))
-    reads = tuple(split_file_and_name(value)[0] for value in values.values() if is_location(value))
-    return Collection(opened, count, common, read_locations=reads, summary_lines=account)
-
-
-def require_images(files: ImageFiles) -> None:
-    if not len(files):
-        raise LcmdError(f"{files.origin}: has no images")
-
-
-def _matched(own: IdList, ids: IdList) -> tuple[np.ndarray, np.ndarray]:
-    """Each of `own` ids' place among `ids`, in any Unicode form, or −1; and the places left."""
-    matched = own.positions_in(ids.build_index())
-    lacking, left = np.flatnonzero(matched < 0), np.ones(len(ids), bool)
-    left[matched[matched >= 0]] = False
-    respelt = IdList(map(to_nfc, ids[unmatched := np.flatnonzero(left)])).build_index()
-    found, firsts = np.unique(IdList(map(to_nfc, own[lacking])).positions_in(respelt), True)
-    matched[lacking[firsts[found >= 0]]] = unmatched[found[found >= 0]]
-    return matched, np.delete(unmatched, found[found >= 0])
-
-
-def _beside(others: Collection, files: ImageFiles, ids: IdList) -> tuple[Collection, np.ndarray]:
-    """The other inputs' items and then those that have only an image; and each one's file."""
-    origin = others.origin
-    if others.ids is None:
-        if others.count != len(files):
-            raise LcmdError(
-                f"{origin}: has {others.count} rows and no ids, but {files.origin} has "
-                f"{len(files)} images: give it an id column, or name its rows with `ids`"
-            )
-        log.warning(
-            f"{origin}: has no ids, so its rows are taken to be in the images' order: "
-            f"{', '.join(islice(ids, 3))}, ..."
-        )
-        return replace(others, ids=ids), np.arange(len(files), dtype=np.int32)
-    matched, unmatched = _matched(own := others.ids, ids)
-    if len(unmatched) == len(files):
-        raise LcmdError(
-            f"{origin}: none of its ids, such as {own[0]!r}, is that of an image in "
-            f"{files.origin}, such as {files.ids[0]!r}"
-        )
-    file_rows = np.concatenate([matched, unmatched], dtype=np.int32)
-    if not len(unmatched):
-        return others, file_rows
-    inputs = []
-    for each in others.array_inputs:
-        if each.measure.is_matrix:
-            raise LcmdError(
-                f"{each.source.origin}: a matrix needs a row for every image, and has none for "
-                f"{ids[unmatched[0]]!r}"
-            )
-        rows = np.full(len(file_rows), -1, np.int32)
-        rows[: others.count] = np.arange(others.count) if each.item_rows is None else each.item_rows
-        inputs.append(replace(each, item_rows=rows))
-    ids = IdList(chain(own, ids[unmatched]))
-    return replace(others, inputs=inputs, count=len(ids), ids=ids), file_rows
-
-
-def add_image_input(
-    others: Collection | None,
-    files: ImageFiles,
-    measures: Sequence[Measure],
-    strict: bool,
-    place: int,
-) -> Collection:
-    """The items of both. The images come after `place` of the other inputs."""
-    ids = files.ids.require_unique()
-    if others:
-        collection, file_rows = _beside(others, files, ids)
-    else:
-        collection = Collection([], len(files), ids)
-        file_rows = np.arange(len(files), dtype=np.int32)
-    inputs = list(collection.inputs)
-    inputs.insert(place, ImageInput(files, tuple(measures), file_rows, strict))
-    log.info(line := f"{files.origin}: {len(files):,} images; {files.summary}")
-    reads = (*collection.read_locations, *map(containing_file, islice(files.readable_paths(), 1)))
-    return replace(
-        collection,
-        inputs=inputs,
-        read_locations=reads,
-        summary_lines=[*collection.summary_lines, line],
-    )
-
-
-def _image_measures(files: ImageFiles, asked: Sequence[str]) -> tuple[Measure, ...]:
+def make_input_reader(input_: ArrayInput | ImageInput) -> InputReader:
+    """Return the reader through which a build, an update or a query reads an input."""
+    if isinstance(input_, ArrayInput):
+        return VectorReader(input_)
     # Imported here, so that a collection of vectors never loads OpenCV.
-    from lcmd_dask.images.descriptors import choose_image_measures, parse_image_measures
+    from lcmd_dask.pipeline.image_input import ImageReader
 
-    return parse_image_measures(asked) or choose_image_measures(files)
+    return ImageReader(input_)
 
 
 def open_collection(
@@ -350,51 +141,403 @@ def open_collection(
     options: ReadOptions | None = None,
     history: ReadHistory | None = None,
 ) -> Collection:
-    """Open the inputs and match up their rows. An input without ids is taken to be in order.
+    """Open the inputs of a build, and match their rows. An input without ids must be in order.
 
-    `measures` and `strict` are for the images, if one of the inputs is a folder or a manifest.
-    `earlier` is what a store has read, for inputs that continue it.
+    `inputs`, `metric`, `measures` and `strict` are the arguments of `lcmd_dask.index`, and `ids`
+    comes from `combine_id_arguments`. `history` is given if the inputs continue those of a store.
     """
-    values, options, history = (
-        name_inputs(inputs),
-        options or ReadOptions(),
-        history or ReadHistory(),
-    )
-    if not 1 <= len(values) <= MAX_MEASURES:
-        raise LcmdError(f"{len(values)} inputs were given: give from 1 to {MAX_MEASURES}")
-    given = metric if isinstance(metric, Mapping) else {ALL_INPUTS: metric}
-    metrics = {name: parse_metric_name(text) for name, text in given.items() if text}
-    # A table with a path column holds vectors after all, if a metric is meant for it.
-    meant = set(values) if ALL_INPUTS in metrics and len(values) == 1 else set(metrics)
-    of_images = [
-        name
-        for name, value in values.items()
-        if is_image_input(value) and not (name in meant and has_manifest_format(value))
-    ]
-    if not of_images:
+    named = name_inputs(inputs)
+    options = options or ReadOptions()
+    history = history or ReadHistory()
+    if not 1 <= len(named) <= MAX_MEASURES:
+        raise LcmdError(f"{len(named)} inputs were given: give from 1 to {MAX_MEASURES}")
+    metric_names = metric if isinstance(metric, Mapping) else {ALL_INPUTS: metric}
+    metrics = {name: parse_metric_name(text) for name, text in metric_names.items() if text}
+
+    image_name = _find_image_input(named, metrics)
+    if image_name is None:
         if measures:
             raise LcmdError("`measures` is for images, and no input is a folder or a manifest")
-        return open_array_inputs(values, metrics, ids, True, options, history)
-    if len(of_images) > 1:
-        raise LcmdError(
-            f"{values[of_images[1]]}: only one input can be images: "
-            "give the folder that holds them all, or list them in a manifest"
-        )
-    place = list(values).index(of_images[0])
-    column = input_id_column(ids)
-    files = open_images(values.pop(of_images[0]), None if values else column, history.known_images)
+        return open_array_inputs(named, metrics, ids, options, history)
+
+    position = list(named).index(image_name)
+    location = named.pop(image_name)
+    id_column = input_id_column(ids)
+    # Where there are vectors too, `id_column` names a column of theirs.
+    files = open_images(location, None if named else id_column, history.known_images)
     require_images(files)
-    if not values and (metrics or (ids is not None and not column)):
+    arrays = None
+    if named:
+        arrays = open_array_inputs(named, metrics, ids, options, history, beside_images=True)
+    elif metrics or (ids is not None and not id_column):
         raise LcmdError(
             f"{files.origin}: `metric` and `ids` are for vectors and matrices; "
             "images take `measures`, and their ids from a manifest"
         )
-    others = open_array_inputs(values, metrics, ids, False, options, history) if values else None
-    chosen = _image_measures(files, [measures] if isinstance(measures, str) else measures or ())
-    for each in others.array_inputs if others else ():
-        if each.measure.name in (measure.name for measure in chosen):
+    image_measures = _select_image_measures(files, measures)
+    if arrays:
+        _check_distinct_names(arrays, image_measures)
+    return add_image_input(arrays, files, image_measures, strict, position)
+
+
+# The arguments that name inputs and ids.
+
+
+def name_inputs(inputs: Any) -> dict[str, Any]:
+    """Return the inputs by name: a mapping's keys, or else the files' stems, or "array".
+
+    A stem that occurs more than once is numbered, as in `array-1` and `array-2`.
+    """
+    if isinstance(inputs, Mapping):
+        return {str(name): value for name, value in inputs.items()}
+    is_several = isinstance(inputs, list | tuple) and all(map(_is_whole_input, inputs))
+    values = list(inputs) if is_several else [inputs]
+    stems = [input_name(value) if is_location(value) else "array" for value in values]
+    occurrences = Counter(stems)
+    last_number = Counter[str]()
+    names = []
+    for stem in stems:
+        name = stem
+        while occurrences[stem] > 1 and name in stems:
+            last_number[stem] += 1
+            name = f"{stem}-{last_number[stem]}"
+        names.append(name)
+    return dict(zip(names, values, strict=True))
+
+
+def _is_whole_input(value: Any) -> bool:
+    """Return whether an element of a list is an input, and not one row of an input."""
+    if isinstance(value, list | tuple):
+        if not value:
+            return False
+        return isinstance(value[0], list | tuple) or getattr(value[0], "ndim", 0) == 1
+    return is_location(value) or has_columns(value) or getattr(value, "ndim", 0) == 2
+
+
+def check_measure_names(argument: str, keys: Iterable[str], names: Sequence[str]) -> None:
+    """Refuse a key of an `argument`, such as `weights`, that is not one of the measures' names."""
+    for name in keys:
+        if name not in names:
             raise LcmdError(
-                f"{each.source.origin}: a measure of the images is called {each.measure.name} "
+                f"`{argument}`: no measure is called {name!r}; there are {', '.join(names)}"
+            )
+
+
+def combine_id_arguments(ids: Any, name: str | None) -> Any:
+    """Combine the arguments `ids` and `id_column` into the one value that this package passes on.
+
+    The column `name` belongs to the table of `ids` if there is one, and otherwise to the inputs.
+    """
+    if name is None:
+        return ids
+    if not (isinstance(name, str) and normalise_heading(name)):
+        raise LcmdError(f"`id_column={name!r}`: give the name of a column")
+    if is_location(ids):
+        return f"{ids}:{name}"
+    return NamedColumn(name, ids)
+
+
+def input_id_column(ids: Any) -> str | None:
+    """Return the name of the inputs' own id column, if that is what `ids` refers to."""
+    return ids.name if isinstance(ids, NamedColumn) and ids.table is None else None
+
+
+def read_explicit_ids(ids: Any, inputs: Iterable[Any] = ()) -> IdList | None:
+    """Read the ids that are given apart from the `inputs`, or return None if there are none."""
+    if ids is None or input_id_column(ids):
+        return None
+    origin = str(ids) if is_location(ids) else "ids"
+    return IdList(read_row_ids(ids, inputs), origin)
+
+
+# Vectors, matrices and neighbour lists.
+
+
+def open_array_inputs(
+    named: dict[str, Any],
+    metrics: Mapping[str, str],
+    ids: Any,
+    options: ReadOptions,
+    history: ReadHistory,
+    *,
+    beside_images: bool = False,
+) -> Collection:
+    """Open named inputs that are not images, and match their rows.
+
+    The items take their ids and their order from `ids`, or else from the first input that has ids.
+    `metrics` has the metrics that were asked for, by an input's name or under `ALL_INPUTS`.
+    """
+    check_measure_names("metric", [name for name in metrics if name != ALL_INPUTS], list(named))
+    options = replace(options, id_column=input_id_column(ids), default_first_row=history.first_row)
+    sources = _open_sources(named, metrics, options, history.mappings, beside_images)
+    if options.id_column:
+        _check_id_column(options.id_column, list(sources.values()))
+    first = next(iter(sources.values()))
+    count = first.shape[0]
+    item_ids = read_explicit_ids(ids, named.values())
+    if item_ids is not None and len(item_ids.require_unique()) != count:
+        raise LcmdError(f"{len(item_ids)} ids were given, but {first.origin} has {count} rows")
+
+    inputs = []
+    summary_lines = []
+    for name, source in sources.items():
+        if source.shape[0] != count:
+            raise LcmdError(
+                f"{source.origin}: has {source.shape[0]} rows, but {first.origin} has {count}"
+            )
+        measure = _make_measure(name, source, _requested_metric(metrics, name))
+        source_ids = _read_source_ids(source)
+        item_rows = None
+        if source_ids is not None:
+            if item_ids is None:
+                item_ids = source_ids.require_unique()
+            else:
+                item_rows = _match_rows(item_ids, source_ids, measure)
+        inputs.append(ArrayInput(measure, source, item_rows))
+        summary_lines.append(_report_input(source, measure, source_ids is not None, item_ids))
+    files = tuple(split_file_and_name(value)[0] for value in named.values() if is_location(value))
+    return Collection(inputs, count, item_ids, read_locations=files, summary_lines=summary_lines)
+
+
+def _requested_metric(metrics: Mapping[str, str], name: str) -> str | None:
+    return metrics.get(name, metrics.get(ALL_INPUTS))
+
+
+def _open_sources(
+    named: dict[str, Any],
+    metrics: Mapping[str, str],
+    options: ReadOptions,
+    mappings: Mapping[str, ColumnMapping],
+    beside_images: bool,
+) -> dict[str, Source]:
+    """Open each input with the columns that a store's input of the same name had, if any.
+
+    If all the names are new, as when they contain a date, the inputs are matched by position.
+    """
+    if mappings.keys().isdisjoint(named) and len(mappings) == len(named):
+        mappings = dict(zip(named, mappings.values(), strict=True))
+    if metrics.get(ALL_INPUTS) == LIST_METRIC:
+        named = join_list_inputs(named, options)
+    is_only_input = len(named) == 1 and not beside_images
+    return {
+        name: open_source(
+            value,
+            name,
+            _requested_metric(metrics, name),
+            is_only_input,
+            replace(options, reference_mapping=mappings.get(name)),
+        )
+        for name, value in named.items()
+    }
+
+
+def _check_id_column(name: str, sources: Sequence[Source]) -> None:
+    """Refuse an `id_column` that none of the inputs has."""
+    id_headings = {normalise_heading(source.mapping.ids or "") for source in sources}
+    if normalise_heading(name) not in id_headings:
+        raise LcmdError(f"`id_column={name!r}`: {sources[-1].origin} has no such column")
+
+
+def _make_measure(name: str, source: Source, metric: str | None) -> Measure:
+    """Choose the metric of an input, and check that its shape suits that metric."""
+    metric = source.metric or metric or default_metric(source)
+    count, width = source.shape
+    if metric in MATRIX_METRICS and count != width:
+        raise LcmdError(f"{source.origin}: is {count} × {width}, and a {metric} matrix is square")
+    if metric == "hamming" and count and np.abs(source.head(_ROWS_SAMPLED_FOR_PACKING)).max() > 1:
+        width *= 8  # Bytes of packed bits.
+    if metric not in (*MATRIX_METRICS, LIST_METRIC) and width > MAX_DIMENSIONS:
+        raise LcmdError(
+            f"{source.origin}: has {width:,} dimensions; the limit is {MAX_DIMENSIONS:,}"
+        )
+    return Measure(name, metric, width)
+
+
+def _read_source_ids(source: Source) -> IdList | None:
+    with ensure_unchanged(source.stamps):
+        ids = source.ids()
+        return None if ids is None else IdList(ids, source.origin)
+
+
+def _match_rows(item_ids: IdList, source_ids: IdList, measure: Measure) -> np.ndarray | None:
+    """Return each item's row in an input with `source_ids`, or None if the order is the same."""
+    if item_ids.digest == source_ids.digest:
+        return None
+    if measure.is_matrix or measure.metric == LIST_METRIC:
+        raise LcmdError(f"{source_ids.origin}: a matrix needs the row order of {item_ids.origin}")
+    rows = item_ids.positions_in(source_ids.require_unique().build_index())
+    missing = np.flatnonzero(rows < 0)
+    if len(missing):
+        raise LcmdError(
+            f"{source_ids.origin}: lacks the id {item_ids[missing[0]]!r}, "
+            f"which {item_ids.origin} has"
+        )
+    return rows
+
+
+def _report_input(source: Source, measure: Measure, has_ids: bool, item_ids: IdList | None) -> str:
+    """Log and return a line on how an input was read. It is a warning if that may surprise."""
+    mapping = source.mapping
+    parts = [f"{source.origin}: {source.shape[0]:,} items"]
+    if has_ids:
+        parts.append(f"ids from {mapping.ids!r}" if mapping.ids else "its own ids")
+    else:
+        parts.append("ids are row numbers" if item_ids is None else f"ids from {item_ids.origin}")
+    if measure.has_features:
+        parts.append(f"{measure.width:,} dimensions{mapping.describe_vector()}")
+    else:
+        kinds = {"precomputed": "distances", "similarity": "similarities"}
+        parts.append(f"read as {kinds.get(measure.metric, 'neighbour lists')}")
+    if mapping.left_out:
+        parts.append(f"left out {quote_names(mapping.left_out)}")
+    line = "; ".join(parts)
+    log.log(logging.WARNING if mapping.surprising else logging.INFO, line)
+    for doubt in mapping.doubts:
+        log.warning(f"{source.origin}: {doubt}")
+    return line
+
+
+# Images.
+
+
+def _find_image_input(named: Mapping[str, Any], metrics: Mapping[str, str]) -> str | None:
+    """Return the name of the input that is images, if there is one."""
+    # A table with a column of paths looks like a manifest, but holds vectors if it has a metric.
+    with_metric = set(named) if ALL_INPUTS in metrics and len(named) == 1 else set(metrics)
+    names = [
+        name
+        for name, value in named.items()
+        if is_image_input(value) and not (name in with_metric and has_manifest_format(value))
+    ]
+    if len(names) > 1:
+        raise LcmdError(
+            f"{named[names[1]]}: only one input can be images: "
+            "give the folder that holds them all, or list them in a manifest"
+        )
+    return names[0] if names else None
+
+
+def require_images(files: ImageFiles) -> None:
+    """Refuse an input of images that is empty."""
+    if not len(files):
+        raise LcmdError(f"{files.origin}: has no images")
+
+
+def _select_image_measures(
+    files: ImageFiles, requested: str | Sequence[str] | None
+) -> tuple[Measure, ...]:
+    """Return the requested measures, or else the default ones for this kind of image."""
+    # Imported here, so that a collection of vectors never loads OpenCV.
+    from lcmd_dask.images.descriptors import choose_image_measures, parse_image_measures
+
+    names = [requested] if isinstance(requested, str) else requested
+    return parse_image_measures(names or ()) or choose_image_measures(files)
+
+
+def _check_distinct_names(arrays: Collection, image_measures: Sequence[Measure]) -> None:
+    """Refuse an array input that has the name of one of the images' measures."""
+    taken = {measure.name for measure in image_measures}
+    for input_ in arrays.array_inputs:
+        if input_.measure.name in taken:
+            raise LcmdError(
+                f"{input_.source.origin}: a measure of the images is called {input_.measure.name} "
                 "too: rename the file"
             )
-    return add_image_input(others, files, chosen, strict, place)
+
+
+def add_image_input(
+    arrays: Collection | None,
+    files: ImageFiles,
+    measures: Sequence[Measure],
+    strict: bool,
+    position: int,
+) -> Collection:
+    """Return a collection of the images and any `arrays`, with the images at `position` among them.
+
+    Its items are those of the arrays, followed by those that have only an image.
+    """
+    files.ids.require_unique()
+    file_rows = np.arange(len(files), dtype=np.int32)
+    if arrays is None:
+        collection = Collection([], len(files), files.ids)
+    elif arrays.ids is None:
+        collection = _match_images_by_order(arrays, files)
+    else:
+        collection, file_rows = _match_images_by_id(arrays, arrays.ids, files)
+    inputs = list(collection.inputs)
+    inputs.insert(position, ImageInput(files, tuple(measures), file_rows, strict))
+    line = f"{files.origin}: {len(files):,} images; {files.summary}"
+    log.info(line)
+    # The workers are checked on one file, which stands for them all.
+    sample_files = [containing_file(path) for path in islice(files.readable_paths(), 1)]
+    return replace(
+        collection,
+        inputs=inputs,
+        read_locations=(*collection.read_locations, *sample_files),
+        summary_lines=[*collection.summary_lines, line],
+    )
+
+
+def _match_images_by_order(arrays: Collection, files: ImageFiles) -> Collection:
+    """Give arrays that have no ids those of the images, which must be as many as their rows."""
+    if arrays.count != len(files):
+        raise LcmdError(
+            f"{arrays.origin}: has {arrays.count} rows and no ids, but {files.origin} has "
+            f"{len(files)} images: give it an id column, or name its rows with `ids`"
+        )
+    log.warning(
+        f"{arrays.origin}: has no ids, so its rows are taken to be in the images' order: "
+        f"{', '.join(islice(files.ids, 3))}, ..."
+    )
+    return replace(arrays, ids=files.ids)
+
+
+def _match_images_by_id(
+    arrays: Collection, array_ids: IdList, files: ImageFiles
+) -> tuple[Collection, np.ndarray]:
+    """Extend the arrays' items by those that have only an image, and find each item's file.
+
+    The second result has each item's position in `files`, or −1.
+    """
+    matched, image_only = _match_unicode_forms(array_ids, files.ids)
+    if len(image_only) == len(files):
+        raise LcmdError(
+            f"{arrays.origin}: none of its ids, such as {array_ids[0]!r}, is that of an image in "
+            f"{files.origin}, such as {files.ids[0]!r}"
+        )
+    file_rows = np.concatenate([matched, image_only], dtype=np.int32)
+    if not len(image_only):
+        return arrays, file_rows
+    inputs = []
+    for input_ in arrays.array_inputs:
+        if input_.measure.is_matrix:
+            raise LcmdError(
+                f"{input_.source.origin}: a matrix needs a row for every image, and has none for "
+                f"{files.ids[image_only[0]]!r}"
+            )
+        item_rows = np.full(len(file_rows), -1, np.int32)
+        rows = input_.item_rows
+        item_rows[: arrays.count] = np.arange(arrays.count) if rows is None else rows
+        inputs.append(replace(input_, item_rows=item_rows))
+    ids = IdList(chain(array_ids, files.ids[image_only]))
+    return replace(arrays, inputs=inputs, count=len(ids), ids=ids), file_rows
+
+
+def _match_unicode_forms(ids: IdList, targets: IdList) -> tuple[np.ndarray, np.ndarray]:
+    """Return the position of each id among `targets` or −1, and the positions left unmatched.
+
+    File systems differ in how they encode accents, so ids without an exact match are compared
+    again in Unicode's composed form (NFC). No target is matched twice.
+    """
+    positions = ids.positions_in(targets.build_index())
+    is_free = np.ones(len(targets), bool)
+    is_free[positions[positions >= 0]] = False
+    free_targets = np.flatnonzero(is_free)
+    unmatched_ids = np.flatnonzero(positions < 0)
+
+    composed_index = IdList(map(to_nfc, targets[free_targets])).build_index()
+    composed_matches = IdList(map(to_nfc, ids[unmatched_ids])).positions_in(composed_index)
+    matches, first_ids = np.unique(composed_matches, return_index=True)
+    is_match = matches >= 0
+    positions[unmatched_ids[first_ids[is_match]]] = free_targets[matches[is_match]]
+    return positions, np.delete(free_targets, matches[is_match])

@@ -1,339 +1,228 @@
-"""Learn the dictionaries of `bow` and `vocabulary-tree` from a sample of the images.
+"""Read image files: the `InputReader` that turns each image into a row for each of its measures.
 
-Images as an input: from files to a row for each measure, and what the store keeps of them.
+To *describe* an image is to decode it and compute those rows. An image that cannot be used is
+skipped, and the store lists it with the reason. The store also keeps each file's path and *stamp*,
+which is its size and its modification time or ETag. An update compares the stamps, and describes
+only the files that are new or have changed.
 
-Compare image files with what a store knows of them, by their stamps and without reading them.
+Importing this module loads OpenCV and Pillow, so it is imported only where there are images.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from itertools import compress
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from lcmd_dask.clustering.dictionary import fit_visual_words
-from lcmd_dask.errors import LcmdError, UnusableImageError
-from lcmd_dask.images import decoder, visual_words
+from lcmd_dask.errors import LcmdError
 from lcmd_dask.images.catalogue import (
     TRANSIENT_SKIP_REASONS,
     ImageFiles,
     probe_readable,
-    read_image_bytes,
     strict_skip_error,
 )
-from lcmd_dask.images.decoder import decode_rgba
 from lcmd_dask.images.descriptors import (
-    BOW_MEASURE,
-    VOCABULARY_TREE_MEASURE,
     DescriberSet,
+    ImageDescriptors,
     describe_image_files,
     warn_skipped_images,
 )
 from lcmd_dask.images.in_memory import file_image_loaders
-from lcmd_dask.images.visual_words import root_sift
-from lcmd_dask.io.vectors import open_source
-from lcmd_dask.kernels.kmeans import nearest_words
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.neighbours.items import IngestedMeasure, PendingItems
-from lcmd_dask.pipeline.changes import InputChanges, values_digest
-from lcmd_dask.pipeline.collection import Collection, ImageInput
+from lcmd_dask.pipeline.ingest import (
+    FeatureBlock,
+    ImageInput,
+    InputReader,
+    OfferedItems,
+    values_digest,
+)
+from lcmd_dask.pipeline.vocabulary import learn_dictionaries
 from lcmd_dask.ranges import split_batches
 from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.runtime.executor import Runner
 from lcmd_dask.spill import TextSpool
 from lcmd_dask.store import Snapshot, StoreArray, schema
 
-_Local = Callable[[np.ndarray], np.ndarray]
-_IMAGES_A_TASK = 16
-_IMAGES_FOR_BOW, _IMAGES_FOR_TREE = 256, 1024
-_DESCRIPTORS_A_WORD = 64
-_FEWEST_A_WORD = 8
-_DESCRIPTORS_FOR_TRUNKS = 1 << 15
-_NODES_A_SHARD = 4096
-
 log = logging.getLogger(__name__)
 
-# The columns of a table of files.
-SKIPPED_ID_COLUMN, SKIPPED_PATH_COLUMN, SKIPPED_STAMP_COLUMN, SKIPPED_REASON_COLUMN = range(4)
-_SKIPPED_IN_RECORD = 100
-
-_COMPARED_AT_ONCE = 1 << 16
-
-
-def _sample_block(
-    local: _Local, quota: int, files: list[tuple[str, str, str]]
-) -> list[np.ndarray | None]:
-    found: list[np.ndarray | None] = []
-    for _, path, stamp in files:
-        found.append(None)
-        with suppress(UnusableImageError):
-            descriptors = local(decode_rgba(read_image_bytes(path, stamp), decoder.MAX_PHOTO_SIDE))
-            kept = np.random.default_rng(len(descriptors)).permutation(len(descriptors))[:quota]
-            found[-1] = descriptors[kept].astype(np.uint8)
-    return found
-
-
-def _sample(
-    runner: Runner, files: ImageFiles, local: _Local, images: int, descriptors: int, seed: int
-) -> list[np.ndarray]:
-    """Up to so many SIFT descriptors from up to so many images, as an array for each image."""
-    chosen = np.random.default_rng(seed).permutation(len(files))[:images]
-    # In order, which files that hold many images are quickest to read in.
-    tasks = split_batches(list(files[np.sort(chosen)].rows()), _IMAGES_A_TASK)
-    sample = partial(_sample_block, local, descriptors // len(chosen))
-    found = [image for task in runner.map("sift", sample, tasks) for image in task]
-    return [own for place in chosen.argsort().argsort() if (own := found[place]) is not None]
-
-
-def _words(runner: Runner, descriptors: np.ndarray, most: int, seed: int) -> np.ndarray:
-    distinct = root_sift(np.unique(descriptors, axis=0))
-    if (count := min(most, len(distinct) // _FEWEST_A_WORD)) < _FEWEST_A_WORD:
-        return distinct[:most]
-    return fit_visual_words(runner, open_source(distinct, "SIFT descriptors"), count, seed)
-
-
-def _bow(runner: Runner, files: ImageFiles, seed: int) -> np.ndarray | None:
-    wanted = _DESCRIPTORS_A_WORD * visual_words.BOW_WORDS
-    images = _sample(
-        runner, files, visual_words.dense_sift_descriptors, _IMAGES_FOR_BOW, wanted, seed
-    )
-    return _words(runner, np.vstack(images), visual_words.BOW_WORDS, seed) if images else None
-
-
-def _grow(seed: int, descriptors: np.ndarray) -> list[tuple[np.ndarray, int]]:
-    return visual_words.grow_subtree(root_sift(descriptors), seed)
-
-
-def _tree(runner: Runner, files: ImageFiles, seed: int) -> np.ndarray | None:
-    local, wanted = (
-        visual_words.keypoint_sift_descriptors,
-        _IMAGES_FOR_TREE * visual_words.MAX_WORDS_PER_IMAGE,
-    )
-    if not (images := _sample(runner, files, local, _IMAGES_FOR_TREE, wanted, seed)):
-        return None
-    descriptors = np.vstack(images)
-    few = descriptors[:: len(descriptors) // _DESCRIPTORS_FOR_TRUNKS + 1]
-    trunks = _words(runner, few, visual_words.TREE_ROOT_BRANCHES, seed)
-    nearest = np.concatenate([nearest_words(root_sift(each), trunks)[0][:, 0] for each in images])
-    shares = [descriptors[nearest == trunk] for trunk in range(len(trunks))]
-    grown = runner.map("branches", partial(_grow, seed), shares, in_process=True)
-    nodes = visual_words.assemble_vocabulary_tree(trunks, grown)
-    visual_words.set_idf_weights(nodes, images)
-    return nodes
-
-
-_LEARNERS = {BOW_MEASURE: _bow, VOCABULARY_TREE_MEASURE: _tree}
-
-
-def _learn(context: BuildContext, files: ImageFiles, name: str) -> StoreArray | None:
-    def array(shape: Sequence[int]) -> StoreArray:
-        table = schema.DICTIONARY.format(name)
-        return context.draft.create_array(table, tuple(shape), "float32", _NODES_A_SHARD)
-
-    journal = context.draft.open_journal(f"dictionary-{name}")
-    if finished := journal.read_results():
-        return array(finished[0])
-    if (values := _LEARNERS[name](context.runner, files, context.settings.seed)) is None:
-        return None
-    (out := array(values.shape)).write(0, values)
-    journal.write_results({0: values.shape})
-    return out
-
-
-def learn_dictionaries(
-    context: BuildContext, files: ImageFiles, measures: Sequence[Measure]
-) -> dict[str, StoreArray | None]:
-    """For each measure that needs one, by name. None if the images show nothing to learn from."""
-    return {m.name: _learn(context, files, m.name) for m in measures if m.name in _LEARNERS}
-
-
-def write_skipped_files(context: BuildContext, snapshot: Snapshot, files: np.ndarray) -> Snapshot:
-    tables = {
-        name: context.write_array(name, files[:, n]) for n, name in enumerate(schema.SKIPPED_TABLES)
-    }
-    first = files[:_SKIPPED_IN_RECORD, [SKIPPED_ID_COLUMN, SKIPPED_REASON_COLUMN]].tolist()
-    return snapshot.with_changes(tables, skipped={"count": len(files), "first": first})
-
-
-def skipped_files_table(files: ImageFiles, reasons: np.ndarray) -> np.ndarray:
-    """A table of those that have a reason."""
-    places = np.flatnonzero(reasons != "")
-    columns = (column.take(places) for column in (files.ids, files.paths, files.stamps))
-    return np.stack([*columns, reasons[places]], axis=1)
-
-
-def image_file_columns(files: ImageFiles, places: np.ndarray) -> dict[str, TextSpool]:
-    """What the store keeps of each item's file, which has one of the `places`, or −1."""
-    return {schema.IMAGE_PATHS: files.paths[places], schema.IMAGE_STAMPS: files.stamps[places]}
+# A *skip table* is an array of strings with a row for each skipped file, and these columns.
+_ID, _PATH, _STAMP, _REASON = range(4)
+# A generation's record repeats this many rows of the skip table, for summaries.
+_SKIPPED_FILES_IN_RECORD = 100
+# The columns of the result of `_hash_files`.
+_FILE_HASH, _PATH_HASH = range(2)
+# The stored paths and stamps are read this many at a time, to bound the client's memory.
+_ROWS_PER_BATCH = 1 << 16
 
 
 @dataclass(frozen=True)
-class ImageReader:
-    """The `Reader` of images. They are checked as they are described."""
+class ImageReader(InputReader):
+    """The reader of an input of images."""
 
     image_input: ImageInput
 
-    def validate(self, runner: Runner, block: int) -> "ImageReader":
+    def validate(self, runner: Runner, block_size: int) -> "ImageReader":
+        """Check nothing yet: images are checked as they are described, so each is read once."""
         return self
+
+    def compare(
+        self, runner: Runner, base: Snapshot, offered: OfferedItems
+    ) -> tuple["ImageReader", np.ndarray]:
+        """Compare the files' names and stamps with the stored ones, without decoding any image."""
+        source, old_rows = self.image_input.source, offered.old_rows
+        files = source[self.image_input.item_rows]
+        hashes = _hash_files(files.paths, files.stamps)
+        stored_hashes = _hash_stored_files(base, old_rows)
+        has_image = hashes[:, _FILE_HASH] != 0
+        had_image = stored_hashes[:, _FILE_HASH] != 0
+        is_unchanged = had_image & (hashes[:, _FILE_HASH] == stored_hashes[:, _FILE_HASH])
+        has_moved = is_unchanged & (hashes[:, _PATH_HASH] != stored_hashes[:, _PATH_HASH])
+
+        skipped = _read_skip_table(base)
+        skipped_items = _find_skipped_files(files, skipped)
+        is_offered = skipped_items >= 0
+        skip_reasons = self._carry_over_skips(
+            files, hashes, skipped[is_offered], skipped_items[is_offered]
+        )
+        reader = _ImageUpdateReader(
+            image_input=self.image_input,
+            files=files,
+            has_image=has_image,
+            skip_reasons=skip_reasons,
+            needs_describing=has_image & ~is_unchanged & (skip_reasons == ""),
+            loses_stored_image=had_image & ~is_unchanged,
+            reusable_rows=np.where(is_unchanged, old_rows, -1),
+            other_skipped_files=_still_listed(skipped[~is_offered], offered),
+            updated_paths=_updated_paths(base, files.paths, old_rows, has_moved),
+            folder=source.folder if offered.is_whole_collection else base.record["image_folder"],
+        )
+        return reader, reader.needs_describing | reader.loses_stored_image
 
     @property
     def identity(self) -> Any:
-        given, files = self.image_input, self.image_input.source
-        digests = files.paths.digest, files.stamps.digest, values_digest(given.item_rows)
-        return [*map(asdict, given.measures), *digests]
+        images = self.image_input
+        return [
+            *map(asdict, images.measures),
+            images.source.paths.digest,
+            images.source.stamps.digest,
+            values_digest(images.item_rows),
+        ]
 
-    def ingest(self, context: BuildContext, items: PendingItems) -> PendingItems:
-        """Learn the dictionaries and describe the files. A measure that none has is left out."""
-        given, files = self.image_input, self.image_input.source
-        learnt = learn_dictionaries(context, files, given.measures)
+    def ingest(
+        self, context: BuildContext, items: PendingItems, fresh_mask: np.ndarray | None
+    ) -> tuple["ImageReader", PendingItems]:
+        """Learn the dictionaries, and describe every file."""
+        files, item_rows = self.image_input.source, self.image_input.item_rows
+        learnt = learn_dictionaries(context, files, self.image_input.measures)
         dictionaries = {name: words for name, words in learnt.items() if words is not None}
-        measures = tuple(m for m in given.measures if learnt.get(m.name, m) is not None)
+        failed = learnt.keys() - dictionaries.keys()
+        measures = tuple(m for m in self.image_input.measures if m.name not in failed)
         if not measures:
             raise LcmdError(
                 f"{files.origin}: no image that was tried can be read and has any detail"
             )
-        described = describe_image_files(
-            context, files, DescriberSet(measures, dictionaries), given.strict
-        )
-        if (described.skip_reasons != "").all():
+        describers = DescriberSet(measures, dictionaries)
+        described = describe_image_files(context, files, describers, self.image_input.strict)
+        skip_reasons = described.skip_reasons
+        if (skip_reasons != "").all():
             raise LcmdError(
                 f"{files.origin}: none of its {len(files):,} images can be used "
-                f"({files.ids[0]}: {described.skip_reasons[0]})"
+                f"({files.ids[0]}: {skip_reasons[0]})"
             )
-        warn_skipped_images(files, described.skip_reasons)
-        prepared = [
-            IngestedMeasure(measure, array, np.where(has[given.item_rows], given.item_rows, -1))
-            for measure, array, has in zip(
-                measures, described.arrays, described.has_measure, strict=True
-            )
-            if has.any()
-        ]
-        kept = [each.measure.name for each in prepared]
-        for name in (measure.name for measure in given.measures if measure.name not in kept):
-            log.warning(f"{files.origin}: {name} finds nothing in these images, so it is left out")
-        usable = (given.item_rows >= 0) & (described.skip_reasons[given.item_rows] == "")
+        warn_skipped_images(files, skip_reasons)
+        ingested = self._nonempty_measures(measures, described)
+
         tables = {schema.DICTIONARY.format(name): words for name, words in dictionaries.items()}
         snapshot = items.snapshot.with_changes(
             tables, image_folder=files.folder, images_since_build=0
         )
-        snapshot = write_skipped_files(
-            context, snapshot, skipped_files_table(files, described.skip_reasons)
-        )
-        columns = image_file_columns(files, np.where(usable, given.item_rows, -1))
-        return replace(items, snapshot=snapshot).with_inputs(*prepared, **columns)
+        snapshot = _write_skip_table(context, snapshot, _make_skip_table(files, skip_reasons))
+        usable = (item_rows >= 0) & (skip_reasons[item_rows] == "")
+        columns = _file_columns(files, np.where(usable, item_rows, -1))
+        return self, replace(items, snapshot=snapshot).with_inputs(*ingested, **columns)
 
-    def iter_query_blocks(self, snapshot: Snapshot, size: int) -> Iterator[dict[str, np.ndarray]]:
-        files, item_rows = self.image_input.source, self.image_input.item_rows
-        pictures = file_image_loaders(files.paths, files.stamps)
+    def iter_query_blocks(self, snapshot: Snapshot, size: int) -> Iterator[FeatureBlock]:
+        files = self.image_input.source
+        loaders = file_image_loaders(files.paths, files.stamps)
         describers = DescriberSet.from_snapshot(snapshot, self.image_input.measures)
-        return describers.describe_queries(files, pictures, item_rows, size)
+        return describers.describe_queries(files, loaders, self.image_input.item_rows, size)
 
+    def _carry_over_skips(
+        self, files: ImageFiles, hashes: np.ndarray, skipped: np.ndarray, items: np.ndarray
+    ) -> np.ndarray:
+        """Return for each offered file the stored reason to skip it, if that still holds, or "".
 
-def _sorted(files: np.ndarray) -> np.ndarray:
-    return files[np.argsort(files[:, SKIPPED_ID_COLUMN])]
+        `skipped` is the store's skip table for the offered files at the positions `items`.
+        """
+        is_unusable = _find_still_unusable(skipped, hashes[items, _FILE_HASH])
+        unusable = items[is_unusable]
+        skip_reasons = np.full(len(files), "", object)
+        skip_reasons[unusable] = skipped[is_unusable, _REASON]
+        if self.image_input.strict and len(unusable):
+            raise strict_skip_error(files.paths[unusable[0]], skip_reasons[unusable[0]])
+        return skip_reasons
 
-
-def _skipped_in(snapshot: Snapshot) -> np.ndarray:
-    return np.stack([snapshot[name].read() for name in schema.SKIPPED_TABLES], axis=1)
-
-
-def _hashes(paths: Iterable[str], stamps: Iterable[str]) -> np.ndarray:
-    """Two for each file: of its name and stamp, or 0 for no file; and of its path.
-
-    A file that has moved with its folder is the same file; one of another name is not.
-    """
-    files = zip(paths, stamps, strict=True)
-    both = ((hash((p.rpartition("/")[2], stamp)) * bool(stamp), hash(p)) for p, stamp in files)
-    return np.fromiter(both, np.dtype((np.int64, 2)))
-
-
-def _stored_hashes(snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
-    """The same for some rows of the store, or −1."""
-    found, known = np.zeros((len(rows), 2), np.int64), np.flatnonzero(rows >= 0)
-    for some in split_batches(known[np.argsort(rows[known])], _COMPARED_AT_ONCE):
-        found[some] = _hashes(
-            *(snapshot[n].take(rows[some]) for n in (schema.IMAGE_PATHS, schema.IMAGE_STAMPS))
-        )
-    return found
-
-
-def _moved_paths(
-    snapshot: Snapshot, paths: TextSpool, rows: np.ndarray, moved: np.ndarray
-) -> TextSpool:
-    """The store's table of paths, with new ones in the `rows` that have `moved`."""
-    places = np.full(snapshot.n_rows, -1, np.int32)
-    places[rows[moved]] = np.flatnonzero(moved)
-    both = zip(paths[places], snapshot[schema.IMAGE_PATHS].iter_rows(), strict=True)
-    return TextSpool(new or old for new, old in both)
-
-
-def _places(files: ImageFiles, skipped: np.ndarray) -> np.ndarray:
-    """Of each skipped file among the `files`, or −1."""
-    return files.ids.build_index().find(skipped[:, SKIPPED_ID_COLUMN])
+    def _nonempty_measures(
+        self, measures: Sequence[Measure], described: ImageDescriptors
+    ) -> list[IngestedMeasure]:
+        """Return the described measures that at least one image has, and warn of the others."""
+        origin, item_rows = self.image_input.source.origin, self.image_input.item_rows
+        ingested = [
+            IngestedMeasure(measure, array, np.where(has_measure[item_rows], item_rows, -1))
+            for measure, array, has_measure in zip(
+                measures, described.arrays, described.has_measure, strict=True
+            )
+            if has_measure.any()
+        ]
+        nonempty = {entry.measure.name for entry in ingested}
+        for measure in self.image_input.measures:
+            if measure.name not in nonempty:
+                log.warning(
+                    f"{origin}: {measure.name} finds nothing in these images, so it is left out"
+                )
+        return ingested
 
 
 @dataclass(frozen=True)
-class _StoredThenNew:
-    """One measure's columns of the store's features, and below them its new rows."""
+class _ImageUpdateReader(ImageReader):
+    """An `ImageReader` that has been compared with a store, and describes only what has changed.
 
-    base: Snapshot
-    measure: Measure
-    new: StoreArray | None
+    The first six attributes have an entry for each offered item.
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.n_rows + len(self.new or ()), self.measure.width
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        values, old = np.empty((len(rows), self.measure.width), np.float32), rows < self.base.n_rows
-        values[old] = self.base.fused_metric.measure_features(
-            self.measure, self.base[schema.FEATURES].take(rows[old])
-        )
-        if self.new:
-            values[~old] = self.new.take(rows[~old] - self.base.n_rows)
-        return values
-
-
-@dataclass(frozen=True)
-class ImageChanges(InputChanges):
-    """Each offered item has an entry in `files`, which it `has` or not, and in `reasons` to skip.
-
-    An item's image is `unread` if it has to be described, and `lost` if the store has an earlier
-    one; `kept` is the row that has it as it is, or −1. `others` are the skipped files that were
-    not offered and stay listed. `paths` is the store's table of them, if any file has moved.
+    Attributes
+    ----------
+    files
+        The item's file. Its id, path and stamp are empty if the item has no image.
+    has_image
+        Whether the item has a file.
+    skip_reasons
+        Why the file cannot be used, or "" if no reason is known.
+    needs_describing
+        Whether the file is new or has changed, and is not known to be unusable.
+    loses_stored_image
+        Whether the store has an image for the item that has since changed or disappeared.
+    reusable_rows
+        The row of the store that describes the same file, or −1.
+    other_skipped_files
+        The skip table of the files that were not offered, and stay listed as skipped.
+    updated_paths
+        The store's whole table of paths as it is now, or None if no file has moved.
+    folder
+        The folder that the images' ids are relative to, or "".
     """
 
-    image_input: ImageInput | None
     files: ImageFiles
     has_image: np.ndarray
     skip_reasons: np.ndarray
     needs_describing: np.ndarray
-    kept_rows: np.ndarray
     loses_stored_image: np.ndarray
+    reusable_rows: np.ndarray
     other_skipped_files: np.ndarray
     updated_paths: TextSpool | None
     folder: str
-
-    @property
-    def usable_mask(self) -> np.ndarray:
-        return self.has_image & (self.skip_reasons == "")
-
-    @property
-    def skipped_table(self) -> np.ndarray:
-        return _sorted(
-            np.vstack(
-                [self.other_skipped_files, skipped_files_table(self.files, self.skip_reasons)]
-            )
-        )
-
-    def _since_build(self, base: Snapshot) -> int:
-        return base.record["images_since_build"] + int(
-            (self.needs_describing & self.usable_mask).sum()
-        )
 
     @property
     def identity(self) -> Any:
@@ -341,109 +230,221 @@ class ImageChanges(InputChanges):
         return [*(column.digest for column in columns), values_digest(self.skip_reasons)]
 
     def ingest(
-        self, context: BuildContext, items: PendingItems, wanted: np.ndarray
-    ) -> tuple[Self, PendingItems]:
-        """An item whose vectors have changed, but not its image, keeps the stored description."""
-        assert self.image_input
-        given, base = self.image_input, items.snapshot
-        rows, reasons = self.kept_rows.copy(), self.skip_reasons.copy()
-        arrays: Sequence[StoreArray | None] = [None] * len(given.measures)
-        if len(unread := np.flatnonzero(self.needs_describing)):
-            new = given.source[given.item_rows[unread]]
-            found = describe_image_files(
-                context, new, DescriberSet.from_snapshot(base, given.measures), given.strict
-            )
-            warn_skipped_images(new, found.skip_reasons)
-            arrays, reasons[unread] = found.arrays, found.skip_reasons
-            rows[unread] = np.where(
-                found.skip_reasons == "", base.n_rows + np.arange(len(unread)), -1
-            )
-        prepared = [
-            IngestedMeasure(measure, _StoredThenNew(base, measure, array), rows)
-            for measure, array in zip(given.measures, arrays, strict=True)
+        self, context: BuildContext, items: PendingItems, fresh_mask: np.ndarray | None
+    ) -> tuple["ImageReader", PendingItems]:
+        """Describe the new and changed files.
+
+        An item whose vectors have changed, but whose image has not, keeps its stored description.
+        """
+        images, base = self.image_input, items.snapshot
+        rows = self.reusable_rows.copy()
+        skip_reasons = self.skip_reasons.copy()
+        arrays: Sequence[StoreArray | None] = [None] * len(images.measures)
+        pending = np.flatnonzero(self.needs_describing)
+        if len(pending):
+            new_files = images.source[images.item_rows[pending]]
+            describers = DescriberSet.from_snapshot(base, images.measures)
+            described = describe_image_files(context, new_files, describers, images.strict)
+            warn_skipped_images(new_files, described.skip_reasons)
+            arrays = described.arrays
+            skip_reasons[pending] = described.skip_reasons
+            new_rows = base.n_rows + np.arange(len(pending))
+            rows[pending] = np.where(described.skip_reasons == "", new_rows, -1)
+        ingested = [
+            IngestedMeasure(measure, _StoredAndNewRows(base, measure, array), rows)
+            for measure, array in zip(images.measures, arrays, strict=True)
         ]
-        changes = replace(self, skip_reasons=reasons)
-        places = np.where(changes.usable_mask, np.arange(len(rows)), -1)
-        return changes, items.with_inputs(*prepared, **image_file_columns(self.files, places))
+        reader = replace(self, skip_reasons=skip_reasons)
+        columns = _file_columns(self.files, np.where(reader._is_usable, np.arange(len(rows)), -1))
+        return reader, items.with_inputs(*ingested, **columns)
 
-    def should_reread(self, base: Snapshot, items: int) -> bool:
-        """Only to learn the dictionaries again, once most images are later than they are."""
-        learnt = any(schema.DICTIONARY.format(measure.name) in base for measure in base.measures)
-        return learnt and 2 * self._since_build(base) > items
-
-    def has_metadata_changes(self, snapshot: Snapshot) -> bool:
-        same = np.array_equal(self.skipped_table, _sorted(_skipped_in(snapshot)))
-        return self.updated_paths is not None or not same
-
-    def with_build_skips(self, built: Snapshot) -> Self:
-        skipped, reasons = _skipped_in(built), np.full(len(self.files), "", object)
-        places = _places(self.files, skipped)
-        reasons[places[places >= 0]] = skipped[places >= 0, SKIPPED_REASON_COLUMN]
-        return replace(self, skip_reasons=reasons)
-
-    def check_mass_removal(self, snapshot: Snapshot) -> None:
-        """Items that keep their vectors are not removed when a disk of images is unmounted."""
-        if lost := int((self.loses_stored_image & ~self.usable_mask).sum()):
-            had = sum(
-                map(bool, compress(snapshot[schema.IMAGE_STAMPS].iter_rows(), snapshot.live_mask()))
-            )
-            if 2 * lost > had:
-                raise LcmdError(
-                    f"{snapshot.folder.url}: the update would remove {lost:,} of its {had:,} "
-                    "images: if that is meant, use `force=True`"
-                )
+    def has_metadata_changes(self, base: Snapshot) -> bool:
+        """Return whether a file has moved, or the list of skipped files has changed."""
+        has_same_skips = np.array_equal(self._skip_table(), _sort_by_id(_read_skip_table(base)))
+        return self.updated_paths is not None or not has_same_skips
 
     def write_metadata(self, context: BuildContext, base: Snapshot) -> Snapshot:
-        """With these skipped files, and with the present paths of its rows."""
-        snapshot, since = (
-            write_skipped_files(context, base, self.skipped_table),
-            self._since_build(base),
+        """Write the list of skipped files, and the present paths of the files that have moved."""
+        snapshot = _write_skip_table(context, base, self._skip_table())
+        if self.updated_paths is not None:
+            paths = context.write_tables("moved", {schema.IMAGE_PATHS: self.updated_paths})
+            snapshot = snapshot.with_changes(paths)
+        return snapshot.with_changes(
+            image_folder=self.folder, images_since_build=self._count_since_build(base)
         )
-        moved = context.write_tables(
-            "moved", {} if self.updated_paths is None else {schema.IMAGE_PATHS: self.updated_paths}
+
+    def should_reread(self, base: Snapshot, n_items: int) -> bool:
+        """Return whether most images are newer than the dictionaries, which need learning again.
+
+        That is the only reason to describe an unchanged image a second time.
+        """
+        has_dictionary = any(schema.DICTIONARY.format(m.name) in base for m in base.measures)
+        return has_dictionary and 2 * self._count_since_build(base) > n_items
+
+    def with_build_skips(self, built: Snapshot) -> "ImageReader":
+        skipped = _read_skip_table(built)
+        items = _find_skipped_files(self.files, skipped)
+        skip_reasons = np.full(len(self.files), "", object)
+        skip_reasons[items[items >= 0]] = skipped[items >= 0, _REASON]
+        return replace(self, skip_reasons=skip_reasons)
+
+    def check_mass_removal(self, base: Snapshot) -> None:
+        """Refuse to lose over half of the images, as happens when their disk is not mounted.
+
+        The check on removed items would miss that if the items also have vectors, and so stay.
+        """
+        n_lost = int((self.loses_stored_image & ~self._is_usable).sum())
+        if not n_lost:
+            return
+        live_stamps = compress(base[schema.IMAGE_STAMPS].iter_rows(), base.live_mask())
+        n_stored = sum(1 for stamp in live_stamps if stamp)
+        if 2 * n_lost > n_stored:
+            raise LcmdError(
+                f"{base.folder.url}: the update would remove {n_lost:,} of its {n_stored:,} "
+                "images: if that is meant, use `force=True`"
+            )
+
+    @property
+    def _is_usable(self) -> np.ndarray:
+        """A mask of the offered items whose image is not known to be missing or unusable."""
+        return self.has_image & (self.skip_reasons == "")
+
+    def _skip_table(self) -> np.ndarray:
+        """Return the skip table that the store is to have after the update."""
+        offered = _make_skip_table(self.files, self.skip_reasons)
+        return _sort_by_id(np.vstack([self.other_skipped_files, offered]))
+
+    def _count_since_build(self, base: Snapshot) -> int:
+        """Count the images that this and earlier updates have added since the last build."""
+        n_described = int((self.needs_describing & self._is_usable).sum())
+        return base.record["images_since_build"] + n_described
+
+
+@dataclass(frozen=True)
+class _StoredAndNewRows:
+    """One measure's stored features followed by its newly described rows, as a single array."""
+
+    base: Snapshot
+    measure: Measure
+    new: StoreArray | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The numbers of rows and of columns."""
+        n_new = 0 if self.new is None else len(self.new)
+        return self.base.n_rows + n_new, self.measure.width
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """Read the given rows. Those from `base.n_rows` on are the new ones."""
+        base = self.base
+        values = np.empty((len(rows), self.measure.width), np.float32)
+        is_stored = rows < base.n_rows
+        values[is_stored] = base.fused_metric.measure_features(
+            self.measure, base[schema.FEATURES].take(rows[is_stored])
         )
-        return snapshot.with_changes(moved, image_folder=self.folder, images_since_build=since)
+        if self.new is not None:
+            values[~is_stored] = self.new.take(rows[~is_stored] - base.n_rows)
+        return values
 
 
-def compare_images(
-    snapshot: Snapshot,
-    collection: Collection | None,
-    old_rows: np.ndarray,
-    whole: bool,
-    remove: np.ndarray,
-) -> ImageChanges:
-    files, folder = ImageFiles.from_rows("", ()), snapshot.record["image_folder"]
-    inputs = collection.inputs if collection else ()
-    if images := next((each for each in inputs if isinstance(each, ImageInput)), None):
-        files, folder = images.source[images.item_rows], images.source.folder if whole else folder
+# The paths and stamps of the items' files.
 
-    now, before = _hashes(files.paths, files.stamps), _stored_hashes(snapshot, old_rows)
-    has, had, same = now[:, 0] != 0, before[:, 0] != 0, now == before
-    kept = had & same[:, 0]
-    moved = kept & ~same[:, 1]
-    paths = _moved_paths(snapshot, files.paths, old_rows, moved) if moved.any() else None
 
-    skipped, reasons = _skipped_in(snapshot), np.full(len(files), "", object)
-    offered = _places(files, skipped)
-    again, items = skipped[offered >= 0], offered[offered >= 0]
-    broken = (
-        now[items, 0]
-        == _hashes(again[:, SKIPPED_PATH_COLUMN], again[:, SKIPPED_STAMP_COLUMN])[:, 0]
+def _file_columns(files: ImageFiles, positions: np.ndarray) -> dict[str, TextSpool]:
+    """Return the tables of each item's path and stamp, given its position in `files` or −1."""
+    return {
+        schema.IMAGE_PATHS: files.paths[positions],
+        schema.IMAGE_STAMPS: files.stamps[positions],
+    }
+
+
+def _hash_files(paths: Iterable[str], stamps: Iterable[str]) -> np.ndarray:
+    """Return two hashes for each file: of its name and stamp (0 for no file), and of its path.
+
+    By the first hash, a file that has moved with its folder is the same file, and a file that has
+    been renamed is not.
+    """
+    hashes = (
+        (hash((path.rpartition("/")[2], stamp)) if stamp else 0, hash(path))
+        for path, stamp in zip(paths, stamps, strict=True)
     )
-    passing = (
-        broken
-        & np.isin(again[:, SKIPPED_REASON_COLUMN], TRANSIENT_SKIP_REASONS)
-        & (again[:, SKIPPED_STAMP_COLUMN] != again[:, SKIPPED_REASON_COLUMN])
+    return np.fromiter(hashes, np.dtype((np.int64, 2)))
+
+
+def _hash_stored_files(snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
+    """Apply `_hash_files` to the files of some rows of the store. A row of −1 gives zeros."""
+    paths, stamps = snapshot[schema.IMAGE_PATHS], snapshot[schema.IMAGE_STAMPS]
+    hashes = np.zeros((len(rows), 2), np.int64)
+    known = np.flatnonzero(rows >= 0)
+    for batch in split_batches(known[np.argsort(rows[known])], _ROWS_PER_BATCH):
+        hashes[batch] = _hash_files(paths.take(rows[batch]), stamps.take(rows[batch]))
+    return hashes
+
+
+def _updated_paths(
+    snapshot: Snapshot, paths: TextSpool, old_rows: np.ndarray, has_moved: np.ndarray
+) -> TextSpool | None:
+    """Return the store's table of paths with the moved files' new paths, or None if none moved."""
+    if not has_moved.any():
+        return None
+    item_of_row = np.full(snapshot.n_rows, -1, np.int32)
+    item_of_row[old_rows[has_moved]] = np.flatnonzero(has_moved)
+    pairs = zip(paths[item_of_row], snapshot[schema.IMAGE_PATHS].iter_rows(), strict=True)
+    return TextSpool(new or old for new, old in pairs)
+
+
+# The table of skipped files.
+
+
+def _make_skip_table(files: ImageFiles, skip_reasons: np.ndarray) -> np.ndarray:
+    """Return the skip table of those files that have a reason to be skipped."""
+    positions = np.flatnonzero(skip_reasons != "")
+    columns = (column.take(positions) for column in (files.ids, files.paths, files.stamps))
+    return np.stack([*columns, skip_reasons[positions]], axis=1)
+
+
+def _read_skip_table(snapshot: Snapshot) -> np.ndarray:
+    return np.stack([snapshot[name].read() for name in schema.SKIPPED_TABLES], axis=1)
+
+
+def _write_skip_table(context: BuildContext, snapshot: Snapshot, skipped: np.ndarray) -> Snapshot:
+    tables = {
+        name: context.write_array(name, skipped[:, column])
+        for column, name in enumerate(schema.SKIPPED_TABLES)
+    }
+    first = skipped[:_SKIPPED_FILES_IN_RECORD, [_ID, _REASON]].tolist()
+    return snapshot.with_changes(tables, skipped={"count": len(skipped), "first": first})
+
+
+def _sort_by_id(skipped: np.ndarray) -> np.ndarray:
+    return skipped[np.argsort(skipped[:, _ID])]
+
+
+def _find_skipped_files(files: ImageFiles, skipped: np.ndarray) -> np.ndarray:
+    """Return the position in `files` of each row of a skip table, by its id, or −1."""
+    return files.ids.build_index().find(skipped[:, _ID])
+
+
+def _find_still_unusable(skipped: np.ndarray, file_hashes: np.ndarray) -> np.ndarray:
+    """Mark the rows of a skip table that still apply, given each file's present hash.
+
+    A file that has not changed is not decoded again. But some reasons, such as a denied access,
+    can end without any change to the stamp, so those files are probed. If the listing itself
+    showed the fault, the stamp is the reason, and does change when the fault ends.
+    """
+    is_unusable = file_hashes == _hash_files(skipped[:, _PATH], skipped[:, _STAMP])[:, _FILE_HASH]
+    needs_probe = (
+        is_unusable
+        & np.isin(skipped[:, _REASON], TRANSIENT_SKIP_REASONS)
+        & (skipped[:, _STAMP] != skipped[:, _REASON])
     )
-    broken[passing] = ~probe_readable(again[passing, SKIPPED_PATH_COLUMN])
-    reasons[items[broken]] = again[broken, SKIPPED_REASON_COLUMN]
-    for item in items[broken][:1] if images and images.strict else ():
-        raise strict_skip_error(files.paths[item], reasons[item])
-    unwanted = set(remove)
-    stays = np.array(
-        [not whole and item not in unwanted for item in skipped[:, SKIPPED_ID_COLUMN]], bool
-    )
-    unread, lost = has & ~kept & (reasons == ""), had & ~kept
-    others, rows = skipped[stays & (offered < 0)], np.where(kept, old_rows, -1)
-    found = images, files, has, reasons, unread, rows, lost, others, paths, folder
-    return ImageChanges(unread | lost, *found)
+    is_unusable[needs_probe] = ~probe_readable(skipped[needs_probe, _PATH])
+    return is_unusable
+
+
+def _still_listed(skipped: np.ndarray, offered: OfferedItems) -> np.ndarray:
+    """Return the rows of a skip table that stay, for files that the update was not offered."""
+    if offered.is_whole_collection:
+        return skipped[:0]
+    removed_ids = set(offered.ids_to_remove)
+    return skipped[np.array([item not in removed_ids for item in skipped[:, _ID]], bool)]

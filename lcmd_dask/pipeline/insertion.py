@@ -1,232 +1,394 @@
-"""Write a patch: the entries that an update has for the lists of items that were there before.
+"""Apply an update's changes to the tables of an index, without ranking the old items again.
 
-An update in place of a rebuild: list and rank for the new rows, and patch the old lists.
+`append_items` marks the rows that are removed, and appends the new items' features and ids.
+`update_lists` then finds each new item's nearest neighbours, has the preset compute its *walk* (the
+diffusion from that item), and ranks for it as for a query.
+
+Every item has two lists: its nearest neighbours, and its ranked results. The old items' lists are
+not rewritten here. The entries that they gain are written as a *patch*, which readers apply as
+they read (`store.patches`) until `compaction` merges it in. Readers also drop removed rows from
+the lists. Stored lists are a fifth longer than `top`, so that removals seldom leave one too short.
+A list that does run short is refilled by a new search.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from lcmd_dask.kernels.sparse_rows import look_up_values
 from lcmd_dask.lcmd.presets import get_preset
 from lcmd_dask.lcmd.scores import CandidateScores, Neighbours, scoring_batches
+from lcmd_dask.measures.fusion import FusedMetric
 from lcmd_dask.neighbours.approximate import IvfIndex, UpdateCalibrator
+from lcmd_dask.neighbours.items import (
+    AlignedFeatures,
+    PendingItems,
+    align_features,
+    gather_to_array,
+)
+from lcmd_dask.neighbours.ivf import IvfCells
+from lcmd_dask.pipeline.diff import ChangeSet
 from lcmd_dask.ranges import floor_power_of_two, split_batches
 from lcmd_dask.runtime.blocks import BuildContext
+from lcmd_dask.spill import TextSpool
 from lcmd_dask.store import ListTable, Snapshot, StoreArray, StoreTable, schema
 from lcmd_dask.store.array import round_mantissa
 
-# For each kind of list, in the order of `schema.PATCHES`: the runs that a task has written.
-PatchRuns = list[list[list[int]]]
-# The lists' rows, the rows that go into them, and their values.
-PatchEntries = tuple[np.ndarray, np.ndarray, np.ndarray]
+# A new item is searched with a list this many times as long as the stored ones. Nearness is not
+# mutual, so the item may enter the lists of more items than its own list holds.
+_SEARCH_WIDTH_FACTOR = 2
+# The new items are split into at least this many tasks, within the limits on the size of a block.
+_MIN_TASKS = 4
+_MIN_BLOCK_SIZE = 32
+_MAX_BLOCK_SIZE = 4096
 
-# Nearness is not mutual, so a new item may enter the lists of more items than its own holds.
-_REACH = 2
-_NEW_BLOCK, _FEWEST_TASKS = (32, 4096), 4
+# What one task has written to a patch: for each kind of list in `schema.PATCH_SPECS`, its *runs*.
+# A run is a chunk of entries, noted as [first owner, last owner, number of entries].
+_TaskRuns = list[list[list[int]]]
+
+
+class _PatchEntries(NamedTuple):
+    """Entries to add to lists: the list of row `owners[i]` gains `items[i]` with `values[i]`."""
+
+    owners: np.ndarray
+    items: np.ndarray
+    values: np.ndarray
+
+
+def append_items(
+    context: BuildContext,
+    base: Snapshot,
+    changes: ChangeSet,
+    new_items: PendingItems,
+    sort_by_cell: bool,
+) -> Snapshot:
+    """Mark the dropped rows as removed, and append the new items' features, ids and attributes.
+
+    With `sort_by_cell`, each new item is assigned to the nearest cell of the store's search index,
+    and those of one cell get consecutive rows. Otherwise they keep their input order.
+    """
+    snapshot = base.with_changes(items=changes.item_count_after(base), digests=[])
+    snapshot = _mark_removed(context, snapshot, changes.dropped_rows)
+    old_positions, new_positions = _input_positions(base, changes)
+    if not np.array_equal(old_positions, base[schema.INPUT_ROWS].read()):
+        # Old items have moved in the input. This costs about 3 bytes for every item of the store.
+        moved = context.write_tables("old", {schema.INPUT_ROWS: old_positions})
+        snapshot = snapshot.with_changes(moved)
+    if not new_items.count:
+        return snapshot
+
+    features = align_features(context, new_items.inputs, "new_aligned")
+    order = np.arange(new_items.count)
+    if any(measure.of_images for measure in base.measures):
+        snapshot = _adjust_missing_counts(context, snapshot, features, order, sign=1)
+    context = replace(context, n_rows=new_items.count)
+    columns: dict[str, np.ndarray | TextSpool] = {
+        **new_items.columns,
+        schema.IDS: changes.ids[changes.fresh_mask],
+        schema.INPUT_ROWS: new_positions,
+    }
+    if sort_by_cell and schema.CELL_CENTROIDS in base:
+        cells = np.concatenate(context.map_blocks("assign", _nearest_cells, snapshot, features))
+        columns[schema.ADDED_CELLS] = cells
+        order = np.argsort(cells, kind="stable")
+    tables = context.write_tables("new", {name: values[order] for name, values in columns.items()})
+    tables[schema.FEATURES] = gather_to_array(context, "new_features", features, order)
+    return snapshot.with_appended(tables)
+
+
+def update_lists(
+    context: BuildContext, snapshot: Snapshot, has_removals: bool, quick: bool
+) -> Snapshot:
+    """Give the appended rows their lists, and write a patch for the lists of the old rows.
+
+    The old rows are the first `context.n_rows`. A `quick` update does not measure the recall of
+    the neighbour search, which takes a pass over all the items.
+    """
+    snapshot = snapshot.without_tables(lambda name: schema.table_spec(name).valid_until == "update")
+    snapshot = snapshot.with_changes(patches=snapshot.n_patches + 1)
+    n_added = snapshot.n_rows - context.n_rows
+    calibrator = None
+    if n_added and schema.CELL_CENTROIDS in snapshot:
+        calibrator = UpdateCalibrator(context, snapshot, n_added, quick)
+        snapshot = calibrator.tune()
+    if n_added:
+        snapshot = _rank_new_rows(context, snapshot, n_added)
+    if has_removals:
+        snapshot = _refill_short_lists(context, snapshot)
+    return calibrator.measure_recall(snapshot) if calibrator else snapshot
+
+
+# Appending.
+
+
+def _mark_removed(context: BuildContext, snapshot: Snapshot, rows: np.ndarray) -> Snapshot:
+    """Append `rows` to the table of removed rows. Their data stays until the next rebuild."""
+    if not len(rows):
+        return snapshot
+    snapshot = snapshot.with_appended(context.write_tables("new", {schema.REMOVED_ROWS: rows}))
+    if schema.FEATURES in snapshot and any(measure.missing for measure in snapshot.measures):
+        features = snapshot[schema.FEATURES]
+        snapshot = _adjust_missing_counts(context, snapshot, features, np.sort(rows), sign=-1)
+    return snapshot
+
+
+def _adjust_missing_counts(
+    context: BuildContext,
+    snapshot: Snapshot,
+    features: StoreTable | AlignedFeatures,
+    rows: np.ndarray,
+    sign: int,
+) -> Snapshot:
+    """Update each measure's count of the items that lack it, for rows that come (1) or go (−1)."""
+    count_batch = partial(_count_missing, snapshot.fused_metric, features)
+    batches = split_batches(rows, context.block_size)
+    counts = np.sum(context.map("compare", count_batch, batches, part=sign), axis=0)
+    measures = [
+        measure | {"missing": measure["missing"] + sign * count}
+        for measure, count in zip(snapshot.record["measures"], counts.tolist(), strict=True)
+    ]
+    return snapshot.with_changes(measures=measures)
+
+
+def _count_missing(
+    metric: FusedMetric, features: StoreTable | AlignedFeatures, rows: np.ndarray
+) -> list[int]:
+    """Count for each measure the rows that lack it, which are stored as NaN."""
+    values = features.take(rows)
+    return [
+        int(np.isnan(metric.measure_features(measure, values)[:, 0]).sum())
+        if measure.has_features
+        else 0
+        for measure in metric.measures
+    ]
+
+
+def _input_positions(base: Snapshot, changes: ChangeSet) -> tuple[np.ndarray, np.ndarray]:
+    """Return the position in the input order of each old row, and of each new or changed item.
+
+    A whole collection sets the order anew. Otherwise, a changed item keeps its position, and
+    added items go to the end.
+    """
+    positions = base[schema.INPUT_ROWS].read()
+    old_rows = changes.old_rows
+    is_new = old_rows < 0
+    if changes.is_whole_collection:
+        positions[old_rows[~is_new]] = np.flatnonzero(~is_new)
+        return positions, np.flatnonzero(changes.fresh_mask)
+    offered = np.where(is_new, positions.max() + np.cumsum(is_new), positions[old_rows])
+    return positions, offered[changes.fresh_mask]
+
+
+def _nearest_cells(snapshot: Snapshot, features: AlignedFeatures, rows: range) -> list[int]:
+    """Return the nearest cell of the search index for each new item of a block."""
+    points = snapshot.fused_metric.embed(features.read(rows))
+    return IvfCells(snapshot).centroids.nearest_cells(points, 1)[:, 0].tolist()
+
+
+# Writing a patch.
 
 
 @dataclass(frozen=True)
-class PatchWriter:
-    """Each `block` of a stage has a shard of each of the `arrays`, and fills what it needs."""
+class _PatchWriter:
+    """The arrays into which the tasks of one stage write a patch, one for each kind of list.
+
+    An entry is three int32: the row that owns the list, the row that it gains, and the bits of
+    the float32 value. A file can have only one writer, so each task has a shard of its own, with
+    room for the most entries that it could produce. The patch consists of the filled parts.
+    """
 
     name: str
-    block: int
+    block_size: int
     arrays: Mapping[schema.ListTableNames, StoreArray]
 
     @classmethod
-    def create(cls, context: BuildContext, name: str, entries_a_row: int) -> "PatchWriter":
-        height = 1 << (min(context.block_size, context.n_rows) * entries_a_row - 1).bit_length()
-        shards = replace(
-            context, n_rows=-(-context.n_rows // context.block_size) * height, block_size=height
-        )
+    def create(cls, context: BuildContext, name: str, max_entries_per_row: int) -> "_PatchWriter":
+        """Create the arrays for a stage that has one task for each block of `context`."""
+        max_entries = min(context.block_size, context.n_rows) * max_entries_per_row
+        shard_rows = 1 << (max_entries - 1).bit_length()  # Rounded up to a power of two.
+        n_tasks = math.ceil(context.n_rows / context.block_size)
+        shards = replace(context, n_rows=n_tasks * shard_rows, block_size=shard_rows)
         arrays = {
-            names: shards.create_array(f"{name}_{own.entries}", 3, "int32")
-            for names, own in schema.PATCH_SPECS.items()
+            kind: shards.create_array(f"{name}_{spec.entries}", 3, "int32")
+            for kind, spec in schema.PATCH_SPECS.items()
         }
         return cls(name, context.block_size, arrays)
 
     def write_entries(
-        self, rows: range, found: Mapping[schema.ListTableNames, PatchEntries]
-    ) -> PatchRuns:
-        posted = []
-        for names, out in self.arrays.items():
-            lists, items, values = found[names]
-            bits = round_mantissa(values, schema.table_spec(names.values).mantissa_bits).view(
-                np.int32
-            )
-            entries = np.stack([lists, items, bits], 1, dtype=np.int32)[
-                np.argsort(lists, kind="stable")
-            ]
-            if len(entries) > out.file_shape[0]:
+        self, rows: range, entries: Mapping[schema.ListTableNames, _PatchEntries]
+    ) -> _TaskRuns:
+        """Write the entries of the task for `rows`, sorted by owner, and return their runs."""
+        task = rows.start // self.block_size
+        task_runs = []
+        for kind, out in self.arrays.items():
+            owners, items, values = entries[kind]
+            mantissa_bits = schema.table_spec(kind.values).mantissa_bits
+            value_bits = round_mantissa(values, mantissa_bits).view(np.int32)
+            packed = np.stack([owners, items, value_bits], 1, dtype=np.int32)
+            packed = packed[np.argsort(owners, kind="stable")]
+            shard_rows = out.file_shape[0]
+            if len(packed) > shard_rows:
                 raise AssertionError(f"{out.path}: {rows} would write into the next shard")
-            if len(entries):
-                out.write(rows.start // self.block * out.file_shape[0], entries)
-            runs = split_batches(entries[:, 0], out.chunks[0])
-            posted.append([[int(run[0]), int(run[-1]), len(run)] for run in runs])
-        return posted
+            if len(packed):
+                out.write(task * shard_rows, packed)
+            runs = split_batches(packed[:, 0], out.chunks[0])
+            task_runs.append([[int(run[0]), int(run[-1]), len(run)] for run in runs])
+        return task_runs
 
     def append_to_snapshot(
-        self, context: BuildContext, snapshot: Snapshot, posted: Sequence[PatchRuns]
+        self, context: BuildContext, snapshot: Snapshot, results: Sequence[_TaskRuns]
     ) -> Snapshot:
-        for (names, array), tasks in zip(
-            self.arrays.items(), zip(*posted, strict=True), strict=True
-        ):
-            height, own = array.file_shape[0], schema.PATCH_SPECS[names]
-            filled = [
-                array.slice_rows(
-                    range(number * height, number * height + sum(run[2] for run in runs))
+        """Append the patch to the snapshot's pending ones, given what each task has returned."""
+        for number, (kind, array) in enumerate(self.arrays.items()):
+            filled_parts = []
+            runs = []
+            for task, task_runs in enumerate(results):
+                n_entries = sum(length for _, _, length in task_runs[number])
+                if n_entries:
+                    start = task * array.file_shape[0]
+                    filled_parts.append(array.slice_rows(range(start, start + n_entries)))
+                    runs += task_runs[number]
+            if runs:
+                spec = schema.PATCH_SPECS[kind]
+                snapshot = snapshot.with_appended(
+                    {spec.entries: StoreTable.stack(*filled_parts)},
+                    context.write_tables(self.name, {spec.runs: np.array(runs)}),
                 )
-                for number, runs in enumerate(tasks)
-                if runs
-            ]
-            if filled:
-                runs = context.write_tables(
-                    self.name, {own.runs: np.vstack(list(filter(None, tasks)))}
-                )
-                snapshot = snapshot.with_appended({own.entries: StoreTable.stack(*filled)}, runs)
         return snapshot
 
 
-def _searched_again(
-    snapshot: Snapshot, budget: int, own: np.ndarray
-) -> dict[schema.ListTableNames, PatchEntries]:
-    """What a new search finds for some rows, and their lists lack."""
-    width, scorer = (
-        snapshot.plan.width,
-        get_preset(snapshot.settings).make_scorer(snapshot, budget // 2),
+# Ranking for the new rows. In each task, `budget` is the memory for other rows' data, in bytes,
+# and `rows` counts from the first new row.
+
+
+def _rank_new_rows(context: BuildContext, snapshot: Snapshot, n_added: int) -> Snapshot:
+    """Search, diffuse and score for the last `n_added` rows, and patch them into the old lists."""
+    block_size = floor_power_of_two(n_added / _MIN_TASKS, _MIN_BLOCK_SIZE, _MAX_BLOCK_SIZE)
+    context = replace(context, n_rows=n_added, block_size=block_size)
+    width, budget = snapshot.plan.width, context.halo_bytes
+    search_width = min(_SEARCH_WIDTH_FACTOR * width, snapshot.n_items - 1)
+    long_lists = context.create_lists("reach", search_width)
+    neighbours = context.create_lists(schema.NEIGHBOURS, width)
+    ranks = context.create_lists(schema.RANKS, width)
+
+    context.map_blocks("neighbours", _search_block, snapshot, budget, long_lists, neighbours)
+    snapshot = snapshot.with_appended(neighbours.as_tables(schema.NEIGHBOURS))
+
+    insert_walks = get_preset(snapshot.settings).insert
+    assert insert_walks
+    snapshot, by_graph_distance = insert_walks(context, snapshot, long_lists)
+
+    # An item is scored against its neighbours, and against all that its walk visits.
+    n_scored = long_lists.width + snapshot.lists(schema.WALKS).width
+    patch = _PatchWriter.create(context, "new", n_scored)
+    results = context.map_blocks(
+        "scores", _rank_block, snapshot, budget, long_lists, by_graph_distance, ranks, patch
     )
-    listed, distances = IvfIndex(snapshot, budget // 2).search_rows(own, width)
-    ranked = [
-        scorer.score(Neighbours(listed[b], distances[b], own_rows=own[b])).top_k(width)
-        for b in scoring_batches(*listed.shape)
-    ]
-    found = {
-        schema.NEIGHBOURS: (listed, distances),
-        schema.RANKS: map(np.vstack, zip(*ranked, strict=True)),
-    }
-    entries = {}
-    for names, (items, values) in found.items():
-        held, _ = snapshot.lists(names).take(own)
-        lacking = look_up_values(held, np.ones(held.shape, np.float32), items) == 0
-        # A full list may have more entries waiting behind it, which must not come twice.
-        lacking &= held[:, -1:] == own[:, None]
-        entries[names] = own[lacking.nonzero()[0]], items[lacking], values[lacking]
-    return entries
-
-
-def _refill_block(
-    snapshot: Snapshot, budget: int, out: PatchWriter, rows: range
-) -> tuple[PatchRuns, int]:
-    """Also returns the length of the shortest list."""
-    own = np.arange(rows.start, rows.stop, dtype=np.int32)
-    lengths = np.minimum(
-        *((snapshot[n.rows].read(rows) != own[:, None]).sum(axis=1) for n in out.arrays)
-    )
-    live, posted = snapshot.is_live(own), [list[list[int]]() for _ in out.arrays]
-    if (short := live & (lengths < snapshot.plan.n_neighbours)).any() and snapshot.has_features:
-        posted, live = (
-            out.write_entries(rows, _searched_again(snapshot, budget, own[short])),
-            live & ~short,
-        )
-    return posted, int(lengths[live].min(initial=snapshot.top))
-
-
-def refill_short_lists(context: BuildContext, snapshot: Snapshot) -> Snapshot:
-    """After removals, search again for the lists that have run out of spare entries.
-
-    Where the store cannot be searched, such lists lower its `top`.
-    """
-    out = PatchWriter.create(context, "refill", snapshot.plan.width)
-    found = context.map_blocks("refill", _refill_block, snapshot, context.halo_bytes, out)
-    posted, shortest = zip(*found, strict=True)
-    return out.append_to_snapshot(context, snapshot, posted).with_changes(top=min(shortest))
-
-
-def _own_rows(snapshot: Snapshot, new: ListTable, rows: range) -> np.ndarray:
-    return np.asarray(rows, np.int32) + (snapshot.n_rows - len(new.rows))
+    snapshot = snapshot.with_appended(ranks.as_tables(schema.RANKS))
+    return patch.append_to_snapshot(context, snapshot, results)
 
 
 def _search_block(
-    snapshot: Snapshot, budget: int, reach: ListTable, out: ListTable, rows: range
+    snapshot: Snapshot, budget: int, long_lists: ListTable, neighbours: ListTable, rows: range
 ) -> None:
-    own = _own_rows(snapshot, out, rows)
-    listed, distances = IvfIndex(snapshot, budget).search_rows(own, reach.width)
-    reach.write(rows.start, listed, distances)
-    out.write(rows.start, listed[:, : out.width], distances[:, : out.width])
+    """Search for a block of new items. `neighbours` gets the first part of each long list."""
+    n_old = snapshot.n_rows - len(neighbours.rows)
+    new_rows = np.asarray(rows, np.int32) + n_old
+    listed, distances = IvfIndex(snapshot, budget).search_rows(new_rows, long_lists.width)
+    long_lists.write(rows.start, listed, distances)
+    neighbours.write(rows.start, listed[:, : neighbours.width], distances[:, : neighbours.width])
 
 
 def _rank_block(
     snapshot: Snapshot,
     budget: int,
-    reach: ListTable,
-    effective: ListTable,
-    out: ListTable,
-    patch: PatchWriter,
+    long_lists: ListTable,
+    by_graph_distance: ListTable,
+    ranks: ListTable,
+    patch: _PatchWriter,
     rows: range,
-) -> PatchRuns:
-    """Each new item also goes into the lists of the old ones that it found or scored."""
+) -> _TaskRuns:
+    """Rank for a block of new items, and add each to the lists of the old items that it lists.
+
+    Distances and scores are taken to be symmetric, so the old items need no search of their own.
+    """
     scorer = get_preset(snapshot.settings).make_scorer(snapshot, budget // 4)
-    own = _own_rows(snapshot, out, rows)
-    listed, distances = reach.read(rows)
-    found = Neighbours(listed, distances, own_rows=own, by_graph_distance=effective.read(rows))
-    pieces = [scorer.score(found.select(batch)) for batch in scoring_batches(*listed.shape)]
-    scored = CandidateScores(*(np.vstack(each) for each in zip(*pieces, strict=True)))
-    out.write(rows.start, *scored.top_k(out.width))
-    old = snapshot.n_rows - len(out.rows)
-    found_old, scored_old = listed < old, (scored.rows < old) & (scored.values > 0)
+    n_old = snapshot.n_rows - len(ranks.rows)
+    new_rows = np.asarray(rows, np.int32) + n_old
+    listed, distances = long_lists.read(rows)
+    neighbours = Neighbours(
+        listed, distances, own_rows=new_rows, by_graph_distance=by_graph_distance.read(rows)
+    )
+    batches = [scorer.score(neighbours.select(batch)) for batch in scoring_batches(*listed.shape)]
+    scored = CandidateScores(*(np.vstack(arrays) for arrays in zip(*batches, strict=True)))
+    ranks.write(rows.start, *scored.top_k(ranks.width))
+
+    def reverse_entries(items: np.ndarray, values: np.ndarray, mask: np.ndarray) -> _PatchEntries:
+        return _PatchEntries(items[mask], new_rows[mask.nonzero()[0]], values[mask])
+
+    is_old_result = (scored.rows < n_old) & (scored.values > 0)
     entries = {
-        schema.NEIGHBOURS: (listed[found_old], own[found_old.nonzero()[0]], distances[found_old]),
-        schema.RANKS: (
-            scored.rows[scored_old],
-            own[scored_old.nonzero()[0]],
-            scored.values[scored_old],
-        ),
+        schema.NEIGHBOURS: reverse_entries(listed, distances, listed < n_old),
+        schema.RANKS: reverse_entries(scored.rows, scored.values, is_old_result),
     }
     return patch.write_entries(rows, entries)
 
 
-def _insert(context: BuildContext, snapshot: Snapshot) -> Snapshot:
-    count = snapshot.n_rows - context.n_rows
-    block = floor_power_of_two(count / _FEWEST_TASKS, *_NEW_BLOCK)
-    new, width = replace(context, n_rows=count, block_size=block), snapshot.plan.width
-    reach = new.create_lists("reach", min(_REACH * width, snapshot.n_items - 1))
-    neighbours, ranks = (
-        new.create_lists(schema.NEIGHBOURS, width),
-        new.create_lists(schema.RANKS, width),
-    )
-    new.map_blocks("neighbours", _search_block, snapshot, new.halo_bytes, reach, neighbours)
-    insert = get_preset(snapshot.settings).insert
-    assert insert
-    snapshot = snapshot.with_appended(neighbours.as_tables(schema.NEIGHBOURS))
-    snapshot, effective = insert(new, snapshot, reach)
-    # An item is scored against its neighbours and all that its walk visits.
-    patch = PatchWriter.create(new, "new", reach.width + snapshot.lists(schema.WALKS).width)
-    lists = reach, effective, ranks
-    posted = new.map_blocks("scores", _rank_block, snapshot, new.halo_bytes, *lists, patch)
-    return patch.append_to_snapshot(
-        new, snapshot.with_appended(ranks.as_tables(schema.RANKS)), posted
-    )
+# Refilling lists after removals. A list with too few entries is padded with its owner's row.
 
 
-def update_lists(
-    context: BuildContext, snapshot: Snapshot, removals: bool, quick: bool
-) -> Snapshot:
-    """For a snapshot whose first `context.count` rows have lists, and the others only features.
+def _refill_short_lists(context: BuildContext, snapshot: Snapshot) -> Snapshot:
+    """Search again for the old items whose lists have run out of spare entries.
 
-    The old lists get a patch. A `quick` update spares the pass over all items that measures recall.
+    A store without features cannot be searched. Its `top` falls to the shortest list's length.
     """
-    snapshot = snapshot.without_tables(lambda name: schema.table_spec(name).valid_until == "update")
-    snapshot, added = (
-        snapshot.with_changes(patches=snapshot.n_patches + 1),
-        snapshot.n_rows - context.n_rows,
+    patch = _PatchWriter.create(context, "refill", snapshot.plan.width)
+    results = context.map_blocks("refill", _refill_block, snapshot, context.halo_bytes, patch)
+    runs, shortest = zip(*results, strict=True)
+    return patch.append_to_snapshot(context, snapshot, runs).with_changes(top=min(shortest))
+
+
+def _refill_block(
+    snapshot: Snapshot, budget: int, patch: _PatchWriter, rows: range
+) -> tuple[_TaskRuns, int]:
+    """Refill a block's short lists. Return the runs written, and the `top` that its lists allow."""
+    owners = np.arange(rows.start, rows.stop, dtype=np.int32)
+    lengths = np.minimum(
+        *((snapshot[kind.rows].read(rows) != owners[:, None]).sum(axis=1) for kind in patch.arrays)
     )
-    recall = None
-    if added and schema.CELL_CENTROIDS in snapshot:
-        snapshot = (recall := UpdateCalibrator(context, snapshot, added, quick)).tune()
-    if added:
-        snapshot = _insert(context, snapshot)
-    if removals:
-        snapshot = refill_short_lists(context, snapshot)
-    return recall.measure_recall(snapshot) if recall else snapshot
+    is_live = snapshot.is_live(owners)
+    needs_refill = is_live & (lengths < snapshot.plan.n_neighbours) & snapshot.has_features
+    runs: _TaskRuns = [[] for _ in patch.arrays]
+    if needs_refill.any():
+        runs = patch.write_entries(rows, _search_again(snapshot, budget, owners[needs_refill]))
+    return runs, int(lengths[is_live & ~needs_refill].min(initial=snapshot.top))
+
+
+def _search_again(
+    snapshot: Snapshot, budget: int, owners: np.ndarray
+) -> dict[schema.ListTableNames, _PatchEntries]:
+    """Search and rank for some stored rows, and return the entries that their lists lack."""
+    width = snapshot.plan.width
+    scorer = get_preset(snapshot.settings).make_scorer(snapshot, budget // 2)
+    listed, distances = IvfIndex(snapshot, budget // 2).search_rows(owners, width)
+    batches = []
+    for batch in scoring_batches(*listed.shape):
+        neighbours = Neighbours(listed[batch], distances[batch], own_rows=owners[batch])
+        batches.append(scorer.score(neighbours).top_k(width))
+    ranked, scores = map(np.vstack, zip(*batches, strict=True))
+    new_lists = {schema.NEIGHBOURS: (listed, distances), schema.RANKS: (ranked, scores)}
+    entries = {}
+    for kind, (items, values) in new_lists.items():
+        stored, _ = snapshot.lists(kind).take(owners)
+        is_absent = look_up_values(stored, np.ones(stored.shape, np.float32), items) == 0
+        # Only a padded list gains entries. A full one may have more in a pending patch, beyond its
+        # width, and those must not be added twice.
+        is_absent &= stored[:, -1:] == owners[:, None]
+        entries[kind] = _PatchEntries(
+            owners[is_absent.nonzero()[0]], items[is_absent], values[is_absent]
+        )
+    return entries

@@ -1,9 +1,17 @@
-"""Gather the attributes of a collection, and read those of a store."""
+"""Read and update the items' *attributes*: values such as a price, which queries can filter by.
+
+The user names attributes in the argument `attributes`. Their values are either columns of the
+inputs, or are given apart from them. This module parses that argument, reads the values into a
+`Collection`, and, for an update, compares them with the store's.
+
+A store keeps each attribute as a table of text with a recorded type, and "" for no value. Stores
+of an older format have no recorded types. A change to attributes alone ranks nothing again.
+"""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -31,37 +39,28 @@ from lcmd_dask.io.matching import (
     row_number_ids,
 )
 from lcmd_dask.io.objects import has_columns, is_location
+from lcmd_dask.io.sources import ArrayInput
 from lcmd_dask.io.tables import Column, InputTable, is_records
-from lcmd_dask.pipeline.collection import Collection, ImageInput
-from lcmd_dask.store import Snapshot
+from lcmd_dask.pipeline.collection import Collection
+from lcmd_dask.pipeline.ingest import ImageInput, values_digest
+from lcmd_dask.ranges import split_batches, split_range
+from lcmd_dask.runtime.blocks import BuildContext
+from lcmd_dask.store import TEXT_DTYPE, Snapshot, StoreTable, schema
 
 log = logging.getLogger(__name__)
 
+# The most attributes that a store may have.
 _MAX_ATTRIBUTES = 256
+# Stored values are compared and rewritten this many at a time, to bound the client's memory.
+_ROWS_PER_BATCH = 1 << 16
+
 # By name, the values of each attribute in any form, or None if they are a column of the inputs.
 AttributeRequests = dict[str, Any]
+# By the name of an attribute, some rows of the store and a new value for each.
+AttributeAssignments = Mapping[str, tuple[np.ndarray, Attribute]]
 
 
-def _is_table(attributes: Any) -> bool:
-    """Text is the name of a column, unless it has the suffix of a table."""
-    if isinstance(attributes, str):
-        return isinstance(formats.format_of(attributes), formats.TableFormat)
-    return is_location(attributes) or has_columns(attributes) or is_records(attributes)
-
-
-def _table_columns(table: Any, wanted: Sequence[str]) -> AttributeRequests:
-    """Return those of the `wanted` columns that a table has, or all but its ids."""
-    loaded = load_argument(table, "attributes", ColumnRole("attribute", wanted))
-    data = loaded.data
-    if not isinstance(data, InputTable):
-        raise LcmdError(f"{loaded.origin}: is not a table of ids and attributes")
-    key = data.find_ids()
-    own = [data.names[n] for n in data_column_positions(data) if n != key and data.names[n]]
-    names = [name for name in wanted if find_headings([name, name.partition(".")[0]], own)]
-    if not (names if wanted else own):
-        others = f"any of: {', '.join(wanted)}" if wanted else "the attributes' names"
-        raise LcmdError(f"{loaded.origin}: needs a header with id and {others}")
-    return {name: replace(loaded, name=name) for name in names or own}
+# Parsing the argument `attributes`.
 
 
 def parse_build_attributes(attributes: Any) -> AttributeRequests:
@@ -69,7 +68,7 @@ def parse_build_attributes(attributes: Any) -> AttributeRequests:
     if attributes is None:
         return {}
     if _is_table(attributes):
-        attributes = _table_columns(attributes, ())
+        attributes = _request_table_columns(attributes, ())
     try:
         names = [attributes] if isinstance(attributes, str) else list(attributes)
     except TypeError:
@@ -86,60 +85,54 @@ def parse_build_attributes(attributes: Any) -> AttributeRequests:
 
 def parse_update_attributes(snapshot: Snapshot, attributes: Any) -> AttributeRequests:
     """Interpret the `attributes` of an update: new values for some of the store's attributes."""
-    stored = list(snapshot.attribute_tables)
     if attributes is None:
         return {}
+    stored = list(snapshot.attribute_tables)
     if stored and (is_location(attributes) or _is_table(attributes)):
-        return _table_columns(attributes, stored)
-    known = [*stored, *(name.rpartition(".")[0] for name in stored if "." in name)]
+        return _request_table_columns(attributes, stored)
     if isinstance(attributes, Mapping):
-        found = find_headings(map(str, attributes), known)
-        if found.keys() == attributes.keys():
-            return {known[position]: attributes[name] for name, position in found.items()}
+        known = [*stored, *(_struct_name(name) for name in stored if "." in name)]
+        positions = find_headings(map(str, attributes), known)
+        if positions.keys() == attributes.keys():
+            return {known[position]: attributes[name] for name, position in positions.items()}
     raise LcmdError(
         f"{snapshot.folder.url}: an update takes values for the store's attributes "
-        f"({', '.join(stored) or 'none'}): to keep others, index the collection again with `attributes` "
-        "or a job file"
+        f"({', '.join(stored) or 'none'}): to keep others, index the collection again with "
+        "`attributes` or a job file"
     )
 
 
-def _fields(name: str, column: Column) -> Iterator[tuple[str, Column]]:
-    """Yield a column under its name. A struct gives each of its fields, as `metadata.kind`."""
-    if not pa.types.is_struct(column.values.type):
-        yield name, column
-        return
-    for field, values in zip(column.values.type.names, column.values.flatten(), strict=True):
-        yield from _fields(f"{name}.{field}", replace(column, values=clean_array(values)))
+def _is_table(attributes: Any) -> bool:
+    """Return whether the argument is a table. Text is one only if it has the suffix of a table."""
+    if isinstance(attributes, str):
+        return isinstance(formats.format_of(attributes), formats.TableFormat)
+    return is_location(attributes) or has_columns(attributes) or is_records(attributes)
 
 
-def _for_items(column: Column, item_rows: np.ndarray | None, count: int) -> Column:
-    """Return each item's value, given its row. An item that has no row has no value."""
-    if item_rows is None and len(column) == count:
-        return column
-    rows = np.arange(count) if item_rows is None else item_rows
-    return column.take(pa.array(rows, mask=(rows < 0) | (rows >= len(column))))
+def _request_table_columns(table: Any, wanted: Sequence[str]) -> AttributeRequests:
+    """Request the `wanted` columns that a table has. If none is wanted, take all but its ids."""
+    loaded = load_argument(table, "attributes", ColumnRole("attribute", wanted))
+    data = loaded.data
+    if not isinstance(data, InputTable):
+        raise LcmdError(f"{loaded.origin}: is not a table of ids and attributes")
+    id_position = data.find_ids()
+    names = [data.names[n] for n in data_column_positions(data) if n != id_position]
+    names = [name for name in names if name]
+    if wanted:
+        # The attribute `metadata.kind` may be a column, or a field of the column `metadata`.
+        names = [name for name in wanted if find_headings([name, name.partition(".")[0]], names)]
+    if not names:
+        expected = f"any of: {', '.join(wanted)}" if wanted else "the attributes' names"
+        raise LcmdError(f"{loaded.origin}: needs a header with id and {expected}")
+    return {name: replace(loaded, name=name) for name in names}
 
 
-def _input_column(collection: Collection, ids: Any, name: str) -> Column:
-    """Read an attribute from the first input that has it, or else from the table of ids."""
-    for each in collection.inputs:
-        if isinstance(each, ImageInput):
-            column = read_image_annotation(each.source, name)
-        else:
-            with ensure_unchanged(each.source.stamps):
-                column = None if each.source.table is None else each.source.table.column(name)
-        if column is not None:
-            return _for_items(column, each.item_rows, collection.count)
-    table = load_argument(
-        ids.table if isinstance(ids, NamedColumn) else ids, "ids", replace(ID_ROLE, headings=[name])
-    ).data
-    column = table.column(name) if isinstance(table, InputTable) else None
-    if column is None:
-        raise LcmdError(
-            f"{collection.origin}: has no column for the attribute {name!r}, and neither has "
-            "another input or the table of `ids`"
-        )
-    return _for_items(column, None, collection.count)
+def _struct_name(name: str) -> str:
+    """Return `metadata` for the attribute `metadata.kind`, and "" for a name without a dot."""
+    return name.rpartition(".")[0]
+
+
+# Reading the values of a collection's items.
 
 
 def attach_attributes(
@@ -149,55 +142,108 @@ def attach_attributes(
     stored: Mapping[str, AttributeType | None] | None = None,
     first_id: int = 0,
 ) -> Collection:
-    """Return the collection with its attributes, which must fit any `stored` types.
+    """Read the requested attributes, and return the collection with them.
 
-    `ids` is the argument that named the items. Items without ids are numbered from `first_id`.
+    `ids` is the argument that named the items, whose table may hold attributes too. The values
+    must fit any `stored` types. Items without ids are numbered from `first_id`.
     """
 
     @cache
-    def items() -> pa.Array:
+    def item_ids() -> pa.Array:
+        # Made only when needed, because it holds all the ids in memory.
         if collection.ids is None:
             return row_number_ids(collection.count, first_id)
         return pa.array(collection.ids, ARROW_TEXT, size=collection.count)
 
+    def id_of_item(item: int) -> str:
+        return item_ids()[item].as_py()
+
+    stored = stored or {}
     attributes = {}
     for name, values in requested.items():
         if values is None:
-            column = _input_column(collection, ids, name)
+            column = _find_input_column(collection, ids, name)
         else:
             role = ColumnRole("value", [name])
-            column = to_column(
-                load_argument(values, name, role), role, KeyTargets.from_ids(items())
-            )
-            column = align_column_to_ids(column, items(), role, collection.frame_index)
-        for field, own in _fields(name, column):
-            dtype = (stored or {}).get(field)
-            attributes[field] = to_attribute(field, own, dtype, lambda row: items()[row].as_py())
+            loaded = load_argument(values, name, role)
+            column = to_column(loaded, role, KeyTargets.from_ids(item_ids()))
+            column = align_column_to_ids(column, item_ids(), role, collection.frame_index)
+        for field, field_column in _flatten_structs(name, column):
+            attributes[field] = to_attribute(field, field_column, stored.get(field), id_of_item)
     return replace(collection, attributes=attributes)
 
 
 def attach_update_attributes(
-    collection: Collection, snapshot: Snapshot, given: AttributeRequests, ids: Any, whole: bool
+    collection: Collection, snapshot: Snapshot, requested: AttributeRequests, ids: Any, whole: bool
 ) -> Collection:
-    """Return an update's items with all the store's attributes, `given` or from their inputs."""
+    """Return an update's items with all the store's attributes.
+
+    Those that are not `requested` must be columns of the inputs. `whole` says that the items are
+    the whole collection, and not additions to it.
+    """
+    names = list(snapshot.attribute_tables)
     # The fields of a struct may be given together, under the struct's name.
-    from_inputs = [
-        name for name in snapshot.attribute_tables if name.rpartition(".")[0] not in given
-    ]
-    requested, types = dict.fromkeys(from_inputs) | given, stored_attribute_types(snapshot, whole)
-    first_id = 0 if whole else snapshot.record["next_id"] or 0
-    found = attach_attributes(collection, requested, ids, types, first_id).attributes
-    if not found.keys() >= snapshot.attribute_tables.keys():
-        raise LcmdError(f"attributes: new items need all of {', '.join(snapshot.attribute_tables)}")
-    return replace(collection, attributes={name: found[name] for name in snapshot.attribute_tables})
+    from_inputs = dict.fromkeys(name for name in names if _struct_name(name) not in requested)
+    types = stored_attribute_types(snapshot, whole)
+    first_id = 0 if whole else (snapshot.record["next_id"] or 0)
+    collection = attach_attributes(collection, from_inputs | requested, ids, types, first_id)
+    if not all(name in collection.attributes for name in names):
+        raise LcmdError(f"`attributes`: new items need all of {', '.join(names)}")
+    return replace(collection, attributes={name: collection.attributes[name] for name in names})
+
+
+def _find_input_column(collection: Collection, ids: Any, name: str) -> Column:
+    """Read an attribute from the first input that has it, or else from the table of `ids`."""
+    for input_ in collection.inputs:
+        column = _read_input_column(input_, name)
+        if column is not None:
+            return _in_item_order(column, input_.item_rows, collection.count)
+    id_table = ids.table if isinstance(ids, NamedColumn) else ids
+    table = load_argument(id_table, "ids", replace(ID_ROLE, headings=[name])).data
+    column = table.column(name) if isinstance(table, InputTable) else None
+    if column is None:
+        raise LcmdError(
+            f"{collection.origin}: has no column for the attribute {name!r}, and neither has "
+            "another input or the table of `ids`"
+        )
+    return _in_item_order(column, None, collection.count)
+
+
+def _read_input_column(input_: ArrayInput | ImageInput, name: str) -> Column | None:
+    if isinstance(input_, ImageInput):
+        return read_image_annotation(input_.source, name)
+    with ensure_unchanged(input_.source.stamps):
+        table = input_.source.table
+        return None if table is None else table.column(name)
+
+
+def _in_item_order(column: Column, item_rows: np.ndarray | None, count: int) -> Column:
+    """Return each item's value, given its row in the column. An item without a row gets a null."""
+    if item_rows is None and len(column) == count:
+        return column
+    rows = np.arange(count) if item_rows is None else item_rows
+    return column.take(pa.array(rows, mask=(rows < 0) | (rows >= len(column))))
+
+
+def _flatten_structs(name: str, column: Column) -> Iterator[tuple[str, Column]]:
+    """Yield a column under its name. A struct gives each of its fields, as `metadata.kind`."""
+    if not pa.types.is_struct(column.values.type):
+        yield name, column
+        return
+    for field, values in zip(column.values.type.names, column.values.flatten(), strict=True):
+        yield from _flatten_structs(f"{name}.{field}", replace(column, values=clean_array(values)))
+
+
+# Reading a store's attributes.
 
 
 def read_stored_attribute(
     snapshot: Snapshot, name: str, offered: AttributeType | None = None
 ) -> Attribute:
-    """Read the whole of an attribute. A row that has been removed has no value.
+    """Read an attribute for all the rows of a store. A row that has been removed has no value.
 
-    If the store has recorded no type for it, it is read as the type that an update has `offered`.
+    If the store has recorded no type for it, it is read as the type that an update has `offered`,
+    or else as the type that its text suggests.
     """
     texts = np.where(snapshot.live_mask(), snapshot[snapshot.attribute_tables[name]].read(), "")
     record = snapshot.record["attribute_types"][name]
@@ -211,51 +257,204 @@ def stored_attribute_types(
 ) -> dict[str, AttributeType | None]:
     """Return the type that an update's values must fit, for each of a store's attributes.
 
-    If the store has recorded none, a `whole` collection brings its own, which None stands for.
+    Where the store has recorded no type, it is inferred from the stored text. But an update of the
+    `whole_collection` replaces all that text, so it may bring any type, which None stands for.
     """
-
-    def type_of(name: str, record: dict[str, Any] | None) -> AttributeType | None:
+    types: dict[str, AttributeType | None] = {}
+    for name, record in snapshot.record["attribute_types"].items():
         if record is not None:
-            return AttributeType.from_record(record)
-        return None if whole_collection else read_stored_attribute(snapshot, name).type
+            types[name] = AttributeType.from_record(record)
+        else:
+            types[name] = None if whole_collection else read_stored_attribute(snapshot, name).type
+    return types
 
-    return {name: type_of(name, own) for name, own in snapshot.record["attribute_types"].items()}
 
-
-def _id_at(ids: np.ndarray, row: int) -> str:
-    return ids[row]
+# Changing a store's attributes.
 
 
 def resolve_attribute_assignments(
     snapshot: Snapshot, requested: AttributeRequests
-) -> dict[str, tuple[np.ndarray, Attribute]]:
-    """Return new values for some of a store's items, by attribute, each with the items' rows."""
-    types, assigned = stored_attribute_types(snapshot) if requested else {}, {}
+) -> AttributeAssignments:
+    """Read the values of an update that has no inputs, and find the rows that they belong to."""
+    if not requested:
+        return {}
+    types = stored_attribute_types(snapshot)
+    assignments = {}
     for name, values in requested.items():
-        role = ColumnRole("value", [name])
-        items = KeyTargets.from_lookup(snapshot.ids_to_rows, snapshot.n_items)
-        column = to_column(load_argument(values, name, role), role, items)
-        frame_index = snapshot.record["frame_index"]
-        if column.keys is None or (column.index_keys and len(column) == snapshot.n_items):
-            all_ids = _all_ids(snapshot)
-            column = replace(align_column_to_ids(column, all_ids, role, frame_index), keys=all_ids)
-        elif column.index_keys and frame_index:
-            check_row_numbers(column, _all_ids(snapshot), frame_index)
-        column = deduplicate_keys(column, role)
+        column = _read_keyed_column(snapshot, name, values)
         assert column.keys is not None
         ids = column.keys.to_numpy(zero_copy_only=False)
         rows = find_ids(ids, snapshot.ids_to_rows)
-        known = rows >= 0
-        if not known.all():
-            count, first = (~known).sum(), ids[~known][0]
-            log.warning(f"{name}: {count:,} ids are not in the store, such as {first!r}")
-        for field, own in _fields(name, column.take(pa.array(np.flatnonzero(known)))):
+        is_known = rows >= 0
+        if not is_known.all():
+            unknown = ids[~is_known]
+            log.warning(
+                f"{name}: {len(unknown):,} ids are not in the store, such as {unknown[0]!r}"
+            )
+        column = column.take(pa.array(np.flatnonzero(is_known)))
+        id_of_item = ids[is_known].__getitem__
+        for field, field_column in _flatten_structs(name, column):
             if field not in types:
-                raise LcmdError(f"attributes: the store has {', '.join(types)}, and not {field}")
-            attribute = to_attribute(field, own, types[field], partial(_id_at, ids[known]))
-            assigned[field] = rows[known], attribute
-    return assigned
+                raise LcmdError(f"`attributes`: the store has {', '.join(types)}, and not {field}")
+            attribute = to_attribute(field, field_column, types[field], id_of_item)
+            assignments[field] = rows[is_known], attribute
+    return assignments
 
 
-def _all_ids(snapshot: Snapshot) -> pa.Array:
+def _read_keyed_column(snapshot: Snapshot, name: str, values: Any) -> Column:
+    """Read values for a store's items as a column whose keys are distinct ids.
+
+    Values without ids are for all the items, in input order. A pandas Series with a value for
+    every item is aligned with them as in a build.
+    """
+    role = ColumnRole("value", [name])
+    targets = KeyTargets.from_lookup(snapshot.ids_to_rows, snapshot.n_items)
+    column = to_column(load_argument(values, name, role), role, targets)
+    frame_index = snapshot.record["frame_index"]
+    if column.keys is None or (column.index_keys and len(column) == snapshot.n_items):
+        ids = _ids_in_input_order(snapshot)
+        column = replace(align_column_to_ids(column, ids, role, frame_index), keys=ids)
+    elif column.index_keys and frame_index:
+        check_row_numbers(column, _ids_in_input_order(snapshot), frame_index)
+    return deduplicate_keys(column, role)
+
+
+def _ids_in_input_order(snapshot: Snapshot) -> pa.Array:
     return pa.array(snapshot.rows_to_ids(snapshot.input_order()), ARROW_TEXT)
+
+
+@dataclass(frozen=True)
+class AttributeChanges:
+    """What an update does to a store's attributes. Each mapping is by the name of an attribute.
+
+    Attributes
+    ----------
+    tables, types
+        The name of the table and the type that the store is to record.
+    offered_texts
+        A value for each item that the update offers.
+    edits
+        The rows, in ascending order, of stored items whose value changes, and their new values.
+    migrated_texts
+        All the stored values of an attribute that had no recorded type, spelt as its new type.
+    has_type_change
+        Whether any attribute that the store keeps gets another type.
+    """
+
+    tables: dict[str, str]
+    types: dict[str, Any]
+    offered_texts: Mapping[str, np.ndarray]
+    edits: Mapping[str, tuple[np.ndarray, np.ndarray]]
+    migrated_texts: Mapping[str, np.ndarray]
+    has_type_change: bool
+
+    @property
+    def identity(self) -> Any:
+        """All that the changes depend on, as JSON. Only an identical update is resumed."""
+        edited = (array for edit in self.edits.values() for array in edit)
+        digests = map(values_digest, (*self.offered_texts.values(), *edited))
+        return [self.tables, self.types, list(self.edits), *digests]
+
+    @property
+    def offered_columns(self) -> dict[str, np.ndarray]:
+        """The offered items' values, by the name of each attribute's table."""
+        return {self.tables[name]: texts for name, texts in self.offered_texts.items()}
+
+    @property
+    def n_edited_items(self) -> int:
+        """The number of stored items that change in nothing but their attributes."""
+        edited_rows = [rows for rows, _ in self.edits.values()]
+        return len(np.unique(np.concatenate(edited_rows))) if edited_rows else 0
+
+    def differ_from(self, base: Snapshot) -> bool:
+        """Return whether any stored value or type changes, or an attribute comes or goes."""
+        return bool(self.edits) or self.has_type_change or self.tables != base.attribute_tables
+
+    def write(self, context: BuildContext, base: Snapshot) -> Snapshot:
+        """Rewrite the attributes that change for the stored rows, and drop those that go."""
+        rewritten = {}
+        for name in {**self.edits, **self.migrated_texts}:
+            table = self.tables[name]
+            spans = split_range(base.n_rows, _ROWS_PER_BATCH)
+            batches = (self._edited_texts(base, name, span) for span in spans)
+            rewritten[table] = context.write_batches(
+                f"edited_{table}", base.n_rows, batches, TEXT_DTYPE
+            )
+        dropped = set(base.attribute_tables.values()) - set(self.tables.values())
+        snapshot = base.without_tables(lambda table: table in dropped)
+        return snapshot.with_changes(rewritten, attributes=self.tables, attribute_types=self.types)
+
+    def _edited_texts(self, base: Snapshot, name: str, span: range) -> np.ndarray:
+        """Return an attribute's values for a span of the stored rows, with the edits applied."""
+        if name in self.migrated_texts:
+            texts = self.migrated_texts[name][span.start : span.stop].copy()
+        elif self.tables[name] in base:
+            texts = base[self.tables[name]].read(span)
+        else:
+            texts = np.full(len(span), "", object)
+        if name in self.edits:
+            rows, new_texts = self.edits[name]
+            start, stop = np.searchsorted(rows, [span.start, span.stop])
+            texts[rows[start:stop] - span.start] = new_texts[start:stop]
+        return texts
+
+
+def compare_attributes(
+    base: Snapshot,
+    offered: Mapping[str, Attribute] | None,
+    staying_rows: np.ndarray,
+    assignments: AttributeAssignments,
+) -> AttributeChanges:
+    """Compare the attributes that an update offers or assigns with those of the generation `base`.
+
+    `offered` has a value for each offered item, and its names become the store's attributes. It is
+    None if no items are offered. `staying_rows` has each offered item's row in the store, or −1 if
+    the item gets a new row.
+    """
+    tables = base.attribute_tables if offered is None else schema.attribute_table_names(offered)
+    offered = offered or {}
+    recorded = base.record["attribute_types"]
+    old_types = {name: record for name, record in recorded.items() if name in tables}
+    migrated = {
+        name: read_stored_attribute(base, name, offered[name].type if name in offered else None)
+        for name, record in old_types.items()
+        if record is None
+    }
+    old_types |= {name: attribute.type.record() for name, attribute in migrated.items()}
+
+    stays = staying_rows >= 0
+    new_values = {
+        name: (staying_rows[stays], Attribute(attribute.type, attribute.texts[stays]))
+        for name, attribute in offered.items()
+    }
+    new_values.update(assignments)
+    types = dict(old_types)
+    edits = {}
+    for name, (rows, attribute) in new_values.items():
+        types[name] = attribute.type.record()
+        edited = np.argsort(rows)
+        if name in old_types:
+            old_texts = migrated[name].texts if name in migrated else base[tables[name]]
+            edited = _select_differing(edited, rows, attribute.texts, old_texts)
+        # A new attribute needs its table even if no stored row has a value.
+        if len(edited) or name not in old_types:
+            edits[name] = rows[edited], attribute.texts[edited]
+    return AttributeChanges(
+        tables=tables,
+        types=types,
+        offered_texts={name: attribute.texts for name, attribute in offered.items()},
+        edits=edits,
+        migrated_texts={name: attribute.texts for name, attribute in migrated.items()},
+        has_type_change=any(types[name]["type"] != old["type"] for name, old in old_types.items()),
+    )
+
+
+def _select_differing(
+    order: np.ndarray, rows: np.ndarray, texts: np.ndarray, old_texts: np.ndarray | StoreTable
+) -> np.ndarray:
+    """Return the positions i in `order` for which `texts[i]` differs from `old_texts[rows[i]]`."""
+    differing = (
+        batch[old_texts.take(rows[batch]) != texts[batch]]
+        for batch in split_batches(order, _ROWS_PER_BATCH)
+    )
+    return np.concatenate([order[:0], *differing])

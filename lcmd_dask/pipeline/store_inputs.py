@@ -1,6 +1,9 @@
-"""What a store keeps of how its inputs were read, so that later ones are read alike.
+"""Open inputs for a store that exists: the items of an update, or queries.
 
-Open queries or new items as measures of an existing store.
+Such inputs must be read as the store's own were: from the same columns, under the same metrics and
+in the same units. A build therefore records how it read its inputs (`collection_record`). The
+functions here recall that record, assign each new input to one of the store's measures, and return
+a `Collection` that has the store's fitted measures.
 """
 
 import hashlib
@@ -37,264 +40,326 @@ from lcmd_dask.pipeline.collection import (
     read_explicit_ids,
     require_images,
 )
+from lcmd_dask.pipeline.ingest import ImageInput
 from lcmd_dask.store import Snapshot, schema
 
 log = logging.getLogger(__name__)
 
 
-def shard_digests(collection: Collection) -> list[str]:
-    """For a sole input of shards: a digest of each one's file, columns and ids."""
-    given, *others = collection.inputs
-    if others or not isinstance(source := given.source, ShardedSource):
-        return []
-    if given.item_rows is not None or not given.measures[0].has_features:
-        return []
-    states = {stamp.origin: stamp.state for stamp in source.stamps}
-    ids = iter(range(collection.count) if collection.ids is None else collection.ids)
-    described = (
-        [states[file], shard.mapping.vector, list(islice(ids, shard.shape[0]))]
-        for file, shard in zip(source.files, source.shards, strict=True)
-    )
-    return [hashlib.sha256(json.dumps(own).encode()).hexdigest()[:20] for own in described]
+def image_measures_of(snapshot: Snapshot) -> tuple[Measure, ...]:
+    """Return the measures of a store that are computed from its images."""
+    return tuple(measure for measure in snapshot.measures if measure.of_images)
+
+
+def _array_measures_of(snapshot: Snapshot) -> dict[str, Measure]:
+    """Return by name the measures of a store that each came from an array input."""
+    return {measure.name: measure for measure in snapshot.measures if not measure.of_images}
+
+
+# What a store records about its inputs.
 
 
 def collection_record(collection: Collection) -> schema.GenerationRecord:
-    """For the whole of a collection. The names of a matrix's columns are its ids, and not kept."""
-    readings: dict[str, Any] = {
-        each.measure.name: each.source.mapping.record()
-        | ({} if each.measure.has_features else {"vector": []})
-        for each in collection.array_inputs
-    }
-    sources = {each.measure.name: each.source for each in collection.array_inputs}
-    sources = {n: own.lists if isinstance(own, ListMatrix) else own for n, own in sources.items()}
+    """Return the entries of a generation's record that say how a whole collection was read."""
+    readings = {}
+    lists = {}
+    for input_ in collection.array_inputs:
+        name, source = input_.measure.name, input_.source
+        readings[name] = source.mapping.record()
+        if not input_.measure.has_features:
+            # The names of a matrix's columns are the items' ids, which the store has already.
+            readings[name] = readings[name] | {"vector": []}
+        if isinstance(source, ListMatrix):
+            source = source.lists
+        if isinstance(source, ListSource):
+            lists[name] = source.record()
     return {
         "read": list(collection.summary_lines),
         "readings": readings,
         "frame_index": collection.frame_index,
-        "lists": {n: own.record() for n, own in sources.items() if isinstance(own, ListSource)},
+        "lists": lists,
         "shards": shard_digests(collection),
     }
 
 
+def shard_digests(collection: Collection) -> list[str]:
+    """Return a digest of each file of a sharded input: of its stamp, its columns and its ids.
+
+    An update skips the files whose digests the store has. The list is empty unless the collection's
+    only input is vectors in several files, with their rows in the items' order.
+    """
+    input_, *others = collection.inputs
+    source = input_.source
+    if others or not isinstance(source, ShardedSource):
+        return []
+    if input_.item_rows is not None or not input_.measures[0].has_features:
+        return []
+    states = {stamp.origin: stamp.state for stamp in source.stamps}
+    ids = iter(range(collection.count) if collection.ids is None else collection.ids)
+    digests = []
+    for file, shard in zip(source.files, source.shards, strict=True):
+        description = [states[file], shard.mapping.vector, list(islice(ids, shard.shape[0]))]
+        digests.append(hashlib.sha256(json.dumps(description).encode()).hexdigest()[:20])
+    return digests
+
+
 def load_read_history(snapshot: Snapshot, adding: bool = False) -> ReadHistory:
-    """Return what a store has recorded, for inputs that continue it or are `adding` to it."""
-    recorded = snapshot.record["readings"]
-    names = [measure.name for measure in snapshot.measures if not measure.of_images]
-    mappings = {name: ColumnMapping(**recorded[name]) for name in names}
-    first_rows = {own["first_row"] for own in snapshot.record["lists"].values()}
+    """Return how a store's inputs were read.
+
+    `adding` says that the next input has only additions, so that all the store's images stay.
+    """
+    readings = snapshot.record["readings"]
+    mappings = {name: ColumnMapping(**readings[name]) for name in _array_measures_of(snapshot)}
+    first_rows = {lists["first_row"] for lists in snapshot.record["lists"].values()}
     first_row = first_rows.pop() if len(first_rows) == 1 else None
     return ReadHistory(mappings, first_row, KnownImages(snapshot.iter_image_files, adding))
 
 
-def _one_each(inputs: Any, names: Sequence[str]) -> dict[str, Any]:
-    """The inputs under the store's names: their own if they are those, and else in order."""
-    values = name_inputs(inputs)
-    if set(values) == set(names):
-        return {name: values[name] for name in names}
-    if not names:
-        given = next(iter(values.values()))
-        raise LcmdError(
-            f"{given if is_location(given) else 'an array'}: is not an image, a folder or a "
-            "manifest, and the store was made from images"
-        )
-    if isinstance(inputs, Mapping) or len(values) != len(names):
-        raise LcmdError(
-            f"the store needs an input for each of {', '.join(names)}, "
-            f"and was given {', '.join(values) or 'none'}"
-        )
-    for place, name in enumerate(values):
-        if name in names and names[place] != name:
-            raise LcmdError(f"give the inputs in the store's order: {', '.join(names)}")
-    return dict(zip(names, values.values(), strict=True))
-
-
-def apply_stored_measures(
-    collection: Collection, snapshot: Snapshot, columns: int | None = None
-) -> Collection:
-    """The collection with the store's fitted measures. A matrix must have `columns`, if given."""
-    others = (measure for measure in snapshot.measures if not measure.of_images)
-    inputs = [
-        _fitted(each, next(others), snapshot, columns)
-        if isinstance(each, ArrayInput)
-        else replace(each, measures=tuple(m for m in snapshot.measures if m.of_images))
-        for each in collection.inputs
-    ]
-    return replace(collection, inputs=inputs)
-
-
-def _fitted(
-    given: ArrayInput, measure: Measure, snapshot: Snapshot, columns: int | None
-) -> ArrayInput:
-    origin, width = given.source.origin, given.source.shape[1]
-    if measure.has_features and not measure.accepts_width(width):
-        whose = "the new items" if columns is None else "the queries"
-        advice = ""
-        recorded = load_read_history(snapshot).mappings[measure.name].recorded
-        if given.source.mapping.vector and not recorded:
-            advice = ", and may have taken other columns: if so, rebuild it with `lcmd index`"
-        raise LcmdError(
-            f"{origin}: {whose} have {width} dimensions{given.source.mapping.describe_vector()}, "
-            f"but the store {snapshot.folder.url} has {measure.width} in {measure.name}{advice}"
-        )
-    if measure.is_matrix and columns not in (None, width):
-        raise LcmdError(
-            f"{origin}: has {width} columns, but a query needs one for each of the store's "
-            f"{columns} items"
-        )
-    return replace(
-        given, measure=measure if measure.has_features else replace(measure, width=width)
-    )
-
-
-def _split(snapshot: Snapshot, inputs: Any) -> tuple[list[Location], Any]:
-    """The inputs that are images, and the others."""
-    names = [measure.name for measure in snapshot.measures if not measure.of_images]
-    values = name_inputs(inputs)
-    images = [
-        name
-        for name, value in values.items()
-        if is_image_input(value) and not (has_manifest_format(value) and name in names)
-    ]
-    if not images:
-        return [], inputs
-    if schema.IMAGE_PATHS not in snapshot:
-        raise LcmdError(
-            f"{values[images[0]]}: is images, but the store was made from {', '.join(names)}"
-        )
-    others = {name: value for name, value in values.items() if name not in images}
-    as_given = others if isinstance(inputs, Mapping) else list(others.values())
-    return [values[name] for name in images], as_given
-
-
-def _joined(parts: Sequence[ImageFiles]) -> ImageFiles:
-    if len(parts) == 1:
-        return parts[0]
-    rows = (row for part in parts for row in part.rows())
-    return ImageFiles.from_rows(f"{parts[0].origin}, ...", rows)
-
-
-def _beside_images(
-    snapshot: Snapshot, others: Collection | None, files: ImageFiles, strict: bool = False
-) -> Collection:
-    of_images = [measure for measure in snapshot.measures if measure.of_images]
-    place = snapshot.measures.index(of_images[0])
-    if others:
-        require_images(files)
-    return add_image_input(others, files, of_images, strict, place)
-
-
-def _added_files(location: Location, folder: str, ids: Any, known: KnownImages) -> ImageFiles:
-    """Files in the store's own folder get the ids that an update of the whole would give them."""
-    files = open_images(location, input_id_column(ids), known)
-    known.reserve_ids(files.ids)
-    loose = files.table is None and all(
-        path == containing_file(path) for path in islice(files.paths, 1)
-    )
-    if folder and loose and absolute_url(location).startswith(f"{folder}/"):
-        own = (path.removeprefix(f"{folder}/") for path in files.paths)
-        return replace(files, ids=IdList(own, files.origin))
-    return files
+# The items of an update.
 
 
 def open_update_items(
     snapshot: Snapshot, inputs: Any, ids: Any = None, *, whole: bool = True, strict: bool = False
 ) -> Collection:
-    """Items for an update: the `whole` collection, or some to add to it."""
-    images, inputs = _split(snapshot, inputs)
-    measures = [measure for measure in snapshot.measures if not measure.of_images]
-    if schema.IMAGE_PATHS in snapshot and not images:
+    """Open the items of an update: the `whole` collection as it is now, or some to add to it."""
+    image_locations, inputs = _separate_images(snapshot, inputs)
+    if schema.IMAGE_PATHS in snapshot and not image_locations:
         raise LcmdError(f"{snapshot.folder.url}: needs its images: give a folder or a manifest")
-    # Images that come with vectors have the ids that the user has given those.
-    collection, earlier = None, load_read_history(snapshot, adding=not (whole or measures))
-    options = ReadOptions(attributes=snapshot.attribute_tables)
-    if values := _one_each(inputs, [measure.name for measure in measures]):
-        metrics = {measure.name: measure.metric for measure in measures}
-        collection = open_array_inputs(values, metrics, ids, not images, options, earlier)
-        if not (collection.count or images):
-            raise EmptyInputError(f"{collection.origin}: has no rows")
-        collection = apply_stored_measures(collection, snapshot)
-    if not images:
-        assert collection
-        return collection
-    if not collection and ids is not None and not input_id_column(ids):
-        raise LcmdError(f"{images[0]}: `ids` is for vectors; images take their ids from a manifest")
+    measures = _array_measures_of(snapshot)
+    # Added images avoid the store's ids, unless they come with vectors, whose ids the user chose.
+    history = load_read_history(snapshot, adding=not (whole or measures))
+    named = _assign_to_measures(inputs, list(measures))
+    arrays = None
+    if named:
+        metrics = {name: measure.metric for name, measure in measures.items()}
+        options = ReadOptions(attributes=snapshot.attribute_tables)
+        arrays = open_array_inputs(
+            named, metrics, ids, options, history, beside_images=bool(image_locations)
+        )
+        if not (arrays.count or image_locations):
+            raise EmptyInputError(f"{arrays.origin}: has no rows")
+        arrays = apply_stored_measures(arrays, snapshot)
+        if not image_locations:
+            return arrays
+    elif ids is not None and not input_id_column(ids):
+        raise LcmdError(
+            f"{image_locations[0]}: `ids` is for vectors; images take their ids from a manifest"
+        )
     folder = "" if whole else snapshot.record["image_folder"]
-    files = _joined(
-        [
-            _added_files(each, folder, None if collection else ids, earlier.known_images)
-            for each in images
-        ]
-    )
-    return _beside_images(snapshot, collection, files, strict)
+    id_column = None if arrays else input_id_column(ids)
+    parts = [
+        _open_update_images(location, folder, id_column, history.known_images)
+        for location in image_locations
+    ]
+    return _with_images(snapshot, arrays, _concatenate_files(parts), strict)
 
 
-def _is_empty(name: str, value: Any) -> bool:
+def open_additions(snapshot: Snapshot, inputs: Any, ids: Any, strict: bool) -> Collection | None:
+    """Open the items to add to a store. Return None, with a warning, if every input is empty."""
+    try:
+        return open_update_items(snapshot, inputs, ids, whole=False, strict=strict)
+    except EmptyInputError as error:
+        if not all(_is_empty_array(name, value) for name, value in name_inputs(inputs).items()):
+            raise
+        log.warning(f"{error}, so nothing is added")
+        return None
+
+
+def _is_empty_array(name: str, value: Any) -> bool:
     try:
         return not is_image_input(value) and not open_source(value, name).shape[0]
     except EmptyInputError:
         return True
 
 
-def open_additions(snapshot: Snapshot, inputs: Any, ids: Any, strict: bool) -> Collection | None:
-    """Items to add to a store; None on a night that has none."""
-    try:
-        return open_update_items(snapshot, inputs, ids, whole=False, strict=strict)
-    except EmptyInputError as error:
-        if not all(_is_empty(*each) for each in name_inputs(inputs).items()):
-            raise
-        log.warning(f"{error}, so nothing is added")
-        return None
+def _open_update_images(
+    location: Location, folder: str, id_column: str | None, known: KnownImages
+) -> ImageFiles:
+    """List the images at one location.
+
+    Plain files within `folder`, the store's folder of images, get their paths in that folder as
+    ids, as they would in an update of the whole collection.
+    """
+    files = open_images(location, id_column, known)
+    known.reserve_ids(files.ids)
+    is_archived = any(path != containing_file(path) for path in islice(files.paths, 1))
+    are_plain_files = files.table is None and not is_archived
+    if folder and are_plain_files and absolute_url(location).startswith(f"{folder}/"):
+        relative_paths = (path.removeprefix(f"{folder}/") for path in files.paths)
+        return replace(files, ids=IdList(relative_paths, files.origin))
+    return files
 
 
-def _as_rows(value: Any) -> Any:
+# Queries.
+
+
+def open_queries(snapshot: Snapshot, inputs: Any, ids: Any = None) -> Collection:
+    """Open queries that are arrays or image files. A single vector is one query.
+
+    If a store has both images and other measures, queries may come with either kind alone.
+    """
+    inputs = _vectors_as_rows(inputs)
+    if len(snapshot.measures) > 1 and isinstance(inputs, list | tuple):
+        inputs = [_vectors_as_rows(value) for value in inputs]
+    image_locations, inputs = _separate_images(snapshot, inputs)
+    if image_locations and not len(inputs):
+        return _with_images(snapshot, None, _open_query_images(image_locations, ids))
+    named = _assign_to_measures(inputs, list(_array_measures_of(snapshot)))
+    if not named:
+        raise LcmdError("no queries were given")
+    options = ReadOptions(attributes=snapshot.attribute_tables)
+    # Every input is opened as vectors, because rows of distances to the items need not form a
+    # square matrix. The store's own measures then replace this metric.
+    metrics = {ALL_INPUTS: "euclidean"}
+    arrays = open_array_inputs(named, metrics, ids, options, _query_read_history(snapshot))
+    arrays = apply_stored_measures(arrays, snapshot, for_queries=True)
+    if image_locations:
+        return _with_images(snapshot, arrays, _open_query_images(image_locations, None))
+    return arrays
+
+
+def _vectors_as_rows(value: Any) -> Any:
+    """Turn a single vector, or each one in a mapping, into an array or a table with one row."""
     if isinstance(value, Mapping):
-        return {name: _as_rows(each) for name, each in value.items()}
+        return {name: _vectors_as_rows(entry) for name, entry in value.items()}
     if isinstance(value, list | tuple) and value and np.isscalar(value[0]):
         return value if isinstance(value[0], str) else np.array([value])
     if is_frame(value):
         return series_to_query_frame(value)
-    return to_array(value, "the query")[None] if getattr(value, "ndim", 2) == 1 else value
+    if getattr(value, "ndim", None) == 1:
+        return to_array(value, "the query")[None]
+    return value
 
 
-def _query_files(images: Sequence[Location], ids: Any) -> ImageFiles:
-    files, names = _joined(list(map(open_images, images))), read_explicit_ids(ids)
+def _query_read_history(snapshot: Snapshot) -> ReadHistory:
+    """Return the read history, with the items' ids as the columns of any matrix that had names."""
+    history = load_read_history(snapshot)
+    mappings = dict(history.mappings)
+    for name, measure in _array_measures_of(snapshot).items():
+        if measure.is_matrix and mappings[name].by_name:
+            item_ids = list(snapshot.rows_to_ids(snapshot.input_order()))
+            mappings[name] = ColumnMapping(None, item_ids, by_name=True)
+    return replace(history, mappings=mappings)
+
+
+def _open_query_images(locations: Sequence[Location], ids: Any) -> ImageFiles:
+    """List query images. Without `ids`, they get their whole paths as ids if names are repeated."""
+    files = _concatenate_files([open_images(location) for location in locations])
+    query_ids = read_explicit_ids(ids)
     require_images(files)
-    if names is None:
-        distinct = len(set(files.ids)) == len(files)
-        return files if distinct else replace(files, ids=IdList(files.paths, files.origin))
-    if len(names) != len(files):
-        raise LcmdError(f"{len(names)} ids were given, but {files.origin} has {len(files)} images")
-    return replace(files, ids=IdList(names, files.origin))
-
-
-def open_queries(snapshot: Snapshot, inputs: Any, ids: Any = None) -> Collection:
-    """Items to rank for. A vector on its own is one query.
-
-    Where a store has images and other measures, queries may come with either alone.
-    """
-    measures = [measure for measure in snapshot.measures if not measure.of_images]
-    inputs = _as_rows(inputs)
-    if len(snapshot.measures) > 1 and isinstance(inputs, list | tuple):
-        inputs = [_as_rows(value) for value in inputs]
-    images, inputs = _split(snapshot, inputs)
-    if images and not len(inputs):
-        return _beside_images(snapshot, None, _query_files(images, ids))
-    values = _one_each(inputs, [measure.name for measure in measures])
-    if not values:
-        raise LcmdError("no queries were given")
-    # Rows of distances are read as vectors are: they need not be square.
-    earlier = load_read_history(snapshot)
-    mappings = dict(earlier.mappings)
-    for name in (m.name for m in measures if m.is_matrix and mappings[m.name].by_name):
-        mappings[name] = ColumnMapping(
-            None, [*snapshot.rows_to_ids(snapshot.input_order())], by_name=True
+    if query_ids is None:
+        are_distinct = len(set(files.ids)) == len(files)
+        return files if are_distinct else replace(files, ids=IdList(files.paths, files.origin))
+    if len(query_ids) != len(files):
+        raise LcmdError(
+            f"{len(query_ids)} ids were given, but {files.origin} has {len(files)} images"
         )
-    options, earlier = (
-        ReadOptions(attributes=snapshot.attribute_tables),
-        replace(earlier, mappings=mappings),
-    )
-    collection = open_array_inputs(values, {ALL_INPUTS: "euclidean"}, ids, True, options, earlier)
-    collection = apply_stored_measures(collection, snapshot, snapshot.n_items)
-    return (
-        _beside_images(snapshot, collection, _query_files(images, None)) if images else collection
-    )
+    return replace(files, ids=IdList(query_ids, files.origin))
+
+
+# Matching inputs to a store's measures.
+
+
+def _separate_images(snapshot: Snapshot, inputs: Any) -> tuple[list[Location], Any]:
+    """Return the inputs that are images, and the others, which stay a mapping if they were one."""
+    array_names = list(_array_measures_of(snapshot))
+    named = name_inputs(inputs)
+    images = {
+        name: value
+        for name, value in named.items()
+        if is_image_input(value) and not (has_manifest_format(value) and name in array_names)
+    }
+    if not images:
+        return [], inputs
+    locations = list(images.values())
+    if schema.IMAGE_PATHS not in snapshot:
+        raise LcmdError(
+            f"{locations[0]}: is images, but the store was made from {', '.join(array_names)}"
+        )
+    others = {name: value for name, value in named.items() if name not in images}
+    return locations, others if isinstance(inputs, Mapping) else list(others.values())
+
+
+def _assign_to_measures(inputs: Any, names: Sequence[str]) -> dict[str, Any]:
+    """Return the inputs under the measures' `names`, matched by name or else by position."""
+    named = name_inputs(inputs)
+    if set(named) == set(names):
+        return {name: named[name] for name in names}
+    if not names:
+        first = next(iter(named.values()))
+        raise LcmdError(
+            f"{first if is_location(first) else 'an array'}: is not an image, a folder or a "
+            "manifest, and the store was made from images"
+        )
+    if isinstance(inputs, Mapping) or len(named) != len(names):
+        raise LcmdError(
+            f"the store needs an input for each of {', '.join(names)}, "
+            f"and was given {', '.join(named) or 'none'}"
+        )
+    for position, name in enumerate(named):
+        if name in names and names[position] != name:
+            raise LcmdError(f"give the inputs in the store's order: {', '.join(names)}")
+    return dict(zip(names, named.values(), strict=True))
+
+
+def apply_stored_measures(
+    collection: Collection, snapshot: Snapshot, for_queries: bool = False
+) -> Collection:
+    """Replace a collection's measures with the store's, which have their fitted constants.
+
+    Refuse an input whose width does not fit. `for_queries` says that the items are queries, whose
+    rows of a matrix must have a column for each of the store's items.
+    """
+    array_measures = iter(_array_measures_of(snapshot).values())
+    inputs: list[ArrayInput | ImageInput] = []
+    for input_ in collection.inputs:
+        if isinstance(input_, ImageInput):
+            inputs.append(replace(input_, measures=image_measures_of(snapshot)))
+            continue
+        measure = next(array_measures)
+        _check_width(input_, measure, snapshot, for_queries)
+        if not measure.has_features:
+            measure = replace(measure, width=input_.source.shape[1])
+        inputs.append(replace(input_, measure=measure))
+    return replace(collection, inputs=inputs)
+
+
+def _check_width(
+    input_: ArrayInput, measure: Measure, snapshot: Snapshot, for_queries: bool
+) -> None:
+    """Refuse an input whose number of columns does not suit the store's `measure`."""
+    source = input_.source
+    width = source.shape[1]
+    if measure.has_features and not measure.accepts_width(width):
+        subject = "the queries" if for_queries else "the new items"
+        advice = ""
+        has_recorded_columns = load_read_history(snapshot).mappings[measure.name].recorded
+        if source.mapping.vector and not has_recorded_columns:
+            advice = ", and may have taken other columns: if so, rebuild it with `lcmd index`"
+        raise LcmdError(
+            f"{source.origin}: {subject} have {width} dimensions"
+            f"{source.mapping.describe_vector()}, "
+            f"but the store {snapshot.folder.url} has {measure.width} in {measure.name}{advice}"
+        )
+    if measure.is_matrix and for_queries and width != snapshot.n_items:
+        raise LcmdError(
+            f"{source.origin}: has {width} columns, but a query needs one for each of the store's "
+            f"{snapshot.n_items} items"
+        )
+
+
+def _concatenate_files(parts: Sequence[ImageFiles]) -> ImageFiles:
+    if len(parts) == 1:
+        return parts[0]
+    rows = (row for part in parts for row in part.rows())
+    return ImageFiles.from_rows(f"{parts[0].origin}, ...", rows)
+
+
+def _with_images(
+    snapshot: Snapshot, arrays: Collection | None, files: ImageFiles, strict: bool = False
+) -> Collection:
+    """Return a collection of any `arrays` and the images, in the order of the store's measures."""
+    if arrays:
+        require_images(files)
+    measures = image_measures_of(snapshot)
+    return add_image_input(arrays, files, measures, strict, snapshot.measures.index(measures[0]))

@@ -1,283 +1,241 @@
-"""Mark the rows that go, and append the new items' features, ids and columns.
+"""The steps of an update, which takes a store from one generation to the next.
 
-The store's own features as the input of a rebuild.
+1. Find the items that were added, changed or removed (`diff`).
+2. Ingest the new and changed items, and append them to the store's tables (`insertion`).
+3. Rank them, and write their entries in the old items' lists as a *patch* (`insertion`).
+4. Merge the patches into the lists, unless the caller wants to keep them (`compaction`).
+5. Carry the clusters over, and publish.
 
-From a generation and its changes to the next generation, by an update or a rebuild.
+If too much has changed, a rebuild takes the place of steps 3 and 4. It ranks the features that
+the store already has. If the whole collection was offered and is worth reading again, the rebuild
+is an ordinary build, and replaces step 2 as well.
 """
 
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lcmd_dask.clustering.incremental import ClusterUpdater
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.measures.fusion import FusedMetric
-from lcmd_dask.neighbours.items import (
-    AlignedFeatures,
-    IngestedItems,
-    IngestedMeasure,
-    PendingItems,
-    align_features,
-    gather_to_array,
-)
-from lcmd_dask.neighbours.ivf import IvfCells
+from lcmd_dask.neighbours.items import IngestedItems, IngestedMeasure
 from lcmd_dask.pipeline.build import build_generation, build_index_tables, publish_snapshot
-from lcmd_dask.pipeline.changes import ChangeSet
 from lcmd_dask.pipeline.collection import Collection
 from lcmd_dask.pipeline.compaction import compact_snapshot, is_compaction_due
-from lcmd_dask.pipeline.diff import (
-    AttributeAssignments,
-    check_removal,
-    count_drift,
-    find_changes,
-    reason_to_rebuild,
-)
-from lcmd_dask.pipeline.insertion import update_lists
+from lcmd_dask.pipeline.diff import ChangeSet, check_removal, find_changes, reason_to_rebuild
+from lcmd_dask.pipeline.insertion import append_items, update_lists
+from lcmd_dask.pipeline.item_attributes import AttributeAssignments
 from lcmd_dask.pipeline.plan import make_plan
 from lcmd_dask.pipeline.store_inputs import collection_record
-from lcmd_dask.ranges import split_batches
 from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.runtime.executor import Runner
 from lcmd_dask.runtime.sort import write_columns
 from lcmd_dask.settings import Plan
-from lcmd_dask.spill import TextSpool
-from lcmd_dask.store import Draft, Snapshot, StoreArray, StoreTable, schema
+from lcmd_dask.store import Draft, Snapshot, StoreArray, schema
 from lcmd_dask.store.clusters import without_clusters
 from lcmd_dask.store.transaction import detect_concurrent_prune, open_draft, require_newest
 
-_COLUMNS = (schema.IDS, schema.INPUT_ROWS, schema.IMAGE_PATHS, schema.IMAGE_STAMPS)
+if TYPE_CHECKING:
+    from lcmd_dask.clustering.incremental import ClusterUpdater
 
 log = logging.getLogger(__name__)
 
-
-def _count_lacking(
-    fused: FusedMetric, features: StoreTable | AlignedFeatures, rows: np.ndarray
-) -> list[int]:
-    values = features.take(rows)
-    return [
-        int(np.isnan(fused.measure_features(measure, values)[:, 0]).sum())
-        if measure.has_features
-        else 0
-        for measure in fused.measures
-    ]
-
-
-def _recounted(
-    context: BuildContext,
-    base: Snapshot,
-    features: StoreTable | AlignedFeatures,
-    rows: np.ndarray,
-    sign: int,
-) -> Snapshot:
-    """The snapshot with each measure's `missing` as it is when these rows come, or go."""
-    count = partial(_count_lacking, base.fused_metric, features)
-    counts = np.sum(
-        context.map("compare", count, split_batches(rows, context.block_size), sign), axis=0
-    )
-    measures = zip(base.record["measures"], (sign * counts).tolist(), strict=True)
-    return base.with_changes(
-        measures=[m | {"missing": m["missing"] + more} for m, more in measures]
-    )
-
-
-def _home_cells(snapshot: Snapshot, aligned: AlignedFeatures, rows: range) -> list[int]:
-    points = snapshot.fused_metric.embed(aligned.read(rows))
-    return IvfCells(snapshot).centroids.nearest_cells(points, 1)[:, 0].tolist()
-
-
-def _input_places(base: Snapshot, changes: ChangeSet) -> tuple[np.ndarray, np.ndarray]:
-    """Where each old row, and each fresh item, stands in the input order."""
-    places, old_rows = base[schema.INPUT_ROWS].read(), changes.old_rows
-    if changes.is_whole_collection:
-        places[old_rows[old_rows >= 0]] = np.flatnonzero(old_rows >= 0)
-        return places, np.flatnonzero(changes.fresh_mask)
-    offered = np.where(old_rows < 0, places.max() + np.cumsum(old_rows < 0), places[old_rows])
-    return places, offered[changes.fresh_mask]
-
-
-def append_items(
-    context: BuildContext, base: Snapshot, changes: ChangeSet, new: PendingItems, sort_by_cell: bool
-) -> Snapshot:
-    """`new` has the fresh items. They come in their own order, or `by_cell` of the store."""
-    snapshot = base.with_changes(items=changes.item_count_after(base), digests=[])
-    if len(dropped := changes.dropped_rows):
-        snapshot = snapshot.with_appended(
-            context.write_tables("new", {schema.REMOVED_ROWS: dropped})
-        )
-        if schema.FEATURES in base and any(measure.missing for measure in base.measures):
-            snapshot = _recounted(context, snapshot, base[schema.FEATURES], np.sort(dropped), -1)
-    places, new_places = _input_places(base, changes)
-    if not np.array_equal(places, base[schema.INPUT_ROWS].read()):
-        snapshot = snapshot.with_changes(context.write_tables("old", {schema.INPUT_ROWS: places}))
-    if not new.count:
-        return snapshot
-    aligned, order = align_features(context, new.inputs, "new_aligned"), np.arange(new.count)
-    if any(measure.of_images for measure in base.measures):
-        snapshot = _recounted(context, snapshot, aligned, order, 1)
-    context = replace(context, n_rows=new.count)
-    columns: dict[str, np.ndarray | TextSpool] = {
-        **new.columns,
-        schema.IDS: changes.ids[changes.fresh_mask],
-        schema.INPUT_ROWS: new_places,
-    }
-    if sort_by_cell and schema.CELL_CENTROIDS in base:
-        homes = np.concatenate(context.map_blocks("assign", _home_cells, snapshot, aligned))
-        columns[schema.ADDED_CELLS], order = homes, np.argsort(homes, kind="stable")
-    tables = context.write_tables("new", {name: values[order] for name, values in columns.items()})
-    tables[schema.FEATURES] = gather_to_array(context, "new_features", aligned, order)
-    return snapshot.with_appended(tables)
-
-
-def _split(
-    snapshot: Snapshot,
-    picks: StoreArray,
-    inputs: list[StoreArray],
-    columns: Mapping[str, StoreArray],
-    rows: range,
-) -> None:
-    features = snapshot[schema.FEATURES].take(picked := picks.read(rows))
-    for measure, array in zip(snapshot.measures, inputs, strict=True):
-        array.write(rows.start, snapshot.fused_metric.measure_features(measure, features))
-    write_columns(columns, rows, {name: snapshot[name].take(picked) for name in columns})
-
-
-def extract_live_items(context: BuildContext, snapshot: Snapshot, plan: Plan) -> IngestedItems:
-    """The live items. What was learnt from the inputs stays as it is."""
-    context, measures = (
-        replace(context, n_rows=plan.count, block_size=plan.block),
-        snapshot.measures,
-    )
-    # Matrices are in input order. Otherwise, store order is the quicker to read.
-    rows = snapshot.input_order() if plan.dense else np.flatnonzero(snapshot.live_mask())
-    arrays = [
-        context.create_array(f"stored-{n}", m.width, "float32") for n, m in enumerate(measures)
-    ]
-    columns = {
-        name: context.create_array(f"stored_{name}", None, snapshot[name].dtype)
-        for name in (*_COLUMNS, *snapshot.attribute_tables.values())
-        if name in snapshot
-    }
-    picks = context.write_array("kept", rows, "int32")
-    context.map_blocks("read", _split, snapshot, picks, arrays, columns, part="stored")
-    lasting = snapshot.without_tables(lambda name: schema.table_spec(name).valid_until != "ingest")
-    return IngestedItems(len(rows), lasting, tuple(map(IngestedMeasure, measures, arrays)), columns)
-
-
-def _announce(changes: ChangeSet, reason: str) -> None:
-    log.debug("{added:,} added, {changed:,} changed, {removed:,} removed".format(**changes.counts))
-    if reason:
-        log.info(f"rebuilding, because {reason}")
+# The tables with a value for each item that a rebuild carries over, besides the attributes.
+_ITEM_TABLES = (schema.IDS, schema.INPUT_ROWS, schema.IMAGE_PATHS, schema.IMAGE_STAMPS)
 
 
 @dataclass(frozen=True)
 class StoreUpdater:
-    """`collection` has the offered items, if there are any. To `patch` is to leave patches."""
+    """One update of a store.
+
+    Attributes
+    ----------
+    runner
+        Runs the tasks.
+    base
+        The generation to update, which must be the newest.
+    collection
+        The items that are offered, or None if the update only removes items or sets attributes.
+    force
+        Whether more than half of the items may be removed.
+    cluster_updater
+        Gives the new generation its clusters, if the store has any.
+    keep_patches
+        Whether to leave patches for readers to apply, and not rewrite the lists.
+    """
 
     runner: Runner
     base: Snapshot
     collection: Collection | None
     force: bool
-    cluster_updater: ClusterUpdater
+    cluster_updater: "ClusterUpdater"
     keep_patches: bool = False
 
     def run(
         self,
         whole_collection: bool,
-        unwanted: Sequence[str] = (),
-        assigned: AttributeAssignments | None = None,
+        ids_to_remove: Sequence[str] = (),
+        assignments: AttributeAssignments | None = None,
     ) -> int:
-        """The number of the generation that has the changes."""
-        base, remove = self.base, np.array(unwanted, object)
+        """Apply the update, and return the number of the generation that has the changes.
+
+        With `whole_collection`, every item that is not offered is removed. `assignments` are new
+        values for the attributes of stored items. If nothing changes, nothing is written.
+        """
+        base = self.base
         with detect_concurrent_prune(base):
             changes = find_changes(
-                self.runner, base, self.collection, whole_collection, remove, assigned or {}
+                self.runner,
+                base,
+                self.collection,
+                whole_collection,
+                np.array(ids_to_remove, object),
+                assignments or {},
             )
-            outdated = any(each.has_metadata_changes(base) for each in changes.inputs)
-            if not (changes or outdated or (base.n_patches and not self.keep_patches)):
+            if self._is_up_to_date(changes):
                 require_newest(base.folder, base.number)
                 log.info("nothing has changed")
                 return self.cluster_updater.publish_if_requested()
-            plan, reason = self._plan(changes)
-            worth = all(each.should_reread(base, plan.count) for each in changes.inputs)
-            if reason and whole_collection and (worth or not base.has_features):
-                return self._from_inputs(changes, reason)
-            return self._from_store(changes, plan)
+            plan, rebuild_reason = self._check_and_plan(changes)
+            if rebuild_reason and self._should_reread_inputs(changes, plan):
+                return self._rebuild_from_inputs(changes, rebuild_reason)
+            return self._apply_to_store(changes, plan)
 
-    def _from_inputs(self, changes: ChangeSet, reason: str) -> int:
-        assert self.collection
-        _announce(changes, reason)
-        base, collection = self.base, self.collection
-        with build_generation(
-            self.runner, collection, base.folder, base.settings, base.number
-        ) as opened:
-            draft, built = opened
-            # Only now is it known which of the items could be used.
-            inputs = [each.with_build_skips(built) for each in changes.inputs]
-            changes = changes.restrict_to_usable(built.ids_to_rows(changes.ids) >= 0, inputs)
-            check_removal(self.base, changes, self.force)
-            return self._publish(draft, built, changes, reason)
-
-    def _from_store(self, changes: ChangeSet, plan: Plan) -> int:
-        """Ingest the fresh items and append them, and then update the lists or rebuild them."""
+    def _apply_to_store(self, changes: ChangeSet, plan: Plan) -> int:
+        """Append the new and changed items, then update or rebuild the lists, and publish."""
         base = self.base
-        # By its tables, which a rollback or a clustering publishes again under another number.
+        # The base is known by its tables and not by its number, because a rollback or a clustering
+        # publishes the same tables under another number.
         identity = [without_clusters(base).record["tables"], changes.identity, self.keep_patches]
         with open_draft(base.folder, identity, base.number) as draft:
             context = BuildContext(
                 self.runner, draft, base.settings, base.n_rows, base.plan.block, plan.halo_bytes
             )
-            changes, new = changes.ingest(context, base)
-            plan, reason = self._plan(changes)
-            _announce(changes, reason)
-            snapshot = base
-            for each in changes.inputs:
-                snapshot = each.write_metadata(context, snapshot)
-            if changes:
-                snapshot = append_items(context, snapshot, changes, new, sort_by_cell=not reason)
-                if reason:
-                    snapshot = build_index_tables(
-                        context, extract_live_items(context, snapshot, plan)
-                    )
-                else:
-                    removals = len(changes.dropped_rows) > 0
-                    self._check_top(
-                        snapshot := update_lists(context, snapshot, removals, self.keep_patches)
-                    )
+            changes, new_items = changes.ingest(context, base)
+            # Some items may have proved unusable, which changes the counts.
+            plan, rebuild_reason = self._check_and_plan(changes)
+            _log_changes(changes, rebuild_reason)
+            snapshot = changes.write_metadata(context, base)
+            if rebuild_reason:
+                snapshot = append_items(context, snapshot, changes, new_items, sort_by_cell=False)
+                snapshot = build_index_tables(context, _extract_live_items(context, snapshot, plan))
+            elif changes.has_item_changes:
+                snapshot = append_items(context, snapshot, changes, new_items, sort_by_cell=True)
+                has_removals = len(changes.dropped_rows) > 0
+                snapshot = update_lists(context, snapshot, has_removals, quick=self.keep_patches)
+                self._check_list_length(snapshot)
             if snapshot.n_patches and (not self.keep_patches or is_compaction_due(snapshot)):
                 snapshot = compact_snapshot(context, snapshot)
-            return self._publish(draft, snapshot, changes, reason)
+            return self._publish(draft, snapshot, changes, rebuild_reason)
 
-    def _plan(self, changes: ChangeSet) -> tuple[Plan, str]:
-        """The plan of a rebuild, and the reason for one, if there is any."""
-        base, capacity = self.base, self.runner.capacity
+    def _rebuild_from_inputs(self, changes: ChangeSet, rebuild_reason: str) -> int:
+        """Build the offered collection from scratch with the store's settings, and publish."""
+        assert self.collection
+        base = self.base
+        _log_changes(changes, rebuild_reason)
+        build = build_generation(
+            self.runner, self.collection, base.folder, base.settings, base.number
+        )
+        with build as (draft, snapshot):
+            # Only now is it known which of the items could be used.
+            changes = changes.with_build_skips(snapshot)
+            check_removal(base, changes, self.force)
+            return self._publish(draft, snapshot, changes, rebuild_reason)
+
+    def _is_up_to_date(self, changes: ChangeSet) -> bool:
+        """Return whether there is nothing to change, and no patch to merge."""
+        if changes.has_item_changes or changes.has_metadata_changes(self.base):
+            return False
+        return self.keep_patches or not self.base.n_patches
+
+    def _check_and_plan(self, changes: ChangeSet) -> tuple[Plan, str]:
+        """Refuse excessive removals. Return the plan of a rebuild, and the reason for one or ""."""
+        base = self.base
         check_removal(base, changes, self.force)
-        plan = make_plan(changes.item_count_after(base), base.measures, base.settings, capacity)
-        return plan, reason_to_rebuild(base, changes, plan) if changes else ""
+        n_items = changes.item_count_after(base)
+        plan = make_plan(n_items, base.measures, base.settings, self.runner.capacity)
+        return plan, reason_to_rebuild(base, changes, plan)
 
-    def _check_top(self, snapshot: Snapshot) -> None:
+    def _should_reread_inputs(self, changes: ChangeSet, plan: Plan) -> bool:
+        """Return whether a rebuild should start from the inputs, and not from stored features."""
+        if not changes.is_whole_collection:
+            return False
+        if not self.base.has_features:
+            return True
+        return all(reader.should_reread(self.base, plan.count) for reader in changes.readers)
+
+    def _check_list_length(self, snapshot: Snapshot) -> None:
+        """Warn if removals have shortened the lists, and refuse to leave one empty."""
         remedy = "index the whole collection again"
         if not snapshot.top:
             raise LcmdError(f"{snapshot.folder.url}: a list would be left empty: {remedy}")
         if snapshot.top < min(self.base.top, snapshot.n_items - 1):
             log.warning(f"the lists are cut to {snapshot.top}: to lengthen them, {remedy}")
 
-    def _publish(self, draft: Draft, snapshot: Snapshot, changes: ChangeSet, reason: str) -> int:
-        """With an account of the change, and with the clusters."""
-        change = {**changes.counts, "rebuilt": bool(reason), "reason": reason}
+    def _publish(
+        self, draft: Draft, snapshot: Snapshot, changes: ChangeSet, rebuild_reason: str
+    ) -> int:
+        """Record what has changed, attach the clusters, and publish the generation."""
+        change = {**changes.counts, "rebuilt": bool(rebuild_reason), "reason": rebuild_reason}
         if snapshot.attribute_tables:
-            change["attributes"] = sum(each.edited_count for each in changes.inputs)
+            change["attributes"] = changes.attributes.n_edited_items
         snapshot = snapshot.with_changes(
             change=change,
-            drift=0 if reason else count_drift(self.base, changes),
+            drift=0 if rebuild_reason else changes.drift_after(self.base),
             next_id=changes.next_id,
         )
         if changes.is_whole_collection and self.collection:
             snapshot = snapshot.with_changes(**collection_record(self.collection))
-        elif changes:
-            # The store may no longer have what a shard holds.
+        elif changes.has_item_changes:
+            # The store may now differ from an input file that has not changed, so the next update
+            # must not skip any file.
             snapshot = snapshot.with_changes(shards=[])
         snapshot = self.cluster_updater.attach_clusters(draft, snapshot, changes.dropped_rows)
         return publish_snapshot(self.runner, draft, snapshot)
+
+
+def _log_changes(changes: ChangeSet, rebuild_reason: str) -> None:
+    log.debug("{added:,} added, {changed:,} changed, {removed:,} removed".format(**changes.counts))
+    if rebuild_reason:
+        log.info(f"rebuilding, because {rebuild_reason}")
+
+
+def _extract_live_items(context: BuildContext, snapshot: Snapshot, plan: Plan) -> IngestedItems:
+    """Copy the items that have not been removed into the form in which a build ingests them.
+
+    What was learnt from the inputs, such as the measures' units and dictionaries, is kept.
+    """
+    context = replace(context, n_rows=plan.count, block_size=plan.block)
+    measures = snapshot.measures
+    # The n × n matrices must be in input order. Otherwise, store order is the quicker to read.
+    rows = snapshot.input_order() if plan.dense else np.flatnonzero(snapshot.live_mask())
+    arrays = [
+        context.create_array(f"stored-{number}", measure.width, "float32")
+        for number, measure in enumerate(measures)
+    ]
+    columns = {
+        name: context.create_array(f"stored_{name}", None, snapshot[name].dtype)
+        for name in (*_ITEM_TABLES, *snapshot.attribute_tables.values())
+        if name in snapshot
+    }
+    live_rows = context.write_array("kept", rows, "int32")
+    context.map_blocks("read", _extract_block, snapshot, live_rows, arrays, columns, part="stored")
+    unranked = snapshot.without_tables(lambda name: schema.table_spec(name).valid_until != "ingest")
+    inputs = tuple(map(IngestedMeasure, measures, arrays))
+    return IngestedItems(len(rows), unranked, inputs, columns)
+
+
+def _extract_block(
+    snapshot: Snapshot,
+    live_rows: StoreArray,
+    arrays: list[StoreArray],
+    columns: Mapping[str, StoreArray],
+    rows: range,
+) -> None:
+    """Copy one block of the live items into `columns`, and into one of `arrays` per measure."""
+    stored_rows = live_rows.read(rows)
+    features = snapshot[schema.FEATURES].take(stored_rows)
+    for measure, array in zip(snapshot.measures, arrays, strict=True):
+        array.write(rows.start, snapshot.fused_metric.measure_features(measure, features))
+    write_columns(columns, rows, {name: snapshot[name].take(stored_rows) for name in columns})

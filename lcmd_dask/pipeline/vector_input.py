@@ -1,13 +1,18 @@
-"""Check an input before anything is written, then copy it into the store as float32.
+"""Read vectors, matrices and neighbour lists: the `InputReader` of every input except images.
 
-Compare offered vectors with the store's, by a hash of each row.
+An input is read twice, a block of rows at a time. The first pass checks the values and takes their
+digest. In a build it also fits the measure's *centre* and *unit*, because the store holds
+(value − centre) / unit in float32. In an update it compares a hash of each row with a hash of the
+stored row, to find the items that have changed. The second pass copies the rows into the store,
+and fails if the digest shows that the input has changed in between.
 """
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import compress
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -26,8 +31,10 @@ from lcmd_dask.measures.measure import (
     normalise_for_metric,
 )
 from lcmd_dask.neighbours.items import IngestedMeasure, PendingItems, take_item_rows
-from lcmd_dask.pipeline.changes import (
-    InputChanges,
+from lcmd_dask.pipeline.ingest import (
+    FeatureBlock,
+    InputReader,
+    OfferedItems,
     block_digest,
     combine_block_digests,
     values_digest,
@@ -37,250 +44,289 @@ from lcmd_dask.runtime.blocks import BuildContext, map_source_blocks
 from lcmd_dask.runtime.executor import Runner
 from lcmd_dask.store import Snapshot, StoreArray, StoreTable, schema
 
-_ROWS_FOR_CENTRE = 128
+# The centre and the spread of a block are estimated from at most this many of its rows.
+_SAMPLE_ROWS_PER_BLOCK = 128
 
 
 @dataclass(frozen=True)
-class _Glance:
-    """What one block shows. Medians, so that an outlier moves nothing."""
-
-    digest: bytes
-    centre: np.ndarray | float
-    size: float
-    rows_far_from_themselves: int = 0
-
-
-def _glance(metric: str, origin: str, rows: range, values: np.ndarray) -> _Glance:
-    check_metric_domain(metric, values, origin, rows.start)
-    digest = block_digest(values)
-    step = -(-len(values) // _ROWS_FOR_CENTRE)
-    sample = normalise_for_metric(metric, values[::step])
-    if metric in MATRIX_METRICS:
-        own = values[np.arange(len(rows)), rows]
-        far = 2 * (values < own[:, None]).sum(axis=1) >= values.shape[1] - 1
-        size = float(np.median(np.ptp(sample, axis=1)))
-        return _Glance(digest, float(values.max()), size, int(far.sum()))
-    centre = np.zeros(1) if metric == "chi2" else np.median(sample, axis=0)
-    offsets = np.abs(sample - centre).max(axis=1)
-    return _Glance(digest, centre, float(np.median(offsets[offsets > 0])) if offsets.any() else 0)
-
-
-def _survey(runner: Runner, measure: Measure, source: Source, block: int) -> tuple[Measure, str]:
-    """The measure with its centre and unit, and a digest of the input's values."""
-    glance = partial(_glance, measure.metric, source.origin)
-    glances: list[_Glance] = map_source_blocks(runner, "check", glance, source, block)
-    # A power of two, so that dividing by it rounds nothing.
-    unit = float(2.0 ** np.frexp(np.median([g.size for g in glances if g.size] or 1.0))[1])
-    centres = np.array([g.centre for g in glances])
-    if measure.metric == "similarity":
-        measure = replace(measure, centre=float(np.max(centres)), unit=-unit)
-    elif measure.metric == "precomputed":
-        if 2 * sum(g.rows_far_from_themselves for g in glances) > source.shape[0]:
-            raise LcmdError(
-                f"{source.origin}: its diagonal is large, so it holds similarities and not "
-                f"distances: use `metric={{{measure.name!r}: 'similarity'}}`"
-            )
-        measure = replace(measure, unit=unit)
-    elif isinstance(source, ListSource):
-        measure = replace(measure, centre=float(source.zero), unit=source.sign)
-    elif measure.metric != "hamming":
-        measure = replace(measure, centre=np.median(centres, axis=0).tolist(), unit=unit)
-    return measure, combine_block_digests(g.digest for g in glances)
-
-
-def _copy(
-    measure: Measure, wanted: StoreArray | None, out: StoreArray, rows: range, values: np.ndarray
-) -> str:
-    if len(own := values if wanted is None else values[wanted.read(rows) > 0]):
-        out.write(rows.start, measure.to_features(own))
-    return block_digest(values).hex()
-
-
-def _packed(
-    only: np.ndarray, item_rows: np.ndarray | None, count: int, block: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Marks for some items' rows, and where each lies once every block has kept only those."""
-    items = np.flatnonzero(only if item_rows is None else only & (item_rows >= 0))
-    rows = items if item_rows is None else item_rows[items]
-    marks, packed, kept = np.zeros(count, bool), np.full(len(only), -1, np.int32), np.sort(rows)
-    marks[rows], firsts = True, rows - rows % block
-    packed[items] = firsts + np.searchsorted(kept, rows) - np.searchsorted(kept, firsts)
-    return marks, packed
-
-
-@dataclass(frozen=True)
-class ArrayReader:
-    """The `Reader` of vectors, matrices and lists. `digest` is that of the checked values."""
+class VectorReader(InputReader):
+    """The reader of an array input. `digest` is that of the values which the first pass saw."""
 
     array_input: ArrayInput
     digest: str = ""
 
-    def validate(self, runner: Runner, block: int) -> "ArrayReader":
-        measure, digest = _survey(runner, self.array_input.measure, self.array_input.source, block)
-        return ArrayReader(replace(self.array_input, measure=measure), digest)
+    def validate(self, runner: Runner, block_size: int) -> "VectorReader":
+        measure, source = self.array_input.measure, self.array_input.source
+        summarise = partial(_summarise_block, measure.metric, source.origin)
+        summaries = map_source_blocks(runner, "check", summarise, source, block_size)
+        fitted = _fit_centre_and_unit(measure, source, summaries)
+        digest = combine_block_digests(summary.digest for summary in summaries)
+        return VectorReader(replace(self.array_input, measure=fitted), digest)
+
+    def compare(
+        self, runner: Runner, base: Snapshot, offered: OfferedItems
+    ) -> tuple["VectorReader", np.ndarray]:
+        if not base.has_features:
+            return self._compare_digests(runner, base, offered.old_rows)
+        stored_shards = set(base.record["shards"])
+        is_changed_shard = [digest not in stored_shards for digest in offered.shard_digests]
+        if all(is_changed_shard):  # Also if the input has no shards.
+            return self._compare_rows(runner, base, offered.old_rows)
+        return self._compare_shards(runner, base, offered.old_rows, is_changed_shard)
 
     @property
     def identity(self) -> Any:
-        given = self.array_input
         return [
-            asdict(given.measure),
+            asdict(self.array_input.measure),
             self.digest,
-            values_digest(given.item_rows),
-            given.source.stride,
+            values_digest(self.array_input.item_rows),
+            self.array_input.source.stride,
         ]
 
     def ingest(
-        self, context: BuildContext, items: PendingItems, only: np.ndarray | None = None
-    ) -> PendingItems:
-        """If `only` marks some of the items, the others' rows are not written."""
-        measure, source, name = (
-            self.array_input.measure,
-            self.array_input.source,
-            f"input-{len(items.inputs)}",
-        )
-        context, item_rows, wanted = (
-            replace(context, n_rows=source.shape[0]),
-            self.array_input.item_rows,
-            None,
-        )
-        if only is not None and not only.all():
-            marks, item_rows = _packed(only, item_rows, context.n_rows, context.block_size)
-            wanted = context.write_array(f"{name}_wanted", marks, "int32")
-        # Lists hold row numbers, which float32 would round.
-        dtype = "float64" if measure.metric == LIST_METRIC else "float32"
-        out = (
-            context.create_square_matrix(name)
-            if measure.is_matrix
-            else context.create_array(name, measure.width, dtype)
-        )
-        copy, journal = partial(_copy, measure, wanted, out), context.draft.open_journal(name)
-        try:
-            copied = map_source_blocks(
-                context.runner, "read", copy, source, context.block_size, journal
+        self, context: BuildContext, items: PendingItems, fresh_mask: np.ndarray | None
+    ) -> tuple["VectorReader", PendingItems]:
+        measure, item_rows = self.array_input.measure, self.array_input.item_rows
+        name = f"input-{len(items.inputs)}"
+        context = replace(context, n_rows=self.array_input.source.shape[0])
+        wanted = None
+        if fresh_mask is not None and not fresh_mask.all():
+            row_mask, item_rows = _pack_fresh_rows(
+                fresh_mask, item_rows, context.n_rows, context.block_size
             )
-            if combine_block_digests(map(bytes.fromhex, copied)) != self.digest:
-                raise InputChangedError.for_origin(source.origin)
-        except InputChangedError:
-            journal.clear()
-            raise
+            wanted = context.write_array(f"{name}_wanted", row_mask, "int32")
+        array = self._copy_into_draft(context, name, wanted)
         digests = [*items.snapshot.record["digests"], self.digest]
         items = replace(items, snapshot=items.snapshot.with_changes(digests=digests))
-        return items.with_inputs(IngestedMeasure(measure, out, item_rows))
+        return self, items.with_inputs(IngestedMeasure(measure, array, item_rows))
 
-    def iter_query_blocks(self, snapshot: Snapshot, size: int) -> Iterator[dict[str, np.ndarray]]:
-        measure, source, item_rows = (
-            self.array_input.measure,
-            self.array_input.source,
-            self.array_input.item_rows,
-        )
+    def iter_query_blocks(self, snapshot: Snapshot, size: int) -> Iterator[FeatureBlock]:
+        measure, source = self.array_input.measure, self.array_input.source
+        item_rows = self.array_input.item_rows
+        n_rows = source.shape[0]
         with ensure_unchanged(source.stamps):
-            blocks = source.blocks(range(count := source.shape[0]), size)
+            blocks = to_feature_blocks(measure, source.origin, source.blocks(range(n_rows), size))
             if item_rows is None:
-                yield from prepare_query_blocks(measure, source.origin, blocks)
+                yield from blocks
                 return
-            check_memory(source.origin, count, 8 * measure.width, "give the inputs in one order")
-            whole = [
-                own[measure.name] for own in prepare_query_blocks(measure, source.origin, blocks)
-            ]
-        rows = np.vstack(whole)
-        yield from (
-            {measure.name: take_item_rows(rows, some)} for some in split_batches(item_rows, size)
+            # The rows are in another order than the queries, so all of them must be in memory.
+            check_memory(source.origin, n_rows, 8 * measure.width, "give the inputs in one order")
+            features = np.vstack([block[measure.name] for block in blocks])
+        for batch in split_batches(item_rows, size):
+            yield {measure.name: take_item_rows(features, batch)}
+
+    def _copy_into_draft(
+        self, context: BuildContext, name: str, wanted: StoreArray | None
+    ) -> StoreArray:
+        """Copy the input's rows, or only those that `wanted` marks, into a new array `name`."""
+        measure, source = self.array_input.measure, self.array_input.source
+        if measure.is_matrix:
+            out = context.create_square_matrix(name)
+        else:
+            # Lists hold row numbers, which float32 would round.
+            dtype = "float64" if measure.metric == LIST_METRIC else "float32"
+            out = context.create_array(name, measure.width, dtype)
+        copy = partial(_copy_block, measure, wanted, out)
+        journal = context.draft.open_journal(name)
+        try:
+            digests = map_source_blocks(
+                context.runner, "read", copy, source, context.block_size, journal
+            )
+            if combine_block_digests(map(bytes.fromhex, digests)) != self.digest:
+                raise InputChangedError.for_origin(source.origin)
+        except InputChangedError:
+            # A rerun must not keep the blocks that were copied from the changed input.
+            journal.clear()
+            raise
+        return out
+
+    def _compare_digests(
+        self, runner: Runner, base: Snapshot, old_rows: np.ndarray
+    ) -> tuple["VectorReader", np.ndarray]:
+        """Compare the input as a whole, for a store that keeps no features to compare rows with.
+
+        All items are fresh, unless both the values and the order of the ids are unchanged.
+        """
+        reader = self.validate(runner, base.plan.block)
+        names = [measure.name for measure in base.measures if not measure.of_images]
+        stored_digests = zip(names, base.record["digests"], strict=False)
+        has_same_values = (self.array_input.measure.name, reader.digest) in stored_digests
+        is_unchanged = has_same_values and np.array_equal(old_rows, base.input_order())
+        return reader, np.full(len(old_rows), not is_unchanged)
+
+    def _compare_rows(
+        self, runner: Runner, base: Snapshot, old_rows: np.ndarray
+    ) -> tuple["VectorReader", np.ndarray]:
+        """Compare the hash of each item's row with that of its stored features."""
+        measure, source = self.array_input.measure, self.array_input.source
+        item_rows = self.array_input.item_rows
+        hash_block = partial(_hash_input_block, measure, source.origin)
+        results = map_source_blocks(runner, "check", hash_block, source, base.plan.block)
+        hashes = np.concatenate([np.empty(0, np.uint64), *(part for part, _ in results)])
+        digest = combine_block_digests(part for _, part in results)
+        fresh_mask = old_rows < 0
+        if item_rows is not None:
+            fresh_mask &= item_rows >= 0
+            # An item that lacks this measure is stored as NaN. Its row of −1 selects that hash.
+            missing_hash = _hash_rows(np.full((1, measure.width), np.nan, np.float32))
+            hashes = np.concatenate([hashes, missing_hash])[item_rows]
+        known = np.flatnonzero(old_rows >= 0)
+        if len(known):
+            stored_hashes = _hash_stored_rows(runner, base, measure, old_rows[known])
+            fresh_mask[known] |= hashes[known] != stored_hashes
+        return VectorReader(self.array_input, digest), fresh_mask
+
+    def _compare_shards(
+        self, runner: Runner, base: Snapshot, old_rows: np.ndarray, is_changed: Sequence[bool]
+    ) -> tuple["VectorReader", np.ndarray]:
+        """Compare the rows of the changed files of a sharded input. The others are never read."""
+        source = self.array_input.source
+        assert isinstance(source, ShardedSource)
+        rows = np.flatnonzero(np.repeat(is_changed, [shard.shape[0] for shard in source.shards]))
+        changed_source = ShardedSource(
+            f"the changed shards of {source.origin}",
+            (len(rows), source.shape[1]),
+            tuple(compress(source.shards, is_changed)),
+            stamps=source.stamps,
         )
+        changed_input = replace(self.array_input, source=changed_source)
+        reader, is_fresh = VectorReader(changed_input)._compare_rows(runner, base, old_rows[rows])
+        fresh_mask = np.zeros(len(old_rows), bool)
+        fresh_mask[rows] = is_fresh
+        item_rows = np.full(len(old_rows), -1, np.int32)
+        item_rows[rows] = np.arange(len(rows))
+        return VectorReader(replace(changed_input, item_rows=item_rows), reader.digest), fresh_mask
 
 
-def prepare_query_blocks(
+def to_feature_blocks(
     measure: Measure, origin: str, blocks: Iterable[np.ndarray]
-) -> Iterator[dict[str, np.ndarray]]:
-    """Queries' rows as the store would hold them."""
-    first = 0
+) -> Iterator[FeatureBlock]:
+    """Check consecutive blocks of query rows, and yield them as the store would hold them."""
+    first_row = 0
     for values in blocks:
-        check_metric_domain(measure.metric, values, origin, first)
-        first += len(values)
+        check_metric_domain(measure.metric, values, origin, first_row)
+        first_row += len(values)
         yield {measure.name: measure.to_features(values)}
 
 
 @dataclass(frozen=True)
-class ArrayChanges(InputChanges):
-    reader: ArrayReader
+class _BlockSummary:
+    """What the first pass of a build learns from one block of rows.
 
-    @property
-    def identity(self) -> Any:
-        return self.reader.identity
+    For vectors, `centre` and `spread` are medians, so that an outlier does not move them. For a
+    matrix, `centre` is the largest entry, and `n_large_diagonals` counts the rows whose diagonal
+    entry exceeds at least half of their other entries.
+    """
 
-    def ingest(
-        self, context: BuildContext, items: PendingItems, wanted: np.ndarray
-    ) -> tuple[Self, PendingItems]:
-        return self, self.reader.ingest(context, items, wanted)
-
-
-def _row_hashes(rows: np.ndarray) -> np.ndarray:
-    """Two rows that differ get the same hash with a chance of at most 2⁻³²."""
-    factors = np.random.default_rng(0).integers(0, 2**64, rows.shape[1], np.uint64)
-    return np.einsum("ij,j->i", rows.view(np.uint32), factors)
+    digest: bytes
+    centre: np.ndarray | float
+    spread: float
+    n_large_diagonals: int = 0
 
 
-def _offered_hashes(
+def _summarise_block(metric: str, origin: str, rows: range, values: np.ndarray) -> _BlockSummary:
+    """Check that the metric is defined on a block's values, and summarise them."""
+    check_metric_domain(metric, values, origin, rows.start)
+    digest = block_digest(values)
+    step = math.ceil(len(values) / _SAMPLE_ROWS_PER_BLOCK)
+    sample = normalise_for_metric(metric, values[::step])
+    if metric in MATRIX_METRICS:
+        diagonal = values[np.arange(len(rows)), rows]
+        is_large = 2 * (values < diagonal[:, None]).sum(axis=1) >= values.shape[1] - 1
+        spread = float(np.median(np.ptp(sample, axis=1)))
+        return _BlockSummary(digest, float(values.max()), spread, int(is_large.sum()))
+    centre = np.zeros(1) if metric == "chi2" else np.median(sample, axis=0)
+    offsets = np.abs(sample - centre).max(axis=1)
+    spread = float(np.median(offsets[offsets > 0])) if offsets.any() else 0
+    return _BlockSummary(digest, centre, spread)
+
+
+def _fit_centre_and_unit(
+    measure: Measure, source: Source, summaries: Sequence[_BlockSummary]
+) -> Measure:
+    """Return the measure with the centre and the unit that suit the summarised blocks."""
+    spreads = [summary.spread for summary in summaries if summary.spread]
+    _, exponent = np.frexp(np.median(spreads or 1.0))
+    # A power of two, so that dividing by it rounds nothing.
+    unit = float(2.0**exponent)
+    centres = np.array([summary.centre for summary in summaries])
+    if measure.metric == "similarity":
+        return replace(measure, centre=float(np.max(centres)), unit=-unit)
+    if measure.metric == "precomputed":
+        if 2 * sum(summary.n_large_diagonals for summary in summaries) > source.shape[0]:
+            raise LcmdError(
+                f"{source.origin}: its diagonal is large, so it holds similarities and not "
+                f"distances: use `metric={{{measure.name!r}: 'similarity'}}`"
+            )
+        return replace(measure, unit=unit)
+    if isinstance(source, ListSource):
+        return replace(measure, centre=float(source.zero), unit=source.sign)
+    if measure.metric != "hamming":
+        return replace(measure, centre=np.median(centres, axis=0).tolist(), unit=unit)
+    return measure
+
+
+def _copy_block(
+    measure: Measure, wanted: StoreArray | None, out: StoreArray, rows: range, values: np.ndarray
+) -> str:
+    """Write a block's wanted rows at the start of that block of `out`. Return its digest."""
+    selected = values if wanted is None else values[wanted.read(rows) > 0]
+    if len(selected):
+        out.write(rows.start, measure.to_features(selected))
+    return block_digest(values).hex()
+
+
+def _pack_fresh_rows(
+    fresh_mask: np.ndarray, item_rows: np.ndarray | None, n_rows: int, block_size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Work out where `_copy_block` puts the rows of the fresh items.
+
+    Return a mask of the input's rows that are to be copied, and each item's row in the copy, or
+    −1. `item_rows` has each item's row in the input, and is None if they are in the same order.
+    """
+    if item_rows is None:
+        items = rows = np.flatnonzero(fresh_mask)
+    else:
+        items = np.flatnonzero(fresh_mask & (item_rows >= 0))
+        rows = item_rows[items]
+    row_mask = np.zeros(n_rows, bool)
+    row_mask[rows] = True
+    ascending = np.sort(rows)
+    block_starts = rows - rows % block_size
+    offsets = np.searchsorted(ascending, rows) - np.searchsorted(ascending, block_starts)
+    packed_rows = np.full(len(fresh_mask), -1, np.int32)
+    packed_rows[items] = block_starts + offsets
+    return row_mask, packed_rows
+
+
+def _hash_rows(features: np.ndarray) -> np.ndarray:
+    """Hash each float32 row to 64 bits. Different rows collide with a chance of at most 2⁻³²."""
+    factors = np.random.default_rng(0).integers(0, 2**64, features.shape[1], np.uint64)
+    return np.einsum("ij,j->i", features.view(np.uint32), factors)
+
+
+def _hash_input_block(
     measure: Measure, origin: str, rows: range, values: np.ndarray
 ) -> tuple[np.ndarray, bytes]:
+    """Check a block. Return the hashes of its rows as they would be stored, and its digest."""
     check_metric_domain(measure.metric, values, origin, rows.start)
-    return _row_hashes(measure.to_features(values)), block_digest(values)
+    return _hash_rows(measure.to_features(values)), block_digest(values)
 
 
-def _stored_hashes(
-    fused: FusedMetric, measure: Measure, features: StoreTable, rows: range
+def _hash_stored_block(
+    metric: FusedMetric, measure: Measure, features: StoreTable, rows: range
 ) -> np.ndarray:
-    return _row_hashes(fused.measure_features(measure, features.read(rows)))
+    return _hash_rows(metric.measure_features(measure, features.read(rows)))
 
 
-def compare_array_input(
-    runner: Runner, base: Snapshot, given: ArrayInput, old_rows: np.ndarray
-) -> ArrayChanges:
-    """Where the store keeps no features to compare, all items are fresh or none."""
-    measure, block = given.measure, base.plan.block
-    if not base.has_features:
-        reader = ArrayReader(given).validate(runner, block)
-        names = [each.name for each in base.measures if not each.of_images]
-        same = (measure.name, reader.digest) in zip(names, base.record["digests"], strict=False)
-        same = same and np.array_equal(old_rows, base.input_order())
-        return ArrayChanges(np.full(len(old_rows), not same), reader)
-    hash_block = partial(_offered_hashes, measure, given.source.origin)
-    found = map_source_blocks(runner, "check", hash_block, given.source, block)
-    hashes = np.concatenate([np.empty(0, np.uint64), *(own for own, _ in found)])
-    fresh = old_rows < 0
-    if given.item_rows is not None:
-        fresh &= given.item_rows >= 0
-        lacking = _row_hashes(np.full((1, measure.width), np.nan, np.float32))
-        hashes = np.concatenate([hashes, lacking])[given.item_rows]
-    if len(known := np.flatnonzero(old_rows >= 0)):
-        blocks, within = np.divmod(old_rows[known], block)
-        wanted, places = np.unique(blocks, return_inverse=True)
-        hash_stored = partial(_stored_hashes, base.fused_metric, measure, base[schema.FEATURES])
-        every = split_range(base.n_rows, block)
-        stored = np.concatenate(runner.map("compare", hash_stored, [every[n] for n in wanted]))
-        fresh[known] |= hashes[known] != stored[places * block + within]
-    return ArrayChanges(
-        fresh, ArrayReader(given, combine_block_digests(digest for _, digest in found))
-    )
-
-
-def compare_shards(
-    tokens: list[str], runner: Runner, base: Snapshot, given: ArrayInput, old_rows: np.ndarray
-) -> ArrayChanges:
-    """The same, without reading the shards whose `tokens` the store has."""
-    source, stored = given.source, set(base.record["shards"])
-    assert isinstance(source, ShardedSource)
-    changed = np.array([token not in stored for token in tokens])
-    if changed.all():
-        return compare_array_input(runner, base, given, old_rows)
-    rows = np.flatnonzero(changed.repeat([shard.shape[0] for shard in source.shards]))
-    shards, shape = tuple(compress(source.shards, changed)), (len(rows), source.shape[1])
-    some = ShardedSource(
-        f"the changed shards of {source.origin}", shape, shards, stamps=source.stamps
-    )
-    found = compare_array_input(runner, base, replace(given, source=some), old_rows[rows])
-    fresh, item_rows = np.zeros(len(old_rows), bool), np.full(len(old_rows), -1, np.int32)
-    fresh[rows], item_rows[rows] = found.fresh_mask, np.arange(len(rows))
-    reader = replace(
-        found.reader, array_input=replace(found.reader.array_input, item_rows=item_rows)
-    )
-    return ArrayChanges(fresh, reader)
+def _hash_stored_rows(
+    runner: Runner, base: Snapshot, measure: Measure, rows: np.ndarray
+) -> np.ndarray:
+    """Hash one measure's features at some rows of the store, reading only the blocks with them."""
+    block_size = base.plan.block
+    block_numbers, offsets = np.divmod(rows, block_size)
+    needed, positions = np.unique(block_numbers, return_inverse=True)
+    blocks = split_range(base.n_rows, block_size)
+    hash_block = partial(_hash_stored_block, base.fused_metric, measure, base[schema.FEATURES])
+    hashes = np.concatenate(runner.map("compare", hash_block, [blocks[n] for n in needed]))
+    return hashes[positions * block_size + offsets]

@@ -1,5 +1,8 @@
 """Inputs that break other tools."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import zarr
@@ -170,3 +173,27 @@ def test_rows_that_lack_one_of_their_chunks_are_a_warning(build, tmp_path, caplo
     (path / key).unlink()
     build(path), build(zarr.open_group(path.parent)["a"])
     assert caplog.text.count(f"lacks chunks in rows {rows}, which are read as 0") == 2
+
+
+IMPORT_CHECK = """
+import sys
+import numpy as np
+import lcmd_dask
+
+def loaded(*modules):
+    return [name for name in modules if name in sys.modules]
+
+vectors = np.random.default_rng(0).normal(size=(150, 8))
+index = lcmd_dask.index(vectors, sys.argv[1])
+index.query(vectors[:2])
+index.query(vectors[:2].tolist())
+print(loaded("cv2", "PIL", "lcmd_dask.clustering"))
+lcmd_dask.update(sys.argv[1], add=vectors[:3] + 1)
+print(loaded("cv2", "PIL"))
+"""
+
+
+def test_vectors_load_no_libraries_for_images_or_clustering(tmp_path):
+    command = [sys.executable, "-c", IMPORT_CHECK, tmp_path / "store"]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert output.split() == ["[]", "[]"]

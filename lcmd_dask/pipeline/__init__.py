@@ -1,0 +1,30 @@
+"""The four things that are done to a store: builds, updates, queries and nightly jobs.
+
+These modules put the steps in order. The methods themselves are in `lcmd`, `neighbours` and
+`clustering`.
+
+Inputs
+    collection        opens the user's inputs, and matches their rows by id
+    store_inputs      opens new items and queries in the way that a store's inputs were opened
+    item_attributes   reads and updates the values that queries can filter by
+    ingest            `InputReader`, through which builds, updates and queries read every input
+    vector_input      its implementation for vectors, matrices and neighbour lists
+    image_input       its implementation for images
+    vocabulary        learns the visual dictionaries that some image measures need
+Builds
+    plan              chooses the mode and the block size, and predicts memory and disk
+    build             the steps of a build
+Updates
+    update            the steps of an update
+    diff              finds the added, changed and removed items, and decides whether to rebuild
+    insertion         appends and ranks the new items, and writes a patch for the old items' lists
+    compaction        merges the patches into the lists
+Queries
+    query_input       turns queries in any form into batches of features
+    query             searches for a batch's neighbours and scores them
+    single_query      the fast path for one vector
+    filters           restricts the results by attributes or ids
+Jobs
+    job_file          reads and checks a job file
+    job               compares a job with its store, and summarises a run
+"""

@@ -1,0 +1,165 @@
+"""The protocol through which builds, updates and queries read every kind of input.
+
+To *ingest* an input is to write its rows into the *draft*, the unpublished next generation of a
+store. An `InputReader` does that for one input. `vector_input.VectorReader` reads vectors, matrices
+and neighbour lists, `image_input.ImageReader` reads images, and `collection.make_input_reader`
+chooses between them. A reader is used in one of three ways:
+
+    build     validate, then ingest all the items
+    update    compare, then ingest the *fresh* items, which are those that are new or have changed
+    query     iter_query_blocks
+
+The first step of a build or an update runs before the store is locked, and writes nothing.
+"""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lcmd_dask.images.catalogue import ImageFiles
+from lcmd_dask.measures.measure import Measure
+from lcmd_dask.neighbours.items import PendingItems
+from lcmd_dask.runtime.blocks import BuildContext
+from lcmd_dask.runtime.executor import Runner
+from lcmd_dask.store import Snapshot
+
+# A block of queries: by the name of a measure, an array with a row of features for each query.
+FeatureBlock = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """Image files as an input of a collection; the counterpart of `io.sources.ArrayInput`.
+
+    `item_rows` has the position of each item's file in `source`, or −1 if the item has no image.
+    With `strict`, an image that cannot be used is an error, and otherwise it is skipped.
+    """
+
+    source: ImageFiles
+    measures: tuple[Measure, ...]
+    item_rows: np.ndarray
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class OfferedItems:
+    """The items that are given to an update, in relation to the store.
+
+    Attributes
+    ----------
+    old_rows
+        Each offered item's row in the store, or −1 if its id is new.
+    is_whole_collection
+        Whether the offered items are the whole collection, so that all others are removed.
+    ids_to_remove
+        The ids that the user has asked to remove.
+    shard_digests
+        A digest of each file of a sharded input, if the store has recorded such digests.
+    """
+
+    old_rows: np.ndarray
+    is_whole_collection: bool
+    ids_to_remove: np.ndarray
+    shard_digests: Sequence[str]
+
+
+class InputReader(ABC):
+    """A reader of one input of a collection.
+
+    Readers are immutable. A step that learns something about the input returns a new reader,
+    which must be used for the next step.
+    """
+
+    @abstractmethod
+    def validate(self, runner: Runner, block_size: int) -> "InputReader":
+        """Refuse values that cannot be used, and return a reader that is ready for a build."""
+
+    @abstractmethod
+    def compare(
+        self, runner: Runner, base: Snapshot, offered: OfferedItems
+    ) -> tuple["InputReader", np.ndarray]:
+        """Compare the input with the generation `base` of a store.
+
+        Return a reader that is ready for an update, and a mask of the offered items that are
+        new or have changed in this input.
+        """
+
+    @property
+    @abstractmethod
+    def identity(self) -> Any:
+        """Everything that the ingested rows depend on, as JSON.
+
+        An interrupted run is resumed only by a run whose readers have the same identities.
+        """
+
+    @abstractmethod
+    def ingest(
+        self, context: BuildContext, items: PendingItems, fresh_mask: np.ndarray | None
+    ) -> tuple["InputReader", PendingItems]:
+        """Write the input's rows into the draft, and add its measures to `items`.
+
+        `fresh_mask` marks the items that an update needs, and is None in a build.
+        """
+
+    @abstractmethod
+    def iter_query_blocks(self, snapshot: Snapshot, size: int) -> Iterator[FeatureBlock]:
+        """Yield the features of `size` items at a time, with NaN where an item lacks a measure."""
+
+    # Updates also call the methods below. Their defaults suit an input of which the store keeps
+    # nothing but the rows.
+
+    def has_metadata_changes(self, base: Snapshot) -> bool:
+        """Return whether `write_metadata` would change the store, even if no item changes."""
+        return False
+
+    def write_metadata(self, context: BuildContext, base: Snapshot) -> Snapshot:
+        """Write what the store keeps about the input besides its rows, and return the snapshot."""
+        return base
+
+    def should_reread(self, base: Snapshot, n_items: int) -> bool:
+        """Return whether a rebuild should ingest the input again, and not reuse stored features."""
+        return True
+
+    def with_build_skips(self, built: Snapshot) -> "InputReader":
+        """Return a reader that knows which files the rebuild `built` has skipped as unusable."""
+        return self
+
+    def check_mass_removal(self, base: Snapshot) -> None:  # noqa: B027
+        """Refuse an update in which most items would lose this input."""
+
+
+def ingest_inputs(
+    context: BuildContext,
+    readers: Sequence[InputReader],
+    items: PendingItems,
+    fresh_mask: np.ndarray | None = None,
+) -> tuple[list[InputReader], PendingItems]:
+    """Ingest each input in turn. Return the updated readers, and the items with all measures."""
+    updated_readers = []
+    for reader in readers:
+        updated, items = reader.ingest(context, items, fresh_mask)
+        updated_readers.append(updated)
+    return updated_readers, items
+
+
+def block_digest(values: np.ndarray) -> bytes:
+    """Return the SHA-256 digest of the bytes of a numeric array."""
+    return hashlib.sha256(np.ascontiguousarray(values).data).digest()
+
+
+def combine_block_digests(digests: Iterable[bytes]) -> str:
+    """Return the hexadecimal digest of a whole input, given those of its blocks in order."""
+    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def values_digest(values: np.ndarray | None) -> str:
+    """Return the hexadecimal digest of an array of numbers or strings, or "" for None."""
+    if values is None:
+        return ""
+    if values.dtype.hasobject:
+        return hashlib.sha256(repr(values.tolist()).encode()).hexdigest()
+    return block_digest(values).hex()
