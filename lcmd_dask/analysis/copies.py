@@ -1,15 +1,22 @@
-"""What the image files of some rows are now.
+"""Find the image files that show the same picture.
 
-Which image files show one picture: fingerprints pick the likely pairs, and pixels confirm them.
+This is the part of `analysis.duplicates` that needs image libraries. It has three steps:
 
-Pairs are of places in two `FingerprintedFiles`. Many fingerprints are searched in cells, a task for each.
+1. `FingerprintedFiles.scan` reads every file once, for its digests and its *fingerprint*, an 8 × 8
+   thumbnail. Files with equal digests are copies without further checks.
+2. `screen_candidate_pairs` and `search_candidate_pairs` select the *candidates*: the pairs whose
+   fingerprints correlate in one of the eight orientations (rotations and reflections).
+3. `confirm_pairs_by_pixels` decodes both files of each candidate and compares their pixels.
+
+Files are referred to by their *position* in a `FingerprintedFiles`, not by their row in the store.
+Fingerprints and candidates are kept in temporary files, since they may not fit in memory.
 """
 
 import hashlib
 import logging
+import math
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import pairwise, product
@@ -18,10 +25,23 @@ from pathlib import Path
 import numpy as np
 
 from lcmd_dask.errors import UnusableImageError
-from lcmd_dask.images import fingerprints
 from lcmd_dask.images.catalogue import read_image_bytes
 from lcmd_dask.images.decoder import decode_image
-from lcmd_dask.images.fingerprints import MAX_COMPARISON_SIDE, is_same_picture
+from lcmd_dask.images.fingerprints import (
+    FINGERPRINT_SIDE,
+    MAX_COMPARISON_SIDE,
+    MIN_FINGERPRINT_CORRELATION,
+    N_ORIENTATIONS,
+    assign_fingerprint_cells,
+    candidate_orientations,
+    composite_on_grey,
+    compute_fingerprint,
+    correlate_fingerprints,
+    find_similar_fingerprints,
+    fit_fingerprint_centroids,
+    is_same_picture,
+    reorient_images,
+)
 from lcmd_dask.ranges import find_sorted, split_batches, split_range, split_slices
 from lcmd_dask.runtime.executor import Runner
 from lcmd_dask.spill import RecordSpool
@@ -30,57 +50,78 @@ from lcmd_dask.tuning import TUNING
 
 log = logging.getLogger(__name__)
 
-_GLANCE = 64
-FINGERPRINT_DTYPE = np.dtype(
-    (np.uint8, (fingerprints.FINGERPRINT_SIDE, fingerprints.FINGERPRINT_SIDE, 3))
-)
-# `content` and `file` are digests: of its bytes, and of what is the same for all links to it.
-_FACTS = np.dtype(
+# An RGB thumbnail.
+FINGERPRINT_DTYPE = np.dtype((np.uint8, (FINGERPRINT_SIDE, FINGERPRINT_SIDE, 3)))
+# What a scan records of a file.
+_METADATA_DTYPE = np.dtype(
     [
-        *((name, np.int32) for name in ("width", "height", "bytes", "frames", "links")),
-        *((name, "S16") for name in ("content", "file")),
+        ("width", np.int32),  # 0 if the file is unreadable, and −1 if the item has no image.
+        ("height", np.int32),
+        ("bytes", np.int32),
+        ("frames", np.int32),
+        ("links", np.int32),  # The number of symbolic links in its path.
+        ("content", "S16"),  # A digest of its bytes.
+        ("file", "S16"),  # A digest of its identity, which all links to the file share.
     ]
 )
+# An image in a cell of the search.
+_CELL_MEMBER_DTYPE = np.dtype([("position", np.int32), ("fingerprint", FINGERPRINT_DTYPE)])
+# The positions of two files, and the correlation of their fingerprints in each orientation.
+_CANDIDATE_DTYPE = np.dtype([("pair", np.int32, 2), ("scores", np.float32, N_ORIENTATIONS)])
 
-# In how many cells each image can be found. It is looked up in one.
-_CELLS_AN_IMAGE = 3
-_SAMPLE_A_CELL = 32
-_IMAGES_HELD = 16
-_MEMBER = np.dtype([("place", np.int32), ("print", FINGERPRINT_DTYPE)])
-_LIKELY = np.dtype([("pair", np.int32, 2), ("scores", np.float32, fingerprints.N_ORIENTATIONS)])
-
-
-def _identity(path: str) -> tuple[str, int]:
-    """A name for the file itself, and how many symbolic links the path goes through."""
-    with suppress(OSError):
-        status, steps = os.stat(path), (Path(path), *Path(path).parents)  # noqa: PTH116
-        # Some shares give every file the same number.
-        own = f"{status.st_dev}:{status.st_ino}" if status.st_nlink > 1 else os.path.realpath(path)
-        return own, sum(step.is_symlink() for step in steps)
-    return path, 0
+# The side, in pixels, at which an image is decoded for its fingerprint.
+_SCAN_SIDE = 64
+# A query searches only its nearest cell, so each target goes in several, for copies near a border.
+_CELLS_PER_TARGET = 3
+# Fingerprints that are sampled for each cell, to fit the cells' centroids.
+_SAMPLES_PER_CELL = 32
+# Decoded images that a task caches, since one image is often in several candidates.
+_MAX_CACHED_IMAGES = 16
 
 
-def _glance(snapshot: Snapshot, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A file that cannot be read has a width of 0, and an item without one of −1."""
-    facts, paths = np.zeros(len(rows), _FACTS), snapshot[schema.IMAGE_PATHS].take(rows)
-    prints = np.zeros(len(rows), FINGERPRINT_DTYPE)
-    facts["width"][paths == ""] = -1
-    for number in np.argsort(paths)[np.count_nonzero(paths == "") :]:
-        with suppress(UnusableImageError):
-            image = decode_image(data := read_image_bytes(paths[number]), _GLANCE)
-            name, links = _identity(paths[number])
-            digests = (hashlib.sha256(each).digest()[:16] for each in (data, os.fsencode(name)))
-            sizes = image.width, image.height, len(data), image.frames, links
-            facts[number] = (*sizes, *digests)
-            prints[number] = fingerprints.compute_fingerprint(image.pixels)
-    return facts, prints
+def _file_identity(path: str) -> tuple[str, int]:
+    """Return a name that all links to a file share, and the number of symlinks in this path."""
+    try:
+        status = os.stat(path)  # noqa: PTH116
+        # Some network shares give every file the same inode, so only hard links rely on it.
+        is_hard_link = status.st_nlink > 1
+        identity = f"{status.st_dev}:{status.st_ino}" if is_hard_link else os.path.realpath(path)
+        return identity, sum(part.is_symlink() for part in (Path(path), *Path(path).parents))
+    except OSError:
+        return path, 0
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:16]
+
+
+def _scan_files(snapshot: Snapshot, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Read the image files of some rows, and return their metadata and fingerprints."""
+    paths = snapshot[schema.IMAGE_PATHS].take(rows)
+    metadata = np.zeros(len(rows), _METADATA_DTYPE)
+    thumbnails = np.zeros(len(rows), FINGERPRINT_DTYPE)
+    has_no_image = paths == ""
+    metadata["width"][has_no_image] = -1
+    # Archives are quickest to read in the order of their paths. Empty paths sort first.
+    for i in np.argsort(paths)[np.count_nonzero(has_no_image) :]:
+        try:
+            data = read_image_bytes(paths[i])
+            image = decode_image(data, _SCAN_SIDE)
+        except UnusableImageError:
+            continue
+        identity, n_links = _file_identity(paths[i])
+        digests = _digest(data), _digest(os.fsencode(identity))
+        metadata[i] = (image.width, image.height, len(data), image.frames, n_links, *digests)
+        thumbnails[i] = compute_fingerprint(image.pixels)
+    return metadata, thumbnails
 
 
 @dataclass(frozen=True)
 class FingerprintedFiles:
-    """The `facts` and `prints` of each of the `rows`, which ascend, and whose files can be read.
+    """The readable image files of some rows of a store, as they are on disk now.
 
-    A *place* is one among those. The `pathless` rows are items without an image.
+    The file at position i belongs to `rows[i]`, and has record i of `metadata` and of
+    `fingerprints`. The rows ascend. A `field` argument names a field of `_METADATA_DTYPE`.
     """
 
     snapshot: Snapshot
@@ -91,181 +132,201 @@ class FingerprintedFiles:
     n_unreadable: int
 
     @classmethod
-    def scan(cls, runner: Runner, snapshot: Snapshot, chosen: np.ndarray) -> "FingerprintedFiles":
-        """`chosen` marks the rows."""
-        rows, facts, prints = (
-            np.flatnonzero(chosen).astype(np.int32),
-            RecordSpool(_FACTS),
-            RecordSpool(FINGERPRINT_DTYPE),
-        )
-        states, runs = (
-            np.empty(len(rows), np.int8),
-            split_slices(len(rows), TUNING.image_files_per_task),
-        )
-        tasks = (rows[run] for run in runs)
-        found = runner.imap("glance", partial(_glance, snapshot), tasks, len(runs))
-        for run, (own, tiny) in zip(runs, found, strict=True):
-            states[run] = np.sign(own["width"])
-            facts.append(own[states[run] > 0])
-            prints.append(tiny[states[run] > 0])
-        if lost := len(unreadable := rows[states == 0]):
+    def scan(cls, runner: Runner, snapshot: Snapshot, mask: np.ndarray) -> "FingerprintedFiles":
+        """Read the files of the rows in a boolean mask, and warn of any that are unreadable."""
+        rows = np.flatnonzero(mask).astype(np.int32)
+        metadata, thumbnails = RecordSpool(_METADATA_DTYPE), RecordSpool(FINGERPRINT_DTYPE)
+        # 1 for a readable file, 0 for an unreadable one, and −1 for an item without an image.
+        states = np.empty(len(rows), np.int8)
+        batches = split_slices(len(rows), TUNING.image_files_per_task)
+        tasks = (rows[batch] for batch in batches)
+        results = runner.imap("glance", partial(_scan_files, snapshot), tasks, len(batches))
+        for batch, (batch_metadata, batch_thumbnails) in zip(batches, results, strict=True):
+            states[batch] = np.sign(batch_metadata["width"])
+            is_readable = states[batch] > 0
+            metadata.append(batch_metadata[is_readable])
+            thumbnails.append(batch_thumbnails[is_readable])
+        unreadable = rows[states == 0]
+        if len(unreadable):
             log.warning(
-                f"{lost:,} images can no longer be read, and are not compared, such as "
+                f"{len(unreadable):,} images can no longer be read, and are not compared, such as "
                 f"{snapshot[schema.IMAGE_PATHS].take(unreadable[:1])[0]}"
             )
-        return cls(snapshot, rows[states > 0], facts, prints, rows[states < 0], lost)
+        return cls(
+            snapshot, rows[states > 0], metadata, thumbnails, rows[states < 0], len(unreadable)
+        )
 
-    def positions_matching(self, fact: str, ascending: np.ndarray) -> np.ndarray:
-        """The places at which a fact has one of the values."""
-        marks = (find_sorted(ascending, own[fact]) >= 0 for own in self.metadata.batches())
-        return np.flatnonzero(np.concatenate([np.empty(0, bool), *marks]))
+    def positions_matching(self, field: str, sorted_values: np.ndarray) -> np.ndarray:
+        """Return the positions of the files whose field has one of the values."""
+        masks = (find_sorted(sorted_values, batch[field]) >= 0 for batch in self.metadata.batches())
+        return np.flatnonzero(np.concatenate([np.empty(0, bool), *masks]))
 
-    def sorted_values(self, fact: str) -> np.ndarray:
-        """In ascending order."""
-        (values := self.metadata.column(fact)).sort()
+    def sorted_values(self, field: str) -> np.ndarray:
+        """Return one field of all files, in ascending order."""
+        values = self.metadata.column(field)
+        values.sort()
         return values
 
-    def representatives(self, fact: str) -> np.ndarray:
-        """For each, the place of the one that stands for all that are equal in a fact."""
-        values = self.sorted_values(fact)
-        values = values[1:][values[1:] == values[:-1]]
-        facts = self.metadata.take(shared := self.positions_matching(fact, values))
-        input_rows = self.snapshot[schema.INPUT_ROWS].take(self.rows[shared])
-        order = np.lexsort([input_rows, facts["links"]])
-        _, leaders, kinds = np.unique(facts[fact][order], True, True)
-        firsts = np.arange(len(self.rows), dtype=np.int32)
-        firsts[shared[order]] = shared[order][leaders[kinds]]
-        return firsts
+    def representatives(self, field: str) -> np.ndarray:
+        """Return for each file the position of the one that represents all with its field's value.
+
+        That is the file with the fewest symlinks in its path, and then the first in input order.
+        """
+        values = self.sorted_values(field)
+        values = values[1:][values[1:] == values[:-1]]  # Only the repeated ones.
+        repeats = self.positions_matching(field, values)
+        metadata = self.metadata.take(repeats)
+        input_rows = self.snapshot[schema.INPUT_ROWS].take(self.rows[repeats])
+        order = np.lexsort([input_rows, metadata["links"]])
+        _, first, group = np.unique(metadata[field][order], return_index=True, return_inverse=True)
+        representatives = np.arange(len(self.rows), dtype=np.int32)
+        representatives[repeats[order]] = repeats[order][first[group]]
+        return representatives
 
     def single_frame_mask(self) -> np.ndarray:
-        """Marks those of one frame. Animations and long scans are copies only by their bytes."""
+        """Mark the still images. Animations and multi-page scans are compared only by digest."""
         return self.metadata.column("frames") == 1
 
 
-def is_representative(firsts: np.ndarray) -> np.ndarray:
-    return firsts == np.arange(len(firsts), dtype=np.int32)
+def is_representative(representatives: np.ndarray) -> np.ndarray:
+    """Mark the files that represent themselves in the result of `representatives`."""
+    return representatives == np.arange(len(representatives), dtype=np.int32)
 
 
-def _likely(pairs: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    found = np.empty(len(pairs), _LIKELY)
-    found["pair"], found["scores"] = pairs, scores
-    return found[scores.max(axis=1, initial=0) >= fingerprints.MIN_FINGERPRINT_CORRELATION]
+def _select_candidates(pairs: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Return a candidate record for each pair that correlates well in some orientation."""
+    candidates = np.empty(len(pairs), _CANDIDATE_DTYPE)
+    candidates["pair"] = pairs
+    candidates["scores"] = scores
+    return candidates[scores.max(axis=1, initial=0) >= MIN_FINGERPRINT_CORRELATION]
 
 
-def _screen(task: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-    pairs, prints = task
-    return _likely(pairs, fingerprints.correlate_fingerprints(prints[:, 0], prints[:, 1:])[:, 0])
+def _screen_batch(task: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    """Return the candidates among some pairs, given the two fingerprints of each pair."""
+    pairs, thumbnails = task
+    scores = correlate_fingerprints(thumbnails[:, 0], thumbnails[:, 1:])[:, 0]
+    return _select_candidates(pairs, scores)
 
 
 def screen_candidate_pairs(
     runner: Runner, files: FingerprintedFiles, pairs: np.ndarray
 ) -> Iterator[np.ndarray]:
-    """The likely ones among the pairs, in batches."""
+    """Yield batches of the candidates among given pairs of positions, of shape (n, 2)."""
     batches = split_batches(pairs, TUNING.fingerprints_per_task // 2)
     tasks = (
-        (own, files.fingerprints.take(own.ravel()).reshape(-1, 2, *FINGERPRINT_DTYPE.shape))
-        for own in batches
+        (batch, files.fingerprints.take(batch.ravel()).reshape(-1, 2, *FINGERPRINT_DTYPE.shape))
+        for batch in batches
     )
-    return runner.imap(
-        "screen",
-        _screen,
-        tasks,
-        len(batches),
-        TUNING.fingerprints_per_task * FINGERPRINT_DTYPE.itemsize,
-    )
+    task_bytes = TUNING.fingerprints_per_task * FINGERPRINT_DTYPE.itemsize
+    return runner.imap("screen", _screen_batch, tasks, len(batches), task_bytes)
 
 
-def _in_cells(
+def _sort_into_cells(
     runner: Runner,
     files: FingerprintedFiles,
-    places: np.ndarray,
-    centres: np.ndarray,
-    cells_each: int,
+    positions: np.ndarray,
+    centroids: np.ndarray,
+    cells_per_image: int,
 ) -> tuple[RecordSpool, list[range]]:
-    """The images, cell by cell, and where each cell lies: a counting sort between files."""
-    batches, chosen = (
-        split_batches(places, TUNING.fingerprints_per_task),
-        RecordSpool((np.int32, (cells_each,))),
-    )
-    assign = partial(fingerprints.assign_fingerprint_cells, centres, cells_each)
-    prints, size = (
-        map(files.fingerprints.take, batches),
-        TUNING.fingerprints_per_task * FINGERPRINT_DTYPE.itemsize,
-    )
-    counts = np.zeros(len(centres), np.int64)
-    for cells in runner.imap("assign", assign, prints, len(batches), size + centres.nbytes):
-        chosen.append(cells)
-        counts += np.bincount(cells.ravel(), minlength=len(centres))
-    members, free = RecordSpool(_MEMBER), counts.cumsum() - counts
-    # In larger batches, as each writes to every cell.
+    """Put each image in its nearest cells, by a counting sort from one temporary file to another.
+
+    Return the members of all cells, one cell after another, and the range that each cell occupies.
+    """
+    batches = split_batches(positions, TUNING.fingerprints_per_task)
+    assign = partial(assign_fingerprint_cells, centroids, cells_per_image)
+    tasks = map(files.fingerprints.take, batches)
+    task_bytes = TUNING.fingerprints_per_task * FINGERPRINT_DTYPE.itemsize + centroids.nbytes
+    assignments = RecordSpool((np.int32, (cells_per_image,)))
+    counts = np.zeros(len(centroids), np.int64)
+    for cells in runner.imap("assign", assign, tasks, len(batches), task_bytes):
+        assignments.append(cells)
+        counts += np.bincount(cells.ravel(), minlength=len(centroids))
+
+    members = RecordSpool(_CELL_MEMBER_DTYPE)
+    next_free = counts.cumsum() - counts
+    # These batches are larger, because each of them writes to every cell.
     size = 8 * TUNING.fingerprints_per_task
-    for own, cells in zip(split_batches(places, size), chosen.batches(size), strict=True):
-        batch = np.empty(len(own), _MEMBER)
-        batch["place"], batch["print"] = own, files.fingerprints.take(own)
+    for batch, cells in zip(split_batches(positions, size), assignments.batches(size), strict=True):
+        records = np.empty(len(batch), _CELL_MEMBER_DTYPE)
+        records["position"] = batch
+        records["fingerprint"] = files.fingerprints.take(batch)
         for column in cells.T:
-            ascending = column[order := np.argsort(column, kind="stable")]
-            ranks = np.arange(len(own)) - np.searchsorted(ascending, ascending)
-            members.put(free[ascending] + ranks, batch[order])
-            free += np.bincount(column, minlength=len(centres))
-    return members, [range(*ends) for ends in pairwise([0, *free.tolist()])]
+            order = np.argsort(column, kind="stable")
+            sorted_cells = column[order]
+            offsets = np.arange(len(batch)) - np.searchsorted(sorted_cells, sorted_cells)
+            members.put(next_free[sorted_cells] + offsets, records[order])
+            next_free += np.bincount(column, minlength=len(centroids))
+    return members, [range(start, stop) for start, stop in pairwise([0, *next_free.tolist()])]
 
 
-def _search(task: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-    asking, among = task
-    pairs, scores = fingerprints.find_similar_fingerprints(asking["print"], among["print"])
-    places = asking["place"][pairs[:, 0]], among["place"][pairs[:, 1]]
-    return _likely(np.column_stack(places), scores)
+def _search_cell(task: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    """Return the candidates between the queries and the targets of one cell."""
+    queries, targets = task
+    pairs, scores = find_similar_fingerprints(queries["fingerprint"], targets["fingerprint"])
+    positions = queries["position"][pairs[:, 0]], targets["position"][pairs[:, 1]]
+    return _select_candidates(np.column_stack(positions), scores)
 
 
 def search_candidate_pairs(
     runner: Runner,
-    first: FingerprintedFiles,
-    asking: np.ndarray,
-    second: FingerprintedFiles,
-    among: np.ndarray,
+    query_files: FingerprintedFiles,
+    queries: np.ndarray,
+    target_files: FingerprintedFiles,
+    targets: np.ndarray,
 ) -> Iterator[np.ndarray]:
-    """Likely pairs, in batches: for each place that is `asking`, a few of those `among`."""
-    if not (len(asking) and len(among)):
+    """Yield batches of candidates that pair each query with the few targets most like it.
+
+    `queries` and `targets` are positions in their respective files. The fingerprints are divided
+    into k-means cells, and each task searches one cell or a part of one. With up to three cells,
+    every target is in all of them, so every query meets every target.
+    """
+    if not (len(queries) and len(targets)):
         return
-    count = -(-len(among) // TUNING.fingerprints_per_cell)
-    sample = among[:: -(-len(among) // (count * _SAMPLE_A_CELL))]
-    fit = partial(fingerprints.fit_fingerprint_centroids, count)
-    (centres,) = runner.map("sample", fit, [second.fingerprints.take(sample)])
-    ours, our_cells = _in_cells(runner, first, asking, centres, 1)
-    theirs, cells = _in_cells(runner, second, among, centres, min(_CELLS_AN_IMAGE, len(centres)))
-    shares = [
-        share
-        for cell in zip(our_cells, cells, strict=True)
-        for share in product(
-            *(split_range(rows, TUNING.max_fingerprints_per_search) for rows in cell)
-        )
-    ]
-    tasks = ((ours.read(own), theirs.read(others)) for own, others in shares)
-    size = (1 + _CELLS_AN_IMAGE) * TUNING.fingerprints_per_cell * _MEMBER.itemsize
-    yield from runner.imap("search", _search, tasks, len(shares), size)
+    n_cells = math.ceil(len(targets) / TUNING.fingerprints_per_cell)
+    sample = targets[:: math.ceil(len(targets) / (n_cells * _SAMPLES_PER_CELL))]
+    fit = partial(fit_fingerprint_centroids, n_cells)
+    (centroids,) = runner.map("sample", fit, [target_files.fingerprints.take(sample)])
+    query_members, query_cells = _sort_into_cells(runner, query_files, queries, centroids, 1)
+    target_members, target_cells = _sort_into_cells(
+        runner, target_files, targets, centroids, min(_CELLS_PER_TARGET, len(centroids))
+    )
+    max_rows = TUNING.max_fingerprints_per_search
+    parts: list[tuple[range, range]] = []
+    for query_cell, target_cell in zip(query_cells, target_cells, strict=True):
+        parts += product(split_range(query_cell, max_rows), split_range(target_cell, max_rows))
+    tasks = (
+        (query_members.read(query_part), target_members.read(target_part))
+        for query_part, target_part in parts
+    )
+    members_per_task = (1 + _CELLS_PER_TARGET) * TUNING.fingerprints_per_cell
+    task_bytes = members_per_task * _CELL_MEMBER_DTYPE.itemsize
+    yield from runner.imap("search", _search_cell, tasks, len(parts), task_bytes)
 
 
-def _confirm(first: Snapshot, second: Snapshot, task: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-    """Those of the likely pairs whose files, at their `rows`, show one picture."""
+def _confirm_batch(
+    first: Snapshot, second: Snapshot, task: tuple[np.ndarray, np.ndarray]
+) -> np.ndarray:
+    """Return the pairs that show one picture, given n candidates and their rows, as (2, n)."""
 
-    @lru_cache(maxsize=_IMAGES_HELD)
-    def image(path: str) -> np.ndarray:
-        return fingerprints.composite_on_grey(
-            decode_image(read_image_bytes(path), MAX_COMPARISON_SIDE).pixels
-        )
+    @lru_cache(maxsize=_MAX_CACHED_IMAGES)
+    def load(path: str) -> np.ndarray:
+        return composite_on_grey(decode_image(read_image_bytes(path), MAX_COMPARISON_SIDE).pixels)
 
-    def same(ours: str, theirs: str, scores: np.ndarray) -> bool:
-        with suppress(UnusableImageError):
-            poses = (
-                fingerprints.reorient_images(image(theirs), n)
-                for n in fingerprints.candidate_orientations(scores)
-            )
-            return any(is_same_picture(image(ours), np.ascontiguousarray(own)) for own in poses)
+    def is_copy(path: str, other_path: str, scores: np.ndarray) -> bool:
+        try:
+            for orientation in candidate_orientations(scores):
+                reoriented = reorient_images(load(other_path), orientation)
+                if is_same_picture(load(path), np.ascontiguousarray(reoriented)):
+                    return True
+        except UnusableImageError:
+            pass
         return False
 
-    likely, rows = task
-    paths = first[schema.IMAGE_PATHS].take(rows[0]), second[schema.IMAGE_PATHS].take(rows[1])
-    return likely["pair"][list(map(same, *paths, likely["scores"]))]
+    candidates, rows = task
+    first_paths = first[schema.IMAGE_PATHS].take(rows[0])
+    second_paths = second[schema.IMAGE_PATHS].take(rows[1])
+    confirmed = list(map(is_copy, first_paths, second_paths, candidates["scores"]))
+    return candidates["pair"][confirmed]
 
 
 def confirm_pairs_by_pixels(
@@ -274,14 +335,45 @@ def confirm_pairs_by_pixels(
     second: FingerprintedFiles,
     batches: Iterable[np.ndarray],
 ) -> np.ndarray:
-    """The pairs that show one picture, of some batches of likely ones."""
-    likely = RecordSpool(_LIKELY)
+    """Compare the pixels of batches of candidates, and return the pairs that show one picture.
+
+    The result has shape (n, 2): a position in `first`, and one in `second`.
+    """
+    candidates = RecordSpool(_CANDIDATE_DTYPE)
     for batch in batches:
-        likely.append(batch)
+        candidates.append(batch)
     tasks = (
-        (own, np.stack([first.rows[own["pair"][:, 0]], second.rows[own["pair"][:, 1]]]))
-        for own in likely.batches(TUNING.image_files_per_task)
+        (batch, np.stack([first.rows[batch["pair"][:, 0]], second.rows[batch["pair"][:, 1]]]))
+        for batch in candidates.batches(TUNING.image_files_per_task)
     )
-    compare, count = partial(_confirm, first.snapshot, second.snapshot), len(likely)
-    found = runner.imap("compare", compare, tasks, -(-count // TUNING.image_files_per_task))
-    return np.vstack([np.empty((0, 2), np.int32), *filter(len, found)])
+    n_tasks = math.ceil(len(candidates) / TUNING.image_files_per_task)
+    confirm = partial(_confirm_batch, first.snapshot, second.snapshot)
+    confirmed = runner.imap("compare", confirm, tasks, n_tasks)
+    return np.vstack([np.empty((0, 2), np.int32), *filter(len, confirmed)])
+
+
+def find_image_leaks(
+    runner: Runner, snapshot: Snapshot, other: Snapshot
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows whose picture is also in another store, and for each a row of that store."""
+    files = FingerprintedFiles.scan(runner, snapshot, snapshot.live_mask())
+    other_files = FingerprintedFiles.scan(runner, other, other.live_mask())
+
+    # Pair each file whose bytes are in the other store with the representative of those bytes.
+    identical = files.positions_matching("content", other_files.sorted_values("content"))
+    representatives = other_files.representatives("content")
+    digests = files.metadata.take(identical)["content"]
+    matches = other_files.positions_matching("content", np.sort(digests))
+    distinct, first = np.unique(other_files.metadata.take(matches)["content"], return_index=True)
+    originals = representatives[matches[first[find_sorted(distinct, digests)]]]
+
+    # Search for the remaining files by their fingerprints.
+    is_query = files.single_frame_mask()
+    is_query[identical] = False
+    targets = np.flatnonzero(other_files.single_frame_mask() & is_representative(representatives))
+    batches = search_candidate_pairs(runner, files, np.flatnonzero(is_query), other_files, targets)
+    confirmed = confirm_pairs_by_pixels(runner, files, other_files, batches)
+
+    pairs = np.vstack([np.column_stack([identical, originals]), confirmed])
+    _, first_pairs = np.unique(pairs[:, 0], return_index=True)
+    return files.rows[pairs[first_pairs, 0]], other_files.rows[pairs[first_pairs, 1]]

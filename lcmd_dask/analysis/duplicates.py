@@ -1,8 +1,11 @@
-"""What neighbour lists say of items that are unusually near to another, or far from all.
+"""Find near-duplicates within a store, and leakage: items that have a copy in another store.
 
-Near-duplicates: by the starts of the neighbour lists, and for images by their pixels.
+Distances are judged by their *ratio*: the distance from an item to a neighbour, divided by the
+distance to its 50th neighbour. Two vectors are copies if their ratio is lower than chance would
+explain. For images, a low ratio only nominates a pair, and `analysis.copies` compares its pixels.
+The groups of duplicates are the connected components of the pairs.
 
-The items of one store that have a copy in another.
+`analysis.copies` is imported inside functions, so that vectors never load OpenCV or Pillow.
 """
 
 import logging
@@ -30,18 +33,22 @@ from lcmd_dask.store import Snapshot, schema
 if TYPE_CHECKING:
     from lcmd_dask.analysis.copies import FingerprintedFiles
 
-
-_CHANCE = 1e-4
-_LARGEST_RATIO = 0.3
-_NEAREST_PAIRED = 3
-
 log = logging.getLogger(__name__)
 
+# The rank of the neighbour whose distance is the denominator of a ratio.
 _REFERENCE_RANK = 50
-# So that a list with nothing but near-copies in it is not its own yardstick.
-_LEAST_REFERENCE = 0.25
-# Images are looked at, so their distances only have to pick the pairs worth a look.
-_WORTH_A_LOOK = 0.75
+# That denominator is at least this fraction of its median, for lists that hold only near-copies.
+_MIN_REFERENCE_FRACTION = 0.25
+# The share of items that may pass the default threshold without being copies.
+_FALSE_POSITIVE_RATE = 1e-4
+# The upper limit of the default threshold.
+_MAX_CHANCE_RATIO = 0.3
+# The threshold for images is loose, because their pixels decide.
+_IMAGE_CANDIDATE_RATIO = 0.75
+# An item is paired with this many of its nearest copies, and with its farthest.
+_NEAREST_PAIRED = 3
+# The criteria that choose a group's item to keep, in order of precedence. Each has the reason that
+# is given for the item that wins by it, and the reason for an item that loses by it.
 _REASONS = (
     ("the most pixels", "fewer pixels"),
     ("a real file", "a link"),
@@ -49,50 +56,43 @@ _REASONS = (
     ("the first of its equals", "a later equal"),
 )
 
-_ROWS_A_TASK = 2048
-_CACHE_BYTES = 128 << 20
-# Each store has rounded a vector in units of its own.
-_ROUNDING = 1e-4
+# The vectors that one task looks up in another store, and the size of its cache of that store.
+_LEAK_ROWS_PER_TASK = 2048
+_LEAK_CACHE_BYTES = 128 << 20
+# Added to the threshold for leaks, because each store has rounded its vectors in its own units.
+_ROUNDING_TOLERANCE = 1e-4
 
 
-def _chance_ratio_below(distances: np.ndarray, rank: int) -> float:
-    """From how the distances grow between a fifth of `rank` and `rank`."""
-    inner = max(rank // 5, 1)
-    near, far, last = distances[distances[:, inner - 1] > 0][:, [inner - 1, rank - 1, -1]].T
-    if inner == rank or not len(near):
-        return _CHANCE
-    per_dimension = np.median(np.log(far / near)) / np.log(rank / inner)
-    return float((_CHANCE / rank) ** per_dimension * np.median(far / last))
+def _chance_ratio_at_rank(distances: np.ndarray, rank: int) -> float:
+    """Estimate the chance ratio from how distances grow between a fifth of `rank` and `rank`."""
+    inner_rank = max(rank // 5, 1)
+    is_usable = distances[:, inner_rank - 1] > 0
+    inner, outer, last = distances[is_usable][:, [inner_rank - 1, rank - 1, -1]].T
+    if inner_rank == rank or not len(inner):
+        return _FALSE_POSITIVE_RATE
+    inverse_dimension = np.median(np.log(outer / inner)) / np.log(rank / inner_rank)
+    return float((_FALSE_POSITIVE_RATE / rank) ** inverse_dimension * np.median(outer / last))
 
 
-def estimate_chance_ratio(distances: np.ndarray) -> float:
-    """A ratio of a list's first distance to its last that one item in 10,000 has by chance.
+def _estimate_chance_ratio(distances: np.ndarray) -> float:
+    """Estimate the ratio of a list's first distance to its last that 1 in 10,000 has by chance.
 
     Where items lie at random in D dimensions, the number within a distance grows as its D-th
     power. So points in a plane come very near each other without being copies, and embeddings do
-    not. D is read from the lists, which makes the ratio fit squared distances too. The edge of a
-    class or of a group of copies makes D seem small, so it is read at two depths.
+    not. D is estimated from the lists, which makes the ratio fit squared distances too. The edge of
+    a class or of a group of copies makes D seem small, so it is estimated at two ranks.
     """
     length = distances.shape[1]
-    ratios = [_chance_ratio_below(distances, rank) for rank in (length, max(length // 5, 1))]
-    return min(max(ratios), _LARGEST_RATIO)
-
-
-def select_near_pairs(ratios: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray]:
-    """The lists and places of enough pairs within the threshold to hold each group together."""
-    within = (ratios <= threshold).sum(axis=1, keepdims=True)
-    places = np.arange(ratios.shape[1])
-    lists, chosen = np.nonzero(
-        (places < np.minimum(within, _NEAREST_PAIRED)) | (places == within - 1)
-    )
-    return lists, chosen
+    ratios = [_chance_ratio_at_rank(distances, rank) for rank in (length, max(length // 5, 1))]
+    return min(max(ratios), _MAX_CHANCE_RATIO)
 
 
 @dataclass(frozen=True)
-class DuplicateScale:
-    """A pair's *ratio* is its distance over that to neighbour number `length`, or over `least`.
+class _DuplicateScale:
+    """What turns a store's distances into ratios, and the default threshold for those.
 
-    One item in 10,000 has a ratio below `chance` without being a copy.
+    A distance is divided by the distance at `reference_rank`, or by `min_reference_distance` if
+    that is larger. One item in 10,000 has a ratio below `chance_ratio` without being a copy.
     """
 
     reference_rank: int
@@ -100,39 +100,120 @@ class DuplicateScale:
     chance_ratio: float
 
     @classmethod
-    def estimate(cls, snapshot: Snapshot) -> "DuplicateScale":
+    def estimate(cls, snapshot: Snapshot) -> "_DuplicateScale":
+        """Estimate the scale from a sample of a store's neighbour lists."""
         require_distances(snapshot)
-        sample = sample_leading_distances(
-            snapshot, length := usable_list_length(snapshot, _REFERENCE_RANK)
-        )
+        rank = usable_list_length(snapshot, _REFERENCE_RANK)
+        sample = sample_leading_distances(snapshot, rank)
         references = sample[sample[:, -1] > 0, -1]
-        least = _LEAST_REFERENCE * float(np.median(references)) if len(references) else 1.0
-        return cls(length, least, estimate_chance_ratio(sample))
+        floor = _MIN_REFERENCE_FRACTION * float(np.median(references)) if len(references) else 1.0
+        return cls(rank, floor, _estimate_chance_ratio(sample))
 
     def distance_ratios(self, distances: np.ndarray) -> np.ndarray:
-        spare = distances[:, : self.reference_rank] == schema.PADDING_DISTANCE
+        """Return the ratios of the first `reference_rank` entries of lists. Padding is infinite."""
+        is_padding = distances[:, : self.reference_rank] == schema.PADDING_DISTANCE
         distances = leading_distances(distances, self.reference_rank)
-        return np.where(
-            spare, np.inf, distances / np.maximum(distances[:, -1:], self.min_reference_distance)
-        )
+        references = np.maximum(distances[:, -1:], self.min_reference_distance)
+        return np.where(is_padding, np.inf, distances / references)
 
 
-def _near_pairs(
-    snapshot: Snapshot, yardstick: DuplicateScale, threshold: float, rows: range
-) -> tuple[np.ndarray, ...]:
-    listed, distances = snapshot.lists(schema.NEIGHBOURS).read(rows)
-    places = select_near_pairs(ratios := yardstick.distance_ratios(distances), threshold)
-    pairs = np.column_stack([rows.start + places[0], listed[places]]).astype(np.int32)
-    live = snapshot.is_live(pairs.ravel()).reshape(-1, 2).all(axis=1)
-    return _distinct(pairs[live], ratios[places][live])
+def _pair_keys(pairs: np.ndarray) -> np.ndarray:
+    """Return an integer for each pair, which is the same whichever way round the pair is."""
+    return pairs.min(axis=1).astype(np.int64) << 32 | pairs.max(axis=1)
+
+
+def _unique_pairs(pairs: np.ndarray, ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each pair of different items once, with its lowest ratio, sorted by `_pair_keys`."""
+    keys = _pair_keys(pairs)
+    order = np.lexsort([ratios, keys])
+    keys.sort()
+    order = order[(np.diff(keys, prepend=-1) != 0) & (pairs[:, 0] != pairs[:, 1])[order]]
+    return np.sort(pairs[order], axis=1), ratios[order]
+
+
+def _find_near_pairs(
+    snapshot: Snapshot, scale: _DuplicateScale, threshold: float, rows: range
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return pairs of rows whose ratio is within a threshold, and their ratios.
+
+    Only a few pairs are taken from each list, which is enough to connect a group of copies.
+    """
+    neighbours, distances = snapshot.lists(schema.NEIGHBOURS).read(rows)
+    ratios = scale.distance_ratios(distances)
+    n_near = (ratios <= threshold).sum(axis=1, keepdims=True)
+    ranks = np.arange(ratios.shape[1])
+    entries = np.nonzero((ranks < np.minimum(n_near, _NEAREST_PAIRED)) | (ranks == n_near - 1))
+    pairs = np.column_stack([rows.start + entries[0], neighbours[entries]]).astype(np.int32)
+    is_live = snapshot.is_live(pairs.ravel()).reshape(-1, 2).all(axis=1)
+    return _unique_pairs(pairs[is_live], ratios[entries][is_live])
+
+
+def _drop_known_candidates(known_keys: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    """Drop the candidates that are repeated, pair a file with itself, or have a known key."""
+    pairs = candidates["pair"]
+    keys, first = np.unique(_pair_keys(pairs), return_index=True)
+    is_new = (find_sorted(known_keys, keys) < 0) & (pairs[first, 0] != pairs[first, 1])
+    return candidates[first[is_new]]
+
+
+def _find_image_pairs(
+    runner: Runner, files: "FingerprintedFiles", pairs: np.ndarray, ratios: np.ndarray, search: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pairs of rows that show one picture, and their ratios.
+
+    The given `pairs` are checked, and with `search` so are all files with similar fingerprints.
+    Files with equal bytes get a ratio of 0, and pairs that only the search found get 1. A link to a
+    file is not a copy of it.
+    """
+    from lcmd_dask.analysis.copies import (
+        confirm_pairs_by_pixels,
+        is_representative,
+        screen_candidate_pairs,
+        search_candidate_pairs,
+    )
+
+    is_distinct_file = is_representative(files.representatives("file"))
+    # Of the files with equal bytes, only one, their original, is compared with others.
+    originals = files.representatives("content")
+    exact_copies = np.flatnonzero(is_distinct_file & ~is_representative(originals))
+    is_comparable = files.single_frame_mask() & is_representative(originals)
+
+    # From here on, pairs hold the positions of originals in `files`.
+    pairs = find_sorted(files.rows, pairs).astype(np.int32)
+    is_usable = pairs.min(axis=1) >= 0
+    is_usable[is_usable] = is_comparable[originals[pairs[is_usable]]].all(axis=1)
+    pairs, ratios = _unique_pairs(originals[pairs[is_usable]], ratios[is_usable])
+    keys = _pair_keys(pairs)
+
+    to_search = np.flatnonzero(is_comparable & search).astype(np.int32)
+    searched = search_candidate_pairs(runner, files, to_search, files, to_search)
+    candidates = chain(
+        screen_candidate_pairs(runner, files, pairs),
+        map(partial(_drop_known_candidates, keys), searched),
+    )
+    confirmed = confirm_pairs_by_pixels(runner, files, files, candidates)
+    # A pair that was not given has the index −1, which selects the appended ratio.
+    ratios = np.append(ratios, 1)[find_sorted(keys, _pair_keys(confirmed))]
+    pairs = np.vstack([confirmed, np.column_stack([exact_copies, originals[exact_copies]])])
+    return _unique_pairs(files.rows[pairs], np.r_[ratios, np.zeros(len(exact_copies))])
 
 
 @dataclass(frozen=True)
 class DuplicateGroups:
-    """Rows group by group: the largest group first, and in each the row to keep.
+    """The rows that have copies, group by group. The largest group comes first.
 
-    A `ratio` is that of the row's nearest copy. `sizes` are a file's width, height and bytes, or
-    0, and `reasons` say why it is kept or not. So many files were `unreadable`.
+    Attributes
+    ----------
+    rows, groups
+        The rows, and the group number of each. A group begins with the row to keep.
+    ratios
+        The ratio of each row to its nearest copy.
+    sizes
+        The width, height and bytes of each row's image file, of shape (n, 3), or 0 without a file.
+    reasons
+        Why each row should be kept, or why not.
+    n_unreadable
+        The number of image files that could not be compared.
     """
 
     rows: np.ndarray
@@ -144,193 +225,147 @@ class DuplicateGroups:
 
     @property
     def keep(self) -> np.ndarray:
+        """A mask of the first row of each group."""
         return np.diff(self.groups, prepend=-1) != 0
 
 
-def _reasons(merits: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """By the first merit in which a row differs from its group's best, or that from the next."""
+def _explain_choices(criteria: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Return a reason for each row, given its `criteria`, with one column for each of `_REASONS`.
+
+    The first criterion that differs decides. A group's first row is compared with its second, and
+    every other row with its first.
+    """
     starts = np.searchsorted(groups, groups)
-    kept = starts == np.arange(len(groups))
-    deciding = (merits != merits[starts + kept]).argmax(axis=1)
-    return np.array(_REASONS, object)[deciding, 1 - kept]
+    is_first = starts == np.arange(len(groups))
+    rivals = np.where(is_first, starts + 1, starts)
+    deciding = (criteria != criteria[rivals]).argmax(axis=1)
+    return np.array(_REASONS, object)[deciding, np.where(is_first, 0, 1)]
 
 
-def _grouped(
+def _group_pairs(
     snapshot: Snapshot, pairs: np.ndarray, ratios: np.ndarray, files: "FingerprintedFiles | None"
 ) -> DuplicateGroups:
-    rows, ends = np.unique(pairs, return_inverse=True)
-    links = coo_array((np.ones(len(ends)), tuple(ends.T)), shape=(len(rows),) * 2)
-    groups = connected_components(links, directed=False)[1]
-    nearest = np.full(len(rows), np.inf, np.float32)
-    np.minimum.at(nearest, ends, ratios[:, None])
-    facts = np.zeros((4, len(rows)), np.int64)
+    """Join pairs of rows into connected components, and put each one's best row first."""
+    rows, edges = np.unique(pairs, return_inverse=True)
+    graph = coo_array((np.ones(len(edges)), tuple(edges.T)), shape=(len(rows), len(rows)))
+    _, components = connected_components(graph, directed=False)
+    min_ratios = np.full(len(rows), np.inf, np.float32)
+    np.minimum.at(min_ratios, edges, ratios[:, None])
+
+    fields = np.zeros((4, len(rows)), np.int64)
     if files is not None:
-        known = (places := find_sorted(files.rows, rows)) >= 0
-        own = files.metadata.take(places[known])
-        facts[:, known] = [own[name] for name in ("width", "height", "bytes", "links")]
-    width, height, size, symlinks = facts
-    merits = np.stack([-width * height, symlinks, -size, snapshot[schema.INPUT_ROWS].take(rows)])
-    order = np.lexsort([*merits[::-1], groups, -np.bincount(groups)[groups]])
-    numbers = np.cumsum(np.diff(groups[order], prepend=-1) != 0) - 1
-    reasons, lost = _reasons(merits.T[order], numbers), files.n_unreadable if files else 0
-    return DuplicateGroups(rows[order], numbers, nearest[order], facts[:3].T[order], reasons, lost)
-
-
-def _keys(pairs: np.ndarray) -> np.ndarray:
-    """A number for each pair, whichever way round it is."""
-    return pairs.min(axis=1).astype(np.int64) << 32 | pairs.max(axis=1)
-
-
-def _distinct(pairs: np.ndarray, ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each pair of two once, with its lowest ratio, in the order of their `_keys`."""
-    order = np.lexsort([ratios, keys := _keys(pairs)])
-    keys.sort()
-    order = order[(np.diff(keys, prepend=-1) != 0) & (pairs[:, 0] != pairs[:, 1])[order]]
-    return np.sort(pairs[order], axis=1), ratios[order]
-
-
-def _untried(tried: np.ndarray, likely: np.ndarray) -> np.ndarray:
-    keys, firsts = np.unique(_keys(pairs := likely["pair"]), return_index=True)
-    fresh = (find_sorted(tried, keys) < 0) & (pairs[firsts, 0] != pairs[firsts, 1])
-    return likely[firsts[fresh]]
-
-
-def _by_pixels(
-    runner: Runner, files: "FingerprintedFiles", pairs: np.ndarray, ratios: np.ndarray, search: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The pairs of rows that show one picture: of those given, and of more that a `search` finds.
-
-    All links to a file are that file, and no copies of it.
-    """
-    from lcmd_dask.analysis.copies import (
-        confirm_pairs_by_pixels,
-        is_representative,
-        screen_candidate_pairs,
-        search_candidate_pairs,
+        positions = find_sorted(files.rows, rows)
+        has_file = positions >= 0
+        metadata = files.metadata.take(positions[has_file])
+        fields[:, has_file] = [metadata[name] for name in ("width", "height", "bytes", "links")]
+    width, height, n_bytes, n_links = fields
+    # These follow the order of `_REASONS`, and lower is better.
+    criteria = np.stack(
+        [-width * height, n_links, -n_bytes, snapshot[schema.INPUT_ROWS].take(rows)]
     )
-
-    real, equal = is_representative(files.representatives("file")), files.representatives("content")
-    twins = np.flatnonzero(real & ~is_representative(equal))
-    comparable = files.single_frame_mask() & is_representative(equal)
-    pairs = find_sorted(files.rows, pairs).astype(np.int32)
-    known = pairs.min(axis=1) >= 0
-    known[known] = comparable[equal[pairs[known]]].all(axis=1)
-    pairs, ratios = _distinct(equal[pairs[known]], ratios[known])
-    listed, among = _keys(pairs), np.flatnonzero(comparable & search).astype(np.int32)
-    more = map(
-        partial(_untried, listed), search_candidate_pairs(runner, files, among, files, among)
+    order = np.lexsort([*criteria[::-1], components, -np.bincount(components)[components]])
+    groups = np.cumsum(np.diff(components[order], prepend=-1) != 0) - 1
+    return DuplicateGroups(
+        rows=rows[order],
+        groups=groups,
+        ratios=min_ratios[order],
+        sizes=fields[:3].T[order],
+        reasons=_explain_choices(criteria.T[order], groups),
+        n_unreadable=files.n_unreadable if files else 0,
     )
-    same = confirm_pairs_by_pixels(
-        runner, files, files, chain(screen_candidate_pairs(runner, files, pairs), more)
-    )
-    ratios = np.append(ratios, 1)[find_sorted(listed, _keys(same))]
-    pairs = np.vstack([same, np.column_stack([twins, equal[twins]])])
-    return _distinct(files.rows[pairs], np.r_[ratios, np.zeros(len(twins))])
 
 
 def find_duplicates(
-    runner: Runner, snapshot: Snapshot, runs: list[range], threshold: float | None = None
+    runner: Runner, snapshot: Snapshot, blocks: list[range], threshold: float | None = None
 ) -> DuplicateGroups:
-    """The copies of the items in `runs`. A `threshold` is the largest ratio that copies have."""
-    yardstick, of_images = DuplicateScale.estimate(snapshot), schema.IMAGE_PATHS in snapshot
-    limit = yardstick.chance_ratio if threshold is None else threshold
-    search = of_images and threshold is None
-    near = partial(_near_pairs, snapshot, yardstick, _WORTH_A_LOOK if search else limit)
-    pairs, ratios = map(np.concatenate, zip(*runner.map("pairs", near, runs), strict=True))
-    if not of_images:
-        log.info(f"near-duplicates have a ratio of at most {limit:.2g}")
-        return _grouped(snapshot, pairs, ratios, None)
-    # Imported here, so that a collection of vectors never loads OpenCV.
+    """Group the items in some blocks of rows with their copies.
+
+    `threshold` is the largest ratio of two copies. By default it is estimated for vectors, while
+    images may have any ratio, because they are also searched by their fingerprints.
+    """
+    scale = _DuplicateScale.estimate(snapshot)
+    has_images = schema.IMAGE_PATHS in snapshot
+    max_ratio = scale.chance_ratio if threshold is None else threshold
+    search = has_images and threshold is None
+    find = partial(
+        _find_near_pairs, snapshot, scale, _IMAGE_CANDIDATE_RATIO if search else max_ratio
+    )
+    pairs, ratios = map(np.concatenate, zip(*runner.map("pairs", find, blocks), strict=True))
+    if not has_images:
+        log.info(f"near-duplicates have a ratio of at most {max_ratio:.2g}")
+        return _group_pairs(snapshot, pairs, ratios, None)
+
     from lcmd_dask.analysis.copies import FingerprintedFiles
 
-    (chosen := np.zeros(snapshot.n_rows, bool))[pairs] = True
-    for run in runs if search else ():
-        chosen[run.start : run.stop] = True
-    files = FingerprintedFiles.scan(runner, snapshot, chosen & snapshot.live_mask())
-    by_distance = np.isin(pairs, files.rows_without_image).all(axis=1) & (ratios <= limit)
-    seen, their_ratios = _by_pixels(runner, files, pairs, ratios, search)
-    pairs, ratios = np.vstack([seen, pairs[by_distance]]), np.r_[their_ratios, ratios[by_distance]]
-    return _grouped(snapshot, pairs, ratios, files)
+    to_scan = np.zeros(snapshot.n_rows, bool)
+    to_scan[pairs] = True
+    if search:
+        for block in blocks:
+            to_scan[block.start : block.stop] = True
+    files = FingerprintedFiles.scan(runner, snapshot, to_scan & snapshot.live_mask())
+    # Two items that both lack an image are judged as vectors are.
+    by_distance = np.isin(pairs, files.rows_without_image).all(axis=1) & (ratios <= max_ratio)
+    image_pairs, image_ratios = _find_image_pairs(runner, files, pairs, ratios, search)
+    pairs = np.vstack([image_pairs, pairs[by_distance]])
+    ratios = np.r_[image_ratios, ratios[by_distance]]
+    return _group_pairs(snapshot, pairs, ratios, files)
 
 
-def _nearest(
-    snapshot: Snapshot, other: Snapshot, length: int, rows: np.ndarray
+def _search_other_store(
+    snapshot: Snapshot, other: Snapshot, reference_rank: int, rows: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The nearest row of the other store, the distance to it, and that to number `length`."""
+    """Return each row's nearest row in `other`, the distance to it, and the reference distance."""
     features = snapshot[schema.FEATURES].take(rows)
+    # Each store centres and scales its vectors, so undo one store's scaling and apply the other's.
     converted = [
-        theirs.to_features(
-            snapshot.fused_metric.measure_features(ours, features) * np.float64(ours.unit)
-            + ours.centre
+        other_measure.to_features(
+            snapshot.fused_metric.measure_features(measure, features) * np.float64(measure.unit)
+            + measure.centre
         )
-        for ours, theirs in zip(snapshot.measures, other.measures, strict=True)
+        for measure, other_measure in zip(snapshot.measures, other.measures, strict=True)
     ]
-    listed, distances = FeatureSearch(other, _CACHE_BYTES).nearest(
-        QueryBatch(np.hstack(converted)), length
-    )
-    return listed[:, 0], distances[:, 0], distances[:, -1]
+    search = FeatureSearch(other, _LEAK_CACHE_BYTES)
+    neighbours, distances = search.nearest(QueryBatch(np.hstack(converted)), reference_rank)
+    return neighbours[:, 0], distances[:, 0], distances[:, -1]
 
 
-def _by_distance(
-    runner: Runner, snapshot: Snapshot, other: Snapshot, threshold: float | None
-) -> tuple[np.ndarray, np.ndarray]:
-    ours, theirs = ([(m.metric, m.width) for m in own.measures] for own in (snapshot, other))
-    of_images = any(m.of_images for own in (snapshot, other) for m in own.measures)
-    if ours != theirs or of_images or not snapshot.has_features:
+def _require_comparable_vectors(snapshot: Snapshot, other: Snapshot) -> None:
+    layout = [(measure.metric, measure.width) for measure in snapshot.measures]
+    other_layout = [(measure.metric, measure.width) for measure in other.measures]
+    has_images = any(measure.of_images for measure in (*snapshot.measures, *other.measures))
+    if layout != other_layout or has_images or not snapshot.has_features:
         raise LcmdError(
             f"{snapshot.folder.url}: cannot be compared with {other.folder.url}: both must be of "
             "images, or of vectors with the same widths and metrics"
         )
-    yardstick, rows = DuplicateScale.estimate(other), np.flatnonzero(snapshot.live_mask())
-    search = partial(_nearest, snapshot, other, yardstick.reference_rank)
-    found = runner.map("search", search, split_batches(rows, _ROWS_A_TASK))
-    copies, near, far = map(np.concatenate, zip(*found, strict=True))
-    limit = (yardstick.chance_ratio if threshold is None else threshold) + _ROUNDING
-    close = near <= limit * np.maximum(far, yardstick.min_reference_distance)
-    return rows[close], copies[close]
 
 
-def _by_pixels_leakage(
-    runner: Runner, snapshot: Snapshot, other: Snapshot
+def _find_vector_leaks(
+    runner: Runner, snapshot: Snapshot, other: Snapshot, threshold: float | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    # Imported here, so that a collection of vectors never loads OpenCV.
-    from lcmd_dask.analysis.copies import (
-        FingerprintedFiles,
-        confirm_pairs_by_pixels,
-        is_representative,
-        search_candidate_pairs,
-    )
-
-    ours, theirs = (
-        FingerprintedFiles.scan(runner, own, own.live_mask()) for own in (snapshot, other)
-    )
-    equal, firsts = (
-        ours.positions_matching("content", theirs.sorted_values("content")),
-        theirs.representatives("content"),
-    )
-    contents = ours.metadata.take(equal)["content"]
-    shared = theirs.positions_matching("content", np.sort(contents))
-    known, places = np.unique(theirs.metadata.take(shared)["content"], return_index=True)
-    twins = firsts[shared[places[find_sorted(known, contents)]]]
-    (rest := ours.single_frame_mask())[equal] = False
-    among = np.flatnonzero(theirs.single_frame_mask() & is_representative(firsts))
-    likely = search_candidate_pairs(runner, ours, np.flatnonzero(rest), theirs, among)
-    pairs = np.vstack(
-        [np.column_stack([equal, twins]), confirm_pairs_by_pixels(runner, ours, theirs, likely)]
-    )
-    pairs = pairs[np.unique(pairs[:, 0], return_index=True)[1]]
-    return ours.rows[pairs[:, 0]], theirs.rows[pairs[:, 1]]
+    """Return the rows whose nearest row in `other` is within the threshold, and those nearest."""
+    _require_comparable_vectors(snapshot, other)
+    scale = _DuplicateScale.estimate(other)
+    rows = np.flatnonzero(snapshot.live_mask())
+    search = partial(_search_other_store, snapshot, other, scale.reference_rank)
+    results = runner.map("search", search, split_batches(rows, _LEAK_ROWS_PER_TASK))
+    nearest, distances, references = map(np.concatenate, zip(*results, strict=True))
+    max_ratio = (scale.chance_ratio if threshold is None else threshold) + _ROUNDING_TOLERANCE
+    is_copy = distances <= max_ratio * np.maximum(references, scale.min_reference_distance)
+    return rows[is_copy], nearest[is_copy]
 
 
 def find_leaks(
     runner: Runner, snapshot: Snapshot, other: Snapshot, threshold: float | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that have a copy, in input order, and for each a row of the other store."""
+    """Return the rows that have a copy in another store, in input order, and each copy's row."""
     if schema.IMAGE_PATHS in snapshot and schema.IMAGE_PATHS in other:
         if threshold is not None:
             raise LcmdError("`threshold`: the images of two stores are compared by pixels alone")
-        rows, copies = _by_pixels_leakage(runner, snapshot, other)
+        from lcmd_dask.analysis.copies import find_image_leaks
+
+        rows, copies = find_image_leaks(runner, snapshot, other)
     else:
-        rows, copies = _by_distance(runner, snapshot, other, threshold)
+        rows, copies = _find_vector_leaks(runner, snapshot, other, threshold)
     order = np.argsort(snapshot[schema.INPUT_ROWS].take(rows))
     return rows[order], copies[order]

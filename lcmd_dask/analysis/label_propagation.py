@@ -1,6 +1,11 @@
-"""Labels as beliefs: for each item its few likeliest classes, and the mass that each has.
+"""Suggest missing labels and find wrong ones, by propagating labels along the re-ranked lists.
 
-Spread labels over the re-ranked lists, a block of rows at a time.
+Each item has a *belief*: its few likeliest classes, each with a mass. A labelled item always
+believes its own label. In every round, each other item takes the weighted sum of the beliefs of
+the items in its list. A round has one task for each block of rows, and writes its beliefs to a
+temporary table. A final vote, in which an item's own label has no say, gives the suggestions.
+
+The module also reads a user's labels for a store's items, which evaluation and the report need too.
 """
 
 import tempfile
@@ -28,49 +33,29 @@ from lcmd_dask.store.generations import newest_generation_number
 from lcmd_dask.store.transaction import open_draft
 from lcmd_dask.tuning import TUNING
 
-MAX_BELIEF_CLASSES = 8
-
+# The number of classes that a belief keeps.
+_BELIEF_CLASSES = 8
+# The number of entries at the start of a list that vote.
 _VOTERS = 40
-_ROUNDS, _MOST_ROUNDS = 6, 60
-
-
-@kernel
-def propagate_beliefs(
-    slots: np.ndarray, weights: np.ndarray, classes: np.ndarray, masses: np.ndarray, count: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each list, the weighted sum of its entries' beliefs, cut to the heaviest, best first."""
-    kept = classes.shape[1]
-    best, heaviest = (
-        np.zeros((len(slots), kept), np.int32),
-        np.zeros((len(slots), kept), np.float32),
-    )
-    sums, met = np.zeros(count), np.empty(slots.shape[1] * kept, np.int32)
-    for i in range(len(slots)):
-        seen = 0
-        for entry in range(slots.shape[1]):
-            for j in range(kept):
-                mass = np.float64(weights[i, entry]) * masses[slots[i, entry], j]
-                if not mass > 0:
-                    break
-                label = classes[slots[i, entry], j]
-                if sums[label] == 0:
-                    met[seen], seen = label, seen + 1
-                sums[label] += mass
-        for label in met[:seen]:
-            at = kept
-            while at and heaviest[i, at - 1] < sums[label]:
-                if at < kept:
-                    best[i, at], heaviest[i, at] = best[i, at - 1], heaviest[i, at - 1]
-                at -= 1
-            if at < kept:
-                best[i, at], heaviest[i, at] = label, sums[label]
-            sums[label] = 0
-    return best, heaviest
+# After the minimum, rounds go on for as long as they reach items that had no belief.
+_MIN_ROUNDS = 6
+_MAX_ROUNDS = 60
 
 
 @dataclass(frozen=True)
 class PropagatedLabels:
-    """A class, and two numbers from 0 to 1, for each row. An unlabelled row's `doubt` is NaN."""
+    """The result of label propagation, with one value for each row of the store.
+
+    Attributes
+    ----------
+    suggested
+        The class that wins the vote.
+    confidence
+        Its share of the vote, from 0 to 1.
+    doubt
+        (1 + the largest share of another class − the share of the given class) / 2. It is above 0.5
+        if another class beats the given one, and NaN for an unlabelled row.
+    """
 
     suggested: np.ndarray
     confidence: np.ndarray
@@ -85,105 +70,183 @@ def read_item_labels(snapshot: Snapshot, labels: Any) -> Column:
 
 
 def read_row_classes(snapshot: Snapshot, labels: Any) -> tuple[np.ndarray, list[str]]:
-    """Return a class number for each row of a store, or `UNLABELLED`; and the classes' names."""
+    """Return a class number or `UNLABELLED` for each row of a store, and the classes' names."""
     classes = np.full(snapshot.n_rows, UNLABELLED, np.int32)
     classes[snapshot.input_order()], names = encode_classes(read_item_labels(snapshot, labels))
     return classes, names
 
 
-def _heard(
-    snapshot: Snapshot, beliefs: ListTable, count: int, rows: range
-) -> tuple[np.ndarray, ...]:
-    """What each row's list believes. The row's own label has no say."""
-    listed, scores = (own[:, :_VOTERS] for own in snapshot.lists(schema.RANKS).read(rows))
-    # A copy's score is far above all others.
-    usual = np.maximum(scores[:, min(2, scores.shape[1] - 1), None], np.float32(1e-30))
-    weights = np.minimum(scores / usual, 2) ** 2 + np.float32(1e-6) * snapshot.is_live(listed)
-    weights /= np.arange(listed.shape[1]) + 2
-    halo, slots = unique_with_inverse(np.ascontiguousarray(listed))
+@kernel
+def propagate_beliefs(
+    voters: np.ndarray, weights: np.ndarray, classes: np.ndarray, masses: np.ndarray, n_classes: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sum the beliefs of each row's voters, and keep the k heaviest classes, heaviest first.
+
+    new_mass[i, c] = Σ_v weights[i, v] × (the mass of class c in belief voters[i, v])
+
+    `voters` and `weights` have shape (n, n_voters). `classes` and `masses` hold the m beliefs that
+    `voters` index, and have shape (m, k). A mass of 0 ends a belief. Returns the new classes and
+    masses, of shape (n, k).
+    """
+    k = classes.shape[1]
+    new_classes = np.zeros((len(voters), k), np.int32)
+    new_masses = np.zeros((len(voters), k), np.float32)
+    sums = np.zeros(n_classes)
+    # The classes whose sums are not 0, so that a row need not visit all classes.
+    touched = np.empty(voters.shape[1] * k, np.int32)
+    for i in range(len(voters)):
+        n_touched = 0
+        for v in range(voters.shape[1]):
+            for j in range(k):
+                mass = np.float64(weights[i, v]) * masses[voters[i, v], j]
+                if not mass > 0:
+                    break
+                label = classes[voters[i, v], j]
+                if sums[label] == 0:
+                    touched[n_touched] = label
+                    n_touched += 1
+                sums[label] += mass
+        # Select the heaviest by insertion sort, and clear the sums for the next row.
+        for label in touched[:n_touched]:
+            rank = k
+            while rank and new_masses[i, rank - 1] < sums[label]:
+                if rank < k:
+                    new_classes[i, rank] = new_classes[i, rank - 1]
+                    new_masses[i, rank] = new_masses[i, rank - 1]
+                rank -= 1
+            if rank < k:
+                new_classes[i, rank] = label
+                new_masses[i, rank] = sums[label]
+            sums[label] = 0
+    return new_classes, new_masses
+
+
+def _vote(
+    snapshot: Snapshot, beliefs: ListTable, n_classes: int, rows: range
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the classes and masses that each row's list votes for.
+
+    A voter's weight grows with its score, and falls with its rank. A row does not vote for itself.
+    """
+    voters, scores = (array[:, :_VOTERS] for array in snapshot.lists(schema.RANKS).read(rows))
+    # A copy scores far above all other voters, so scores are capped at twice the third best.
+    third_best = np.maximum(scores[:, min(2, scores.shape[1] - 1), None], np.float32(1e-30))
+    weights = np.minimum(scores / third_best, 2) ** 2 + np.float32(1e-6) * snapshot.is_live(voters)
+    weights /= np.arange(voters.shape[1]) + 2
     weights /= weights.sum(axis=1, keepdims=True).clip(1e-30)
-    return propagate_beliefs(slots, weights.astype(np.float32), *beliefs.take(halo), count)
+    voter_rows, slots = unique_with_inverse(np.ascontiguousarray(voters))
+    classes, masses = beliefs.take(voter_rows)
+    return propagate_beliefs(slots, weights.astype(np.float32), classes, masses, n_classes)
 
 
-def _round(
+def _update_beliefs(
     snapshot: Snapshot,
-    given: TableLike,
-    count: int,
-    before: ListTable | None,
-    after: ListTable,
+    given_classes: TableLike,
+    n_classes: int,
+    previous: ListTable | None,
+    output: ListTable,
     rows: range,
 ) -> tuple[int, np.ndarray, np.ndarray]:
-    """Write the rows' next beliefs. Returns how many have none, and the mass of their classes."""
-    shape = len(rows), MAX_BELIEF_CLASSES
-    empty = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
-    classes, masses = _heard(snapshot, before, count, rows) if before else empty
-    known = (own := given.read(rows)) != UNLABELLED
-    classes[known, 0], masses[known] = own[known], np.eye(1, MAX_BELIEF_CLASSES)
-    after.write(rows.start, classes, masses)
-    present, places = np.unique(classes, return_inverse=True)
-    unreached = np.count_nonzero((masses[:, 0] == 0) & snapshot.is_live(np.asarray(rows)))
-    return int(unreached), present, np.bincount(places.ravel(), masses.ravel())
+    """Write one round's beliefs for a block of rows. The first round has no `previous` beliefs.
+
+    Return the number of items that still have no belief, the classes that occur in the block, and
+    the total mass of each of those.
+    """
+    if previous:
+        classes, masses = _vote(snapshot, previous, n_classes, rows)
+    else:
+        classes = np.zeros((len(rows), _BELIEF_CLASSES), np.int32)
+        masses = np.zeros((len(rows), _BELIEF_CLASSES), np.float32)
+    labels = given_classes.read(rows)
+    is_labelled = labels != UNLABELLED
+    classes[is_labelled, 0] = labels[is_labelled]
+    masses[is_labelled] = np.eye(1, _BELIEF_CLASSES)
+    output.write(rows.start, classes, masses)
+    block_classes, inverse = np.unique(classes, return_inverse=True)
+    n_unreached = np.count_nonzero((masses[:, 0] == 0) & snapshot.is_live(np.asarray(rows)))
+    return int(n_unreached), block_classes, np.bincount(inverse.ravel(), masses.ravel())
 
 
-def _verdicts(
+def _run_rounds(
+    context: BuildContext, snapshot: Snapshot, given_classes: TableLike, class_sizes: np.ndarray
+) -> tuple[ListTable, np.ndarray]:
+    """Propagate until no more items are reached. Return the beliefs and each class's total mass."""
+    blocks = split_range(snapshot.n_rows, TUNING.labelling_block_rows)
+    n_classes = len(class_sizes)
+    is_fully_labelled = class_sizes.sum() == snapshot.n_items
+    previous = None
+    previously_unreached = -1
+    for round_number in range(_MAX_ROUNDS):
+        beliefs = context.create_lists(f"beliefs-{round_number}", _BELIEF_CLASSES)
+        update = partial(_update_beliefs, snapshot, given_classes, n_classes, previous, beliefs)
+        unreached, classes, masses = zip(*context.runner.map("spread", update, blocks), strict=True)
+        if previous:
+            context.draft.discard(previous.rows, previous.values)  # type: ignore[arg-type]
+        has_stopped_spreading = sum(unreached) in (0, previously_unreached)
+        if is_fully_labelled or (round_number >= _MIN_ROUNDS and has_stopped_spreading):
+            break
+        previous = beliefs
+        previously_unreached = sum(unreached)
+    return beliefs, np.bincount(np.concatenate(classes), np.concatenate(masses), n_classes)
+
+
+def _suggest_labels(
     snapshot: Snapshot,
-    given: TableLike,
+    given_classes: TableLike,
     beliefs: ListTable,
-    factors: np.ndarray,
-    usual: int,
+    class_weights: np.ndarray,
+    commonest_class: int,
     rows: range,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    classes, masses = _heard(snapshot, beliefs, len(factors), rows)
-    masses, own = masses * factors[classes], given.read(rows)
+    """Hold the final vote for a block of rows, and return the fields of `PropagatedLabels`."""
+    classes, masses = _vote(snapshot, beliefs, len(class_weights), rows)
+    masses = masses * class_weights[classes]
     shares = masses / masses.sum(axis=1, keepdims=True).clip(1e-300)
-    best, confidence = classes[np.arange(len(rows)), shares.argmax(axis=1)], shares.max(axis=1)
-    best = np.where(confidence > 0, best, np.where(own == UNLABELLED, usual, own))
-    agrees = classes == own[:, None]
+    winners = classes[np.arange(len(rows)), shares.argmax(axis=1)]
+    confidence = shares.max(axis=1)
+
+    labels = given_classes.read(rows)
+    without_votes = np.where(labels == UNLABELLED, commonest_class, labels)
+    suggested = np.where(confidence > 0, winners, without_votes)
+    agrees = classes == labels[:, None]
     doubt = (1 + (shares * ~agrees).max(axis=1) - (shares * agrees).sum(axis=1)) / 2
-    doubt[own == UNLABELLED] = np.nan
-    return best, confidence.astype(np.float32), doubt.astype(np.float32)
+    doubt[labels == UNLABELLED] = np.nan
+    return suggested, confidence.astype(np.float32), doubt.astype(np.float32)
 
 
 @contextmanager
-def _scratch(runner: Runner, snapshot: Snapshot) -> Iterator[BuildContext]:
-    """Workers may share nothing but the store. Threads leave it alone, so it may be read-only."""
+def _scratch_context(runner: Runner, snapshot: Snapshot) -> Iterator[BuildContext]:
+    """Yield a context for temporary tables, which are deleted on exit.
+
+    On a cluster they are written in the store, which may be all that the workers share. On threads
+    they go to a temporary folder, so the store may be read-only.
+    """
     with tempfile.TemporaryDirectory(prefix="lcmd-") as path:
         folder = snapshot.folder if runner.client else Folder.at(path)
-        with open_draft(
-            folder, ["label", uuid4().hex], newest_generation_number(folder), keep_unfinished=True
-        ) as draft:
+        generation = newest_generation_number(folder)
+        with open_draft(folder, ["label", uuid4().hex], generation, keep_unfinished=True) as draft:
             try:
+                block_size = TUNING.labelling_block_rows
                 yield BuildContext(
-                    runner,
-                    draft,
-                    snapshot.settings,
-                    snapshot.n_rows,
-                    TUNING.labelling_block_rows,
-                    0,
+                    runner, draft, snapshot.settings, snapshot.n_rows, block_size, halo_bytes=0
                 )
             finally:
                 draft.abandon()
 
 
 def propagate_labels(runner: Runner, snapshot: Snapshot, classes: np.ndarray) -> PropagatedLabels:
-    """From a class or `UNLABELLED` for each row."""
-    sizes = np.bincount(classes[classes != UNLABELLED])
-    blocks = split_range(snapshot.n_rows, TUNING.labelling_block_rows)
-    with _scratch(runner, snapshot) as context:
-        given, before, waiting = context.write_array("given", classes, "int32"), None, -1
-        for number in range(_MOST_ROUNDS):
-            after = context.create_lists(f"beliefs-{number}", MAX_BELIEF_CLASSES)
-            task = partial(_round, snapshot, given, len(sizes), before, after)
-            unreached, present, masses = zip(*runner.map("spread", task, blocks), strict=True)
-            if before:
-                context.draft.discard(before.rows, before.values)  # type: ignore[arg-type]
-            settled = number >= _ROUNDS and sum(unreached) in (0, waiting)
-            before, waiting = after, sum(unreached)
-            if settled or sizes.sum() == snapshot.n_items:
-                break
-        # A class whose examples lie in a crowd would spread further than its share of the labels.
-        totals = np.bincount(np.concatenate(present), np.concatenate(masses), len(sizes))
-        factors = sizes / totals.clip(1e-30)
-        judge = partial(_verdicts, snapshot, given, after, factors, int(sizes.argmax()))
-        found = runner.map("suggest", judge, blocks)
-    return PropagatedLabels(*map(np.concatenate, zip(*found, strict=True)))
+    """Suggest a class for every row of a store, given a class or `UNLABELLED` for each."""
+    class_sizes = np.bincount(classes[classes != UNLABELLED])
+    with _scratch_context(runner, snapshot) as context:
+        given_classes = context.write_array("given", classes, "int32")
+        beliefs, class_masses = _run_rounds(context, snapshot, given_classes, class_sizes)
+        # Class mass normalisation: a class whose examples lie in a dense region would otherwise
+        # spread further than its share of the labels.
+        class_weights = class_sizes / class_masses.clip(1e-30)
+        commonest = int(class_sizes.argmax())
+        suggest = partial(
+            _suggest_labels, snapshot, given_classes, beliefs, class_weights, commonest
+        )
+        blocks = split_range(snapshot.n_rows, TUNING.labelling_block_rows)
+        results = runner.map("suggest", suggest, blocks)
+    return PropagatedLabels(*map(np.concatenate, zip(*results, strict=True)))

@@ -1,4 +1,9 @@
-"""Outliers, by the distance to the 10th neighbour."""
+"""Score how far each item of a store lies from all others.
+
+An item's *radius* is the distance to its 10th neighbour, as read from the store's neighbour lists.
+Using the 10th means that a few outliers which resemble each other are still found. Radii are then
+scaled so that the median item scores 0, and an item above 1 is an outlier.
+"""
 
 from functools import partial
 
@@ -13,46 +18,51 @@ from lcmd_dask.neighbours.list_distances import (
 from lcmd_dask.runtime.executor import Runner
 from lcmd_dask.store import Snapshot, schema
 
-# Of the normal distribution. Outliers move neither it nor the median.
-_UPPER_DECILE = 1.2816
-_LEAST_DEVIATION = 0.02
-_NEARLY = 0.9
-_DEVIATIONS = np.array([2.25, 5.5])
-
+# An item that scores above this is an outlier.
 OUTLIER_THRESHOLD = 1
+# The rank of the neighbour whose distance is an item's radius.
 _RADIUS_RANK = 10
+# The 90th percentile of the standard normal distribution. The standard deviation of the radii is
+# estimated from their median and 90th percentile, because outliers move neither.
+_NORMAL_90TH_PERCENTILE = 1.2816
+# The lower limit of that standard deviation, as a fraction of the median radius.
+_MIN_RELATIVE_DEVIATION = 0.02
+# A score of 1 lies this fraction of the way from the median radius to the typical distance...
+_THRESHOLD_FRACTION = 0.9
+# ...but always between these numbers of standard deviations above the median.
+_THRESHOLD_DEVIATIONS = np.array([2.25, 5.5])
 
 
-def outlier_scores_from_radii(radii: np.ndarray, typical: float) -> np.ndarray:
-    """0 for the median radius, and 1 for one that is nearly the `typical` distance of any pair.
+def _scale_radii(radii: np.ndarray, typical_distance: float) -> np.ndarray:
+    """Turn radii into scores: 0 for the median, and 1 for nearly the typical distance of any pair.
 
-    An item that far from its nearest has no neighbours to speak of. Embeddings can be no farther,
-    so a fixed number of standard deviations would never find one among them; but 1 is kept
-    within `_DEVIATIONS`, for collections with very tight classes or with none.
+    An item with such a radius has no real neighbours. Embeddings can be no farther apart, so a
+    fixed number of standard deviations would never find an outlier among them. The limits in
+    standard deviations are for collections that have very tight classes, or no classes.
     """
-    middle, upper = np.quantile(radii, [0.5, 0.9])
-    deviation = max((upper - middle) / _UPPER_DECILE, _LEAST_DEVIATION * middle)
-    unit = np.clip(_NEARLY * (typical - middle), *(_DEVIATIONS * deviation))
-    return (radii - middle) / (unit or 1)
+    median, upper = np.quantile(radii, [0.5, 0.9])
+    deviation = max((upper - median) / _NORMAL_90TH_PERCENTILE, _MIN_RELATIVE_DEVIATION * median)
+    min_unit, max_unit = _THRESHOLD_DEVIATIONS * deviation
+    unit = np.clip(_THRESHOLD_FRACTION * (typical_distance - median), min_unit, max_unit)
+    return (radii - median) / (unit or 1)
 
 
-def _radii(snapshot: Snapshot, length: int, rows: range) -> np.ndarray:
-    distances = snapshot[schema.NEIGHBOURS.values].read(rows, range(length))
-    return leading_distances(distances, length)[:, -1]
+def _read_radii(snapshot: Snapshot, rank: int, rows: range) -> np.ndarray:
+    distances = snapshot[schema.NEIGHBOURS.values].read(rows, range(rank))
+    return leading_distances(distances, rank)[:, -1]
 
 
 def score_outliers(
-    runner: Runner, snapshot: Snapshot, runs: list[range]
+    runner: Runner, snapshot: Snapshot, blocks: list[range]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of the items in `runs` and their scores, the farthest out first.
-
-    A radius is the distance to the 10th neighbour, so a few strays cannot vouch for each other.
-    """
+    """Return the rows of the items in some blocks and their scores, with the highest first."""
     require_distances(snapshot)
-    radii = partial(_radii, snapshot, usable_list_length(snapshot, _RADIUS_RANK))
-    rows, found = np.concatenate(runs), np.concatenate(runner.map("radii", radii, runs))
-    live = snapshot.live_mask()[rows]
-    # Distances are in units of the typical one, which imported lists do not tell.
-    scores = outlier_scores_from_radii(found[live], np.inf if has_imported_lists(snapshot) else 1)
+    read = partial(_read_radii, snapshot, usable_list_length(snapshot, _RADIUS_RANK))
+    rows = np.concatenate(blocks)
+    radii = np.concatenate(runner.map("radii", read, blocks))
+    is_live = snapshot.live_mask()[rows]
+    # Stored distances are in units of the typical distance, which is unknown for imported lists.
+    typical_distance = np.inf if has_imported_lists(snapshot) else 1
+    scores = _scale_radii(radii[is_live], typical_distance)
     order = np.argsort(-scores, kind="stable")
-    return rows[live][order], scores[order].astype(np.float32)
+    return rows[is_live][order], scores[order].astype(np.float32)

@@ -119,8 +119,7 @@ def test_many_images_are_searched_in_cells_and_waves(build, tmp_path, monkeypatc
     )
     sizes, search, seen = [], fingerprints.find_similar_fingerprints, []
     monkeypatch.setattr(
-        fingerprints,
-        "find_similar_fingerprints",
+        "lcmd_dask.analysis.copies.find_similar_fingerprints",
         lambda *two: sizes.extend(map(len, two)) or search(*two),
     )
     with on_progress(lambda *state: seen.append(state)):
