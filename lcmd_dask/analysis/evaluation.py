@@ -1,10 +1,14 @@
-"""Retrieval figures. As in the literature, a query counts as the first hit of its own list.
+"""Score ranked lists with the figures of the retrieval literature.
 
-Retrieval figures as text, alike in a terminal and on a page.
+A *hit* is an entry of a list that is relevant to the list's query. The first functions turn boolean
+arrays of hits, of shape (n_queries, list length), into one value per query for each figure, such as
+mAP. `evaluate_store` averages these over a store's lists, before and after re-ranking. Without
+labels, `measure_list_changes` can only tell how much the lists have changed.
 
-Score a store's lists against labels, a block at a time.
+The *gallery* in this module is the set of examples of the 1-NN figure: the first 25 items of each
+class, which classify all the others. docs/method.md defines every figure.
 
-How far a store's lists have moved, which is all that can be told without labels.
+Modules that load Dask are imported inside functions, because `evaluate_queries` does not need it.
 """
 
 import logging
@@ -14,7 +18,6 @@ from typing import Any
 
 import numpy as np
 
-from lcmd_dask.analysis.label_propagation import read_item_labels
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import Folder
 from lcmd_dask.images.catalogue import has_manifest_format
@@ -25,117 +28,129 @@ from lcmd_dask.io.labels import (
     encode_classes,
     read_label_names,
 )
+from lcmd_dask.io.tables import Column
 from lcmd_dask.kernels.sparse_rows import look_up_values
-from lcmd_dask.neighbours.items import sample_rows
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.store.generations import is_store, list_generations
 
-RANK_CUTOFFS = (1, 5, 10, 20, 100)
-GALLERY_ITEMS_PER_CLASS = 25
-
 log = logging.getLogger(__name__)
 
-# From queries' rows and their lists to the figures of those of them that count.
-_Score = Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]]
+# The values of k in P@k, Recall@k and the like.
+_RANK_CUTOFFS = (1, 5, 10, 20, 100)
+# The number of examples of each class for the 1-NN figure.
+_GALLERY_ITEMS_PER_CLASS = 25
 
-LIST_CHANGE_NOTE = (
+# The number of lists that are sampled to measure changes, and the values of k in kept@k.
+_CHANGE_SAMPLE_SIZE = 2000
+_CHANGE_CUTOFFS = (1, 10, 100)
+# Returned with the changes, so that nobody mistakes them for a measure of quality.
+_CHANGE_NOTE = (
     "This is how much the lists have changed, and not their accuracy, which needs labels."
 )
-_SAMPLE = 2000
-_CUTS = (1, 10, 100)
+
+# A function from the rows of some queries, and their lists, to each figure's values.
+_Scorer = Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]]
 
 
 def score_ranked_lists(hits: np.ndarray, class_sizes: np.ndarray) -> dict[str, np.ndarray]:
-    """Each query's figures, in percent but for N-S.
+    """Compute the figures of queries that belong to the collection. All but N-S are percentages.
 
-    hits[i, r] says whether the item at rank r + 1 of list i has its query's class, which has
-    class_sizes[i] items. Relevant items beyond the list count as never found.
+    `hits[i, r]` says whether entry r of list i has its query's class, which has `class_sizes[i]`
+    items. As in the literature, a query counts as the first hit of its own list, except in P@k and
+    Recall@k. Relevant items beyond the end of a list count as never found.
     """
     top = hits.shape[1]
     with_query = np.column_stack([np.ones(len(hits), bool), hits])
-    found = with_query.cumsum(axis=1)
-    precisions = (with_query * found / np.arange(1, top + 2)).sum(axis=1)
+    n_hits = with_query.cumsum(axis=1)
+    precision_sums = (with_query * n_hits / np.arange(1, top + 2)).sum(axis=1)
 
-    def found_within(lengths: np.ndarray) -> np.ndarray:
-        return found[np.arange(len(found)), np.minimum(lengths - 1, top)]
+    def hits_within(lengths: np.ndarray) -> np.ndarray:
+        return n_hits[np.arange(len(n_hits)), np.minimum(lengths - 1, top)]
 
     figures = {
-        f"mAP@{top}": 100 * precisions / class_sizes,
-        f"bull's eye@{top}": 100 * found_within(2 * class_sizes) / class_sizes,
-        f"top-c rate@{top}": 100 * found_within(class_sizes) / class_sizes,
+        f"mAP@{top}": 100 * precision_sums / class_sizes,
+        f"bull's eye@{top}": 100 * hits_within(2 * class_sizes) / class_sizes,
+        f"top-c rate@{top}": 100 * hits_within(class_sizes) / class_sizes,
     }
     if top >= 3:
-        figures["N-S"] = found[:, 3]
-    cuts = [k for k in RANK_CUTOFFS if k <= top]
-    figures.update({f"P@{k}": 100 * (found[:, k] - 1) / k for k in cuts})
-    figures.update({f"Recall@{k}": 100 * (found[:, k] > 1) for k in cuts})
+        figures["N-S"] = n_hits[:, 3]
+    cutoffs = [k for k in _RANK_CUTOFFS if k <= top]
+    figures.update({f"P@{k}": 100 * (n_hits[:, k] - 1) / k for k in cutoffs})
+    figures.update({f"Recall@{k}": 100 * (n_hits[:, k] > 1) for k in cutoffs})
     return figures
 
 
 def score_query_lists(
-    hits: np.ndarray, ignored: np.ndarray, relevant: np.ndarray, first_hit: str = "Recall"
+    hits: np.ndarray, ignored: np.ndarray, n_relevant: np.ndarray, recall_name: str = "Recall"
 ) -> dict[str, np.ndarray]:
-    """The same for queries that are not their own hits, each with so many `relevant` items.
+    """Compute the figures, in percent, of queries that do not count as their own hits.
 
-    `ignored` entries are taken out of a list first. Re-identification calls Recall@k the CMC.
+    Entries that are `ignored` are first taken out of the lists. Query i has `n_relevant[i]`
+    relevant items in all. `recall_name` is "Recall", or "CMC" as re-identification calls Recall@k.
     """
-    top, hits = hits.shape[1], hits & ~ignored
-    lists, places = hits.nonzero()
-    ranks = (~ignored).cumsum(axis=1, dtype=np.int32)[lists, places]
-    found = hits.cumsum(axis=1, dtype=np.int32)[lists, places]
-    just_before = np.where(ranks > 1, (found - 1) / np.maximum(ranks - 1, 1), 1)
+    top = hits.shape[1]
+    hits = hits & ~ignored
+    # These arrays have one element for each hit.
+    queries, columns = hits.nonzero()
+    ranks = (~ignored).cumsum(axis=1, dtype=np.int32)[queries, columns]
+    n_hits = hits.cumsum(axis=1, dtype=np.int32)[queries, columns]
+    precisions_before = np.where(ranks > 1, (n_hits - 1) / np.maximum(ranks - 1, 1), 1)
 
-    def summed(values: np.ndarray) -> np.ndarray:
-        return 100 * np.bincount(lists, values, len(hits))
+    def percent_sums(values: np.ndarray) -> np.ndarray:
+        return 100 * np.bincount(queries, values, len(hits))
 
-    cuts = [k for k in RANK_CUTOFFS if k <= top]
-    # The mP@k of revisited Oxford and Paris cuts k at the rank of the last relevant item.
-    last = np.bincount(lists, ranks * (found == relevant[lists]), len(hits))
-    last = np.where(last > 0, last, np.inf)
-    oxford_cuts = cuts if first_hit == "Recall" else []
-    return {
-        f"mAP@{top}": summed(found / ranks) / relevant,
-        f"trapezoid mAP@{top}": summed(found / ranks + just_before) / 2 / relevant,
-        f"MRR@{top}": summed((found == 1) / ranks),
-        **{f"P@{k}": summed(ranks <= k) / k for k in cuts},
-        **{f"mP@{k}": summed(ranks <= k) / np.minimum(last, k) for k in oxford_cuts},
-        **{f"{first_hit}@{k}": summed((found == 1) & (ranks <= k)) for k in cuts},
+    cutoffs = [k for k in _RANK_CUTOFFS if k <= top]
+    figures = {
+        f"mAP@{top}": percent_sums(n_hits / ranks) / n_relevant,
+        f"trapezoid mAP@{top}": percent_sums(n_hits / ranks + precisions_before) / 2 / n_relevant,
+        f"MRR@{top}": percent_sums((n_hits == 1) / ranks),
     }
-
-
-def count_occurrences(values: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """How often each of the values occurs."""
-    among = np.sort(among)
-    return np.searchsorted(among, values, side="right") - np.searchsorted(among, values)
+    for k in cutoffs:
+        figures[f"P@{k}"] = percent_sums(ranks <= k) / k
+    if recall_name == "Recall":
+        # The mP@k of revisited Oxford and Paris caps k at the rank of the last relevant item.
+        last_ranks = np.bincount(queries, ranks * (n_hits == n_relevant[queries]), len(hits))
+        last_ranks = np.where(last_ranks > 0, last_ranks, np.inf)
+        for k in cutoffs:
+            figures[f"mP@{k}"] = percent_sums(ranks <= k) / np.minimum(last_ranks, k)
+    for k in cutoffs:
+        figures[f"{recall_name}@{k}"] = percent_sums((n_hits == 1) & (ranks <= k))
+    return figures
 
 
 def select_gallery_items(classes: np.ndarray, input_rows: np.ndarray) -> np.ndarray:
-    """Marks the first items of each class, in input order. Class −1 is unlabelled."""
+    """Mark the first 25 items of each class, in input order. Class −1 is unlabelled."""
     order = np.lexsort([input_rows, classes])
-    places = np.arange(len(order)) - np.searchsorted(classes[order], classes[order])
-    chosen = np.empty(len(order), bool)
-    chosen[order] = places < GALLERY_ITEMS_PER_CLASS
-    return chosen & (classes >= 0)
+    rank_in_class = np.arange(len(order)) - np.searchsorted(classes[order], classes[order])
+    in_gallery = np.empty(len(order), bool)
+    in_gallery[order] = rank_in_class < _GALLERY_ITEMS_PER_CLASS
+    return in_gallery & (classes >= 0)
 
 
 def nearest_gallery_hits(hits: np.ndarray, in_gallery: np.ndarray) -> np.ndarray:
-    """100 where a list's best gallery item is a hit; 0 where it is not, or there is none."""
+    """Return 100 for each list whose first entry from the gallery is a hit, and 0 for the rest."""
     return 100 * (hits & in_gallery)[np.arange(len(hits)), in_gallery.argmax(axis=1)]
 
 
 def score_lists_with_gallery(
-    hits: np.ndarray, class_sizes: np.ndarray, own: np.ndarray, listed: np.ndarray
+    hits: np.ndarray,
+    class_sizes: np.ndarray,
+    query_in_gallery: np.ndarray,
+    entry_in_gallery: np.ndarray,
 ) -> dict[str, np.ndarray]:
-    """`score_ranked_lists`, and for the queries outside the gallery whether their best in it is a hit.
+    """Compute the figures of `score_ranked_lists`, and 1-NN for the queries outside the gallery."""
+    accuracy = nearest_gallery_hits(hits, entry_in_gallery)[~query_in_gallery]
+    return score_ranked_lists(hits, class_sizes) | {f"1-NN@{hits.shape[1]}": accuracy}
 
-    `own` and `listed` mark the queries and the entries that are in the gallery.
-    """
-    nearest = nearest_gallery_hits(hits, listed)
-    return score_ranked_lists(hits, class_sizes) | {f"1-NN@{hits.shape[1]}": nearest[~own]}
+
+def count_occurrences(values: np.ndarray, population: np.ndarray) -> np.ndarray:
+    """Count how often each of the values occurs in `population`."""
+    population = np.sort(population)
+    return np.searchsorted(population, values, side="right") - np.searchsorted(population, values)
 
 
 def format_comparison_rows(before: dict[str, float], after: dict[str, float]) -> list[list[str]]:
-    """Each figure's name, its two values and the change."""
+    """Format a table row for each figure: its name, its values before and after, and the change."""
     return [
         [name, f"{before[name]:.2f}", f"{value:.2f}", f"{value - before[name]:+.2f}"]
         for name, value in after.items()
@@ -143,120 +158,154 @@ def format_comparison_rows(before: dict[str, float], after: dict[str, float]) ->
 
 
 def is_clusters_file(results: str) -> bool:
-    """Whether the results are a file of clusters, and not a store."""
+    """Return whether a path that is to be evaluated names a table file rather than a store."""
     return has_manifest_format(results) and not is_store(Folder.at(results))
 
 
-def _by_class(classes: np.ndarray, in_gallery: np.ndarray) -> _Score:
+def _class_protocol(snapshot: Snapshot, classes: np.ndarray) -> tuple[_Scorer, np.ndarray]:
+    """Return a scorer under which a query's class is relevant, and each row's relevant count."""
     class_sizes = np.bincount(classes[classes != UNLABELLED])
+    in_gallery = select_gallery_items(classes, snapshot[schema.INPUT_ROWS].read())
 
     def score(queries: np.ndarray, lists: np.ndarray) -> dict[str, np.ndarray]:
-        hits, sizes = classes[lists] == classes[queries, None], class_sizes[classes[queries]]
+        hits = classes[lists] == classes[queries, None]
+        sizes = class_sizes[classes[queries]]
         return score_lists_with_gallery(hits, sizes, in_gallery[queries], in_gallery[lists])
 
-    return score
+    return score, count_occurrences(classes, classes) - 1
 
 
-def _across_cameras(
-    classes: np.ndarray, views: np.ndarray, is_junk: np.ndarray, relevant: np.ndarray
-) -> _Score:
-    """The protocol of Market-1501, which ignores junk and a query's own class and camera."""
+def _camera_protocol(
+    snapshot: Snapshot, classes: np.ndarray, label_names: Column, cameras: Any
+) -> tuple[_Scorer, np.ndarray]:
+    """Return a scorer for the protocol of Market-1501, and each row's number of relevant items.
+
+    It ignores items that are labelled as junk, and those that share the query's class and camera.
+    """
+    order = snapshot.input_order()
+    ids = snapshot.rows_to_ids(order)
+    camera_names = read_label_names(cameras, ids, CAMERA_ROLE, snapshot.record["frame_index"])
+    row_cameras = np.full(snapshot.n_rows, UNLABELLED, np.int32)
+    row_cameras[order] = encode_classes(camera_names, CAMERA_ROLE)[0]
+    without_camera = ids[(row_cameras[order] == UNLABELLED) & (classes[order] != UNLABELLED)]
+    if len(without_camera):
+        raise LcmdError(f"cameras: {without_camera[0]!r} has a label and no camera")
+    # A view is a class as one camera sees it.
+    views = classes.astype(np.int64) * (row_cameras.max() + 1) + row_cameras
+    n_relevant = count_occurrences(classes, classes) - count_occurrences(views, views)
+    is_junk = np.zeros(snapshot.n_rows, bool)
+    is_junk[order] = label_names.values.to_numpy(zero_copy_only=False) == JUNK_LABEL
 
     def score(queries: np.ndarray, lists: np.ndarray) -> dict[str, np.ndarray]:
-        hits, same_view = (each[lists] == each[queries, None] for each in (classes, views))
-        return score_query_lists(hits, same_view | is_junk[lists], relevant[queries], "CMC")
+        hits = classes[lists] == classes[queries, None]
+        ignored = (views[lists] == views[queries, None]) | is_junk[lists]
+        return score_query_lists(hits, ignored, n_relevant[queries], "CMC")
 
-    return score
+    return score, n_relevant
 
 
-def _figures(
-    snapshot: Snapshot, table: schema.ListTableNames, counting: np.ndarray, score: _Score
+def _mean_figures(
+    snapshot: Snapshot, table: schema.ListTableNames, is_query: np.ndarray, score: _Scorer
 ) -> dict[str, float]:
-    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-    for queries, lists, _ in snapshot.iter_list_blocks(table):
-        for name, values in score(queries[counting[queries]], lists[counting[queries]]).items():
-            totals[name] += values.sum(), len(values)
-    return {name: float(total / count) for name, (total, count) in totals.items() if count}
-
-
-def _views(classes: np.ndarray, cameras: np.ndarray) -> np.ndarray:
-    """A number for each pair of a class and a camera."""
-    return classes.astype(np.int64) * (cameras.max() + 1) + cameras
+    """Average each figure over the lists of the rows in `is_query`, a block at a time."""
+    sums: dict[str, float] = defaultdict(float)
+    counts: dict[str, int] = defaultdict(int)
+    for rows, lists, _ in snapshot.iter_list_blocks(table):
+        for name, values in score(rows[is_query[rows]], lists[is_query[rows]]).items():
+            sums[name] += float(values.sum())
+            counts[name] += len(values)
+    return {name: sums[name] / count for name, count in counts.items() if count}
 
 
 def evaluate_store(snapshot: Snapshot, labels: Any, cameras: Any = None) -> dict[str, Any]:
-    order = snapshot.input_order()
-    ids, (classes, seen) = (
-        snapshot.rows_to_ids(order),
-        np.full((2, snapshot.n_rows), UNLABELLED, np.int32),
-    )
-    names = read_item_labels(snapshot, labels)
-    classes[order] = encode_classes(names)[0]
+    """Score a store's lists before and after re-ranking. This implements `Index.evaluate`.
+
+    Every labelled item is a query, unless no other item is relevant to it.
+    """
+    from lcmd_dask.analysis.label_propagation import read_item_labels
+
+    label_names = read_item_labels(snapshot, labels)
+    classes = np.full(snapshot.n_rows, UNLABELLED, np.int32)
+    classes[snapshot.input_order()] = encode_classes(label_names)[0]
     if cameras is None:
-        score = _by_class(
-            classes, select_gallery_items(classes, snapshot[schema.INPUT_ROWS].read())
-        )
-        others = count_occurrences(classes, classes) - 1
+        score, n_relevant = _class_protocol(snapshot, classes)
     else:
-        seen_by = read_label_names(cameras, ids, CAMERA_ROLE, snapshot.record["frame_index"])
-        seen[order] = encode_classes(seen_by, CAMERA_ROLE)[0]
-        for item in ids[(seen[order] == UNLABELLED) & (classes[order] != UNLABELLED)][:1]:
-            raise LcmdError(f"cameras: {item!r} has a label and no camera")
-        others = count_occurrences(classes, classes) - count_occurrences(
-            views := _views(classes, seen), views
-        )
-        is_junk = np.zeros(snapshot.n_rows, bool)
-        is_junk[order] = names.values.to_numpy(zero_copy_only=False) == JUNK_LABEL
-        score = _across_cameras(classes, views, is_junk, others)
-    labelled = classes != UNLABELLED
-    if not (counting := labelled & (others > 0)).any():
-        cause = "no two items share a label" if cameras is None else None
-        raise LcmdError(cause or "cameras: no label is seen by more than one")
-    if left_out := int((labelled & ~counting).sum()):
+        score, n_relevant = _camera_protocol(snapshot, classes, label_names, cameras)
+
+    is_labelled = classes != UNLABELLED
+    is_query = is_labelled & (n_relevant > 0)
+    if not is_query.any():
+        if cameras is None:
+            raise LcmdError("no two items share a label")
+        raise LcmdError("cameras: no label is seen by more than one")
+    n_left_out = int((is_labelled & ~is_query).sum())
+    if n_left_out:
         log.warning(
-            f"{left_out:,} labelled items have nothing to find, and are left out as queries"
+            f"{n_left_out:,} labelled items have nothing to find, and are left out as queries"
         )
     return {
-        "items": len(order),
-        "labelled": int(labelled.sum()),
-        "classes": len(np.unique(classes[labelled])),
-        "left_out": left_out,
-        "input": _figures(snapshot, schema.NEIGHBOURS, counting, score),
-        "reranked": _figures(snapshot, schema.RANKS, counting, score),
+        "items": snapshot.n_items,
+        "labelled": int(is_labelled.sum()),
+        "classes": len(np.unique(classes[is_labelled])),
+        "left_out": n_left_out,
+        "input": _mean_figures(snapshot, schema.NEIGHBOURS, is_query, score),
+        "reranked": _mean_figures(snapshot, schema.RANKS, is_query, score),
     }
 
 
-def _kept(lists: np.ndarray, earlier: np.ndarray) -> dict[str, float]:
-    """The percentage of each list's first k that were among the first k of the `earlier` one."""
-    top, figures = min(lists.shape[1], earlier.shape[1]), {}
-    for k in sorted({min(k, top) for k in _CUTS}) if len(lists) else ():
-        ours, theirs = (np.ascontiguousarray(each[:, :k], np.int32) for each in (lists, earlier))
-        found = look_up_values(theirs + 1, np.ones(theirs.shape, np.float32), ours + 1)
-        figures[f"kept@{k}"] = 100 * float((found > 0).mean())
+def _measure_overlap(lists: np.ndarray, old_lists: np.ndarray) -> dict[str, float]:
+    """Compute kept@k: the percentage of the first k entries that were in the old first k too."""
+    if not len(lists):
+        return {}
+    top = min(lists.shape[1], old_lists.shape[1])
+    figures = {}
+    for k in sorted({min(cutoff, top) for cutoff in _CHANGE_CUTOFFS}):
+        # The kernel takes no negative rows, and an item that did not exist before has row −1.
+        new = np.ascontiguousarray(lists[:, :k], np.int32) + 1
+        old = np.ascontiguousarray(old_lists[:, :k], np.int32) + 1
+        is_kept = look_up_values(old, np.ones(old.shape, np.float32), new) > 0
+        figures[f"kept@{k}"] = 100 * float(is_kept.mean())
     return figures
 
 
-def _shown(snapshot: Snapshot, names: schema.ListTableNames, rows: np.ndarray) -> np.ndarray:
-    return snapshot[names.rows].take(rows)[:, : min(snapshot.top, max(_CUTS))]
+def _read_list_heads(
+    snapshot: Snapshot, table: schema.ListTableNames, rows: np.ndarray
+) -> np.ndarray:
+    return snapshot[table.rows].take(rows)[:, : min(snapshot.top, max(_CHANGE_CUTOFFS))]
+
+
+def _compare_with_previous_generation(
+    snapshot: Snapshot, rows: np.ndarray, lists: np.ndarray
+) -> dict[str, Any] | None:
+    """Measure how the `lists` of some rows overlap those of the previous generation, if any."""
+    older = [number for number in list_generations(snapshot.folder) if number < snapshot.number]
+    if not older:
+        return None
+    previous = Snapshot.read(snapshot.folder, older[-1])
+    # Rows may have been renumbered, so items are matched by their ids.
+    old_rows = previous.ids_to_rows(snapshot.rows_to_ids(rows))
+    in_both = old_rows >= 0
+    lists = lists[in_both]
+    renumbered = previous.ids_to_rows(snapshot.rows_to_ids(lists.ravel())).reshape(lists.shape)
+    old_lists = _read_list_heads(previous, schema.RANKS, old_rows[in_both])
+    return {
+        "generation": previous.number,
+        "sampled": len(lists),
+        "figures": _measure_overlap(renumbered, old_lists),
+    }
 
 
 def measure_list_changes(snapshot: Snapshot) -> dict[str, Any]:
-    live = np.flatnonzero(snapshot.live_mask())
-    rows = live[sample_rows(len(live), _SAMPLE, 0)]
-    lists, previous = _shown(snapshot, schema.RANKS, rows), None
-    if numbers := [n for n in list_generations(snapshot.folder) if n < snapshot.number]:
-        earlier = Snapshot.read(snapshot.folder, numbers[-1])
-        both = (then := earlier.ids_to_rows(snapshot.rows_to_ids(rows))) >= 0
-        renumbered = earlier.ids_to_rows(snapshot.rows_to_ids(lists[both].ravel()))
-        theirs = _shown(earlier, schema.RANKS, then[both])
-        kept = _kept(renumbered.reshape(lists[both].shape), theirs)
-        previous = {"generation": earlier.number, "sampled": int(both.sum()), "figures": kept}
+    """Compare a sample of re-ranked lists with the input's, and with the previous generation's."""
+    from lcmd_dask.neighbours.items import sample_rows
+
+    live_rows = np.flatnonzero(snapshot.live_mask())
+    rows = live_rows[sample_rows(len(live_rows), _CHANGE_SAMPLE_SIZE, 0)]
+    lists = _read_list_heads(snapshot, schema.RANKS, rows)
+    input_lists = _read_list_heads(snapshot, schema.NEIGHBOURS, rows)
     return {
         "items": snapshot.n_items,
-        "input": {
-            "sampled": len(rows),
-            "figures": _kept(lists, _shown(snapshot, schema.NEIGHBOURS, rows)),
-        },
-        "previous": previous,
-        "note": LIST_CHANGE_NOTE,
+        "input": {"sampled": len(rows), "figures": _measure_overlap(lists, input_lists)},
+        "previous": _compare_with_previous_generation(snapshot, rows, lists),
+        "note": _CHANGE_NOTE,
     }

@@ -72,7 +72,7 @@ def test_whole_distances_are_told_from_lists_or_refused():
     assert evaluate_queries(distances, labels=labels) == evaluate_queries(
         distances * 1.0, labels=labels
     )
-    with pytest.raises(LcmdError, match='metric="precomputed"'):
+    with pytest.raises(LcmdError, match="`metric='precomputed'`"):
         evaluate_queries(distances, truth)
     expected = evaluate_queries(distances * 1.0, truth)
     assert evaluate_queries(distances, truth, metric="precomputed") == expected
