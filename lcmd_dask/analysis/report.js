@@ -1,18 +1,28 @@
 "use strict";
 
-// An item is a place in `data.ids`. The first `data.lists.length` items have lists of their own.
+// Draws the report in the browser, from the JSON that report.py embeds in the page.
+//
+// An item is an index into `data.ids`. The first `data.lists.length` items have lists of their own.
+// The URL's fragment selects a view, which a function named `...View` builds afresh as DOM nodes.
+// This file is embedded in every report, so its size counts towards the page's limit.
+
 const data = JSON.parse(document.getElementById("data").textContent);
-const numbered = (texts) => texts.map((text, item) => [text, item]);
-const itemsById = new Map([...numbered(data.ids.map((id) => id.normalize("NFC"))), ...numbered(data.ids)]);
+
+// Indices into `data.lists[item]`. The measures' own lists follow these two.
 const RERANKED = 0;
 const INPUT = 1;
-const MATCHES_AT_ONCE = 10;
-const TILES_AT_ONCE = 600;
-const CARDS_AT_ONCE = 100;
-const LONGEST_NAME = 26;
+// How many entries are drawn before a "Show more" button.
+const MATCHES_PER_PAGE = 10;
+const TILES_PER_PAGE = 600;
+const CARDS_PER_PAGE = 100;
+const COPIES_PER_PAGE = 20;
+// The number of characters that fit under a tile.
+const MAX_NAME_LENGTH = 26;
 
-// Building blocks. Text only ever becomes text nodes and attribute values, never markup.
+// --- Building blocks. Text only ever becomes text nodes and attribute values, never markup.
 
+// Set attributes, of which functions are event listeners, and append children. Children may be
+// nested arrays, and those that are false, null or empty are skipped.
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") element.addEventListener(name, value);
@@ -26,332 +36,396 @@ const html = (tag, attributes, ...children) => fill(document.createElement(tag),
 const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const byId = (id) => document.getElementById(id);
-const box = (name, ...children) => html("div", { class: name }, children);
+const box = (className, ...children) => html("div", { class: className }, children);
 const card = (...children) => html("section", { class: "card" }, children);
 const note = (...children) => html("p", { class: "note" }, children);
-// A path wraps at its slashes, not in the middle of a name.
-const wrapping = (text) => text?.split(/(?<=\/)/).map((part, place) => [place > 0 && html("wbr", {}), part]);
 const small = (text) => text && html("small", {}, text);
 const heading = (text, aside) => html("h2", {}, text, small(aside));
-const whole = (number) => number.toLocaleString("en");
-const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
-const percent = (share) => `${Math.round(100 * share)}%`;
+const command = (name) => html("code", {}, `lcmd ${name}`);
 const meter = (share) => html("span", { class: "meter", style: `width:${100 * share}%` });
+const breakAtSlashes = (path) => path?.split(/(?<=\/)/).map((part, i) => [i > 0 && html("wbr", {}), part]);
+// `entries` maps CSS classes to their explanations.
 const legend = (entries) =>
   box("legend", Object.entries(entries).map(([name, text]) => html("span", {}, html("i", { class: name }), text)));
 
-// The first entries, and a button that puts the next in its own place.
-function paged(entries, draw, step) {
-  const rest = entries.slice(step);
-  const more = (event) => {
+const formatInteger = (number) => number.toLocaleString("en");
+const formatCount = (number, noun) => `${formatInteger(number)} ${noun}${number === 1 ? "" : "s"}`;
+const formatPercent = (share) => `${Math.round(100 * share)}%`;
+const formatBytes = (bytes) => (bytes < 1e6 ? `${(bytes / 1e3).toFixed(1)} kB` : `${(bytes / 1e6).toFixed(1)} MB`);
+
+// Draw the first entries, and a button that replaces itself with twice as many more.
+function paged(entries, draw, pageSize) {
+  const rest = entries.slice(pageSize);
+  const showMore = (event) => {
     event.stopPropagation();
-    const next = paged(rest, draw, 2 * step).flat().filter(Boolean);
-    event.target.replaceWith(...next);
-    (next[0].querySelector("a") ?? next[0]).focus();
+    const nodes = paged(rest, draw, 2 * pageSize).flat().filter(Boolean);
+    event.target.replaceWith(...nodes);
+    (nodes[0].querySelector("a") ?? nodes[0]).focus();
   };
   return [
-    entries.slice(0, step).map((entry) => draw(entry)),
-    rest.length > 0 && html("button", { type: "button", class: "more", click: more }, `Show more (${whole(rest.length)} left)`),
+    entries.slice(0, pageSize).map((entry) => draw(entry)),
+    rest.length > 0 && html("button", { type: "button", class: "more", click: showMore },
+      `Show more (${formatInteger(rest.length)} left)`),
   ];
 }
 
-// A heading that ends in "#" is that of a column of numbers.
+// Draw a table. A heading that ends in "#" marks a column of numbers.
 function table(headings, rows) {
-  const kind = (column) => (headings[column].endsWith("#") ? { class: "number" } : {});
+  const attributes = (column) => (headings[column].endsWith("#") ? { class: "number" } : {});
   return html("table", {},
-    html("tr", {}, headings.map((text, column) => html("th", kind(column), text.replace(/#$/, "")))),
-    rows.map((row) => html("tr", {}, row.map((cell, column) => html("td", kind(column), cell)))));
+    html("tr", {}, headings.map((text, column) => html("th", attributes(column), text.replace(/#$/, "")))),
+    rows.map((row) => html("tr", {}, row.map((cell, column) => html("td", attributes(column), cell)))));
 }
 
-function roundSteps(largest) {
-  const power = 10 ** Math.max(Math.floor(Math.log10(largest / 5)), 0);
-  const step = [1, 2, 5, 10].map((factor) => factor * power).find((size) => largest / size <= 6);
-  return Array.from({ length: Math.ceil(largest / step) + 1 }, (_, number) => number * step);
+// Return up to 7 round, evenly spaced values, from 0 to at least `max`.
+function axisTicks(max) {
+  const power = 10 ** Math.max(Math.floor(Math.log10(max / 5)), 0);
+  const step = [1, 2, 5, 10].map((factor) => factor * power).find((size) => max / size <= 6);
+  return Array.from({ length: Math.ceil(max / step) + 1 }, (_, i) => i * step);
 }
 
-// `draw` is given the functions that place an x and a y value.
-function chart({ xTitle, yTitle, xLargest, yLargest }, draw) {
-  const [xSteps, ySteps] = [xLargest, yLargest].map((largest) => roundSteps(Math.max(largest, 1)));
-  // As wide as it is shown, so that its text keeps its size.
+// Draw axes around the result of `draw(x, y)`, whose arguments turn values into coordinates.
+function chart({ xTitle, yTitle, xMax, yMax }, draw) {
+  const xTicks = axisTicks(Math.max(xMax, 1));
+  const yTicks = axisTicks(Math.max(yMax, 1));
+  // The chart is as wide as it will be shown, so that its text is not scaled.
   const width = Math.min(610, document.documentElement.clientWidth - 54);
-  const x = (value) => 66 + ((width - 90) * value) / xSteps.at(-1);
-  const y = (value) => 252 - (240 * value) / ySteps.at(-1);
+  const x = (value) => 66 + ((width - 90) * value) / xTicks.at(-1);
+  const y = (value) => 252 - (240 * value) / yTicks.at(-1);
   return svg("svg", { viewBox: `0 0 ${width} 296`, role: "img", "aria-label": `${yTitle} by ${xTitle}` },
-    ySteps.map((value) => [
-      svg("line", { x1: x(0), x2: x(xSteps.at(-1)), y1: y(value), y2: y(value) }),
-      svg("text", { class: "left", x: 58, y: y(value) + 4 }, whole(value)),
+    yTicks.map((value) => [
+      svg("line", { x1: x(0), x2: x(xTicks.at(-1)), y1: y(value), y2: y(value) }),
+      svg("text", { class: "left", x: 58, y: y(value) + 4 }, formatInteger(value)),
     ]),
-    xSteps.map((value) => svg("text", { x: x(value), y: 270 }, whole(value))),
+    xTicks.map((value) => svg("text", { x: x(value), y: 270 }, formatInteger(value))),
     svg("text", { x: width / 2 + 21, y: 291 }, xTitle),
     svg("text", { transform: "translate(12 132) rotate(-90)" }, yTitle),
     draw(x, y));
 }
 
-// Items
+// --- Items. A tile is an item's thumbnail or name, and a strip is a row of tiles for one list.
 
 const hasLists = (item) => item < data.lists.length;
 const labelOf = (item) => data.labels?.[data.labelOf[item]];
-const address = (item) => `#item=${encodeURIComponent(data.ids[item])}`;
-const picture = (item, attributes = {}) =>
+const itemUrl = (item) => `#item=${encodeURIComponent(data.ids[item])}`;
+const isFileMissing = (item) => data.pictures?.[item] === null;
+const thumbnail = (item, attributes = {}) =>
   data.pictures?.[item] && html("img", { alt: "", src: `data:image/webp;base64,${data.pictures[item]}`, ...attributes });
 
-const isMissing = (item) => data.pictures?.[item] === null;
-
-// What fits under a tile and is no other item's: the end of the id, or else where it first differs.
-function shortNames() {
-  const shared = data.ids.map(() => 0);
+// Return for each id the length of the longest prefix that it shares with another id.
+function sharedPrefixLengths() {
+  const lengths = data.ids.map(() => 0);
   const sorted = [...data.ids.keys()].sort((a, b) => (data.ids[a] < data.ids[b] ? -1 : 1));
-  sorted.slice(1).forEach((item, place) => {
+  for (let i = 1; i < sorted.length; i++) {
+    const id = data.ids[sorted[i]];
+    const previousId = data.ids[sorted[i - 1]];
     let length = 0;
-    while (length < data.ids[item].length && data.ids[item][length] === data.ids[sorted[place]][length]) length++;
-    for (const each of [item, sorted[place]]) shared[each] = Math.max(shared[each], length);
-  });
-  const piece = (id, end) => `${end > LONGEST_NAME ? "…" : ""}${id.slice(Math.max(end - LONGEST_NAME, 0), end)}${end < id.length ? "…" : ""}`;
-  const distinct = (names, other) => {
-    const equals = Map.groupBy(names, (name) => name);
-    return names.map((name, item) => (equals.get(name).length > 1 ? other(name, item) : name));
-  };
-  const ends = data.ids.map((id) => piece(id, id.length));
-  const names = distinct(ends, (_, item) => piece(data.ids[item], Math.min(shared[item] + 10, data.ids[item].length)));
-  return distinct(names, (name, item) => `${item}: ${name.slice(-20)}`);
+    while (length < id.length && id[length] === previousId[length]) length++;
+    for (const item of [sorted[i - 1], sorted[i]]) lengths[item] = Math.max(lengths[item], length);
+  }
+  return lengths;
 }
-const names = shortNames();
 
+// Return for each item a unique name that fits under its tile. That is the end of its id, or else
+// the part where the id first differs from all others, or else that with the item's index.
+function makeShortNames() {
+  const excerpt = (id, end) =>
+    `${end > MAX_NAME_LENGTH ? "…" : ""}${id.slice(Math.max(end - MAX_NAME_LENGTH, 0), end)}${end < id.length ? "…" : ""}`;
+  const replaceRepeats = (names, replace) => {
+    const groups = Map.groupBy(names, (name) => name);
+    return names.map((name, item) => (groups.get(name).length > 1 ? replace(name, item) : name));
+  };
+  const prefixLengths = sharedPrefixLengths();
+  const endings = data.ids.map((id) => excerpt(id, id.length));
+  const names = replaceRepeats(endings, (_, item) =>
+    excerpt(data.ids[item], Math.min(prefixLengths[item] + 10, data.ids[item].length)));
+  return replaceRepeats(names, (name, item) => `${item}: ${name.slice(-20)}`);
+}
+const shortNames = makeShortNames();
+
+// An id as it is spelt comes last, so that it wins over another id's normalised form.
+const itemsById = new Map([
+  ...data.ids.map((id, item) => [id.normalize("NFC"), item]),
+  ...data.ids.map((id, item) => [id, item]),
+]);
+
+// Return the item with an id, or undefined. The page's copy of a long id may have been clipped.
 function findItem(id) {
+  const exact = itemsById.get(id) ?? itemsById.get(id.normalize("NFC"));
+  if (exact !== undefined) return exact;
   const clipped = [...data.ids.keys()].filter((item) => {
     const [head, tail] = data.ids[item].split("…");
     return tail && id.length > data.ids[item].length && id.startsWith(head) && id.endsWith(tail);
   });
-  return itemsById.get(id) ?? itemsById.get(id.normalize("NFC")) ?? (clipped.length === 1 ? clipped[0] : undefined);
+  return clipped.length === 1 ? clipped[0] : undefined;
 }
 
-function verdict(query, item) {
+// Return the CSS class "hit" or "miss" for a match, or "" if either item has no label.
+function hitOrMiss(query, item) {
   if (labelOf(query) === undefined || labelOf(item) === undefined) return "";
   return data.labelOf[query] === data.labelOf[item] ? "hit" : "miss";
 }
 
-function tile(item, { marks = [], badge = "", details = [] } = {}) {
-  const face = picture(item, { class: "face" });
+// Draw a tile that links to an item. `details` are further lines of its tooltip.
+function tile(item, { classes = [], badge = "", details = [] } = {}) {
+  const image = thumbnail(item, { class: "face" });
   const title = [data.ids[item], labelOf(item), ...details].filter(Boolean).join("\n");
-  return html("a", { class: ["tile", ...marks].join(" "), href: address(item), title, "data-item": item },
-    face || html("span", { class: "face" }, isMissing(item) ? "missing" : names[item]),
+  const caption = image || isFileMissing(item) ? breakAtSlashes(shortNames[item]) : labelOf(item);
+  return html("a", { class: ["tile", ...classes].join(" "), href: itemUrl(item), title, "data-item": item },
+    image || html("span", { class: "face" }, isFileMissing(item) ? "missing" : shortNames[item]),
     badge && html("span", { class: "badge" }, badge),
-    html("span", { class: "caption" }, face || isMissing(item) ? wrapping(names[item]) : labelOf(item)));
+    html("span", { class: "caption" }, caption));
 }
 
-const tiles = (items) => box("tiles", paged(items, tile, TILES_AT_ONCE));
-// A tile beside its whole id.
-const entry = (item, ...facts) =>
+const tiles = (items) => box("tiles", paged(items, tile, TILES_PER_PAGE));
+const tileWithFacts = (item, ...facts) =>
   box("entry", tile(item), html("div", {}, html("p", { class: "id" }, data.ids[item]), facts));
 
-function movement(query, place) {
-  const was = data.was[query][place];
-  const details = [`score ${data.scores[query][place]}`, was ? `rank ${was} in the input` : "far down in the input"];
-  return { details, badge: !was ? "new" : was > data.length ? `was ${was}` : "" };
+// Return the tile options that say where a re-ranked match stood in the input's list.
+function describeRankChange(query, rank) {
+  const inputRank = data.was[query][rank];
+  const score = `score ${data.scores[query][rank]}`;
+  if (!inputRank) return { details: [score, "far down in the input"], badge: "new" };
+  return { details: [score, `rank ${inputRank} in the input`], badge: inputRank > data.length ? `was ${inputRank}` : "" };
 }
 
+// Draw list number `list` of a query.
 function strip(query, list, title, aside) {
   const items = data.lists[query][list];
-  const hits = items.filter((item) => verdict(query, item) === "hit").length;
+  const hits = items.filter((item) => hitOrMiss(query, item) === "hit").length;
   return box(list === RERANKED ? "strip reranked" : "strip",
     html("h3", {}, title, small(aside), labelOf(query) !== undefined && small(`${hits} of ${items.length} hits`)),
-    items.map((item, place) => tile(item, {
-      marks: [verdict(query, item), data.neighbourhood[query].includes(item) ? "san" : ""],
-      ...(list === RERANKED && movement(query, place)),
+    items.map((item, rank) => tile(item, {
+      classes: [hitOrMiss(query, item), data.neighbourhood[query].includes(item) ? "san" : ""],
+      ...(list === RERANKED && describeRankChange(query, rank)),
     })));
 }
 
+// Draw a query's re-ranked list, its input list, and optionally its list under each measure.
 function strips(query, withMeasures) {
-  const own = (withMeasures ? data.ownLists : []).map(({ measure }, place) =>
-    strip(query, INPUT + 1 + place, data.measures[measure].name, `weight ${percent(data.measures[measure].weight)}`));
-  const input = data.measures.length > 1 ? `${data.measures.length} measures fused` : data.measures[0].name;
-  return box("strips", strip(query, RERANKED, "Re-ranked"), strip(query, INPUT, "Input", input), own);
+  const measureStrips = (withMeasures ? data.ownLists : []).map(({ measure }, i) => {
+    const { name, weight } = data.measures[measure];
+    return strip(query, INPUT + 1 + i, name, `weight ${formatPercent(weight)}`);
+  });
+  const inputName = data.measures.length > 1 ? `${data.measures.length} measures fused` : data.measures[0].name;
+  return box("strips", strip(query, RERANKED, "Re-ranked"), strip(query, INPUT, "Input", inputName), measureStrips);
 }
 
-const marksLegend = () => legend({
+const stripLegend = () => legend({
   san: "in its SAN neighbourhood",
   ...(data.labels && { hit: "same label", miss: "another label" }),
 });
 
-// Views
+// --- Views
 
-function queryCard(item, ...more) {
+// Phrases that tell the reader when a view shows only a part of the collection.
+const sampleRemark = (shown, count) => shown < count && ` This sample has ${formatInteger(shown)} of them.`;
+const searchRemark = (searched) => (searched < data.count ? `, from a search of ${formatCount(searched, "item")}` : "");
+const formatShown = (shown, size) => (shown < size ? `${formatInteger(shown)} of ` : "") + formatCount(size, "item");
+
+const absentCard = (reason) => card(note(reason[0].toUpperCase() + reason.slice(1)));
+const notFoundCard = (what) => card(note(`This report has no ${what}.`,
+  data.ids.length < data.count && " It shows only a sample of the collection."));
+
+// Draw the card at the top of an item's view.
+function queryCard(item, ...children) {
   const cluster = data.clusterOf?.[item];
   return html("section", { class: "card query" },
-    picture(item),
+    thumbnail(item),
     html("div", {},
       heading(data.ids[item]),
       box("chips",
-        isMissing(item) && html("span", { class: "worse" }, "its file is missing"),
+        isFileMissing(item) && html("span", { class: "worse" }, "its file is missing"),
         labelOf(item) !== undefined && html("span", {}, `label: ${labelOf(item)}`),
         cluster >= 0 && html("a", { href: `#cluster=${cluster}` }, `cluster ${cluster}`),
         hasLists(item) && html("span", {}, `neighbourhood of ${data.neighbourhoodSizes[item]}`)),
-      more));
+      children));
+}
+
+// Return the queries that have an item in any of their lists, those that rank it highest first.
+function queriesListing(item) {
+  const bestRank = (lists) => Math.min(...lists.map((list) => list.indexOf(item)).filter((rank) => rank >= 0));
+  return data.lists
+    .map((lists, query) => ({ query, rank: bestRank(lists) }))
+    .filter(({ rank }) => rank < Infinity)
+    .sort((a, b) => a.rank - b.rank)
+    .map(({ query }) => query);
 }
 
 function itemView(item) {
   if (hasLists(item)) {
-    const reordered = data.ownLists.some(({ exact }) => !exact);
+    const isReordered = data.ownLists.some(({ exact }) => !exact);
     return [
-      queryCard(item, marksLegend()),
+      queryCard(item, stripLegend()),
       card(strips(item, true), note(
         "Best first. Point at an item to find it in the other rows, and click it to go on from there.",
         " A badge marks what re-ranking brought up from further down.",
-        reordered && " A measure's row is its choice among the input's nearest.")),
+        isReordered && " A measure's row is its choice among the input's nearest.")),
     ];
   }
-  const listing = data.lists
-    .map((lists, query) => ({ query, place: Math.min(...lists.map((list) => list.indexOf(item)).filter((at) => at >= 0)) }))
-    .filter(({ place }) => place < Infinity)
-    .sort((a, b) => a.place - b.place);
+  const queries = queriesListing(item);
   return [
     queryCard(item, note("This item's own lists are not in the sample. ", command("export"), " writes every list.")),
-    listing.length > 0 && card(heading("Items that list it"), tiles(listing.map(({ query }) => query))),
+    queries.length > 0 && card(heading("Items that list it"), tiles(queries)),
   ];
 }
 
 function changedView() {
-  const { items, about: added, mean } = data.changed;
+  const { items, about: newCounts, mean } = data.changed;
   return [
     note(`On average, re-ranking replaced ${mean.toFixed(1)} of a list's first ${data.length} items.`),
-    marksLegend(),
-    items.map((item, place) => hasLists(item) && card(
+    stripLegend(),
+    items.map((item, i) => hasLists(item) && card(
       box("tiles", tile(item), html("div", {},
-        html("h2", {}, html("a", { href: address(item) }, data.ids[item]), small(labelOf(item))),
-        note(`${added[place]} of its first ${data.length} are new`))),
+        html("h2", {}, html("a", { href: itemUrl(item) }, data.ids[item]), small(labelOf(item))),
+        note(`${newCounts[i]} of its first ${data.length} are new`))),
       strips(item, false))),
   ];
 }
 
-const absent = (gallery) => card(note(gallery.absent[0].toUpperCase() + gallery.absent.slice(1)));
-const firstOf = (shown, count) => shown < count && ` This sample has ${whole(shown)} of them.`;
-const someOf = (shown, size) => (shown < size ? `${whole(shown)} of ${counted(size, "item")}` : counted(size, "item"));
-const fileSize = (bytes) => (bytes < 1e6 ? `${(bytes / 1e3).toFixed(1)} kB` : `${(bytes / 1e6).toFixed(1)} MB`);
-const among = (searched) => (searched < data.count ? `, from a search of ${counted(searched, "item")}` : "");
-const command = (name) => html("code", {}, `lcmd ${name}`);
-
 const clusterMembers = Map.groupBy(data.ids.keys(), (item) => data.clusterOf?.[item]);
 
+// Draw the largest clusters as report.py describes them, and then any others with items on the page.
 function clustersView() {
-  const { count, kept, groups } = data.clusters;
+  const { count, kept: isStored, groups } = data.clusters;
   const largest = new Set(groups.map(({ number }) => number));
   const others = Object.entries(data.clusterSizes)
     .map(([number, size]) => ({ number: Number(number), size, items: clusterMembers.get(Number(number)).slice(0, 10) }))
     .filter(({ number }) => !largest.has(number))
     .sort((a, b) => b.size - a.size);
-  const draw = ({ number, size, items, label, share }) => html("section", { class: "card gallery" },
+  const drawCluster = ({ number, size, items, label, share }) => html("section", { class: "card gallery" },
     html("h3", {},
-      html("a", { href: `#cluster=${number}` }, `Cluster ${number}`, small(`${counted(size, "item")} ›`)),
-      label !== undefined && small(`${percent(share)} ${data.labels[label]}`)),
+      html("a", { href: `#cluster=${number}` }, `Cluster ${number}`, small(`${formatCount(size, "item")} ›`)),
+      label !== undefined && small(`${formatPercent(share)} ${data.labels[label]}`)),
     tiles(items));
   return [
-    note(`${counted(count, "cluster")}, `,
-      kept ? "as the store keeps them." : ["a number suggested for this report: ", command("cluster"), " can set another."],
-      firstOf(groups.length + others.length, count)),
-    paged([...groups, ...others], draw, CARDS_AT_ONCE),
+    note(`${formatCount(count, "cluster")}, `,
+      isStored ? "as the store keeps them." : ["a number suggested for this report: ", command("cluster"), " can set another."],
+      sampleRemark(groups.length + others.length, count)),
+    paged([...groups, ...others], drawCluster, CARDS_PER_PAGE),
   ];
 }
 
-const notHere = (what) => card(note(`This report has no ${what}.`,
-  data.ids.length < data.count && " It shows only a sample of the collection."));
-
 function clusterView(number) {
-  if (!Object.hasOwn(data.clusterSizes ?? {}, number)) return notHere(`cluster “${number}”`);
+  if (!Object.hasOwn(data.clusterSizes ?? {}, number)) return notFoundCard(`cluster “${number}”`);
   const members = clusterMembers.get(Number(number));
-  return card(heading(`Cluster ${number}`, someOf(members.length, data.clusterSizes[number])), tiles(members));
+  return card(heading(`Cluster ${number}`, formatShown(members.length, data.clusterSizes[number])), tiles(members));
 }
 
 function duplicatesView() {
   const { count, searched, members, groups, unreadable } = data.duplicates;
-  const lost = unreadable > 0 && ` ${counted(unreadable, "file")} could not be compared: missing or unreadable.`;
-  if (!count) return card(note(`No near-duplicates were found${among(searched)}.`, lost));
-  const copy = ([item, [keep, reason, width, height, bytes]]) => entry(item,
-    width > 0 && note(`${whole(width)} × ${whole(height)} pixels, ${fileSize(bytes)}`),
+  const warning = unreadable > 0 && ` ${formatCount(unreadable, "file")} could not be compared: missing or unreadable.`;
+  if (!count) return card(note(`No near-duplicates were found${searchRemark(searched)}.`, warning));
+  const drawCopy = ([item, [keep, reason, width, height, bytes]]) => tileWithFacts(item,
+    width > 0 && note(`${formatInteger(width)} × ${formatInteger(height)} pixels, ${formatBytes(bytes)}`),
     html("p", { class: keep ? "keep" : "note" }, keep ? `Keep: ${reason}` : `Copy: ${reason}`));
-  const draw = ({ number, size, items, about }) => card(
-    html("h3", {}, `Group ${number}`, small(someOf(items.length, size))),
-    paged(items.map((item, place) => [item, about[place]]), copy, 20));
+  const drawGroup = ({ number, size, items, about }) => card(
+    html("h3", {}, `Group ${number}`, small(formatShown(items.length, size))),
+    paged(items.map((item, i) => [item, about[i]]), drawCopy, COPIES_PER_PAGE));
   return [
-    note(`${counted(members, "item")} in ${counted(count, "group")}${among(searched)}.`,
-      firstOf(groups.length, count), lost, " ", command("duplicates --details"), " writes them all."),
-    box("columns", paged(groups, draw, CARDS_AT_ONCE)),
+    note(`${formatCount(members, "item")} in ${formatCount(count, "group")}${searchRemark(searched)}.`,
+      sampleRemark(groups.length, count), warning, " ", command("duplicates --details"), " writes them all."),
+    box("columns", paged(groups, drawGroup, CARDS_PER_PAGE)),
   ];
 }
 
 function outliersView() {
   const { count, threshold, items, about } = data.outliers;
-  const part = (title, text, far) => {
-    const places = [...items.keys()].filter((place) => about[place][1] === far);
-    const draw = (place) => tile(items[place], { badge: about[place][0].toFixed(2) });
-    return places.length > 0 && html("section", { class: "card gallery" },
-      heading(title), note(text, far && firstOf(places.length, count)), box("tiles", paged(places, draw, TILES_AT_ONCE)));
-  };
+  const entries = about.map(([score, isOutlier], i) => ({ item: items[i], score, isOutlier }));
+  const outliers = entries.filter(({ isOutlier }) => isOutlier);
+  const others = entries.filter(({ isOutlier }) => !isOutlier);
+  const drawTile = ({ item, score }) => tile(item, { badge: score.toFixed(2) });
+  const drawCard = (shown, title, ...text) => shown.length > 0 && html("section", { class: "card gallery" },
+    heading(title), note(text), box("tiles", paged(shown, drawTile, TILES_PER_PAGE)));
   return [
-    note(`${counted(count, "outlier")}${among(data.surveyed)}. An ordinary item scores 0, and one whose 10th neighbour is about as far as any item scores 1.`),
-    part("Outliers", [`Scores above ${threshold}. `, command("outliers"), " writes them all."], true),
-    part("Next most isolated", "Not far enough out to count.", false),
+    note(`${formatCount(count, "outlier")}${searchRemark(data.surveyed)}.`,
+      " An ordinary item scores 0, and one whose 10th neighbour is about as far as any item scores 1."),
+    drawCard(outliers, "Outliers", `Scores above ${threshold}. `, command("outliers"), " writes them all.",
+      sampleRemark(outliers.length, count)),
+    drawCard(others, "Next most isolated", "Not far enough out to count."),
   ];
 }
 
 function doubtsView() {
   const { count, items, about } = data.doubts;
   if (!count) return card(note("Every label agrees with its neighbours."));
-  const draw = (place) => card(entry(items[place],
-    html("p", {}, "Labelled ", html("strong", {}, labelOf(items[place])), ", but its neighbours say ",
-      html("strong", {}, data.labels[about[place].label])),
-    note(`doubt ${about[place].doubt.toFixed(2)}`)));
+  const drawDoubt = (i) => card(tileWithFacts(items[i],
+    html("p", {}, "Labelled ", html("strong", {}, labelOf(items[i])), ", but its neighbours say ",
+      html("strong", {}, data.labels[about[i].label])),
+    note(`doubt ${about[i].doubt.toFixed(2)}`)));
   return [
-    note(`${counted(count, "label")} may be wrong, the most doubtful first.`, firstOf(items.length, count), " ", command("label"), " writes them all."),
-    box("columns", paged([...items.keys()], draw, CARDS_AT_ONCE)),
+    note(`${formatCount(count, "label")} may be wrong, the most doubtful first.`,
+      sampleRemark(items.length, count), " ", command("label"), " writes them all."),
+    box("columns", paged([...items.keys()], drawDoubt, CARDS_PER_PAGE)),
   ];
 }
 
-function qualityView() {
-  const { queries, input, reranked, figures } = data.quality;
-  const curves = (title, xTitle, key) => card(
+// Draw the precision before and after re-ranking, against the curves' "cuts" or "recall".
+function precisionCard(title, xTitle, xKey) {
+  const { input, reranked } = data.quality;
+  const xMax = Math.max(input[xKey].at(-1), reranked[xKey].at(-1));
+  const drawCurves = (x, y) => Object.entries({ input, reranked }).map(([name, curve]) => svg("polyline", {
+    class: name,
+    points: curve[xKey].map((value, i) => `${x(value)},${y(curve.precision[i])}`).join(" "),
+  }));
+  return card(
     heading(title),
     legend({ reranked: "re-ranked", input: "input" }),
-    chart({ xTitle, yTitle: "precision, %", xLargest: Math.max(input[key].at(-1), reranked[key].at(-1)), yLargest: 100 },
-      (x, y) => Object.entries({ input, reranked }).map(([name, curve]) => svg("polyline", {
-        class: name,
-        points: curve[key].map((value, place) => `${x(value)},${y(curve.precision[place])}`).join(" "),
-      }))));
-  const rows = figures.map(([name, before, after, gain]) =>
-    [name, before, after, html("span", { class: gain > 0 ? "better" : gain < 0 ? "worse" : "" }, gain)]);
+    chart({ xTitle, yTitle: "precision, %", xMax, yMax: 100 }, drawCurves));
+}
+
+function changeClass(change) {
+  if (change > 0) return "better";
+  return change < 0 ? "worse" : "";
+}
+
+function qualityView() {
+  const { queries, figures } = data.quality;
+  const rows = figures.map(([name, before, after, change]) =>
+    [name, before, after, html("span", { class: changeClass(change) }, change)]);
   return [
-    note(`Means over ${counted(queries, "labelled item")}, with lists of ${whole(data.top)}.`),
-    box("columns", curves("Precision along the list", "results, k", "cuts"), curves("Precision and recall", "recall, %", "recall")),
+    note(`Means over ${formatCount(queries, "labelled item")}, with lists of ${formatInteger(data.top)}.`),
+    box("columns",
+      precisionCard("Precision along the list", "results, k", "cuts"),
+      precisionCard("Precision and recall", "recall, %", "recall")),
     box("columns", card(table(["figure", "input#", "re-ranked#", "change#"], rows))),
   ];
 }
 
-function sizesCard() {
-  const bars = (x, y) => data.sizes.map((items, size) => items > 0 && svg("rect",
-    { x: x(size - 0.4), width: x(0.8) - x(0), y: y(items), height: y(0) - y(items) },
-    svg("title", {}, `${counted(items, "item")} with ${size}`)));
-  const rows = Object.entries(data.neighbourhoods).map(([name, sizes]) => [name, sizes.mean_size, percent(sizes.fallback_share)]);
+// Draw the histogram `data.sizes`, which counts the items with each size of neighbourhood.
+function neighbourhoodSizesCard() {
+  const drawBars = (x, y) => data.sizes.map((count, size) => count > 0 && svg("rect",
+    { x: x(size - 0.4), width: x(0.8) - x(0), y: y(count), height: y(0) - y(count) },
+    svg("title", {}, `${formatCount(count, "item")} with ${size}`)));
+  const axes = { xTitle: "items in the SAN neighbourhood", yTitle: "items", xMax: data.sizes.length - 1, yMax: Math.max(...data.sizes) };
+  const rows = Object.entries(data.neighbourhoods).map(([name, sizes]) =>
+    [name, sizes.mean_size, formatPercent(sizes.fallback_share)]);
   return card(
     heading("Neighbourhood sizes"),
-    chart({ xTitle: "items in the SAN neighbourhood", yTitle: "items", xLargest: data.sizes.length - 1, yLargest: Math.max(...data.sizes) }, bars),
+    chart(axes, drawBars),
     table(["distance", "mean size#", "fell back on the mean#"], rows));
 }
 
+// Draw what is known of the run that built the store.
 function runView() {
-  const seconds = data.stages.map(([, taken]) => taken);
-  const longest = Math.max(...seconds, 1e-9);
+  const measureRows = data.measures.map(({ name, metric, width, missing, weight }) =>
+    [name, metric, formatInteger(width), formatInteger(missing), formatPercent(weight), meter(weight)]);
   const { count, files } = data.skipped;
+  const times = data.stages.map(([, seconds]) => seconds);
+  const totalTime = times.reduce((a, b) => a + b, 0);
+  const maxTime = Math.max(...times, 1e-9);
+  const stageRows = data.stages.map(([name, seconds]) => [name, seconds.toFixed(2), meter(seconds / maxTime)]);
   return box("columns",
-    card(heading("Measures"), table(["measure", "metric", "width#", "missing#", "weight#", ""], data.measures.map(
-      (m) => [m.name, m.metric, whole(m.width), whole(m.missing), percent(m.weight), meter(m.weight)]))),
-    card(heading("Skipped files", count > files.length ? `the first ${files.length} of ${whole(count)}` : ""),
+    card(heading("Measures"), table(["measure", "metric", "width#", "missing#", "weight#", ""], measureRows)),
+    card(heading("Skipped files", count > files.length ? `the first ${files.length} of ${formatInteger(count)}` : ""),
       count ? table(["file", "reason"], files) : note("None.")),
-    sizesCard(),
-    card(heading("Time per stage", `${seconds.reduce((a, b) => a + b, 0).toFixed(1)} s in all`),
-      table(["stage", "seconds#", ""], data.stages.map(([name, taken]) => [name, taken.toFixed(2), meter(taken / longest)]))));
+    neighbourhoodSizesCard(),
+    card(heading("Time per stage", `${totalTime.toFixed(1)} s in all`), table(["stage", "seconds#", ""], stageRows)));
 }
 
-// Navigation
+// --- Navigation
 
+// A tab's key is its URL fragment, and also the key of its section in `data`, if it has one.
 const TABS = {
   item: { title: "Neighbours" },
   changed: { title: "Changed most", view: changedView },
@@ -362,106 +436,135 @@ const TABS = {
   ...(data.quality && { quality: { title: "Quality", view: qualityView } }),
   run: { title: "Run", view: runView },
 };
-const FIRST = data.lists.length < data.count ? Math.min(data.changed.items.length, data.lists.length - 1) : 0;
-let current = FIRST;
+const isSample = data.lists.length < data.count;
+// A sample begins with the items that changed most, so open at the more typical one after them.
+const DEFAULT_ITEM = isSample ? Math.min(data.changed.items.length, data.lists.length - 1) : 0;
+// The item that the Neighbours tab leads back to.
+let currentItem = DEFAULT_ITEM;
 
+// The links are made only once, so that one of them can keep the focus when the view changes.
+const tabLinks = Object.entries(TABS).map(([key, { title }]) =>
+  html("a", { href: `#${key}`, "data-view": key }, title, data[key]?.count > 0 && small(formatInteger(data[key].count))));
+
+// Return the key of the tab that the URL selects, and the view to show.
 function route() {
-  const [[key, value] = []] = new URLSearchParams(location.hash.slice(1));
+  const [key, value] = [...new URLSearchParams(location.hash.slice(1))][0] ?? [];
   if (key === "cluster") return ["clusters", clusterView(value)];
-  if (TABS[key]?.view) return [key, data[key]?.absent ? absent(data[key]) : TABS[key].view()];
-  const item = key === "item" ? findItem(value) : FIRST;
-  if (item === undefined) return ["item", notHere(`item “${value}”`)];
-  return ["item", itemView((current = item))];
+  if (TABS[key]?.view) return [key, data[key]?.absent ? absentCard(data[key].absent) : TABS[key].view()];
+  const item = key === "item" ? findItem(value) : DEFAULT_ITEM;
+  if (item === undefined) return ["item", notFoundCard(`item “${value}”`)];
+  currentItem = item;
+  return ["item", itemView(item)];
 }
 
-// The tabs are made once, so that one of them can keep the focus.
-const tabs = Object.entries(TABS).map(([key, { title }]) =>
-  html("a", { href: `#${key}`, "data-view": key }, title, data[key]?.count > 0 && small(whole(data[key].count))));
+function hideMatches() {
+  byId("matches").hidden = true;
+}
 
-function show(event) {
-  const [active, view] = route();
-  for (const tab of tabs) {
-    if (tab.dataset.view === active) tab.setAttribute("aria-current", "page");
-    else tab.removeAttribute("aria-current");
+// Show the view that the URL selects. There is no event when the page first loads.
+function showView(event) {
+  const [activeTab, view] = route();
+  for (const link of tabLinks) {
+    if (link.dataset.view === activeTab) link.setAttribute("aria-current", "page");
+    else link.removeAttribute("aria-current");
   }
-  tabs[0].href = address(current);
+  tabLinks[0].href = itemUrl(currentItem);
   byId("view").replaceChildren();
   fill(byId("view"), {}, [view]);
-  byId("matches").hidden = true;
-  if (event && !tabs.includes(document.activeElement)) byId("view").focus({ preventScroll: true });
+  hideMatches();
+  if (event && !tabLinks.includes(document.activeElement)) byId("view").focus({ preventScroll: true });
   scrollTo(0, 0);
 }
 
-const folded = (text) => text.normalize("NFC").toLowerCase();
+const foldCase = (text) => text.normalize("NFC").toLowerCase();
 
-function search() {
-  const wanted = folded(byId("search").value.trim());
-  const closeness = (item) => {
-    const id = folded(data.ids[item]);
-    return [id === wanted, `/${id}`.includes(`/${wanted}`), id.includes(wanted), folded(labelOf(item) ?? "").includes(wanted)].indexOf(true);
-  };
-  const found = [...data.ids.keys()]
-    .map((item) => [closeness(item), item])
-    .filter(([grade]) => grade >= 0)
-    .sort((a, b) => a[0] - b[0]);
-  byId("matches").replaceChildren();
-  fill(byId("matches"), {}, [
-    paged(found, ([, item]) =>
-      html("a", { href: address(item), click: () => (byId("matches").hidden = true) },
-        picture(item), html("span", {}, data.ids[item]), small(labelOf(item))), MATCHES_AT_ONCE),
-    !found.length && note(data.ids.length < data.count ? "Nothing in this sample matches." : "Nothing matches."),
-  ]).hidden = !wanted;
+// Grade how an item matches a search text, from 0 for the best, or return -1. In order, the text is
+// its id, begins a part of its path, occurs in its id, or occurs in its label.
+function gradeMatch(item, text) {
+  const id = foldCase(data.ids[item]);
+  const label = foldCase(labelOf(item) ?? "");
+  return [id === text, `/${id}`.includes(`/${text}`), id.includes(text), label.includes(text)].indexOf(true);
 }
 
-function stepThroughMatches(event) {
-  const stops = [byId("search"), ...byId("matches").querySelectorAll("a, button")];
-  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+// List the items that match the text in the search box.
+function showMatches() {
+  const text = foldCase(byId("search").value.trim());
+  const matches = data.ids
+    .map((_, item) => ({ item, grade: gradeMatch(item, text) }))
+    .filter(({ grade }) => grade >= 0)
+    .sort((a, b) => a.grade - b.grade);
+  const drawMatch = ({ item }) => html("a", { href: itemUrl(item), click: hideMatches },
+    thumbnail(item), html("span", {}, data.ids[item]), small(labelOf(item)));
+  byId("matches").replaceChildren();
+  fill(byId("matches"), {}, [
+    paged(matches, drawMatch, MATCHES_PER_PAGE),
+    !matches.length && note(data.ids.length < data.count ? "Nothing in this sample matches." : "Nothing matches."),
+  ]);
+  byId("matches").hidden = !text;
+}
+
+// Move the focus through the matches with the arrow keys, and close them with Escape.
+function handleSearchKey(event) {
   if (event.key === "Escape") {
     byId("search").focus();
-    byId("matches").hidden = true;
+    hideMatches();
   }
+  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
   if (!step) return;
   event.preventDefault();
+  const stops = [byId("search"), ...byId("matches").querySelectorAll("a, button")];
   stops[stops.indexOf(document.activeElement) + step]?.focus();
 }
 
-function markSame(event) {
+function openFirstMatch(event) {
+  event.preventDefault();
+  if (byId("search").value.trim()) byId("matches").querySelector("a")?.click();
+}
+
+// Highlight the item under the pointer in every strip.
+function highlightItem(event) {
   const item = event.target.closest(".tile")?.dataset.item;
   for (const other of byId("view").querySelectorAll(".strip .tile")) {
     other.classList.toggle("same", other.dataset.item === item);
   }
 }
 
+// --- Start
+
 document.title = `${data.name} · lcmd report`;
 byId("name").textContent = data.name;
 byId("summary").textContent = [
-  counted(data.count, data.pictures ? "image" : "item"),
-  counted(data.measures.length, "measure"),
+  formatCount(data.count, data.pictures ? "image" : "item"),
+  formatCount(data.measures.length, "measure"),
   `${data.preset} preset`,
   `${data.mode} mode`,
   `generation ${data.generation}`,
 ].join(" · ");
-if (data.lists.length < data.count) {
+if (isSample) {
   fill(byId("sampled"), {}, [
-    `To stay quick and under 20 MB, this report shows a sample: ${whole(data.ids.length)} of the ${whole(data.count)} items, `,
-    `${whole(data.lists.length)} of them with their lists.`,
-    data.surveyed < data.count && ` Its figures come from a survey of ${counted(data.surveyed, "item")}.`,
-  ]).hidden = false;
+    "To stay quick and under 20 MB, this report shows a sample: ",
+    `${formatInteger(data.ids.length)} of the ${formatInteger(data.count)} items, `,
+    `${formatInteger(data.lists.length)} of them with their lists.`,
+    data.surveyed < data.count && ` Its figures come from a survey of ${formatCount(data.surveyed, "item")}.`,
+  ]);
+  byId("sampled").hidden = false;
 }
-byId("tabs").append(...tabs);
-fill(byId("search"), { input: search, focus: search }, []);
-fill(byId("finder"), {
-  keydown: stepThroughMatches,
-  submit: (event) => {
-    event.preventDefault();
-    if (byId("search").value.trim()) byId("matches").querySelector("a")?.click();
-  },
-}, []);
-byId("random").addEventListener("click", () => (location.hash = address(Math.floor(Math.random() * data.lists.length))));
-byId("view").addEventListener("mouseover", markSame);
-// A browser leaves a tile where it is if some of it shows, even under a row's heading.
-byId("view").addEventListener("focusin", ({ target }) =>
-  target.matches(".tile:focus-visible") && target.scrollIntoView({ block: "nearest", inline: "nearest" }));
-addEventListener("click", (event) => event.target.closest("#finder") || (byId("matches").hidden = true));
-addEventListener("hashchange", show);
-show();
+byId("tabs").append(...tabLinks);
+
+byId("search").addEventListener("input", showMatches);
+byId("search").addEventListener("focus", showMatches);
+byId("finder").addEventListener("keydown", handleSearchKey);
+byId("finder").addEventListener("submit", openFirstMatch);
+byId("random").addEventListener("click", () => {
+  location.hash = itemUrl(Math.floor(Math.random() * data.lists.length));
+});
+byId("view").addEventListener("mouseover", highlightItem);
+// A browser does not scroll to a focused tile that is partly visible, even under a row's heading.
+byId("view").addEventListener("focusin", ({ target }) => {
+  if (target.matches(".tile:focus-visible")) target.scrollIntoView({ block: "nearest", inline: "nearest" });
+});
+addEventListener("click", (event) => {
+  if (!event.target.closest("#finder")) hideMatches();
+});
+addEventListener("hashchange", showView);
+showView();

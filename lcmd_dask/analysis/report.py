@@ -1,6 +1,11 @@
-"""Small pictures, each within a number of bytes.
+"""Write the report: one HTML file that shows a store's lists, clusters, duplicates and outliers.
 
-Gather what the report shows, fit it in its size, and write the page.
+`analysis.report_sections` computes the contents. This module chooses as many items as fit in 20 MB,
+makes their thumbnails, and embeds everything as JSON in the template report.html, together with
+report.css and report.js. The page works offline.
+
+The page numbers its items from 0. An item's *page index* is that number, as opposed to its row in
+the store.
 """
 
 import base64
@@ -9,29 +14,33 @@ import io
 import json
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
 from itertools import compress
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from lcmd_dask.analysis import report_sections
 from lcmd_dask.analysis.label_propagation import read_row_classes
 from lcmd_dask.analysis.report_sections import (
     REPORT_LIST_LENGTH,
     CollectionSurvey,
-    ReportGallery,
     ReportLists,
+    ReportSection,
+    build_changed_section,
+    build_cluster_section,
+    build_doubtful_label_section,
+    build_duplicate_section,
+    build_outlier_section,
     has_measure_neighbours,
     read_report_lists,
     sample_report_lists,
     select_report_measures,
-    select_survey_ranges,
+    select_survey_blocks,
     survey_collection,
 )
 from lcmd_dask.errors import LcmdError, TransientError
@@ -46,258 +55,323 @@ from lcmd_dask.runtime.workers import ClientLike, Resources
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.tuning import TUNING
 
-# Sides and WebP qualities, the best first, with the bytes that a photograph then takes as text.
-_GRADES = (
-    (192, 70, 10_000),
-    (144, 60, 5500),
-    (112, 55, 3300),
-    (88, 45, 0),
-    (56, 35, 0),
-    (24, 30, 0),
-)
-# The page enlarges an image this small, and with it any flaw of compression.
-_TINY = 64
-_FILES_A_TASK = 64
-
 log = logging.getLogger(__name__)
 
-MAX_REPORT_IMAGES = 5000
-_LONGEST_TEXT = 4000
-_USEFUL_TEXT = 400
-_SEEDS, _OUTLYING_SEEDS = 20, 8
-_SKIPPED = 500
+
+class _Encoding(NamedTuple):
+    """A thumbnail's side and WebP quality, and the smallest budget in bytes at which to try it."""
+
+    side: int
+    quality: int
+    min_bytes: int = 0
 
 
-def _thumbnail(path: str, most_bytes: int) -> str | None:
-    """WebP in base 64, or None if the file has gone since it was indexed."""
-    grades = [grade for grade in _GRADES if grade[2] <= most_bytes]
-    try:
-        image = Image.fromarray(decode_rgba(read_image_bytes(path), side=grades[0][0]))
-    except TransientError:
-        raise
-    except LcmdError:
-        return None
-    if max(image.size) <= _TINY:
-        grades.insert(0, (_TINY, 95, 0))
-    for side, quality, _ in grades:
-        image.thumbnail((side, side))
-        image.save(file := io.BytesIO(), "WEBP", quality=quality, method=2)
-        if len(text := base64.b64encode(file.getvalue()).decode()) <= most_bytes:
-            return text
-    return ""
+# The best comes first. `min_bytes` is about what a photograph then takes in base 64.
+_ENCODINGS = (
+    _Encoding(192, 70, 10_000),
+    _Encoding(144, 60, 5500),
+    _Encoding(112, 55, 3300),
+    _Encoding(88, 45),
+    _Encoding(56, 35),
+    _Encoding(24, 30),
+)
+# The page enlarges an image this small, and its compression artefacts with it.
+_TINY_IMAGE_ENCODING = _Encoding(64, 95)
+# The thumbnails that one task makes.
+_THUMBNAILS_PER_TASK = 64
+# In JSON a thumbnail also takes two quotes and a comma, or is "null,".
+_JSON_BYTES_PER_THUMBNAIL = 5
 
-
-def _thumbnails(most_bytes: int, paths: np.ndarray) -> list[str | None]:
-    return [path and _thumbnail(path, most_bytes) for path in paths]
-
-
-def make_thumbnails(runner: Runner, paths: np.ndarray, total_bytes: int) -> list[str | None]:
-    each = partial(_thumbnails, total_bytes // len(paths))
-    # In order, which files that hold many images are quickest to read in.
-    distinct, places = np.unique(paths, return_inverse=True)
-    made = runner.map("thumbnails", each, split_batches(distinct, _FILES_A_TASK))
-    return np.array([text for part in made for text in part], object)[places].tolist()
-
-
-def _json(value: Any) -> str:
-    """Nothing in it can end the script element that holds it."""
-    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
-    return text.replace("<", "\\u003c")
-
-
-def _clipped(texts: Any, longest: int) -> list[str]:
-    half = longest // 2
-    return [t if len(t) <= longest else f"{t[:half]}…{t[-half:]}" for t in texts]
-
-
-def _apart(texts: list[str]) -> list[str]:
-    """Ids that clipping has made equal are numbered."""
-    counts = Counter(texts)
-    return [f"{text} ({n})" if counts[text] > 1 else text for n, text in enumerate(texts)]
+# The most items on a page that has thumbnails.
+_MAX_IMAGES = 5000
+# Longer ids are clipped. To make a page fit, the limit is lowered to about `_USEFUL_TEXT_LENGTH`
+# before any items are dropped.
+_MAX_TEXT_LENGTH = 4000
+_USEFUL_TEXT_LENGTH = 400
+# A sample grows from this many items from all over the collection, and this many outliers.
+_SPREAD_SEEDS = 20
+_OUTLIER_SEEDS = 8
+# The most skipped files that the page names.
+_MAX_SKIPPED_FILES = 500
 
 
 @dataclass(frozen=True)
 class _Findings:
-    """All that does not depend on how many items fit. `classes` and `clusters` are by row."""
+    """The contents of the report that do not depend on how many items fit on the page.
+
+    `classes` and `clusters` have a value for each row of the store, or are None if there are none.
+    """
 
     survey: CollectionSurvey
-    galleries: dict[str, ReportGallery]
+    sections: dict[str, ReportSection]
     classes: np.ndarray | None
     class_names: list[str]
     clusters: np.ndarray | None
 
     @property
     def pinned(self) -> np.ndarray:
-        return np.concatenate([own["pinned"] for own in self.galleries.values() if "pinned" in own])
+        """The rows that the page must hold, even if it shows only a sample."""
+        sections = self.sections.values()
+        return np.concatenate([section["pinned"] for section in sections if "pinned" in section])
 
     @property
     def seeds(self) -> np.ndarray:
-        """Items from all over the collection, and those that a gallery invites a click on."""
+        """The rows that a sample grows from: the most changed, an even spread, and outliers."""
         rows = self.survey.rows
-        spread = rows[np.linspace(0, len(rows) - 1, _SEEDS + 2).astype(int)[1:-1]]
-        outlying = self.galleries["outliers"].get("items", rows[:0])[:_OUTLYING_SEEDS]
-        seeds = np.concatenate([self.galleries["changed"]["items"], spread, outlying])
-        return seeds[np.sort(np.unique(seeds, return_index=True)[1])]
+        spread = rows[np.linspace(0, len(rows) - 1, _SPREAD_SEEDS + 2).astype(int)[1:-1]]
+        outliers = self.sections["outliers"].get("items", rows[:0])[:_OUTLIER_SEEDS]
+        seeds = np.concatenate([self.sections["changed"]["items"], spread, outliers])
+        _, first = np.unique(seeds, return_index=True)
+        return seeds[np.sort(first)]
 
 
-def _find(runner: Runner, snapshot: Snapshot, classes: Any, names: list[str]) -> _Findings:
-    runs = select_survey_ranges(snapshot)
-    surveyed = survey_collection(runner, snapshot, runs, classes)
-    cluster_gallery, clusters = report_sections.build_cluster_gallery(
-        runner, snapshot, surveyed, classes
-    )
-    found = {
-        "changed": report_sections.build_changed_gallery(surveyed),
-        "clusters": cluster_gallery,
-        "duplicates": report_sections.build_duplicate_gallery(runner, snapshot, runs),
-        "outliers": report_sections.build_outlier_gallery(runner, snapshot, runs),
+def _analyse_store(
+    runner: Runner, snapshot: Snapshot, classes: np.ndarray | None, class_names: list[str]
+) -> _Findings:
+    blocks = select_survey_blocks(snapshot)
+    survey = survey_collection(runner, snapshot, blocks, classes)
+    cluster_section, clusters = build_cluster_section(runner, snapshot, survey, classes)
+    sections = {
+        "changed": build_changed_section(survey),
+        "clusters": cluster_section,
+        "duplicates": build_duplicate_section(runner, snapshot, blocks),
+        "outliers": build_outlier_section(runner, snapshot, blocks),
     }
     if classes is not None:
-        found["doubts"] = report_sections.build_doubtful_label_gallery(runner, snapshot, classes)
-    return _Findings(surveyed, found, classes, names, clusters)
+        sections["doubts"] = build_doubtful_label_section(runner, snapshot, classes)
+    return _Findings(survey, sections, classes, class_names, clusters)
 
 
-def _facts(snapshot: Snapshot, surveyed: CollectionSurvey, longest: int) -> dict[str, Any]:
-    record, skipped = snapshot.record, []
-    if schema.SKIPPED_IDS in snapshot:
-        first = range(min(len(snapshot[schema.SKIPPED_IDS]), _SKIPPED))
-        columns = (snapshot[n].read(first) for n in (schema.SKIPPED_IDS, schema.SKIPPED_REASONS))
-        skipped = list(zip(*(_clipped(column, longest) for column in columns), strict=True))
-    shown = ("name", "metric", "width", "weight", "missing")
+def _clip_texts(texts: Iterable[str], max_length: int) -> list[str]:
+    """Replace the middle of each text that is too long with an ellipsis."""
+    half = max_length // 2
+    return [text if len(text) <= max_length else f"{text[:half]}…{text[-half:]}" for text in texts]
+
+
+def _make_unique(ids: list[str]) -> list[str]:
+    """Append the page index to each id that clipping has made equal to another."""
+    counts = Counter(ids)
+    return [f"{text} ({index})" if counts[text] > 1 else text for index, text in enumerate(ids)]
+
+
+def _read_skipped_files(snapshot: Snapshot, max_text_length: int) -> list[tuple[str, str]]:
+    """Return the id and the reason of the first files that indexing skipped."""
+    if schema.SKIPPED_IDS not in snapshot:
+        return []
+    first = range(min(len(snapshot[schema.SKIPPED_IDS]), _MAX_SKIPPED_FILES))
+    ids = _clip_texts(snapshot[schema.SKIPPED_IDS].read(first), max_text_length)
+    reasons = _clip_texts(snapshot[schema.SKIPPED_REASONS].read(first), max_text_length)
+    return list(zip(ids, reasons, strict=True))
+
+
+def _describe_store(
+    snapshot: Snapshot, survey: CollectionSurvey, max_text_length: int
+) -> dict[str, Any]:
+    """Return the part of the page's data that is about the store as a whole."""
+    record = snapshot.record
+    measure_keys = ("name", "metric", "width", "weight", "missing")
     return {
         "name": snapshot.folder.url.rpartition("/")[2],
         "generation": snapshot.number,
         "count": record["items"],
-        "surveyed": len(surveyed.rows),
+        "surveyed": len(survey.rows),
         "top": snapshot.top,
         "length": min(REPORT_LIST_LENGTH, snapshot.top),
         "preset": snapshot.settings.preset,
         "mode": record["plan"]["mode"],
-        "measures": [{key: measure[key] for key in shown} for measure in record["measures"]],
+        "measures": [{key: measure[key] for key in measure_keys} for measure in record["measures"]],
         "ownLists": [
             {"measure": number, "exact": has_measure_neighbours(snapshot, number)}
             for number in select_report_measures(snapshot)
         ],
         "neighbourhoods": record["neighbourhoods"],
-        "sizes": np.bincount(surveyed.neighbourhood_sizes).tolist(),
+        "sizes": np.bincount(survey.neighbourhood_sizes).tolist(),
         "stages": [[name, cost["seconds"]] for name, cost in record["stages"].items()],
-        "skipped": {"count": record.get("skipped", {}).get("count", 0), "files": skipped},
-        "quality": surveyed.quality,
+        "skipped": {
+            "count": record.get("skipped", {}).get("count", 0),
+            "files": _read_skipped_files(snapshot, max_text_length),
+        },
+        "quality": survey.quality,
     }
 
 
-class _Numbers(dict[int, int]):
-    """Gives each class that is asked for the next number."""
+class _LabelNumbers(dict[int, int]):
+    """Numbers for the classes in order of first use, so that the page names only those it uses."""
 
-    def __missing__(self, key: int) -> int:
-        return self.setdefault(key, len(self))
+    def __missing__(self, class_number: int) -> int:
+        return self.setdefault(class_number, len(self))
 
 
-def _renumbered(value: Any, places: np.ndarray, labels: _Numbers) -> Any:
-    """A gallery of the items that the page holds, under its places and its label numbers."""
+def _renumber_for_page(value: Any, page_indices: np.ndarray, labels: _LabelNumbers) -> Any:
+    """Convert sections, recursively, from rows and classes to page indices and label numbers.
+
+    Items that are not on the page are dropped, and so are groups whose first item is not.
+    """
     if isinstance(value, list):
-        return [_renumbered(each, places, labels) for each in value]
+        return [_renumber_for_page(element, page_indices, labels) for element in value]
     if not isinstance(value, dict):
         return value
-    value = {key: each for key, each in value.items() if key != "pinned"}
-    if "groups" in value:
-        value["groups"] = [own for own in value["groups"] if places[own["items"][0]] >= 0]
-    if "items" in value:
-        held = (own := places[value["items"]]) >= 0
-        value |= {
-            "items": own[held].tolist(),
-            "about": list(compress(value.get("about", ()), held)),
-        }
+    section = {key: field for key, field in value.items() if key != "pinned"}
+    if "groups" in section:
+        groups = section["groups"]
+        section["groups"] = [group for group in groups if page_indices[group["items"][0]] >= 0]
+    if "items" in section:
+        indices = page_indices[section["items"]]
+        on_page = indices >= 0
+        section["items"] = indices[on_page].tolist()
+        section["about"] = list(compress(section.get("about", ()), on_page))
     return {
-        key: labels[each] if key == "label" else _renumbered(each, places, labels)
-        for key, each in value.items()
+        key: labels[field] if key == "label" else _renumber_for_page(field, page_indices, labels)
+        for key, field in section.items()
     }
 
 
-def _data(
-    snapshot: Snapshot, findings: _Findings, lists: ReportLists, longest: int
+def _build_page_data(
+    snapshot: Snapshot, findings: _Findings, lists: ReportLists, max_text_length: int
 ) -> tuple[dict[str, Any], np.ndarray]:
-    """What the page's script reads, and the rows of its items. The queries come first."""
-    others = np.setdiff1d(np.r_[lists.lists.ravel(), findings.pinned], lists.rows)
-    rows = np.r_[lists.rows, others]
-    # The spare last place is that of row −1.
-    places = np.full(snapshot.n_rows + 1, -1, np.int32)
-    places[rows] = np.arange(len(rows))
-    data = _facts(snapshot, findings.survey, longest) | {
-        "ids": _apart(_clipped(snapshot.rows_to_ids(rows), longest)),
-        "lists": places[lists.lists].tolist(),
+    """Return the data that report.js reads, without thumbnails, and the row at each page index.
+
+    The items whose own lists are shown come first.
+    """
+    without_lists = np.setdiff1d(np.r_[lists.lists.ravel(), findings.pinned], lists.rows)
+    rows = np.r_[lists.rows, without_lists]
+    # A row that is not on the page has the index −1. The extra element gives row −1 that too.
+    page_indices = np.full(snapshot.n_rows + 1, -1, np.int32)
+    page_indices[rows] = np.arange(len(rows))
+    data = _describe_store(snapshot, findings.survey, max_text_length) | {
+        "ids": _make_unique(_clip_texts(snapshot.rows_to_ids(rows), max_text_length)),
+        "lists": page_indices[lists.lists].tolist(),
         "scores": [[float(f"{score:.3g}") for score in row] for row in lists.scores.tolist()],
         "was": lists.input_ranks.tolist(),
-        "neighbourhood": [row[row >= 0].tolist() for row in places[lists.neighbourhoods]],
+        "neighbourhood": [row[row >= 0].tolist() for row in page_indices[lists.neighbourhoods]],
         "neighbourhoodSizes": (lists.neighbourhoods >= 0).sum(axis=1).tolist(),
         "clusterOf": None,
         "labelOf": None,
     }
-    if (clusters := findings.clusters) is not None:
-        sizes, held = np.bincount(clusters[clusters >= 0]), np.unique(clusters[rows])
+    clusters = findings.clusters
+    if clusters is not None:
+        sizes = np.bincount(clusters[clusters >= 0])
+        numbers = np.unique(clusters[rows]).tolist()
         data["clusterOf"] = clusters[rows].tolist()
-        data["clusterSizes"] = {int(number): int(sizes[number]) for number in held[held >= 0]}
-    data |= _renumbered(findings.galleries, places, labels := _Numbers())
+        data["clusterSizes"] = {number: int(sizes[number]) for number in numbers if number >= 0}
+    labels = _LabelNumbers()
+    data |= _renumber_for_page(findings.sections, page_indices, labels)
     if findings.classes is not None:
         classes = findings.classes[rows].tolist()
-        data["labelOf"] = [own if own == UNLABELLED else labels[own] for own in classes]
-        data["labels"] = _clipped((findings.class_names[n] for n in labels), longest // 4)
+        data["labelOf"] = [number if number == UNLABELLED else labels[number] for number in classes]
+        names = (findings.class_names[number] for number in labels)
+        data["labels"] = _clip_texts(names, max_text_length // 4)
     return data, rows
 
 
-def _html(data: dict[str, Any], pictures: Sequence[str | None] | None) -> bytes:
-    page, style, script = (
+def _to_script_json(value: Any) -> str:
+    """Encode a value as JSON in which no text can close the script element around it."""
+    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+    return text.replace("<", "\\u003c")
+
+
+def _render_html(data: dict[str, Any], thumbnails: Sequence[str | None] | None) -> bytes:
+    """Fill in the template. Its content security policy admits the script by its hash."""
+    template, style, script = (
         files(__package__).joinpath(name).read_text("utf-8")
         for name in ("report.html", "report.css", "report.js")
     )
-    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    filled = Template(page).substitute(
+    page = Template(template).substitute(
         style=style,
         script=script,
-        script_hash=script_hash,
-        data=_json(data | {"pictures": pictures}),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=_to_script_json(data | {"pictures": thumbnails}),
     )
-    return filled.encode()
+    return page.encode()
 
 
-def _fitted(runner: Runner, snapshot: Snapshot, findings: _Findings) -> tuple[dict, np.ndarray]:
-    """The data, with as many items as leave room for their pictures."""
-    most = MAX_REPORT_IMAGES if schema.IMAGE_PATHS in snapshot else TUNING.max_report_items
-    longest = _LONGEST_TEXT
-    room = (
-        TUNING.max_report_bytes // 3 if schema.IMAGE_PATHS in snapshot else TUNING.max_report_bytes
-    )
+def _fit_page_data(
+    runner: Runner, snapshot: Snapshot, findings: _Findings
+) -> tuple[dict[str, Any], np.ndarray]:
+    """Call `_build_page_data` with ever shorter ids, and then fewer items, until the page fits."""
+    if schema.IMAGE_PATHS in snapshot:
+        max_items = _MAX_IMAGES
+        max_bytes = TUNING.max_report_bytes // 3  # The rest is for the thumbnails.
+    else:
+        max_items = TUNING.max_report_items
+        max_bytes = TUNING.max_report_bytes
+    max_text_length = _MAX_TEXT_LENGTH
     while True:
-        if snapshot.n_items <= most:
+        if snapshot.n_items <= max_items:
             lists = read_report_lists(runner, snapshot, snapshot.input_order())
         else:
-            lists = sample_report_lists(runner, snapshot, findings.seeds, findings.pinned, most)
-        data, rows = _data(snapshot, findings, lists, longest)
-        if len(_html(data, None)) <= room:
+            lists = sample_report_lists(
+                runner, snapshot, findings.seeds, findings.pinned, max_items
+            )
+        data, rows = _build_page_data(snapshot, findings, lists, max_text_length)
+        if len(_render_html(data, None)) <= max_bytes:
             return data, rows
-        # Ids are cut before items go, as long as they stay of some use.
-        most, longest = most if longest > _USEFUL_TEXT else most * 2 // 3, longest * 2 // 3
+        if max_text_length <= _USEFUL_TEXT_LENGTH:
+            max_items = max_items * 2 // 3
+        max_text_length = max_text_length * 2 // 3
+
+
+def _encode_thumbnail(path: str, max_bytes: int) -> str | None:
+    """Return the best thumbnail that fits in `max_bytes`, as WebP in base 64.
+
+    Return "" if the item has no image or no thumbnail fits, and None if the file is unreadable.
+    """
+    if not path:
+        return ""
+    encodings = [encoding for encoding in _ENCODINGS if encoding.min_bytes <= max_bytes]
+    try:
+        image = Image.fromarray(decode_rgba(read_image_bytes(path), side=encodings[0].side))
+    except TransientError:
+        raise
+    except LcmdError:
+        return None
+    if max(image.size) <= _TINY_IMAGE_ENCODING.side:
+        encodings.insert(0, _TINY_IMAGE_ENCODING)
+    for encoding in encodings:
+        image.thumbnail((encoding.side, encoding.side))
+        buffer = io.BytesIO()
+        image.save(buffer, "WEBP", quality=encoding.quality, method=2)
+        text = base64.b64encode(buffer.getvalue()).decode()
+        if len(text) <= max_bytes:
+            return text
+    return ""
+
+
+def _encode_thumbnails(max_bytes: int, paths: np.ndarray) -> list[str | None]:
+    return [_encode_thumbnail(path, max_bytes) for path in paths]
+
+
+def _make_thumbnails(runner: Runner, paths: np.ndarray, total_bytes: int) -> list[str | None]:
+    """Make a thumbnail for each path, with an equal share of the bytes. Warn of missing files."""
+    encode = partial(_encode_thumbnails, total_bytes // len(paths))
+    # Archives are quickest to read in the order of their paths.
+    sorted_paths, inverse = np.unique(paths, return_inverse=True)
+    batches = runner.map("thumbnails", encode, split_batches(sorted_paths, _THUMBNAILS_PER_TASK))
+    encoded = [text for batch in batches for text in batch]
+    thumbnails = [encoded[index] for index in inverse]
+    missing = [path for path, text in zip(paths, thumbnails, strict=True) if text is None]
+    if missing:
+        log.warning(f"{len(missing):,} images can no longer be read, such as {missing[0]}")
+    return thumbnails
 
 
 def write_report(
     snapshot: Snapshot, file: Location, labels: Any = None, client: ClientLike = None
 ) -> None:
-    """Write one HTML file that shows the lists, clusters, duplicates and outliers offline.
+    """Write the report of a store to an HTML file. This implements `Index.report`.
 
-    It stays under 20 MB by showing a sample of a large collection. `labels`, as for `evaluate`,
-    add marks on the hits, precision curves and the doubtful labels.
+    `labels`, as for `Index.evaluate`, add marks on the hits, precision curves and doubtful labels.
     """
     check_output_name(file, ".html", ".htm")
-    classes, names = (None, []) if labels is None else read_row_classes(snapshot, labels)
+    classes, class_names = (None, []) if labels is None else read_row_classes(snapshot, labels)
     with Resources(client).open_runner([snapshot.folder.url]) as runner:
-        data, rows = _fitted(runner, snapshot, _find(runner, snapshot, classes, names))
-        pictures = None
+        findings = _analyse_store(runner, snapshot, classes, class_names)
+        data, rows = _fit_page_data(runner, snapshot, findings)
+        del findings  # It holds several arrays with a value for every row.
+        thumbnails = None
         if schema.IMAGE_PATHS in snapshot:
+            used_bytes = len(_render_html(data, None)) + _JSON_BYTES_PER_THUMBNAIL * len(rows)
             paths = snapshot[schema.IMAGE_PATHS].take(rows)
-            # Each picture also takes two quotes and a comma, or is null.
-            room = TUNING.max_report_bytes - len(_html(data, None)) - 5 * len(rows)
-            pictures = make_thumbnails(runner, paths, room)
-            if lost := [path for path, made in zip(paths, pictures, strict=True) if made is None]:
-                log.warning(f"{len(lost):,} images can no longer be read, such as {lost[0]}")
+            thumbnails = _make_thumbnails(runner, paths, TUNING.max_report_bytes - used_bytes)
     with atomic_output_path(file) as path:
-        path.write_bytes(_html(data, pictures))
+        path.write_bytes(_render_html(data, thumbnails))

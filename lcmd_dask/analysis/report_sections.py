@@ -1,13 +1,14 @@
-"""What the report says of the whole collection, from all its rows or from runs of them.
+"""Compute the contents of the HTML report, in terms of the store's rows.
 
-The lists that the report shows, and whose they are when not all fit.
+`analysis.report` fits these contents into a page. They are of three kinds:
 
-The report's galleries: the lists that changed most, clusters, duplicates, outliers and doubts.
-
-In each, "items" are rows of the store, and "about" has an entry for each. A page that shows a
-sample holds the "pinned" ones, and of the others those that it has anyway.
+- The *survey* holds statistics of the whole collection, or of a sample of its blocks of rows.
+- The *lists* are the best matches of the items that the page shows. In a large collection those
+  items are a sample too.
+- A *section* holds the data of one tab of the page, such as the duplicates. See `ReportSection`.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
@@ -36,58 +37,71 @@ from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.store.clusters import UNCLUSTERED, StoredClusters
 from lcmd_dask.tuning import TUNING
 
+# A section becomes JSON for report.js. These keys have the same meaning in all sections:
+#   items   rows of the store, of which a sampled page keeps those that it holds anyway
+#   about   a value for each of the items
+#   pinned  the rows that even a sampled page must hold
+#   groups  subsections, each with items of its own
+#   label   a class number
+#   absent  why the section is empty
+ReportSection = dict[str, Any]
+
+# The number of matches that the page shows of each list.
 REPORT_LIST_LENGTH = 20
-_RUN = 512
-_PAIRS_SURVEYED = 20_000_000
-_PAIRS_A_TASK = 1 << 18
+
+# The most rows, and the most list entries, that one task reads.
+_MAX_ROWS_PER_TASK = 512
+_MAX_ENTRIES_PER_TASK = 1 << 18
+# The most list entries that the survey reads in all.
+_MAX_SURVEY_ENTRIES = 20_000_000
+# The number of points on a precision curve.
 _CURVE_POINTS = 100
 
-_MOST_MEASURES = 8
-_REORDERED = 100
-_FEATURE_BYTES = 64 << 20
-_WAVES = 12
+# The most measures whose own lists are shown.
+_MAX_MEASURES = 8
+# The number of input neighbours that are searched for earlier ranks, and reordered by each measure.
+_INPUT_LIST_LENGTH = 100
+# The bytes of features that a task may read to reorder them.
+_FEATURE_BYTES_PER_TASK = 64 << 20
+# A sample that may hold n items grows in batches of n divided by this number of lists.
+_SAMPLE_BATCH_DIVISOR = 48
 
-ReportGallery = dict[str, Any]
+# The number of lists in the section of those that changed most.
+_MAX_CHANGED = 12
+# The number of clusters that are always shown, and of the items shown for each.
+_MAX_CLUSTERS = 100
+_ITEMS_PER_CLUSTER = 10
+# Limits on the duplicates that are pinned: groups, items of one group, and items in all.
+_MAX_PINNED_GROUPS = 120
+_MAX_PINNED_PER_GROUP = 60
+_MAX_PINNED_DUPLICATES = 1200
+# The number of outliers, and of doubtful labels, that are pinned.
+_MAX_PINNED = 48
+# About this many images are searched for duplicates, since comparing pixels is slow.
+_MAX_IMAGES_SEARCHED = 20_000
+# Labels are not propagated in a larger collection.
+_MAX_ITEMS_TO_LABEL = 200_000
+# The most entries of a section. No page can hold as many items.
+_MAX_SECTION_ENTRIES = 50_000
 
-_CHANGED = 12
-_CLUSTERS, _CLUSTER_ITEMS = 100, 10
-_GROUPS, _GROUP_ITEMS, _COPIES = 120, 60, 1200
-_IMAGES_SEARCHED = 20_000
-_PINNED = 48
-_LABELLED_UP_TO = 200_000
-# So many entries of a gallery are offered to a page, which holds fewer items.
-_MOST = 50_000
 
-
-def select_survey_ranges(snapshot: Snapshot) -> list[range]:
-    """Runs are whole chunks, and the store's order spreads them over the collection."""
-    width = snapshot[schema.RANKS.rows].shape[1]
-    runs = split_range(snapshot.n_rows, floor_power_of_two(_PAIRS_A_TASK / width, 1, _RUN))
-    most = -(-min(TUNING.report_sample_size, _PAIRS_SURVEYED // width) // len(runs[0]))
-    return [runs[int(n)] for n in np.linspace(0, len(runs) - 1, min(most, len(runs))).round()]
-
-
-def read_san_neighbourhoods(snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
-    """Each row's SAN neighbourhood, with −1 in unused places.
-
-    Under the `paper` preset it is the union of the measures' neighbourhoods.
-    """
-    members = snapshot[schema.GRAPH.rows].take(rows)
-    if schema.SAN_SIZES in snapshot:
-        sizes = snapshot[schema.SAN_SIZES].take(rows)[:, None]
-        inside = np.arange(members.shape[1]) < np.where(sizes > 0, sizes, snapshot.mean_san_size)
-    else:
-        inside = snapshot[schema.GRAPH.values].take(rows) > 0
-    members = np.sort(np.where(inside & (members != rows[:, None]), members, -1), axis=1)
-    members[:, 1:][members[:, 1:] == members[:, :-1]] = -1
-    return members
+# --- The survey
 
 
 @dataclass(frozen=True)
 class CollectionSurvey:
-    """For each of `rows`: how many of its best results are `new`, and its neighbourhood's size.
+    """Statistics of the lists of the surveyed `rows`.
 
-    `listings` counts, for every row of the store, the surveyed lists that have it near the top.
+    Attributes
+    ----------
+    new_result_counts
+        For each surveyed row, how many of the matches shown were brought in by re-ranking.
+    neighbourhood_sizes
+        For each surveyed row, the size of its SAN neighbourhood.
+    in_degrees
+        For every row of the store, how many surveyed lists have it among the matches shown.
+    quality
+        The figures and curves before and after re-ranking, or None without usable labels.
     """
 
     rows: np.ndarray
@@ -97,74 +111,122 @@ class CollectionSurvey:
     quality: dict[str, Any] | None
 
 
-def _read_run(snapshot: Snapshot, rows: np.ndarray) -> tuple[np.ndarray, ...]:
-    before, after = (
-        snapshot[name].take(rows)[:, : snapshot.top]
-        for name in (schema.NEIGHBOURS.rows, schema.RANKS.rows)
-    )
-    kept = (after[:, :REPORT_LIST_LENGTH, None] == before[:, None, :REPORT_LIST_LENGTH]).any(axis=2)
-    return (
-        before,
-        after,
-        (~kept).sum(axis=1),
-        (read_san_neighbourhoods(snapshot, rows) >= 0).sum(axis=1),
-    )
+def select_survey_blocks(snapshot: Snapshot) -> list[range]:
+    """Choose evenly spaced blocks of rows to survey, or all blocks of a small store.
+
+    Blocks are whole chunks, and the store's order spreads them over the collection.
+    """
+    list_length = snapshot[schema.RANKS.rows].shape[1]
+    block_size = floor_power_of_two(_MAX_ENTRIES_PER_TASK / list_length, 1, _MAX_ROWS_PER_TASK)
+    blocks = split_range(snapshot.n_rows, block_size)
+    max_rows = min(TUNING.report_sample_size, _MAX_SURVEY_ENTRIES // list_length)
+    n_blocks = min(math.ceil(max_rows / len(blocks[0])), len(blocks))
+    return [blocks[int(i)] for i in np.linspace(0, len(blocks) - 1, n_blocks).round()]
 
 
-def _have_others(classes: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Marks the rows whose class has other items to find."""
-    return (classes[rows] != UNLABELLED) & (count_occurrences(classes[rows], classes) > 1)
+def _read_san_neighbourhoods(snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
+    """Return the members of each row's self-adaptive neighbourhood (SAN), with −1 in unused slots.
+
+    Under the `paper` preset, that is the union of the measures' neighbourhoods.
+    """
+    members = snapshot[schema.GRAPH.rows].take(rows)
+    if schema.SAN_SIZES in snapshot:
+        sizes = snapshot[schema.SAN_SIZES].take(rows)[:, None]
+        is_member = np.arange(members.shape[1]) < np.where(sizes > 0, sizes, snapshot.mean_san_size)
+    else:
+        is_member = snapshot[schema.GRAPH.values].take(rows) > 0
+    members = np.sort(np.where(is_member & (members != rows[:, None]), members, -1), axis=1)
+    is_repeat = members[:, 1:] == members[:, :-1]
+    members[:, 1:][is_repeat] = -1
+    return members
 
 
-def _quality(
+def _survey_block(snapshot: Snapshot, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return the rows' input lists, re-ranked lists, counts of new matches and SAN sizes."""
+    before = snapshot[schema.NEIGHBOURS.rows].take(rows)[:, : snapshot.top]
+    after = snapshot[schema.RANKS.rows].take(rows)[:, : snapshot.top]
+    differs = after[:, :REPORT_LIST_LENGTH, None] != before[:, None, :REPORT_LIST_LENGTH]
+    n_new = differs.all(axis=2).sum(axis=1)
+    return before, after, n_new, (_read_san_neighbourhoods(snapshot, rows) >= 0).sum(axis=1)
+
+
+def _score_lists(
     classes: np.ndarray, in_gallery: np.ndarray, rows: np.ndarray, lists: np.ndarray
-) -> dict[str, Any]:
-    """The mean figures of `lcmd evaluate`, and precision and recall along the lists."""
-    class_sizes, top = np.bincount(classes[classes != UNLABELLED])[classes[rows]], lists.shape[1]
-    cuts = np.unique(np.linspace(1, top, _CURVE_POINTS).round().astype(int))
-    sums, counts = dict[str, Any](), Counter[str]()
-    for part in split_slices(len(rows), _PAIRS_A_TASK // top + 1):
-        hits = classes[lists[part]] == classes[rows[part], None]
-        found, others = hits.cumsum(axis=1)[:, cuts - 1], class_sizes[part, None] - 1
-        curves = {"precision": 100 * found / cuts, "recall": 100 * found / others}
+) -> tuple[dict[str, float], dict[str, list]]:
+    """Return the mean figures of `lcmd evaluate`, and the curves of precision and recall."""
+    top = lists.shape[1]
+    class_sizes = np.bincount(classes[classes != UNLABELLED])[classes[rows]]
+    cutoffs = np.unique(np.linspace(1, top, _CURVE_POINTS).round().astype(int))
+    sums: dict[str, Any] = {}
+    counts: Counter[str] = Counter()
+    for batch in split_slices(len(rows), _MAX_ENTRIES_PER_TASK // top + 1):
+        hits = classes[lists[batch]] == classes[rows[batch], None]
         figures = score_lists_with_gallery(
-            hits, class_sizes[part], in_gallery[rows[part]], in_gallery[lists[part]]
+            hits, class_sizes[batch], in_gallery[rows[batch]], in_gallery[lists[batch]]
         )
-        for name, values in (figures | curves).items():
-            sums[name], counts[name] = (
-                sums.get(name, 0) + values.sum(axis=0),
-                counts[name] + len(values),
-            )
+        n_hits = hits.cumsum(axis=1)[:, cutoffs - 1]
+        figures["precision"] = 100 * n_hits / cutoffs
+        figures["recall"] = 100 * n_hits / (class_sizes[batch, None] - 1)
+        for name, values in figures.items():
+            sums[name] = sums.get(name, 0) + values.sum(axis=0)
+            counts[name] += len(values)
     means = {name: (total / counts[name]).tolist() for name, total in sums.items() if counts[name]}
     curves = {name: means.pop(name) for name in ("precision", "recall")}
-    return {"cuts": cuts.tolist(), **curves, "figures": means}
+    return means, {"cuts": cutoffs.tolist(), **curves}
+
+
+def _compare_quality(
+    snapshot: Snapshot, classes: np.ndarray, rows: np.ndarray, before: np.ndarray, after: np.ndarray
+) -> dict[str, Any] | None:
+    """Score the rows' lists before and after re-ranking. Return None if no row has a classmate."""
+    is_query = (classes[rows] != UNLABELLED) & (count_occurrences(classes[rows], classes) > 1)
+    if not is_query.any():
+        return None
+    in_gallery = select_gallery_items(classes, snapshot[schema.INPUT_ROWS].read())
+    score = partial(_score_lists, classes, in_gallery, rows[is_query])
+    input_figures, input_curves = score(before[is_query])
+    reranked_figures, reranked_curves = score(after[is_query])
+    return {
+        "queries": int(is_query.sum()),
+        "input": input_curves,
+        "reranked": reranked_curves,
+        # These are formatted here, because browsers round halves differently from the command.
+        "figures": format_comparison_rows(input_figures, reranked_figures),
+    }
 
 
 def survey_collection(
-    runner: Runner, snapshot: Snapshot, runs: list[range], classes: np.ndarray | None
+    runner: Runner, snapshot: Snapshot, blocks: list[range], classes: np.ndarray | None
 ) -> CollectionSurvey:
-    live = snapshot.live_mask()
-    parts = [np.asarray(run)[live[run.start : run.stop]] for run in runs]
-    found = runner.map("survey", partial(_read_run, snapshot), parts)
-    before, after, new, sizes = map(np.concatenate, zip(*found, strict=True))
-    rows, quality = np.concatenate(parts), None
-    if classes is not None and (known := _have_others(classes, rows)).any():
-        in_gallery = select_gallery_items(classes, snapshot[schema.INPUT_ROWS].read())
-        old, now = (
-            _quality(classes, in_gallery, rows[known], own[known]) for own in (before, after)
-        )
-        # As text, since browsers round halves otherwise.
-        figures = format_comparison_rows(old.pop("figures"), now.pop("figures"))
-        quality = {"queries": int(known.sum()), "input": old, "reranked": now, "figures": figures}
-    listings = np.bincount(after[:, :REPORT_LIST_LENGTH].ravel(), minlength=snapshot.n_rows)
-    return CollectionSurvey(rows, new, sizes, listings, quality)
+    """Survey the items in some blocks. `classes` has a class for each row of the store."""
+    is_live = snapshot.live_mask()
+    batches = [np.asarray(block)[is_live[block.start : block.stop]] for block in blocks]
+    results = runner.map("survey", partial(_survey_block, snapshot), batches)
+    before, after, n_new, san_sizes = map(np.concatenate, zip(*results, strict=True))
+    rows = np.concatenate(batches)
+    quality = None if classes is None else _compare_quality(snapshot, classes, rows, before, after)
+    in_degrees = np.bincount(after[:, :REPORT_LIST_LENGTH].ravel(), minlength=snapshot.n_rows)
+    return CollectionSurvey(rows, n_new, san_sizes, in_degrees, quality)
+
+
+# --- The lists
 
 
 @dataclass(frozen=True)
 class ReportLists:
-    """`lists[i]` is the re-ranked list of `rows[i]`, its input list, and each shown measure's.
+    """What the page shows of each of n `rows`.
 
-    `was` has each re-ranked result's rank in the input's list, or 0 if it had none there.
+    Attributes
+    ----------
+    lists
+        Of shape (n, 2 + measures shown, length): the re-ranked list, the input's list, and then
+        the list under each measure.
+    scores
+        The scores of the re-ranked list.
+    input_ranks
+        The rank from 1 that each re-ranked match had in the input's list, or 0 if it was not there.
+    neighbourhoods
+        The members of the row's SAN neighbourhood, with −1 in unused slots.
     """
 
     rows: np.ndarray
@@ -173,108 +235,142 @@ class ReportLists:
     input_ranks: np.ndarray
     neighbourhoods: np.ndarray
 
-    def __getitem__(self, chosen: slice) -> "ReportLists":
-        return ReportLists(*(values[chosen] for values in vars(self).values()))
+    def __getitem__(self, rows: slice) -> "ReportLists":
+        return ReportLists(*(array[rows] for array in vars(self).values()))
 
     @classmethod
     def concatenate(cls, parts: list["ReportLists"]) -> "ReportLists":
-        return cls(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
+        """Join the rows of several parts."""
+        fields = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*map(np.concatenate, fields))
+
+
+def has_measure_neighbours(snapshot: Snapshot, measure: int) -> bool:
+    """Return whether the store keeps each item's neighbours under one measure alone.
+
+    A store that was built by comparing all pairs keeps them until its first update. For any other
+    store, the report reorders the input's nearest neighbours by the measure.
+    """
+    return schema.MEASURE_NEIGHBOURS.format(measure) in snapshot
 
 
 def select_report_measures(snapshot: Snapshot) -> list[int]:
-    """The heaviest measures whose own neighbours can be had. A single measure is the input."""
+    """Return the numbers of the measures whose own lists are shown, preferring larger weights.
+
+    A measure needs stored neighbours, or features to reorder by. A matrix may have neither.
+    """
     measures = snapshot.measures
-    known = [
+    if len(measures) == 1:  # Its list is the input's.
+        return []
+    available = [
         number
         for number in range(len(measures))
-        if len(measures) > 1 and (snapshot.has_features or has_measure_neighbours(snapshot, number))
+        if snapshot.has_features or has_measure_neighbours(snapshot, number)
     ]
-    return sorted(sorted(known, key=lambda number: -measures[number].weight)[:_MOST_MEASURES])
+    available.sort(key=lambda number: -measures[number].weight)
+    return sorted(available[:_MAX_MEASURES])
 
 
-def has_measure_neighbours(snapshot: Snapshot, number: int) -> bool:
-    """Whether the store has a measure's own nearest, or the input's list must be reordered."""
-    return schema.MEASURE_NEIGHBOURS.format(number) in snapshot
-
-
-def _reordered(
-    snapshot: Snapshot, numbers: list[int], rows: np.ndarray, near: np.ndarray
+def _reorder_by_measures(
+    snapshot: Snapshot, measures: list[int], rows: np.ndarray, neighbours: np.ndarray
 ) -> list[np.ndarray]:
-    halo, places = np.unique(np.column_stack([rows, near]), return_inverse=True)
-    features = snapshot[schema.FEATURES].take(halo)
-    pairs = np.repeat(places[:, 0], near.shape[1]), places[:, 1:].ravel()
+    """Return, for each measure, the rows' `neighbours` sorted by their distances under it."""
+    distinct_rows, slots = np.unique(np.column_stack([rows, neighbours]), return_inverse=True)
+    features = snapshot[schema.FEATURES].take(distinct_rows)
+    pairs = np.repeat(slots[:, 0], neighbours.shape[1]), slots[:, 1:].ravel()
     lists = []
-    for number in numbers:
-        single = FusedMetric(isolate_measure(snapshot.measures, snapshot.measures[number]))
-        distances = single.paired_distances(features, features, *pairs).reshape(near.shape)
-        lists.append(np.take_along_axis(near, distances.argsort(axis=1, kind="stable"), axis=1))
+    for number in measures:
+        metric = FusedMetric(isolate_measure(snapshot.measures, snapshot.measures[number]))
+        distances = metric.paired_distances(features, features, *pairs).reshape(neighbours.shape)
+        order = distances.argsort(axis=1, kind="stable")
+        lists.append(np.take_along_axis(neighbours, order, axis=1))
     return lists
 
 
-def _read_lists(snapshot: Snapshot, rows: np.ndarray) -> ReportLists:
-    length, numbers = min(REPORT_LIST_LENGTH, snapshot.top), select_report_measures(snapshot)
-    ranked = snapshot[schema.RANKS.rows].take(rows)[:, :length]
-    near = snapshot[schema.NEIGHBOURS.rows].take(rows)[:, : min(snapshot.top, _REORDERED)]
-    if all(has_measure_neighbours(snapshot, number) for number in numbers):
-        own = [snapshot[schema.MEASURE_NEIGHBOURS.format(number)].take(rows) for number in numbers]
+def _read_lists_batch(snapshot: Snapshot, rows: np.ndarray) -> ReportLists:
+    length = min(REPORT_LIST_LENGTH, snapshot.top)
+    input_length = min(_INPUT_LIST_LENGTH, snapshot.top)
+    reranked = snapshot[schema.RANKS.rows].take(rows)[:, :length]
+    neighbours = snapshot[schema.NEIGHBOURS.rows].take(rows)[:, :input_length]
+    measures = select_report_measures(snapshot)
+    if all(has_measure_neighbours(snapshot, number) for number in measures):
+        tables = [snapshot[schema.MEASURE_NEIGHBOURS.format(number)] for number in measures]
+        by_measure = [table.take(rows) for table in tables]
     else:
-        own = _reordered(snapshot, numbers, rows, near)
-    same = ranked[:, :, None] == near[:, None, :]
+        by_measure = _reorder_by_measures(snapshot, measures, rows, neighbours)
+    is_same = reranked[:, :, None] == neighbours[:, None, :]
     return ReportLists(
-        rows,
-        np.stack([values[:, :length] for values in (ranked, near, *own)], axis=1),
-        snapshot[schema.RANKS.values].take(rows)[:, :length],
-        np.where(same.any(axis=2), same.argmax(axis=2) + 1, 0),
-        read_san_neighbourhoods(snapshot, rows),
+        rows=rows,
+        lists=np.stack([lists[:, :length] for lists in (reranked, neighbours, *by_measure)], 1),
+        scores=snapshot[schema.RANKS.values].take(rows)[:, :length],
+        input_ranks=np.where(is_same.any(axis=2), is_same.argmax(axis=2) + 1, 0),
+        neighbourhoods=_read_san_neighbourhoods(snapshot, rows),
     )
 
 
 def read_report_lists(runner: Runner, snapshot: Snapshot, rows: np.ndarray) -> ReportLists:
+    """Read all that the page shows of the lists of some rows."""
     row_bytes = snapshot[schema.FEATURES].row_bytes if schema.FEATURES in snapshot else 1
-    size = min(_FEATURE_BYTES // (_REORDERED * row_bytes) + 1, 512)
-    return ReportLists.concatenate(
-        runner.map("lists", partial(_read_lists, snapshot), split_batches(rows, size))
-    )
+    size = min(_FEATURE_BYTES_PER_TASK // (_INPUT_LIST_LENGTH * row_bytes) + 1, _MAX_ROWS_PER_TASK)
+    read = partial(_read_lists_batch, snapshot)
+    return ReportLists.concatenate(runner.map("lists", read, split_batches(rows, size)))
 
 
 def sample_report_lists(
-    runner: Runner, snapshot: Snapshot, seeds: np.ndarray, pinned: np.ndarray, most: int
+    runner: Runner, snapshot: Snapshot, seeds: np.ndarray, pinned: np.ndarray, max_items: int
 ) -> ReportLists:
-    """Lists that name at most `most` items together with the `pinned` ones.
+    """Choose and read lists that, with the `pinned` rows, name at most `max_items` items.
 
-    After the `seeds` come, in waves, the items that the lists so far rank highest. A reader is
-    likeliest to click on those, and their own lists bring few new items.
+    The lists of the `seeds` come first. Then come, batch by batch, those of the items that the
+    lists so far rank highest. A reader is likeliest to click on these, and their lists name few
+    new items.
     """
-    shown, votes = np.zeros(snapshot.n_rows, bool), np.zeros(snapshot.n_rows, np.float32)
-    shown[pinned] = True
-    waves: list[ReportLists] = []
-    wave = seeds
-    while len(wave):
-        found = read_report_lists(runner, snapshot, wave)
-        named = np.column_stack([wave, found.lists.reshape(len(wave), -1)])
+    is_shown = np.zeros(snapshot.n_rows, bool)
+    is_shown[pinned] = True
+    # Each row's sum of reciprocal ranks in the lists so far, or −∞ once its own list is read.
+    votes = np.zeros(snapshot.n_rows, np.float32)
+    batch_size = max(max_items // _SAMPLE_BATCH_DIVISOR, 1)
+    parts = []
+    batch = seeds
+    while len(batch):
+        part = read_report_lists(runner, snapshot, batch)
+        # Count the items that each list is the first to name, and take the lists that fit.
+        named = np.column_stack([batch, part.lists.reshape(len(batch), -1)])
         items, first = np.unique(named, return_index=True)
-        brought = np.bincount(first[~shown[items]] // named.shape[1], minlength=len(wave))
-        fitting = int(np.searchsorted(brought.cumsum(), most - shown.sum(), side="right"))
-        waves.append(found[:fitting])
-        if fitting < len(wave):
+        n_new = np.bincount(first[~is_shown[items]] // named.shape[1], minlength=len(batch))
+        n_fitting = int(np.searchsorted(n_new.cumsum(), max_items - is_shown.sum(), side="right"))
+        parts.append(part[:n_fitting])
+        if n_fitting < len(batch):
             break
-        shown[named] = True
-        np.add.at(votes, found.lists[:, 0], 1 / np.arange(1, found.lists.shape[2] + 1))
-        votes[wave] = -np.inf
-        voted = np.flatnonzero(votes > 0)
-        wave = voted[np.argsort(-votes[voted], kind="stable")[: max(most // (4 * _WAVES), 1)]]
-        if not len(wave):  # The groups that were reached list no others.
-            rest = np.flatnonzero(snapshot.live_mask() & (votes == 0))
-            wave = rest[:: len(rest) // len(seeds) + 1]
-    return ReportLists.concatenate(waves)
+        is_shown[named] = True
+
+        np.add.at(votes, part.lists[:, 0], 1 / np.arange(1, part.lists.shape[2] + 1))
+        votes[batch] = -np.inf
+        candidates = np.flatnonzero(votes > 0)
+        batch = candidates[np.argsort(-votes[candidates], kind="stable")[:batch_size]]
+        if not len(batch):
+            # The items so far list only each other, so start again from new seeds.
+            unvisited = np.flatnonzero(snapshot.live_mask() & (votes == 0))
+            batch = unvisited[:: len(unvisited) // len(seeds) + 1]
+    return ReportLists.concatenate(parts)
 
 
-def _absent(snapshot: Snapshot, error: LcmdError) -> ReportGallery:
+# --- The sections
+
+
+def _absent_section(snapshot: Snapshot, error: LcmdError) -> ReportSection:
+    """Return a section that shows an error, without the store's path, which a page must omit."""
     return {"absent": str(error).removeprefix(f"{snapshot.folder.url}: ")}
 
 
-def build_changed_gallery(survey: CollectionSurvey) -> ReportGallery:
-    order = np.argsort(-survey.new_result_counts, kind="stable")[:_CHANGED]
+def _ranking_section(rows: np.ndarray, about: list[Any], count: int) -> ReportSection:
+    """Return a section of rows in order of interest. `count` is the number of actual findings."""
+    return {"count": count, "items": rows, "about": about, "pinned": rows[:_MAX_PINNED]}
+
+
+def build_changed_section(survey: CollectionSurvey) -> ReportSection:
+    """List the items whose lists re-ranking changed most, each with its number of new matches."""
+    order = np.argsort(-survey.new_result_counts, kind="stable")[:_MAX_CHANGED]
     order = order[survey.new_result_counts[order] > 0]
     return {
         "items": survey.rows[order],
@@ -284,109 +380,129 @@ def build_changed_gallery(survey: CollectionSurvey) -> ReportGallery:
     }
 
 
-def _cluster(
-    found: StoredClusters,
+def _describe_cluster(
+    clusters: StoredClusters,
     number: int,
     members: np.ndarray,
     survey: CollectionSurvey,
     classes: np.ndarray | None,
-) -> ReportGallery:
-    """Its representative if it has one, and members from the most listed to the middling."""
-    order = members[np.argsort(-survey.in_degrees[members], kind="stable")]
-    step = max(np.count_nonzero(survey.in_degrees[members]) // (2 * _CLUSTER_ITEMS), 1)
-    items = order[::step]
-    if found.exemplars is not None and (exemplar := found.exemplars[number]) in members:
-        items = np.r_[exemplar, items[items != exemplar]]
-    cluster = {"number": number, "size": len(members), "items": items[:_CLUSTER_ITEMS]}
-    if classes is not None and len(known := classes[members][classes[members] != UNLABELLED]):
-        counts = np.bincount(known)
-        cluster |= {"label": int(counts.argmax()), "share": float(counts.max() / len(known))}
-    return cluster
+) -> ReportSection:
+    """Return a cluster's size, its commonest class, and a few members that illustrate it.
+
+    These are its exemplar, if it has one, and members from the most often listed to the median.
+    """
+    by_in_degree = members[np.argsort(-survey.in_degrees[members], kind="stable")]
+    step = max(np.count_nonzero(survey.in_degrees[members]) // (2 * _ITEMS_PER_CLUSTER), 1)
+    items = by_in_degree[::step]
+    if clusters.exemplars is not None:
+        exemplar = clusters.exemplars[number]
+        if exemplar in members:
+            items = np.r_[exemplar, items[items != exemplar]]
+    group = {"number": number, "size": len(members), "items": items[:_ITEMS_PER_CLUSTER]}
+    if classes is not None:
+        known_classes = classes[members][classes[members] != UNLABELLED]
+        if len(known_classes):
+            counts = np.bincount(known_classes)
+            group["label"] = int(counts.argmax())
+            group["share"] = float(counts.max() / len(known_classes))
+    return group
 
 
-def build_cluster_gallery(
+def build_cluster_section(
     runner: Runner, snapshot: Snapshot, survey: CollectionSurvey, classes: np.ndarray | None
-) -> tuple[ReportGallery, np.ndarray | None]:
-    """The gallery, and each row's cluster. A small store that keeps none is clustered for it."""
-    found = kept = StoredClusters.read(snapshot)
-    if found is None:
+) -> tuple[ReportSection, np.ndarray | None]:
+    """Return the section of the largest clusters, and the cluster of each row.
+
+    A small store that has no clusters is clustered for the report. The result is not saved.
+    """
+    clusters = StoredClusters.read(snapshot)
+    is_stored = clusters is not None
+    if clusters is None:
         if snapshot.n_items > TUNING.max_report_items_to_cluster:
             return {"absent": "Run lcmd cluster on this store to see its clusters here."}, None
         try:
-            found = cluster_store(runner, snapshot, ClusterParams())
+            clusters = cluster_store(runner, snapshot, ClusterParams())
         except LcmdError as error:
-            return _absent(snapshot, error), None
+            return _absent_section(snapshot, error), None
     rows = np.flatnonzero(snapshot.live_mask())
-    labels = found.labels[rows]
+    labels = clusters.labels[rows]
     sizes = np.bincount(labels)
-    sizes[sizes < found.summary.min_size] = 0
-    largest = np.argsort(-sizes, kind="stable")[: min(_CLUSTERS, np.count_nonzero(sizes))]
-    groups = [_cluster(found, int(n), rows[labels == n], survey, classes) for n in largest]
-    count, shown = int(np.count_nonzero(sizes)), np.full(snapshot.n_rows, UNCLUSTERED)
-    shown[rows] = np.where(sizes[labels], labels, UNCLUSTERED)
+    sizes[sizes < clusters.summary.min_size] = 0
+    count = int(np.count_nonzero(sizes))
+    groups = [
+        _describe_cluster(clusters, int(number), rows[labels == number], survey, classes)
+        for number in np.argsort(-sizes, kind="stable")[: min(_MAX_CLUSTERS, count)]
+    ]
     pinned = np.concatenate([rows[:0], *(group["items"] for group in groups)])
-    return {"count": count, "kept": kept is not None, "groups": groups, "pinned": pinned}, shown
+    row_clusters = np.full(snapshot.n_rows, UNCLUSTERED)
+    row_clusters[rows] = np.where(sizes[labels] > 0, labels, UNCLUSTERED)
+    return {"count": count, "kept": is_stored, "groups": groups, "pinned": pinned}, row_clusters
 
 
-def build_duplicate_gallery(runner: Runner, snapshot: Snapshot, runs: list[range]) -> ReportGallery:
-    if (
-        schema.IMAGE_PATHS in snapshot
-    ):  # Their pairs are decoded and compared, which takes far longer.
-        runs = runs[:: -(-sum(map(len, runs)) // _IMAGES_SEARCHED)]
+def build_duplicate_section(
+    runner: Runner, snapshot: Snapshot, blocks: list[range]
+) -> ReportSection:
+    """List the groups of duplicates of the items in some blocks, with details of each file."""
+    if schema.IMAGE_PATHS in snapshot:
+        blocks = blocks[:: math.ceil(sum(map(len, blocks)) / _MAX_IMAGES_SEARCHED)]
     try:
-        found = find_duplicates(runner, snapshot, runs)
+        duplicates = find_duplicates(runner, snapshot, blocks)
     except LcmdError as error:
-        return _absent(snapshot, error)
-    ends = (sizes := np.bincount(found.groups)).cumsum()
-    facts = zip(found.keep.tolist(), found.reasons, *found.sizes.T.tolist(), strict=True)
-    about = list(facts)
-    groups: list[dict[str, Any]] = [
+        return _absent_section(snapshot, error)
+    # For each row: whether to keep it, the reason, and its file's width, height and bytes.
+    about = list(
+        zip(duplicates.keep.tolist(), duplicates.reasons, *duplicates.sizes.T.tolist(), strict=True)
+    )
+    sizes = np.bincount(duplicates.groups)
+    bounds = [0, *sizes.cumsum()[:_MAX_SECTION_ENTRIES].tolist()]
+    groups: list[ReportSection] = [
         {
             "number": number,
-            "size": end - start,
-            "items": found.rows[start:end],
-            "about": about[start:end],
+            "size": stop - start,
+            "items": duplicates.rows[start:stop],
+            "about": about[start:stop],
         }
-        for number, (start, end) in enumerate(pairwise([0, *ends[:_MOST].tolist()]))
+        for number, (start, stop) in enumerate(pairwise(bounds))
     ]
-    pinned = np.concatenate(
-        [found.rows[:0], *(g["items"][:_GROUP_ITEMS] for g in groups[:_GROUPS])]
-    )
+    pinned = [group["items"][:_MAX_PINNED_PER_GROUP] for group in groups[:_MAX_PINNED_GROUPS]]
     return {
         "count": len(sizes),
-        "searched": int(snapshot.live_mask()[np.concatenate(runs)].sum()),
-        "members": len(found.rows),
-        "unreadable": found.n_unreadable,
+        "searched": int(snapshot.live_mask()[np.concatenate(blocks)].sum()),
+        "members": len(duplicates.rows),
+        "unreadable": duplicates.n_unreadable,
         "groups": groups,
-        "pinned": pinned[:_COPIES],
+        "pinned": np.concatenate([duplicates.rows[:0], *pinned])[:_MAX_PINNED_DUPLICATES],
     }
 
 
-def _ranked(rows: np.ndarray, about: list[Any], count: int) -> ReportGallery:
-    return {"count": count, "items": rows, "about": about, "pinned": rows[:_PINNED]}
-
-
-def build_outlier_gallery(runner: Runner, snapshot: Snapshot, runs: list[range]) -> ReportGallery:
+def build_outlier_section(runner: Runner, snapshot: Snapshot, blocks: list[range]) -> ReportSection:
+    """List the outliers in some blocks. If they are few, add the items that score next highest."""
     try:
-        rows, scores = score_outliers(runner, snapshot, runs)
+        rows, scores = score_outliers(runner, snapshot, blocks)
     except LcmdError as error:
-        return _absent(snapshot, error)
-    shown = min(max(count := int((scores > OUTLIER_THRESHOLD).sum()), _PINNED), _MOST)
-    about = [[round(float(score), 2), bool(score > OUTLIER_THRESHOLD)] for score in scores[:shown]]
-    return _ranked(rows[:shown], about, count) | {"threshold": OUTLIER_THRESHOLD}
+        return _absent_section(snapshot, error)
+    n_outliers = int((scores > OUTLIER_THRESHOLD).sum())
+    n_shown = min(max(n_outliers, _MAX_PINNED), _MAX_SECTION_ENTRIES)
+    about = [
+        [round(float(score), 2), bool(score > OUTLIER_THRESHOLD)] for score in scores[:n_shown]
+    ]
+    return _ranking_section(rows[:n_shown], about, n_outliers) | {"threshold": OUTLIER_THRESHOLD}
 
 
-def build_doubtful_label_gallery(
+def build_doubtful_label_section(
     runner: Runner, snapshot: Snapshot, classes: np.ndarray
-) -> ReportGallery:
-    """The labelled items for which another label is suggested, the most doubtful first."""
-    if snapshot.n_items > _LABELLED_UP_TO:
+) -> ReportSection:
+    """List the labelled items for which another label is suggested, the most doubtful first."""
+    if snapshot.n_items > _MAX_ITEMS_TO_LABEL:
         return {"absent": "Run lcmd label on this store to find its doubtful labels."}
     try:
-        found = propagate_labels(runner, snapshot, classes)
+        propagated = propagate_labels(runner, snapshot, classes)
     except LcmdError as error:
-        return _absent(snapshot, error)
-    rows = np.flatnonzero((classes != UNLABELLED) & (found.suggested != classes))
-    shown = rows[np.argsort(-found.doubt[rows], kind="stable")[:_MOST]]
-    about = [{"label": int(found.suggested[r]), "doubt": float(found.doubt[r])} for r in shown]
-    return _ranked(shown, about, len(rows))
+        return _absent_section(snapshot, error)
+    doubtful = np.flatnonzero((classes != UNLABELLED) & (propagated.suggested != classes))
+    rows = doubtful[np.argsort(-propagated.doubt[doubtful], kind="stable")[:_MAX_SECTION_ENTRIES]]
+    about = [
+        {"label": int(propagated.suggested[row]), "doubt": float(propagated.doubt[row])}
+        for row in rows
+    ]
+    return _ranking_section(rows, about, len(doubtful))
