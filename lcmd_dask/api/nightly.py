@@ -1,7 +1,16 @@
-"""`run`: bring a store up to date as a job file says, and write what it asks for."""
+"""`run`: bring a store up to date as a job file says, and write the outputs that it asks for.
+
+A run takes these steps, and records each in its summary (see `pipeline.job`):
+
+1. Read and check the job file (see `pipeline.job_file`).
+2. Open the inputs, and decide whether to build the store, rebuild it or update it.
+3. Start the workers, and publish the index and its clusters as one new *generation*, or version,
+   of the store.
+4. Write the outputs, and delete old generations.
+"""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -18,6 +27,7 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import Folder, Location
 from lcmd_dask.io.column_mapping import ColumnMismatchError, ReadOptions
 from lcmd_dask.io.files import outdated_stamps
+from lcmd_dask.measures.measure import Measure
 from lcmd_dask.pipeline.build import build_generation, publish_snapshot
 from lcmd_dask.pipeline.collection import (
     Collection,
@@ -27,12 +37,7 @@ from lcmd_dask.pipeline.collection import (
 )
 from lcmd_dask.pipeline.diff import check_update_size, respell_ids_as_stored
 from lcmd_dask.pipeline.item_attributes import attach_attributes, stored_attribute_types
-from lcmd_dask.pipeline.job import (
-    JobSummary,
-    find_rebuild_reason,
-    record_job_run,
-    save_summary_on_exit,
-)
+from lcmd_dask.pipeline.job import JobSummary, record_job_run, save_summary_on_exit
 from lcmd_dask.pipeline.job_file import ClusteringSection, Job, JobFile
 from lcmd_dask.pipeline.store_inputs import apply_stored_measures, load_read_history
 from lcmd_dask.pipeline.update import StoreUpdater
@@ -48,10 +53,214 @@ from lcmd_dask.store.transaction import detect_concurrent_prune
 log = logging.getLogger(__name__)
 
 
+@validate_arguments
+def run(job: Location, *, force: bool = False) -> dict[str, Any]:
+    """Carry out a job file, as `lcmd run` does.
+
+    The store is built if there is none, rebuilt if the settings or measures have changed, and
+    otherwise updated. The outputs are then written, even if nothing has changed.
+
+    Parameters
+    ----------
+    job : str or path
+        The path or URL of a TOML job file. Paths in the file are relative to it.
+    force : bool, default=False
+        Whether more than half of the store's items may be removed.
+
+    Returns
+    -------
+    summary : dict
+        What the run did. `action` is "built", "rebuilt", "updated" or "unchanged". docs/nightly.md
+        lists all keys, of the summary and of the job file.
+
+    Raises
+    ------
+    LcmdError
+        If the run fails. The summary is first written to the job's `outputs.summary`, if it has
+        one. After the subclass `TransientError`, the same call may succeed later.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> import numpy as np
+    >>> import lcmd_dask
+    >>> np.save("vectors.npy", np.random.default_rng(0).normal(size=(200, 8)))
+    >>> _ = Path("job.toml").write_text('store = "nightly"\\ninputs = ["vectors.npy"]')
+    >>> summary = lcmd_dask.run("job.toml")
+    >>> summary["action"], summary["items"]
+    ('built', 200)
+    >>> lcmd_dask.run("job.toml")["action"]
+    'unchanged'
+    """
+    summary = JobSummary(str(job))
+    run_job(summary, job, force)
+    return asdict(summary)
+
+
+def run_job(summary: JobSummary, location: Location, force: bool) -> None:
+    """Do as `run` does, but fill in the caller's summary, which it can read even after an error."""
+    # The stack exits last, so the summary is saved after the outcome has been recorded.
+    with ExitStack() as stack, record_job_run(summary):
+        job_file = JobFile.read(location)
+        stack.enter_context(save_summary_on_exit(summary, job_file.summary_path()))
+        job = job_file.validate()
+        # If the process is killed, this version remains, with the status "running".
+        summary.save(job.outputs.summary)
+        _execute_job(job, force, summary)
+
+
+def _execute_job(job: Job, force: bool, summary: JobSummary) -> None:
+    summary.store = Folder.at(job.store).url
+    # Bad inputs are refused before any workers are requested.
+    prepared = _prepare_run(job, force)
+    with _connect_workers(job) as pool:
+        runner = pool.start(reads=prepared.collection.read_locations, writes=prepared.folder)
+        # The wait for workers can take hours.
+        if not prepared.is_current():
+            prepared = _prepare_run(job, force)
+        cluster_updater = ClusterUpdater(runner, prepared.previous, _cluster_params(job))
+        if prepared.previous and not prepared.rebuild_reason:
+            index = _update_store(prepared, cluster_updater, force, job.patch, summary)
+        else:
+            index = _build_store(prepared, cluster_updater, summary)
+        summary.record_index(index.info())
+        with detect_concurrent_prune(index._snapshot):
+            _write_outputs(job, index, cluster_updater, summary)
+    # A failure of the clustering alone has not stopped the index or the other outputs.
+    if cluster_updater.error:
+        raise cluster_updater.error
+    if job.retention:
+        summary.pruned = prune(job.store, **job.retention.model_dump())["removed"]
+
+
+@dataclass(frozen=True)
+class _PreparedRun:
+    """The store and the inputs as a run finds them, before any work.
+
+    `previous` is the store's newest generation, or None if there is no store yet. `rebuild_reason`
+    says why that generation cannot be updated, and is None if it can.
+    """
+
+    folder: Folder
+    previous: Snapshot | None
+    collection: Collection
+    settings: Settings
+    rebuild_reason: str | None
+
+    @property
+    def previous_number(self) -> int:
+        """The number of the previous generation, or 0 if there is none."""
+        return self.previous.number if self.previous else 0
+
+    def is_current(self) -> bool:
+        """Return whether the store and the input files are still as they were found."""
+        if newest_generation_number(self.folder) != self.previous_number:
+            return False
+        inputs = self.collection.array_inputs
+        return not outdated_stamps([stamp for array in inputs for stamp in array.source.stamps])
+
+
+def _prepare_run(job: Job, force: bool) -> _PreparedRun:
+    """Open the store and the inputs, check them, and decide whether a rebuild is needed."""
+    folder = Folder.at(job.store)
+    require_writable_store(folder)
+    previous = Snapshot.open(folder) if newest_generation_number(folder) else None
+    ids = combine_id_arguments(job.ids, job.id_column)
+    collection, rebuild_reason = _open_inputs(job, ids, previous)
+    weights = job.measures.weights or {}
+    settings = Settings(weights=weights, **job.settings.model_dump(exclude_none=True))
+    if previous and not rebuild_reason:
+        rebuild_reason = _find_rebuild_reason(job, collection, settings, previous)
+
+    attribute_types = {}
+    if previous and not rebuild_reason:
+        attribute_types = stored_attribute_types(previous, whole_collection=True)
+    collection = attach_attributes(collection, dict.fromkeys(job.attributes), ids, attribute_types)
+    # In an update, weights may name image measures that the store has and this host would not pick.
+    if rebuild_reason or not previous:
+        check_weights(collection, settings.weights)
+    if previous and rebuild_reason and not force and 2 * collection.count < previous.n_items:
+        raise LcmdError(
+            f"{collection.origin}: has {collection.count:,} items and the store has "
+            f"{previous.n_items:,}; to drop more than half, use `force=True`"
+        )
+    return _PreparedRun(folder, previous, collection, settings, rebuild_reason)
+
+
+def _open_inputs(job: Job, ids: Any, previous: Snapshot | None) -> tuple[Collection, str | None]:
+    """Open the job's inputs, reading the same columns of any tables as the store did before.
+
+    If the tables no longer have those columns, choose afresh, and also return a reason to rebuild.
+    """
+    measures = job.measures
+    options = ReadOptions(attributes=job.attributes, first_row=measures.first_row)
+    image_measures = measures.images or None
+    open_with_history = partial(
+        open_collection, job.inputs, measures.metric, ids, image_measures, measures.strict, options
+    )
+    history = load_read_history(previous) if previous else ReadHistory()
+    try:
+        return open_with_history(history), None
+    except ColumnMismatchError:
+        collection = open_with_history(replace(history, mappings={}))
+        return collection, "the columns differ from the store's"
+
+
+def _find_rebuild_reason(
+    job: Job, collection: Collection, settings: Settings, previous: Snapshot
+) -> str | None:
+    """Say how the job's settings or measures differ from the store's, or return None."""
+    stored_names = _match_measure_names(job, collection, previous)
+    weights = {stored_names.get(name, name): weight for name, weight in settings.weights.items()}
+    job_settings = asdict(replace(settings, weights=weights))
+    stored_settings = previous.record["settings"]
+    differing = [key for key, value in job_settings.items() if stored_settings.get(key) != value]
+    if differing:
+        return f"the settings differ from the store's: {', '.join(differing)}"
+    measures = [
+        replace(measure, name=stored_names.get(measure.name, measure.name))
+        for measure in collection.measures
+    ]
+    if _measure_signatures(job, measures) != _measure_signatures(job, previous.measures):
+        return "the measures differ from the store's"
+    return None
+
+
+def _match_measure_names(job: Job, collection: Collection, previous: Snapshot) -> dict[str, str]:
+    """Map the names of a list of inputs to those of the store's measures, by position.
+
+    `update` does the same, since a file's name may contain the date. The mapping is empty if the
+    job names its inputs, or if a name shows that their order has changed.
+    """
+    names = [measure.name for measure in collection.measures if not measure.of_images]
+    stored_names = [measure.name for measure in previous.measures if not measure.of_images]
+    if isinstance(job.inputs, dict) or len(names) != len(stored_names):
+        return {}
+    mapping = dict(zip(names, stored_names, strict=True))
+    is_reordered = any(name in stored_names and name != mapping[name] for name in names)
+    return {} if is_reordered else mapping
+
+
+def _measure_signatures(job: Job, measures: Sequence[Measure]) -> list[tuple[Any, ...]]:
+    """Return the properties of measures that an update cannot change.
+
+    A job that names no image measures keeps the store's, so these then share one empty signature.
+    """
+    signatures: list[tuple[Any, ...]] = []
+    for measure in measures:
+        if measure.of_images and not job.measures.images:
+            signatures.append(())
+        else:
+            # The width of a matrix or of neighbour lists may change with the collection.
+            width = measure.width if measure.has_features else 0
+            signatures.append((measure.name, measure.metric, measure.model, width))
+    return list(dict.fromkeys(signatures))
+
+
 @contextmanager
-def _job_workers(job: Job) -> Iterator[WorkerPool]:
-    """One cluster for all the steps of the job."""
-    cluster, report = job.cluster, job.outputs.performance_report
+def _connect_workers(job: Job) -> Iterator[WorkerPool]:
+    """Connect to the workers that all steps of the job share, submitting Slurm jobs if needed."""
+    cluster = job.cluster
     with ExitStack() as stack:
         if cluster.wait:
             stack.enter_context(dask.config.set({WORKER_WAIT_CONFIG_KEY: cluster.wait}))
@@ -60,157 +269,85 @@ def _job_workers(job: Job) -> Iterator[WorkerPool]:
             client = stack.enter_context(
                 start_slurm_cluster(**cluster.slurm.model_dump(), dashboard=cluster.dashboard)
             )
-        where = Resources(client, cluster.workers, cluster.memory_limit, report, cluster.dashboard)
-        yield stack.enter_context(where.connect())
-
-
-@dataclass(frozen=True)
-class _Start:
-    """The store and the inputs as a run finds them. With a `reason`, an update will not do."""
-
-    folder: Folder
-    last: Snapshot | None
-    collection: Collection
-    settings: Settings
-    reason: str | None
-
-    @classmethod
-    def of(cls, job: Job, force: bool) -> "_Start":
-        require_writable_store(folder := Folder.at(job.store))
-        last = Snapshot.open(folder) if newest_generation_number(folder) else None
-        measures, ids, reason = job.measures, combine_id_arguments(job.ids, job.id_column), None
-        options = ReadOptions(attributes=job.attributes, first_row=measures.first_row)
-        opening = partial(
-            open_collection,
-            job.inputs,
-            measures.metric,
-            ids,
-            measures.images or None,
-            measures.strict,
-            options,
+        resources = Resources(
+            client=client,
+            workers=cluster.workers,
+            memory_limit=cluster.memory_limit,
+            performance_report=job.outputs.performance_report,
+            dashboard=cluster.dashboard,
         )
-        earlier = load_read_history(last) if last else ReadHistory()
-        try:
-            collection = opening(earlier)
-        except ColumnMismatchError:
-            collection = opening(replace(earlier, mappings={}))
-            reason = "the columns differ from the store's"
-        # Weights may name image measures that the store has and this host would not choose.
-        settings = Settings(
-            weights=measures.weights or {}, **job.settings.model_dump(exclude_none=True)
-        )
-        reason = reason or (find_rebuild_reason(job, collection, settings, last) if last else None)
-        types = stored_attribute_types(last, whole_collection=True) if last and not reason else {}
-        collection = attach_attributes(collection, dict.fromkeys(job.attributes), ids, types)
-        if reason or not last:
-            check_weights(collection, settings.weights)
-        if last and reason and not force and 2 * collection.count < last.n_items:
-            raise LcmdError(
-                f"{collection.origin}: has {collection.count:,} items and the store has "
-                f"{last.record['items']:,}; to drop more than half, use `force=True`"
-            )
-        return cls(folder, last, collection, settings, reason)
-
-    @property
-    def generation(self) -> int:
-        return self.last.number if self.last else 0
-
-    def still_holds(self) -> bool:
-        stamps = [stamp for each in self.collection.array_inputs for stamp in each.source.stamps]
-        return newest_generation_number(self.folder) == self.generation and not outdated_stamps(
-            stamps
-        )
+        yield stack.enter_context(resources.connect())
 
 
-def _clustering(job: Job) -> ClusterParams | None:
+def _cluster_params(job: Job) -> ClusterParams | None:
+    """Return how the job clusters the items, or None if it asks for no clusters."""
     if not (job.clustering or job.outputs.clusters):
         return None
-    asked = job.clustering or ClusteringSection()
-    return ClusterParams(**asked.model_dump(), seed=job.settings.seed or 0)
+    clustering = job.clustering or ClusteringSection()
+    return ClusterParams(**clustering.model_dump(), seed=job.settings.seed or 0)
 
 
-def _publish(
-    start: _Start, keeper: ClusterUpdater, force: bool, patch: bool, summary: JobSummary
+def _build_store(
+    prepared: _PreparedRun, cluster_updater: ClusterUpdater, summary: JobSummary
 ) -> Index:
-    """The run's one generation, which has the index and its clusters; or else the last one."""
-    runner, last, folder = keeper.runner, start.last, start.folder
-    if last and not start.reason:
-        collection = respell_ids_as_stored(apply_stored_measures(start.collection, last), last)
-        check_update_size(last, collection, runner.capacity)
-        number = StoreUpdater(runner, last, collection, force, keeper, patch).run(
-            whole_collection=True
-        )
-    else:
-        if start.reason:
-            log.info(f"rebuilding, because {start.reason}")
-        make_checked_plan(start.collection, folder, start.settings, runner.capacity)
-        with build_generation(
-            runner, start.collection, folder, start.settings, start.generation
-        ) as built:
-            number = publish_snapshot(runner, built[0], keeper.attach_clusters(*built))
-    current = Index(folder.url, generation=number)
-    if not last or start.reason:
-        summary.action, summary.reason = "rebuilt" if last else "built", start.reason
-    elif without_clusters(current._snapshot).tables == without_clusters(last).tables:
-        summary.action, summary.added, summary.changed, summary.removed = "unchanged", 0, 0, 0
-    else:
-        summary.record_change(current.info()["change"])
-    summary.record_index(current.info())
-    return current
+    """Build the index from scratch, and publish it with its clusters."""
+    runner = cluster_updater.runner
+    if prepared.rebuild_reason:
+        log.info(f"rebuilding, because {prepared.rebuild_reason}")
+    make_checked_plan(prepared.collection, prepared.folder, prepared.settings, runner.capacity)
+    with build_generation(
+        runner, prepared.collection, prepared.folder, prepared.settings, prepared.previous_number
+    ) as (draft, snapshot):
+        number = publish_snapshot(runner, draft, cluster_updater.attach_clusters(draft, snapshot))
+    index = Index(prepared.folder.url, generation=number)
+    summary.action = "rebuilt" if prepared.previous else "built"
+    summary.reason = prepared.rebuild_reason
+    return index
 
 
-def _make_outputs(job: Job, current: Index, keeper: ClusterUpdater, summary: JobSummary) -> None:
+def _update_store(
+    prepared: _PreparedRun,
+    cluster_updater: ClusterUpdater,
+    force: bool,
+    patch: bool,
+    summary: JobSummary,
+) -> Index:
+    """Apply the changes in the inputs to the index and its clusters, and publish any result."""
+    previous = prepared.previous
+    assert previous is not None
+    runner = cluster_updater.runner
+    collection = apply_stored_measures(prepared.collection, previous)
+    collection = respell_ids_as_stored(collection, previous)
+    check_update_size(previous, collection, runner.capacity)
+    updater = StoreUpdater(runner, previous, collection, force, cluster_updater, patch)
+    number = updater.run(whole_collection=True)
+    index = Index(prepared.folder.url, generation=number)
+    # A generation in which only the clusters are new leaves the index unchanged.
+    if without_clusters(index._snapshot).tables == without_clusters(previous).tables:
+        summary.action = "unchanged"
+        summary.added = summary.changed = summary.removed = 0
+    else:
+        summary.record_change(index.info()["change"])
+    return index
+
+
+def _write_outputs(
+    job: Job, index: Index, cluster_updater: ClusterUpdater, summary: JobSummary
+) -> None:
+    """Evaluate the index if the job has labels, and write the files of its [outputs] table."""
     writers: dict[str, Callable[[str], None]] = {}
-    if keeper.requested_params and not keeper.error and (found := current.clusters()):
-        writers["clusters"], summary.clusters = found.export, found.count
+    if cluster_updater.requested_params and not cluster_updater.error:
+        clustering = index.clusters()
+        if clustering:
+            summary.clusters = clustering.count
+            writers["clusters"] = clustering.export
     if job.labels:
-        summary.evaluation = current.evaluate(job.labels)
-    writers["export"] = current.export
-    client = keeper.runner.client
-    writers["report"] = lambda file: current.report(file, labels=job.labels, client=client)
+        summary.evaluation = index.evaluate(job.labels)
+    writers["export"] = index.export
+    client = cluster_updater.runner.client
+    writers["report"] = partial(index.report, labels=job.labels, client=client)
     for key, write in writers.items():
-        if file := getattr(job.outputs, key):
+        file = getattr(job.outputs, key)
+        if file:
             write(file)
             summary.outputs[key] = file
-
-
-def _carry_out(job: Job, force: bool, summary: JobSummary) -> None:
-    summary.store = Folder.at(job.store).url
-    # All that can be refused is, before a cluster is asked for.
-    start = _Start.of(job, force)
-    with _job_workers(job) as available:
-        runner = available.start(reads=start.collection.read_locations, writes=start.folder)
-        # The wait for a cluster can take hours.
-        start = start if start.still_holds() else _Start.of(job, force)
-        keeper = ClusterUpdater(runner, start.last, _clustering(job))
-        current = _publish(start, keeper, force, job.patch, summary)
-        with detect_concurrent_prune(current._snapshot):
-            _make_outputs(job, current, keeper, summary)
-    if keeper.error:
-        raise keeper.error
-    if job.retention:
-        summary.pruned = prune(job.store, **job.retention.model_dump())["removed"]
-
-
-def run_job(summary: JobSummary, job: Location, force: bool) -> None:
-    """`run`, for a caller that wants the summary however the job ends."""
-    with ExitStack() as at_the_end, record_job_run(summary):
-        file = JobFile.read(job)
-        at_the_end.enter_context(save_summary_on_exit(summary, file.summary_path()))
-        checked = file.validate()
-        # A run that is killed outright leaves this.
-        summary.save(checked.outputs.summary)
-        _carry_out(checked, force, summary)
-
-
-@validate_arguments
-def run(job: Location, *, force: bool = False) -> dict[str, Any]:
-    """Carry out a job file, as `lcmd run` does, and return the summary.
-
-    The store is built, updated or rebuilt as needed. A failure raises `LcmdError`, after the
-    summary has been written to the job's `outputs.summary`. `force` allows more than half of the
-    store's items to go.
-    """
-    summary = JobSummary(str(job))
-    run_job(summary, job, force)
-    return asdict(summary)

@@ -1,29 +1,28 @@
-"""Whether a store is what a job describes, so that an update will do.
+"""Record what a run of a job file did, as a JSON summary that an operator can alert on.
 
-What a run did, as JSON that an operator can alert on.
+`api.nightly` carries out the job, and fills in a `JobSummary` as it goes. `record_job_run` adds the
+times, the warnings and the outcome, which decides the exit code of `lcmd run`. docs/nightly.md
+describes the summary's keys and the exit codes.
 """
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import InitVar, asdict, dataclass, field, replace
+from dataclasses import InitVar, asdict, dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
 from lcmd_dask.errors import BusyError, LcmdError, TransientError
 from lcmd_dask.filesystem import Folder
-from lcmd_dask.measures.measure import Measure
-from lcmd_dask.pipeline.collection import Collection
-from lcmd_dask.pipeline.job_file import Job, JobFileError
+from lcmd_dask.pipeline.job_file import JobFileError
 from lcmd_dask.runtime.cluster_checks import ClusterError
 from lcmd_dask.runtime.executor import collect_stage_costs
-from lcmd_dask.settings import Settings
-from lcmd_dask.store import Snapshot
 
 log = logging.getLogger(__name__)
 
+# The exit code for each status. An interrupted run exits with 128 plus the signal's number.
 EXIT_CODES = {
     "ok": 0,
     "failed": 1,
@@ -33,69 +32,36 @@ EXIT_CODES = {
     "partial": 5,
     "unavailable": 6,
 }
-# The first that fits. All but `invalid` say "try again".
-_STATUSES = {
+# The exit code after Ctrl-C.
+_SIGINT_EXIT_CODE = 130
+# An error gets the status of the first class that it belongs to. All but "invalid" invite a retry.
+_STATUS_BY_ERROR_CLASS = {
     JobFileError: "invalid",
     BusyError: "busy",
     ClusterError: "cluster_failed",
     TransientError: "unavailable",
 }
-_MOST_WARNINGS = 100
+# The most warnings that a summary keeps.
+_MAX_WARNINGS = 100
 
 
-def _stored_names(job: Job, collection: Collection, last: Snapshot) -> dict[str, str]:
-    """Listed files are matched in order, as by `update`, since a file's name may hold the date."""
-    given, stored = (
-        [m.name for m in each.measures if not m.of_images] for each in (collection, last)
-    )
-    if isinstance(job.inputs, dict) or len(given) != len(stored):
-        return {}
-    names = dict(zip(given, stored, strict=True))
-    misplaced = any(name in stored and name != other for name, other in names.items())
-    return {} if misplaced else names
-
-
-def _identities(measures: Sequence[Measure], by_name: bool) -> list[tuple[Any, ...]]:
-    """What an update cannot change. A job that names no image measures keeps the store's."""
-    identities = [
-        (m.name, m.metric, m.model, m.has_features and m.width)
-        if by_name or not m.of_images
-        else ()
-        for m in measures
-    ]
-    return list(dict.fromkeys(identities))
-
-
-def find_rebuild_reason(
-    job: Job, collection: Collection, settings: Settings, last: Snapshot
-) -> str | None:
-    """Why the store is not what the job describes, if it is not."""
-    names = _stored_names(job, collection, last)
-    weights = {names.get(name, name): weight for name, weight in settings.weights.items()}
-    wanted, stored = asdict(replace(settings, weights=weights)), last.record["settings"]
-    if keys := [key for key, value in wanted.items() if stored.get(key) != value]:
-        return f"the settings differ from the store's: {', '.join(keys)}"
-    measures = [replace(m, name=names.get(m.name, m.name)) for m in collection.measures]
-    by_name = bool(job.measures.images)
-    if _identities(measures, by_name) != _identities(last.measures, by_name):
-        return "the measures differ from the store's"
-    return None
-
-
-def _now() -> str:
+def _utc_timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 @dataclass
 class JobSummary:
-    """Every key is always there, with None for what the run did not get to."""
+    """What a run did. The fields are the keys of the JSON summary, in order.
+
+    Every key is always present, and is None or empty if the run did not get that far.
+    """
 
     job: str
     status: str = "running"
     exit_code: int | None = None
     error: str | None = None
     version: str = field(default_factory=lambda: version("lcmd-dask"))
-    started: str = field(default_factory=_now)
+    started: str = field(default_factory=_utc_timestamp)
     finished: str | None = None
     seconds: float | None = None
     store: str | None = None
@@ -115,59 +81,76 @@ class JobSummary:
     pruned: list[int] = field(default_factory=list)
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    # Puts an error's message in the caller's terms. It is not part of the summary.
+    # Rewords an error's message for the caller, such as the command. It is not part of the summary.
     reword: InitVar[Callable[[str], str]] = str
 
     def __post_init__(self, reword: Callable[[str], str]) -> None:
         self._reword = reword
 
     def record_change(self, change: dict[str, Any]) -> None:
-        self.action, self.reason = "rebuilt" if change["rebuilt"] else "updated", change["reason"]
-        self.added, self.changed, self.removed = (
-            change[k] for k in ("added", "changed", "removed")
-        )
+        """Record what an update did, from the "change" entry of `Index.info`."""
+        self.action = "rebuilt" if change["rebuilt"] else "updated"
+        self.reason = change["reason"]
+        self.added = change["added"]
+        self.changed = change["changed"]
+        self.removed = change["removed"]
 
     def record_index(self, info: dict[str, Any]) -> None:
-        self.generation, self.items = info["generation"], info["items"]
+        """Record the state of the store after the run, from `Index.info`."""
+        self.generation = info["generation"]
+        self.items = info["items"]
         self.recall = (info.get("search") or {}).get("recall")
         skipped = info.get("skipped") or {"count": 0, "first": []}
         self.skipped = skipped["count"]
-        self.skipped_files = [{"item": item, "reason": why} for item, why in skipped["first"]]
+        self.skipped_files = [{"item": item, "reason": reason} for item, reason in skipped["first"]]
 
     def record_outcome(self, error: BaseException | None) -> None:
+        """Set the status, the exit code and the message, from the error that ended the run."""
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            self.status = "interrupted"
+            self.error = "stopped by a signal"
+            self.exit_code = getattr(error, "code", _SIGINT_EXIT_CODE)
+            return
         if error is None:
             self.status = "ok"
-        elif isinstance(error, KeyboardInterrupt | SystemExit):
-            self.status, self.error = "interrupted", "stopped by a signal"
-            self.exit_code = getattr(error, "code", 130)
-            return
         else:
-            fitting = (status for kind, status in _STATUSES.items() if isinstance(error, kind))
-            self.status = next(fitting, "partial" if self.action else "failed")
+            self.status = self._failure_status(error)
             self.error = self._reword(str(error)) if isinstance(error, LcmdError) else repr(error)
         self.exit_code = EXIT_CODES[self.status]
 
+    def _failure_status(self, error: BaseException) -> str:
+        for error_class, status in _STATUS_BY_ERROR_CLASS.items():
+            if isinstance(error, error_class):
+                return status
+        # The action is recorded once the index is up to date.
+        return "partial" if self.action else "failed"
+
     def save(self, file: str | None) -> None:
+        """Write the summary as JSON, unless there is no file to write it to."""
         if file:
             folder, key = Folder.parent_and_key(file)
             folder.put_json(key, asdict(self))
 
 
-class _Warnings(logging.Handler):
-    def __init__(self, lines: list[str]) -> None:
+class _WarningCollector(logging.Handler):
+    """A logging handler that appends the first warnings to a list."""
+
+    def __init__(self, messages: list[str]) -> None:
         super().__init__(logging.WARNING)
-        self._lines = lines
+        self._messages = messages
 
     def emit(self, record: logging.LogRecord) -> None:
-        if len(self._lines) < _MOST_WARNINGS:
-            self._lines.append(record.getMessage())
+        if len(self._messages) < _MAX_WARNINGS:
+            self._messages.append(record.getMessage())
 
 
 @contextmanager
 def record_job_run(summary: JobSummary) -> Iterator[None]:
-    """Note the block's time, stages and warnings, and how it ended."""
-    began, handler = time.monotonic(), _Warnings(summary.warnings)
-    logging.getLogger("lcmd_dask").addHandler(handler)
+    """Record the duration, stages, warnings and outcome of a `with` block. Errors propagate."""
+    start_time = time.monotonic()
+    package_logger = logging.getLogger("lcmd_dask")
+    collector = _WarningCollector(summary.warnings)
+    package_logger.addHandler(collector)
     try:
         with collect_stage_costs() as costs:
             yield
@@ -176,8 +159,9 @@ def record_job_run(summary: JobSummary) -> Iterator[None]:
         summary.record_outcome(error)
         raise
     finally:
-        logging.getLogger("lcmd_dask").removeHandler(handler)
-        summary.finished, summary.seconds = _now(), round(time.monotonic() - began, 3)
+        package_logger.removeHandler(collector)
+        summary.finished = _utc_timestamp()
+        summary.seconds = round(time.monotonic() - start_time, 3)
         summary.stages = {
             stage: asdict(cost) | {"seconds": round(cost.seconds, 3)}
             for stage, cost in costs.items()
@@ -186,7 +170,11 @@ def record_job_run(summary: JobSummary) -> Iterator[None]:
 
 @contextmanager
 def save_summary_on_exit(summary: JobSummary, file: str | None) -> Iterator[None]:
-    """Write the summary when the block ends. Failing at that must not hide an earlier failure."""
+    """Save the summary when a `with` block ends, however it ends.
+
+    A failure to save is an error after a successful run. After a failed run it is only a warning,
+    so that it does not hide the first failure.
+    """
     try:
         yield
     finally:

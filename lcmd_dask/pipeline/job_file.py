@@ -1,8 +1,9 @@
-"""The keys of a job file. Where a command has a flag for the same thing, the key has its name.
+"""Read and check a job file: the TOML file that tells `lcmd run` what to index and to write.
 
-What is wrong with a job file's keys and values, as one line.
-
-Read a job file, and refuse it before any work if it could not be carried out.
+The pydantic model `Job` declares the keys, with one `JobSection` for each TOML table. A key that
+means the same as a command's flag has that flag's name. `JobFile` reads a file and validates it, so
+that a job which could not be carried out is refused before any work, with a one-line message.
+docs/nightly.md describes every key.
 """
 
 import json
@@ -34,16 +35,20 @@ from lcmd_dask.pipeline.item_attributes import parse_build_attributes
 from lcmd_dask.runtime.workers import check_performance_report, require_bokeh
 from lcmd_dask.settings import SETTING_FIELDS, ClusterParams, Settings
 
-LineOfText = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
-PositiveInt = Annotated[int, Field(ge=1)]
-
-
-_KEYS: dict[str, Any] = {name: (each.type | None, None) for name, each in SETTING_FIELDS.items()}  # type: ignore[operator]
-
-KeyPath = tuple[str, ...]
-
-# Words that the commands, Dask or Slurm use for the same things.
-_OTHER_WORDS = {
+# A larger file was named by mistake, and is not read.
+_MAX_FILE_BYTES = 1 << 20
+# A smaller amount of memory probably lacks its unit.
+_MIN_MEMORY_BYTES = 1 << 20
+# The suffixes that each key of [outputs] accepts.
+_OUTPUT_SUFFIXES = {
+    "summary": (".json",),
+    "export": (".parquet", ".csv"),
+    "clusters": (".parquet", ".csv"),
+    "report": (".html",),
+    "performance_report": (".html",),
+}
+# The key to suggest for a word that the commands, Dask or Slurm use for the same thing.
+_KEY_SYNONYMS = {
     "out": "store",
     "measure": "images",
     "ranks": "export",
@@ -52,7 +57,8 @@ _OTHER_WORDS = {
     "address": "scheduler",
     "generations": "keep",
 }
-_WANTED = {
+# Advice in TOML's terms, by the type of pydantic's error.
+_ADVICE_BY_ERROR_TYPE = {
     "model_type": "give a table of keys, under a line in [brackets]",
     "int_type": "give a whole number, without quotes",
     "float_type": "give a number, without quotes",
@@ -60,55 +66,60 @@ _WANTED = {
     "string_type": "give text in quotes",
     "list_type": "give a list of texts in quotes",
     "dict_type": "give a table of names and values",
+    "string_pattern_mismatch": "give text on one line, and write a backslash twice",
 }
-_FORMS = {
+# Advice for the keys that accept several forms or a special one, whatever the error is.
+_ADVICE_BY_KEY = {
     ("inputs",): "give a path, a list of paths, or a table of names and paths",
     ("measures", "metric"): "give a metric in quotes, or a table of names and metrics",
     ("cluster", "dashboard"): 'give an address such as "127.0.0.1:8787"',
 }
 
-_MOST_BYTES = 1 << 20
-_TABLES = (".parquet", ".csv")
-_SUFFIXES = {
-    "summary": (".json",),
-    "export": _TABLES,
-    "clusters": _TABLES,
-    "report": (".html",),
-    "performance_report": (".html",),
-}
+
+class JobFileError(LcmdError):
+    """A mistake in the job file itself, or a job file that cannot be read."""
 
 
-def _size(text: str) -> str:
-    try:
-        if parse_bytes(text) >= 1 << 20:
+# --- The keys
+
+
+def _validate_memory_size(text: str) -> str:
+    with suppress(ValueError, OverflowError):
+        if parse_bytes(text) >= _MIN_MEMORY_BYTES:
             return text
-    except (ValueError, OverflowError):
-        pass
     raise ValueError('give a size such as "4GiB"')
 
 
-def _duration(text: str) -> str:
-    try:
+def _validate_duration(text: str) -> str:
+    with suppress(ValueError, KeyError, IndexError, OverflowError):
         if parse_timedelta(text) > 0:
             return text
-    except (ValueError, KeyError, IndexError, OverflowError):
-        pass
     raise ValueError('give a time such as "30 minutes"')
 
 
-def _listed(value: Any) -> Any:
+def _wrap_string_in_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-LinesOfText = Annotated[list[LineOfText], BeforeValidator(_listed)]
-MemorySize = Annotated[str, AfterValidator(_size)]
+# Text without control characters. Those usually come from a single backslash in a TOML string.
+LineOfText = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
+LinesOfText = Annotated[list[LineOfText], BeforeValidator(_wrap_string_in_list)]
+PositiveInt = Annotated[int, Field(ge=1)]
+MemorySize = Annotated[str, AfterValidator(_validate_memory_size)]
+Duration = Annotated[str, AfterValidator(_validate_duration)]
+# A key with the tables that hold it, such as ("cluster", "slurm", "cores").
+KeyPath = tuple[str, ...]
 
 
 class JobSection(BaseModel):
+    """A table of a job file. It refuses unknown keys, and does not convert between types."""
+
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, str_strip_whitespace=True)
 
 
 class MeasuresSection(JobSection):
+    """The table [measures]: how the inputs are read and compared."""
+
     images: LinesOfText = []
     strict: bool = False
     metric: LineOfText | dict[str, LineOfText] | None = None
@@ -116,10 +127,17 @@ class MeasuresSection(JobSection):
     first_row: Annotated[int, Field(ge=0, le=1)] | None = None
 
 
-SettingsSection: Any = create_model("Options", __base__=JobSection, **_KEYS)
+# The table [settings], which has an optional key for each setting of the method.
+_SETTING_KEYS: dict[str, Any] = {
+    name: (field.type | None, None)  # type: ignore[operator]
+    for name, field in SETTING_FIELDS.items()
+}
+SettingsSection: Any = create_model("SettingsSection", __base__=JobSection, **_SETTING_KEYS)
 
 
 class SlurmSection(JobSection):
+    """The table [cluster.slurm]: the Slurm jobs to submit for workers."""
+
     jobs: Annotated[int, Field(ge=1, le=10_000)] = 1
     cores: Annotated[int, Field(ge=1, le=10_000)]
     memory: MemorySize
@@ -133,20 +151,24 @@ class SlurmSection(JobSection):
 
 
 class ClusterSection(JobSection):
+    """The table [cluster]: the Dask workers to run on. Without any, the job runs on threads."""
+
     workers: PositiveInt | None = None
     memory_limit: MemorySize | None = None
     scheduler: LineOfText | None = None
     slurm: SlurmSection | None = None
-    wait: Annotated[str, AfterValidator(_duration)] | None = None
+    wait: Duration | None = None
     dashboard: Annotated[str, Field(pattern=r"^[\w.-]+:[0-9]{1,5}$")] | None = None
 
     @property
     def is_local(self) -> bool:
+        """Whether the job starts worker processes on this host."""
         return bool(self.workers or self.memory_limit)
 
     @model_validator(mode="after")
-    def _of_one_kind(self) -> Self:
-        if sum(map(bool, (self.is_local, self.scheduler, self.slurm))) > 1:
+    def _require_one_kind_of_cluster(self) -> Self:
+        kinds = [kind for kind in (self.is_local, self.scheduler, self.slurm) if kind]
+        if len(kinds) > 1:
             raise ValueError("choose one of workers (with memory_limit), scheduler and slurm")
         if self.dashboard and not (self.is_local or self.slurm):
             raise ValueError("dashboard is for workers or slurm; a scheduler serves its own")
@@ -154,12 +176,16 @@ class ClusterSection(JobSection):
 
 
 class ClusteringSection(JobSection):
+    """The table [clustering]: how the store's items are clustered."""
+
     clusters: PositiveInt | None = None
     method: str = "elsc"
     min_size: PositiveInt = 1
 
 
 class OutputsSection(JobSection):
+    """The table [outputs]: the files to write."""
+
     summary: LineOfText | None = None
     export: LineOfText | None = None
     clusters: LineOfText | None = None
@@ -168,13 +194,19 @@ class OutputsSection(JobSection):
 
 
 class RetentionSection(JobSection):
+    """The table [retention]: which generations (versions) of the store are not deleted."""
+
     keep: PositiveInt = 2
     keep_days: Annotated[float, Field(ge=0, le=100_000)] = 0
 
 
 class Job(JobSection):
+    """The contents of a job file."""
+
     store: LineOfText
-    inputs: Annotated[list[LineOfText] | dict[str, LineOfText], BeforeValidator(_listed)]
+    inputs: Annotated[
+        list[LineOfText] | dict[str, LineOfText], BeforeValidator(_wrap_string_in_list)
+    ]
     ids: LineOfText | None = None
     id_column: LineOfText | None = None
     attributes: LinesOfText = []
@@ -188,70 +220,136 @@ class Job(JobSection):
     retention: RetentionSection | None = None
 
 
-def _keys(section: type[JobSection] = Job, table: KeyPath = ()) -> Iterator[KeyPath]:
+def iter_job_keys(section: type[JobSection] = Job, table: KeyPath = ()) -> Iterator[KeyPath]:
+    """Yield the path of every key that a job file may have, including those of nested tables."""
     for name, field in section.model_fields.items():
         yield (*table, name)
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, JobSection):
-                yield from _keys(kind, (*table, name))
+        for annotation in (field.annotation, *get_args(field.annotation)):
+            if isinstance(annotation, type) and issubclass(annotation, JobSection):
+                yield from iter_job_keys(annotation, (*table, name))
 
 
-def _suggestion(key: KeyPath) -> str:
-    table, typed = key[:-1], key[-1].lower().replace("-", "_")
-    typed = _OTHER_WORDS.get(typed, typed)
-    own = [known[-1] for known in _keys() if known[:-1] == table]
-    elsewhere = {known[-1]: known[:-1] for known in _keys() if known[:-1] != table}
-    # The table's own keys win, unless another table's is much closer.
+# --- Messages for pydantic's errors
+
+
+def _suggest_key(unknown_key: KeyPath) -> str:
+    """Say which key was probably meant, or which table it belongs in, or else list the keys."""
+    table = unknown_key[:-1]
+    name = unknown_key[-1].lower().replace("-", "_")
+    name = _KEY_SYNONYMS.get(name, name)
+    names_here = [key[-1] for key in iter_job_keys() if key[:-1] == table]
+    other_tables = {key[-1]: key[:-1] for key in iter_job_keys() if key[:-1] != table}
+    # The keys of this table win, unless one of another table is much more similar.
     for cutoff in (1, 0.8, 0.6):
-        for name in get_close_matches(typed, own, 1, cutoff):
-            return f"did you mean {name}?"
-        for name in get_close_matches(typed, elsewhere, 1, max(cutoff, 0.8)):
-            home = ".".join(elsewhere[name])
-            return f"{name} belongs " + (f"under [{home}]" if home else "above the first [table]")
-    return f"the keys here are {', '.join(own)}"
+        if matches := get_close_matches(name, names_here, 1, cutoff):
+            return f"did you mean {matches[0]}?"
+        if matches := get_close_matches(name, other_tables, 1, max(cutoff, 0.8)):
+            other_table = ".".join(other_tables[matches[0]])
+            where = f"under [{other_table}]" if other_table else "above the first [table]"
+            return f"{matches[0]} belongs {where}"
+    return f"the keys here are {', '.join(names_here)}"
 
 
-def _explained(mistake: Any) -> str:
-    key, kind = mistake["loc"], mistake["type"]
+def _format_validation_error(error: ValidationError) -> str:
+    """Describe the first mistake that pydantic found, in one line and in TOML's terms."""
+    mistakes: list[Any] = error.errors()
+    # An unknown key goes first, because a misspelt key is also reported as a missing one.
+    unknown_keys = [mistake for mistake in mistakes if mistake["type"] == "extra_forbidden"]
+    mistake = (unknown_keys or mistakes)[0]
+    key = mistake["loc"]
     name = ".".join(part for part in key if isinstance(part, str))
-    if kind == "extra_forbidden":
-        return f"unknown key {name}: {_suggestion(key)}"
-    if kind == "missing":
+    if unknown_keys:
+        return f"unknown key {name}: {_suggest_key(key)}"
+    if mistake["type"] == "missing":
         return f"{name} is missing"
-    for start, wanted in _FORMS.items():
-        if key[: len(start)] == start:
-            return f"{'.'.join(start)}: {wanted}"
-    if kind == "string_pattern_mismatch":
-        wanted = "give text on one line, and write a backslash twice"
-    else:
-        wanted = _WANTED.get(kind, mistake["msg"].removeprefix("Value error, "))
+    for prefix, advice in _ADVICE_BY_KEY.items():
+        if key[: len(prefix)] == prefix:
+            return f"{'.'.join(prefix)}: {advice}"
+    # Pydantic puts this prefix before the messages of validators.
+    message = mistake["msg"].removeprefix("Value error, ")
+    advice = _ADVICE_BY_ERROR_TYPE.get(mistake["type"], message)
     if isinstance(mistake["input"], dict):
-        return f"{name}: {wanted}"
+        return f"{name}: {advice}"
     value = json.dumps(mistake["input"], default=str, ensure_ascii=False)
-    return f"{name} = {value[:80]}: {wanted.replace('Input should be', 'give a value')}"
+    return f"{name} = {value[:80]}: {advice.replace('Input should be', 'give a value')}"
 
 
-def format_validation_error(error: ValidationError) -> str:
-    """An unknown key comes first: it is the likely cause of a key that is missing."""
-    return _explained(min(error.errors(), key=lambda each: each["type"] != "extra_forbidden"))
+# --- Checks that go beyond the types
 
 
-class JobFileError(LcmdError):
-    """The job file itself is at fault."""
-
-
-def _check_integers(value: Any) -> None:
-    """TOML's have 64 bits, and Python's reader takes any."""
-    if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            _check_integers(each)
+def _check_integer_range(value: Any) -> None:
+    """Raise ValueError for an integer beyond TOML's 64 bits, which `tomllib` lets through."""
+    if isinstance(value, dict):
+        _check_integer_range(list(value.values()))
+    elif isinstance(value, list):
+        for element in value:
+            _check_integer_range(element)
     elif isinstance(value, int) and value.bit_length() > 63:
-        raise ValueError
+        raise ValueError("an integer has more than 64 bits")
+
+
+@contextmanager
+def _errors_in_table(table: str) -> Iterator[None]:
+    """Prefix errors with the name of the job file's table whose keys they are about."""
+    try:
+        yield
+    except LcmdError as error:
+        raise LcmdError(f"[{table}] {error}") from error
+
+
+def _check_values(job: Job) -> None:
+    """Put a job's values through the checks that they would otherwise meet during the run."""
+    check_writable_url(job.store)
+    if not job.inputs:
+        raise LcmdError("inputs is empty")
+    parse_build_attributes(job.attributes)
+    with _errors_in_table("settings"):
+        Settings(**job.settings.model_dump(exclude_none=True))
+    with _errors_in_table("measures"):
+        Settings(weights=job.measures.weights or {})
+        metric = job.measures.metric
+        if isinstance(metric, dict):
+            for name in metric.values():
+                parse_metric_name(name)
+        elif metric:
+            parse_metric_name(metric)
+    if job.clustering:
+        with _errors_in_table("clustering"):
+            ClusterParams(job.clustering.clusters, job.clustering.method)
+    if job.cluster.dashboard:
+        require_bokeh("[cluster] dashboard")
+
+
+def _is_inside(path: str, folder: str) -> bool:
+    return f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(folder)}/")
+
+
+def _check_outputs(job: Job) -> None:
+    """Refuse outputs that have a wrong name, or would overwrite the store or another file named."""
+    inputs = job.inputs.values() if isinstance(job.inputs, dict) else job.inputs
+    used_paths = {os.path.realpath(path) for path in (*inputs, job.ids, job.labels) if path}
+    with _errors_in_table("outputs"):
+        for key, path in job.outputs.model_dump(exclude_none=True).items():
+            check_output_name(path, *_OUTPUT_SUFFIXES[key])
+            if _is_inside(path, job.store):
+                raise LcmdError(f"{path}: is inside the store")
+            if os.path.realpath(path) in used_paths:
+                raise LcmdError(f"{path}: is named twice, and would be overwritten")
+            used_paths.add(os.path.realpath(path))
+        if job.outputs.performance_report:
+            has_workers = bool(job.cluster.is_local or job.cluster.scheduler or job.cluster.slurm)
+            check_performance_report(job.outputs.performance_report, has_workers)
+
+
+# --- The file
 
 
 @dataclass(frozen=True)
 class JobFile:
-    """A file's keys and values, not yet checked. Its paths are relative to its `folder`."""
+    """A job file that has been parsed, but not yet validated.
+
+    `origin` names it in messages. The paths among its `values` are relative to its `folder`.
+    """
 
     origin: str
     folder: Folder
@@ -259,13 +357,13 @@ class JobFile:
 
     @classmethod
     def read(cls, location: Location) -> Self:
+        """Read and parse a file. Any failure that is not transient raises `JobFileError`."""
         try:
             folder, key = Folder.parent_and_key(location)
-            if folder.size(key) > _MOST_BYTES:
+            if folder.size(key) > _MAX_FILE_BYTES:
                 raise LcmdError(f"{location}: is over 1 MiB, so it is not a job file")
-            text = bytes(folder.get(key)).decode("utf-8-sig")
-            values = tomllib.loads(text)
-            _check_integers(values)
+            values = tomllib.loads(bytes(folder.get(key)).decode("utf-8-sig"))
+            _check_integer_range(values)
             return cls(str(location), folder, values)
         except TransientError:
             raise
@@ -278,91 +376,46 @@ class JobFile:
         except ValueError as error:
             raise JobFileError(f"{location}: has a number that is too large") from error
 
-    def resolve_path(self, text: str) -> str:
-        if "://" not in text and not text.startswith(("/", "~")):
-            text = f"{self.folder.url}/{text}"
-        return absolute_url(text)
-
-    def summary_path(self) -> str | None:
-        """Found even in a faulty job, so that an old summary does not pass for this run's."""
-        with suppress(KeyError, TypeError, AttributeError, ValueError):
-            path = self.resolve_path(self.values["outputs"]["summary"].strip())
-            check_output_name(path, *_SUFFIXES["summary"])
-            if not _is_within(path, self.resolve_path(str(self.values.get("store")))):
-                return path
-        return None
-
     def validate(self) -> Job:
-        """The checked job, with every path absolute."""
+        """Return the checked job, with every path made absolute, or raise `JobFileError`."""
         try:
-            job = self._located(Job.model_validate(self.values))
+            job = self._with_absolute_paths(Job.model_validate(self.values))
             _check_values(job)
             _check_outputs(job)
         except ValidationError as error:
-            raise JobFileError(f"{self.origin}: {format_validation_error(error)}") from error
+            raise JobFileError(f"{self.origin}: {_format_validation_error(error)}") from error
         except LcmdError as error:
             raise JobFileError(f"{self.origin}: {error}") from error
         return job
 
-    def _located(self, job: Job) -> Job:
+    def summary_path(self) -> str | None:
+        """Return where the summary should go, or None if the file names no usable path.
+
+        This works even for an invalid job, so that an old summary is not taken for this run's.
+        """
+        with suppress(KeyError, TypeError, AttributeError, ValueError):
+            path = self._resolve_path(self.values["outputs"]["summary"].strip())
+            check_output_name(path, *_OUTPUT_SUFFIXES["summary"])
+            if not _is_inside(path, self._resolve_path(str(self.values.get("store")))):
+                return path
+        return None
+
+    def _resolve_path(self, path: str) -> str:
+        if "://" not in path and not path.startswith(("/", "~")):
+            path = f"{self.folder.url}/{path}"
+        return absolute_url(path)
+
+    def _with_absolute_paths(self, job: Job) -> Job:
+        resolve = self._resolve_path
         values = job.model_dump(exclude_none=True)
-        inputs = values["inputs"]
-        keys = inputs if isinstance(inputs, dict) else range(len(inputs))
-        places: list[tuple[Any, Any]] = [(inputs, key) for key in keys]
-        places += [(values, key) for key in ("store", "ids", "labels") if key in values]
-        places += [(values["outputs"], key) for key in values["outputs"]]
+        if isinstance(job.inputs, dict):
+            values["inputs"] = {name: resolve(path) for name, path in job.inputs.items()}
+        else:
+            values["inputs"] = [resolve(path) for path in job.inputs]
+        for key in ("store", "ids", "labels"):
+            if key in values:
+                values[key] = resolve(values[key])
+        values["outputs"] = {key: resolve(path) for key, path in values["outputs"].items()}
         if job.cluster.slurm:
-            places.append((values["cluster"]["slurm"], "folder"))
-        for table, key in places:
-            table[key] = self.resolve_path(table[key])
+            values["cluster"]["slurm"]["folder"] = resolve(job.cluster.slurm.folder)
         return Job.model_validate(values)
-
-
-@contextmanager
-def _in_table(table: str) -> Iterator[None]:
-    """Prefix errors with the name of the job file's table whose keys they are about."""
-    try:
-        yield
-    except LcmdError as error:
-        raise LcmdError(f"[{table}] {error}") from error
-
-
-def _check_values(job: Job) -> None:
-    check_writable_url(job.store)
-    if not job.inputs:
-        raise LcmdError("inputs is empty")
-    parse_build_attributes(job.attributes)
-    with _in_table("settings"):
-        Settings(**job.settings.model_dump(exclude_none=True))
-    with _in_table("measures"):
-        Settings(weights=job.measures.weights or {})
-        metric = job.measures.metric
-        for name in filter(None, metric.values() if isinstance(metric, dict) else [metric]):
-            parse_metric_name(name)
-    if job.clustering:
-        with _in_table("clustering"):
-            ClusterParams(job.clustering.clusters, job.clustering.method)
-    if job.cluster.dashboard:
-        require_bokeh("[cluster] dashboard")
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(folder)}/")
-
-
-def _check_outputs(job: Job) -> None:
-    inputs = job.inputs.values() if isinstance(job.inputs, dict) else job.inputs
-    taken = {os.path.realpath(path) for path in (*inputs, job.ids, job.labels) if path}
-    with _in_table("outputs"):
-        for key, path in job.outputs.model_dump(exclude_none=True).items():
-            check_output_name(path, *_SUFFIXES[key])
-            if _is_within(path, job.store):
-                raise LcmdError(f"{path}: is inside the store")
-            if os.path.realpath(path) in taken:
-                raise LcmdError(f"{path}: is named twice, and would be overwritten")
-            taken.add(os.path.realpath(path))
-        if report := job.outputs.performance_report:
-            cluster = job.cluster
-            check_performance_report(
-                report, bool(cluster.is_local or cluster.scheduler or cluster.slurm)
-            )

@@ -16,7 +16,7 @@ import lcmd_dask
 from lcmd_dask import Index, LcmdError
 from lcmd_dask.filesystem import Folder
 from lcmd_dask.pipeline.job import JobSummary
-from lcmd_dask.pipeline.job_file import SettingsSection, _keys
+from lcmd_dask.pipeline.job_file import SettingsSection, iter_job_keys
 from lcmd_dask.settings import Settings
 from lcmd_dask.store.lock import writer_lock
 from tests.support.services import BIN, ROOT, free_ports, succeed
@@ -164,10 +164,13 @@ SLURM = '[cluster.slurm]\ncores = 1\nmemory = "2GiB"\nwalltime = "1:00"\n'
         ('store = "C:\\new"\ninputs = "a.npy"', "write a backslash twice"),
         ('store = "gs://b/s"\ninputs = "a.npy"', "gs:// is only for inputs"),
         (f'{PLAIN}settings.top = "7"', 'settings.top = "7": give a whole number, without quotes'),
-        (f"{PLAIN}settings.top = 0", "[settings] top 0: give a whole number of 1 or more"),
-        (f'{PLAIN}settings.preset = "best"', "[settings] preset best: choose one of auto, paper"),
+        (f"{PLAIN}settings.top = 0", "[settings] `top=0`: give a whole number of 1 or more"),
+        (
+            f'{PLAIN}settings.preset = "best"',
+            "[settings] `preset='best'`: choose one of auto, paper",
+        ),
         (f'{PLAIN}measures.metric = "eucl"', "[measures]"),
-        (f'{PLAIN}clustering.method = "x"', "[clustering] method x: choose one of"),
+        (f'{PLAIN}clustering.method = "x"', "[clustering] `method='x'`: choose one of"),
         (
             f"{PLAIN}retention.keep = 0",
             "retention.keep = 0: give a value greater than or equal to 1",
@@ -211,7 +214,9 @@ def test_every_setting_has_a_key_and_every_key_is_documented():
     assert {*SettingsSection.model_fields, "weights"} == {field.name for field in fields(Settings)}
     page = (ROOT / "docs/nightly.md").read_text()
     documented = {word for code in re.findall(r"`(.+?)`", page) for word in re.split(r"\W", code)}
-    assert {key[-1] for key in _keys()} | {field.name for field in fields(JobSummary)} <= documented
+    assert {key[-1] for key in iter_job_keys()} | {
+        field.name for field in fields(JobSummary)
+    } <= documented
 
 
 def test_every_example_has_a_test():
