@@ -1,13 +1,12 @@
-"""The distance between two rows of float32 tables, as one operation of a kernel.
+"""Compute distances between float32 vectors, under the metrics of kernels/vector_metrics.py.
 
-Numba counts references to a view of a row atomically, which takes ten times as long as comparing
-128 columns. This takes the tables and the rows' numbers instead.
-
-Distances between float32 vectors.
+`row_distance` is the basic operation. Its code is generated from the metrics' Python formulas, and
+an integer `kind` selects one of them at run time, so each kernel is compiled once for all metrics.
+The other functions apply it to lists of pairs or to all pairs, and estimate a typical distance.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from llvmlite import ir
@@ -15,115 +14,206 @@ from numba import types
 from numba.core import cgutils
 
 from lcmd_dask.kernels.jit import intrinsic, kernel
-from lcmd_dask.kernels.simd import is_panel, prefetch
+from lcmd_dask.kernels.simd import (
+    VALUES_PER_CACHE_LINE,
+    emit_llvm_call,
+    is_float32_matrix,
+    prefetch,
+)
+from lcmd_dask.kernels.vector_metrics import FORMULAS, VECTOR_METRICS
 
-EUCLIDEAN, HALF_SQUARED, CITYBLOCK, CHI_SQUARED = range(4)
+# Kinds that code refers to by name. HALF_SQUARED is half the squared Euclidean distance.
+EUCLIDEAN = VECTOR_METRICS["euclidean"].kind
+HALF_SQUARED = VECTOR_METRICS["cosine"].kind
+CITYBLOCK = VECTOR_METRICS["cityblock"].kind
+CHI_SQUARED = VECTOR_METRICS["chi2"].kind
 
-_FLOAT = ir.FloatType()
-_RUN = ir.VectorType(_FLOAT, 32)
-_FUSED = ["contract"]
-
+# How many rows ahead a loop over scattered rows prefetches, and how much of each row.
+PREFETCH_ROWS = 8
+_PREFETCH_COLUMNS = 256
+# Rows that stay in the processor's cache while all rows of the other matrix are compared with them.
+_ROWS_PER_TILE = 64
 # Below this share of the squared norms, |a|² + |b|² − 2ab has lost too many digits.
 _CANCELLATION = np.float32(1e-2)
-_ROWS_IN_CACHE = 64
-PREFETCH_ROWS = 8
+
+# A distance of more than this many medians is taken to lead to an outlier.
 _OUTLIER_MEDIANS = 4
+# That median is estimated from at most this many distances.
+_MEDIAN_SAMPLE_SIZE = 9973
+
+_SCALAR = ir.FloatType()
+_VECTOR = ir.VectorType(_SCALAR, 32)
+# Lets a product and a sum fuse, but not be reordered. Numba gives an instruction without flags the
+# kernel's own, which would allow that.
+_FUSE_ONLY = ["contract"]
 
 
-def _call(builder: Any, name: str, *values: Any, **options: Any) -> Any:
-    """One of LLVM's own functions, which returns the type of its first argument."""
-    suffix = "v32f32" if values[-1].type == _RUN else "f32"
-    kind = ir.FunctionType(values[0].type, [value.type for value in values])
-    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.{suffix}")
-    return builder.call(function, values, **options)
+class _Symbol:
+    """A float32 scalar or vector in LLVM IR, whose operators emit instructions.
+
+    Calling a metric's Python formula with symbols therefore generates its code.
+    """
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder = builder
+        self.value = value
+
+    def _wrap(self, value: Any) -> "_Symbol":
+        return _Symbol(self.builder, value)
+
+    def _operand(self, other: Any) -> Any:
+        """Return the IR value of a symbol, or a number as a constant of this symbol's type."""
+        if isinstance(other, _Symbol):
+            return other.value
+        if self.value.type == _SCALAR:
+            return _SCALAR(float(other))
+        return _VECTOR([float(other)] * _VECTOR.count)
+
+    def __add__(self, other: Any) -> "_Symbol":
+        return self._wrap(self.builder.fadd(self.value, self._operand(other)))
+
+    def __sub__(self, other: Any) -> "_Symbol":
+        return self._wrap(self.builder.fsub(self.value, self._operand(other)))
+
+    def __mul__(self, other: Any) -> "_Symbol":
+        return self._wrap(self.builder.fmul(self.value, self._operand(other), flags=_FUSE_ONLY))
+
+    def __truediv__(self, other: Any) -> "_Symbol":
+        return self._wrap(self.builder.fdiv(self.value, self._operand(other)))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: Any) -> "_Symbol":
+        return self._wrap(self._operand(other)) - self
+
+    def __rtruediv__(self, other: Any) -> "_Symbol":
+        return self._wrap(self._operand(other)) / self
+
+    def __neg__(self) -> "_Symbol":
+        return self * -1
+
+    def __abs__(self) -> "_Symbol":
+        return self._wrap(emit_llvm_call(self.builder, "fabs", self.value))
+
+    def __pow__(self, exponent: float) -> "_Symbol":
+        if exponent == 0.5:
+            return self._wrap(emit_llvm_call(self.builder, "sqrt", self.value))
+        if not isinstance(exponent, int) or exponent < 1:
+            raise TypeError("an exponent in a metric's formula must be 0.5 or a positive integer")
+        return self if exponent == 1 else self ** (exponent - 1) * self
+
+    def _refuse_test(self, *_: Any) -> NoReturn:
+        raise TypeError("a metric's formula cannot compare its values or branch on them")
+
+    # Python's defaults for == and `if` would silently pick one branch for all values.
+    __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse_test
 
 
-def _square(builder: Any, x: Any, y: Any) -> Any:
-    return builder.fmul(gap := builder.fsub(x, y), gap, flags=_FUSED)
+def _emit_partial_sum(
+    builder: Any, term: Callable[..., Any], rows: list[Any], value_type: Any, start: Any, stop: Any
+) -> Any:
+    """Emit a loop that sums `term` over two rows, read as arrays of `value_type`."""
+    total = cgutils.alloca_once_value(builder, value_type(None))
+    with cgutils.for_range(builder, stop, start) as loop:
+        operands = []
+        for row in rows:
+            pointer = builder.gep(builder.bitcast(row, value_type.as_pointer()), [loop.index])
+            operands.append(_Symbol(builder, builder.load(pointer, align=4)))
+        new_total = builder.fadd(builder.load(total), term(*operands).value, flags=_FUSE_ONLY)
+        builder.store(new_total, total)
+    return builder.load(total)
 
 
-def _magnitude(builder: Any, x: Any, y: Any) -> Any:
-    return _call(builder, "fabs", builder.fsub(x, y))
-
-
-def _relative_square(builder: Any, x: Any, y: Any) -> Any:
-    floor = x.type(1e-30 if x.type == _FLOAT else [1e-30] * _RUN.count)
-    return builder.fdiv(_square(builder, x, y), builder.fadd(builder.fadd(x, y), floor))
-
-
-def _sum(builder: Any, term: Callable[..., Any], rows: list[Any], width: Any) -> Any:
-    """Of `term` over the columns: a run at a time, and then the rest one by one."""
-
-    def over(kind: Any, start: Any, stop: Any) -> Any:
-        total = cgutils.alloca_once_value(builder, kind(None))
-        with cgutils.for_range(builder, stop, start) as loop:
-            pointers = (builder.bitcast(row, kind.as_pointer()) for row in rows)
-            x, y = (builder.load(builder.gep(each, [loop.index]), align=4) for each in pointers)
-            added = builder.fadd(builder.load(total), term(builder, x, y), flags=_FUSED)
-            builder.store(added, total)
-        return builder.load(total)
-
-    runs = builder.udiv(width, size := width.type(_RUN.count))
-    sums, rest = over(_RUN, None, runs), over(_FLOAT, builder.mul(runs, size), width)
-    return _call(builder, "vector.reduce.fadd", rest, sums, fastmath=["reassoc"])
+def _emit_sum(builder: Any, term: Callable[..., Any], rows: list[Any], width: Any) -> _Symbol:
+    """Emit the sum of `term` over two rows: in whole vectors, and then over the columns left."""
+    lanes = width.type(_VECTOR.count)
+    n_vectors = builder.udiv(width, lanes)
+    lane_sums = _emit_partial_sum(builder, term, rows, _VECTOR, None, n_vectors)
+    tail = _emit_partial_sum(builder, term, rows, _SCALAR, builder.mul(n_vectors, lanes), width)
+    total = emit_llvm_call(builder, "vector.reduce.fadd", tail, lane_sums, fastmath=["reassoc"])
+    return _Symbol(builder, total)
 
 
 @intrinsic
 def row_distance(_: Any, kind: Any, a: Any, i: Any, b: Any, j: Any) -> Any:
-    """From a[i] to b[j]. The order of the sum is fixed, so a pair always has one distance."""
+    """Return the distance from a[i] to b[j], for two C-contiguous float32 matrices of one width.
+
+    Only kernels can call this. The order of the sum is fixed, so a pair always has one distance.
+
+    It takes row numbers and not rows, because numba counts the references to a view atomically,
+    which takes ten times as long as comparing 128 columns.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind, rows, total = arguments[0], [], cgutils.alloca_once(builder, _FLOAT)
-        for place in (1, 3):
-            table = context.make_array(signature.args[place])(context, builder, arguments[place])
-            width = builder.extract_value(table.shape, 1)
-            rows.append(builder.gep(table.data, [builder.mul(arguments[place + 1], width)]))
-        switch = builder.switch(kind, end := builder.append_basic_block())
-        for number, term in enumerate((_square, _square, _magnitude, _relative_square)):
-            switch.add_case(number, block := builder.append_basic_block())
-            builder.position_at_end(block)
-            found = _sum(builder, term, rows, width)
-            if number == EUCLIDEAN:
-                found = _call(builder, "sqrt", found)
-            elif number != CITYBLOCK:
-                found = builder.fmul(found, _FLOAT(0.5))
-            builder.store(found, total)
+        kind, a, i, b, j = arguments
+        distance = cgutils.alloca_once(builder, _SCALAR)
+        rows = []
+        for matrix_type, matrix, row in ((signature.args[1], a, i), (signature.args[3], b, j)):
+            array = context.make_array(matrix_type)(context, builder, matrix)
+            width = builder.extract_value(array.shape, 1)
+            rows.append(builder.gep(array.data, [builder.mul(row, width)]))
+        end = builder.append_basic_block()
+        switch = builder.switch(kind, end)
+        for number, (term, finish) in enumerate(FORMULAS):
+            case = builder.append_basic_block()
+            switch.add_case(number, case)
+            builder.position_at_end(case)
+            builder.store(finish(_emit_sum(builder, term, rows, width)).value, distance)
             builder.branch(end)
         builder.position_at_end(end)
-        return builder.load(total)
+        return builder.load(distance)
 
     signature = types.float32(types.intp, a, types.intp, b, types.intp)
-    return (signature, generate) if is_panel(a) and is_panel(b) else None
+    return (signature, generate) if is_float32_matrix(a) and is_float32_matrix(b) else None
 
 
 @kernel
 def paired_distances(
     kind: int, a: np.ndarray, b: np.ndarray, rows_a: np.ndarray, rows_b: np.ndarray
 ) -> np.ndarray:
+    """Return the distance from a[rows_a[i]] to b[rows_b[i]] for each i."""
     distances = np.empty(len(rows_a), np.float32)
     for i in range(len(rows_a)):
-        ahead = rows_b[min(i + PREFETCH_ROWS, len(rows_b) - 1)]
-        for column in range(0, min(b.shape[1], 256), 16):
-            prefetch(b, ahead, column)
+        upcoming = rows_b[min(i + PREFETCH_ROWS, len(rows_b) - 1)]
+        for column in range(0, min(b.shape[1], _PREFETCH_COLUMNS), VALUES_PER_CACHE_LINE):
+            prefetch(b, upcoming, column)
         distances[i] = row_distance(kind, a, rows_a[i], b, rows_b[i])
     return distances
 
 
 @kernel
 def direct_pairwise_distances(kind: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Return all distances, of shape (len(a), len(b)), computed pair by pair.
+
+    Unlike a BLAS product, it rounds a pair the same whatever other rows are given.
+    """
     distances = np.empty((len(a), len(b)), np.float32)
-    for start in range(0, len(b), _ROWS_IN_CACHE):
+    for start in range(0, len(b), _ROWS_PER_TILE):
         for i in range(len(a)):
-            for j in range(start, min(start + _ROWS_IN_CACHE, len(b))):
+            for j in range(start, min(start + _ROWS_PER_TILE, len(b))):
                 distances[i, j] = row_distance(kind, a, i, b, j)
     return distances
+
+
+def compute_pairwise_distances(kind: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Return all distances, of shape (len(a), len(b)), by a matrix product where there is one.
+
+    Equal rows are at exactly zero.
+    """
+    if kind not in (EUCLIDEAN, HALF_SQUARED):
+        return direct_pairwise_distances(kind, a, b)
+    products = a @ b.T
+    _products_to_distances(kind, products, a, b)
+    return products
 
 
 @kernel
 def _squared_norms(a: np.ndarray) -> np.ndarray:
     norms = np.empty(len(a), np.float32)
     for i in range(len(a)):
-        row, total = a[i], np.float32(0)
+        row = a[i]
+        total = np.float32(0)
         for j in range(len(row)):
             total += row[j] * row[j]
         norms[i] = total
@@ -132,40 +222,41 @@ def _squared_norms(a: np.ndarray) -> np.ndarray:
 
 @kernel
 def _products_to_distances(kind: int, products: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
+    """Turn a · bᵀ into distances in place, by |a − b|² = |a|² + |b|² − 2ab.
+
+    Pairs that lose too many digits that way are marked with −1, and then computed directly.
+    """
     norms_a, norms_b = _squared_norms(a), _squared_norms(b)
     for i in range(len(a)):
-        row, norm, doubtful = products[i], norms_a[i], False
+        row = products[i]
+        norm_a = norms_a[i]
+        any_inexact = False
         for j in range(len(row)):
-            norms = norm + norms_b[j]
+            norms = norm_a + norms_b[j]
             squared = norms - np.float32(2) * row[j]
-            lost = squared < _CANCELLATION * norms
-            doubtful |= lost
+            is_inexact = squared < _CANCELLATION * norms
+            any_inexact |= is_inexact
             distance = np.sqrt(abs(squared)) if kind == EUCLIDEAN else squared * np.float32(0.5)
-            row[j] = np.float32(-1) if lost else distance
-        if doubtful:
+            row[j] = np.float32(-1) if is_inexact else distance
+        if any_inexact:
             for j in range(len(row)):
                 if row[j] < 0:
                     row[j] = row_distance(kind, a, i, b, j)
 
 
-def compute_pairwise_distances(kind: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The (len(a), len(b)) distances. Equal rows are at exactly zero."""
-    if kind in (CITYBLOCK, CHI_SQUARED):
-        return direct_pairwise_distances(kind, a, b)
-    products = a @ b.T
-    _products_to_distances(kind, products, a, b)
-    return products
-
-
 def _ordinary(distances: np.ndarray) -> np.ndarray:
-    """The known distances, without those to outliers. At least one must be positive."""
+    """Return the distances that are neither NaN nor to outliers. At least one must be positive."""
     positive = distances[distances > 0]
-    middle = np.median(positive[:: len(positive) // 9973 + 1].astype(np.float64))
-    return distances[distances <= _OUTLIER_MEDIANS * middle]
+    step = len(positive) // _MEDIAN_SAMPLE_SIZE + 1
+    median = np.median(positive[::step].astype(np.float64))
+    return distances[distances <= _OUTLIER_MEDIANS * median]
 
 
 def typical_distance(distances: np.ndarray, *, robust: bool = True) -> float:
-    """The mean of the known distances; if `robust`, without those to outliers. Never zero."""
+    """Return the mean of the distances that are not NaN, or 1 if none is positive.
+
+    If `robust`, distances to outliers are left out too.
+    """
     if not (distances > 0).any():
         return 1.0
     values = _ordinary(distances) if robust else distances[~np.isnan(distances)]

@@ -1,6 +1,9 @@
-"""Several measures as one distance.
+"""Combine several measures into one joint distance, Σ weight · distance/scale.
 
-The metric that the `auto` preset learns from the graph: each measure's vectors, whitened.
+An item's *features* are the rows of all its measures side by side, with NaN where it lacks one.
+`FusedMetric` compares such features, and the neighbour search runs on it. `WhitenedMetric` is the
+learnt metric of the `auto` preset, which first passes some of the measures through an affine map.
+The weights are fitted in lcmd/weights.py, and the maps in lcmd/whitening.py.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,116 +17,80 @@ import numpy as np
 
 from lcmd_dask.kernels.hashtable import unique_with_inverse
 from lcmd_dask.kernels.projection import apply_whitening, split_into_panels
+from lcmd_dask.kernels.vector_metrics import VECTOR_METRICS
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.measures.metrics import count_sketch
 
-# So small a weight counts only where the other measures are missing.
-_STANDBY = 1e-7
-
+# A weight multiplied by this counts only where the other measures are missing.
+_FALLBACK_FACTOR = 1e-7
+# Wider vectors are reduced by a count sketch before they are whitened.
 MAX_UNSKETCHED_WIDTH = 4096
 
 
 def fuse_distances(measures: Sequence[Measure], distances: Iterable[np.ndarray]) -> np.ndarray:
-    """Σ weight · distance/scale. The given arrays are spoiled.
+    """Return Σ weight · distance/scale, from one array for each measure. They are overwritten.
 
-    NaN marks a measure that a pair lacks, and the pair's other measures make up for it. A pair
-    with no measure in common is at the typical distance, 1.
+    NaN marks a measure that a pair lacks, and the weights of its other measures are scaled up to
+    compensate. A pair with no measure in common is at the typical distance, 1.
     """
     total: np.ndarray | None = None
-    present: Any = np.float32(0)
-    for measure, part in zip(measures, distances, strict=True):
-        part *= np.float32(measure.weight / measure.scale)
+    # This stays a scalar unless some measure has gaps.
+    present_weight: Any = np.float32(0)
+    for measure, term in zip(measures, distances, strict=True):
+        term *= np.float32(measure.weight / measure.scale)
         if measure.missing:
-            present = present + np.float32(measure.weight) * ~np.isnan(part)
-            np.nan_to_num(part, copy=False)
+            present_weight = present_weight + np.float32(measure.weight) * ~np.isnan(term)
+            np.nan_to_num(term, copy=False)
         else:
-            present = present + np.float32(measure.weight)
-        total = part if total is None else np.add(total, part, out=total)
+            present_weight = present_weight + np.float32(measure.weight)
+        total = term if total is None else np.add(total, term, out=total)
     assert total is not None
-    if not present.ndim:
+    if not present_weight.ndim:
         return total
-    return np.divide(total, present, out=np.ones_like(total), where=present > 0)
+    return np.divide(total, present_weight, out=np.ones_like(total), where=present_weight > 0)
 
 
 def isolate_measure(measures: Sequence[Measure], chosen: Measure) -> tuple[Measure, ...]:
-    """Weights under which the blend is one measure, with the others standing in for its gaps."""
-    standby = _STANDBY if chosen.missing else 0
-    return tuple(replace(m, weight=1 if m is chosen else m.weight * standby) for m in measures)
+    """Reweight the measures so that their joint distance is that of the `chosen` one alone.
+
+    Where a pair lacks that measure, the others stand in for it.
+    """
+    factor = _FALLBACK_FACTOR if chosen.missing else 0
+    return tuple(replace(m, weight=1 if m is chosen else m.weight * factor) for m in measures)
 
 
-def _runs(widths: Iterable[int]) -> list[slice]:
+def _consecutive_slices(widths: Iterable[int]) -> list[slice]:
     return [slice(*ends) for ends in pairwise(accumulate(widths, initial=0))]
 
 
 @dataclass(frozen=True)
 class FusedMetric:
-    """The `Metric` of *features*: every measure's row side by side, NaN where one is missing."""
+    """The `Metric` that gives the joint distance between items' features."""
 
     measures: tuple[Measure, ...]
 
     @cached_property
     def active_measures(self) -> list[Measure]:
+        """The measures whose weight is not zero."""
         return [measure for measure in self.measures if measure.weight]
 
     @cached_property
     def _columns(self) -> dict[str, slice]:
-        described = [measure for measure in self.measures if measure.has_features]
-        runs = _runs(measure.width for measure in described)
-        return {measure.name: run for measure, run in zip(described, runs, strict=True)}
+        """The columns of the features that each measure occupies, by its name."""
+        measures = [measure for measure in self.measures if measure.has_features]
+        columns = _consecutive_slices(measure.width for measure in measures)
+        return dict(zip((measure.name for measure in measures), columns, strict=True))
 
     @cached_property
     def is_expensive(self) -> bool:
+        """Whether any active measure is expensive to compare."""
         return any(m.has_features and m.implementation.is_expensive for m in self.active_measures)
-
-    def allow_missing(self) -> "FusedMetric":
-        """For queries, which may lack any measure but the only one."""
-        gaps = int(len(self.measures) > 1)
-        return FusedMetric(tuple(replace(measure, missing=gaps) for measure in self.measures))
-
-    def compact_rows(self, kept: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Only the rows at `places`, where each measure's columns will be copied out of them."""
-        if len(self._columns) == 1:
-            return kept, places
-        wanted, slots = unique_with_inverse(places)
-        return kept.take(wanted, axis=0), slots.astype(np.int64)
-
-    def measure_features(self, measure: Measure, features: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(features[:, self._columns[measure.name]])
-
-    def measure_pairwise_distances(
-        self, measure: Measure, a: np.ndarray, b: np.ndarray
-    ) -> np.ndarray:
-        """One measure's own distances."""
-        same = a is b
-        a = self.measure_features(measure, a)
-        b = a if same else self.measure_features(measure, b)
-        if not measure.missing:
-            return measure.implementation.pairwise_distances(a, b)
-        distances = np.full((len(a), len(b)), np.nan, np.float32)
-        has_a, has_b = ~np.isnan(a[:, 0]), ~np.isnan(b[:, 0])
-        if has_a.any() and has_b.any():
-            distances[np.ix_(has_a, has_b)] = measure.implementation.pairwise_distances(
-                a[has_a], b[has_b]
-            )
-        return distances
 
     def pairwise_distances(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return fuse_distances(
             self.active_measures,
             (self.measure_pairwise_distances(measure, a, b) for measure in self.active_measures),
         )
-
-    def measure_paired_distances(
-        self, measure: Measure, a: np.ndarray, b: np.ndarray, rows_a: np.ndarray, rows_b: np.ndarray
-    ) -> np.ndarray:
-        """One measure's own distances, for pairs of rows."""
-        a, b = self.measure_features(measure, a), self.measure_features(measure, b)
-        if not measure.missing:
-            return measure.implementation.paired_distances(a, b, rows_a, rows_b)
-        both = ~np.isnan(a[rows_a, 0] + b[rows_b, 0])
-        distances = np.full(len(both), np.nan, np.float32)
-        distances[both] = measure.implementation.paired_distances(a, b, rows_a[both], rows_b[both])
-        return distances
 
     def paired_distances(
         self, a: np.ndarray, b: np.ndarray, rows_a: np.ndarray, rows_b: np.ndarray
@@ -133,49 +100,117 @@ class FusedMetric:
             (self.measure_paired_distances(m, a, b, rows_a, rows_b) for m in self.active_measures),
         )
 
-    def embed_measure(self, measure: Measure, features: np.ndarray) -> np.ndarray:
-        """A measure's embedding; zeros for an item that lacks it."""
-        rows = self.measure_features(measure, features)
-        if not measure.missing:
-            return measure.implementation.embed(rows)
-        has = ~np.isnan(rows[:, :1])
-        return np.where(has, measure.implementation.embed(np.nan_to_num(rows)), np.float32(0))
-
     def embed(self, a: np.ndarray) -> np.ndarray:
+        """Return the active measures' embeddings side by side, each scaled by √weight/spread."""
         parts = [
-            self.embed_measure(m, a) * np.float32(sqrt(m.weight) / m.spread)
-            for m in self.active_measures
+            self.embed_measure(measure, a) * np.float32(sqrt(measure.weight) / measure.spread)
+            for measure in self.active_measures
         ]
         return np.hstack(parts) if len(parts) > 1 else parts[0]
 
     def embedding_columns(self, features: np.ndarray) -> list[slice]:
-        """Where `embed` puts each active measure."""
-        return _runs(
+        """Return the columns that each active measure has in `embed(features)`."""
+        return _consecutive_slices(
             self.embed_measure(measure, features[:1]).shape[1] for measure in self.active_measures
         )
 
+    def allow_missing(self) -> "FusedMetric":
+        """Return this metric for queries, which may lack any measure unless there is only one."""
+        missing = int(len(self.measures) > 1)
+        return FusedMetric(tuple(replace(measure, missing=missing) for measure in self.measures))
+
+    def compact_rows(self, features: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return a table that holds features[rows], and the positions of those rows in it.
+
+        Comparing several measures copies out each one's columns, so a large table, such as a cache,
+        is first cut down to the rows that are needed. With one measure it is returned as it is.
+        """
+        if len(self._columns) == 1:
+            return features, rows
+        distinct_rows, positions = unique_with_inverse(rows)
+        return features.take(distinct_rows, axis=0), positions.astype(np.int64)
+
+    def measure_features(self, measure: Measure, features: np.ndarray) -> np.ndarray:
+        """Return one measure's columns of the features, as a contiguous array."""
+        return np.ascontiguousarray(features[:, self._columns[measure.name]])
+
+    def measure_pairwise_distances(
+        self, measure: Measure, a: np.ndarray, b: np.ndarray
+    ) -> np.ndarray:
+        """Return one measure's unscaled `pairwise_distances`, with NaN where an item lacks it."""
+        metric = measure.implementation
+        # A metric may halve its work if it is given the same array twice.
+        is_symmetric = a is b
+        a = self.measure_features(measure, a)
+        b = a if is_symmetric else self.measure_features(measure, b)
+        if not measure.missing:
+            return metric.pairwise_distances(a, b)
+        distances = np.full((len(a), len(b)), np.nan, np.float32)
+        has_a, has_b = ~np.isnan(a[:, 0]), ~np.isnan(b[:, 0])
+        if has_a.any() and has_b.any():
+            distances[np.ix_(has_a, has_b)] = metric.pairwise_distances(a[has_a], b[has_b])
+        return distances
+
+    def measure_paired_distances(
+        self, measure: Measure, a: np.ndarray, b: np.ndarray, rows_a: np.ndarray, rows_b: np.ndarray
+    ) -> np.ndarray:
+        """Return one measure's unscaled `paired_distances`, with NaN where an item lacks it."""
+        metric = measure.implementation
+        a, b = self.measure_features(measure, a), self.measure_features(measure, b)
+        if not measure.missing:
+            return metric.paired_distances(a, b, rows_a, rows_b)
+        has_both = ~np.isnan(a[rows_a, 0] + b[rows_b, 0])
+        distances = np.full(len(has_both), np.nan, np.float32)
+        distances[has_both] = metric.paired_distances(a, b, rows_a[has_both], rows_b[has_both])
+        return distances
+
+    def embed_measure(self, measure: Measure, features: np.ndarray) -> np.ndarray:
+        """Return one measure's unscaled embedding, with zeros for an item that lacks it."""
+        metric = measure.implementation
+        rows = self.measure_features(measure, features)
+        if not measure.missing:
+            return metric.embed(rows)
+        is_present = ~np.isnan(rows[:, :1])
+        return np.where(is_present, metric.embed(np.nan_to_num(rows)), np.float32(0))
+
 
 def select_whitenable_measures(fused: FusedMetric) -> list[Measure]:
-    """Those that compare by a dot product, unless the others cannot cheaply be compared again."""
+    """Return the active measures that can be whitened: those with a Euclidean kind of metric.
+
+    The learnt metric computes every measure's distances again. So there are none if any measure is
+    expensive to compare, or has no features.
+    """
     if fused.is_expensive or not all(measure.has_features for measure in fused.measures):
         return []
     return [
-        m
-        for m in fused.active_measures
-        if m.metric in ("euclidean", "cosine", "correlation", "hamming")
+        measure
+        for measure in fused.active_measures
+        if measure.metric in VECTOR_METRICS and VECTOR_METRICS[measure.metric].is_euclidean
     ]
 
 
 def whitening_input(fused: FusedMetric, measure: Measure, features: np.ndarray) -> np.ndarray:
-    """What a measure's whitening is applied to."""
+    """Return the vectors that a measure's whitening applies to: its rows, sketched if very wide."""
     return count_sketch(fused.measure_features(measure, features), MAX_UNSKETCHED_WIDTH)
 
 
 class Whitening:
-    """An affine `matrix`, after which rows may be made of `unit` length, and are `scale` apart."""
+    """One measure's learnt affine map. Call it with vectors to whiten them.
+
+    Parameters
+    ----------
+    matrix
+        The linear map, with the offset as an extra last row.
+    unit
+        Whether the whitened vectors are scaled to unit length.
+    scale
+        The typical distance between two whitened vectors.
+    """
 
     def __init__(self, matrix: np.ndarray, unit: bool, scale: float = 1) -> None:
-        self.width, self.scale = matrix.shape[1], scale
+        self.width = matrix.shape[1]
+        self.scale = scale
+        # The arguments of `apply_whitening` that follow the vectors.
         self.kernel_arguments = split_into_panels(matrix), self.width, bool(unit)
 
     def __call__(self, vectors: np.ndarray) -> np.ndarray:
@@ -183,37 +218,45 @@ class Whitening:
 
 
 class WhitenedMetric:
-    """Some measures have `whitenings`, by name, and the others stay as they are.
+    """The learnt metric: the joint distance after some measures have been whitened.
 
-    `fused` compares the rows that `whitened` returns.
+    `whitenings` holds the maps by the measures' names. The other measures stay as they are. The
+    attribute `fused` is the metric between the rows that `whiten` returns.
     """
 
-    def __init__(self, given: FusedMetric, whitenings: Mapping[str, Whitening]) -> None:
-        self._given, self.whitenings = given, whitenings
-        measures = (
-            replace(m, metric="euclidean", width=own.width, scale=own.scale, spread=own.scale)
-            if (own := whitenings.get(m.name))
-            else m
-            for m in given.active_measures
+    def __init__(self, original: FusedMetric, whitenings: Mapping[str, Whitening]) -> None:
+        self._original = original
+        self.whitenings = whitenings
+        # The metric also serves queries, which may lack a measure.
+        measures = original.allow_missing().active_measures
+        self.fused = FusedMetric(tuple(map(self._whitened_measure, measures)))
+
+    def _whitened_measure(self, measure: Measure) -> Measure:
+        """Return the measure that describes a measure's columns in the whitened rows."""
+        whitening = self.whitenings.get(measure.name)
+        if whitening is None:
+            return measure
+        scale = whitening.scale
+        return replace(
+            measure, metric="euclidean", width=whitening.width, scale=scale, spread=scale
         )
-        # A query may lack any measure but the only one.
-        gaps = int(len(given.measures) > 1)
-        self.fused = FusedMetric(tuple(replace(measure, missing=gaps) for measure in measures))
 
     def whiten(self, features: np.ndarray) -> np.ndarray:
-        given = self._given
-        parts = [
-            whitening(whitening_input(given, measure, features))
-            if (whitening := self.whitenings.get(measure.name))
-            else given.measure_features(measure, features)
-            for measure in given.active_measures
-        ]
+        """Return the active measures' columns side by side, whitened where there is a map."""
+        parts = []
+        for measure in self._original.active_measures:
+            whitening = self.whitenings.get(measure.name)
+            if whitening is None:
+                parts.append(self._original.measure_features(measure, features))
+            else:
+                parts.append(whitening(whitening_input(self._original, measure, features)))
         return np.hstack(parts) if len(parts) > 1 else np.ascontiguousarray(parts[0])
 
     def neighbour_distances(
-        self, own: np.ndarray, theirs: np.ndarray, slots: np.ndarray
+        self, queries: np.ndarray, neighbours: np.ndarray, positions: np.ndarray
     ) -> np.ndarray:
-        """The distance from whitened row own[i] to each of theirs[slots[i]]."""
-        askers = np.repeat(np.arange(len(slots)), slots.shape[1])
-        found = self.fused.paired_distances(own, theirs, askers, slots.ravel().astype(np.int64))
-        return found.reshape(slots.shape)
+        """Return the distance from queries[i] to neighbours[positions[i, j]], both whitened."""
+        pair_queries = np.repeat(np.arange(len(positions)), positions.shape[1])
+        pair_positions = positions.ravel().astype(np.int64)
+        distances = self.fused.paired_distances(queries, neighbours, pair_queries, pair_positions)
+        return distances.reshape(positions.shape)

@@ -1,4 +1,10 @@
-"""One measure of a collection: its metric, and the constants fitted to it."""
+"""Describe a measure, and convert its input values to the rows that the store holds.
+
+A *measure* is one way of comparing a collection's items: a file of vectors with a metric, a matrix
+of distances, imported neighbour lists, or an image descriptor. `Measure` records its metric and the
+constants that were fitted to it. The functions here parse a metric's name, and check and normalise
+input rows as that metric requires.
+"""
 
 import re
 from dataclasses import dataclass
@@ -7,84 +13,115 @@ from functools import cached_property
 import numpy as np
 
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.kernels.vector_metrics import VECTOR_METRICS
 from lcmd_dask.measures.contour_matching import CONTOUR_METRICS
-from lcmd_dask.measures.metrics import VECTOR_METRICS, Metric, OverlapMetric
+from lcmd_dask.measures.metrics import DENSE_METRICS, Metric, OverlapMetric
 
+# The "metrics" of inputs that already hold distances: n × n matrices, and neighbour lists.
 MATRIX_METRICS = ("precomputed", "similarity")
 LIST_METRIC = "neighbours"
-# Metrics that only measures of images have.
-CONTOUR_METRIC, OVERLAP_METRIC = "contour", "overlap"
-_OTHER_NAMES = {
-    "l2": "euclidean",
-    "l1": "cityblock",
-    "manhattan": "cityblock",
-    "chisquare": "chi2",
-    "chisquared": "chi2",
-    "χ²": "chi2",
+# Metrics that only image descriptors have, and that users cannot choose.
+CONTOUR_METRIC = "contour"
+OVERLAP_METRIC = "overlap"
+
+_METRIC_ALIASES = {
+    **{alias: name for name, metric in VECTOR_METRICS.items() for alias in metric.aliases},
     "neighbors": LIST_METRIC,
     "knn": LIST_METRIC,
 }
-# Squares of this, summed over any width, stay finite in float32.
-_FARTHEST = 1e15
+# Stored values are clipped to this, so that the sum of a row's squares stays finite in float32.
+_MAX_MAGNITUDE = 1e15
+# A negative distance below this share of its row's largest value is taken for a rounding error.
+_ROUNDING_TOLERANCE = 1e-5
 
 
 def parse_metric_name(text: str) -> str:
+    """Return the canonical name of a metric that a user gave, or raise `LcmdError`."""
     plain = re.sub(r"[-_ ]", "", str(text).lower())
-    name = _OTHER_NAMES.get(plain, plain)
-    if name not in (known := (*VECTOR_METRICS, *MATRIX_METRICS, LIST_METRIC)):
-        raise LcmdError(f"`metric={text!r}`: choose one of {', '.join(known)}")
+    name = _METRIC_ALIASES.get(plain, plain)
+    choices = (*VECTOR_METRICS, *MATRIX_METRICS, LIST_METRIC)
+    if name not in choices:
+        raise LcmdError(f"`metric={text!r}`: choose one of {', '.join(choices)}")
     return name
 
 
-def check_metric_domain(metric: str, values: np.ndarray, origin: str, first_row: int = 0) -> None:
-    """Refuse rows on which the metric is not defined."""
+def is_binary_metric(metric: str) -> bool:
+    """Return whether a metric compares rows of bits."""
+    return metric in VECTOR_METRICS and VECTOR_METRICS[metric].binary
 
-    def refuse(bad_rows: np.ndarray | np.bool_, cause: str) -> None:
-        if bad_rows.any():
-            raise LcmdError(f"{origin}: row {first_row + bad_rows.argmax()} {cause}")
+
+def allows_centring(metric: str) -> bool:
+    """Return whether an input's rows may be stored relative to their centre."""
+    return metric not in VECTOR_METRICS or VECTOR_METRICS[metric].translation_invariant
+
+
+def allows_rescaling(metric: str) -> bool:
+    """Return whether an input's rows may be stored in another unit."""
+    return metric not in VECTOR_METRICS or VECTOR_METRICS[metric].degree is not None
+
+
+def check_metric_domain(metric: str, values: np.ndarray, origin: str, first_row: int = 0) -> None:
+    """Raise `LcmdError` if the metric is not defined on some row of `values`.
+
+    The message names the input by `origin`, and counts its rows from `first_row`.
+    """
+
+    def refuse_any(is_bad: np.ndarray | np.bool_, cause: str) -> None:
+        if is_bad.any():
+            raise LcmdError(f"{origin}: row {first_row + is_bad.argmax()} {cause}")
 
     if metric == LIST_METRIC:
         return
-    if np.count_nonzero(finite := np.isfinite(values)) < values.size:
-        refuse(~finite.all(axis=1), "has a NaN or infinite value")
-    if metric == "cosine":
-        refuse(~values.any(axis=1), "is all zeros, so it has no cosine distance")
-    elif metric == "correlation":
-        refuse((values == values[:, :1]).all(axis=1), "is constant, so it has no correlation")
-    elif metric == "chi2":
-        refuse((values < 0).any(axis=1), "has a negative value, and χ² compares histograms")
-    elif metric == "hamming":
-        is_byte = (values == np.rint(values)) & (values >= -128) & (values <= 255)
-        refuse(~is_byte.all(axis=1), "has a value that is neither a bit nor a byte of packed bits")
-    elif metric == "precomputed":
-        rounding = 1e-5 * np.abs(values, dtype=np.float64).max(axis=1)
-        negative = values.min(axis=1) < -rounding
-        refuse(negative, "has a negative distance: for similarities, use `metric='similarity'`")
+    is_finite = np.isfinite(values)
+    if np.count_nonzero(is_finite) < values.size:
+        refuse_any(~is_finite.all(axis=1), "has a NaN or infinite value")
+    requirement = VECTOR_METRICS[metric].requirement if metric in VECTOR_METRICS else None
+    if requirement:
+        refuse_any(requirement.find_violations(values), requirement.message)
+    if metric == "precomputed":
+        tolerance = _ROUNDING_TOLERANCE * np.abs(values, dtype=np.float64).max(axis=1)
+        refuse_any(
+            values.min(axis=1) < -tolerance,
+            "has a negative distance: for similarities, use `metric='similarity'`",
+        )
 
 
 def normalise_for_metric(metric: str, values: np.ndarray) -> np.ndarray:
-    """A float64 copy; for the metrics that compare directions, of unit length."""
+    """Return a float64 copy of the rows, normalised if the metric asks for that."""
     rows = values.astype(np.float64, order="C")
-    if metric == "correlation":
-        rows -= rows.mean(axis=1, keepdims=True)
-    if metric in ("cosine", "correlation"):
-        rows /= np.abs(rows).max(axis=1, keepdims=True)
-        rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    normalise = VECTOR_METRICS[metric].normalise if metric in VECTOR_METRICS else None
+    if normalise:
+        normalise(rows)
     return rows
 
 
 @dataclass(frozen=True)
 class Measure:
-    """Stored rows are (value − centre)/unit in float32, which keeps the digits that matter.
+    """One way of comparing the items, with its fitted constants. The store saves these fields.
 
-    A similarity has its largest entry as the centre and a negative unit. `scale` is the typical
-    distance, and `spread` the typical distance between embeddings.
-
-    Under the Hamming metric they are bits, and `width` counts those even if the input packs them.
-    For neighbour lists, a distance is centre + unit · the engine's value.
-
-    A measure `of_images` is known by its name, or else by its network's `model`, and its rows are
-    stored as they are described. `probe` begins the model's embedding of a fixed pattern.
+    Attributes
+    ----------
+    name, metric
+        The measure's name, and the canonical name of its metric.
+    width
+        The columns in a stored row. For a binary metric it counts bits, even if the input packs
+        them into bytes.
+    centre, unit
+        A stored row is (value − centre)/unit in float32, which keeps the digits that matter. A
+        similarity matrix has its largest entry as the centre, and a negative unit. For neighbour
+        lists, a distance is centre + unit · the imported value.
+    scale, spread
+        The typical distance between two stored rows, and between their embeddings.
+    weight
+        The measure's share of the joint distance.
+    missing
+        The number of items that lack this measure. Their rows are NaN.
+    of_images
+        Whether the rows are computed from images, and stored just as they were computed. The
+        descriptor is then identified by `name`, or else by `model`.
+    model, probe
+        The neural network that embeds the images, and the start of its embedding of a fixed test
+        pattern, by which a changed model is detected.
     """
 
     name: str
@@ -102,48 +139,54 @@ class Measure:
 
     @property
     def has_features(self) -> bool:
-        """Whether each item has a row of features."""
+        """Whether each item has a row of features, from which distances are computed."""
         return not self.is_matrix and self.metric != LIST_METRIC
 
     @property
     def is_matrix(self) -> bool:
+        """Whether the input is an n × n matrix of distances or similarities."""
         return self.metric in MATRIX_METRICS
 
     @property
     def implementation(self) -> Metric:
+        """The `Metric` that compares this measure's features."""
         if self.metric == CONTOUR_METRIC:
             return CONTOUR_METRICS[self.name]
-        return OverlapMetric() if self.metric == OVERLAP_METRIC else VECTOR_METRICS[self.metric]
+        if self.metric == OVERLAP_METRIC:
+            return OverlapMetric()
+        return DENSE_METRICS[self.metric]
 
     @property
     def input_unit(self) -> float:
-        """A distance of 1 in the store, as the input would give it, if this is its only measure."""
-        if self.metric == "hamming":
-            return 2 * self.scale / self.weight
-        power = 2 if self.metric in ("cosine", "correlation") else 1
-        return self.scale / self.weight * abs(self.unit) ** power
+        """The factor from the store's distances to the input's, if this is the only measure."""
+        if self.metric not in VECTOR_METRICS:
+            return self.scale / self.weight * abs(self.unit)
+        definition = VECTOR_METRICS[self.metric]
+        rescaling = abs(self.unit) ** (definition.degree or 0)
+        return definition.reported_factor * self.scale / self.weight * rescaling
 
     def accepts_width(self, width: int) -> bool:
-        """Whether vectors of this width can be rows of this measure."""
-        return width == self.width or (self.metric == "hamming" and 8 * width == self.width)
+        """Return whether input vectors of this width can be rows of this measure."""
+        return width == self.width or (is_binary_metric(self.metric) and 8 * width == self.width)
 
     @cached_property
     def _centre(self) -> np.ndarray:
         return np.array(self.centre)
 
     def to_features(self, values: np.ndarray) -> np.ndarray:
+        """Convert input rows, which have passed `check_metric_domain`, to stored rows."""
         if self.metric == LIST_METRIC:
             return values
-        if self.metric == "hamming":
-            is_packed = values.shape[1] != self.width
-            bits = (
-                np.unpackbits(values.astype(np.int16).astype(np.uint8), axis=1)
-                if is_packed
-                else values > 0
-            )
-            return bits.astype(np.float32)
+        if is_binary_metric(self.metric):
+            return self._to_bits(values).astype(np.float32)
         rows = normalise_for_metric(self.metric, values)
         rows -= self._centre
         rows /= self.unit
-        np.maximum(rows, 0 if self.is_matrix else -_FARTHEST, out=rows)
-        return np.minimum(rows, _FARTHEST, out=rows).astype(np.float32)
+        np.maximum(rows, 0 if self.is_matrix else -_MAX_MAGNITUDE, out=rows)
+        return np.minimum(rows, _MAX_MAGNITUDE, out=rows).astype(np.float32)
+
+    def _to_bits(self, values: np.ndarray) -> np.ndarray:
+        if values.shape[1] == self.width:
+            return values > 0
+        # The bytes may be signed or unsigned, and int16 holds both.
+        return np.unpackbits(values.astype(np.int16).astype(np.uint8), axis=1)

@@ -1,10 +1,8 @@
-"""The interface between a way of comparing items and the stages.
+"""The `Metric` interface, with its implementations for dense vectors and for sparse histograms.
 
-Metrics on vectors.
-
-The distance between sparse histograms over very many words.
-
-A tree of visual words, and the distance between sparse histograms of its leaves.
+A metric gives the distances between items' float32 rows. It also *embeds* rows in a Euclidean
+space, where the approximate neighbour search groups them into cells. The formulas for dense vectors
+are in kernels/vector_metrics.py, and the metric for shapes is in measures/contour_matching.py.
 """
 
 from dataclasses import dataclass
@@ -12,18 +10,22 @@ from typing import Protocol
 
 import numpy as np
 
-from lcmd_dask.kernels import distances
+from lcmd_dask.kernels.distances import compute_pairwise_distances, paired_distances
 from lcmd_dask.kernels.jit import kernel
+from lcmd_dask.kernels.vector_metrics import VECTOR_METRICS, VectorMetric
 
-_WIDEST_EMBEDDING = 1024
+# Wider vectors are embedded by a count sketch.
+_MAX_EMBEDDING_WIDTH = 1024
 
+# A sparse histogram counts an image's visual words. Word numbers are below this power of two.
 MAX_SPARSE_WORDS = 1 << 17
 MAX_WORDS_PER_IMAGE = 1024
+# Its row holds the word numbers, and then as many weights.
 SPARSE_HISTOGRAM_WIDTH = 2 * MAX_WORDS_PER_IMAGE
-_EMBEDDING_WIDTH = 1024
-# Sums of multiples of this are exact in float32, so equal rows are at exactly zero.
-_QUANTUM = 2.0**-22
-_PAIRS_AT_ONCE = 1 << 20
+# Weights are multiples of this. Their sums are then exact in float32, so equal rows are at 0.
+_WEIGHT_QUANTUM = 2.0**-22
+_HISTOGRAM_SKETCH_WIDTH = 1024
+_HISTOGRAM_PAIRS_PER_BATCH = 1 << 20
 
 
 class Metric(Protocol):
@@ -31,83 +33,84 @@ class Metric(Protocol):
 
     @property
     def is_expensive(self) -> bool:
-        """Whether a search should shortlist by `embed` and compare only the shortlist."""
+        """Whether a search should shortlist by `embed`, and compare only the shortlist."""
 
     def pairwise_distances(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """All distances, float32 of shape (len(a), len(b)). Equal rows give exactly 0."""
+        """Return all distances, as float32 of shape (len(a), len(b)). Equal rows give exactly 0."""
 
     def paired_distances(
         self, a: np.ndarray, b: np.ndarray, rows_a: np.ndarray, rows_b: np.ndarray
     ) -> np.ndarray:
-        """The distance from a[rows_a[i]] to b[rows_b[i]] for each i. `rows_a` comes in runs."""
+        """Return the distance from a[rows_a[i]] to b[rows_b[i]] for each i.
+
+        For speed, pairs with the same row of `a` should be consecutive.
+        """
 
     def embed(self, a: np.ndarray) -> np.ndarray:
-        """Float32 vectors whose Euclidean neighbours are about this metric's neighbours."""
+        """Return float32 points whose Euclidean neighbours are roughly this metric's neighbours."""
 
 
 @dataclass(frozen=True)
-class VectorMetric:
-    kind: int
+class DenseMetric:
+    """The `Metric` that computes an entry of `VECTOR_METRICS`."""
+
+    definition: VectorMetric
     is_expensive = False
 
     def pairwise_distances(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return distances.compute_pairwise_distances(self.kind, a, b)
+        return compute_pairwise_distances(self.definition.kind, a, b)
 
     def paired_distances(
         self, a: np.ndarray, b: np.ndarray, rows_a: np.ndarray, rows_b: np.ndarray
     ) -> np.ndarray:
-        return distances.paired_distances(self.kind, a, b, rows_a, rows_b)
+        return paired_distances(self.definition.kind, a, b, rows_a, rows_b)
 
     def embed(self, a: np.ndarray) -> np.ndarray:
-        # The Hellinger distance is within a factor of two of χ².
-        return count_sketch(np.sqrt(a) if self.kind == distances.CHI_SQUARED else a)
+        return count_sketch(self.definition.embed(a))
 
 
-def count_sketch(vectors: np.ndarray, widest: int = _WIDEST_EMBEDDING) -> np.ndarray:
-    """Narrow very wide vectors by a count sketch, which about keeps their distances."""
+DENSE_METRICS = {name: DenseMetric(definition) for name, definition in VECTOR_METRICS.items()}
+EUCLIDEAN_METRIC = DENSE_METRICS["euclidean"]
+
+
+def count_sketch(vectors: np.ndarray, max_width: int = _MAX_EMBEDDING_WIDTH) -> np.ndarray:
+    """Reduce vectors wider than `max_width` to half that width, roughly keeping their distances.
+
+    Each output column is a sum of input columns with fixed random signs.
+    """
     width = vectors.shape[1]
-    if width <= widest:
+    if width <= max_width:
         return vectors
     # Stored cells depend on these signs, and only the legacy generator promises its stream.
     signs = np.random.RandomState(0).choice(np.array([-1, 1], np.float32), width)
-    folded = np.zeros((len(vectors), widest // 2), np.float32)
-    for start in range(0, width, folded.shape[1]):
-        columns = slice(start, start + folded.shape[1])
-        folded[:, : len(signs[columns])] += vectors[:, columns] * signs[columns]
-    return folded
-
-
-EUCLIDEAN_METRIC = VectorMetric(distances.EUCLIDEAN)
-
-# Between unit vectors, half the squared distance is 1 − cos.
-VECTOR_METRICS = {
-    "euclidean": EUCLIDEAN_METRIC,
-    "cosine": VectorMetric(distances.HALF_SQUARED),
-    "correlation": VectorMetric(distances.HALF_SQUARED),
-    "cityblock": VectorMetric(distances.CITYBLOCK),
-    # Between rows of bits, the squared distance is the Hamming distance.
-    "hamming": VectorMetric(distances.HALF_SQUARED),
-    "chi2": VectorMetric(distances.CHI_SQUARED),
-}
+    sketch = np.zeros((len(vectors), max_width // 2), np.float32)
+    for start in range(0, width, sketch.shape[1]):
+        columns = slice(start, start + sketch.shape[1])
+        sketch[:, : len(signs[columns])] += vectors[:, columns] * signs[columns]
+    return sketch
 
 
 def pack_sparse_histogram(words: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The heaviest of the distinct words, then their weights, which sum to 1."""
-    kept = np.argsort(-weights, kind="stable")[:MAX_WORDS_PER_IMAGE]
+    """Return the row that `OverlapMetric` compares, for distinct words and their weights.
+
+    It holds the numbers of the heaviest words, and then their weights, scaled to sum to 1.
+    """
+    heaviest = np.argsort(-weights, kind="stable")[:MAX_WORDS_PER_IMAGE]
+    shares = weights[heaviest] / weights[heaviest].sum()
     row = np.zeros((2, MAX_WORDS_PER_IMAGE), np.float32)
-    shares = np.rint(weights[kept] / weights[kept].sum() / _QUANTUM) * _QUANTUM
-    row[:, : len(kept)] = words[kept], shares
+    row[0, : len(heaviest)] = words[heaviest]
+    row[1, : len(heaviest)] = np.rint(shares / _WEIGHT_QUANTUM) * _WEIGHT_QUANTUM
     return row.ravel()
 
 
 class OverlapMetric:
-    """1 − Σ min(p, q), which is half the L1 distance."""
+    """The `Metric` of sparse histograms: 1 − Σ min(p, q), which is half their L1 distance."""
 
     is_expensive = False
 
     def pairwise_distances(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         distances = np.empty((len(a), len(b)), np.float32)
-        step = max(_PAIRS_AT_ONCE // max(len(b), 1), 1)
+        step = max(_HISTOGRAM_PAIRS_PER_BATCH // max(len(b), 1), 1)
         for start in range(0, len(a), step):
             band = distances[start : start + step]
             rows, columns = np.indices(band.shape).reshape(2, -1)
@@ -117,44 +120,53 @@ class OverlapMetric:
     def paired_distances(
         self, a: np.ndarray, b: np.ndarray, rows_a: np.ndarray, rows_b: np.ndarray
     ) -> np.ndarray:
-        rows_a, rows_b = (np.ascontiguousarray(rows, np.intp) for rows in (rows_a, rows_b))
-        return overlap_distances(a, b, rows_a, rows_b, MAX_SPARSE_WORDS)
+        rows_a = np.ascontiguousarray(rows_a, np.intp)
+        rows_b = np.ascontiguousarray(rows_b, np.intp)
+        return _overlap_distances(a, b, rows_a, rows_b, MAX_SPARSE_WORDS)
 
     def embed(self, a: np.ndarray) -> np.ndarray:
-        """A count sketch of the weights' roots."""
+        """Return a count sketch of the weights' square roots, a rough match for the metric."""
+        words, weights = a[:, :MAX_WORDS_PER_IMAGE], a[:, MAX_WORDS_PER_IMAGE:]
+        width = _HISTOGRAM_SKETCH_WIDTH
         # Multiplicative hashing: the top bit gives the sign, and the bits below it the column.
-        hashed = a[:, :MAX_WORDS_PER_IMAGE].astype(np.uint32) * np.uint32(2654435761)
-        signed = np.where(hashed >> 31, 1, -1) * np.sqrt(a[:, MAX_WORDS_PER_IMAGE:])
-        bins = np.arange(len(a))[:, None] * _EMBEDDING_WIDTH + (hashed >> 21) % _EMBEDDING_WIDTH
-        sums = np.bincount(bins.ravel(), signed.ravel(), len(a) * _EMBEDDING_WIDTH)
-        return sums.reshape(len(a), _EMBEDDING_WIDTH).astype(np.float32)
+        hashes = words.astype(np.uint32) * np.uint32(2654435761)
+        signed_roots = np.where(hashes >> 31, 1, -1) * np.sqrt(weights)
+        bins = np.arange(len(a))[:, None] * width + (hashes >> 21) % width
+        sums = np.bincount(bins.ravel(), signed_roots.ravel(), len(a) * width)
+        return sums.reshape(len(a), width).astype(np.float32)
 
 
 @kernel
-def overlap_distances(
-    a: np.ndarray, b: np.ndarray, rows_a: np.ndarray, rows_b: np.ndarray, words: int
+def _overlap_distances(
+    a: np.ndarray, b: np.ndarray, rows_a: np.ndarray, rows_b: np.ndarray, n_words: int
 ) -> np.ndarray:
-    """Half the L1 distance between rows of word numbers followed by as many weights.
+    """Return (Σp + Σq)/2 − Σ min(p, q) for each pair p = a[rows_a[i]], q = b[rows_b[i]].
 
-    Unused places come last, with weight 0. Word numbers are below `words`, a power of two.
+    Rows are those of `pack_sparse_histogram`, whose unused entries come last and have weight 0.
+    Word numbers are below `n_words`, a power of two.
     """
-    half = a.shape[1] // 2
+    n_entries = a.shape[1] // 2
     distances = np.empty(len(rows_a), np.float32)
-    dense, spread, own_total = np.zeros(words, np.float32), -1, np.float32(0)
+    # One row of `a` is held as a dense histogram for as long as consecutive pairs share it.
+    dense = np.zeros(n_words, np.float32)
+    dense_row = -1
+    dense_total = np.float32(0)
     for i in range(len(rows_a)):
-        if rows_a[i] != spread:
-            if spread >= 0:
-                for j in range(half):
-                    dense[int(a[spread, j]) & (words - 1)] = 0
-            spread, own_total = rows_a[i], np.float32(0)
-            for j in range(half):
-                dense[int(a[spread, j]) & (words - 1)] += a[spread, half + j]
-                own_total += a[spread, half + j]
-        row, total = b[rows_b[i]], own_total
-        for j in range(half):
-            weight = row[half + j]
+        if rows_a[i] != dense_row:
+            if dense_row >= 0:
+                for j in range(n_entries):
+                    dense[int(a[dense_row, j]) & (n_words - 1)] = 0
+            dense_row = rows_a[i]
+            dense_total = np.float32(0)
+            for j in range(n_entries):
+                dense[int(a[dense_row, j]) & (n_words - 1)] += a[dense_row, n_entries + j]
+                dense_total += a[dense_row, n_entries + j]
+        row = b[rows_b[i]]
+        total = dense_total
+        for j in range(n_entries):
+            weight = row[n_entries + j]
             if weight == 0:
                 break
-            total += weight - np.float32(2) * min(weight, dense[int(row[j]) & (words - 1)])
+            total += weight - np.float32(2) * min(weight, dense[int(row[j]) & (n_words - 1)])
         distances[i] = total / 2
     return distances
