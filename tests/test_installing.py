@@ -43,14 +43,14 @@ def test_a_wheel_with_a_changed_kernel_gives_the_new_result(tmp_path):
 
     install()
     first, again = run(), run()
-    # Its caller is in another file. With this, ties go to row 1.
-    selection = source / "lcmd_dask/kernels/topk.py"
-    old = "ascending_key(np.uint32(bits ^ _MAGNITUDE), number)"
-    selection.write_text(
-        selection.read_text().replace(old, old.replace("number", "7 - 6 * number"))
-    )
+    # Change a kernel whose caller is in another file, so that ties go to item 1.
+    topk = source / "lcmd_dask/kernels/topk.py"
+    old = "ascending_key(np.uint32(bits ^ _MAGNITUDE_MASK), index)"
+    assert old in topk.read_text()
+    topk.write_text(topk.read_text().replace(old, old.replace("index", "7 - 6 * index")))
     install()
-    assert [first[0], again[0], (changed := run())[0]] == ["0", "0", "1"]
+    changed = run()
+    assert [first[0], again[0], changed[0]] == ["0", "0", "1"]
     assert [first[1], again[1], changed[1]] == [1, 0, 1]
 
 

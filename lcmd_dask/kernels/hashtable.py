@@ -1,145 +1,182 @@
-"""Hash tables of row numbers, so that no task needs a slot for every item of the collection.
+"""Hash tables keyed by row numbers, so that no task needs an array entry for every item.
 
-`keys` holds row + 1, and 0 in a free slot. Values lie in an array beside it, and are 0 in a free
-slot, so a row that is absent needs no test. A row starts at its own low bits: rows that are
-neighbours lie together in the store, and so they do in the processor's cache.
+A table uses open addressing. Its `keys` array holds row + 1 in an occupied slot and 0 in a free
+one. Values lie in a parallel array and are 0 in free slots, so looking up an absent row needs no
+test. A row's first slot is given by its low bits: neighbours have close row numbers in the store,
+and so they share the processor's cache lines here too.
+
+Kernels use the functions directly, and Python code uses `RowHashMap`. The module also has the
+lookup by which kernels find rows in the chunk cache of a `store.CachedTable`.
 """
 
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
 
-_SPREAD = np.uint64(2654435761)
-_ROOM = 4
+# Knuth's multiplicative hash, which gives each key its own step between probes.
+_HASH_MULTIPLIER = np.uint64(2654435761)
+# A `RowHashMap` is at most a quarter full, so that few probes collide.
+_SLOTS_PER_MEMBER = 4
+_INITIAL_CAPACITY = 1 << 14
+_GROWTH_FACTOR = 4
 
-# The bands of a table that are in memory: each band's slot from 1, or 0; the rows in a band; and
-# a clock, followed by its time at each slot's last use.
+# Which chunks of a table are cached: each chunk's slot, counted from 1, or 0 if it is absent; the
+# rows in a chunk; and the current time, followed by the time of each slot's last use.
 CacheDirectory = tuple[np.ndarray, int, np.ndarray]
-# Those, and the slots' rows.
+# A directory, and the cached rows, slot after slot.
 CacheView = tuple[CacheDirectory, np.ndarray]
 
 
 @kernel
-def new_hash_keys(rows: int) -> np.ndarray:
-    """For up to so many distinct rows."""
+def new_hash_keys(capacity: int) -> np.ndarray:
+    """Return the keys of an empty table, whose size is a power of two above `capacity`."""
     size = 16
-    while size <= rows:
+    while size <= capacity:
         size *= 2
     return np.zeros(size, np.uint32)
 
 
 @kernel
 def find_slot(keys: np.ndarray, row: int) -> np.uint64:
-    """The row's slot, or the free one that it would take."""
-    mask, key = np.uint64(len(keys) - 1), np.uint32(row + 1)
+    """Return the slot that holds a row, or the free slot that the row would take."""
+    mask = np.uint64(len(keys) - 1)
+    key = np.uint32(row + 1)
     slot = np.uint64(key) & mask
-    # One test, which seldom holds, for "neither this row nor free".
+    # "Neither this row nor free" as one test, which seldom holds and so is well predicted.
     while min(keys[slot] ^ key, keys[slot]):
-        slot = (slot + (np.uint64(key) * _SPREAD >> np.uint64(16) | np.uint64(1))) & mask
+        step = np.uint64(key) * _HASH_MULTIPLIER >> np.uint64(16) | np.uint64(1)
+        slot = (slot + step) & mask
     return slot
 
 
 @kernel
 def claim_slot(keys: np.ndarray, row: int) -> np.uint64:
+    """Insert a row if it is absent, and return its slot."""
     slot = find_slot(keys, row)
     keys[slot] = row + 1
     return slot
 
 
 @kernel
-def _collect(
-    items: np.ndarray,
-    most: int,
+def _replace_members(
+    rows: np.ndarray,
+    max_members: int,
     keys: np.ndarray,
-    places: np.ndarray,
-    slots: np.ndarray,
-    count: int,
+    values: np.ndarray,
+    member_slots: np.ndarray,
+    n_old_members: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Replace the `count` members by up to `most` new ones. Returns those, and the items' places.
+    """Empty a table, and insert `rows` until one would be more than `max_members` distinct ones.
 
-    It stops at the first item that has no room.
+    Return the new members, and the position among them of each row before that one. A slot's value
+    is its member's position + 1, and `member_slots` lists the occupied slots.
     """
-    for slot in slots[:count]:
-        keys[slot] = places[slot] = 0
-    found, members, count = np.empty(len(items), np.int32), np.empty(most, np.int32), 0
-    for i in range(len(items)):
-        slot = find_slot(keys, items[i])
-        if not places[slot]:
-            if count == most:
-                return members, found[:i]
-            keys[slot], places[slot], slots[count] = items[i] + 1, count + 1, slot
-            members[count] = items[i]
-            count += 1
-        found[i] = places[slot] - 1
-    return members[:count].copy(), found
-
-
-@kernel
-def _look_up(items: np.ndarray, keys: np.ndarray, places: np.ndarray) -> np.ndarray:
-    found = np.empty(len(items), np.int32)
-    for i in range(len(items)):
-        found[i] = places[find_slot(keys, items[i])] - 1
-    return found
-
-
-@kernel
-def locate_cached_rows(rows: np.ndarray, bands: CacheDirectory) -> tuple[np.ndarray, bool]:
-    """Each row's place among the slots' rows, and whether all have one."""
-    (slots, height, used), places, whole = bands, np.empty(len(rows), np.int64), True
-    now = used[0]
+    for slot in member_slots[:n_old_members]:
+        keys[slot] = values[slot] = 0
+    positions = np.empty(len(rows), np.int32)
+    members = np.empty(max_members, np.int32)
+    count = 0
     for i in range(len(rows)):
-        band, within = divmod(np.uint32(rows[i]), np.uint32(height))
-        slot = slots[band] if band < len(slots) else 0
-        places[i], whole, used[slot] = (slot - 1) * height + within, whole and slot > 0, now
-    return places, whole
+        slot = find_slot(keys, rows[i])
+        if not values[slot]:
+            if count == max_members:
+                return members, positions[:i]
+            keys[slot] = rows[i] + 1
+            values[slot] = count + 1
+            member_slots[count] = slot
+            members[count] = rows[i]
+            count += 1
+        positions[i] = values[slot] - 1
+    return members[:count].copy(), positions
+
+
+@kernel
+def _look_up_positions(rows: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    positions = np.empty(len(rows), np.int32)
+    for i in range(len(rows)):
+        positions[i] = values[find_slot(keys, rows[i])] - 1
+    return positions
 
 
 class RowHashMap:
-    """Where each of some items, the `members`, stands among them."""
+    """A map from each of some distinct rows, its `members`, to the row's position among them.
+
+    For kernels, `positions[find_slot(keys, row)]` is that position + 1, or 0 for any other row.
+    """
 
     def __init__(self, members: np.ndarray | None = None) -> None:
-        self._make_room(1 << 14)
+        self._allocate(_INITIAL_CAPACITY)
         if members is not None:
             self.assign(members)
 
-    def _make_room(self, rows: int) -> None:
-        self.keys = new_hash_keys(_ROOM * rows - 1)
+    def _allocate(self, capacity: int) -> None:
+        self.keys = new_hash_keys(_SLOTS_PER_MEMBER * capacity - 1)
         self.positions = np.zeros(len(self.keys), np.int32)
-        self._slots = np.empty(len(self.keys) // _ROOM, np.int64)
+        self._member_slots = np.empty(len(self.keys) // _SLOTS_PER_MEMBER, np.int64)
         self.members = np.empty(0, np.int32)
 
-    def assign(self, items: np.ndarray) -> np.ndarray:
-        """Make the distinct items the members, in the order of their first mentions.
+    def assign(self, rows: np.ndarray) -> np.ndarray:
+        """Make the distinct rows the members, in order of first occurrence.
 
-        Returns each item's place.
+        Return the position of each row, in the shape of `rows`.
         """
-        return self.assign_up_to(items, items.size).reshape(items.shape)
+        return self.assign_up_to(rows, rows.size).reshape(rows.shape)
 
-    def assign_up_to(self, items: np.ndarray, most: int) -> np.ndarray:
-        """The same for as many of the flattened items as have `most` distinct ones."""
-        flat = np.ascontiguousarray(items, np.int32).ravel()
+    def assign_up_to(self, rows: np.ndarray, max_members: int) -> np.ndarray:
+        """Assign the longest prefix of the flattened rows that has at most `max_members` members.
+
+        Return the position of each row of that prefix.
+        """
+        flat = np.ascontiguousarray(rows, np.int32).ravel()
         while True:
-            table = self.keys, self.positions, self._slots, len(self.members)
-            self.members, found = _collect(flat, min(most, len(self._slots)), *table)
-            if len(found) == len(flat) or most <= len(self._slots):
-                return found
-            self._make_room(4 * len(self._slots))
+            capacity = len(self._member_slots)
+            self.members, positions = _replace_members(
+                flat,
+                min(max_members, capacity),
+                self.keys,
+                self.positions,
+                self._member_slots,
+                len(self.members),
+            )
+            if len(positions) == len(flat) or max_members <= capacity:
+                return positions
+            self._allocate(_GROWTH_FACTOR * capacity)
 
-    def lookup(self, items: np.ndarray) -> np.ndarray:
-        """Each item's place, or −1."""
-        flat = np.ascontiguousarray(items, np.int32).ravel()
-        return _look_up(flat, self.keys, self.positions).reshape(items.shape)
+    def lookup(self, rows: np.ndarray) -> np.ndarray:
+        """Return each row's position among the members, or −1 if it is not one."""
+        flat = np.ascontiguousarray(rows, np.int32).ravel()
+        return _look_up_positions(flat, self.keys, self.positions).reshape(rows.shape)
 
 
-def unique_with_inverse(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """As `np.unique` with its inverse; faster than sorting, where most rows repeat."""
-    firsts = (places := RowHashMap()).assign(rows)
-    return sort_members(places.members, firsts)
-
-
-def sort_members(members: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The members in order, and the `places` as they then are."""
+def sort_members(members: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the members in ascending order, and `positions` renumbered to match."""
     order = np.argsort(members)
     ranks = np.empty(len(order), np.int32)
     ranks[order] = np.arange(len(order))
-    return members[order], ranks.take(places)
+    return members[order], ranks.take(positions)
+
+
+def unique_with_inverse(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Compute `np.unique(rows, return_inverse=True)`, faster than sorting if most rows repeat."""
+    table = RowHashMap()
+    positions = table.assign(rows)
+    return sort_members(table.members, positions)
+
+
+@kernel
+def locate_cached_rows(rows: np.ndarray, directory: CacheDirectory) -> tuple[np.ndarray, bool]:
+    """Return each row's position among the cached rows, and whether all rows are cached.
+
+    The chunks that hold them are marked as just used.
+    """
+    chunk_slots, chunk_rows, last_used = directory
+    now = last_used[0]
+    positions = np.empty(len(rows), np.int64)
+    all_cached = True
+    for i in range(len(rows)):
+        chunk, offset = divmod(np.uint32(rows[i]), np.uint32(chunk_rows))
+        slot = chunk_slots[chunk] if chunk < len(chunk_slots) else 0
+        positions[i] = (slot - 1) * chunk_rows + offset
+        all_cached = all_cached and slot > 0
+        last_used[slot] = now
+    return positions, all_cached

@@ -1,15 +1,16 @@
 """Compile kernels with numba, and keep their machine code in a disk cache.
 
-Two faults of numba's own cache are mended here.
+A *kernel* is a function decorated with `kernel`. A *kernel file* is a module that lies in kernels/
+or imports from this one. This module works around two faults of numba's own cache.
 
-A kernel's machine code includes that of the kernels that it calls, but numba checks only the
-kernel's own file for changes. Here, a change to any file of kernels that it imports, directly or
-not, also makes it compile again.
-
-Numba gives a new signature the first free file number, and writes its index before that file.
-Two processes can therefore take one number for two signatures, and later runs load the wrong
-machine code. Here, a file is named after its signature and written first. The worst that a race
-can do is drop an entry from the index, and then that kernel is compiled once more.
+1. A kernel's machine code includes the kernels that it calls and the constants that it reads, but
+   numba checks only the kernel's own file for changes. Here the cache key also has a digest of
+   every kernel file that the file imports, directly or through other kernel files. So whatever a
+   kernel compiles in must be defined in a kernel file, and imported by name.
+2. Numba gives a new signature the first free file number, and writes its index before that file.
+   Two processes can therefore take one number for two signatures, and later runs load the wrong
+   machine code. Here a file is named after its signature and written first. At worst, a race drops
+   an entry from the index, and that kernel is compiled once more.
 """
 
 import hashlib
@@ -31,66 +32,54 @@ log = logging.getLogger(__name__)
 # Sums may be reordered, which lets loops vectorise. NaN and infinity keep their meaning.
 _FASTMATH = {"reassoc", "contract", "nsz", "arcp"}
 
-
 _PACKAGE = Path(__file__).parents[1]
+# Captures the dotted name, within the package, of a module that is imported from.
 _PACKAGE_IMPORT = re.compile(rb"^from lcmd_dask\.([\w.]+) import", re.MULTILINE)
 
 
-@cache
-def _kernel_source(file: Path) -> bytes:
-    """Return the source of a file that defines or supports kernels, or b"" for any other file."""
-    source = file.read_bytes() if file.is_file() else b""
-    if file.parent.name == "kernels" or b"from lcmd_dask.kernels.jit import" in source:
-        return source
-    return b""
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a function compile on first use, cache on disk, and run without the GIL."""
+    dispatcher = numba.njit(nogil=True, fastmath=_FASTMATH, error_model="numpy")(function)
+    return enable_disk_cache(dispatcher)
 
 
-def _digest(files: Iterable[Path]) -> str:
-    sources = filter(None, map(_kernel_source, sorted(files)))
-    return hashlib.sha256(b"\0".join(sources)).hexdigest()[:12]
+def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """Define an operation that is written in LLVM IR, and that only kernels can call.
 
-
-@cache
-def kernels_digest() -> str:
-    """Hash the source of all kernels, to tell apart two builds that have one version number."""
-    return _digest(_PACKAGE.rglob("*.py"))
-
-
-@cache
-def _dependency_digest(file: Path) -> str:
-    """Hash a file of kernels together with those that it imports, directly or not."""
-    found = {file}
-    pending = [file]
-    while pending:
-        for module in _PACKAGE_IMPORT.findall(_kernel_source(pending.pop())):
-            imported = _PACKAGE.joinpath(*module.decode().split(".")).with_suffix(".py")
-            if imported not in found:
-                found.add(imported)
-                pending.append(imported)
-    return _digest(found)
-
-
-@cache
-def _log_compiling_once() -> None:
-    log.info("compiling kernels on their first use; later runs start faster")
-
-
-def log_if_kernels_uncompiled() -> None:
-    """Say in this process that kernels will be compiled, because its workers' logs are not shown.
-
-    Every job selects nearest neighbours, so the kernels of topk.py stand for all the others.
+    `definition` gets numba's typing context and the types of the arguments, and returns a signature
+    and a code generator. Callers leave out the context, which numba's own type hints do not know.
     """
-    digest = _dependency_digest(Path(__file__).with_name("topk.py"))
-    # Numba raises RuntimeError if it has no folder that it can write to.
-    with suppress(RuntimeError):
-        folder = Path(FunctionCache(enable_disk_cache).cache_path)
-        if any(folder.glob(f"topk.*.{digest}-*.nbc")):
-            return
-    _log_compiling_once()
+    return numba.extending.intrinsic(definition)
 
 
-class _NamedFiles(IndexDataCacheFile):
-    """One kernel's cache files, each named after the kernel's source and signature."""
+def enable_disk_cache(dispatcher: Any) -> Any:
+    """Give a numba dispatcher this module's disk cache, in place of `cache=True`."""
+    try:
+        function_cache = _LazyImportCache(dispatcher.py_func)
+    except RuntimeError:
+        message = "no folder can be written, so kernels are compiled each time: set NUMBA_CACHE_DIR"
+        warnings.warn(message, stacklevel=1)
+        return dispatcher
+    files = function_cache._cache_file
+    files.__class__ = _SignatureNamedFiles
+    source_file = Path(dispatcher.py_func.__code__.co_filename)
+    files._source_stamp = (files._source_stamp, _dependency_digest(source_file))
+    dispatcher._cache = function_cache
+    return dispatcher
+
+
+class _LazyImportCache(FunctionCache):
+    """A function cache that loads machine code without importing numba's whole compiler."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # The base class would first import everything that numba can compile, which is slow.
+        rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
+
+class _SignatureNamedFiles(IndexDataCacheFile):
+    """One kernel's cache files, each named after the kernel's source digest and signature."""
 
     def load(self, key: Any) -> Any:
         data = super().load(key)
@@ -99,6 +88,7 @@ class _NamedFiles(IndexDataCacheFile):
         return data
 
     def save(self, key: Any, data: Any) -> None:
+        """Write the machine code and then the index, and delete the code of older sources."""
         function = self._index_name.removesuffix(".nbi")
         _, digest = self._source_stamp
         current_prefix = f"{function}.{digest}-"
@@ -113,37 +103,59 @@ class _NamedFiles(IndexDataCacheFile):
                     file.unlink()
 
 
-class _Loader(FunctionCache):
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        """Numba would first import all that it can compile, which machine code does not need."""
-        rtsys.initialize(context)
-        with self._guard_against_spurious_io_errors():
-            return self._load_overload(signature, context)
+@cache
+def _kernel_source(file: Path) -> bytes:
+    """Return the source of a kernel file, or b"" for any other file."""
+    source = file.read_bytes() if file.is_file() else b""
+    if file.parent.name == "kernels" or b"from lcmd_dask.kernels.jit import" in source:
+        return source
+    return b""
 
 
-def enable_disk_cache(dispatcher: Any) -> Any:
-    """Do for a compiled function what `cache=True` would."""
-    try:
-        compiled = _Loader(dispatcher.py_func)
-    except RuntimeError:
-        message = "no folder can be written, so kernels are compiled each time: set NUMBA_CACHE_DIR"
-        warnings.warn(message, stacklevel=1)
-        return dispatcher
-    files = compiled._cache_file
-    files.__class__ = _NamedFiles
-    source_file = Path(dispatcher.py_func.__code__.co_filename)
-    files._source_stamp = (files._source_stamp, _dependency_digest(source_file))
-    dispatcher._cache = compiled
-    return dispatcher
+def kernel_dependencies(file: Path) -> set[Path]:
+    """Return the kernel files whose changes make the kernels of `file` compile again."""
+    reached = {file}
+    pending = [file]
+    while pending:
+        for module in _PACKAGE_IMPORT.findall(_kernel_source(pending.pop())):
+            imported = _PACKAGE.joinpath(*module.decode().split(".")).with_suffix(".py")
+            if imported not in reached:
+                reached.add(imported)
+                pending.append(imported)
+    return set(filter(_kernel_source, reached))
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile on first use, cache on disk, and run on one thread without the GIL."""
-    return enable_disk_cache(
-        numba.njit(nogil=True, fastmath=_FASTMATH, error_model="numpy")(function)
-    )
+def _digest(files: Iterable[Path]) -> str:
+    """Hash the source of the kernel files among `files`."""
+    sources = filter(None, map(_kernel_source, sorted(files)))
+    return hashlib.sha256(b"\0".join(sources)).hexdigest()[:12]
 
 
-def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
-    """An operation written in LLVM. Kernels call it without the definition's first argument."""
-    return numba.extending.intrinsic(definition)
+@cache
+def _dependency_digest(file: Path) -> str:
+    return _digest(kernel_dependencies(file))
+
+
+@cache
+def kernels_digest() -> str:
+    """Hash the source of all kernels, to tell apart two builds that have one version number."""
+    return _digest(_PACKAGE.rglob("*.py"))
+
+
+@cache
+def _log_compiling_once() -> None:
+    log.info("compiling kernels on their first use; later runs start faster")
+
+
+def log_if_kernels_uncompiled() -> None:
+    """Log in this process that kernels will be compiled, because its workers' logs are not shown.
+
+    Every job selects nearest neighbours, so the kernels of topk.py stand for all the others.
+    """
+    digest = _dependency_digest(Path(__file__).with_name("topk.py"))
+    # Numba raises RuntimeError if it has no folder that it can write to.
+    with suppress(RuntimeError):
+        folder = Path(FunctionCache(enable_disk_cache).cache_path)
+        if any(folder.glob(f"topk.*.{digest}-*.nbc")):
+            return
+    _log_compiling_once()

@@ -1,4 +1,14 @@
-"""Blocked products of a sparse submatrix with a *panel*: one column for each of LANES queries."""
+"""Multiply a sparse matrix with a panel, which is the inner loop of the diffusion.
+
+A *panel* is a dense float32 matrix with one column, or *lane*, for each of `LANES` queries, so that
+a row is one SIMD vector and one pass over the sparse matrix advances all the queries.
+
+The graph is stored as fixed-width rows: `columns` and `weights`, both of shape (rows, width). The
+queries of a panel share a set of candidate items, the *members*. `extract_submatrix` cuts the graph
+down to those, as a CSR matrix whose columns are positions among the members.
+
+Kernels take a CSR matrix as plain arrays, because numba is slow to dispatch on named tuples.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,8 +17,10 @@ import numpy as np
 from lcmd_dask.kernels.hashtable import RowHashMap, find_slot
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.simd import (
+    CACHE_LINE_BYTES,
     HALF_LANES,
     LANES,
+    VALUES_PER_CACHE_LINE,
     count_trailing_zeros,
     prefetch,
     simd_add_scaled,
@@ -19,164 +31,184 @@ from lcmd_dask.kernels.simd import (
     simd_zero,
 )
 
-_CACHE_LINE = 64
-_ROWS_AHEAD = 4
-# Marks of the members' low bits turn most other rows away, and fit in the first-level cache.
-_MARKS = 1 << 15
+# How many rows ahead a loop over scattered rows of the graph prefetches.
+_PREFETCH_ROWS = 4
+# A table of flags for the members' low bits rejects most other rows before the hash table is
+# probed. At this size it fits in the first-level cache.
+_PREFILTER_SIZE = 1 << 15
+# Unsigned, because numba would turn a mix of signed and unsigned integers into floats.
 _ONE = np.uint64(1)
 
 
 class CsrMatrix(NamedTuple):
-    """A matrix in compressed rows."""
+    """A sparse matrix in compressed sparse row form, with SciPy's names for its arrays."""
 
     indptr: np.ndarray
     indices: np.ndarray
     data: np.ndarray
 
 
-@kernel
-def _empty_panel(rows: int, lanes: int) -> np.ndarray:
-    """Aligned so that no vector load straddles two cache lines."""
-    padded = np.empty(rows * lanes + _CACHE_LINE, np.float32)
-    skip = (_CACHE_LINE - np.int64(padded.ctypes.data % _CACHE_LINE)) // padded.itemsize
-    return padded[skip : skip + rows * lanes].reshape(rows, lanes)
+# --- Panels
 
 
 @kernel
-def new_panel(rows: int) -> np.ndarray:
-    panel = _empty_panel(rows, LANES)
+def _empty_panel(n_rows: int, lanes: int) -> np.ndarray:
+    """Allocate a panel that is aligned so that no vector load straddles two cache lines."""
+    padded = np.empty(n_rows * lanes + CACHE_LINE_BYTES, np.float32)
+    skip = (CACHE_LINE_BYTES - np.int64(padded.ctypes.data % CACHE_LINE_BYTES)) // padded.itemsize
+    return padded[skip : skip + n_rows * lanes].reshape(n_rows, lanes)
+
+
+@kernel
+def new_panel(n_rows: int) -> np.ndarray:
+    """Return a panel of zeros, of shape (n_rows, LANES)."""
+    panel = _empty_panel(n_rows, LANES)
     panel[:] = 0
     return panel
 
 
 @kernel
-def scatter_to_panel(rows: int, places: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Column i has values[i] at places[i], summed where those repeat."""
-    panel = new_panel(rows)
-    for lane in range(len(places)):
-        for e in range(places.shape[1]):
-            panel[places[lane, e], lane] += values[lane, e]
+def scatter_to_panel(n_rows: int, positions: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return a panel whose lane i has values[i, e] in row positions[i, e]. Repeats are summed."""
+    panel = new_panel(n_rows)
+    for lane in range(len(positions)):
+        for e in range(positions.shape[1]):
+            panel[positions[lane, e], lane] += values[lane, e]
     return panel
 
 
-@kernel
-def _look_ahead(rows: np.ndarray, i: int, columns: np.ndarray, weights: np.ndarray) -> None:
-    ahead = rows[min(i + _ROWS_AHEAD, len(rows) - 1)]
-    for e in range(0, columns.shape[1], _CACHE_LINE // 4):
-        prefetch(columns, ahead, e)
-        prefetch(weights, ahead, e)
+def one_hot_panel(n_rows: int, positions: np.ndarray) -> np.ndarray:
+    """Return a panel whose lane i is 1 in row positions[i], and 0 elsewhere."""
+    return scatter_to_panel(n_rows, positions[:, None], np.ones((len(positions), 1), np.float32))
 
 
-@kernel
-def _restrict(
-    rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, keys: np.ndarray, places: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    starts = np.zeros(len(rows) + 1, np.int64)
-    width = columns.shape[1]
-    kept_columns = np.empty(len(rows) * width, np.int32)
-    kept_weights = np.empty(len(kept_columns), np.float32)
-    found, inside = np.empty(width, np.int32), np.zeros(width + LANES, np.float32)
-    end = np.uint64(0)
-    for i in range(len(rows)):
-        _look_ahead(rows, i, columns, weights)
-        row_columns, row_weights = columns[rows[i]], weights[rows[i]]
-        for e in range(width):
-            found[e] = places[find_slot(keys, row_columns[e])]
-        for e in range(width):
-            inside[e] = row_weights[e] * np.float32(found[e] > 0)
-        for start in range(0, width, LANES):
-            mask = ~simd_less_equal(simd_load(inside, start), simd_zero())
-            while mask:
-                entry, mask = np.uint64(start) + count_trailing_zeros(mask), mask & (mask - _ONE)
-                kept_columns[end], kept_weights[end] = found[entry] - 1, row_weights[entry]
-                end += _ONE
-        starts[i + 1] = end
-    return starts, kept_columns[:end], kept_weights[:end]
+# --- Sparse matrices
 
 
 def extract_submatrix(
     members: RowHashMap, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray
 ) -> CsrMatrix:
-    """Some rows of a matrix of fixed-width rows, with only the members as columns."""
-    return CsrMatrix(
-        *_restrict(np.asarray(rows, np.int32), columns, weights, members.keys, members.positions)
-    )
+    """Return some `rows` of a graph, with only their positive entries whose columns are members."""
+    rows = np.asarray(rows, np.int32)
+    return CsrMatrix(*_extract_submatrix(rows, columns, weights, members.keys, members.positions))
 
 
 @kernel
-def _transpose(
-    starts: np.ndarray, columns: np.ndarray, weights: np.ndarray
+def _prefetch_upcoming_row(
+    rows: np.ndarray, i: int, columns: np.ndarray, weights: np.ndarray
+) -> None:
+    upcoming = rows[min(i + _PREFETCH_ROWS, len(rows) - 1)]
+    for e in range(0, columns.shape[1], VALUES_PER_CACHE_LINE):
+        prefetch(columns, upcoming, e)
+        prefetch(weights, upcoming, e)
+
+
+@kernel
+def _extract_submatrix(
+    rows: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    keys: np.ndarray,
+    positions: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    ends = np.zeros(len(starts) + 1, np.int64)
-    for column in columns:
-        ends[np.uint32(column + 2)] += 1
-    for row in range(1, len(ends)):
-        ends[row] += ends[row - 1]
-    rows, moved = np.empty_like(columns), np.empty_like(weights)
-    for row in range(len(starts) - 1):
-        for e in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
-            slot = np.uint32(columns[e] + 1)
-            place = np.uint64(ends[slot])
-            ends[slot] += 1
-            rows[place], moved[place] = row, weights[e]
-    return ends[:-1], rows, moved
+    width = columns.shape[1]
+    indptr = np.zeros(len(rows) + 1, np.int64)
+    indices = np.empty(len(rows) * width, np.int32)
+    data = np.empty(len(indices), np.float32)
+    # For each entry of the current row: its position + 1 and its weight, or 0 for a non-member.
+    row_positions = np.empty(width, np.int32)
+    member_weights = np.zeros(width + LANES, np.float32)
+    end = np.uint64(0)
+    for i in range(len(rows)):
+        _prefetch_upcoming_row(rows, i, columns, weights)
+        row_columns, row_weights = columns[rows[i]], weights[rows[i]]
+        for e in range(width):
+            row_positions[e] = positions[find_slot(keys, row_columns[e])]
+        for e in range(width):
+            member_weights[e] = row_weights[e] * np.float32(row_positions[e] > 0)
+        for start in range(0, width, LANES):
+            mask = ~simd_less_equal(simd_load(member_weights, start), simd_zero())
+            while mask:
+                entry = np.uint64(start) + count_trailing_zeros(mask)
+                mask &= mask - _ONE
+                indices[end] = row_positions[entry] - 1
+                data[end] = row_weights[entry]
+                end += _ONE
+        indptr[i + 1] = end
+    return indptr, indices[:end], data[:end]
 
 
 def transpose_csr(square: CsrMatrix) -> CsrMatrix:
+    """Return the transpose of a square matrix."""
     return CsrMatrix(*_transpose(*square))
 
 
 @kernel
-def _multiply(
+def _transpose(
+    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    # A counting sort by column. cursors[c + 1] starts where column c starts and advances to where
+    # it ends, which leaves the cursors as the new `indptr`.
+    cursors = np.zeros(len(indptr) + 1, np.int64)
+    for column in indices:
+        cursors[np.uint32(column + 2)] += 1
+    for row in range(1, len(cursors)):
+        cursors[row] += cursors[row - 1]
+    new_indices, new_data = np.empty_like(indices), np.empty_like(data)
+    for row in range(len(indptr) - 1):
+        for e in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            cursor = np.uint32(indices[e] + 1)
+            target = np.uint64(cursors[cursor])
+            cursors[cursor] += 1
+            new_indices[target] = row
+            new_data[target] = data[e]
+    return cursors[:-1], new_indices, new_data
+
+
+# --- Products
+
+
+@kernel
+def _multiply_add(
     matrix: tuple[np.ndarray, ...],
     panel: np.ndarray,
     out: np.ndarray,
     factor: float,
     carry: float,
-    nothing: Any,
+    zero: Any,
 ) -> None:
-    """out ← factor · (matrix · panel + carry · out). `nothing` is zero in each of their lanes."""
-    starts, columns, weights = matrix
-    for row in range(len(starts) - 1):
-        total = simd_add_scaled(nothing, carry, out, row) if carry else nothing
-        for e in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
-            total = simd_add_scaled(total, weights[e], panel, columns[e])
+    """Set out ← factor · (matrix · panel + carry · out).
+
+    `zero` is a SIMD vector of zeros, as wide as the panels.
+    """
+    indptr, indices, data = matrix
+    for row in range(len(indptr) - 1):
+        total = simd_add_scaled(zero, carry, out, row) if carry else zero
+        for e in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            total = simd_add_scaled(total, data[e], panel, indices[e])
         simd_store_scaled(out, row, factor, total)
 
 
 @kernel
-def _product(
-    starts: np.ndarray, columns: np.ndarray, weights: np.ndarray, panel: np.ndarray, out: np.ndarray
+def _multiply_into(
+    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, panel: np.ndarray, out: np.ndarray
 ) -> np.ndarray:
-    _multiply((starts, columns, weights), panel, out, 1.0, 0.0, simd_zero())
+    _multiply_add((indptr, indices, data), panel, out, 1.0, 0.0, simd_zero())
     return out
 
 
 def multiply_panel(matrix: CsrMatrix, panel: np.ndarray) -> np.ndarray:
-    return _product(*matrix, panel, _empty_panel(len(matrix.indptr) - 1, LANES))
+    """Return matrix · panel, as a new panel."""
+    return _multiply_into(*matrix, panel, _empty_panel(len(matrix.indptr) - 1, LANES))
 
 
-@kernel
-def _restricted_product(
-    rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, table: tuple, panel: np.ndarray
-) -> np.ndarray:
-    (members, keys, places), out = table, _empty_panel(len(rows), LANES)
-    marks, likely = np.zeros(_MARKS, np.uint8), np.empty(columns.shape[1] + 1, np.uint32)
-    for member in members:
-        marks[member & (_MARKS - 1)] = 1
-    for i in range(len(rows)):
-        _look_ahead(rows, i, columns, weights)
-        row_columns, row_weights, count = columns[rows[i]], weights[rows[i]], np.uint64(0)
-        for e in range(len(row_columns)):
-            likely[count] = e
-            count += np.uint64(marks[row_columns[e] & (_MARKS - 1)])
-        total = simd_zero()
-        for j in range(count):
-            place = places[find_slot(keys, row_columns[likely[j]])]
-            weight = row_weights[likely[j]] * np.float32(place > 0)
-            total = simd_add_scaled(total, weight, panel, max(place - 1, 0))
-        simd_store_scaled(out, i, 1.0, total)
-    return out
+def apply_matrix_power(square: CsrMatrix, panel: np.ndarray, steps: int) -> np.ndarray:
+    """Multiply a panel by a square matrix `steps` times. The given panel is overwritten."""
+    spare = new_panel(len(panel))
+    for _ in range(steps):
+        _multiply_into(*square, panel, spare)
+        panel, spare = spare, panel
+    return panel
 
 
 def multiply_submatrix(
@@ -186,57 +218,78 @@ def multiply_submatrix(
     weights: np.ndarray,
     panel: np.ndarray,
 ) -> np.ndarray:
-    """`multiply` by a `submatrix` that is never made."""
+    """Return `extract_submatrix(...)` · panel, without building the submatrix."""
     table = members.members, members.keys, members.positions
-    return _restricted_product(np.asarray(rows, np.int32), columns, weights, table, panel)
-
-
-def apply_matrix_power(square: CsrMatrix, panel: np.ndarray, steps: int) -> np.ndarray:
-    """squareˢᵗᵉᵖˢ · panel. The given panel is used as scratch space."""
-    spare = new_panel(len(panel))
-    for _ in range(steps):
-        panel, spare = _product(*square, panel, spare), panel
-    return panel
-
-
-def one_hot_panel(rows: int, places: np.ndarray) -> np.ndarray:
-    """Column i is 1 at places[i]."""
-    return scatter_to_panel(rows, places[:, None], np.ones((len(places), 1), np.float32))
+    return _multiply_submatrix(np.asarray(rows, np.int32), columns, weights, table, panel)
 
 
 @kernel
-def _clenshaw(
-    starts: np.ndarray, columns: np.ndarray, weights: np.ndarray, places: np.ndarray, steps: int
+def _multiply_submatrix(
+    rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, table: tuple, panel: np.ndarray
 ) -> np.ndarray:
-    rows = len(starts) - 1
-    sums, panel, older = (
-        _empty_panel(rows, LANES),
-        _empty_panel(rows, HALF_LANES),
-        _empty_panel(rows, HALF_LANES),
-    )
-    # Half of the lanes at a time, so that both panels stay in the second-level cache.
-    for first in range(0, LANES, HALF_LANES):
-        some, panel[:], older[:] = places[first : first + HALF_LANES], 0, 0
-        for lane in range(len(some)):
-            panel[some[lane], lane] = 1
-        for step in range(steps - 1, -1, -1):
-            factor, next_momentum = 1 + step / (step + 3), (step + 1) / (step + 4)
-            carry = -next_momentum / factor
-            _multiply((starts, columns, weights), panel, older, factor, carry, simd_half_zero())
-            panel, older = older, panel
-            for lane in range(len(some)):
-                panel[some[lane], lane] += 1
-        for row in range(rows):
-            for lane in range(HALF_LANES):
-                sums[row, first + lane] = panel[row, lane]
-    return sums
+    members, keys, positions = table
+    out = _empty_panel(len(rows), LANES)
+    prefilter = np.zeros(_PREFILTER_SIZE, np.uint8)
+    for member in members:
+        prefilter[member & (_PREFILTER_SIZE - 1)] = 1
+    # The entries of the current row that pass the prefilter.
+    passed = np.empty(columns.shape[1] + 1, np.uint32)
+    for i in range(len(rows)):
+        _prefetch_upcoming_row(rows, i, columns, weights)
+        row_columns, row_weights = columns[rows[i]], weights[rows[i]]
+        n_passed = np.uint64(0)
+        for e in range(len(row_columns)):
+            passed[n_passed] = e
+            n_passed += np.uint64(prefilter[row_columns[e] & (_PREFILTER_SIZE - 1)])
+        total = simd_zero()
+        for j in range(n_passed):
+            # To avoid a branch, a non-member adds the panel's first row with weight 0.
+            position = positions[find_slot(keys, row_columns[passed[j]])]
+            weight = row_weights[passed[j]] * np.float32(position > 0)
+            total = simd_add_scaled(total, weight, panel, max(position - 1, 0))
+        simd_store_scaled(out, i, 1.0, total)
+    return out
 
 
-def sum_walk_steps(square: CsrMatrix, places: np.ndarray, steps: int) -> np.ndarray:
-    """Σ xₜ for t = 0…steps, where x₀ is the unit panel of `places` and each step has momentum:
+def sum_walk_steps(square: CsrMatrix, origins: np.ndarray, steps: int) -> np.ndarray:
+    """Return the panel Σ xₜ over t = 0…steps, for walks with momentum from up to `LANES` origins.
 
-        xₜ₊₁ = (1 + μₜ) · square · xₜ − μₜ · xₜ₋₁,  μₜ = t/(t + 3).
+    x₀ is the one-hot panel of the `origins`, and
+
+        xₜ₊₁ = (1 + μₜ) · square · xₜ − μₜ · xₜ₋₁,  with μₜ = t/(t + 3).
 
     Clenshaw's recurrence gives the sum with two panels, where adding it up would need three.
     """
-    return _clenshaw(*square, places.astype(np.int64), steps)
+    return _clenshaw_sum(*square, origins.astype(np.int64), steps)
+
+
+@kernel
+def _clenshaw_sum(
+    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, origins: np.ndarray, steps: int
+) -> np.ndarray:
+    """Run bₜ = x₀ + (1 + μₜ) · square · bₜ₊₁ − μₜ₊₁ · bₜ₊₂ down to b₀, which is the sum."""
+    n_rows = len(indptr) - 1
+    sums = _empty_panel(n_rows, LANES)
+    current = _empty_panel(n_rows, HALF_LANES)
+    previous = _empty_panel(n_rows, HALF_LANES)
+    # Half of the lanes at a time, so that both panels stay in the second-level cache.
+    for first_lane in range(0, LANES, HALF_LANES):
+        half_origins = origins[first_lane : first_lane + HALF_LANES]
+        current[:] = 0
+        previous[:] = 0
+        for lane in range(len(half_origins)):
+            current[half_origins[lane], lane] = 1
+        for step in range(steps - 1, -1, -1):
+            factor = 1 + step / (step + 3)
+            next_momentum = (step + 1) / (step + 4)
+            carry = -next_momentum / factor
+            _multiply_add(
+                (indptr, indices, data), current, previous, factor, carry, simd_half_zero()
+            )
+            current, previous = previous, current
+            for lane in range(len(half_origins)):
+                current[half_origins[lane], lane] += 1
+        for row in range(n_rows):
+            for lane in range(HALF_LANES):
+                sums[row, first_lane + lane] = current[row, lane]
+    return sums

@@ -1,184 +1,229 @@
-"""Arithmetic on sparse rows that are kept as lists of (item, value) of one width."""
+"""Arithmetic on sparse vectors that are stored as fixed-width lists of (item, value) entries.
+
+The store keeps neighbours, walks and rankings in this form: an int32 array `items` and a float32
+array `values`, both of shape (lists, width). Queries are scored by blending and multiplying such
+lists, and updates edit them in place. An argument called `sources` holds row numbers of those two
+arrays. The *owner* of a list is the item that it belongs to, and also serves as its padding.
+"""
 
 import numpy as np
 
 from lcmd_dask.kernels.hashtable import claim_slot, find_slot, new_hash_keys
 from lcmd_dask.kernels.jit import kernel
-from lcmd_dask.kernels.simd import LANES, prefetch, simd_add_scaled, simd_store_scaled, simd_zero
+from lcmd_dask.kernels.simd import (
+    LANES,
+    VALUES_PER_CACHE_LINE,
+    prefetch,
+    simd_add_scaled,
+    simd_store_scaled,
+    simd_zero,
+)
 from lcmd_dask.kernels.topk import descending_key, key_index, partition_smallest
 
-_LISTS_AHEAD = 4
-_A_CACHE_LINE = 16
-_SLOTS_AN_ENTRY = 32
+# How many lists ahead a loop over scattered lists prefetches.
+_PREFETCH_LISTS = 4
+# The direct-mapped table of `sparse_dot_products` is this sparse, so that few items collide.
+_SLOTS_PER_ENTRY = 32
 
 
 @kernel
 def blend_lists(
-    slots: np.ndarray,
-    shares: np.ndarray,
+    sources: np.ndarray,
+    weights: np.ndarray,
     items: np.ndarray,
     values: np.ndarray,
     squared: bool,
     width: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The `width` largest entries of Σ_e shares[i, e] · list slots[i, e], for each i.
+    """Return for each i the `width` largest entries of Σₑ weights[i, e] · (list sources[i, e]).
 
-    The values are `squared` first if that is asked for. A short result is filled up with
-    item 0 at value 0.
+    The lists' values are squared first if `squared`. The resulting items and values have shape
+    (len(sources), width), in no particular order, and are padded with item 0 at value 0.
     """
-    out_items = np.zeros((len(slots), width), np.int32)
-    out_values = np.zeros((len(slots), width), np.float32)
-    used = np.empty(slots.shape[1] * items.shape[1] + 1, np.uint64)
-    table = new_hash_keys(2 * len(used))
-    totals, reached = np.zeros(len(table), np.float32), np.empty(len(used), np.int32)
-    sums, keys = np.empty(len(used), np.float32), np.empty(len(used), np.uint64)
-    bits = sums.view(np.uint32)
-    for i in range(len(slots)):
-        end = np.uint64(0)
-        for e in range(slots.shape[1]):
-            if shares[i, e] > 0:
-                own_items, own_values = items[slots[i, e]], values[slots[i, e]]
-                for p in range(len(own_items)):
-                    value = own_values[p]
-                    added = np.float32(shares[i, e] * (value * value if squared else value))
-                    if added > 0:
-                        used[end] = slot = claim_slot(table, own_items[p])
-                        end += np.uint64(totals[slot] == 0)
-                        totals[slot] += added
-        count = int(np.int64(end))
+    out_items = np.zeros((len(sources), width), np.int32)
+    out_values = np.zeros((len(sources), width), np.float32)
+    capacity = sources.shape[1] * items.shape[1] + 1
+    # A hash table of running totals, and a list of its occupied slots.
+    table = new_hash_keys(2 * capacity)
+    totals = np.zeros(len(table), np.float32)
+    used_slots = np.empty(capacity, np.uint64)
+    # The entries of one finished sum.
+    sum_items = np.empty(capacity, np.int32)
+    sum_values = np.empty(capacity, np.float32)
+    sum_bits = sum_values.view(np.uint32)
+    sort_keys = np.empty(capacity, np.uint64)
+    for i in range(len(sources)):
+        n_used = np.uint64(0)
+        for e in range(sources.shape[1]):
+            if weights[i, e] > 0:
+                list_items, list_values = items[sources[i, e]], values[sources[i, e]]
+                for p in range(len(list_items)):
+                    value = list_values[p]
+                    term = np.float32(weights[i, e] * (value * value if squared else value))
+                    if term > 0:
+                        slot = claim_slot(table, list_items[p])
+                        used_slots[n_used] = slot
+                        n_used += np.uint64(totals[slot] == 0)
+                        totals[slot] += term
+        count = int(np.int64(n_used))
+        # Move the entries out, which leaves the table empty for the next sum.
         for p in range(count):
-            slot = used[p]
-            reached[p], sums[p], table[slot], totals[slot] = table[slot] - 1, totals[slot], 0, 0
-            keys[p] = descending_key(bits[p], p)
+            slot = used_slots[p]
+            sum_items[p] = table[slot] - 1
+            sum_values[p] = totals[slot]
+            table[slot] = 0
+            totals[slot] = 0
+            sort_keys[p] = descending_key(sum_bits[p], p)
         if count > width:
-            partition_smallest(keys, count, width)
+            partition_smallest(sort_keys, count, width)
         for p in range(min(count, width)):
-            place = key_index(keys[p])
-            out_items[i, p], out_values[i, p] = reached[place], sums[place]
+            entry = key_index(sort_keys[p])
+            out_items[i, p] = sum_items[entry]
+            out_values[i, p] = sum_values[entry]
     return out_items, out_values
 
 
 @kernel
-def _enter(items: np.ndarray, values: np.ndarray, keys: np.ndarray, sums: np.ndarray) -> np.ndarray:
-    """Put a list into an empty hash table. Returns the slots, to empty it again."""
-    used = np.empty(len(items), np.int64)
-    for p in range(len(items)):
-        used[p] = claim_slot(keys, items[p])
-        sums[used[p]] += values[p]
-    return used
-
-
-@kernel
 def sparse_dot_products(
-    own_items: np.ndarray,
-    own_values: np.ndarray,
+    query_items: np.ndarray,
+    query_values: np.ndarray,
     wanted: np.ndarray,
-    slots: np.ndarray,
+    sources: np.ndarray,
     items: np.ndarray,
     values: np.ndarray,
 ) -> np.ndarray:
-    """The dot product of own list i with the list at slots[i, j], where wanted[i, j]; else 0."""
-    products, width = np.zeros(slots.shape, np.float32), items.shape[1]
-    # Each item has one slot, so that looking it up has no branch and vectorises. The few own
-    # items that find theirs taken are `displaced`, and are looked for in every list.
-    keys = new_hash_keys(_SLOTS_AN_ENTRY * own_items.shape[1] - 1).view(np.int32)
-    sums, mask = np.zeros(len(keys), np.float32), np.uint32(len(keys) - 1)
-    displaced, places = np.empty(own_items.shape[1], np.int64), np.empty(slots.shape[1], np.int64)
-    for i in range(len(slots)):
-        clashes, count = 0, 0
-        for p in range(own_items.shape[1]):
-            slot = np.uint32(own_items[i, p]) & mask
-            if not sums[slot] or keys[slot] == own_items[i, p]:
-                keys[slot], sums[slot] = own_items[i, p], sums[slot] + own_values[i, p]
+    """Return the dot product of query list i with list sources[i, j], or 0 unless wanted[i, j]."""
+    products = np.zeros(sources.shape, np.float32)
+    width = items.shape[1]
+    # The query goes into a direct-mapped table: an item has only one possible slot, so a lookup has
+    # no branch and vectorises. The few entries that collide are searched for in every list.
+    table_items = new_hash_keys(_SLOTS_PER_ENTRY * query_items.shape[1] - 1).view(np.int32)
+    table_values = np.zeros(len(table_items), np.float32)
+    mask = np.uint32(len(table_items) - 1)
+    collided = np.empty(query_items.shape[1], np.int64)
+    wanted_columns = np.empty(sources.shape[1], np.int64)
+    for i in range(len(sources)):
+        n_collided = 0
+        for p in range(query_items.shape[1]):
+            slot = np.uint32(query_items[i, p]) & mask
+            if not table_values[slot] or table_items[slot] == query_items[i, p]:
+                table_items[slot] = query_items[i, p]
+                table_values[slot] += query_values[i, p]
             else:
-                displaced[clashes], clashes = p, clashes + (own_values[i, p] != 0)
-        for j in range(slots.shape[1]):
-            places[count], count = j, count + wanted[i, j]
-        for number in range(count):
-            ahead = slots[i, places[min(number + _LISTS_AHEAD, count - 1)]]
-            for p in range(0, width, _A_CACHE_LINE):
-                prefetch(items, ahead, p)
-                prefetch(values, ahead, p)
-            row, total = np.uint64(slots[i, places[number]]), np.float32(0)
+                collided[n_collided] = p
+                n_collided += query_values[i, p] != 0
+        n_wanted = 0
+        for j in range(sources.shape[1]):
+            wanted_columns[n_wanted] = j
+            n_wanted += wanted[i, j]
+        for w in range(n_wanted):
+            upcoming = sources[i, wanted_columns[min(w + _PREFETCH_LISTS, n_wanted - 1)]]
+            for p in range(0, width, VALUES_PER_CACHE_LINE):
+                prefetch(items, upcoming, p)
+                prefetch(values, upcoming, p)
+            row = np.uint64(sources[i, wanted_columns[w]])
+            total = np.float32(0)
             for p in range(width):
                 slot = np.uint32(np.uint32(items[row, p]) & mask)
-                total += np.float32(keys[slot] == items[row, p]) * sums[slot] * values[row, p]
-            for clash in range(clashes):
-                item, value = own_items[i, displaced[clash]], own_values[i, displaced[clash]]
+                is_match = np.float32(table_items[slot] == items[row, p])
+                total += is_match * table_values[slot] * values[row, p]
+            for c in range(n_collided):
+                item, value = query_items[i, collided[c]], query_values[i, collided[c]]
                 for p in range(width):
                     total += np.float32(items[row, p] == item) * value * values[row, p]
-            products[i, places[number]] = total
-        for p in range(own_items.shape[1]):
-            sums[np.uint32(own_items[i, p]) & mask] = 0
+            products[i, wanted_columns[w]] = total
+        for p in range(query_items.shape[1]):
+            table_values[np.uint32(query_items[i, p]) & mask] = 0
     return products
 
 
 @kernel
-def _sum_in_lanes(
-    slots: np.ndarray, shares: np.ndarray, points: np.ndarray, sums: np.ndarray
-) -> None:
-    panel, out, pieces = points.reshape(-1, LANES), sums.reshape(-1, LANES), sums.shape[1] // LANES
-    for i in range(len(slots)):
-        for piece in range(pieces):
-            total = simd_zero()
-            for e in range(slots.shape[1]):
-                total = simd_add_scaled(total, shares[i, e], panel, slots[i, e] * pieces + piece)
-            simd_store_scaled(out, i * pieces + piece, np.float32(1), total)
-
-
-@kernel
-def weighted_sums(slots: np.ndarray, shares: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Σ_e shares[i, e] · points[slots[i, e]], for each i."""
-    sums = np.zeros((len(slots), points.shape[1]), np.float32)
+def weighted_sums(sources: np.ndarray, weights: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Return Σₑ weights[i, e] · points[sources[i, e]] for each i, where `points` is dense."""
+    sums = np.zeros((len(sources), points.shape[1]), np.float32)
     if points.shape[1] % LANES == 0:
-        _sum_in_lanes(slots, shares, np.ascontiguousarray(points), sums)
+        _weighted_sums_simd(sources, weights, np.ascontiguousarray(points), sums)
         return sums
-    for i in range(len(slots)):
+    for i in range(len(sources)):
         total = sums[i]
-        for e in range(slots.shape[1]):
-            point, share = points[slots[i, e]], shares[i, e]
+        for e in range(sources.shape[1]):
+            point = points[sources[i, e]]
+            weight = weights[i, e]
             for column in range(len(total)):
-                total[column] += share * point[column]
+                total[column] += weight * point[column]
     return sums
 
 
 @kernel
-def look_up_values(items: np.ndarray, values: np.ndarray, asked: np.ndarray) -> np.ndarray:
-    """The value of asked[i, j] in list i; 0 where it is absent."""
-    found, keys = np.empty(asked.shape, np.float32), new_hash_keys(4 * items.shape[1])
+def _weighted_sums_simd(
+    sources: np.ndarray, weights: np.ndarray, points: np.ndarray, sums: np.ndarray
+) -> None:
+    """Fill `sums` for `weighted_sums`, where each point is a whole number of SIMD vectors."""
+    panel, out = points.reshape(-1, LANES), sums.reshape(-1, LANES)
+    n_vectors = sums.shape[1] // LANES
+    for i in range(len(sources)):
+        for v in range(n_vectors):
+            total = simd_zero()
+            for e in range(sources.shape[1]):
+                total = simd_add_scaled(total, weights[i, e], panel, sources[i, e] * n_vectors + v)
+            simd_store_scaled(out, i * n_vectors + v, np.float32(1), total)
+
+
+@kernel
+def _add_to_table(
+    items: np.ndarray, values: np.ndarray, keys: np.ndarray, sums: np.ndarray
+) -> np.ndarray:
+    """Add one list to a hash table, and return its slots, so that they can be emptied again."""
+    used_slots = np.empty(len(items), np.int64)
+    for p in range(len(items)):
+        used_slots[p] = claim_slot(keys, items[p])
+        sums[used_slots[p]] += values[p]
+    return used_slots
+
+
+@kernel
+def look_up_values(items: np.ndarray, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Return the value of item targets[i, j] in list i: 0 if it is absent, the sum if repeated."""
+    target_values = np.empty(targets.shape, np.float32)
+    keys = new_hash_keys(4 * items.shape[1])
     sums = np.zeros(len(keys), np.float32)
     for i in range(len(items)):
-        used = _enter(items[i], values[i], keys, sums)
-        for j in range(asked.shape[1]):
-            found[i, j] = sums[find_slot(keys, asked[i, j])]
-        keys[used], sums[used] = 0, 0
-    return found
+        used_slots = _add_to_table(items[i], values[i], keys, sums)
+        for j in range(targets.shape[1]):
+            target_values[i, j] = sums[find_slot(keys, targets[i, j])]
+        keys[used_slots] = 0
+        sums[used_slots] = 0
+    return target_values
 
 
 @kernel
 def mark_first_occurrences(items: np.ndarray) -> np.ndarray:
-    """Marks the entries whose item has not come earlier in their row."""
-    first, keys = np.empty(items.shape, np.bool_), new_hash_keys(4 * items.shape[1])
+    """Return a mask of the entries whose item does not occur earlier in the same list."""
+    is_first = np.empty(items.shape, np.bool_)
+    keys = new_hash_keys(4 * items.shape[1])
     for i in range(len(items)):
         keys[:] = 0
         for p in range(items.shape[1]):
-            slot = find_slot(keys, items[i, p])
-            first[i, p], keys[slot] = not keys[slot], items[i, p] + 1
-    return first
+            item = items[i, p]
+            slot = find_slot(keys, item)
+            is_first[i, p] = not keys[slot]
+            keys[slot] = item + 1
+    return is_first
 
 
 @kernel
 def drop_from_lists(
     owners: np.ndarray, items: np.ndarray, values: np.ndarray, dropped: np.ndarray, filler: float
 ) -> None:
-    """Close up each list over its `dropped` entries, and pad it with its owner at `filler`."""
+    """Remove the entries marked in `dropped`, and pad each list with its owner at `filler`."""
     for i in range(len(items)):
         if dropped[i].any():
             end = np.uint64(0)
             for p in range(items.shape[1]):
                 items[i, end], values[i, end] = items[i, p], values[i, p]
                 end += np.uint64(not dropped[i, p])
-            items[i, end:], values[i, end:] = owners[i], filler
+            items[i, end:] = owners[i]
+            values[i, end:] = filler
 
 
 @kernel
@@ -186,38 +231,46 @@ def insert_into_lists(
     owners: np.ndarray,
     items: np.ndarray,
     values: np.ndarray,
-    lists: np.ndarray,
+    targets: np.ndarray,
     new_items: np.ndarray,
     new_values: np.ndarray,
     sign: float,
 ) -> None:
-    """Put new_items[i] in its place in list lists[i], along which `sign` · value rises.
+    """Insert each entry (new_items[i], new_values[i]) into the sorted list targets[i].
 
-    It comes after its equals, and before the padding. What no longer fits is cut off.
+    Lists ascend if `sign` is 1, and descend if it is −1. An entry goes after those with an equal
+    value, and before the padding. Whatever no longer fits is dropped.
     """
-    for i in range(len(lists)):
-        own_items, own_values, value = items[lists[i]], values[lists[i]], new_values[i]
-        place = len(own_items)
-        while place and (
-            own_items[place - 1] == owners[lists[i]] or sign * value < sign * own_values[place - 1]
+    for i in range(len(targets)):
+        list_items, list_values = items[targets[i]], values[targets[i]]
+        owner = owners[targets[i]]
+        value = new_values[i]
+        rank = len(list_items)
+        while rank and (
+            list_items[rank - 1] == owner or sign * value < sign * list_values[rank - 1]
         ):
-            if place < len(own_items):
-                own_items[place], own_values[place] = own_items[place - 1], own_values[place - 1]
-            place -= 1
-        if place < len(own_items):
-            own_items[place], own_values[place] = new_items[i], value
+            if rank < len(list_items):
+                list_items[rank], list_values[rank] = list_items[rank - 1], list_values[rank - 1]
+            rank -= 1
+        if rank < len(list_items):
+            list_items[rank], list_values[rank] = new_items[i], value
 
 
 @kernel
-def weighted_majority_vote(labels: np.ndarray, weights: np.ndarray, voters: int) -> np.ndarray:
-    """The heaviest label among each row's first `voters` that are not −1; −1 where none is."""
+def weighted_majority_vote(labels: np.ndarray, weights: np.ndarray, n_voters: int) -> np.ndarray:
+    """Return for each row the label with the most weight among its first `n_voters` known labels.
+
+    An unknown label is −1, and so is the result for a row without a known one.
+    """
     winners = np.full(len(labels), -1, np.int32)
     for i in range(len(labels)):
-        places, best = np.flatnonzero(labels[i] >= 0)[:voters], -1.0
-        for a in places:
+        voters = np.flatnonzero(labels[i] >= 0)[:n_voters]
+        best_total = -1.0
+        for candidate in voters:
             total = 0.0
-            for b in places:
-                total += weights[i, b] * (labels[i, b] == labels[i, a])
-            if total > best:
-                winners[i], best = labels[i, a], total
+            for voter in voters:
+                total += weights[i, voter] * (labels[i, voter] == labels[i, candidate])
+            if total > best_total:
+                winners[i] = labels[i, candidate]
+                best_total = total
     return winners
