@@ -1,13 +1,19 @@
-"""Neighbours for a build or an update: each item scans the cells nearest to it.
+"""Find approximate neighbour lists for a build or an update, and calibrate that search.
 
-Neighbour lists from features. A sample's exact neighbours set the effort and check it.
+Each item is compared with the rows of the cells nearest to it (see neighbours/ivf.py), by one
+matrix product for each cell. Under an expensive metric, such as contour matching, the scan compares
+embeddings instead, and the metric itself then orders a shortlist.
+
+The exact neighbours of a sample decide how many cells must be probed to reach `TARGET_RECALL`. A
+separate sample then measures the recall that was reached.
 """
 
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,39 +21,56 @@ from lcmd_dask.kernels.topk import KnnAccumulator, sort_by_distance
 from lcmd_dask.measures.fusion import FusedMetric, isolate_measure
 from lcmd_dask.measures.metrics import EUCLIDEAN_METRIC, Metric
 from lcmd_dask.neighbours.ivf import ROWS_PER_CELL, IvfCells, search_effort
-from lcmd_dask.neighbours.search import SHORTLIST_FACTOR, FeatureSearch, QueryBatch
+from lcmd_dask.neighbours.search import SHORTLIST_FACTOR, FeatureSearch, QueryBatch, RowsAndValues
 from lcmd_dask.ranges import split_batches, split_range
 from lcmd_dask.runtime.blocks import BuildContext, iter_halo_batches
 from lcmd_dask.store import ListTable, Snapshot, StoreArray, StoreTable, TableLike, schema
 from lcmd_dask.tuning import TUNING
 
-_READ_BYTES = 8 << 20
-_DISTANCES_AT_ONCE = 1 << 17
-_ROWS_AT_ONCE = 512
-
-# Rows to scan, and the groups of queries that are each compared with them in one product.
-_Tile = tuple[np.ndarray, list[np.ndarray]]
-
 log = logging.getLogger(__name__)
 
+# The share of the true neighbours that the search aims to find, and below which it warns.
 TARGET_RECALL = 0.97
 _POOR_RECALL = 0.9
-# Half of the sample sets the number of probes, and the other half measures the recall.
-_SAMPLE = 512
-# Under a costly metric the far end of a list is a matter of chance, and makes no edges.
-_COSTLY_SAMPLE, _COSTLY_NEAREST = 16, 20
-_FEWEST_PROBES = 16
-_SCAN_ALL_BELOW = 5000
+_MIN_PROBES = 16
+# A collection of up to this many items probes every cell.
+_MAX_EXHAUSTIVE_ITEMS = 5000
+
+# Half of a build's sample sets the number of probes, and the other half measures the recall.
+_BUILD_SAMPLE_SIZE = 512
+# The size of each of an update's three samples.
+_UPDATE_SAMPLE_SIZE = 64
+# Under an expensive metric, the recall is measured on fewer items, and on their nearest only: the
+# far end of a list is then a matter of chance, and makes no edges in the graph.
+_EXPENSIVE_SAMPLE_SIZE = 16
+_EXPENSIVE_RECALL_RANK = 20
+# The relative rounding error that is forgiven when a distance is compared with the exact one.
+_DISTANCE_TOLERANCE = 2e-5
+# The exact search aims at this many tasks, and the client merges this many results at a time.
 _EXACT_TASKS = 64
-# New rows that set an update's effort, new rows that check it, and rows of the whole collection.
-_UPDATE_SAMPLE = 64
+_EXACT_ROWS_PER_PRODUCT = 1024
+
+# Limits on one step of a scan.
+_BYTES_PER_READ = 8 << 20
+_DISTANCES_PER_PRODUCT = 1 << 17
+_MIN_QUERIES_PER_PRODUCT = 64
+_UPDATE_ROWS_PER_PRODUCT = 512
+_LOCAL_DISTANCES_PER_BATCH = 1 << 20
+
+
+class _Tile(NamedTuple):
+    """Rows to scan, and batches of queries that are each compared with them in one product."""
+
+    rows: np.ndarray
+    query_batches: list[np.ndarray]
 
 
 @dataclass(frozen=True)
 class IvfIndex:
-    """Neighbours among a snapshot's features, under all its measures or `only` one, by number.
+    """The search for the neighbours of a snapshot's own items.
 
-    Holds up to `budget` bytes of them. A store without cells is scanned whole.
+    It uses the joint distance, or the one measure with the number `measure_index`, and holds up to
+    `budget` bytes of features.
     """
 
     snapshot: Snapshot
@@ -55,247 +78,258 @@ class IvfIndex:
     measure_index: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """Tasks are sent nothing that was read."""
-        return {each.name: getattr(self, each.name) for each in fields(self)}
+        """Leave out the cached properties, so that tasks are sent nothing that was read."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @cached_property
     def features(self) -> StoreTable:
+        """The table of all items' features."""
         return self.snapshot[schema.FEATURES]
 
     @cached_property
     def cells(self) -> IvfCells:
-        return IvfCells(self.snapshot, self._columns)
+        """The snapshot's cells, with centroids in the space of `embed`."""
+        return IvfCells(self.snapshot, self._embedding_columns)
 
     @cached_property
     def metric(self) -> FusedMetric:
+        """The metric under which neighbours are wanted."""
         measures = self.snapshot.measures
-        return FusedMetric(
-            measures
-            if self.measure_index is None
-            else isolate_measure(measures, measures[self.measure_index])
-        )
+        if self.measure_index is None:
+            return FusedMetric(measures)
+        return FusedMetric(isolate_measure(measures, measures[self.measure_index]))
 
     @cached_property
-    def _columns(self) -> slice:
+    def _embedding_columns(self) -> slice:
+        """The columns of the joint embedding that belong to the searched measures."""
         if self.measure_index is None:
             return np.s_[:]
-        fused, row = self.snapshot.fused_metric, self.features.read(range(1))
-        return fused.embedding_columns(row)[
-            fused.active_measures.index(fused.measures[self.measure_index])
-        ]
+        fused = self.snapshot.fused_metric
+        position = fused.active_measures.index(fused.measures[self.measure_index])
+        return fused.embedding_columns(self.features.read(range(1)))[position]
 
     def embed(self, features: np.ndarray) -> np.ndarray:
-        """The points that the cells were cut in."""
-        return np.ascontiguousarray(self.snapshot.fused_metric.embed(features)[:, self._columns])
+        """Return the points by which items choose their cells."""
+        embedding = self.snapshot.fused_metric.embed(features)
+        return np.ascontiguousarray(embedding[:, self._embedding_columns])
 
     def to_scan_space(self, features: np.ndarray) -> np.ndarray:
-        """What a scan compares: the embedding where the metric is too costly to scan with."""
+        """Return what a scan compares: features, or under an expensive metric their embedding."""
         return self.embed(features) if self.metric.is_expensive else features
 
     @property
     def scan_metric(self) -> Metric:
+        """The metric between the results of `to_scan_space`."""
         return EUCLIDEAN_METRIC if self.metric.is_expensive else self.metric
 
-    def search_block(self, rows: range, width: int) -> tuple[np.ndarray, np.ndarray]:
-        """The neighbours of a block of a build: rows and distances, of shape (block, width)."""
-        own, costly = self.features.read(rows), self.metric.is_expensive
-        listed = min(int(width * SHORTLIST_FACTOR) if costly else width, len(self.features) - 1)
-        nearest, queries = KnnAccumulator(np.asarray(rows), listed), self.to_scan_space(own)
-        # The closest cells go first: the bound that they set turns most later rows away.
-        for pairs in self.cells.block_probe_pairs(rows, self.embed(own), listed + 1):
-            tiles = [
-                (cell, split_batches(asking, max(_DISTANCES_AT_ONCE // len(cell), 64)))
-                for cell, asking in self.cells.group_queries_by_cell(pairs)
-            ]
-            self._scan(nearest, queries, tiles)
-        found, distances = nearest.result()
-        return self._rescore(own, found, width) if costly else (found, distances)
+    def search_block(self, rows: range, width: int) -> RowsAndValues:
+        """Return the `width` nearest rows and their distances, for one block of a build."""
+        features = self.features.read(rows)
+        length = int(width * SHORTLIST_FACTOR) if self.metric.is_expensive else width
+        length = min(length, len(self.features) - 1)
+        accumulator = KnnAccumulator(np.asarray(rows), length)
+        scanned_features = self.to_scan_space(features)
+        # The closest cells come first: the bound that they set rejects most later rows cheaply.
+        for wave in self.cells.plan_block_scan(rows, self.embed(features), length + 1):
+            tiles = []
+            for cell_rows, queries in wave:
+                step = max(_DISTANCES_PER_PRODUCT // len(cell_rows), _MIN_QUERIES_PER_PRODUCT)
+                tiles.append(_Tile(cell_rows, split_batches(queries, step)))
+            self._scan(accumulator, scanned_features, tiles)
+        neighbours, distances = accumulator.result()
+        if self.metric.is_expensive:
+            return self._rescore(features, neighbours, width)
+        return neighbours, distances
 
-    def search_rows(self, rows: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
-        """The same for any rows, in a store that may have had updates."""
-        own, nearest = self.features.take(rows), KnnAccumulator(rows, width)
+    def search_rows(self, rows: np.ndarray, width: int) -> RowsAndValues:
+        """Return the `width` nearest rows and their distances, for any rows of an updated store."""
+        features = self.features.take(rows)
+        accumulator = KnnAccumulator(rows, width)
         if schema.CELL_CENTROIDS in self.snapshot and not self.metric.is_expensive:
-            cells, queries, points = self.cells, np.arange(len(rows)), self.embed(own)
-            probed = cells.centroids.nearest_cells(points, cells.probes)
-            found = cells.group_queries_by_cell(probed << 32 | queries[:, None])
-            found += [
-                (cells.added_rows_near(points[asking]), asking)
-                for asking in split_batches(queries, ROWS_PER_CELL)
-            ]
-            tiles = [
-                (some, [asking])
-                for near, asking in found
-                for some in split_batches(near[self.snapshot.is_live(near)], _ROWS_AT_ONCE)
-            ]
-            self._scan(nearest, own, tiles)
-        listed, distances = nearest.result()
-        if (short := listed[:, -1] < 0).any():
+            tiles = []
+            for scanned_rows, queries in self.cells.plan_update_scan(self.embed(features)):
+                live_rows = scanned_rows[self.snapshot.is_live(scanned_rows)]
+                for tile_rows in split_batches(live_rows, _UPDATE_ROWS_PER_PRODUCT):
+                    tiles.append(_Tile(tile_rows, [queries]))
+            self._scan(accumulator, features, tiles)
+        neighbours, distances = accumulator.result()
+        # The search for queries takes over wherever that scan was skipped or found too few.
+        is_short = neighbours[:, -1] < 0
+        if is_short.any():
+            batch = QueryBatch(features, {}, rows).select(is_short)
             search = FeatureSearch(self.snapshot, self.budget)
-            listed[short], distances[short] = search.nearest(
-                QueryBatch(own, {}, rows).select(short), width
-            )
-        return listed, distances
-
-    def _scan(self, nearest: KnnAccumulator, queries: np.ndarray, tiles: list[_Tile]) -> None:
-        """Offer each tile's rows to its queries, with a few megabytes of them read at a time."""
-        for batch in split_batches(
-            tiles, max(_READ_BYTES // (ROWS_PER_CELL * self.features.row_bytes), 1)
-        ):
-            runs = [rows for rows, _ in batch]
-            features = self.to_scan_space(self.features.take(np.concatenate(runs)))
-            ends = np.cumsum([len(rows) for rows in runs])
-            for (rows, groups), theirs in zip(batch, np.split(features, ends[:-1]), strict=True):
-                for asking in groups:
-                    distances = self.scan_metric.pairwise_distances(queries[asking], theirs)
-                    nearest.push(rows, distances, asking)
-
-    def _rescore(
-        self, own: np.ndarray, shortlists: np.ndarray, width: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The `width` nearest of each shortlist under the metric itself."""
-        distances = np.empty(shortlists.shape, np.float32)
-        for part, halo, places in iter_halo_batches(shortlists, self._halo_rows, 1):
-            askers = np.repeat(np.arange(part.start, part.stop), shortlists.shape[1])
-            slots = places.ravel().astype(np.int64)
-            found = self.metric.paired_distances(own, self.features.take(halo), askers, slots)
-            distances[part] = found.reshape(-1, shortlists.shape[1])
-        return sort_by_distance(shortlists, distances, width)
-
-    @property
-    def _halo_rows(self) -> int:
-        # Half, because each measure's columns are copied out to be compared.
-        return self.budget // (2 * self.features.row_bytes)
+            neighbours[is_short], distances[is_short] = search.nearest(batch, width)
+        return neighbours, distances
 
     def iter_local_distances(self, members: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-        """For parts of `members`, the distances among the items that each row lists."""
-        side = members.shape[1]
-        first, second = np.triu_indices(side, 1)
-        for part, halo, places in iter_halo_batches(members, self._halo_rows, 1):
+        """Yield the distances among the m items in each row of `members`, some rows at a time.
+
+        Each result is a slice of those rows, and an array of shape (rows, m, m).
+        """
+        size = members.shape[1]
+        first, second = np.triu_indices(size, 1)
+        step = max(_LOCAL_DISTANCES_PER_BATCH // size**2, 1)
+        for part, halo, positions in iter_halo_batches(members, self._max_halo_rows, 1):
             features = self.features.take(halo)
-            slots = places.astype(np.int64)
-            for span in split_range(len(slots), max((1 << 20) // side**2, 1)):
-                some = slots[span.start : span.stop]
-                pairs = some[:, first].ravel(), some[:, second].ravel()
-                upper = self.metric.paired_distances(features, features, *pairs).reshape(
-                    len(some), -1
+            for span in split_range(len(positions), step):
+                batch = positions[span.start : span.stop].astype(np.int64)
+                upper = self.metric.paired_distances(
+                    features, features, batch[:, first].ravel(), batch[:, second].ravel()
                 )
-                local = np.zeros((len(some), side, side), np.float32)
-                local[:, first, second] = local[:, second, first] = upper
+                local = np.zeros((len(batch), size, size), np.float32)
+                local[:, first, second] = local[:, second, first] = upper.reshape(len(batch), -1)
                 yield slice(part.start + span.start, part.start + span.stop), local
+            # Free this halo's features before the next are read.
             del features
 
+    @property
+    def _max_halo_rows(self) -> int:
+        """The number of other items whose features may be held at once."""
+        # Half of the budget, because each measure's columns are copied out to be compared.
+        return self.budget // (2 * self.features.row_bytes)
 
-def _write_queries(index: IvfIndex, out: StoreArray, sample: np.ndarray) -> None:
-    out.write(0, index.features.take(sample))
+    def _scan(
+        self, accumulator: KnnAccumulator, query_features: np.ndarray, tiles: list[_Tile]
+    ) -> None:
+        """Offer each tile's rows to its queries, reading a few megabytes of features at a time."""
+        tiles_per_read = max(_BYTES_PER_READ // (ROWS_PER_CELL * self.features.row_bytes), 1)
+        for batch in split_batches(tiles, tiles_per_read):
+            batch_rows = np.concatenate([tile.rows for tile in batch])
+            features = self.to_scan_space(self.features.take(batch_rows))
+            ends = np.cumsum([len(tile.rows) for tile in batch])
+            for tile, tile_features in zip(batch, np.split(features, ends[:-1]), strict=True):
+                for queries in tile.query_batches:
+                    distances = self.scan_metric.pairwise_distances(
+                        query_features[queries], tile_features
+                    )
+                    accumulator.push(tile.rows, distances, queries)
+
+    def _rescore(self, features: np.ndarray, shortlists: np.ndarray, width: int) -> RowsAndValues:
+        """Return the `width` nearest of each item's shortlist, under the metric itself."""
+        length = shortlists.shape[1]
+        distances = np.empty(shortlists.shape, np.float32)
+        for part, halo, positions in iter_halo_batches(shortlists, self._max_halo_rows, 1):
+            pair_queries = np.repeat(np.arange(part.start, part.stop), length)
+            pair_positions = positions.ravel().astype(np.int64)
+            distances[part] = self.metric.paired_distances(
+                features, self.features.take(halo), pair_queries, pair_positions
+            ).reshape(-1, length)
+        return sort_by_distance(shortlists, distances, width)
 
 
-def _exact_part(
-    index: IvfIndex,
-    scanned: bool,
-    sample: np.ndarray,
-    features: StoreArray,
-    out: ListTable,
-    task: tuple[int, range],
-) -> None:
-    start, rows = task
-    metric = index.scan_metric if scanned else index.metric
-    form = index.to_scan_space if scanned else np.asarray
-    queries, nearest = form(features.read()), KnnAccumulator(sample, out.width)
-    for span in split_range(rows, 1024):
-        distances = metric.pairwise_distances(queries, form(index.features.read(span)))
-        distances[:, ~index.snapshot.is_live(np.asarray(span))] = np.inf
-        nearest.push(np.asarray(span), distances)
-    out.write(start, *nearest.result())
+# --- The exact neighbours of a sample, and the recall against them
 
 
-def _exact_neighbours(
+class _ExactLists(NamedTuple):
+    """A sample of rows, and the rows and distances of each one's exact nearest neighbours."""
+
+    sample: np.ndarray
+    neighbours: np.ndarray
+    distances: np.ndarray
+
+    def select(self, chosen: slice) -> "_ExactLists":
+        """Return the lists of a part of the sample."""
+        return _ExactLists(self.sample[chosen], self.neighbours[chosen], self.distances[chosen])
+
+
+def _search_exactly(
     context: BuildContext,
     name: str,
     index: IvfIndex,
     sample: np.ndarray,
     k: int,
     *,
-    scanned: bool,
-    first: int = 0,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The sample's k nearest, by one pass over all rows from the `first` on."""
-    count, size = context.n_rows, len(sample)
-    blocks = np.clip(
-        (count - first) // (_EXACT_TASKS * context.block_size), *TUNING.blocks_per_exact_task
-    )
-    runs = split_range(range(first, count), int(blocks) * context.block_size)
-    # Read from the store once, as each of its rows lies in another chunk.
-    queries = context.draft.create_tiled_array(
-        f"{name}_queries", *[(size, index.features.shape[1])] * 2
-    )
-    context.run_once("calibrate", _write_queries, index, queries, sample, part=f"{name}_queries")
-    # A shard's height must be a multiple of its chunks'.
-    height = 1 << (size - 1).bit_length()
-    out = replace(context, n_rows=len(runs) * height, block_size=height).create_lists(name, k)
-    exact_part = partial(_exact_part, index, scanned, sample, queries, out)
-    context.map("calibrate", exact_part, [(n * height, run) for n, run in enumerate(runs)], name)
-    rows, distances = np.empty((size, 0), np.int32), np.empty((size, 0), np.float32)
-    for starts in split_batches(np.arange(len(runs)) * height, _EXACT_TASKS):
-        found = out.take((starts + np.arange(size)[:, None]).ravel())
-        more_rows, more = (each.reshape(size, -1) for each in found)
-        rows, distances = sort_by_distance(
-            np.hstack([rows, more_rows]), np.hstack([distances, more]), k
-        )
-    return rows, distances
+    in_scan_space: bool,
+    first_row: int = 0,
+) -> _ExactLists:
+    """Find the k nearest of each sampled row, by one pass over all rows from `first_row` on.
 
-
-def _cells_before(index: IvfIndex, sample: np.ndarray, rows: np.ndarray, most: int) -> np.ndarray:
-    """How many cells each of the sample probes before it meets each of its `rows`, up to `most`."""
-    cells = index.cells.centroids.nearest_cells(index.embed(index.features.take(sample)), most)
-    ranks = np.empty(rows.shape, int)
-    for own, probed, theirs in zip(ranks, cells, rows[:, :, None], strict=True):
-        starts, stops = index.cells.bounds(probed)
-        inside = (starts <= theirs) & (theirs < stops)
-        own[:] = np.where(inside.any(axis=1), inside.argmax(axis=1), most)
-    return ranks
-
-
-def _probes_needed(
-    index: IvfIndex, sample: np.ndarray, rows: np.ndarray, distances: np.ndarray
-) -> int:
-    fewest = max(_FEWEST_PROBES, 4 * rows.shape[1] // ROWS_PER_CELL)
-    ranks = _cells_before(index, sample, rows, most := max(TUNING.max_probes, fewest))
-    # Where items tie for the last places, any of them will do, wherever these ones lie.
-    ranks[distances == distances[:, -1:]] = 0
-    needed = int(np.quantile(ranks, TARGET_RECALL)) + 1
-    return int(np.clip(needed, fewest, most))
-
-
-def _search_block(index: IvfIndex, out: ListTable, rows: range) -> float:
-    # Tasks on threads must not share what an index keeps.
-    found, distances = replace(index).search_block(rows, out.width)
-    out.write(rows.start, found, distances)
-    return float(distances.max())
-
-
-def _share_within(listed: TableLike, sample: np.ndarray, k: int, radii: np.ndarray) -> float:
-    # By distance and not by row, so that ties count; the margin is for rounding.
-    return float(np.mean(listed.take(sample)[:, :k] <= radii * (1 + 2e-5)))
-
-
-def _sample_recall(
-    context: BuildContext,
-    name: str,
-    index: IvfIndex,
-    listed: TableLike,
-    sample: np.ndarray,
-    scanned: np.ndarray,
-) -> tuple[float, int]:
-    """The share of the sample's first k that are truly among its k nearest, and k.
-
-    `listed` has the lists' distances, and `scanned` the sample's exact ones as a scan sees them.
+    With `in_scan_space`, distances are those that a scan would use. Each task searches a segment of
+    the rows and writes its own lists, which this process then merges.
     """
-    k, distances = scanned.shape[1], scanned
+    size = len(sample)
+    blocks_per_task = np.clip(
+        (context.n_rows - first_row) // (_EXACT_TASKS * context.block_size),
+        *TUNING.blocks_per_exact_task,
+    )
+    segment_rows = int(blocks_per_task) * context.block_size
+    segments = split_range(range(first_row, context.n_rows), segment_rows)
+
+    # The sample's features are gathered only once, as each of its rows lies in another chunk.
+    shape = (size, index.features.shape[1])
+    queries = context.draft.create_tiled_array(f"{name}_queries", shape, shape)
+    context.run_once("calibrate", _write_features, index, queries, sample, part=f"{name}_queries")
+
+    # Each task writes one shard, whose height must be a multiple of its chunks': a power of two.
+    height = 1 << (size - 1).bit_length()
+    out = replace(context, n_rows=len(segments) * height, block_size=height).create_lists(name, k)
+    search = partial(_search_segment, index, in_scan_space, sample, queries, out)
+    tasks = [(number * height, segment) for number, segment in enumerate(segments)]
+    context.map("calibrate", search, tasks, name)
+
+    neighbours, distances = np.empty((size, 0), np.int32), np.empty((size, 0), np.float32)
+    for starts in split_batches(np.arange(len(segments)) * height, _EXACT_TASKS):
+        more_neighbours, more_distances = out.take((starts + np.arange(size)[:, None]).ravel())
+        neighbours, distances = sort_by_distance(
+            np.hstack([neighbours, more_neighbours.reshape(size, -1)]),
+            np.hstack([distances, more_distances.reshape(size, -1)]),
+            k,
+        )
+    return _ExactLists(sample, neighbours, distances)
+
+
+def _write_features(index: IvfIndex, out: StoreArray, sample: np.ndarray) -> None:
+    out.write(0, index.features.take(sample))
+
+
+def _search_segment(
+    index: IvfIndex,
+    in_scan_space: bool,
+    sample: np.ndarray,
+    sample_features: StoreArray,
+    out: ListTable,
+    task: tuple[int, range],
+) -> None:
+    """Write the sample's nearest among one segment of rows. `task` is (row of `out`, segment)."""
+    out_row, segment = task
+    metric = index.scan_metric if in_scan_space else index.metric
+    convert = index.to_scan_space if in_scan_space else np.asarray
+    queries = convert(sample_features.read())
+    accumulator = KnnAccumulator(sample, out.width)
+    for span in split_range(segment, _EXACT_ROWS_PER_PRODUCT):
+        rows = np.asarray(span)
+        distances = metric.pairwise_distances(queries, convert(index.features.read(span)))
+        distances[:, ~index.snapshot.is_live(rows)] = np.inf
+        accumulator.push(rows, distances)
+    out.write(out_row, *accumulator.result())
+
+
+def _measure_recall(
+    context: BuildContext, name: str, index: IvfIndex, list_distances: TableLike, exact: _ExactLists
+) -> tuple[float, int]:
+    """Return the share of a sample's first k neighbours that are truly among its k nearest, and k.
+
+    `list_distances` has the distances of the lists under test. The `exact` lists are in scan space,
+    so an expensive metric needs another exact search.
+    """
+    k = exact.distances.shape[1]
     if index.metric.is_expensive:
-        sample, k = sample[:_COSTLY_SAMPLE], min(k, _COSTLY_NEAREST)
-        _, distances = _exact_neighbours(context, f"{name}_true", index, sample, k, scanned=False)
-    given = listed, sample, k, distances[:, -1:]
-    return context.run_once("calibrate", _share_within, *given, part=f"{name}_recall"), k
+        sample = exact.sample[:_EXPENSIVE_SAMPLE_SIZE]
+        k = min(k, _EXPENSIVE_RECALL_RANK)
+        exact = _search_exactly(context, f"{name}_true", index, sample, k, in_scan_space=False)
+    radii = exact.distances[:, -1:]
+    recall = context.run_once(
+        "calibrate", _share_within, list_distances, exact.sample, k, radii, part=f"{name}_recall"
+    )
+    return recall, k
+
+
+def _share_within(
+    list_distances: TableLike, sample: np.ndarray, k: int, radii: np.ndarray
+) -> float:
+    """Return the share of each sampled list's first k distances that are within its radius."""
+    # Distances are compared, and not rows, so that any of several tied neighbours counts.
+    return float(np.mean(list_distances.take(sample)[:, :k] <= radii * (1 + _DISTANCE_TOLERANCE)))
 
 
 def _log_recall(recall: float, k: int, text: str) -> None:
@@ -303,93 +337,151 @@ def _log_recall(recall: float, k: int, text: str) -> None:
     log.log(level, f"neighbour recall@{k}: {text}")
 
 
+# --- Builds
+
+
 def find_neighbours(
     context: BuildContext, name: str, index: IvfIndex, out: ListTable, k: int
 ) -> tuple[dict[str, Any], float]:
-    """Fill `out`, of shape (n, width), with each item's nearest.
+    """Calibrate the search, and fill `out` with every item's nearest neighbours.
 
-    Returns the record of the search, with the recall of the first k, and the largest distance.
+    `index` must start out probing every cell. Return the store's record of the search, which has
+    the recall of the first k neighbours, and the largest distance in any list.
     """
     rng = np.random.default_rng(context.settings.seed)
-    sample = rng.choice(context.n_rows, min(_SAMPLE, context.n_rows), False)
-    tuning, checking = slice(0, len(sample) // 2), slice(len(sample) // 2, None)
-    rows, distances = _exact_neighbours(context, f"{name}_exact", index, sample, k, scanned=True)
-    probes = cells = index.snapshot.record["search"]["probes"]
-    if context.n_rows > max(_SCAN_ALL_BELOW, 4 * out.width):
-        given = index, sample[tuning], rows[tuning], distances[tuning]
-        probes = context.run_once("calibrate", _probes_needed, *given, part=f"{name}_probes")
-    effort = search_effort(probes, cells)
+    sample = rng.choice(context.n_rows, min(_BUILD_SAMPLE_SIZE, context.n_rows), replace=False)
+    exact = _search_exactly(context, f"{name}_exact", index, sample, k, in_scan_space=True)
+    half = len(sample) // 2
+    tuning, checking = exact.select(np.s_[:half]), exact.select(np.s_[half:])
+
+    probes = n_cells = index.snapshot.record["search"]["probes"]
+    if context.n_rows > max(_MAX_EXHAUSTIVE_ITEMS, 4 * out.width):
+        probes = context.run_once(
+            "calibrate", _probes_needed, index, *tuning, part=f"{name}_probes"
+        )
+    effort = search_effort(probes, n_cells)
     index = replace(index, snapshot=index.snapshot.with_changes(search=effort))
-    largest = max(context.map_blocks("neighbours", _search_block, index, out, part=name))
-    check = sample[checking], distances[checking]
-    recall, k = _sample_recall(context, name, index, out.values, *check)
-    _log_recall(recall, k, f"{recall:.3f} on a sample, from {probes} of {cells} cells a query")
-    return {**effort, "recall": recall, "recall_at": k}, largest
+    max_distance = max(context.map_blocks("neighbours", _write_block_lists, index, out, part=name))
+
+    recall, k = _measure_recall(context, name, index, out.values, checking)
+    _log_recall(recall, k, f"{recall:.3f} on a sample, from {probes} of {n_cells} cells a query")
+    return {**effort, "recall": recall, "recall_at": k}, max_distance
 
 
-def _last_distances(index: IvfIndex, rows: np.ndarray) -> list[float]:
-    return index.search_rows(rows, index.snapshot.plan.n_neighbours)[1][:, -1].tolist()
+def _probes_needed(
+    index: IvfIndex, sample: np.ndarray, neighbours: np.ndarray, distances: np.ndarray
+) -> int:
+    """Return how many cells a sample must probe to find `TARGET_RECALL` of its exact neighbours."""
+    min_probes = max(_MIN_PROBES, 4 * neighbours.shape[1] // ROWS_PER_CELL)
+    max_probes = max(TUNING.max_probes, min_probes)
+    ranks = _cell_ranks(index, sample, neighbours, max_probes)
+    # Where items tie for the last places, any of them will do, wherever these ones lie.
+    ranks[distances == distances[:, -1:]] = 0
+    needed = int(np.quantile(ranks, TARGET_RECALL)) + 1
+    return int(np.clip(needed, min_probes, max_probes))
+
+
+def _cell_ranks(
+    index: IvfIndex, sample: np.ndarray, neighbours: np.ndarray, max_rank: int
+) -> np.ndarray:
+    """Return how many cells sample[i] probes before that of neighbours[i, j], up to `max_rank`."""
+    cells = index.cells.centroids.nearest_cells(index.embed(index.features.take(sample)), max_rank)
+    ranks = np.empty(neighbours.shape, int)
+    for i in range(len(sample)):
+        starts, stops = index.cells.bounds(cells[i])
+        rows = neighbours[i, :, None]
+        is_inside = (starts <= rows) & (rows < stops)
+        ranks[i] = np.where(is_inside.any(axis=1), is_inside.argmax(axis=1), max_rank)
+    return ranks
+
+
+def _write_block_lists(index: IvfIndex, out: ListTable, rows: range) -> float:
+    """Write one block's neighbour lists, and return their largest distance."""
+    # A copy of the index, because tasks on threads must not share its caches.
+    neighbours, distances = replace(index).search_block(rows, out.width)
+    out.write(rows.start, neighbours, distances)
+    return float(distances.max())
+
+
+# --- Updates
 
 
 class UpdateCalibrator:
-    """The same for a snapshot that has the features of its last `added` rows, but not their lists.
+    """The calibration of an update's search, and the measurement of its recall.
 
     The cells were cut for the items of the build. Items of a new kind are about as far from one
-    centre as from another, so they scatter, and must be looked for in many more cells.
+    centroid as from another, so they scatter, and must be looked for in many more cells. A sample
+    of the new rows decides how many. A second sample of them, and one of the whole collection,
+    measure the recall.
+
+    `snapshot` has the features of its last `n_added` rows, but not yet their lists. If `quick`, and
+    the metric is not expensive, no pass is made over the build's rows and no recall is measured.
     """
 
-    def __init__(self, context: BuildContext, snapshot: Snapshot, added: int, quick: bool) -> None:
-        """To be `quick`, it makes no pass over the build's rows, and measures no recall."""
+    def __init__(
+        self, context: BuildContext, snapshot: Snapshot, n_added: int, quick: bool
+    ) -> None:
         self._context = replace(context, n_rows=snapshot.n_rows)
-        self._index = index = IvfIndex(snapshot, context.halo_bytes)
-        self._quick, rng = (
-            quick and not index.metric.is_expensive,
-            np.random.default_rng(snapshot.settings.seed),
-        )
-        new = snapshot.n_rows - 1 - rng.choice(added, min(2 * _UPDATE_SAMPLE, added), replace=False)
-        self._samples = [new[:_UPDATE_SAMPLE], new[-_UPDATE_SAMPLE:]]
+        self._index = IvfIndex(snapshot, context.halo_bytes)
+        self._quick = quick and not self._index.metric.is_expensive
+        rng = np.random.default_rng(snapshot.settings.seed)
+        offsets = rng.choice(n_added, min(2 * _UPDATE_SAMPLE_SIZE, n_added), replace=False)
+        new_rows = snapshot.n_rows - 1 - offsets
+        self._samples = [new_rows[:_UPDATE_SAMPLE_SIZE]]
         if not self._quick:
-            self._samples.append(rng.choice(np.flatnonzero(snapshot.live_mask()), _UPDATE_SAMPLE))
+            any_rows = rng.choice(np.flatnonzero(snapshot.live_mask()), _UPDATE_SAMPLE_SIZE)
+            self._samples += [new_rows[-_UPDATE_SAMPLE_SIZE:], any_rows]
 
     @cached_property
-    def _exact(self) -> list[tuple[np.ndarray, ...]]:
-        """Each sample, and the rows and distances of its nearest."""
-        index, samples = self._index, self._samples[:1] if self._quick else self._samples
-        k, first = index.snapshot.plan.n_neighbours, index.cells.n_built_rows if self._quick else 0
-        found = _exact_neighbours(
-            self._context, "exact", index, np.concatenate(samples), k, scanned=True, first=first
+    def _exact(self) -> list[_ExactLists]:
+        """The exact lists of each sample, from one pass. If quick, they list added rows only."""
+        exact = _search_exactly(
+            self._context,
+            "exact",
+            self._index,
+            np.concatenate(self._samples),
+            self._index.snapshot.plan.n_neighbours,
+            in_scan_space=True,
+            first_row=self._index.cells.n_built_rows if self._quick else 0,
         )
-        ends = np.cumsum([len(each) for each in samples])[:-1]
-        return list(zip(samples, *(np.split(each, ends) for each in found), strict=True))
+        ends = accumulate(map(len, self._samples), initial=0)
+        return [exact.select(slice(start, stop)) for start, stop in pairwise(ends)]
 
     def tune(self) -> Snapshot:
-        """The snapshot with the number of added rows that a search must scan. It never falls."""
-        if (index := self._index).cells.scans_all_added:
+        """Return the snapshot, set to scan as many added rows as needed. That never falls."""
+        index = self._index
+        if index.cells.scans_all_added:
             return index.snapshot
-        rows, nearest, distances = self._exact[0]
-        needed, last = (
-            index.cells.count_added_scanned_before(index.embed(index.features.take(rows)), nearest),
-            distances[:, -1],
-        )
+        sample, neighbours, distances = self._exact[0]
+        points = index.embed(index.features.take(sample))
+        needed = index.cells.count_added_scanned_before(points, neighbours)
+        radii = distances[:, -1]
         if self._quick:
-            last = np.minimum(
-                last, self._context.run_once("calibrate", _last_distances, index, rows)
-            )
+            # Built rows, which the exact pass skipped, may push some added rows out of the lists.
+            searched_radii = self._context.run_once("calibrate", _list_radii, index, sample)
+            radii = np.minimum(radii, searched_radii)
         # Where items tie for the last places, any of them will do.
-        needed[distances >= last[:, None]] = 0
-        scanned = min(int(np.quantile(needed, TARGET_RECALL)), TUNING.max_probes * ROWS_PER_CELL)
-        effort = {"added_scanned": max(scanned, index.cells.max_added_scanned)}
+        needed[distances >= radii[:, None]] = 0
+        n_scanned = min(int(np.quantile(needed, TARGET_RECALL)), TUNING.max_probes * ROWS_PER_CELL)
+        effort = {"added_scanned": max(n_scanned, index.cells.max_added_scanned)}
         return index.snapshot.with_changes(search=index.snapshot.record["search"] | effort)
 
     def measure_recall(self, snapshot: Snapshot) -> Snapshot:
-        """The finished snapshot, with the recall of its lists and of the new ones alone."""
+        """Return the finished snapshot with the recall of all its lists, and of the new ones."""
         if self._quick:
             return snapshot
-        listed = snapshot[schema.NEIGHBOURS.values]
-        (added, k), (recall, _) = (
-            _sample_recall(self._context, f"check-{n}", self._index, listed, rows, distances)
-            for n, (rows, _, distances) in enumerate(self._exact[1:])
-        )
-        _log_recall(min(recall, added), k, f"{recall:.3f}, and {added:.3f} for the new items")
-        recalls = {"recall": recall, "added_recall": added}
+        _, of_new_rows, of_any_rows = self._exact
+        context, index = self._context, self._index
+        distances = snapshot[schema.NEIGHBOURS.values]
+        added_recall, k = _measure_recall(context, "check-0", index, distances, of_new_rows)
+        recall, _ = _measure_recall(context, "check-1", index, distances, of_any_rows)
+        text = f"{recall:.3f}, and {added_recall:.3f} for the new items"
+        _log_recall(min(recall, added_recall), k, text)
+        recalls = {"recall": recall, "added_recall": added_recall}
         return snapshot.with_changes(search=snapshot.record["search"] | recalls)
+
+
+def _list_radii(index: IvfIndex, rows: np.ndarray) -> list[float]:
+    """Search for the rows' neighbours, and return the last distance in each list."""
+    _, distances = index.search_rows(rows, index.snapshot.plan.n_neighbours)
+    return distances[:, -1].tolist()

@@ -1,4 +1,9 @@
-"""The n × n distance matrices, tile by tile, and neighbour lists from their rows."""
+"""Find exact neighbours from n × n distance matrices.
+
+This serves exact mode, and inputs that are matrices. Each measure's matrix is written to the store
+in square *tiles*, a block of rows by a block of columns. `FusedMatrix` adds the matrices up as they
+are read, and each item's nearest neighbours are selected from its row of that sum.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,17 +19,66 @@ from lcmd_dask.ranges import split_range
 from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.store import ListTable, StoreArray, TableLike
 
-_Tiler = Callable[[range, range], np.ndarray]
+# A function that computes the tile at (rows, columns).
+_TileFunction = Callable[[range, range], np.ndarray]
 
 
-def _write_tiles(tile_of: _Tiler, out: StoreArray, task: tuple[range, list[range]]) -> float:
-    """Write tiles on or above the diagonal, and their mirror images. Returns the largest entry."""
-    rows, tiles = task
+def compute_distance_matrix(
+    context: BuildContext, name: str, fused: FusedMetric, measure: Measure, features: TableLike
+) -> tuple[StoreArray, float]:
+    """Write one measure's distance matrix, and return it with its largest entry."""
+    compute_tile = partial(_distance_tile, fused, measure, features)
+    is_expensive = measure.implementation.is_expensive
+    return _write_symmetric_matrix(context, name, compute_tile, task_per_tile=is_expensive)
+
+
+def _distance_tile(
+    fused: FusedMetric, measure: Measure, features: TableLike, rows: range, columns: range
+) -> np.ndarray:
+    row_features = features.read(rows)
+    column_features = row_features if rows == columns else features.read(columns)
+    return fused.measure_pairwise_distances(measure, row_features, column_features)
+
+
+def symmetrise_matrix(
+    context: BuildContext, name: str, matrix: StoreArray
+) -> tuple[StoreArray, float]:
+    """Write (D + Dᵀ)/2, and return it with its largest entry. The given matrix is deleted."""
+    result = _write_symmetric_matrix(context, name, partial(_symmetrised_tile, matrix))
+    context.draft.discard(matrix)
+    return result
+
+
+def _symmetrised_tile(matrix: StoreArray, rows: range, columns: range) -> np.ndarray:
+    return (matrix.read(rows, columns) + matrix.read(columns, rows).T) / 2
+
+
+def _write_symmetric_matrix(
+    context: BuildContext, name: str, compute_tile: _TileFunction, task_per_tile: bool = False
+) -> tuple[StoreArray, float]:
+    """Write a symmetric matrix with a zero diagonal, and return it with its largest entry.
+
+    Only tiles on or above the diagonal are computed. A task takes a row of them, or just one.
+    """
+    out = context.create_square_matrix(name)
+    blocks = split_range(context.n_rows, context.block_size)
+    tasks = [(rows, blocks[number:]) for number, rows in enumerate(blocks)]
+    if task_per_tile:
+        tasks = [(rows, [columns]) for rows, column_blocks in tasks for columns in column_blocks]
+    return out, max(context.map("distances", partial(_write_tiles, compute_tile, out), tasks, name))
+
+
+def _write_tiles(
+    compute_tile: _TileFunction, out: StoreArray, task: tuple[range, list[range]]
+) -> float:
+    """Write some tiles of one block of rows, and their transposes. Return the largest entry."""
+    rows, column_blocks = task
     largest = 0.0
-    for columns in tiles:
-        tile = tile_of(rows, columns)
+    for columns in column_blocks:
+        tile = compute_tile(rows, columns)
         if rows == columns:
-            np.fill_diagonal(tile, tile.diagonal() * 0)  # NaN stays, for a missing measure
+            # Multiplying by 0 keeps the NaN of an item that lacks the measure.
+            np.fill_diagonal(tile, tile.diagonal() * 0)
         else:
             out.write(columns.start, tile.T, rows.start)
         out.write(rows.start, tile, columns.start)
@@ -32,86 +86,41 @@ def _write_tiles(tile_of: _Tiler, out: StoreArray, task: tuple[range, list[range
     return largest
 
 
-def _symmetric(
-    context: BuildContext, name: str, tile_of: _Tiler, costly: bool = False
-) -> tuple[StoreArray, float]:
-    out, bands = context.create_square_matrix(name), split_range(context.n_rows, context.block_size)
-    tasks = [(rows, bands[first:]) for first, rows in enumerate(bands)]
-    if costly:
-        tasks = [(rows, [columns]) for rows, tiles in tasks for columns in tiles]
-    return out, max(context.map("distances", partial(_write_tiles, tile_of, out), tasks, name))
-
-
-def _mean_tile(matrix: StoreArray, rows: range, columns: range) -> np.ndarray:
-    return (matrix.read(rows, columns) + matrix.read(columns, rows).T) / 2
-
-
-def symmetrise_matrix(
-    context: BuildContext, name: str, matrix: StoreArray
-) -> tuple[StoreArray, float]:
-    """(D + Dᵀ)/2 and its largest entry. The given matrix is deleted."""
-    result = _symmetric(context, name, partial(_mean_tile, matrix))
-    context.draft.discard(matrix)
-    return result
-
-
-def _feature_tile(
-    fused: FusedMetric, measure: Measure, features: TableLike, rows: range, columns: range
-) -> np.ndarray:
-    own = features.read(rows)
-    return fused.measure_pairwise_distances(
-        measure, own, own if rows == columns else features.read(columns)
-    )
-
-
-def compute_distance_matrix(
-    context: BuildContext, name: str, fused: FusedMetric, measure: Measure, features: TableLike
-) -> tuple[StoreArray, float]:
-    """One measure's distance matrix and its largest entry."""
-    tile_of = partial(_feature_tile, fused, measure, features)
-    return _symmetric(context, name, tile_of, measure.implementation.is_expensive)
-
-
-@kernel
-def _fill_local(local: np.ndarray, members: np.ndarray, band: np.ndarray, start: int) -> None:
-    for i in range(len(members)):
-        for a in range(members.shape[1]):
-            if start <= members[i, a] < start + len(band):
-                local[i, a] = band[members[i, a] - start][members[i]]
-
-
 @dataclass(frozen=True)
 class FusedMatrix:
-    """The weighted sum of the measures' matrices, made as it is read."""
+    """The matrix of joint distances, computed from one matrix for each measure as it is read."""
 
     measures: tuple[Measure, ...]
     matrices: tuple[StoreArray, ...]
 
     def read(self, rows: range) -> np.ndarray:
-        used = [
-            (m, array) for m, array in zip(self.measures, self.matrices, strict=True) if m.weight
-        ]
+        """Return the joint distances from some rows to all items."""
+        active = [number for number, measure in enumerate(self.measures) if measure.weight]
         return fuse_distances(
-            [measure for measure, _ in used], (array.read(rows) for _, array in used)
+            [self.measures[number] for number in active],
+            (self.matrices[number].read(rows) for number in active),
         )
 
     def iter_local_distances(self, members: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-        """The distances among the items that each row of `members` lists, in one pass."""
+        """Yield the distances among the m items in each row of `members`, as `IvfIndex` does.
+
+        There is one result, of shape (rows, m, m), from one pass over the matrices.
+        """
         local = np.empty((*members.shape, members.shape[1]), np.float32)
-        for band in split_range(len(self.matrices[0]), self.matrices[0].chunks[0]):
-            _fill_local(local, members, self.read(band), band.start)
+        for rows in split_range(len(self.matrices[0]), self.matrices[0].chunks[0]):
+            _gather_local_distances(local, members, self.read(rows), rows.start)
         yield slice(None), local
 
 
-def _list_block(
-    distances: FusedMatrix, out: ListTable, copy: StoreArray | None, rows: range
+@kernel
+def _gather_local_distances(
+    local: np.ndarray, members: np.ndarray, band: np.ndarray, start: int
 ) -> None:
-    band = distances.read(rows)
-    nearest = KnnAccumulator(np.asarray(rows), out.width)
-    nearest.push(np.arange(band.shape[1]), band)
-    out.write(rows.start, *nearest.result())
-    if copy:
-        copy.write(rows.start, band)
+    """Set local[i, a] = D[members[i, a], members[i]] wherever `band`, D[start:…], has that row."""
+    for i in range(len(members)):
+        for a in range(members.shape[1]):
+            if start <= members[i, a] < start + len(band):
+                local[i, a] = band[members[i, a] - start][members[i]]
 
 
 def find_matrix_neighbours(
@@ -119,9 +128,22 @@ def find_matrix_neighbours(
     name: str,
     distances: FusedMatrix,
     width: int,
-    copy: StoreArray | None = None,
+    matrix_out: StoreArray | None = None,
 ) -> ListTable:
-    """Each item's `width` nearest. Also fills `copy` with the blended matrix."""
+    """Write and return each item's `width` nearest, and copy the matrix to any `matrix_out`."""
     out = context.create_lists(name, width)
-    context.map_blocks("neighbours", _list_block, distances, out, copy, part=name)
+    context.map_blocks(
+        "neighbours", _select_block_neighbours, distances, out, matrix_out, part=name
+    )
     return out
+
+
+def _select_block_neighbours(
+    distances: FusedMatrix, out: ListTable, matrix_out: StoreArray | None, rows: range
+) -> None:
+    band = distances.read(rows)
+    accumulator = KnnAccumulator(np.asarray(rows), out.width)
+    accumulator.push(np.arange(band.shape[1]), band)
+    out.write(rows.start, *accumulator.result())
+    if matrix_out is not None:
+        matrix_out.write(rows.start, band)

@@ -1,8 +1,12 @@
-"""Fill up neighbour lists that came too short. Entries of −1 mark the end of a list.
+"""Use neighbour lists from another search engine in place of features.
 
-Neighbour lists from another search engine, brought to the length that the stages need.
+A build needs lists of one fixed width. An imported list that is too short is extended with the
+neighbours of its neighbours, and if that is not enough, it is padded with far-away random items.
+Until then, row −1 marks the end of a list. The distance over two hops is estimated as √(d₁² + d₂²),
+because two steps are nearly at right angles in many dimensions.
 
-Nearest items where there is nothing to search by: a query's hits, and then their neighbours.
+Such a store has no features to search, so a query arrives as its own list of *hits*, which
+`HitSearch` extends in the same way.
 """
 
 from collections.abc import Mapping
@@ -21,207 +25,249 @@ from lcmd_dask.ranges import split_slices
 from lcmd_dask.runtime.blocks import BuildContext, iter_halo_batches
 from lcmd_dask.store import CachedListTable, ListTable, Snapshot, StoreArray, schema
 
-MAX_EXPANDED_NEIGHBOURS = 16
-_MOST_ROUNDS = 6
-# So far that the padding gets no edges and no score.
-PADDING_DISTANCE_FACTOR = 1000
-_FARTHEST = 1e15
-
-_PAIRS_AT_ONCE = 1 << 20
-_FARTHEST_HITS = np.float32(1e18)
-
-
-@kernel
-def _note_listed(own: int, listed: np.ndarray, keys: np.ndarray) -> None:
-    keys[:] = 0
-    claim_slot(keys, own)
-    for item in listed:
-        claim_slot(keys, item)
-
-
-@kernel
-def extend_lists(
-    first: int,
-    items: np.ndarray,
-    distances: np.ndarray,
-    slots: np.ndarray,
-    their_items: np.ndarray,
-    their_distances: np.ndarray,
-) -> None:
-    """Append the nearest items two steps away to the list of each item, `first` + i.
-
-    slots[i, e] says where the list of items[i, e] is. Two steps are taken to be at right
-    angles, as they nearly are in many dimensions.
-    """
-    reached = np.empty(slots.shape[1] * their_items.shape[1], np.int64)
-    keys = new_hash_keys(2 * (len(reached) + items.shape[1]))
-    steps = np.empty(len(keys), np.float32)
-    for i in range(len(items)):
-        length, count = (items[i] >= 0).sum(), 0
-        if length in (0, items.shape[1]):
-            continue
-        _note_listed(first + i, items[i, :length], keys)
-        for e in range(min(length, slots.shape[1])):
-            for p in range(their_items.shape[1]):
-                item = their_items[slots[i, e], p]
-                if item >= 0:
-                    slot = find_slot(keys, item)
-                    if not keys[slot]:
-                        keys[slot], steps[slot], reached[count] = item + 1, np.inf, slot
-                        count += 1
-                    step = np.hypot(distances[i, e], their_distances[slots[i, e], p])
-                    steps[slot] = min(steps[slot], step)
-        found = reached[:count]
-        best = found[np.argsort(steps[found], kind="mergesort")[: items.shape[1] - length]]
-        items[i, length : length + len(best)] = keys[best] - 1
-        distances[i, length : length + len(best)] = np.maximum(
-            steps[best], distances[i, length - 1]
-        )
-
-
-@kernel
-def pad_lists(
-    first: int, items: np.ndarray, distances: np.ndarray, pool: np.ndarray, far: float
-) -> None:
-    """Fill what is still missing from a `pool` of items, at `far` times the last distance."""
-    keys = new_hash_keys(2 * items.shape[1])
-    for i in range(len(items)):
-        length, place = (items[i] >= 0).sum(), first + i
-        beyond = far * max(distances[i, length - 1] if length else 1, 1)
-        _note_listed(first + i, items[i, :length], keys)
-        while length < items.shape[1]:
-            place = (place + 1) % len(pool)
-            if not keys[find_slot(keys, pool[place])]:
-                items[i, length], distances[i, length] = pool[place], beyond
-                length += 1
-
-
-def _take_block(given: StoreArray, scale: float, out: ListTable, rows: range) -> int:
-    listed, distances = (half[:, : out.width] for half in np.hsplit(given.read(rows), 2))
-    padding = ((0, 0), (0, out.width - listed.shape[1]))
-    listed = np.pad(listed, padding, constant_values=-1)
-    out.write(rows.start, listed, np.pad(np.minimum(distances / scale, _FARTHEST), padding))
-    return int((listed < 0).sum())
-
-
-def _extend_block(lists: ListTable, halo_bytes: int, out: ListTable, rows: range) -> int:
-    listed, distances = lists.read(rows)
-    short = listed[:, -1:] < 0
-    stones = np.where(short, listed[:, :MAX_EXPANDED_NEIGHBOURS].clip(0), 0)
-    for part, halo, slots in iter_halo_batches(stones, halo_bytes // lists.row_bytes):
-        extend_lists(rows[part].start, listed[part], distances[part], slots, *lists.take(halo))
-    out.write(rows.start, listed, distances)
-    return int((listed < 0).sum())
-
-
-def _pad_block(lists: ListTable, seed: int, out: ListTable, rows: range) -> None:
-    listed, distances = lists.read(rows)
-    if listed.min() < 0:
-        # Not in row order, which would flatter a collection that is sorted by class.
-        count, rng = len(lists.rows), np.random.default_rng([seed, rows.start])
-        pool = rng.choice(count, min(len(rows) + out.width, count), replace=False)
-        pad_lists(rows.start, listed, distances, pool, PADDING_DISTANCE_FACTOR)
-    out.write(rows.start, listed, distances)
+# A list is extended through this many of its first entries, in up to this many rounds.
+_MAX_FIRST_HOPS = 16
+_MAX_EXTENSION_ROUNDS = 6
+# Padding lies at this multiple of a list's last distance, so far that it gets no edges or score.
+_PADDING_FACTOR = 1000
+# Imported distances are clipped to this, so that their squares stay finite in float32.
+_MAX_DISTANCE = 1e15
+# For the same reason, a query takes this for the distance of a stored list's unused entries.
+_UNUSED_DISTANCE = np.float32(1e18)
+_CANDIDATES_PER_BATCH = 1 << 20
 
 
 def import_neighbour_lists(
-    context: BuildContext, given: StoreArray, columns: Mapping[str, ItemColumn], width: int
+    context: BuildContext, imported: StoreArray, columns: Mapping[str, ItemColumn], width: int
 ) -> tuple[Snapshot, float]:
-    """Full lists and the `columns`, in store order; and the typical distance, the lists' unit.
+    """Turn imported lists into full lists of `width` neighbours, in store order.
 
-    A row of `given` is the rows of an item's neighbours, or −1, and then their distances.
+    A row of `imported` has the rows of an item's neighbours, or −1, and then their distances.
+    Return a snapshot with the lists and the items' `columns`, and the typical distance, by which
+    the lists' distances have been divided.
     """
-    scale = typical_distance(np.hsplit(given.read(range(context.block_size)), 2)[1])
+    scale = typical_distance(np.hsplit(imported.read(range(context.block_size)), 2)[1])
     lists = context.create_lists("imported", width)
-    missing = sum(context.map_blocks("neighbours", _take_block, given, scale, lists))
+    n_missing = sum(context.map_blocks("neighbours", _copy_block, imported, scale, lists))
     tables = lists.as_tables(schema.NEIGHBOURS) | write_in_input_order(context, columns)
-    # Before they are extended, or each block's halo would lie all over the collection.
+    # Reorder first, or the lists that each block is extended from would lie all over the store.
     snapshot = reorder_by_graph(context, context.empty_snapshot.with_changes(tables))
-    lists = _completed(context, snapshot.lists(schema.NEIGHBOURS), missing)
+    lists = _complete_lists(context, snapshot.lists(schema.NEIGHBOURS), n_missing)
     return snapshot.with_changes(lists.as_tables(schema.NEIGHBOURS)), scale
 
 
-def _completed(context: BuildContext, lists: ListTable, missing: int) -> ListTable:
-    width = lists.width
-    for number in range(_MOST_ROUNDS if missing else 0):
-        longer, before = context.create_lists(f"imported-{number}", width), missing
-        task = (_extend_block, lists, context.halo_bytes, longer)
-        lists, missing = longer, sum(context.map_blocks("neighbours", *task, part=number))
-        if missing in (0, before):
-            break
-    if missing:
-        padded = context.create_lists(schema.NEIGHBOURS, width)
-        context.map_blocks(
-            "neighbours", _pad_block, lists, context.settings.seed, padded, part="pad"
+def _copy_block(imported: StoreArray, scale: float, out: ListTable, rows: range) -> int:
+    """Copy a block of lists, cut or padded to the width of `out`, and count its missing entries."""
+    neighbours, distances = (half[:, : out.width] for half in np.hsplit(imported.read(rows), 2))
+    padding = ((0, 0), (0, out.width - neighbours.shape[1]))
+    neighbours = np.pad(neighbours, padding, constant_values=-1)
+    out.write(rows.start, neighbours, np.pad(np.minimum(distances / scale, _MAX_DISTANCE), padding))
+    return int((neighbours < 0).sum())
+
+
+def _complete_lists(context: BuildContext, lists: ListTable, n_missing: int) -> ListTable:
+    """Extend the lists for as long as that fills missing entries, and then pad what is left."""
+    if not n_missing:
+        return lists
+    for number in range(_MAX_EXTENSION_ROUNDS):
+        extended = context.create_lists(f"imported-{number}", lists.width)
+        counts = context.map_blocks(
+            "neighbours", _extend_block, lists, context.halo_bytes, extended, part=number
         )
-        return padded
-    return lists
+        lists = extended
+        if sum(counts) == 0:
+            return lists
+        if sum(counts) == n_missing:
+            break
+        n_missing = sum(counts)
+    padded = context.create_lists(schema.NEIGHBOURS, lists.width)
+    context.map_blocks("neighbours", _pad_block, lists, context.settings.seed, padded, part="pad")
+    return padded
+
+
+def _extend_block(lists: ListTable, halo_bytes: int, out: ListTable, rows: range) -> int:
+    """Extend a block's short lists by one hop, and count the entries that are still missing."""
+    neighbours, distances = lists.read(rows)
+    is_short = neighbours[:, -1:] < 0
+    # Row 0 stands in wherever no list is needed.
+    first_hops = np.where(is_short, neighbours[:, :_MAX_FIRST_HOPS].clip(0), 0)
+    for part, halo, positions in iter_halo_batches(first_hops, halo_bytes // lists.row_bytes):
+        first_row = rows[part].start
+        _extend_lists(first_row, neighbours[part], distances[part], positions, *lists.take(halo))
+    out.write(rows.start, neighbours, distances)
+    return int((neighbours < 0).sum())
+
+
+def _pad_block(lists: ListTable, seed: int, out: ListTable, rows: range) -> None:
+    neighbours, distances = lists.read(rows)
+    if neighbours.min() < 0:
+        # Random items, because row order would flatter a collection that is sorted by class.
+        n_items = len(lists.rows)
+        rng = np.random.default_rng([seed, rows.start])
+        pool = rng.choice(n_items, min(len(rows) + out.width, n_items), replace=False)
+        _pad_lists(rows.start, neighbours, distances, pool, _PADDING_FACTOR)
+    out.write(rows.start, neighbours, distances)
+
+
+@kernel
+def _reset_table(keys: np.ndarray, owner: int, neighbours: np.ndarray) -> None:
+    """Make a hash table hold exactly a list's owner and its neighbours."""
+    keys[:] = 0
+    claim_slot(keys, owner)
+    for row in neighbours:
+        claim_slot(keys, row)
+
+
+@kernel
+def _extend_lists(
+    first_row: int,
+    neighbours: np.ndarray,
+    distances: np.ndarray,
+    positions: np.ndarray,
+    halo_neighbours: np.ndarray,
+    halo_distances: np.ndarray,
+) -> None:
+    """Append the nearest items that are two hops away to each short list, in place.
+
+    List i belongs to row `first_row` + i. The list of neighbours[i, e] is at positions[i, e] in
+    the halo's arrays. No appended distance is less than the list's last.
+    """
+    width = neighbours.shape[1]
+    reached_slots = np.empty(positions.shape[1] * halo_neighbours.shape[1], np.int64)
+    keys = new_hash_keys(2 * (len(reached_slots) + width))
+    shortest = np.empty(len(keys), np.float32)
+    for i in range(len(neighbours)):
+        length = (neighbours[i] >= 0).sum()
+        if length in (0, width):
+            continue
+        _reset_table(keys, first_row + i, neighbours[i, :length])
+        n_reached = 0
+        for e in range(min(length, positions.shape[1])):
+            for p in range(halo_neighbours.shape[1]):
+                row = halo_neighbours[positions[i, e], p]
+                if row >= 0:
+                    slot = find_slot(keys, row)
+                    if not keys[slot]:
+                        keys[slot] = row + 1
+                        shortest[slot] = np.inf
+                        reached_slots[n_reached] = slot
+                        n_reached += 1
+                    two_hops = np.hypot(distances[i, e], halo_distances[positions[i, e], p])
+                    shortest[slot] = min(shortest[slot], two_hops)
+        reached = reached_slots[:n_reached]
+        nearest = reached[np.argsort(shortest[reached], kind="mergesort")[: width - length]]
+        stop = length + len(nearest)
+        neighbours[i, length:stop] = keys[nearest] - 1
+        distances[i, length:stop] = np.maximum(shortest[nearest], distances[i, length - 1])
+
+
+@kernel
+def _pad_lists(
+    first_row: int, neighbours: np.ndarray, distances: np.ndarray, pool: np.ndarray, factor: float
+) -> None:
+    """Fill each short list from a `pool` of rows, at `factor` times its last distance or more."""
+    width = neighbours.shape[1]
+    keys = new_hash_keys(2 * width)
+    for i in range(len(neighbours)):
+        length = (neighbours[i] >= 0).sum()
+        padding_distance = factor * max(distances[i, length - 1] if length else 1, 1)
+        _reset_table(keys, first_row + i, neighbours[i, :length])
+        # Each list starts at another place in the pool.
+        cursor = first_row + i
+        while length < width:
+            cursor = (cursor + 1) % len(pool)
+            if not keys[find_slot(keys, pool[cursor])]:
+                neighbours[i, length] = pool[cursor]
+                distances[i, length] = padding_distance
+                length += 1
 
 
 class HitSearch:
-    """As `FeatureSearch`, for points that have `hits`."""
+    """The counterpart of `FeatureSearch` for queries that are given as lists of hits.
+
+    A query's nearest items are its hits, then their stored neighbours, and then items that are near
+    in store order. An item of a store in exact mode is looked up in the distance matrix instead. Up
+    to `budget` bytes of the stored lists are cached.
+    """
 
     def __init__(self, snapshot: Snapshot, budget: int) -> None:
-        self._snapshot, self._all = snapshot, RowFilter.from_mask(snapshot.live_mask())
+        self._snapshot = snapshot
+        self._live = RowFilter.from_mask(snapshot.live_mask())
         self._lists = CachedListTable(snapshot.lists(schema.NEIGHBOURS), budget)
 
-    def _neighbours(self, rows: np.ndarray) -> RowsAndValues:
-        slots, listed, distances = self._lists.locate(rows)
-        return listed[slots], np.minimum(distances[slots], _FARTHEST_HITS)
-
     def queries_from_rows(self, rows: np.ndarray) -> QueryBatch:
-        return QueryBatch(np.empty((len(rows), 0), np.float32), {}, rows, self._neighbours(rows))
-
-    def _exact(self, points: QueryBatch) -> np.ndarray | None:
-        """The distances to all rows, which exact mode keeps for its items."""
-        if points.own_rows is None or schema.DISTANCE not in self._snapshot:
-            return None
-        return self._snapshot[schema.DISTANCE].take(points.own_rows)
-
-    def _reached(self, points: QueryBatch, width: int, members: np.ndarray) -> RowsAndValues:
-        """With repeats, and with at least `width` of the `members`."""
-        if (exact := self._exact(points)) is not None:
-            return np.tile(members, (len(exact), 1)), exact[:, members]
-        assert points.hits
-        rows, distances = points.hits
-        theirs, steps = self._neighbours(rows[:, :MAX_EXPANDED_NEIGHBOURS])
-        # As for imported lists: two steps are at right angles, and what is not reached is far.
-        steps = np.hypot(distances[:, :MAX_EXPANDED_NEIGHBOURS, None], steps).reshape(len(rows), -1)
-        steps = np.maximum(
-            steps, np.where(distances < _FARTHEST_HITS, distances, 0).max(1)[:, None]
-        )
-        # Consecutive rows are near each other.
-        around = np.searchsorted(members, rows[:, :1]) - width // 2 + np.arange(width + 1)
-        last = steps.max(axis=1, where=steps < _FARTHEST_HITS, initial=1, keepdims=True)
-        far = np.broadcast_to(PADDING_DISTANCE_FACTOR * last, around.shape)
-        reached = [rows, theirs.reshape(len(rows), -1), members[around % len(members)]]
-        return np.hstack(reached), np.hstack([distances, steps, far], dtype=np.float32)
+        """Return some of the store's items as queries, whose hits are their stored neighbours."""
+        return QueryBatch(np.empty((len(rows), 0), np.float32), {}, rows, self._stored_lists(rows))
 
     def nearest(
-        self, points: QueryBatch, width: int, passing: RowFilter | None = None
+        self, batch: QueryBatch, width: int, row_filter: RowFilter | None = None
     ) -> RowsAndValues:
-        (marks, members), count = passing or self._all, len(points.features)
-        found = np.empty((count, width), np.int32), np.empty((count, width), np.float32)
-        dense = len(members) * (schema.DISTANCE in self._snapshot)
-        size = _PAIRS_AT_ONCE // (MAX_EXPANDED_NEIGHBOURS * self._lists.width + width + dense) + 1
-        for batch in split_slices(count, size):
-            rows, distances = self._reached(some := points.select(batch), width, members)
+        """Return each query's `width` nearest rows that pass the filter, and their distances."""
+        allowed = self._live if row_filter is None else row_filter
+        n_queries = len(batch.features)
+        nearest_rows = np.empty((n_queries, width), np.int32)
+        nearest_distances = np.empty((n_queries, width), np.float32)
+        n_candidates = _MAX_FIRST_HOPS * self._lists.width + width
+        if schema.DISTANCE in self._snapshot:
+            n_candidates += len(allowed.rows)
+        for part in split_slices(n_queries, _CANDIDATES_PER_BATCH // n_candidates + 1):
+            queries = batch.select(part)
+            rows, distances = self._candidates(queries, width, allowed.rows)
             order, distances = sort_ascending(distances)
-            wanted = mark_first_occurrences(rows := take_along_rows(rows, order)) & marks[rows]
-            if some.own_rows is not None:
-                wanted &= rows != some.own_rows[:, None]
-            places = first_true_columns(wanted, width)
-            found[0][batch], found[1][batch] = (
-                take_along_rows(rows, places),
-                take_along_rows(distances, places),
-            )
-        return found
+            rows = take_along_rows(rows, order)
+            is_eligible = mark_first_occurrences(rows) & allowed.mask[rows]
+            if queries.own_rows is not None:
+                is_eligible &= rows != queries.own_rows[:, None]
+            columns = first_true_columns(is_eligible, width)
+            nearest_rows[part] = take_along_rows(rows, columns)
+            nearest_distances[part] = take_along_rows(distances, columns)
+        return nearest_rows, nearest_distances
 
     def distances(
-        self, points: QueryBatch, rows: np.ndarray, known: RowsAndValues | None = None
+        self, batch: QueryBatch, rows: np.ndarray, known: RowsAndValues | None = None
     ) -> np.ndarray:
-        """NaN for a row that is not among the hits."""
-        if (exact := self._exact(points)) is not None:
-            return take_along_rows(exact, rows)
-        assert points.hits
-        return look_up_distances(points.hits, rows)
+        """Return the distance from query i to rows[i, j], or NaN if that row is not a hit.
+
+        `known` is ignored. It is there to match `FeatureSearch.distances`.
+        """
+        matrix_rows = self._matrix_rows(batch)
+        if matrix_rows is not None:
+            return take_along_rows(matrix_rows, rows)
+        assert batch.hits
+        return look_up_distances(batch.hits, rows)
+
+    def _stored_lists(self, rows: np.ndarray) -> RowsAndValues:
+        positions, neighbours, distances = self._lists.locate(rows)
+        return neighbours[positions], np.minimum(distances[positions], _UNUSED_DISTANCE)
+
+    def _matrix_rows(self, batch: QueryBatch) -> np.ndarray | None:
+        """Return the queries' distances to all rows, if they are items and the store has those."""
+        if batch.own_rows is None or schema.DISTANCE not in self._snapshot:
+            return None
+        return self._snapshot[schema.DISTANCE].take(batch.own_rows)
+
+    def _candidates(self, batch: QueryBatch, width: int, allowed_rows: np.ndarray) -> RowsAndValues:
+        """Return unsorted rows and distances, with repeats, that include `width` allowed rows."""
+        matrix_rows = self._matrix_rows(batch)
+        if matrix_rows is not None:
+            return np.tile(allowed_rows, (len(matrix_rows), 1)), matrix_rows[:, allowed_rows]
+        assert batch.hits
+        hits, hit_distances = batch.hits
+
+        # The hits' neighbours, none of which is put before the farthest hit.
+        hop_rows, hop_distances = self._stored_lists(hits[:, :_MAX_FIRST_HOPS])
+        hop_rows = hop_rows.reshape(len(hits), -1)
+        hop_distances = np.hypot(hit_distances[:, :_MAX_FIRST_HOPS, None], hop_distances)
+        farthest_hit = np.where(hit_distances < _UNUSED_DISTANCE, hit_distances, 0).max(axis=1)
+        hop_distances = np.maximum(hop_distances.reshape(len(hits), -1), farthest_hit[:, None])
+
+        # Padding from around the first hit, since consecutive rows are near each other.
+        window = np.searchsorted(allowed_rows, hits[:, :1]) - width // 2 + np.arange(width + 1)
+        padding_rows = allowed_rows[window % len(allowed_rows)]
+        is_used = hop_distances < _UNUSED_DISTANCE
+        farthest_hop = hop_distances.max(axis=1, where=is_used, initial=1, keepdims=True)
+        padding_distances = np.broadcast_to(_PADDING_FACTOR * farthest_hop, window.shape)
+        return (
+            np.hstack([hits, hop_rows, padding_rows]),
+            np.hstack([hit_distances, hop_distances, padding_distances], dtype=np.float32),
+        )

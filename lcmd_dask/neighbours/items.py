@@ -1,4 +1,11 @@
-"""Inputs that are in the store, and their rows side by side as the items' features."""
+"""The items that the neighbour search starts from, and the alignment of their measures.
+
+Ingestion copies each input into the store as one array, in that input's own row order.
+`PendingItems` gathers those arrays while the inputs are read, and becomes `IngestedItems` once
+workers can read all of it. An input may order the items differently from the others, or lack some,
+so `align_features` lines the arrays up as the items' *features*: the rows of all measures side by
+side, with NaN where an item lacks one.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,24 +21,31 @@ from lcmd_dask.runtime.sort import SortColumns, sort_rows, write_columns
 from lcmd_dask.spill import TextSpool
 from lcmd_dask.store import Snapshot, StoreArray, schema
 
+# The most that a task reads as a sample, to fit the measures or the centroids.
 MAX_FIT_SAMPLE_BYTES = 64 << 20
 
 
 class RowGatherable(Protocol):
+    """An array whose rows can be read in any order."""
+
     @property
-    def shape(self) -> tuple[int, ...]: ...
-    def take(self, rows: np.ndarray) -> np.ndarray: ...
+    def shape(self) -> tuple[int, ...]:
+        """The number of rows, and of columns."""
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """Return the rows with these numbers."""
 
 
 class ItemColumn(Protocol):
-    """A value for each item, which any worker can read."""
+    """A value for each item, such as its id, which any worker can read."""
 
-    def read(self, rows: range) -> np.ndarray: ...
+    def read(self, rows: range) -> np.ndarray:
+        """Return the values of a range of items."""
 
 
 @dataclass(frozen=True)
 class RowNumberColumn:
-    """Each item's number, as a value of some type."""
+    """The `ItemColumn` of each item's own number, converted to `dtype`."""
 
     dtype: str
 
@@ -41,7 +55,11 @@ class RowNumberColumn:
 
 @dataclass(frozen=True)
 class IngestedMeasure:
-    """A measure's rows in the store, and each item's row among them or −1, unless in order."""
+    """A measure and its rows in the store.
+
+    `item_rows` has each item's row in `array`, or −1 if the item lacks the measure. It is None if
+    row i belongs to item i.
+    """
 
     measure: Measure
     array: RowGatherable
@@ -50,8 +68,9 @@ class IngestedMeasure:
 
 @dataclass(frozen=True)
 class IngestedItems:
-    """What is ranked. `columns` are tables, by name, that go along into store order.
+    """The items to be ranked, in input order, with all their data in the store.
 
+    `columns` has, by table name, the values that must follow the items into store order.
     `snapshot` has the tables and the record that do not depend on the ranking.
     """
 
@@ -63,7 +82,7 @@ class IngestedItems:
 
 @dataclass(frozen=True)
 class PendingItems:
-    """Items as the readers leave them, with `columns` in this process."""
+    """`IngestedItems` under construction, whose `columns` are still held by this process."""
 
     count: int
     snapshot: Snapshot
@@ -73,24 +92,27 @@ class PendingItems:
     def with_inputs(
         self, *inputs: IngestedMeasure, **columns: np.ndarray | TextSpool
     ) -> "PendingItems":
+        """Return the same items with more measures and columns."""
         return replace(self, inputs=(*self.inputs, *inputs), columns={**self.columns, **columns})
 
     def usable_mask(self) -> np.ndarray:
-        """Marks the items that have at least one measure."""
-        rows = [each.item_rows for each in self.inputs]
-        whole = any(own is None for own in rows)
-        return np.ones(self.count, bool) if whole else np.max(np.array(rows), axis=0) >= 0
+        """Return a mask of the items that have at least one measure."""
+        item_rows = [ingested.item_rows for ingested in self.inputs]
+        if any(rows is None for rows in item_rows):
+            return np.ones(self.count, bool)
+        return np.max(np.array(item_rows), axis=0) >= 0
 
     def select(self, items: np.ndarray) -> "PendingItems":
-        inputs = tuple(
-            replace(each, item_rows=items if each.item_rows is None else each.item_rows[items])
-            for each in self.inputs
-        )
+        """Return only the items with these numbers. No array in the store is rewritten."""
+        inputs = []
+        for ingested in self.inputs:
+            item_rows = items if ingested.item_rows is None else ingested.item_rows[items]
+            inputs.append(replace(ingested, item_rows=item_rows))
         columns = {name: values[items] for name, values in self.columns.items()}
-        return PendingItems(len(items), self.snapshot, inputs, columns)
+        return PendingItems(len(items), self.snapshot, tuple(inputs), columns)
 
     def write_to_draft(self, context: BuildContext, ids: IdList | None) -> IngestedItems:
-        """With all columns in the draft. Without `ids`, an item's id is its number."""
+        """Write the ids and the columns to the store. Without `ids`, an item's id is its number."""
         columns: dict[str, ItemColumn] = {
             schema.INPUT_ROWS: RowNumberColumn("int32"),
             schema.IDS: RowNumberColumn("U10"),
@@ -103,57 +125,88 @@ class PendingItems:
 
 @dataclass(frozen=True)
 class AlignedFeatures:
-    """The items' features, side by side from one array for each measure."""
+    """The items' features, read side by side from arrays that all have item i in row i."""
 
     arrays: Sequence[RowGatherable]
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The number of items, and the total number of columns."""
         return self.arrays[0].shape[0], sum(array.shape[1] for array in self.arrays)
 
     def take(self, items: np.ndarray) -> np.ndarray:
+        """Return the features of the items with these numbers."""
         parts = [array.take(items) for array in self.arrays]
         return parts[0] if len(parts) == 1 else np.hstack(parts)
 
     def read(self, rows: range) -> np.ndarray:
+        """Return the features of a range of items."""
         return self.take(np.arange(rows.start, rows.stop))
-
-
-def _picked(
-    source: RowGatherable, picks: StoreArray, rows: range
-) -> tuple[np.ndarray, SortColumns]:
-    places, wanted = picks.read(rows).T
-    values = np.full((len(rows), source.shape[1]), np.nan, np.float32)
-    values[wanted >= 0] = source.take(wanted[wanted >= 0])
-    return places.astype(float), {schema.FEATURES: values}
-
-
-def gather_to_array(
-    context: BuildContext, name: str, source: RowGatherable, rows: np.ndarray
-) -> StoreArray:
-    """source[rows], with NaN for −1. The source is read in its own order, and so only once."""
-    context, width = replace(context, n_rows=len(rows)), source.shape[1]
-    order = np.argsort(rows, kind="stable")
-    picks = context.write_array(
-        f"{name}_picks", np.stack([order, rows[order]], 1, dtype=np.int32), "int32"
-    )
-    out = {schema.FEATURES: context.create_array(name, width, "float32")}
-    layout, produce = {schema.FEATURES: (width, "float32")}, partial(_picked, source, picks)
-    sort_rows(context, name, layout, produce, partial(write_columns, out))
-    return out[schema.FEATURES]
 
 
 def align_features(
     context: BuildContext, inputs: Sequence[IngestedMeasure], name: str = "aligned"
 ) -> AlignedFeatures:
-    return AlignedFeatures(
-        [
-            each.array
-            if each.item_rows is None
-            else gather_to_array(context, f"{name}-{number}", each.array, each.item_rows)
-            for number, each in enumerate(inputs)
-        ]
+    """Return the items' features, after copying each input that is not yet in item order."""
+    arrays = []
+    for number, ingested in enumerate(inputs):
+        array = ingested.array
+        if ingested.item_rows is not None:
+            array = gather_to_array(context, f"{name}-{number}", array, ingested.item_rows)
+        arrays.append(array)
+    return AlignedFeatures(arrays)
+
+
+def gather_to_array(
+    context: BuildContext, name: str, source: RowGatherable, rows: np.ndarray
+) -> StoreArray:
+    """Write source[rows] to a new array, with NaN where a row is −1.
+
+    The source is read in its own order, and so only once. An external sort then reorders the rows.
+    """
+    context = replace(context, n_rows=len(rows))
+    width = source.shape[1]
+    order = np.argsort(rows, kind="stable")
+    moves = context.write_array(
+        f"{name}_picks", np.stack([order, rows[order]], axis=1, dtype=np.int32), "int32"
     )
+    out = context.create_array(name, width, "float32")
+    layout = {schema.FEATURES: (width, "float32")}
+    produce = partial(_read_moved_rows, source, moves)
+    sort_rows(context, name, layout, produce, partial(write_columns, {schema.FEATURES: out}))
+    return out
+
+
+def _read_moved_rows(
+    source: RowGatherable, moves: StoreArray, block: range
+) -> tuple[np.ndarray, SortColumns]:
+    """Read the rows for a block of (target row, source row) pairs, keyed by their targets."""
+    target_rows, source_rows = moves.read(block).T
+    values = np.full((len(block), source.shape[1]), np.nan, np.float32)
+    exists = source_rows >= 0
+    values[exists] = source.take(source_rows[exists])
+    return target_rows.astype(float), {schema.FEATURES: values}
+
+
+def take_item_rows(rows: np.ndarray, item_rows: np.ndarray | None) -> np.ndarray:
+    """Return rows[item_rows] in memory, with NaN for −1, or all rows if `item_rows` is None."""
+    if item_rows is None:
+        return rows
+    return np.where(item_rows[:, None] >= 0, rows[item_rows], np.float32("nan"))
+
+
+def write_in_input_order(
+    context: BuildContext,
+    columns: Mapping[str, ItemColumn],
+    features: AlignedFeatures | None = None,
+) -> dict[str, StoreArray]:
+    """Write the items' columns and features as tables without reordering them, and return those."""
+    out = {name: context.create_array(name) for name in columns}
+    if features is not None:
+        columns = {**columns, schema.FEATURES: features}
+        out[schema.FEATURES] = context.create_array(schema.FEATURES, features.shape[1])
+    context.map_blocks("arrange", _copy_columns, columns, out, part="columns")
+    return out
 
 
 def _copy_columns(
@@ -162,26 +215,6 @@ def _copy_columns(
     write_columns(out, rows, {name: column.read(rows) for name, column in columns.items()})
 
 
-def write_in_input_order(
-    context: BuildContext,
-    columns: Mapping[str, ItemColumn],
-    features: AlignedFeatures | None = None,
-) -> dict[str, StoreArray]:
-    """The tables of items that are not shuffled."""
-    out = {name: context.create_array(name) for name in columns}
-    if features:
-        columns = {**columns, schema.FEATURES: features}
-        out[schema.FEATURES] = context.create_array(schema.FEATURES, features.shape[1])
-    context.map_blocks("arrange", _copy_columns, columns, out, part="columns")
-    return out
-
-
-def take_item_rows(rows: np.ndarray, item_rows: np.ndarray | None) -> np.ndarray:
-    """Each item's row; NaN for an item that has none."""
-    if item_rows is None:
-        return rows
-    return np.where(item_rows[:, None] >= 0, rows[item_rows], np.float32("nan"))
-
-
 def sample_rows(count: int, size: int, seed: int) -> np.ndarray:
+    """Return up to `size` distinct random numbers below `count`, in ascending order."""
     return np.sort(np.random.default_rng(seed).choice(count, min(size, count), replace=False))

@@ -1,15 +1,18 @@
-"""From runs of rows, each of which a query is to scan, to pairs of a query and a row.
+"""The inverted-file (IVF) index: the cells of a store, and which of them a search must scan.
 
-The cells' centres as a tree, so that a search reads only the part of them that is near.
+A build sorts the items so that each *cell*, a group of about 128 similar items, is a range of
+consecutive rows (see neighbours/order.py). Updates append their rows at the end of the store, and
+record the cell that each belongs to. To find an item's neighbours, a search *probes* the cells
+whose centroids are nearest to its embedding, and compares it with their rows only.
 
-Consecutive cells lie together, so a node is simply the mean of a run of the level below.
-
-The cells of a store, and which of them a search looks into.
+This module chooses those rows for builds, updates and queries alike. The comparisons are made in
+neighbours/approximate.py and neighbours/search.py.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -24,314 +27,444 @@ from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.store import CachedTable, Snapshot, StoreArray, schema
 from lcmd_dask.tuning import TUNING
 
-# A query follows fewer nodes than a build, for low latency: this many, or two for each cell.
-_BEAM_ALONE = 64
-_NODES_A_TASK = 1024
-_POINTS_AT_ONCE = 64
-_FEW = 48
-
+# The mean size of a cell. It is part of the store format.
 ROWS_PER_CELL = 128
-_CELLS_FOR_ADDED = 4096
-_KEPT_BYTES = 16 << 20
+# The nearest cells among which a search looks for rows that updates have added.
+_CELLS_FOR_ADDED_ROWS = 4096
+
+# Bytes of each level of the centroid tree that are kept in memory.
+_CACHE_BYTES_PER_LEVEL = 16 << 20
+_NODES_PER_TASK = 1024
+# Points that descend the tree together in a build or an update.
+_POINTS_PER_DESCENT = 64
+# For low latency, a query follows only this many nodes down the tree, or two for each cell wanted.
+_QUERY_BEAM_WIDTH = 64
+# Up to this many cells are selected by an insertion sort, which is then faster than partitioning.
+_MAX_INSERTION_SORT = 48
+
+# Some rows of the store, and the numbers of the queries that must be compared with all of them.
+ScanGroup = tuple[np.ndarray, np.ndarray]
 
 
-@kernel
-def expand_scan_ranges(
-    runs: np.ndarray,
-    members: np.ndarray,
-    marks: np.ndarray,
-    most_pairs: int,
-    most_rows: int,
-    seen: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """The queries and rows of the first runs, within about both limits; and how many runs that is.
-
-    A run is a query, a start and a stop, and equal starts are consecutive. It is of places in
-    `members`, and only rows with `marks` count; either may be empty. `seen` counts each query's.
-    """
-    longest, total = 0, 0
-    for _, start, stop in runs[:most_pairs]:
-        longest, total = max(longest, stop - start), total + stop - start
-    queries = np.empty(min(total, most_pairs + longest) + 1, np.int64)
-    rows, count, distinct, used = np.empty(len(queries), np.int32), 0, 0, 0
-    while used < min(len(runs), most_pairs) and count < most_pairs and distinct < most_rows:
-        query, start, stop = runs[used]
-        before = count
-        if len(members) or len(marks):
-            for place in range(np.uint64(start), np.uint64(stop)):
-                rows[np.uint64(count)] = row = members[place] if len(members) else np.int32(place)
-                count += marks[np.uint32(row)] if len(marks) else True
-        else:
-            own, count = rows[count:], count + stop - start
-            for place in range(stop - start):
-                own[place] = start + place
-        queries[before:count] = query
-        seen[query] += count - before
-        distinct += (count - before) * (used == 0 or start != runs[used - 1, 1])
-        used += 1
-    return queries[:count], rows[:count], used
+def search_effort(probes: int, n_cells: int) -> dict[str, int]:
+    """Return the record of a search in `probes` cells. Updates may raise `added_scanned`."""
+    return {"probes": probes, "added_scanned": min(probes, n_cells) * ROWS_PER_CELL}
 
 
-@kernel
-def cell_scan_ranges(queries: np.ndarray, cells: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """A run for each of cells[i], for queries[i]. bounds[cell] is its start and stop."""
-    runs = np.empty((cells.size, 3), np.int64)
-    for i in range(len(cells)):
-        for j, cell in enumerate(cells[i]):
-            runs[i * cells.shape[1] + j] = queries[i], bounds[cell, 0], bounds[cell, 1]
-    return runs
+# --- The tree of centroids
 
 
-def _write_means(below: StoreArray, out: StoreArray, nodes: range) -> None:
-    branches = TUNING.centre_tree_branches
-    centres = below.read(range(nodes.start * branches, nodes.stop * branches))
-    firsts = np.arange(0, len(centres), branches)
-    counts = np.diff(firsts, append=len(centres))
-    out.write(nodes.start, np.add.reduceat(centres, firsts) / counts[:, None])
-
-
-def _in_order(gaps: np.ndarray, count: int) -> np.ndarray:
-    """The columns of each row's `count` lowest, the lowest first."""
-    if count <= _FEW:
-        return argsort_smallest(gaps, count)
-    places = argpartition_smallest(gaps, count)
-    return take_along_rows(places, np.argsort(take_along_rows(gaps, places), axis=1, kind="stable"))
-
-
-def _beam(count: int) -> int:
-    return max(TUNING.centre_tree_beam, -(-count // 4))
-
-
-def build_centroid_tree(context: BuildContext, centres: StoreArray) -> dict[str, StoreArray]:
+def build_centroid_tree(context: BuildContext, centroids: StoreArray) -> dict[str, StoreArray]:
+    """Write the levels of the tree above the cells' centroids, and return them by table name."""
     levels: dict[str, StoreArray] = {}
-    while len(below := centres) > TUNING.centre_tree_top_nodes:
+    children = centroids
+    while len(children) > TUNING.centre_tree_top_nodes:
         name = schema.CENTROID_LEVELS.format(len(levels) + 1)
-        nodes = replace(
-            context, n_rows=-(-len(below) // TUNING.centre_tree_branches), block_size=_NODES_A_TASK
-        )
-        levels[name] = centres = nodes.create_array(name, below.shape[1])
-        nodes.map_blocks("arrange", _write_means, below, centres, part=name)
+        n_nodes = ceil(len(children) / TUNING.centre_tree_branches)
+        level_context = replace(context, n_rows=n_nodes, block_size=_NODES_PER_TASK)
+        levels[name] = level_context.create_array(name, children.shape[1])
+        level_context.map_blocks("arrange", _write_node_means, children, levels[name], part=name)
+        children = levels[name]
     return levels
 
 
+def _write_node_means(children: StoreArray, out: StoreArray, nodes: range) -> None:
+    branches = TUNING.centre_tree_branches
+    centroids = children.read(range(nodes.start * branches, nodes.stop * branches))
+    starts = np.arange(0, len(centroids), branches)
+    counts = np.diff(starts, append=len(centroids))
+    out.write(nodes.start, np.add.reduceat(centroids, starts) / counts[:, None])
+
+
+def _child_nodes(nodes: np.ndarray) -> np.ndarray:
+    """Return the nodes' children along a new last axis. Some of the last node's may not exist."""
+    branches = TUNING.centre_tree_branches
+    return nodes[..., None] * branches + np.arange(branches)
+
+
+def _beam_width(n_cells: int) -> int:
+    """Return how many nodes to follow down from each level, to find the `n_cells` nearest."""
+    return max(TUNING.centre_tree_beam, ceil(n_cells / 4))
+
+
+def _lowest_columns(scores: np.ndarray, count: int) -> np.ndarray:
+    """Return the columns of each row's `count` lowest scores, lowest first."""
+    if count <= _MAX_INSERTION_SORT:
+        return argsort_smallest(scores, count)
+    columns = argpartition_smallest(scores, count)
+    order = np.argsort(take_along_rows(scores, columns), axis=1, kind="stable")
+    return take_along_rows(columns, order)
+
+
 class CentroidTree:
-    """Keeps up to `budget` bytes of each level, and uses only some `columns`."""
+    """The cells' centroids as a tree, so that a beam search reads only the part that is near.
+
+    Consecutive cells lie close together, so a node is simply the mean of a fixed number of
+    consecutive nodes of the level below. The leaves are the cells, and the top is scanned in full.
+
+    Up to `budget` bytes of each level are cached, and only the given `columns` of it are used.
+    """
 
     def __init__(self, snapshot: Snapshot, budget: int, columns: slice) -> None:
         tables = [snapshot[schema.CELL_CENTROIDS]]
-        while (name := schema.CENTROID_LEVELS.format(len(tables))) in snapshot:
-            tables.append(snapshot[name])
-        self._counts = list(map(len, tables))
-        self._levels = [
-            CachedTable(table, budget, lambda rows: rows[:, columns]) for table in tables
+        while schema.CENTROID_LEVELS.format(len(tables)) in snapshot:
+            tables.append(snapshot[schema.CENTROID_LEVELS.format(len(tables))])
+        levels = [
+            (CachedTable(table, budget, lambda rows: rows[:, columns]), len(table))
+            for table in tables
         ]
+        self._leaves, self._n_cells = levels[0]
         self._top = np.ascontiguousarray(tables[-1].read()[:, columns])
+        # Each level below the top with its number of nodes, in the order of a descent.
+        self._lower_levels = levels[:-1][::-1]
 
     def __len__(self) -> int:
-        return self._counts[0]
+        return self._n_cells
 
     def take(self, cells: np.ndarray) -> np.ndarray:
-        return self._levels[0].take(cells)
+        """Return the centroids of some cells."""
+        return self._leaves.take(cells)
 
     def candidate_cells(self, points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Cells, ascending, with about the `count` nearest to each point among them; and gaps."""
-        nodes, gaps = np.arange(len(self._top)), centroid_scores(points, self._top)
-        for level, size in zip(self._levels[-2::-1], self._counts[-2::-1], strict=True):
+        """Return ascending cell numbers that include about the `count` nearest to each point.
+
+        Also return the `centroid_scores` of the points and those cells.
+        """
+        nodes = np.arange(len(self._top))
+        scores = centroid_scores(points, self._top)
+        for level, n_nodes in self._lower_levels:
             followed = np.zeros(len(nodes), bool)
-            followed[argpartition_smallest(gaps, min(_beam(count), len(nodes)))] = True
-            branches = TUNING.centre_tree_branches
-            nodes = (nodes[followed, None] * branches + np.arange(branches)).ravel()
-            nodes = nodes[nodes < size]
-            gaps = centroid_scores(points, level.take(nodes))
-        return nodes, gaps
+            followed[argpartition_smallest(scores, min(_beam_width(count), len(nodes)))] = True
+            nodes = _child_nodes(nodes[followed]).ravel()
+            nodes = nodes[nodes < n_nodes]
+            scores = centroid_scores(points, level.take(nodes))
+        return nodes, scores
 
     def nearest_cells(self, points: np.ndarray, count: int) -> np.ndarray:
-        """Each point's `count` nearest cells, or all, the nearest first."""
-        found, count = [], min(count, len(self))
-        for some in split_batches(points, _POINTS_AT_ONCE):
-            cells, gaps = self.candidate_cells(some, count)
-            found.append(cells[_in_order(gaps, count)])
-        return np.vstack(found)
+        """Return each point's `count` nearest cells, or all if there are fewer, nearest first.
+
+        Points descend the tree in batches, by matrix products.
+        """
+        count = min(count, len(self))
+        nearest = []
+        for batch in split_batches(points, _POINTS_PER_DESCENT):
+            cells, scores = self.candidate_cells(batch, count)
+            nearest.append(cells[_lowest_columns(scores, count)])
+        return np.vstack(nearest)
 
     def nearest_cells_per_query(self, points: np.ndarray, count: int) -> np.ndarray:
-        """The same, but each point goes down the tree by itself, so that no other affects it."""
-        nodes, count = None, min(count, len(self))
-        beam = min(_beam(count), max(2 * count, _BEAM_ALONE))
-        gaps = direct_pairwise_distances(HALF_SQUARED, points, self._top)
-        for level, size in zip(self._levels[-2::-1], self._counts[-2::-1], strict=True):
-            followed = argpartition_smallest(gaps, min(beam, gaps.shape[1]))
-            followed = followed if nodes is None else take_along_rows(nodes, followed)
-            branches = TUNING.centre_tree_branches
-            nodes = (followed[:, :, None] * branches + np.arange(branches)).reshape(len(gaps), -1)
-            kept, places = level.locate(nodes.clip(max=size - 1).ravel())
-            askers = np.arange(len(nodes)).repeat(nodes.shape[1])
-            gaps = paired_distances(HALF_SQUARED, points, kept, askers, places).reshape(nodes.shape)
-            gaps[nodes >= size] = np.inf
-        best = _in_order(gaps, count)
-        return best if nodes is None else take_along_rows(nodes, best)
+        """Compute `nearest_cells` so that no point's result depends on the other points.
+
+        Each point descends the tree by itself, and without BLAS.
+        """
+        count = min(count, len(self))
+        beam_width = min(_beam_width(count), max(2 * count, _QUERY_BEAM_WIDTH))
+        distances = direct_pairwise_distances(HALF_SQUARED, points, self._top)
+        # The node of each entry of `distances`. At the top, that is simply its column.
+        nodes = None
+        for level, n_nodes in self._lower_levels:
+            followed = argpartition_smallest(distances, min(beam_width, distances.shape[1]))
+            if nodes is not None:
+                followed = take_along_rows(nodes, followed)
+            nodes = _child_nodes(followed).reshape(len(points), -1)
+            cached, positions = level.locate(nodes.clip(max=n_nodes - 1).ravel())
+            pair_points = np.arange(len(nodes)).repeat(nodes.shape[1])
+            distances = paired_distances(HALF_SQUARED, points, cached, pair_points, positions)
+            distances = distances.reshape(nodes.shape)
+            distances[nodes >= n_nodes] = np.inf
+        nearest = _lowest_columns(distances, count)
+        return nearest if nodes is None else take_along_rows(nodes, nearest)
+
+
+# --- Ranges of rows that queries scan
 
 
 class ScanRanges(NamedTuple):
-    """A row of `runs` is a query, a start and a stop: of places in `members`, or else of rows."""
+    """The rows that a batch of queries must scan.
+
+    Each row of `ranges` is (query, start, stop), and stands for members[start:stop]. If `members`
+    is empty, it stands for the store's rows from start to stop.
+    """
 
     ranges: np.ndarray
     members: np.ndarray = np.empty(0, np.int32)
 
     @classmethod
     def exhaustive(cls, members: np.ndarray, queries: np.ndarray) -> "ScanRanges":
-        """All `members` for each of the queries."""
+        """Return ranges, each the size of a cell, in which every query scans all `members`."""
         starts = np.arange(0, len(members), ROWS_PER_CELL)
         bounds = np.stack([starts, np.minimum(starts + ROWS_PER_CELL, len(members))], axis=1)
         pieces = np.tile(np.arange(len(starts), dtype=np.int32), (len(queries), 1))
-        return cls(cell_scan_ranges(queries, pieces, bounds), members)
+        return cls(_cell_ranges(queries, pieces, bounds), members)
 
 
-def search_effort(probes: int, cells: int) -> dict[str, int]:
-    """Return the record of a search in `probes` cells. Updates may raise `added_scanned`."""
-    return {"probes": probes, "added_scanned": min(probes, cells) * ROWS_PER_CELL}
+@kernel
+def _cell_ranges(queries: np.ndarray, cells: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """Return a row (queries[i], *bounds[cell]) for each cell in cells[i], for each i."""
+    ranges = np.empty((cells.size, 3), np.int64)
+    for i in range(len(cells)):
+        for j, cell in enumerate(cells[i]):
+            ranges[i * cells.shape[1] + j] = queries[i], bounds[cell, 0], bounds[cell, 1]
+    return ranges
+
+
+@kernel
+def expand_scan_ranges(
+    ranges: np.ndarray,
+    members: np.ndarray,
+    mask: np.ndarray,
+    max_pairs: int,
+    max_rows: int,
+    n_scanned: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Expand the first ranges of a `ScanRanges` into (query, row) pairs.
+
+    It stops after the range that reaches `max_pairs` pairs or `max_rows` distinct rows. To count
+    those, ranges with the same start must be consecutive. Unless `mask` is empty, only the rows
+    that it marks are included. Each query's number of pairs is added to `n_scanned`.
+
+    Return the pairs' queries, their rows, and the number of ranges that were expanded.
+    """
+    longest = total = 0
+    for _, start, stop in ranges[:max_pairs]:
+        longest = max(longest, stop - start)
+        total += stop - start
+    queries = np.empty(min(total, max_pairs + longest) + 1, np.int64)
+    rows = np.empty(len(queries), np.int32)
+    n_pairs = n_distinct = n_ranges = 0
+    while n_ranges < min(len(ranges), max_pairs) and n_pairs < max_pairs and n_distinct < max_rows:
+        query, start, stop = ranges[n_ranges]
+        first_pair = n_pairs
+        if len(members) or len(mask):
+            for position in range(np.uint64(start), np.uint64(stop)):
+                row = members[position] if len(members) else np.int32(position)
+                # To avoid a branch, every row is written, and an unmarked one is then overwritten.
+                rows[np.uint64(n_pairs)] = row
+                n_pairs += mask[np.uint32(row)] if len(mask) else True
+        else:
+            range_rows = rows[n_pairs:]
+            for offset in range(stop - start):
+                range_rows[offset] = start + offset
+            n_pairs += stop - start
+        queries[first_pair:n_pairs] = query
+        n_scanned[query] += n_pairs - first_pair
+        if n_ranges == 0 or start != ranges[n_ranges - 1, 1]:
+            n_distinct += n_pairs - first_pair
+        n_ranges += 1
+    return queries[:n_pairs], rows[:n_pairs], n_ranges
+
+
+# --- The cells
+
+
+class _AddedRows(NamedTuple):
+    """The rows that updates have appended to a store."""
+
+    # The cell of every added row, in row order.
+    cells: np.ndarray
+    # The added rows that have not been removed, sorted by cell, and their cells.
+    live_rows: np.ndarray
+    live_cells: np.ndarray
+
+
+def _pack_probes(cells: np.ndarray, queries: np.ndarray) -> np.ndarray:
+    """Pack (cell, query) pairs into int64 values that sort by cell. The arguments broadcast."""
+    return cells << 32 | queries
+
+
+def _cells_around(starts: np.ndarray, cell: int, min_rows: int) -> np.ndarray:
+    """Return consecutive cells, `cell` among them, that hold at least `min_rows` rows.
+
+    `starts` has the first row of each cell, and then the end of the last.
+    """
+    stop = min(max(np.searchsorted(starts, starts[cell] + min_rows), cell + 1), len(starts) - 1)
+    start = min(np.searchsorted(starts, starts[stop] - min_rows, side="right") - 1, cell)
+    return np.arange(start, stop)
 
 
 class IvfCells:
-    """The rows of each cell: a run from the build, and those that updates have added to it.
+    """The rows of each cell of a snapshot, and the choice of rows that a search scans.
 
-    Added rows are few to a cell, so a search looks for them in more cells than for the others:
-    in as many as hold `added_scanned` of them. Only `columns` of the centres are used.
+    A cell has a range of *built* rows, and perhaps some *added* rows from updates. A search scans
+    the built rows of the `probes` nearest cells. Added rows are few to a cell, so it looks for them
+    in more cells: in as many as hold `max_added_scanned` of them.
+
+    Only the given `columns` of the centroids are used. `points` are always embeddings, cut to the
+    same columns.
     """
 
     def __init__(self, snapshot: Snapshot, columns: slice = np.s_[:]) -> None:
-        self._snapshot, search = snapshot, snapshot.record["search"]
-        self.centroids, sizes = (
-            CentroidTree(snapshot, _KEPT_BYTES, columns),
-            snapshot[schema.CELL_SIZES],
+        self._snapshot = snapshot
+        self.centroids = CentroidTree(snapshot, _CACHE_BYTES_PER_LEVEL, columns)
+        effort = snapshot.record["search"]
+        self.probes = min(effort["probes"], len(self.centroids))
+        self.max_added_scanned = effort["added_scanned"]
+
+        self._sizes = snapshot[schema.CELL_SIZES]
+        # One file has the cells of one block of the build.
+        self._cells_per_block = self._sizes.parts[0].file_shape[0]
+        # Each cell's (start, stop), read a block at a time. Pages never written take no memory.
+        self._bounds = np.zeros((len(self._sizes), 2), np.int64)
+        self._n_unread_blocks = ceil(len(self._sizes) / self._cells_per_block)
+
+    def plan_block_scan(
+        self, rows: range, points: np.ndarray, min_rows: int
+    ) -> Iterator[list[ScanGroup]]:
+        """Return what the items of one block of a build scan, in two waves.
+
+        In the first, each item scans its own cell and adjacent ones, with at least `min_rows` rows
+        in all. In the second, it scans those of its nearest cells that remain.
+        """
+        block_cells = np.arange(rows.start // ROWS_PER_CELL, ceil(rows.stop / ROWS_PER_CELL))
+        # The items of a cell choose their probes among the cells nearest to its centroid.
+        n_candidates = min(self.probes * TUNING.centres_per_probe, len(self.centroids))
+        cells, scores = self.centroids.candidate_cells(
+            self.centroids.take(block_cells), n_candidates
         )
-        # A file has the cells of a block, and all blocks but the last have CELL rows for each.
-        self._sizes, self._a_block = sizes, sizes.parts[0].file_shape[0]
-        # Filled a block at a time. Pages that are never written take no memory.
-        self._bounds = np.zeros((len(sizes), 2), np.int64)
-        self._unread = -(-len(sizes) // self._a_block)
-        self.probes = min(search["probes"], len(self.centroids))
-        self.max_added_scanned = search["added_scanned"]
+        candidates = cells[argpartition_smallest(scores, n_candidates)]
+
+        # The cells of whole blocks, with at least `min_rows` rows on either side of this one.
+        margin = ceil(min_rows / (ROWS_PER_CELL * self._cells_per_block)) * self._cells_per_block
+        first_cell = max(block_cells[0] - margin, 0)
+        stop_cell = min(block_cells[-1] + 1 + margin, len(self.centroids))
+        starts, stops = self.bounds(np.arange(first_cell, stop_cell))
+        starts = np.append(starts, stops[-1])
+
+        home_probes, other_probes = [], []
+        for cell, nearby in zip(block_cells - first_cell, candidates, strict=True):
+            queries = np.arange(starts[cell], starts[cell + 1]) - rows.start
+            home = first_cell + _cells_around(starts, cell, min_rows)
+            home_probes.append(_pack_probes(home[:, None], queries).ravel())
+            scores = centroid_scores(points[queries], self.centroids.take(nearby))
+            probed = nearby[argpartition_smallest(scores, self.probes)]
+            is_away = (probed < home[0]) | (probed > home[-1])
+            other_probes.append(_pack_probes(probed, queries[:, None])[is_away])
+        # Not a generator function, whose local arrays would stay alive during the scan.
+        return (self._group_by_cell(np.concatenate(wave)) for wave in (home_probes, other_probes))
+
+    def plan_update_scan(self, points: np.ndarray) -> list[ScanGroup]:
+        """Return what the items of an update scan. The built rows may include removed ones."""
+        queries = np.arange(len(points))
+        probed = self.centroids.nearest_cells(points, self.probes)
+        built = self._group_by_cell(_pack_probes(probed, queries[:, None]))
+        added = [
+            (self._added_rows_near(points[batch]), batch)
+            for batch in split_batches(queries, ROWS_PER_CELL)
+        ]
+        return built + added
+
+    def plan_scan(self, points: np.ndarray, queries: np.ndarray, factor: int) -> list[ScanRanges]:
+        """Return what queries scan with `factor` times the usual effort: built rows, then added.
+
+        `queries` has the number of each point in its batch. If no row was added, the list has only
+        the built rows, which may include removed ones.
+        """
+        probes = self.probes * factor
+        added_rows = self._added.live_rows
+        scans_all_added = len(added_rows) <= self.max_added_scanned * factor
+        n_cells = probes if scans_all_added else max(_CELLS_FOR_ADDED_ROWS, probes)
+        cells = self.centroids.nearest_cells_per_query(points, n_cells)
+        probed = np.ascontiguousarray(cells[:, :probes], np.int32)
+        self._read_bounds(probed)
+        built = ScanRanges(_cell_ranges(queries, probed, self._bounds))
+        if not len(added_rows):
+            return [built]
+        if scans_all_added:
+            return [built, ScanRanges.exhaustive(added_rows, queries)]
+        point_numbers, ranks = self._mark_scanned_for_added(cells, factor).nonzero()
+        starts, stops = self._added_bounds(cells[point_numbers, ranks])
+        ranges = np.column_stack([queries[point_numbers], starts, stops])
+        return [built, ScanRanges(ranges[starts < stops], added_rows)]
+
+    # Built rows
 
     @cached_property
     def n_built_rows(self) -> int:
-        """How many rows the build had."""
-        return int(self.bounds(np.array([len(self.centroids) - 1]))[1][0])
-
-    def _read_bounds(self, cells: np.ndarray) -> None:
-        if not self._unread or (known := self._bounds[cells, 1]).all():
-            return
-        firsts = np.unique(cells[known == 0] // self._a_block).astype(np.int64) * self._a_block
-        wanted = firsts[:, None] + np.arange(self._a_block)
-        real, sizes = wanted < len(self._sizes), np.zeros(wanted.shape, np.int64)
-        sizes[real] = self._sizes.take(wanted[real])
-        stops = firsts[:, None] * ROWS_PER_CELL + sizes.cumsum(axis=1)
-        self._bounds[wanted[real]] = np.stack([stops - sizes, stops], axis=2)[real]
-        self._unread -= len(firsts)
+        """The number of rows that the build had. All later rows were added by updates."""
+        _, stops = self.bounds(np.array([len(self.centroids) - 1]))
+        return int(stops[0])
 
     def bounds(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where the cells' built rows start and stop."""
+        """Return where the cells' built rows start and stop."""
         self._read_bounds(cells)
         return self._bounds[cells, 0], self._bounds[cells, 1]
 
+    def _read_bounds(self, cells: np.ndarray) -> None:
+        """Fill in the bounds of every block that has one of these cells, unless they are known."""
+        if not self._n_unread_blocks:
+            return
+        known_stops = self._bounds[cells, 1]
+        if known_stops.all():
+            return
+        blocks = np.unique(cells[known_stops == 0] // self._cells_per_block).astype(np.int64)
+        first_cells = blocks[:, None] * self._cells_per_block
+        block_cells = first_cells + np.arange(self._cells_per_block)
+        exists = block_cells < len(self._sizes)
+        sizes = np.zeros(block_cells.shape, np.int64)
+        sizes[exists] = self._sizes.take(block_cells[exists])
+        # Every block but the last has exactly `ROWS_PER_CELL` rows for each of its cells.
+        stops = first_cells * ROWS_PER_CELL + sizes.cumsum(axis=1)
+        self._bounds[block_cells[exists]] = np.stack([stops - sizes, stops], axis=2)[exists]
+        self._n_unread_blocks -= len(blocks)
+
+    def _group_by_cell(self, probes: np.ndarray) -> list[ScanGroup]:
+        """Return each probed cell's built rows with its queries, from `_pack_probes` values."""
+        cells, queries = np.divmod(np.sort(probes.ravel()), 1 << 32)
+        group_starts = np.flatnonzero(np.diff(cells, prepend=-1))
+        cell_rows = map(np.arange, *self.bounds(cells[group_starts]))
+        # Without any probes, `np.split` still gives one empty array.
+        return list(zip(cell_rows, np.split(queries, group_starts[1:]), strict=False))
+
+    # Added rows. Where `cells` is a matrix, row i has point i's cells, nearest first.
+
     @cached_property
-    def _added(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each added row's cell; the live ones, cell by cell; and the cells of those."""
-        snapshot, rows = self._snapshot, np.arange(self.n_built_rows, self._snapshot.n_rows)
-        homes = snapshot[schema.ADDED_CELLS].read() if len(rows) else np.empty(0, np.int32)
+    def _added(self) -> _AddedRows:
+        snapshot = self._snapshot
+        rows = np.arange(self.n_built_rows, snapshot.n_rows)
+        cells = snapshot[schema.ADDED_CELLS].read() if len(rows) else np.empty(0, np.int32)
         live = np.flatnonzero(snapshot.is_live(rows))
-        order = live[np.argsort(homes[live], kind="stable")]
-        return homes, rows[order].astype(np.int32), homes[order]
+        order = live[np.argsort(cells[live], kind="stable")]
+        return _AddedRows(cells, rows[order].astype(np.int32), cells[order])
 
     @property
     def scans_all_added(self) -> bool:
-        return len(self._added[1]) <= self.max_added_scanned
-
-    def _added_in(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where the cells' added rows start and stop among all."""
-        some, places = unique_with_inverse(cells)
-        starts, stops = np.searchsorted(self._added[2], [some, some + 1])
-        return starts[places], stops[places]
-
-    def _added_up_to(self, cells: np.ndarray) -> np.ndarray:
-        """For each point's cells, the nearest first, how many added rows lie in the nearer ones."""
-        starts, stops = self._added_in(cells)
-        return (stops - starts).cumsum(axis=1) - (stops - starts)
-
-    def _holding_added(self, cells: np.ndarray, factor: int = 1) -> np.ndarray:
-        """Marks, of each point's cells, the nearest first, those whose added rows are scanned."""
-        wanted = self._added_up_to(cells) <= self.max_added_scanned * factor
-        wanted[:, : self.probes * factor] = True
-        return wanted
-
-    def added_rows_near(self, points: np.ndarray) -> np.ndarray:
-        """The added rows to scan for any of some points."""
-        if self.scans_all_added:
-            return self._added[1]
-        cells = self.centroids.nearest_cells(points, max(_CELLS_FOR_ADDED, self.probes))
-        wanted = np.unique(cells[self._holding_added(cells)])
-        return self._added[1][expand_ranges(*self._added_in(wanted))]
+        """Whether added rows are so few that every search scans all of them."""
+        return len(self._added.live_rows) <= self.max_added_scanned
 
     def count_added_scanned_before(self, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """How many added rows a point's search scans before each of `rows`; 0 for built ones."""
-        cells, added = (
-            self.centroids.nearest_cells(points, _CELLS_FOR_ADDED),
-            rows - self.n_built_rows,
-        )
-        homes = self._added[0][added.clip(0)]
-        places = np.array(
-            [RowHashMap(own).lookup(theirs) for own, theirs in zip(cells, homes, strict=True)]
-        )
-        return np.take_along_axis(self._added_up_to(cells), places, axis=1) * (added >= 0)
+        """Return how many added rows point i's search scans before it reaches rows[i, j].
 
-    def plan_scan(self, points: np.ndarray, queries: np.ndarray, factor: int) -> list[ScanRanges]:
-        """What queries at these points scan, with `factor` times the usual effort."""
-        probes, added = self.probes * factor, self._added[1]
-        all_added = len(added) <= self.max_added_scanned * factor
-        count = probes if all_added else max(_CELLS_FOR_ADDED, probes)
-        cells = self.centroids.nearest_cells_per_query(points, count)
-        self._read_bounds(probed := np.ascontiguousarray(cells[:, :probes], np.int32))
-        built = ScanRanges(cell_scan_ranges(queries, probed, self._bounds))
-        if all_added:
-            return [built, ScanRanges.exhaustive(added, queries)] if len(added) else [built]
-        askers, places = self._holding_added(cells, factor).nonzero()
-        runs = np.column_stack([queries[askers], *self._added_in(cells[askers, places])])
-        return [built, ScanRanges(runs[runs[:, 1] < runs[:, 2]], added)]
+        The count is 0 for a built row.
+        """
+        cells = self.centroids.nearest_cells(points, _CELLS_FOR_ADDED_ROWS)
+        added_numbers = rows - self.n_built_rows
+        row_cells = self._added.cells[added_numbers.clip(0)]
+        # A cell that is not among the nearest gets rank −1, and so counts as the farthest of them.
+        ranks = np.array([RowHashMap(cells[i]).lookup(row_cells[i]) for i in range(len(cells))])
+        counts = np.take_along_axis(self._count_added_in_nearer(cells), ranks, axis=1)
+        return np.where(added_numbers >= 0, counts, 0)
 
-    def group_queries_by_cell(self, pairs: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each cell's built rows and its queries, from pairs packed as cell << 32 | query."""
-        cells, queries = np.divmod(np.sort(pairs.ravel()), 1 << 32)
-        firsts = np.flatnonzero(np.diff(cells, prepend=-1))
-        runs = map(np.arange, *self.bounds(cells[firsts]))
-        return list(zip(runs, np.split(queries, firsts[1:]), strict=False))
+    def _added_bounds(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return where the cells start and stop among the live added rows."""
+        distinct, positions = unique_with_inverse(cells)
+        starts, stops = np.searchsorted(self._added.live_cells, [distinct, distinct + 1])
+        return starts[positions], stops[positions]
 
-    def block_probe_pairs(
-        self, rows: range, points: np.ndarray, fewest: int
-    ) -> Iterator[np.ndarray]:
-        """The (cell, query) pairs of built rows, in two waves: their own cells, then the others."""
-        own = np.arange(rows.start // ROWS_PER_CELL, -(-rows.stop // ROWS_PER_CELL))
-        considered = min(self.probes * TUNING.centres_per_probe, len(self.centroids))
-        cells, gaps = self.centroids.candidate_cells(self.centroids.take(own), considered)
-        # Whole blocks, with enough rows on either side of this one.
-        margin = -(-fewest // (ROWS_PER_CELL * self._a_block)) * self._a_block
-        first, last = max(own[0] - margin, 0), min(own[-1] + 1 + margin, len(self.centroids))
-        starts, stops = self.bounds(np.arange(first, last))
-        starts = np.append(starts, stops[-1])
-        waves: tuple[list[np.ndarray], list[np.ndarray]] = ([], [])
-        for cell, around in zip(
-            own - first, cells[argpartition_smallest(gaps, considered)], strict=True
-        ):
-            queries = np.arange(starts[cell], starts[cell + 1]) - rows.start
-            home = first + _run_with_enough_rows(starts, cell, fewest)
-            waves[0].append((home[:, None] << 32 | queries).ravel())
-            scores = centroid_scores(points[queries], self.centroids.take(around))
-            chosen = around[argpartition_smallest(scores, self.probes)]
-            away = (chosen < home[0]) | (chosen > home[-1])
-            waves[1].append((chosen << 32 | queries[:, None])[away])
-        return map(np.concatenate, waves)
+    def _count_added_in_nearer(self, cells: np.ndarray) -> np.ndarray:
+        """Return for each of a point's cells the number of added rows in the nearer ones."""
+        starts, stops = self._added_bounds(cells)
+        return (stops - starts).cumsum(axis=1) - (stops - starts)
 
+    def _mark_scanned_for_added(self, cells: np.ndarray, factor: int = 1) -> np.ndarray:
+        """Return a mask of those of each point's cells whose added rows it scans."""
+        is_scanned = self._count_added_in_nearer(cells) <= self.max_added_scanned * factor
+        is_scanned[:, : self.probes * factor] = True
+        return is_scanned
 
-def _run_with_enough_rows(starts: np.ndarray, cell: int, rows: int) -> np.ndarray:
-    """Consecutive cells, `cell` among them, that hold at least `rows` rows."""
-    stop = min(max(np.searchsorted(starts, starts[cell] + rows), cell + 1), len(starts) - 1)
-    start = min(np.searchsorted(starts, starts[stop] - rows, side="right") - 1, cell)
-    return np.arange(start, stop)
+    def _added_rows_near(self, points: np.ndarray) -> np.ndarray:
+        """Return the added rows that any of the points must scan."""
+        if self.scans_all_added:
+            return self._added.live_rows
+        cells = self.centroids.nearest_cells(points, max(_CELLS_FOR_ADDED_ROWS, self.probes))
+        scanned_cells = np.unique(cells[self._mark_scanned_for_added(cells)])
+        return self._added.live_rows[expand_ranges(*self._added_bounds(scanned_cells))]

@@ -1,4 +1,11 @@
-"""The starts of the neighbour lists' distances."""
+"""Read the distances at the start of a store's neighbour lists, and estimate their usual size.
+
+Duplicates, outliers and a query's distance ratios are all judged against the typical distance from
+an item to its near neighbours. That has no meaning if the store was built from imported lists that
+had no distances, which this module also detects.
+"""
+
+from math import ceil
 
 import numpy as np
 
@@ -8,17 +15,27 @@ from lcmd_dask.measures.measure import LIST_METRIC
 from lcmd_dask.ranges import split_range
 from lcmd_dask.store import Snapshot, schema
 
-_RUNS_SAMPLED, _ROWS_A_RUN = 64, 64
-_USUAL_RANK = 10
+# A sample is made of runs of consecutive rows, so that it reads few chunks.
+_SAMPLED_RUNS = 64
+_ROWS_PER_RUN = 64
+# The rank of the neighbour whose distance is taken as typical.
+_TYPICAL_RANK = 10
 
 
 def usable_list_length(snapshot: Snapshot, wanted: int) -> int:
-    """The lists of a small collection reach its outliers, so half of them will do."""
-    return max(min(wanted, snapshot[schema.NEIGHBOURS.rows].shape[1], snapshot.n_items // 2), 1)
+    """Return how many entries of each list to use: `wanted`, or fewer in a small collection.
+
+    A list that covered more than half of the collection would reach its outliers.
+    """
+    stored_length = snapshot[schema.NEIGHBOURS.rows].shape[1]
+    return max(min(wanted, stored_length, snapshot.n_items // 2), 1)
 
 
 def leading_distances(distances: np.ndarray, length: int) -> np.ndarray:
-    """The start of each list. One that removals have left shorter ends in its last distance."""
+    """Return each list's first `length` distances.
+
+    A list that removals have left shorter repeats its last distance in place of the padding.
+    """
     distances = distances[:, :length]
     return np.maximum.accumulate(
         np.where(distances == schema.PADDING_DISTANCE, 0, distances), axis=1
@@ -26,39 +43,44 @@ def leading_distances(distances: np.ndarray, length: int) -> np.ndarray:
 
 
 def sample_leading_distances(snapshot: Snapshot, length: int) -> np.ndarray:
-    """The distances of some lists from all over the store."""
-    runs = split_range(snapshot.n_rows, _ROWS_A_RUN)
-    rows = np.concatenate(runs[:: -(-len(runs) // _RUNS_SAMPLED)])
-    live = snapshot.live_mask()
-    rows = rows[live[rows]] if live[rows].any() else np.flatnonzero(live)[:_ROWS_A_RUN]
+    """Return the `leading_distances` of a sample of live items from all over the store."""
+    runs = split_range(snapshot.n_rows, _ROWS_PER_RUN)
+    rows = np.concatenate(runs[:: ceil(len(runs) / _SAMPLED_RUNS)])
+    is_live = snapshot.live_mask()
+    rows = rows[is_live[rows]]
+    if not len(rows):
+        rows = np.flatnonzero(is_live)[:_ROWS_PER_RUN]
     return leading_distances(snapshot[schema.NEIGHBOURS.values].take(rows), length)
 
 
+def typical_neighbour_distance(snapshot: Snapshot) -> float:
+    """Return the median non-zero distance to an item's 10th neighbour, or 1 if all are 0."""
+    radii = sample_leading_distances(snapshot, usable_list_length(snapshot, _TYPICAL_RANK))[:, -1]
+    return float(np.median(radii[radii > 0])) if radii.any() else 1.0
+
+
 def has_imported_lists(snapshot: Snapshot) -> bool:
+    """Return whether the store was built from another search engine's neighbour lists."""
     return snapshot.measures[0].metric == LIST_METRIC
 
 
 def lacks_distances(snapshot: Snapshot) -> bool:
-    """Whether the store was made from neighbour lists that came without distances."""
+    """Return whether the store was built from neighbour lists that came without distances."""
     if not has_imported_lists(snapshot):
         return False
-    recorded = snapshot.record["lists"][snapshot.measures[0].name]["distances"]
-    if recorded is not None:
-        return not recorded
-    # An older store shows it by its distances, which were then made from the ranks.
-    nearest = np.median(sample_leading_distances(snapshot, 2), axis=0) * snapshot.measures[0].scale
+    measure = snapshot.measures[0]
+    had_distances = snapshot.record["lists"][measure.name]["distances"]
+    if had_distances is not None:
+        return not had_distances
+    # An older store did not record this. Its distances show whether they were made from the ranks.
+    nearest = np.median(sample_leading_distances(snapshot, 2), axis=0) * measure.scale
     return np.allclose(nearest, distances_from_ranks(np.arange(len(nearest)) + 1), rtol=1e-3)
 
 
-def typical_neighbour_distance(snapshot: Snapshot) -> float:
-    """The median over the items of the distance to the 10th neighbour, where that is not 0."""
-    radii = sample_leading_distances(snapshot, usable_list_length(snapshot, _USUAL_RANK))[:, -1]
-    return float(np.median(radii[radii > 0])) if radii.any() else 1.0
-
-
 def require_distances(snapshot: Snapshot) -> None:
+    """Raise `LcmdError` if the store's lists have no real distances."""
     if lacks_distances(snapshot):
         raise LcmdError(
-            f"{snapshot.folder.url}: its neighbour lists came without distances, which "
-            "duplicates and outliers are told by"
+            f"{snapshot.folder.url}: its neighbour lists came without distances, which are "
+            "needed to find duplicates and outliers"
         )

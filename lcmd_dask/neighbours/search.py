@@ -1,10 +1,14 @@
-"""Nearest items for queries: each by itself, and among all items or those that pass a filter.
+"""Find the nearest items for queries, among all items or among those that pass a filter.
 
-BLAS is not used: it rounds by the shape of a product, so an answer would depend on its batch.
+This is the first step of a query, and it runs in the calling process. Each query scans the cells of
+the IVF index that are nearest to it (see neighbours/ivf.py), or every item if the store has no
+cells. Distances are computed pair by pair. BLAS is not used, because its rounding depends on the
+shape of a product, and an answer must not depend on the other queries of its batch.
 """
 
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -17,36 +21,45 @@ from lcmd_dask.neighbours.ivf import ROWS_PER_CELL, IvfCells, ScanRanges, expand
 from lcmd_dask.ranges import split_batches
 from lcmd_dask.store import CachedTable, Snapshot, schema
 
+# Under an expensive metric, embeddings select a shortlist this many times as long as the result.
 SHORTLIST_FACTOR = 1.5
-_PAIRS_AT_ONCE = 1 << 16
-_READ_BYTES = 8 << 20
-# Probed cells that are looked up at once.
-_CELLS_AT_ONCE = 1 << 15
-# All that pass a filter are scanned if that is at most so many usual scans.
-_SCANS_FOR_EXACT = 3
-# Testing a row against a filter is so many times quicker than comparing it.
-_TESTS_A_DISTANCE = 16
-_NO_MARKS = np.empty(0, bool)
 
-# The distance from each query, by its position, to each row.
-_Compare = Callable[[np.ndarray, np.ndarray], np.ndarray]
-# Some rows for each query, and their distances.
+# Limits on one step of a scan: pairs that are compared, and bytes of features that are read.
+_PAIRS_PER_BATCH = 1 << 16
+_BYTES_PER_READ = 8 << 20
+# Probed cells, summed over the queries, that are planned at a time.
+_PROBES_PER_BATCH = 1 << 15
+
+# All items that pass a filter are scanned if that costs at most this many usual searches.
+_MAX_EXHAUSTIVE_COST = 3
+# Testing a row against a filter is this many times quicker than computing its distance.
+_FILTER_TESTS_PER_DISTANCE = 16
+# A query that met too few rows is searched again in this many times as many cells.
+_RETRY_FACTOR = 3
+
+_NO_MASK = np.empty(0, bool)
+
+# Lists of rows and of their distances or scores, both of shape (queries, width).
 RowsAndValues = tuple[np.ndarray, np.ndarray]
-
-
-def look_up_distances(lists: RowsAndValues, rows: np.ndarray) -> np.ndarray:
-    """The distance of rows[i, j] in list i; NaN where it is absent."""
-    listed, distances = lists
-    numbers = np.arange(1, listed.shape[1] + 1, dtype=np.float32) * mark_first_occurrences(listed)
-    places = look_up_values(listed, numbers, rows).astype(np.int32)
-    return np.where(places > 0, take_along_rows(distances, (places - 1).clip(0)), np.float32("nan"))
+# A function of (queries, rows) that returns the distance from each query, by number, to its row.
+_PairDistances = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class QueryBatch(NamedTuple):
-    """Queries' `features`, and under each measure that is a matrix, their `given` distances.
+    """A batch of queries, in the form that a search takes.
 
-    Those are to the items in input order. A query that is an item has one of the `own_rows`.
-    Where there is nothing to search by, a query is its `hits`: some rows and their distances.
+    Attributes
+    ----------
+    features
+        One row for each query, as the store would hold it. It may have no columns.
+    precomputed
+        For each measure that is a matrix, the queries' distances to the items in input order.
+    own_rows
+        The queries' rows in the store, if they are items. A query never lists itself.
+    hits
+        The queries' nearest rows and distances, where the store has no features to search.
+    is_text
+        Whether the queries are embedded texts.
     """
 
     features: np.ndarray
@@ -56,165 +69,213 @@ class QueryBatch(NamedTuple):
     is_text: bool = False
 
     def select(self, chosen: np.ndarray | slice) -> "QueryBatch":
-        given = {name: values[chosen] for name, values in self.precomputed.items()}
+        """Return the batch of some of the queries."""
+        precomputed = {name: values[chosen] for name, values in self.precomputed.items()}
         own_rows = None if self.own_rows is None else self.own_rows[chosen]
-        hits = self.hits and (self.hits[0][chosen], self.hits[1][chosen])
-        return QueryBatch(self.features[chosen], given, own_rows, hits, self.is_text)
+        hits = None if self.hits is None else (self.hits[0][chosen], self.hits[1][chosen])
+        return QueryBatch(self.features[chosen], precomputed, own_rows, hits, self.is_text)
 
 
 class RowFilter(NamedTuple):
-    """The items that pass a filter: `marks` for all rows, and the marked `rows`."""
+    """The items that pass a filter, both as a mask over all rows and as ascending row numbers."""
 
     mask: np.ndarray
     rows: np.ndarray
 
     @classmethod
-    def from_mask(cls, marks: np.ndarray) -> "RowFilter":
-        return cls(marks, np.flatnonzero(marks).astype(np.int32))
+    def from_mask(cls, mask: np.ndarray) -> "RowFilter":
+        """Return the filter that passes the rows marked in `mask`."""
+        return cls(mask, np.flatnonzero(mask).astype(np.int32))
+
+
+class _Effort(NamedTuple):
+    """How many times the usual cells a query probes, and how many rows it must meet in them."""
+
+    factor: int
+    min_scanned: int
+
+
+def look_up_distances(lists: RowsAndValues, rows: np.ndarray) -> np.ndarray:
+    """Return the distance that list i gives for rows[i, j], or NaN if it does not have that row."""
+    list_rows, distances = lists
+    # The lookup gives 0 for an absent row and sums repeats, so ranks start at 1 and repeats get 0.
+    all_ranks = np.arange(1, list_rows.shape[1] + 1, dtype=np.float32)
+    ranks = look_up_values(list_rows, all_ranks * mark_first_occurrences(list_rows), rows)
+    columns = ranks.astype(np.int32) - 1
+    return np.where(columns >= 0, take_along_rows(distances, columns.clip(0)), np.float32("nan"))
 
 
 class FeatureSearch:
-    """Holds up to `budget` bytes of features. A store without cells is scanned whole."""
+    """The search for queries' nearest items by their features, or by precomputed distances.
+
+    It caches up to `budget` bytes of the store's features, and is not thread-safe.
+    """
 
     def __init__(self, snapshot: Snapshot, budget: int) -> None:
-        self._snapshot, self._metric, self._budget = (
-            snapshot,
-            snapshot.fused_metric.allow_missing(),
-            budget,
-        )
+        self._snapshot = snapshot
+        self._metric = snapshot.fused_metric.allow_missing()
+        self._budget = budget
         self.cells = IvfCells(snapshot) if schema.CELL_CENTROIDS in snapshot else None
-        self._shortlists = self._metric.is_expensive and self.cells is not None
-        self._most_rows = _PAIRS_AT_ONCE
+        self._uses_shortlists = self._metric.is_expensive and self.cells is not None
+        self._rows_per_read = _PAIRS_PER_BATCH
         if schema.FEATURES in snapshot:
             features = snapshot[schema.FEATURES]
-            self.features = CachedTable(features, budget // (1 + self._shortlists))
-            self._most_rows = max(_READ_BYTES // features.row_bytes, 1)
+            # With shortlists, the embeddings take the other half of the budget.
+            self.features = CachedTable(features, budget // 2 if self._uses_shortlists else budget)
+            self._rows_per_read = max(_BYTES_PER_READ // features.row_bytes, 1)
 
     @cached_property
     def _embeddings(self) -> CachedTable:
         return CachedTable(self._snapshot[schema.FEATURES], self._budget // 2, self._metric.embed)
 
     @cached_property
-    def _items(self) -> np.ndarray:
+    def _live_rows(self) -> np.ndarray:
         return np.flatnonzero(self._snapshot.live_mask()).astype(np.int32)
 
     @cached_property
-    def _positions(self) -> np.ndarray:
+    def _input_positions(self) -> np.ndarray:
         return self._snapshot.input_positions()
 
     def queries_from_rows(self, rows: np.ndarray) -> QueryBatch:
+        """Return some of the store's items as queries."""
         return QueryBatch(self.features.take(rows), {}, rows)
 
-    def _paired(self, points: QueryBatch, askers: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """From query askers[i] to rows[i]."""
-        fused, features = self._metric, points.features
-        kept, places = (
-            fused.compact_rows(*self.features.locate(rows)) if features.size else (features,) * 2
-        )
-        each = (
-            points.precomputed[m.name][askers, self._positions[rows]]
-            if m.is_matrix
-            else fused.measure_paired_distances(m, features, kept, askers, places)
-            for m in fused.active_measures
-        )
-        return fuse_distances(fused.active_measures, each)
+    def nearest(
+        self, batch: QueryBatch, width: int, row_filter: RowFilter | None = None
+    ) -> RowsAndValues:
+        """Return each query's `width` nearest rows and their distances, nearest first.
+
+        At least `width` items, besides the query itself, must exist and pass the filter.
+        """
+        if not self._uses_shortlists:
+            return self._search(batch, width, row_filter, self._choose_effort(row_filter, width))
+        n_available = self._snapshot.n_items if row_filter is None else len(row_filter.rows)
+        if batch.own_rows is not None:
+            n_available -= 1
+        length = max(min(int(width * SHORTLIST_FACTOR), n_available), width)
+        rows, _ = self._search(batch, length, row_filter, self._choose_effort(row_filter, length))
+        return sort_by_distance(rows, self.distances(batch, rows), width)
 
     def distances(
-        self, points: QueryBatch, rows: np.ndarray, known: RowsAndValues | None = None
+        self, batch: QueryBatch, rows: np.ndarray, known: RowsAndValues | None = None
     ) -> np.ndarray:
-        """From query i to each of rows[i]. A costly metric spares those that are `known`."""
-        askers, wanted = np.arange(len(rows)).repeat(rows.shape[1]), rows.ravel()
-        found = np.full(rows.size, np.nan, np.float32)
-        if known and self._metric.is_expensive:
-            found = look_up_distances(known, rows).ravel()
-        unknown = np.flatnonzero(np.isnan(found))
-        if len(unknown) > self._most_rows:
-            # In the store's order, so that no chunk is read twice.
-            unknown = unknown[wanted[unknown].argsort()]
-        pairs = (
-            split_batches(askers[unknown], self._most_rows),
-            split_batches(wanted[unknown], self._most_rows),
-        )
-        if pieces := list(map(partial(self._paired, points), *pairs)):
-            found[unknown] = np.concatenate(pieces)
-        return found.reshape(rows.shape)
+        """Return the distance from query i to rows[i, j].
 
-    def _gaps(self, embedded: np.ndarray, askers: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        kept, places = self._embeddings.locate(rows)
-        return EUCLIDEAN_METRIC.paired_distances(embedded, kept, askers, places)
+        Under an expensive metric, distances in the `known` lists are not computed again.
+        """
+        pair_queries = np.arange(len(rows)).repeat(rows.shape[1])
+        pair_rows = rows.ravel()
+        if known and self._metric.is_expensive:
+            distances = look_up_distances(known, rows).ravel()
+        else:
+            distances = np.full(rows.size, np.nan, np.float32)
+        unknown = np.flatnonzero(np.isnan(distances))
+        if len(unknown) > self._rows_per_read:
+            # In the store's order, so that no chunk is read twice.
+            unknown = unknown[pair_rows[unknown].argsort()]
+        for pairs in split_batches(unknown, self._rows_per_read):
+            distances[pairs] = self._joint_distances(batch, pair_queries[pairs], pair_rows[pairs])
+        return distances.reshape(rows.shape)
+
+    def _choose_effort(self, row_filter: RowFilter | None, width: int) -> _Effort | None:
+        """Return the effort of a search in the cells, or None if all items should be scanned.
+
+        Under a filter, more cells are probed, so that as many rows pass as a usual search scans.
+        """
+        if self.cells is None:
+            return None
+        if row_filter is None:
+            return _Effort(1, width + 1)
+        usual_rows = self.cells.probes * ROWS_PER_CELL
+        n_passing = len(row_filter.rows)
+        factor = ceil(self._snapshot.n_items / n_passing)
+        filtering_cost = factor / _FILTER_TESTS_PER_DISTANCE
+        if n_passing <= max(usual_rows, width) * (_MAX_EXHAUSTIVE_COST + filtering_cost):
+            return None
+        return _Effort(factor, max(width + 1, usual_rows // 2))
+
+    def _search(
+        self, batch: QueryBatch, width: int, row_filter: RowFilter | None, effort: _Effort | None
+    ) -> RowsAndValues:
+        """Return the nearest rows that a scan meets. With shortlists, it compares embeddings."""
+        cells = self.cells
+        n_queries = len(batch.features)
+        own_rows = np.full(n_queries, -1, np.int32) if batch.own_rows is None else batch.own_rows
+        accumulator = KnnAccumulator(own_rows, width)
+        n_scanned = np.zeros(n_queries, np.int64)
+        compare: _PairDistances = partial(self._joint_distances, batch)
+        if cells is not None:
+            points = self._metric.embed(batch.features)
+            if self._uses_shortlists:
+                compare = partial(self._embedding_distances, points)
+
+        if cells is None or effort is None:
+            members = self._live_rows if row_filter is None else row_filter.rows
+            step = _PROBES_PER_BATCH * ROWS_PER_CELL // len(members) + 1
+            for queries in split_batches(np.arange(n_queries), step):
+                scan = ScanRanges.exhaustive(members, queries)
+                self._scan(accumulator, compare, scan, _NO_MASK, n_scanned)
+            return accumulator.result()
+
+        mask = _NO_MASK if row_filter is None else row_filter.mask
+        probes = cells.probes * effort.factor
+        for queries in split_batches(np.arange(n_queries), _PROBES_PER_BATCH // probes + 1):
+            query_points = points[queries[0] : queries[-1] + 1]
+            for scan in cells.plan_scan(query_points, queries, effort.factor):
+                self._scan(accumulator, compare, scan, mask, n_scanned)
+        rows, distances = accumulator.result()
+        if n_scanned.min() < effort.min_scanned and probes < len(cells.centroids):
+            retried = n_scanned < effort.min_scanned
+            more_effort = effort._replace(factor=_RETRY_FACTOR * effort.factor)
+            rows[retried], distances[retried] = self._search(
+                batch.select(retried), width, row_filter, more_effort
+            )
+        return rows, distances
 
     def _scan(
         self,
-        nearest: KnnAccumulator,
-        compare: _Compare,
-        scanned: ScanRanges,
-        marks: np.ndarray,
-        seen: np.ndarray,
+        accumulator: KnnAccumulator,
+        compare: _PairDistances,
+        scan: ScanRanges,
+        mask: np.ndarray,
+        n_scanned: np.ndarray,
     ) -> None:
-        """Cell by cell, so that each is fetched once for all its queries."""
-        runs, members = scanned
-        if len(seen) > 1:
-            runs = runs[runs[:, 1].argsort(kind="stable")]
-        while len(runs):
-            limits = _PAIRS_AT_ONCE, self._most_rows
-            askers, rows, used = expand_scan_ranges(runs, members, marks, *limits, seen)
-            if not (len(marks) or len(members)) and len(self._snapshot.removed_rows):
-                live = self._snapshot.is_live(rows)
-                seen -= np.bincount(askers[~live], minlength=len(seen))
-                askers, rows = askers[live], rows[live]
-            nearest.push_pairs(askers, rows, compare(askers, rows))
-            runs = runs[used:]
+        """Offer the queries the live rows of their ranges that `mask` passes, and count them."""
+        ranges, members = scan
+        if len(n_scanned) > 1:
+            # Cell by cell, so that each is fetched once for all its queries.
+            ranges = ranges[ranges[:, 1].argsort(kind="stable")]
+        while len(ranges):
+            queries, rows, n_expanded = expand_scan_ranges(
+                ranges, members, mask, _PAIRS_PER_BATCH, self._rows_per_read, n_scanned
+            )
+            # A mask and a list of members already exclude the removed rows.
+            if not (len(mask) or len(members)) and len(self._snapshot.removed_rows):
+                is_live = self._snapshot.is_live(rows)
+                n_scanned -= np.bincount(queries[~is_live], minlength=len(n_scanned))
+                queries, rows = queries[is_live], rows[is_live]
+            accumulator.push_pairs(queries, rows, compare(queries, rows))
+            ranges = ranges[n_expanded:]
 
-    def _effort(self, passing: RowFilter | None, width: int) -> tuple[int, int]:
-        """So many times the usual cells, or 0 to scan all items; and the fewest rows to see."""
-        if self.cells is None:
-            return 0, 0
-        if passing is None:
-            return 1, width + 1
-        usual, count = self.cells.probes * ROWS_PER_CELL, len(passing.rows)
-        factor = -(-self._snapshot.n_items // count)
-        if count <= max(usual, width) * (_SCANS_FOR_EXACT + factor / _TESTS_A_DISTANCE):
-            return 0, 0
-        return factor, max(width + 1, usual // 2)
-
-    def _search(
-        self, points: QueryBatch, width: int, passing: RowFilter | None, factor: int, fewest: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        count, cells, own_rows = len(points.features), self.cells, points.own_rows
-        nearest = KnnAccumulator(
-            np.full(count, -1, np.int32) if own_rows is None else own_rows, width
+    def _joint_distances(
+        self, batch: QueryBatch, queries: np.ndarray, rows: np.ndarray
+    ) -> np.ndarray:
+        """Return the joint distance from query number queries[i] to rows[i]."""
+        fused = self._metric
+        # Queries have no features only if every measure is a matrix.
+        if batch.features.size:
+            table, positions = fused.compact_rows(*self.features.locate(rows))
+        by_measure = (
+            batch.precomputed[measure.name][queries, self._input_positions[rows]]
+            if measure.is_matrix
+            else fused.measure_paired_distances(measure, batch.features, table, queries, positions)
+            for measure in fused.active_measures
         )
-        seen, queries = np.zeros(count, np.int64), np.arange(count)
-        compare: _Compare = partial(self._paired, points)
-        if cells:
-            embedded = self._metric.embed(points.features)
-            compare = partial(self._gaps, embedded) if self._shortlists else compare
-        if not (cells and factor):
-            members = self._items if passing is None else passing.rows
-            for some in split_batches(queries, _CELLS_AT_ONCE * ROWS_PER_CELL // len(members) + 1):
-                self._scan(nearest, compare, ScanRanges.exhaustive(members, some), _NO_MARKS, seen)
-            return nearest.result()
-        marks = _NO_MARKS if passing is None else passing.mask
-        for some in split_batches(queries, _CELLS_AT_ONCE // (cells.probes * factor) + 1):
-            for runs in cells.plan_scan(embedded[some[0] : some[-1] + 1], some, factor):
-                self._scan(nearest, compare, runs, marks, seen)
-        listed, distances = nearest.result()
-        if seen.min() < fewest and cells.probes * factor < len(cells.centroids):
-            short = seen < fewest
-            more = self._search(points.select(short), width, passing, 3 * factor, fewest)
-            listed[short], distances[short] = more
-        return listed, distances
+        return fuse_distances(fused.active_measures, by_measure)
 
-    def nearest(
-        self, points: QueryBatch, width: int, passing: RowFilter | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Rows and distances, of shape (queries, width). There must be so many other items."""
-        listed = width
-        if self._shortlists:
-            others = self._snapshot.n_items if passing is None else len(passing.rows)
-            listed = min(int(width * SHORTLIST_FACTOR), others - (points.own_rows is not None))
-            listed = max(listed, width)
-        rows, distances = self._search(points, listed, passing, *self._effort(passing, listed))
-        if not self._shortlists:
-            return rows, distances
-        return sort_by_distance(rows, self.distances(points, rows), width)
+    def _embedding_distances(
+        self, points: np.ndarray, queries: np.ndarray, rows: np.ndarray
+    ) -> np.ndarray:
+        """Return the Euclidean distance from points[queries[i]] to the embedding of rows[i]."""
+        table, positions = self._embeddings.locate(rows)
+        return EUCLIDEAN_METRIC.paired_distances(points, table, queries, positions)
