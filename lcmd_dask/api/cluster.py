@@ -1,6 +1,8 @@
-"""Fit ELSC's model to vectors, and assign vectors by it.
+"""Provide `cluster`, which sorts vectors, images, distance matrices or a store into groups.
 
-`cluster`: from inputs or a store to a cluster for each item.
+It takes one of three routes. A store is clustered and keeps the result. Vectors that ELSC can hash
+are clustered directly. All other inputs are first indexed into a temporary store. The functions
+that fit and apply a model on vectors also serve the `ELSC` estimator and `lcmd assign`.
 """
 
 import tempfile
@@ -8,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lcmd_dask.api.arguments import validate_arguments
-from lcmd_dask.api.cluster_result import Clustering
+from lcmd_dask.api.cluster_result import Clustering, clustering_of_store, clustering_of_vectors
 from lcmd_dask.api.index import Index
-from lcmd_dask.clustering.elsc_auto import check_auto_elsc_limits, fit_auto_elsc
-from lcmd_dask.clustering.elsc_paper import check_paper_elsc_limits, fit_paper_elsc
+from lcmd_dask.clustering.elsc import ElscFit, check_elsc_limits, fit_paper_elsc
+from lcmd_dask.clustering.elsc_inputs import fit_auto_model
 from lcmd_dask.clustering.incremental import cluster_and_publish
 from lcmd_dask.clustering.methods import cluster_store
-from lcmd_dask.clustering.model import ElscFit, ElscModel
+from lcmd_dask.clustering.model import ElscModel
 from lcmd_dask.clustering.points import HASHABLE_METRICS, MultiViewVectors
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import Folder, Location
@@ -33,76 +35,6 @@ from lcmd_dask.runtime.workers import ClientLike, Resources
 from lcmd_dask.settings import ClusterParams, Settings
 from lcmd_dask.store import Snapshot
 from lcmd_dask.store.generations import is_store
-
-_PRESETS = {
-    "auto": (check_auto_elsc_limits, fit_auto_elsc),
-    "paper": (check_paper_elsc_limits, fit_paper_elsc),
-}
-
-
-def open_vector_inputs(
-    inputs: Any, metric: str = "euclidean", ids: Any = None, model: ElscModel | None = None
-) -> Collection:
-    """A `model` keeps no names of columns, so for one they are matched by position."""
-    for value in filter(is_image_input, name_inputs(inputs).values()):
-        raise LcmdError(
-            f"{value}: holds images, and ELSC's models are for vectors: "
-            "cluster a store of images, and extend it with `lcmd update`"
-        )
-    mappings = dict.fromkeys(model.views.names.tolist() if model else (), ColumnMapping())
-    return open_collection(inputs, metric, ids, history=ReadHistory(mappings))
-
-
-def fit_elsc(collection: Collection, params: ClusterParams, resources: Resources) -> ElscFit:
-    vectors = MultiViewVectors.from_inputs(
-        collection.array_inputs, [each.measure.metric for each in collection.array_inputs]
-    )
-    check_limits, fit_preset = _PRESETS[params.preset]
-    check_limits(vectors, params)
-    with resources.open_runner(collection.read_locations) as runner:
-        return fit_preset(runner, vectors, params)
-
-
-def assign_clusters(
-    model: ElscModel, inputs: Any, resources: Resources, ids: Any = None
-) -> Clustering:
-    collection = open_vector_inputs(inputs, ids=ids, model=model)
-    vectors = model.views.match_inputs(collection.array_inputs)
-    with resources.open_runner(collection.read_locations) as runner:
-        return Clustering.from_partition(model.assign(runner, vectors), collection)
-
-
-def _store_among(inputs: Any) -> Snapshot | None:
-    values = [inputs] if isinstance(inputs, Index) else list(name_inputs(inputs).values())
-    for value in values:
-        if isinstance(value, Index) or (is_location(value) and is_store(Folder.at(value))):
-            if len(values) > 1:
-                raise LcmdError(f"{value}: is a store, and a store is clustered on its own")
-            return value._snapshot if isinstance(value, Index) else Snapshot.open(Folder.at(value))
-    return None
-
-
-def _is_hashed(collection: Collection) -> bool:
-    return all(m.metric in HASHABLE_METRICS and not m.of_images for m in collection.measures)
-
-
-def _through_a_store(
-    collection: Collection, params: ClusterParams, resources: Resources
-) -> Clustering:
-    from lcmd_dask.pipeline.build import build_generation, check_item_count
-
-    origin, count, wanted = collection.origin, collection.count, params.clusters
-    check_item_count(origin, count)
-    if wanted and wanted > count:
-        raise LcmdError(f"{origin}: has only {count} items, too few for {wanted} clusters")
-    settings = Settings(preset=params.preset, seed=params.seed)
-    with tempfile.TemporaryDirectory(prefix="lcmd-") as scratch, resources.connect() as available:
-        folder = Folder.at(scratch)
-        make_plan(count, collection.measures, settings, available.capacity)
-        runner = available.start(reads=collection.read_locations, writes=folder)
-        with build_generation(runner, collection, folder, settings, 0) as (draft, snapshot):
-            found = cluster_store(runner, snapshot, params, draft, origin)
-            return Clustering.from_store(snapshot, found, persistent=False)
 
 
 @validate_arguments
@@ -129,34 +61,69 @@ def cluster(
 
     Parameters
     ----------
-    inputs
-        A store or an `Index`, or what `index` takes. ELSC hashes vectors under the euclidean,
-        cosine or correlation metric as they are; all else is indexed into a temporary store.
-        A store that is given keeps its clusters, in a new generation.
-    clusters
-        How many. By default a number is suggested.
-    method
-        elsc; graph, which cuts the graph of the re-ranked lists; or affinity, for affinity
-        propagation on them. On a store without diffused vectors, elsc runs the graph cut.
-    min_size
-        The items of a smaller cluster are left unclustered, with the number −1.
-    preset
-        auto, or paper for the method as published.
-    consensus
-        For the paper preset: cspa, hgpa or mcla alone, and not the most agreed of the three.
-    model
-        A file to save the fitted model in, for `ELSC.load` or `lcmd assign`.
-    metric, measures, strict, ids, id_column, seed, client, workers, memory_limit
-        As for `index`.
+    inputs : store, Index, or anything that `index` takes
+        ELSC clusters vectors under the euclidean, cosine or correlation metric directly, and
+        several inputs then count equally. Other inputs are first indexed into a temporary store.
+        A store that is passed in keeps its clusters, in a new generation.
+    clusters : int, optional
+        The number of clusters. By default, a number is suggested.
+    method : {"elsc", "graph", "affinity"}, default "elsc"
+        ELSC, a cut of the graph of the re-ranked lists, or affinity propagation on those lists.
+        On a store without diffused vectors, "elsc" runs the graph cut.
+    min_size : int, default 1
+        The items of a smaller cluster get the label −1.
+    preset : {"auto", "paper"}, default "auto"
+        "paper" runs the method as published. It cannot be set for a store.
+    consensus : {"cspa", "hgpa", "mcla"}, optional
+        Under `preset="paper"`, the one consensus function to use. By default all three run, and
+        the result that agrees best with the other two is kept.
+    metric, measures, strict, ids, id_column
+        How to read the inputs, as in `index`. They cannot be set for a store.
+    model : str or path, optional
+        A file in which to save the fitted model, for `ELSC.load` or `lcmd assign`. This needs
+        vectors that ELSC clusters directly.
+    seed : int, default 0
+        The same inputs and seed give the same clusters on any number of workers.
+    client, workers, memory_limit
+        Where the work runs, as in `index`.
+
+    Returns
+    -------
+    Clustering
+        A label for each item, in input order. Under the default preset, clusters are numbered
+        from the largest.
+
+    Raises
+    ------
+    LcmdError
+        If an input or option is invalid, or there are fewer distinct items than clusters.
+
+    See Also
+    --------
+    ELSC : The same method for vectors, as a scikit-learn estimator.
 
     References
     ----------
     Gao, Li, Tang, Wei, "An ensemble based locality sensitive image clustering method", 2013.
+
+    Examples
+    --------
+    >>> import lcmd_dask
+    >>> import numpy as np
+    >>> from sklearn.datasets import make_blobs
+    >>> vectors, _ = make_blobs([60, 40, 20], n_features=8, random_state=0)
+    >>> clustering = lcmd_dask.cluster(vectors)
+    >>> clustering.count
+    3
+    >>> np.bincount(clustering.labels).tolist()
+    [60, 40, 20]
     """
     params = ClusterParams(clusters, method, preset, consensus, seed, min_size)
     resources = Resources(client, workers, memory_limit)
-    if (snapshot := _store_among(inputs)) is not None:
-        given = {
+
+    snapshot = _find_store(inputs)
+    if snapshot is not None:
+        input_options = {
             "metric": metric,
             "measures": measures,
             "strict": strict,
@@ -165,29 +132,112 @@ def cluster(
             "ids": ids is not None,
             "id_column": id_column,
         }
-        refused = [name for name, value in given.items() if value]
-        if refused:
-            raise LcmdError(
-                f"{snapshot.folder.url}: is a store, and `{refused[0]}` is only for inputs"
-            )
+        for name, is_set in input_options.items():
+            if is_set:
+                raise LcmdError(
+                    f"{snapshot.folder.url}: is a store, and `{name}` is only for inputs"
+                )
+        # An `Index` may show an older generation than the store's newest.
         newest = Snapshot.open(snapshot.folder) if isinstance(inputs, Index) else snapshot
         with resources.open_runner([snapshot.folder.url]) as runner:
-            found = cluster_and_publish(runner, snapshot, newest, params)
-        return Clustering.from_store(snapshot, found)
+            result = cluster_and_publish(runner, snapshot, newest, params)
+        return clustering_of_store(result, snapshot)
 
     collection = open_collection(
         inputs, metric, combine_id_arguments(ids, id_column), measures, strict
     )
-    if method == "elsc" and _is_hashed(collection):
+    if method == "elsc" and _is_hashable(collection):
         if model is not None:
             ElscModel.check_destination(model)
-        fitted = fit_elsc(collection, params, resources)
+        fit = fit_elsc(collection, params, resources)
         if model is not None:
-            fitted.model.save(model)
-        return Clustering.from_partition(fitted.partition, collection, params.min_size)
+            fit.model.save(model)
+        return clustering_of_vectors(fit.clusters, collection)
+
     if model is not None or consensus is not None:
         raise LcmdError(
             f"{collection.origin}: `model` and `consensus` need `method='elsc'` on vectors, under "
             f"one of the metrics {', '.join(HASHABLE_METRICS)}"
         )
-    return _through_a_store(collection, params, resources)
+    return _cluster_in_temporary_store(collection, params, resources)
+
+
+def _find_store(inputs: Any) -> Snapshot | None:
+    """Open `inputs` if it is a store or an `Index`, and otherwise return None."""
+    values = [inputs] if isinstance(inputs, Index) else list(name_inputs(inputs).values())
+    for value in values:
+        if isinstance(value, Index) or (is_location(value) and is_store(Folder.at(value))):
+            if len(values) > 1:
+                raise LcmdError(f"{value}: is a store, and a store is clustered on its own")
+            return value._snapshot if isinstance(value, Index) else Snapshot.open(Folder.at(value))
+    return None
+
+
+def _is_hashable(collection: Collection) -> bool:
+    """Return whether every input holds vectors that ELSC can cluster without a store."""
+    return all(
+        measure.metric in HASHABLE_METRICS and not measure.of_images
+        for measure in collection.measures
+    )
+
+
+def _cluster_in_temporary_store(
+    collection: Collection, params: ClusterParams, resources: Resources
+) -> Clustering:
+    from lcmd_dask.pipeline.build import build_generation, check_item_count
+
+    origin = collection.origin
+    n_items = collection.count
+    check_item_count(origin, n_items)
+    if params.clusters and params.clusters > n_items:
+        raise LcmdError(
+            f"{origin}: has only {n_items} items, too few for {params.clusters} clusters"
+        )
+    settings = Settings(preset=params.preset, seed=params.seed)
+    with tempfile.TemporaryDirectory(prefix="lcmd-") as scratch, resources.connect() as available:
+        folder = Folder.at(scratch)
+        # Planning raises an error if the build cannot fit, before any worker starts.
+        make_plan(n_items, collection.measures, settings, available.capacity)
+        runner = available.start(reads=collection.read_locations, writes=folder)
+        with build_generation(runner, collection, folder, settings, 0) as (draft, snapshot):
+            result = cluster_store(runner, snapshot, params, draft, origin)
+            return clustering_of_store(result, snapshot, is_temporary=True)
+
+
+def open_vector_inputs(
+    inputs: Any, metric: str = "euclidean", ids: Any = None, model: ElscModel | None = None
+) -> Collection:
+    """Open inputs for fitting or applying a model, and refuse images.
+
+    A `model` keeps no column names, so if one is given, the columns are matched by position.
+    """
+    for value in name_inputs(inputs).values():
+        if is_image_input(value):
+            raise LcmdError(
+                f"{value}: holds images, and ELSC's models are for vectors: "
+                "cluster a store of images, and extend it with `lcmd update`"
+            )
+    view_names = model.views.names.tolist() if model else []
+    mappings = dict.fromkeys(view_names, ColumnMapping())
+    return open_collection(inputs, metric, ids, history=ReadHistory(mappings))
+
+
+def fit_elsc(collection: Collection, params: ClusterParams, resources: Resources) -> ElscFit:
+    """Fit an ELSC model of the requested preset to a collection of vectors."""
+    metrics = [array_input.measure.metric for array_input in collection.array_inputs]
+    vectors = MultiViewVectors.from_inputs(collection.array_inputs, metrics)
+    check_elsc_limits(vectors, params)
+    with resources.open_runner(collection.read_locations) as runner:
+        if params.preset == "paper":
+            return fit_paper_elsc(runner, vectors, params)
+        return fit_auto_model(runner, vectors, params)
+
+
+def assign_clusters(
+    model: ElscModel, inputs: Any, resources: Resources, ids: Any = None
+) -> Clustering:
+    """Assign new vectors to the clusters of a fitted model."""
+    collection = open_vector_inputs(inputs, ids=ids, model=model)
+    vectors = model.views.match_inputs(collection.array_inputs)
+    with resources.open_runner(collection.read_locations) as runner:
+        return clustering_of_vectors(model.assign(runner, vectors), collection)

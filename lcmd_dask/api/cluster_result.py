@@ -1,7 +1,11 @@
-"""A cluster for each item: written to a table, or scored against labels."""
+"""Present a clustering to users: with ids, as a table, and scored against true labels.
+
+`Clustering` is a view of the package's internal result (store/clusters.py), in input order. The
+functions after it build that view for vectors and for stores.
+"""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,96 +19,90 @@ from lcmd_dask.store.clusters import REMOVED_MARKER, UNCLUSTERED, StoredClusters
 if TYPE_CHECKING:
     import pyarrow
 
-    from lcmd_dask.clustering.partition import Partition
     from lcmd_dask.pipeline.collection import Collection
 
+# Rows that are converted to Arrow and written at a time.
+_ROWS_PER_BATCH = 1 << 18
+# The attributes that a `Clustering` prints.
+_REPR_ATTRIBUTES = (
+    "labels",
+    "exemplars",
+    "choices",
+    "converged",
+    "method",
+    "confidence",
+    "coarser",
+    "finer",
+)
 
-_ROWS_A_BATCH = 1 << 18
 
-
-@dataclass(frozen=True)
 class Clustering:
-    """A cluster for each item.
+    """A cluster for each item, as returned by `cluster` and `Index.clusters`.
 
     Attributes
     ----------
-    labels
-        Cluster numbers from 0, in input order; −1 for an item whose cluster is under `min_size`.
-    method
-        The one that ran: elsc, graph or affinity.
-    confidence
-        Where the number of clusters was suggested: from 0 to 1, how clearly the numbers within a
-        factor of 1.5 of it beat all others.
-    coarser, finer
-        Then also the best number that is at most half, and at least twice, as large; or None.
-    choices
-        Then also the number that each of three classic validity indices prefers, up to 200.
-    exemplars
-        Under affinity propagation, each cluster's exemplar, as a position in `ids`, or −1 if an
-        update has removed it.
-    converged
+    labels : ndarray of shape (n_items,)
+        Each item's cluster number, from 0, in input order. The items of a cluster that is smaller
+        than `min_size` have −1.
+    ids : ndarray of shape (n_items,)
+        The items' ids as text, in input order.
+    count : int
+        The number of clusters that have items.
+    representatives : ndarray of shape (n_clusters,)
+        A typical member of each cluster, as a position in `ids`.
+    method : {"elsc", "graph", "affinity"}
+        The method that ran.
+    confidence : float or None
+        How clearly the counts within a factor of 1.5 of the suggested one beat all others, from 0
+        to 1. This and the next three are None if the number of clusters was given.
+    coarser, finer : int or None
+        The best counts that are at most half and at least twice the suggested one, if any.
+    choices : dict or None
+        The count, up to 200, that each of three classic validity indices prefers.
+    exemplars : ndarray of shape (n_clusters,) or None
+        Under affinity propagation, each cluster's exemplar as a position in `ids`.
+    converged : bool
         False if affinity propagation stopped before its exemplars had settled.
+
+    Examples
+    --------
+    >>> import lcmd_dask
+    >>> from sklearn.datasets import make_blobs
+    >>> vectors, classes = make_blobs([60, 40, 20], n_features=8, random_state=0)
+    >>> clustering = lcmd_dask.cluster(vectors, 3)
+    >>> clustering.labels[clustering.representatives].tolist()
+    [0, 1, 2]
+    >>> clustering.evaluate(classes)["accuracy"]
+    1.0
     """
 
-    labels: np.ndarray
-    _ids: np.ndarray | None = field(default=None, repr=False)
-    exemplars: np.ndarray | None = None
-    choices: dict[str, int] | None = None
-    converged: bool = True
-    method: str = "elsc"
-    confidence: float | None = None
-    coarser: int | None = None
-    finer: int | None = None
-    _representatives: np.ndarray | None = field(default=None, repr=False)
-    # The store that was clustered, if it has images: it knows the ids of those in archives.
-    _snapshot: Snapshot | None = field(default=None, repr=False)
-    # If the items came from a sorted or filtered DataFrame, a digest of its index.
-    _frame_index: str | None = field(default=None, repr=False)
+    def __init__(
+        self,
+        result: StoredClusters,
+        ids: np.ndarray | None,
+        frame_index: str | None = None,
+        image_store: Snapshot | None = None,
+    ) -> None:
+        """Wrap an internal result whose rows are in input order. Users do not call this.
 
-    @classmethod
-    def from_partition(
-        cls, found: "Partition", collection: "Collection", min_size: int = 1
-    ) -> "Clustering":
-        said = asdict(found.suggestion) if found.suggestion else {}
-        said.pop("count", None)
-        labels = _without_small(found.labels, min_size)
-        return cls(
-            labels,
-            collection.read_ids(),
-            _representatives=found.representatives,
-            _frame_index=collection.frame_index,
-            **said,
-        )
+        Without `ids`, the ids are the row numbers. If the items came from a sorted or filtered
+        DataFrame, `frame_index` is a digest of its index. `image_store` is the store that was
+        clustered, if it has images: it knows the ids of those inside archives.
+        """
+        labels = _hide_small_clusters(result.labels, result.summary.min_size)
+        self._result = replace(result, labels=labels)
+        self._ids = ids
+        self._frame_index = frame_index
+        self._image_store = image_store
 
-    @classmethod
-    def from_store(
-        cls, snapshot: Snapshot, clusters: StoredClusters, persistent: bool = True
-    ) -> "Clustering":
-        """A store that is not `lasting` is about to be deleted."""
-        order, members, made = snapshot.input_order(), clusters.exemplars, clusters.summary
-        if members is not None:
-            positions = np.full(snapshot.n_rows, REMOVED_MARKER, np.int32)
-            positions[order] = np.arange(len(order))
-            members = np.where(members == REMOVED_MARKER, REMOVED_MARKER, positions[members])
-        return cls(
-            _without_small(clusters.labels[order], made.min_size),
-            snapshot.rows_to_ids(order),
-            members if made.ran == "affinity" else None,
-            made.choices,
-            made.converged,
-            made.ran,
-            made.confidence,
-            made.coarser,
-            made.finer,
-            members,
-            snapshot if persistent and schema.IMAGE_PATHS in snapshot else None,
-            snapshot.record["frame_index"],
-        )
+    def __repr__(self) -> str:
+        values = ", ".join(f"{name}={getattr(self, name)!r}" for name in _REPR_ATTRIBUTES)
+        return f"Clustering({values})"
 
-    @classmethod
-    def read_stored(cls, snapshot: Snapshot) -> "Clustering | None":
-        clusters = StoredClusters.read(snapshot)
-        return cls.from_store(snapshot, clusters) if clusters else None
+    @property
+    def labels(self) -> np.ndarray:
+        """Each item's cluster number, or −1 if its cluster is smaller than `min_size`."""
+        return self._result.labels
 
     @property
     def ids(self) -> np.ndarray:
@@ -115,101 +113,211 @@ class Clustering:
 
     @property
     def count(self) -> int:
-        """How many clusters have items."""
+        """The number of clusters that have items."""
         return int(np.count_nonzero(np.bincount(self.labels + 1)[1:]))
 
     @property
     def representatives(self) -> np.ndarray:
-        """For each cluster number, a typical member as a position in `ids`; −1 if it has none.
+        """A typical member of each cluster as a position in `ids`, or −1 for an empty cluster.
 
-        Where an update has removed the one that was chosen, it is the first member.
+        If an update has removed the chosen member, the cluster's first member replaces it.
         """
-        numbers, firsts = np.unique(self.labels, return_index=True)
+        numbers, first_members = np.unique(self.labels, return_index=True)
+        # The extra last entry absorbs the label −1.
         members = np.full(numbers[-1] + 2, -1)
-        members[numbers] = firsts
-        if (chosen := self._representatives) is not None:
-            holds = np.flatnonzero((chosen >= 0) & (self.labels[chosen] == np.arange(len(chosen))))
-            members[holds] = chosen[holds]
+        members[numbers] = first_members
+        chosen = self._result.representatives
+        if chosen is not None:
+            is_member = (chosen >= 0) & (self.labels[chosen] == np.arange(len(chosen)))
+            members[np.flatnonzero(is_member)] = chosen[is_member]
         return members[:-1]
 
+    @property
+    def exemplars(self) -> np.ndarray | None:
+        """Affinity propagation's exemplars as positions in `ids`, with −1 for a removed one."""
+        return self._result.representatives if self.method == "affinity" else None
+
+    @property
+    def method(self) -> str:
+        """The method that ran: "elsc", "graph" or "affinity"."""
+        return self._result.summary.ran
+
+    @property
+    def converged(self) -> bool:
+        """False if affinity propagation stopped before its exemplars had settled."""
+        return self._result.summary.converged
+
+    @property
+    def confidence(self) -> float | None:
+        """The confidence in a suggested count, from 0 to 1."""
+        return self._result.summary.confidence
+
+    @property
+    def coarser(self) -> int | None:
+        """The best count that is at most half the suggested one."""
+        return self._result.summary.coarser
+
+    @property
+    def finer(self) -> int | None:
+        """The best count that is at least twice the suggested one."""
+        return self._result.summary.finer
+
+    @property
+    def choices(self) -> dict[str, int] | None:
+        """The count that each validity index prefers, if the count was suggested."""
+        return self._result.summary.choices
+
     def evaluate(self, labels: Any) -> dict[str, Any]:
-        """NMI, ARI, pairwise F-score and accuracy against labels, given as to `Index.evaluate`.
+        """Score the clusters against the items' true classes.
 
-        An item in no cluster counts as a cluster of its own.
+        An item with the label −1 counts as a cluster of its own.
+
+        Parameters
+        ----------
+        labels : array-like, mapping or path
+            The true classes, in any form that `Index.evaluate` takes. Items without a class are
+            left out of the scores.
+
+        Returns
+        -------
+        dict
+            The scores "nmi", "ari", "f_score" (over pairs) and "accuracy", which are all 1 for a
+            perfect match, and the counts "items", "labelled", "clusters" and "classes".
         """
-        return _evaluate(self.ids, self.labels, labels, self._snapshot, self._frame_index)
-
-    def _batches(self) -> Iterator["pyarrow.Table"]:
-        import pyarrow as pa
-
-        for rows in split_range(max(len(self.labels), 1), _ROWS_A_BATCH):
-            part = np.arange(rows.start, min(rows.stop, len(self.labels)))
-            ids = pa.array(part if self._ids is None else self._ids[part]).cast(pa.string())
-            yield pa.table({"item": ids, "cluster": pa.array(self.labels[part], pa.int32())})
+        return _evaluate(self.ids, self.labels, labels, self._image_store, self._frame_index)
 
     def table(self) -> "pyarrow.Table":
-        """The columns item and cluster."""
+        """Return the clusters as a table.
+
+        Returns
+        -------
+        pyarrow.Table
+            One row per item, with its id in the column "item" and its label in "cluster".
+        """
         import pyarrow as pa
 
-        return pa.concat_tables(self._batches())
+        return pa.concat_tables(_iter_batches(self._ids, self.labels))
 
     def export(self, file: Location) -> None:
-        """Write that table to a .parquet or .csv file."""
-        from lcmd_dask.io.writers import write_table
+        """Write the columns "item" and "cluster" to a file.
 
-        write_table(file, next(self._batches()).schema, self._batches())
-
-
-def _without_small(labels: np.ndarray, least: int) -> np.ndarray:
-    if least == 1:
-        return labels
-    return np.where(np.bincount(labels)[labels] < least, UNCLUSTERED, labels)
+        Parameters
+        ----------
+        file : str or path
+            A local path or an S3 URL that ends in .parquet or .csv.
+        """
+        _write_clusters(file, self._ids, self.labels)
 
 
-def _evaluate(
-    ids: np.ndarray,
-    clusters: np.ndarray,
-    labels: Any,
-    snapshot: Snapshot | None = None,
-    frame_index: str | None = None,
-) -> dict[str, Any]:
-    from lcmd_dask.clustering.partition import clustering_scores
-    from lcmd_dask.images.annotations import resolve_packed_labels
-    from lcmd_dask.images.archives import KnownImages
-    from lcmd_dask.io.labels import UNLABELLED, read_labels
+def clustering_of_vectors(result: StoredClusters, collection: "Collection") -> Clustering:
+    """Attach a collection's ids to the clusters of its vectors."""
+    return Clustering(result, collection.read_ids(), collection.frame_index)
 
-    images = None if snapshot is None else KnownImages(snapshot.iter_image_files)
-    classes = read_labels(resolve_packed_labels(labels, images), ids, frame_index)[0]
-    known, alone = classes != UNLABELLED, clusters == UNCLUSTERED
-    apart = np.where(alone, clusters.max() + alone.cumsum(), clusters)
-    return {
-        "items": len(ids),
-        "labelled": int(known.sum()),
-        "clusters": len(np.unique(clusters[~alone])),
-        "classes": len(np.unique(classes[known])),
-        **clustering_scores(classes[known], apart[known]),
-    }
+
+def clustering_of_store(
+    result: StoredClusters, snapshot: Snapshot, is_temporary: bool = False
+) -> Clustering:
+    """Put the clusters of a store's rows into input order, and attach the ids.
+
+    A temporary store is about to be deleted, so the result keeps no reference to it.
+    """
+    order = snapshot.input_order()
+    representatives = result.representatives
+    if representatives is not None:
+        position_of_row = np.full(snapshot.n_rows, REMOVED_MARKER, np.int32)
+        position_of_row[order] = np.arange(len(order))
+        is_removed = representatives == REMOVED_MARKER
+        representatives = np.where(is_removed, REMOVED_MARKER, position_of_row[representatives])
+    keeps_images = schema.IMAGE_PATHS in snapshot and not is_temporary
+    return Clustering(
+        replace(result, labels=result.labels[order], representatives=representatives),
+        snapshot.rows_to_ids(order),
+        snapshot.record["frame_index"],
+        snapshot if keeps_images else None,
+    )
+
+
+def read_clustering(snapshot: Snapshot) -> Clustering | None:
+    """Read the clusters that a generation of a store keeps, or return None if it has none."""
+    result = StoredClusters.read(snapshot)
+    return clustering_of_store(result, snapshot) if result else None
+
+
+def export_representatives(clustering: Clustering, file: Location) -> None:
+    """Write the id and the number of each cluster's representative, as `export` writes items."""
+    representatives = clustering.representatives
+    numbers = np.flatnonzero(representatives >= 0)
+    _write_clusters(file, clustering.ids[representatives[numbers]], numbers)
 
 
 def evaluate_clusters_file(file: Location, labels: Any) -> dict[str, Any]:
-    """Score a table with the columns item and cluster, whichever tool wrote it."""
+    """Score a table with the columns "item" and "cluster", whichever tool wrote it."""
     from lcmd_dask.ids import IdList
     from lcmd_dask.io.columns import load_argument
     from lcmd_dask.io.headings import ColumnRole
     from lcmd_dask.io.tables import InputTable
 
     table = load_argument(file, "clusters", ColumnRole("cluster", ["cluster"])).data
-    positions = (
-        (table.find_ids(), table.find("cluster")) if isinstance(table, InputTable) else (None, None)
-    )
-    if None in positions:
+    id_column = None
+    cluster_column = None
+    if isinstance(table, InputTable):
+        id_column = table.find_ids()
+        cluster_column = table.find("cluster")
+    if id_column is None or cluster_column is None:
         raise LcmdError(f"{file}: needs a header with the columns item and cluster")
-    ids, names = (
-        table.ids(position, noun).to_numpy(zero_copy_only=False)
-        for position, noun in zip(positions, ("item", "cluster"), strict=True)
-    )
+    ids = table.ids(id_column, "item").to_numpy(zero_copy_only=False)
+    names = table.ids(cluster_column, "cluster").to_numpy(zero_copy_only=False)
     if not len(ids):
         raise LcmdError(f"{file}: has no rows")
     IdList(ids, str(file)).require_unique()
-    numbers = np.unique(names.astype(str), return_inverse=True)[1]
-    return _evaluate(ids, np.where(names == "-1", UNCLUSTERED, numbers), labels)
+    _, numbers = np.unique(names.astype(str), return_inverse=True)
+    return _evaluate(ids, np.where(names == str(UNCLUSTERED), UNCLUSTERED, numbers), labels)
+
+
+def _hide_small_clusters(labels: np.ndarray, min_size: int) -> np.ndarray:
+    if min_size == 1:
+        return labels
+    return np.where(np.bincount(labels)[labels] < min_size, UNCLUSTERED, labels)
+
+
+def _iter_batches(ids: np.ndarray | None, labels: np.ndarray) -> Iterator["pyarrow.Table"]:
+    """Yield the columns "item" and "cluster" in batches. There is always at least one batch."""
+    import pyarrow as pa
+
+    for batch in split_range(max(len(labels), 1), _ROWS_PER_BATCH):
+        rows = np.arange(batch.start, min(batch.stop, len(labels)))
+        items = pa.array(rows if ids is None else ids[rows]).cast(pa.string())
+        yield pa.table({"item": items, "cluster": pa.array(labels[rows], pa.int32())})
+
+
+def _write_clusters(file: Location, ids: np.ndarray | None, labels: np.ndarray) -> None:
+    from lcmd_dask.io.writers import write_table
+
+    write_table(file, next(_iter_batches(ids, labels)).schema, _iter_batches(ids, labels))
+
+
+def _evaluate(
+    ids: np.ndarray,
+    clusters: np.ndarray,
+    labels: Any,
+    image_store: Snapshot | None = None,
+    frame_index: str | None = None,
+) -> dict[str, Any]:
+    """Read the true classes of `ids` from the user's `labels`, and score `clusters` by them."""
+    from lcmd_dask.clustering.partition import clustering_scores
+    from lcmd_dask.images.annotations import resolve_packed_labels
+    from lcmd_dask.images.archives import KnownImages
+    from lcmd_dask.io.labels import UNLABELLED, read_labels
+
+    images = None if image_store is None else KnownImages(image_store.iter_image_files)
+    classes = read_labels(resolve_packed_labels(labels, images), ids, frame_index)[0]
+    has_class = classes != UNLABELLED
+    is_unclustered = clusters == UNCLUSTERED
+    with_singletons = np.where(is_unclustered, clusters.max() + is_unclustered.cumsum(), clusters)
+    return {
+        "items": len(ids),
+        "labelled": int(has_class.sum()),
+        "clusters": len(np.unique(clusters[~is_unclustered])),
+        "classes": len(np.unique(classes[has_class])),
+        **clustering_scores(classes[has_class], with_singletons[has_class]),
+    }

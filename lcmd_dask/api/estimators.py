@@ -1,11 +1,11 @@
-"""ELSC as a scikit-learn estimator.
+"""Provide ELSC as a scikit-learn estimator.
 
-Visual dictionaries.
+Importing this module loads scikit-learn, which is slow. So it holds nothing else, and the package
+imports it only when `lcmd_dask.ELSC` is first used.
 """
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -16,68 +16,69 @@ from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from lcmd_dask.api.arguments import check_argument, validate_arguments
+from lcmd_dask.api.arguments import check_argument
 from lcmd_dask.api.cluster import assign_clusters, fit_elsc, open_vector_inputs
-from lcmd_dask.clustering import elsc_auto
-from lcmd_dask.clustering.dictionary import fit_visual_words
+from lcmd_dask.clustering.elsc import partial_fit_elsc
 from lcmd_dask.clustering.model import ElscModel
-from lcmd_dask.clustering.points import HASHABLE_METRICS, MultiViewVectors
+from lcmd_dask.clustering.points import HASHABLE_METRICS
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import Location
 from lcmd_dask.io.objects import is_location
-from lcmd_dask.io.vectors import open_source
-from lcmd_dask.kernels.kmeans import nearest_words
-from lcmd_dask.limits import check_memory
-from lcmd_dask.measures.measure import check_metric_domain, parse_metric_name
-from lcmd_dask.runtime.workers import ClientLike, Resources
-from lcmd_dask.settings import ClusterParams, Settings
-
-
-class _WrongTypeError(LcmdError, TypeError):
-    """scikit-learn's conventions ask for a `TypeError` where an array holds objects."""
-
-
-@contextmanager
-def _as_own_errors() -> Iterator[None]:
-    try:
-        yield
-    except TypeError as error:
-        raise _WrongTypeError(str(error)) from error
-    except (ValueError, OverflowError, RuntimeError) as error:
-        raise LcmdError(str(error)) from error
+from lcmd_dask.measures.measure import parse_metric_name
+from lcmd_dask.runtime.workers import Resources
+from lcmd_dask.settings import ClusterParams
 
 
 class ELSC(ClusterMixin, BaseEstimator):
     """Ensemble-based locality sensitive clustering.
 
-    X may also be a zarr or Dask array or the path of a file, which is read in blocks, or a
-    mapping from names to several views. The work runs on the current Dask client, if any.
+    ELSC hashes the vectors along random directions, partitions each direction, and merges those
+    partitions into clusters. Files and chunked arrays are read in blocks, so they need not fit in
+    memory. The work runs on the current Dask client, if there is one.
 
     Parameters
     ----------
-    n_clusters
-        By default a number is suggested.
-    preset
-        auto, or paper for the method as published.
-    consensus
-        For the paper preset: cspa, hgpa or mcla alone, and not the most agreed of the three.
-    metric
-        euclidean, cosine or correlation.
-    random_state
-        The seed of the sample and the projections.
+    n_clusters : int, optional
+        The number of clusters. By default, a number is suggested.
+    preset : {"auto", "paper"}, default "auto"
+        "paper" runs the method as published, which has no `partial_fit`.
+    consensus : {"cspa", "hgpa", "mcla"}, optional
+        Under `preset="paper"`, the one consensus function to use. By default all three run, and
+        the result that agrees best with the other two is kept.
+    metric : {"euclidean", "cosine", "correlation"}, default "euclidean"
+        The distance between two vectors.
+    random_state : int, RandomState or None, default 0
+        The seed of the sample and of the projections.
 
     Attributes
     ----------
-    labels_
-        The cluster of each row of the last X fitted.
-    n_clusters_
-        How many clusters there are.
-    choices_
-        Without `n_clusters`, the number that each of three validity indices prefers; else None.
+    labels_ : ndarray of shape (n_samples,)
+        The cluster of each row of the last X that was fitted.
+    n_clusters_ : int
+        The number of clusters.
+    choices_ : dict or None
+        The count that each of three validity indices prefers, or None if `n_clusters` was given.
+    n_features_in_ : int
+        The number of columns, summed over all views.
+
+    See Also
+    --------
+    cluster : Also takes images, distance matrices and stores, and returns ids with the labels.
 
     References
     ----------
     Gao, Li, Tang, Wei, "An ensemble based locality sensitive image clustering method", 2013.
+
+    Examples
+    --------
+    >>> from lcmd_dask import ELSC
+    >>> from sklearn.datasets import make_blobs
+    >>> X, _ = make_blobs([60, 40, 20], n_features=8, shuffle=False, random_state=0)
+    >>> model = ELSC(n_clusters=3).fit(X[::2])
+    >>> model.predict(X[[1, 61, 101]]).tolist()
+    [0, 1, 2]
+    >>> model.partial_fit(X[1::2]).n_clusters_
+    3
     """
 
     def __init__(
@@ -95,28 +96,121 @@ class ELSC(ClusterMixin, BaseEstimator):
         self.metric = metric
         self.random_state = random_state
 
-    def _checked(self, X: Any, *, reset: bool) -> Mapping[str, Any]:
-        views = isinstance(X, Mapping) and not issparse(X)
-        # Files and chunked arrays may not fit in memory; values are checked block by block.
-        if not views and not is_location(X) and not hasattr(X, "chunks"):
-            with _as_own_errors():
-                X = validate_data(self, X, reset=reset, ensure_all_finite=False)
-        elif reset and hasattr(self, "feature_names_in_"):
-            del self.feature_names_in_
-        return X if views else {"X": X}
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Cluster the rows of X.
 
-    def _adopt(self, model: ElscModel) -> Self:
-        self._model = model
-        self.n_clusters_, self.n_features_in_ = model.clusters, int(model.views.widths.sum())
-        return self
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features), path or mapping
+            The vectors, which may be a zarr or Dask array or a file. A mapping from names to such
+            inputs gives several views of the same items, which count equally.
+        y : ignored
+            Present for compatibility with scikit-learn.
+
+        Returns
+        -------
+        ELSC
+            This estimator, fitted.
+        """
+        params = self._validate_options()
+        collection = open_vector_inputs(self._validate_views(X, reset=True), self.metric)
+        model, clusters = fit_elsc(collection, params, Resources())
+        self.labels_ = clusters.labels
+        self.choices_ = clusters.summary.choices
+        return self._set_model(model)
+
+    @available_if(lambda self: self.preset == "auto")
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Refit on a sample of a new batch and of all earlier ones. The first call is a `fit`.
+
+        The number of clusters stays fixed. Normally the clusters keep their numbers, and only their
+        borders move. If a different partition is much better, it is adopted with a warning.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features), path or mapping
+            The new batch, in any form that `fit` takes.
+        y : ignored
+            Present for compatibility with scikit-learn.
+
+        Returns
+        -------
+        ELSC
+            This estimator, whose `labels_` are now those of the batch.
+        """
+        if not self.__sklearn_is_fitted__():
+            return self.fit(X)
+        collection = open_vector_inputs(self._validate_views(X, reset=False))
+        vectors = self._model.views.match_inputs(collection.array_inputs)
+        with Resources().open_runner(collection.read_locations) as runner:
+            model = partial_fit_elsc(runner, self._model, vectors)
+            self.labels_ = model.assign(runner, vectors).labels
+        return self._set_model(model)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Assign each row of X to one of the fitted clusters, without changing the model.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features), path or mapping
+            The vectors, in any form that `fit` takes. Views are matched by name, or else by order.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            Each row's cluster.
+        """
+        check_is_fitted(self)
+        views = self._validate_views(X, reset=False)
+        return assign_clusters(self._model, views, Resources()).labels
+
+    def save(self, file: Location) -> None:
+        """Write the fitted model as a NumPy archive, without pickle.
+
+        The model includes a sample from which vectors can be recovered, so keep it as private as
+        the data.
+
+        Parameters
+        ----------
+        file : str or path
+            A local path or an S3 URL.
+        """
+        check_is_fitted(self)
+        self._model.save(file)
+
+    @classmethod
+    def load(cls, file: Location) -> Self:
+        """Read a model that was written by `save`, or by `cluster` with `model`.
+
+        Parameters
+        ----------
+        file : str or path
+            A local path or an S3 URL.
+
+        Returns
+        -------
+        ELSC
+            An estimator that can `predict` and `partial_fit`. It has no `labels_` yet.
+        """
+        model = ElscModel.load(file)
+        metric = str(model.views.metrics[0])
+        estimator = cls(model.clusters, preset=model.preset, metric=metric, random_state=model.seed)
+        return estimator._set_model(model)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def _set_model(self, model: ElscModel) -> Self:
+        self._model = model
+        self.n_clusters_ = model.clusters
+        self.n_features_in_ = int(model.views.widths.sum())
+        return self
+
+    def _validate_options(self) -> ClusterParams:
+        """Check the constructor's arguments, which scikit-learn leaves to `fit`."""
         seed: Any = self.random_state
         if not isinstance(seed, Integral):
-            with _as_own_errors():
+            with _reraise_as_lcmd_error():
                 seed = check_random_state(seed).randint(2**31)
         for name in ("preset", "consensus", "metric"):
             check_argument(name, getattr(self, name))
@@ -126,95 +220,31 @@ class ELSC(ClusterMixin, BaseEstimator):
                 f"metric {self.metric!r}: ELSC hashes vectors under {', '.join(HASHABLE_METRICS)}; "
                 "lcmd_dask.cluster takes the others"
             )
-        collection = open_vector_inputs(self._checked(X, reset=True), self.metric)
-        fitted = fit_elsc(collection, params, Resources())
-        self.labels_, suggestion = fitted.partition.labels, fitted.partition.suggestion
-        self.choices_ = suggestion.choices if suggestion else None
-        return self._adopt(fitted.model)
+        return params
 
-    @available_if(lambda self: self.preset == "auto")
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """Take in a batch. The clusters keep their numbers, and how many there are is fixed."""
-        if not self.__sklearn_is_fitted__():
-            return self.fit(X)
-        collection = open_vector_inputs(self._checked(X, reset=False))
-        vectors = self._model.views.match_inputs(collection.array_inputs)
-        with Resources().open_runner(collection.read_locations) as runner:
-            model = elsc_auto.partial_fit_elsc(runner, self._model, vectors)
-            self.labels_ = model.assign(runner, vectors).labels
-        return self._adopt(model)
-
-    def predict(self, X: Any) -> np.ndarray:
-        """The cluster of each row, without re-clustering."""
-        check_is_fitted(self)
-        return assign_clusters(self._model, self._checked(X, reset=False), Resources()).labels
-
-    def save(self, file: Location) -> None:
-        """Write the fitted model as plain arrays, with no pickle."""
-        check_is_fitted(self)
-        self._model.save(file)
-
-    @classmethod
-    def load(cls, file: Location) -> Self:
-        """An estimator that can `predict` and `partial_fit`, from a saved model."""
-        model = ElscModel.load(file)
-        metric = str(model.views.metrics[0])
-        estimator = cls(model.clusters, preset=model.preset, metric=metric, random_state=model.seed)
-        return estimator._adopt(model)
+    def _validate_views(self, X: Any, *, reset: bool) -> Mapping[str, Any]:
+        """Return X as named views. If `reset`, record its feature names instead of checking."""
+        # SciPy's dictionary-of-keys matrices are mappings too.
+        has_views = isinstance(X, Mapping) and not issparse(X)
+        # Files and chunked arrays may not fit in memory, so they are checked later, block by block.
+        if not has_views and not is_location(X) and not hasattr(X, "chunks"):
+            with _reraise_as_lcmd_error():
+                X = validate_data(self, X, reset=reset, ensure_all_finite=False)
+        elif reset and hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
+        return X if has_views else {"X": X}
 
 
-class Dictionary:
-    """Words for local descriptors such as SIFT.
+class _WrongTypeError(LcmdError, TypeError):
+    """An `LcmdError` that is also the `TypeError` which scikit-learn expects for object arrays."""
 
-    `words` is a float32 array with one row a word, and is all there is to save.
-    """
 
-    def __init__(self, words: Any) -> None:
-        source = open_source(words, "words")
-        check_memory(source.origin, source.shape[0], 12 * source.shape[1], "give fewer words")
-        self.words = source.read(range(len(MultiViewVectors.from_source(source)))).astype(
-            np.float32
-        )
-        check_metric_domain("euclidean", self.words, source.origin)
-
-    @classmethod
-    @validate_arguments
-    def fit(
-        cls,
-        descriptors: Any,
-        words: int,
-        *,
-        seed: int = 0,
-        client: ClientLike = None,
-        workers: int | None = None,
-        memory_limit: int | str | None = None,
-    ) -> "Dictionary":
-        """Learn that many words from a file or a NumPy, zarr or Dask array, read in blocks."""
-        source = open_source(descriptors, "descriptors")
-        seed = Settings(seed=seed).seed
-        with Resources(client, workers, memory_limit).open_runner() as runner:
-            return cls(fit_visual_words(runner, source, words, seed))
-
-    @validate_arguments
-    def assign(self, descriptors: Any, nearest: int = 1) -> tuple[np.ndarray, np.ndarray]:
-        """Each descriptor's nearest words and its Euclidean distances to them.
-
-        Both have shape (descriptors, nearest), with the nearest word first.
-        """
-        source = open_source(descriptors, "descriptors")
-        count, width = self.words.shape
-        if nearest not in range(1, count + 1):
-            raise LcmdError(f"nearest must be from 1 to the number of words, {count}")
-        if source.shape[1] != width:
-            raise LcmdError(
-                f"{source.origin}: has vectors of width {source.shape[1]}, "
-                f"but the words have width {width}"
-            )
-        search = partial(nearest_words, words=self.words, count=int(nearest))
-        if not source.shape[0]:
-            return search(np.empty((0, width), np.float32))
-        check_memory(source.origin, source.shape[0], 16 * nearest, "assign them in batches")
-        with Resources().open_runner() as runner:
-            parts = MultiViewVectors.from_source(source).map(runner, "assign", search)
-        numbers, distances = map(np.concatenate, zip(*parts, strict=True))
-        return numbers, distances
+@contextmanager
+def _reraise_as_lcmd_error() -> Iterator[None]:
+    """Turn the errors of scikit-learn's validation into `LcmdError`."""
+    try:
+        yield
+    except TypeError as error:
+        raise _WrongTypeError(str(error)) from error
+    except (ValueError, OverflowError, RuntimeError) as error:
+        raise LcmdError(str(error)) from error

@@ -1,1 +1,6 @@
-"""What is asked of a clustering, and the clusters that a store keeps."""
+"""Cluster vectors and stores.
+
+Start with elsc.py, which runs the five steps of ELSC and names the module that holds each one.
+methods.py clusters a store by ELSC, a graph cut or affinity propagation. incremental.py keeps a
+store's clusters current as the store is updated.
+"""

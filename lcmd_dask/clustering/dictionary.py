@@ -1,10 +1,15 @@
-"""Visual dictionaries: ELSC on a sample gives first words, and streamed rounds improve them."""
+"""Learn a dictionary of visual words, which are cluster centres of local image descriptors.
+
+The initial words are the k-means centres in ELSC's embedding of a sample. Ten rounds of Lloyd's
+algorithm on growing shares of the descriptors refine them, and then one round on all descriptors.
+The descriptors are read in blocks, so they need not fit in memory.
+"""
 
 from functools import partial, reduce
 
 import numpy as np
 
-from lcmd_dask.clustering import elsc_auto
+from lcmd_dask.clustering.elsc import fit_auto_ensemble, fit_auto_projector
 from lcmd_dask.clustering.lsh import RandomProjector
 from lcmd_dask.clustering.merging import embed_sample
 from lcmd_dask.clustering.points import MultiViewVectors
@@ -14,38 +19,58 @@ from lcmd_dask.kernels.kmeans import initialise_words, sum_by_nearest_word
 from lcmd_dask.runtime.executor import Runner
 
 MAX_DICTIONARY_WORDS = 16_384
-_SAMPLED_A_WORD = 16
-# Descriptors a word that each of Lloyd's rounds looks at. One more round looks at all.
-_ROUNDS = (32, 32, 64, 64, 64, 128, 128, 256, 256, 256)
-# Words creep in one direction for many rounds, so stepping past the mean saves about half.
-_OVERSTEP = 1.6
-
-
-def _sums(
-    projector: RandomProjector, words: np.ndarray, rows: slice, values: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    return sum_by_nearest_word(projector.standardise(values[rows]), words)
+# The size of the sample that gives the initial words.
+_SAMPLES_PER_WORD = 16
+_MIN_SAMPLE_SIZE = 1024
+# Descriptors per word in each of Lloyd's rounds but the last.
+_DESCRIPTORS_PER_WORD = (32, 32, 64, 64, 64, 128, 128, 256, 256, 256)
+# Words creep in one direction for many rounds, so stepping past the mean saves about half of them.
+_OVER_RELAXATION = 1.6
 
 
 def fit_visual_words(runner: Runner, source: Source, count: int, seed: int = 0) -> np.ndarray:
-    """`count` words for the source's descriptors, as float32 rows."""
+    """Learn `count` words from descriptors of shape (n, d), as float32 of shape (count, d)."""
     if count not in range(1, MAX_DICTIONARY_WORDS + 1):
         raise LcmdError(f"a dictionary has from 1 to {MAX_DICTIONARY_WORDS:,} words, not {count}")
-    count, vectors, rng = (
-        int(count),
-        MultiViewVectors.from_source(source),
-        np.random.default_rng(seed),
-    )
-    rows = vectors.sample_for_clusters(runner, max(_SAMPLED_A_WORD * count, 1024), seed, count).rows
-    projector = elsc_auto.fit_projector(rows, vectors.widths, rng)
-    projected = projector.project(rows)
-    points = embed_sample(elsc_auto.fit_ensemble_on_sample(projected, rng), projected)[1]
-    words = initialise_words(projector.standardise(rows), points, count, rng)
-    schedule = [(max(len(vectors) // (each * count), 1), _OVERSTEP) for each in _ROUNDS]
-    for number, (stride, step) in enumerate([*schedule, (1, 1.0)]):
-        share = slice(number % stride, None, stride)
-        parts = vectors.map(runner, "words", partial(_sums, projector, words, share))
-        sums, sizes = (reduce(np.add, part) for part in zip(*parts, strict=True))
-        used = sizes > 0
-        words[used] += step * (sums[used] / sizes[used, None] - words[used])
+    count = int(count)
+    vectors = MultiViewVectors.from_source(source)
+    rng = np.random.default_rng(seed)
+
+    sample_size = max(_SAMPLES_PER_WORD * count, _MIN_SAMPLE_SIZE)
+    sample = vectors.sample_for_clusters(runner, sample_size, seed, count).rows
+    projector = fit_auto_projector(sample, vectors.widths, rng)
+    projected = projector.project(sample)
+    _, points = embed_sample(fit_auto_ensemble(projected, rng), projected)
+    words = initialise_words(projector.standardise(sample), points, count, rng)
+
+    for round_number, per_word in enumerate(_DESCRIPTORS_PER_WORD):
+        stride = max(len(vectors) // (per_word * count), 1)
+        rows = slice(round_number % stride, None, stride)
+        _move_words(runner, vectors, projector, words, rows, _OVER_RELAXATION)
+    _move_words(runner, vectors, projector, words, slice(None), 1.0)
     return (words / projector.scale + projector.centre).astype(np.float32)
+
+
+def _move_words(
+    runner: Runner,
+    vectors: MultiViewVectors,
+    projector: RandomProjector,
+    words: np.ndarray,
+    rows: slice,
+    step: float,
+) -> None:
+    """Run one of Lloyd's rounds in place, on the given `rows` of every block.
+
+    Each word moves `step` times the way to the mean of the descriptors that are nearest to it.
+    """
+    parts = vectors.map(runner, "words", partial(_sum_block, projector, words, rows))
+    sums, sizes = (reduce(np.add, arrays) for arrays in zip(*parts, strict=True))
+    used = sizes > 0
+    words[used] += step * (sums[used] / sizes[used, None] - words[used])
+
+
+def _sum_block(
+    projector: RandomProjector, words: np.ndarray, rows: slice, values: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return, for each word, the sum and the number of the descriptors nearest to it."""
+    return sum_by_nearest_word(projector.standardise(values[rows]), words)

@@ -1,6 +1,9 @@
-"""Exact k-medoids in one dimension, on a histogram.
+"""Partition each hashed direction by k-medoids: step 3 of ELSC.
 
-Hash row blocks, sum their bucket histograms, and solve each column's medoids.
+After hashing (lsh.py), the items on one direction are a histogram over its buckets. In one
+dimension, dynamic programming on that histogram finds the optimal medoids, which the paper's PAM
+algorithm only searches for. The items nearest to one medoid form a *group*, and the partitions of
+all directions form the *ensemble* that step 4 merges.
 """
 
 from collections.abc import Iterator
@@ -14,119 +17,44 @@ from lcmd_dask.clustering.points import MultiViewVectors
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.runtime.executor import Runner
 
-_COLUMN_TASKS = 4
-
-
-@kernel
-def _run_costs(places: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For the run of buckets first…last: its cost and its weighted median, at [last, first]."""
-    n = len(places)
-    mass, moment = np.zeros(n + 1, np.int64), np.zeros(n + 1, np.int64)
-    for i in range(n):
-        mass[i + 1] = mass[i] + weights[i]
-        moment[i + 1] = moment[i] + weights[i] * places[i]
-    costs, medians = np.zeros((n, n), np.int64), np.zeros((n, n), np.int64)
-    for first in range(n):
-        m = first
-        for last in range(first, n):
-            while 2 * mass[m + 1] < mass[first] + mass[last + 1]:
-                m += 1
-            below = places[m] * (mass[m] - mass[first]) - (moment[m] - moment[first])
-            above = moment[last + 1] - moment[m] - places[m] * (mass[last + 1] - mass[m])
-            costs[last, first], medians[last, first] = below + above, places[m]
-    return costs, medians
-
-
-@kernel
-def column_medoids(histograms: np.ndarray, groups: int) -> np.ndarray:
-    """For each histogram, the buckets with the least summed distance from its items, ascending.
-
-    An optimal group is a run of buckets, so dynamic programming finds the optimum that PAM
-    searches for. With too few occupied buckets, the rest of the medoids follow the last one.
-    """
-    medoids = np.empty((len(histograms), groups), np.int32)
-    for column in range(len(histograms)):
-        places = np.flatnonzero(histograms[column])
-        costs, medians = _run_costs(places, histograms[column][places])
-        n, used = len(places), min(groups, len(places))
-        best, starts = np.zeros((used, n), np.int64), np.zeros((used, n), np.int64)
-        for last in range(n):
-            best[0, last] = costs[last, 0]
-        for group in range(1, used):
-            for last in range(group, n):
-                for first in range(group, last + 1):
-                    cost = best[group - 1, first - 1] + costs[last, first]
-                    if first == group or cost < best[group, last]:
-                        best[group, last], starts[group, last] = cost, first
-        last = n - 1
-        for group in range(used - 1, -1, -1):
-            medoids[column, group] = medians[last, starts[group, last]]
-            last = starts[group, last] - 1
-        for group in range(used, groups):
-            medoids[column, group] = medoids[column, group - 1] + 1
-    return medoids
-
-
-@kernel
-def _places(projected: np.ndarray, knots: np.ndarray) -> np.ndarray:
-    places = np.empty(projected.shape, np.float32)
-    zero, half, one = np.float32(0), np.float32(0.5), np.float32(1)
-    slopes = one / (knots[1:] - knots[:-1])
-    first, last = knots[0], knots[-1]
-    mean_slope = np.float32(len(slopes)) / (last - first)
-    for i in range(len(projected)):
-        row, place = projected[i], places[i]
-        for j in range(len(row)):
-            beyond = (min(row[j] - first[j], zero) + max(row[j] - last[j], zero)) * mean_slope[j]
-            place[j] = half * beyond / (one + abs(beyond))
-        for group in range(len(slopes)):
-            knot, slope = knots[group], slopes[group]
-            for j in range(len(row)):
-                place[j] += min(max((row[j] - knot[j]) * slope[j], zero), one)
-    return places
+# The directions are divided among this many tasks, which find their medoids.
+_MEDOID_TASKS = 4
 
 
 @dataclass(frozen=True)
 class PartitionEnsemble:
-    """One partition for each projection: an item belongs to the medoid nearest to its bucket."""
+    """One partition per direction, in which an item belongs to the medoid nearest to its bucket.
+
+    `medoids` holds ascending bucket numbers, and has shape (directions, groups). The field names
+    are keys in saved models.
+    """
 
     buckets: HashBuckets
     medoids: np.ndarray
 
     @classmethod
-    def fit(cls, buckets: HashBuckets, projected: np.ndarray, groups: int) -> "PartitionEnsemble":
+    def fit(cls, buckets: HashBuckets, projected: np.ndarray, n_groups: int) -> "PartitionEnsemble":
+        """Find `n_groups` medoids per direction for projected rows that are in memory."""
         histograms = buckets.histograms(cache_sized_batches(projected)).astype(np.int64)
-        return cls(buckets, column_medoids(histograms, groups))
+        return cls(buckets, column_medoids(histograms, n_groups))
 
     def assign_groups(self, projected: np.ndarray) -> np.ndarray:
-        """Each item's group in each partition."""
+        """Return each item's group in each partition, in an array of shape (n, directions)."""
         gaps = np.abs(np.arange(self.buckets.count)[:, None] - self.medoids[:, None, :])
-        return gaps.argmin(axis=2)[np.arange(len(self.medoids)), self.buckets.quantise(projected)]
+        group_of_bucket = gaps.argmin(axis=2)
+        return group_of_bucket[np.arange(len(self.medoids)), self.buckets.quantise(projected)]
 
     def soft_groups(self, projected: np.ndarray) -> np.ndarray:
-        """Soft group numbers: g at medoid g, linear between medoids, and bounded beyond them.
+        """Return soft group numbers: g at medoid g, linear between medoids, and bounded beyond.
 
-        Unlike `groups`, these keep distinct points distinct however few dimensions they have.
+        Unlike whole group numbers, these keep distinct points distinct, even in few dimensions.
         """
         knots = self.buckets.origins + (self.medoids.T + 0.5) * self.buckets.widths
-        return _places(projected, np.ascontiguousarray(knots, np.float32))
+        return _interpolate_groups(projected, np.ascontiguousarray(knots, np.float32))
 
-    def embed(self, projected: Iterator[np.ndarray], axes: np.ndarray) -> np.ndarray:
-        return np.concatenate([self.soft_groups(piece) @ axes for piece in projected])
-
-
-def _histograms(
-    projector: RandomProjector, buckets: HashBuckets, share: float, values: np.ndarray
-) -> np.ndarray:
-    if share < 1:
-        values = values[np.random.default_rng(0).permutation(len(values)) < share * len(values)]
-        values.flags.writeable = False
-    return buckets.histograms(map(projector.project, cache_sized_batches(values)))
-
-
-def _medoids(groups: int, histograms: np.ndarray) -> np.ndarray:
-    """A kernel that is itself sent to a worker would be compiled there anew, past its cache."""
-    return column_medoids(histograms, groups)
+    def embed(self, batches: Iterator[np.ndarray], axes: np.ndarray) -> np.ndarray:
+        """Map batches of projected rows to their soft group numbers, and those onto `axes`."""
+        return np.concatenate([self.soft_groups(projected) @ axes for projected in batches])
 
 
 def fit_ensemble(
@@ -134,16 +62,122 @@ def fit_ensemble(
     vectors: MultiViewVectors,
     projector: RandomProjector,
     buckets: HashBuckets,
-    groups: int,
+    n_groups: int,
     share: float = 1,
 ) -> PartitionEnsemble:
-    """Steps 2 and 3: hash the vectors, and split each projection column into `groups`.
+    """Hash the vectors block by block, and find `n_groups` medoids per direction.
 
-    Tasks over rows return histograms of shape (columns, buckets), counting a `share` of their
-    rows. Tasks over columns then give the medoids, of shape (columns, groups).
+    Each block's task counts a random `share` of its rows into histograms. A second stage of tasks,
+    over the directions, finds the medoids of the summed histograms.
     """
-    parts = vectors.map(runner, "hash", partial(_histograms, projector, buckets, share))
+    parts = vectors.map(runner, "hash", partial(_count_block, projector, buckets, share))
     histograms = sum(parts, np.zeros(parts[0].shape, np.int64))
-    columns = np.array_split(histograms, min(_COLUMN_TASKS, len(histograms)))
-    medoids = runner.map("medoids", partial(_medoids, groups), columns)
+    tasks = np.array_split(histograms, min(_MEDOID_TASKS, len(histograms)))
+    medoids = runner.map("medoids", partial(_find_medoids, n_groups), tasks)
     return PartitionEnsemble(buckets, np.concatenate(medoids))
+
+
+def _count_block(
+    projector: RandomProjector, buckets: HashBuckets, share: float, values: np.ndarray
+) -> np.ndarray:
+    if share < 1:
+        values = values[np.random.default_rng(0).permutation(len(values)) < share * len(values)]
+        # Keep the block read-only, so that the kernels are not compiled for a second array type.
+        values.flags.writeable = False
+    return buckets.histograms(projector.project_batches(values))
+
+
+def _find_medoids(n_groups: int, histograms: np.ndarray) -> np.ndarray:
+    """Call the kernel. Sent to a worker itself, it would be recompiled without its disk cache."""
+    return column_medoids(histograms, n_groups)
+
+
+@kernel
+def column_medoids(histograms: np.ndarray, n_groups: int) -> np.ndarray:
+    """Find the buckets that minimise the summed distance from each item to the nearest of them.
+
+    `histograms` has shape (directions, buckets). The result has shape (directions, n_groups), and
+    each row ascends. If too few buckets are occupied, the spare medoids follow the last one.
+
+    An optimal group is a run of buckets. So the least cost of splitting buckets 0…last into groups
+    0…g is best[g, last] = min over first of best[g − 1, first − 1] + cost(first…last).
+    """
+    medoids = np.empty((len(histograms), n_groups), np.int32)
+    for column in range(len(histograms)):
+        occupied = np.flatnonzero(histograms[column])
+        costs, medians = _run_costs(occupied, histograms[column][occupied])
+        n = len(occupied)
+        n_used = min(n_groups, n)
+        best = np.zeros((n_used, n), np.int64)
+        starts = np.zeros((n_used, n), np.int64)
+        for last in range(n):
+            best[0, last] = costs[last, 0]
+        for group in range(1, n_used):
+            for last in range(group, n):
+                for first in range(group, last + 1):
+                    cost = best[group - 1, first - 1] + costs[last, first]
+                    if first == group or cost < best[group, last]:
+                        best[group, last] = cost
+                        starts[group, last] = first
+        last = n - 1
+        for group in range(n_used - 1, -1, -1):
+            medoids[column, group] = medians[last, starts[group, last]]
+            last = starts[group, last] - 1
+        for group in range(n_used, n_groups):
+            medoids[column, group] = medoids[column, group - 1] + 1
+    return medoids
+
+
+@kernel
+def _run_costs(positions: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Compute the cost Σ weight · |position − median| and the weighted median of every run.
+
+    The inputs have shape (n,). The results have shape (n, n), with run first…last at [last, first].
+    """
+    n = len(positions)
+    mass = np.zeros(n + 1, np.int64)
+    moment = np.zeros(n + 1, np.int64)
+    for i in range(n):
+        mass[i + 1] = mass[i] + weights[i]
+        moment[i + 1] = moment[i] + weights[i] * positions[i]
+    costs = np.zeros((n, n), np.int64)
+    medians = np.zeros((n, n), np.int64)
+    for first in range(n):
+        m = first  # The index of the median, which only moves up as the run grows.
+        for last in range(first, n):
+            while 2 * mass[m + 1] < mass[first] + mass[last + 1]:
+                m += 1
+            below = positions[m] * (mass[m] - mass[first]) - (moment[m] - moment[first])
+            above = moment[last + 1] - moment[m] - positions[m] * (mass[last + 1] - mass[m])
+            costs[last, first] = below + above
+            medians[last, first] = positions[m]
+    return costs, medians
+
+
+@kernel
+def _interpolate_groups(projected: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    """Map each value to g at knots[g], and linearly in between.
+
+    `projected` and the result have shape (n, directions), and `knots` (groups, directions). A value
+    that lies t mean gaps beyond an end knot moves on by t / (2 (1 + |t|)), which is under a half.
+    """
+    result = np.empty(projected.shape, np.float32)
+    zero = np.float32(0)
+    half = np.float32(0.5)
+    one = np.float32(1)
+    slopes = one / (knots[1:] - knots[:-1])
+    first = knots[0]
+    last = knots[-1]
+    mean_slope = np.float32(len(slopes)) / (last - first)
+    for i in range(len(projected)):
+        row = projected[i]
+        soft = result[i]
+        for j in range(len(row)):
+            beyond = (min(row[j] - first[j], zero) + max(row[j] - last[j], zero)) * mean_slope[j]
+            soft[j] = half * beyond / (one + abs(beyond))
+        for group in range(len(slopes)):
+            knot = knots[group]
+            slope = slopes[group]
+            for j in range(len(row)):
+                soft[j] += min(max((row[j] - knot[j]) * slope[j], zero), one)
+    return result

@@ -1,6 +1,14 @@
-"""Average points over their neighbour graph, which draws each class together.
+"""Merge a sample's many partitions into one clustering: step 4 of ELSC's `auto` preset.
 
-Step 4 of the `auto` preset: merge a sample's many partitions into one, of any size.
+Each sampled item has a soft group number in each of 256 partitions (medoids.py). The principal
+components of those numbers are the sample's *embedding*, which is clustered in one of two ways:
+
+- `GraphCut` cuts its nearest-neighbour graph. This suits clusters that lie well apart, in few
+  dimensions, or along curves and surfaces.
+- `WardCut` diffuses it over that graph, which draws each class together, and applies Ward's method.
+  This suits classes that overlap in many dimensions.
+
+`SampleStructure` selects between them. Both build a hierarchy that can be cut at any count.
 """
 
 from collections.abc import Callable
@@ -10,147 +18,83 @@ from functools import cached_property, partial
 import numpy as np
 from scipy.sparse import csr_array
 
-from lcmd_dask.clustering import validity
-from lcmd_dask.clustering.lsh import principal_axes
 from lcmd_dask.clustering.medoids import PartitionEnsemble
-from lcmd_dask.clustering.model import brute_force_neighbours
 from lcmd_dask.clustering.paris import (
     ParisHierarchy,
     gaussian_knn_graph,
     graph_from_lists,
     refine_normalised_cut,
 )
-from lcmd_dask.clustering.partition import ClusterCountSuggestion
-from lcmd_dask.clustering.validity import ValidityVote, best_gamma_level, hubert_gammas
-from lcmd_dask.clustering.ward import apply_merges, ward_linkage
+from lcmd_dask.clustering.validity import (
+    ClusterCountSuggestion,
+    GammaTable,
+    ValidityVote,
+    best_gamma_level,
+    hubert_gammas,
+    suggest_cluster_count,
+    vote_on_hierarchy,
+)
+from lcmd_dask.clustering.ward import cut_dendrogram, ward_linkage
 from lcmd_dask.kernels.kmeans import group_means, lloyd_kmeans, nearest_centroids
 from lcmd_dask.kernels.projection import l2_normalise
 from lcmd_dask.kernels.simd import LANES
 from lcmd_dask.kernels.sparse_rows import weighted_sums
+from lcmd_dask.kernels.topk import KnnAccumulator
 from lcmd_dask.lcmd.affinity import compute_edge_weights, distance_ratios, local_scales
 from lcmd_dask.lcmd.reverse_distance import find_reverse_ranks
 from lcmd_dask.lcmd.whitening import effective_dimension, fit_whitening_matrix, scatter_matrix
 from lcmd_dask.ranges import split_range, split_slices
 from lcmd_dask.runtime.executor import Runner
 
-# As a store's walks have it.
+# Principal components that each way of merging uses.
+_GRAPH_DIMENSIONS = 64
+_WARD_DIMENSIONS = 128
+# Neighbours per point: in the graph that is cut, in diffusion, and in learning the whitening.
+_GRAPH_NEIGHBOURS = 10
+_DIFFUSION_NEIGHBOURS = 20
+_WHITENING_NEIGHBOURS = 5
+# The neighbour search compares this many queries with this many points in one matrix product.
+_QUERIES_PER_TASK = 512
+_POINTS_PER_PRODUCT = 1024
+
+# Rows of a sample whose structure is analysed, and rows from which the whitening is learnt.
+_ANALYSED_ROWS = 4096
+_WHITENING_ROWS = 8192
+# The graph cut is used if the steps to neighbours span fewer dimensions than this overall,
+_FEW_DIMENSIONS = 8
+# or if the data lie locally on a manifold of fewer dimensions than this.
+_THIN_DIMENSIONS = 3.5
+
+# The share of a random walk's step that ignores edge lengths, as in a store's walks.
 _LEAK = 0.02
-
-_GRAPH_DIMENSIONS, _WARD_DIMENSIONS = 64, 128
-_NEIGHBOURS = 10
-_QUERIES_A_TASK = 512
-_ROWS_SURVEYED = 4096
-_FEW_DIMENSIONS, _THIN_DIMENSIONS = 8, 3.5
-_WHITENED_EDGES = 5
-_EDGES = 20
-# The widths of the kernels. That of the smoothing grows where clusters are large.
-_WALKED_ALPHA, _WALKED_STEPS, _SMOOTHING_ALPHA, _LARGE_CLUSTER = 0.45, 80, 0.75, 400
-_NEAR_ALPHA = 0.55
-# Smoothing takes these steps for each item of a mean cluster, beyond the first few.
-_STEPS_AN_ITEM, _UNSMOOTHED_ITEMS, _MOST_STEPS = 2, 8, 150
-# Smoothing would leave nothing to tell apart the items of a group that has no way out.
-_UNSMOOTHED = np.float32(0.05)
-_LLOYD_ROUNDS = 15
-# Smoothed clusters are tight, so a part of a large one shows it as well.
-_LEAST_MERGED, _MERGED_A_CLUSTER = 4096, 256
-
-
-def centred_unit_vectors(points: np.ndarray) -> np.ndarray:
-    """Unit vectors from the points' mean."""
-    return l2_normalise(points - points.mean(axis=0))
-
-
-@dataclass(frozen=True)
-class TransitionMatrix:
-    """A random walk's step: from point i to targets[i], with the chances shares[i]."""
-
-    targets: np.ndarray
-    probabilities: np.ndarray
-
-    @classmethod
-    def from_neighbours(
-        cls, targets: np.ndarray, distances: np.ndarray, alpha: float
-    ) -> "TransitionMatrix":
-        """Along each point's list, under a kernel of the width `alpha`."""
-        scales, width = local_scales(distances), targets.shape[1]
-        ratios = distance_ratios(distances, scales, scales[targets])
-        returned = find_reverse_ranks(np.arange(len(targets)), targets, targets) < width
-        return cls(
-            targets,
-            compute_edge_weights(ratios, np.full(len(targets), width), returned, alpha, _LEAK)[0],
-        )
-
-    def diffuse(self, points: np.ndarray, steps: int) -> np.ndarray:
-        """The mean of what each walk visits, its start included."""
-        total = points.copy()
-        for _ in range(steps):
-            total += (points := weighted_sums(self.targets, self.probabilities, points))
-        return total / (steps + 1)
-
-    def smooth(self, points: np.ndarray, steps: int) -> np.ndarray:
-        """The mean of where a lazy walk ends."""
-        targets = np.column_stack([np.arange(len(points), dtype=np.int32), self.targets])
-        shares = np.column_stack([np.ones(len(points), np.float32), self.probabilities]) / 2
-        for _ in range(steps):
-            points = weighted_sums(targets, shares, points)
-        return points
-
-
-def _lists(runner: Runner, points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    search = partial(brute_force_neighbours, points, min(count, len(points) - 1))
-    parts = runner.map("link", search, split_range(len(points), _QUERIES_A_TASK), in_process=True)
-    targets, distances = map(np.concatenate, zip(*parts, strict=True))
-    return targets, distances
-
-
-def _by_columns(
-    runner: Runner, spread: Callable[[np.ndarray, int], np.ndarray], points: np.ndarray, steps: int
-) -> np.ndarray:
-    """A walk treats each column alone, and a panel of them stays in the processor's cache."""
-    panels = [points[:, part].copy() for part in split_slices(points.shape[1], LANES)]
-    return np.hstack(runner.map("smooth", lambda own: spread(own, steps), panels, in_process=True))
-
-
-def _bridge(runner: Runner, points: np.ndarray, components: np.ndarray) -> csr_array:
-    """Link the graph's components so that those with the nearest centres merge first."""
-    sizes = np.bincount(components)
-    targets, distances = _lists(runner, group_means(points, components), _NEIGHBOURS)
-    weights = sizes[:, None] * sizes[targets] / (distances + 1e-30)
-    links = graph_from_lists(targets, weights)
-    return links.maximum(links.T)
-
-
-def _edge_scatter(points: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Of the steps from the first points to their nearest few."""
-    steps = points[targets[:, :_WHITENED_EDGES]] - points[: len(targets), None]
-    steps = steps.reshape(-1, points.shape[1])
-    return scatter_matrix(steps, np.full(len(steps), 1 / len(steps), np.float32))
-
-
-def _is_thin(distances: np.ndarray) -> bool:
-    """In d dimensions, distance grows as rank^(1/d). In tight groups it jumps at one rank only."""
-
-    def grows_fast(near: int, far: int) -> bool:
-        factor = (far / near) ** (1 / _THIN_DIMENSIONS)
-        return bool(np.mean(distances[:, far - 1] > factor * distances[:, near - 1]) > 0.5)
-
-    return distances.shape[1] == _NEIGHBOURS and grows_fast(2, 5) and grows_fast(5, _NEIGHBOURS)
-
-
-def embed_sample(
-    ensemble: PartitionEnsemble, projected: np.ndarray, dimensions: int = _GRAPH_DIMENSIONS
-) -> tuple[np.ndarray, np.ndarray]:
-    """The principal axes of a sample's places in the partitions, and the sample on them."""
-    places = ensemble.soft_groups(projected)
-    axes = principal_axes(places, dimensions)
-    return axes, places @ axes
+# The kernel width and the length of the walks that diffuse a sample of vectors.
+_DIFFUSION_ALPHA = 0.45
+_DIFFUSION_STEPS = 80
+# The kernel width of smoothing, over the graph of undiffused or of diffused vectors. It grows
+# when the mean cluster is larger than `_LARGE_CLUSTER_SIZE`.
+_UNDIFFUSED_SMOOTHING_ALPHA = 0.55
+_DIFFUSED_SMOOTHING_ALPHA = 0.75
+_LARGE_CLUSTER_SIZE = 400
+# Smoothing takes this many steps for each item by which the mean cluster exceeds a minimum size.
+_SMOOTHING_STEPS_PER_ITEM = 2
+_MIN_SMOOTHED_CLUSTER_SIZE = 8
+_MAX_SMOOTHING_STEPS = 150
+# This share of the unsmoothed vectors is added back. Smoothing alone would make the items of an
+# isolated group identical.
+_UNSMOOTHED_SHARE = np.float32(0.05)
+# Smoothed clusters are tight, so Ward's method needs only some of the points of a large one.
+_MIN_WARD_POINTS = 4096
+_WARD_POINTS_PER_CLUSTER = 256
+# Rounds of Lloyd's algorithm that refine the clusters' borders.
+_MAX_LLOYD_ROUNDS = 15
 
 
 @dataclass(frozen=True)
 class GraphCut:
-    """For clusters that lie well apart or in few dimensions, whatever their shapes and sizes.
+    """A Paris hierarchy on a sample's nearest-neighbour graph, which finds clusters of any shape.
 
-    `points` is the sample on the `axes`. A cut's cost is its normalised cut.
+    `points` is the sample's embedding on `axes`. `targets` and `distances` are the points'
+    neighbour lists. The cost of a clustering is its normalised cut.
     """
 
     axes: np.ndarray
@@ -158,116 +102,138 @@ class GraphCut:
     targets: np.ndarray
     distances: np.ndarray
     hierarchy: ParisHierarchy
-    # A grown model keeps its clusters unless a new cut costs this share of theirs.
+    # `partial_fit` keeps a model's clusters unless a new cut costs less than this share of them.
     replacement_cost_ratio = 0.5
 
     @classmethod
     def fit(cls, runner: Runner, ensemble: PartitionEnsemble, projected: np.ndarray) -> "GraphCut":
+        """Embed a projected sample, link each point to its neighbours, and build the hierarchy."""
         axes, points = embed_sample(ensemble, projected)
-        targets, distances = _lists(runner, points, _NEIGHBOURS)
+        targets, distances = _find_neighbours(runner, points, _GRAPH_NEIGHBOURS)
         graph = gaussian_knn_graph(targets, distances)
-        hierarchy = ParisHierarchy.build(graph, partial(_bridge, runner, points))
+        hierarchy = ParisHierarchy.build(graph, partial(_bridge_by_centroids, runner, points))
         return cls(axes, points, targets, distances, hierarchy)
 
     def cut(self, count: int) -> tuple[np.ndarray, float]:
+        """Split the sample into `count` clusters, and return the labels and their cost."""
         return self.hierarchy.cut(count)
 
     def refine(self, labels: np.ndarray) -> tuple[np.ndarray, float]:
+        """Improve the borders of existing clusters, and return the labels and their cost."""
         return refine_normalised_cut(self.hierarchy.graph, labels)
 
 
 @dataclass(frozen=True)
 class WardCut:
-    """For classes that overlap in many dimensions. A cut's cost is its squared error.
+    """Ward's method on a diffused sample, which separates classes that overlap.
 
-    `units` are the sample's diffused vectors. The larger the clusters that are asked for, the
-    further they are smoothed: over the `lists` of the undiffused sample, or over their own.
+    `points` is the sample's embedding on `axes`, and `unit_vectors` is the same after diffusion.
+    Before a cut, the unit vectors are smoothed over a neighbour graph, the more so the larger the
+    clusters are. That graph is `undiffused_lists` if those are known, and otherwise the unit
+    vectors' own. The cost of a clustering is its squared error.
     """
 
     runner: Runner
     axes: np.ndarray
     points: np.ndarray
     unit_vectors: np.ndarray
-    neighbour_lists: tuple[np.ndarray, np.ndarray] | None = None
+    undiffused_lists: tuple[np.ndarray, np.ndarray] | None = None
+    # `partial_fit` keeps a model's clusters unless a new cut costs less than this share of them.
     replacement_cost_ratio = 0.9
 
     @classmethod
     def fit(cls, runner: Runner, ensemble: PartitionEnsemble, projected: np.ndarray) -> "WardCut":
-        """Whiten and diffuse the sample, as a store does its items."""
+        """Embed a projected sample, and then whiten and diffuse it much as LCMD does."""
         axes, points = embed_sample(ensemble, projected, _WARD_DIMENSIONS)
-        first = points[: 2 * _ROWS_SURVEYED]
-        scattered = _edge_scatter(first, _lists(runner, first, _WHITENED_EDGES)[0])
-        matrix, unit = fit_whitening_matrix(scattered, len(first))
-        axes, points = axes @ matrix, points @ matrix
-        centred = centred_unit_vectors(points) if unit else points - points.mean(axis=0)
-        targets, distances = _lists(runner, centred, _EDGES)
-        walk = TransitionMatrix.from_neighbours(targets, distances, _WALKED_ALPHA)
-        units = _by_columns(runner, walk.diffuse, centred, _WALKED_STEPS)
-        near = targets[:, :_NEIGHBOURS].copy(), distances
-        return cls(runner, axes, points, centred_unit_vectors(units), near)
+        training = points[:_WHITENING_ROWS]
+        nearest, _ = _find_neighbours(runner, training, _WHITENING_NEIGHBOURS)
+        scatter = _neighbour_scatter(training, nearest)
+        whitening, needs_unit_length = fit_whitening_matrix(scatter, len(training))
+        axes = axes @ whitening
+        points = points @ whitening
+        centred = points - points.mean(axis=0)
+        if needs_unit_length:
+            centred = l2_normalise(centred)
+
+        targets, distances = _find_neighbours(runner, centred, _DIFFUSION_NEIGHBOURS)
+        walk = TransitionMatrix.from_neighbours(targets, distances, _DIFFUSION_ALPHA)
+        diffused = _walk_by_columns(runner, walk.diffuse, centred, _DIFFUSION_STEPS)
+        # Smoothing follows fewer edges, but its local scales still use all the distances.
+        lists = (targets[:, :_GRAPH_NEIGHBOURS].copy(), distances)
+        return cls(runner, axes, points, centred_unit_vectors(diffused), lists)
 
     @classmethod
     def from_diffused(
         cls, runner: Runner, ensemble: PartitionEnsemble, projected: np.ndarray
     ) -> "WardCut":
+        """Embed a projected sample of a store's vectors, which are diffused already."""
         axes, points = embed_sample(ensemble, projected, _WARD_DIMENSIONS)
         return cls(runner, axes, points, centred_unit_vectors(points))
 
     @cached_property
-    def _merges(self) -> np.ndarray:
+    def _unsmoothed_merges(self) -> np.ndarray:
         return ward_linkage(self.unit_vectors)[0]
 
     @cached_property
-    def gammas(self) -> list[np.ndarray]:
-        """Γ and the pairs that are joined, from 2 clusters on."""
-        return [
-            own[min(1, len(self.unit_vectors) - 2) :]
-            for own in hubert_gammas(self.unit_vectors, self._merges)
-        ]
+    def gamma_table(self) -> GammaTable:
+        """Hubert's Γ for 2, 3, … clusters. A sample of two points has only its one level."""
+        table = hubert_gammas(self.unit_vectors, self._unsmoothed_merges)
+        first = min(1, len(self.unit_vectors) - 2)
+        return GammaTable(table.gammas[first:], table.pairs[first:])
 
     def suggest_count(self, choices: dict[str, int]) -> ClusterCountSuggestion:
-        count, scores = best_gamma_level(self.gammas[0])
+        """Suggest the count with the best Γ. The validity indices' `choices` are only recorded."""
+        count, scores = best_gamma_level(self.gamma_table.gammas)
+        counts = np.arange(len(scores)) + 2
         return ClusterCountSuggestion.from_scores(
-            count, np.arange(len(scores)) + 2, scores, choices, self.gammas[1]
+            count, counts, scores, choices, self.gamma_table.pairs
         )
-
-    def _smoothed(self, count: int) -> np.ndarray:
-        size = len(self.unit_vectors) / count
-        if (steps := int(_STEPS_AN_ITEM * (size - _UNSMOOTHED_ITEMS))) <= 0:
-            return self.unit_vectors
-        alpha = (_NEAR_ALPHA if self.neighbour_lists else _SMOOTHING_ALPHA) * max(
-            size / _LARGE_CLUSTER, 1
-        ) ** 0.5
-        walk = TransitionMatrix.from_neighbours(
-            *(self.neighbour_lists or _lists(self.runner, self.unit_vectors, _EDGES)), alpha
-        )
-        smoothed = _by_columns(self.runner, walk.smooth, self.unit_vectors, min(steps, _MOST_STEPS))
-        return centred_unit_vectors(smoothed) + _UNSMOOTHED * self.unit_vectors
 
     def cut(self, count: int) -> tuple[np.ndarray, float]:
-        points = self._smoothed(count)
-        first = points[: max(_LEAST_MERGED, _MERGED_A_CLUSTER * count)]
-        merges = self._merges if points is self.unit_vectors else ward_linkage(first)[0]
-        labels = apply_merges(len(first), merges[: len(first) - count])[1]
-        others = nearest_centroids(points[len(first) :], group_means(first, labels))
-        return _polished(points, np.concatenate([labels, others]))
+        """Split the sample into `count` clusters, and return the labels and their cost."""
+        points = self._smooth_for(count)
+        merged = points[: max(_MIN_WARD_POINTS, _WARD_POINTS_PER_CLUSTER * count)]
+        is_unsmoothed = points is self.unit_vectors
+        merges = self._unsmoothed_merges if is_unsmoothed else ward_linkage(merged)[0]
+        labels = cut_dendrogram(len(merged), merges, count)
+        other_labels = nearest_centroids(points[len(merged) :], group_means(merged, labels))
+        return _refine_by_lloyd(points, np.concatenate([labels, other_labels]))
 
     def refine(self, labels: np.ndarray) -> tuple[np.ndarray, float]:
-        return _polished(self._smoothed(labels.max() + 1), labels)
+        """Improve the borders of existing clusters, and return the labels and their cost."""
+        return _refine_by_lloyd(self._smooth_for(labels.max() + 1), labels)
+
+    def _smooth_for(self, count: int) -> np.ndarray:
+        """Return the unit vectors, smoothed as far as suits `count` clusters."""
+        cluster_size = len(self.unit_vectors) / count
+        steps = int(_SMOOTHING_STEPS_PER_ITEM * (cluster_size - _MIN_SMOOTHED_CLUSTER_SIZE))
+        if steps <= 0:
+            return self.unit_vectors
+        if self.undiffused_lists:
+            targets, distances = self.undiffused_lists
+            alpha = _UNDIFFUSED_SMOOTHING_ALPHA
+        else:
+            targets, distances = _find_neighbours(
+                self.runner, self.unit_vectors, _DIFFUSION_NEIGHBOURS
+            )
+            alpha = _DIFFUSED_SMOOTHING_ALPHA
+        alpha *= max(cluster_size / _LARGE_CLUSTER_SIZE, 1) ** 0.5
+        walk = TransitionMatrix.from_neighbours(targets, distances, alpha)
+        steps = min(steps, _MAX_SMOOTHING_STEPS)
+        smoothed = _walk_by_columns(self.runner, walk.smooth, self.unit_vectors, steps)
+        return centred_unit_vectors(smoothed) + _UNSMOOTHED_SHARE * self.unit_vectors
 
 
-def _polished(points: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float]:
-    """The labels after Lloyd's rounds, unless those empty a cluster; and their squared error."""
-    count = labels.max() + 1
-    if rounds := min(len(points) // count // 2, _LLOYD_ROUNDS):
-        moved = lloyd_kmeans(points, group_means(points, labels), rounds)[1]
-        labels = moved if len(np.unique(moved)) == count else labels
-    return labels, float(np.square(points - group_means(points, labels)[labels]).sum())
+SampleCut = GraphCut | WardCut
 
 
 @dataclass(frozen=True)
 class SampleStructure:
-    """What the first rows of a sample show. It is *plain* if its own graph is the one to cut."""
+    """An analysis of a sample's first rows, which decides how the sample is clustered.
+
+    `graph_cut` is fitted to those rows, and `vote` is the validity indices' vote on it. The sample
+    `is_separable` if it has clear clusters or few dimensions.
+    """
 
     graph_cut: GraphCut
     vote: ValidityVote
@@ -282,24 +248,174 @@ class SampleStructure:
         count: int | None,
         seed: int,
     ) -> "SampleStructure":
-        graph = GraphCut.fit(runner, ensemble, first := projected[:_ROWS_SURVEYED])
-        level = count and min(count, len(first))
-        vote = validity.vote_on_hierarchy(
-            graph.hierarchy, seed, partial(np.take, first, axis=0), level
-        )
-        few = effective_dimension(_edge_scatter(first, graph.targets)) < _FEW_DIMENSIONS
-        return cls(graph, vote, few or validity.has_clear_clusters(vote))
+        """Judge how well a projected sample splits into `count` clusters, or into any number."""
+        rows = projected[:_ANALYSED_ROWS]
+        graph_cut = GraphCut.fit(runner, ensemble, rows)
+        level = None if count is None else min(count, len(rows))
+        vote = vote_on_hierarchy(graph_cut.hierarchy, seed, partial(np.take, rows, axis=0), level)
+        dimension = effective_dimension(_neighbour_scatter(rows, graph_cut.targets))
+        return cls(graph_cut, vote, dimension < _FEW_DIMENSIONS or vote.has_clear_clusters)
 
     def choose_cut(
         self, runner: Runner, ensemble: PartitionEnsemble, projected: np.ndarray
-    ) -> GraphCut | WardCut:
-        """For the whole sample. Thin data, like views of a turning object, suit the graph."""
-        by_graph = self.is_separable or _is_thin(self.graph_cut.distances)
-        if by_graph and len(projected) == len(self.graph_cut.points):
+    ) -> SampleCut:
+        """Fit whichever way of merging suits this structure to the whole sample."""
+        if not self.is_separable and not _is_thin(self.graph_cut.distances):
+            return WardCut.fit(runner, ensemble, projected)
+        if len(projected) == len(self.graph_cut.points):
             return self.graph_cut
-        return (GraphCut if by_graph else WardCut).fit(runner, ensemble, projected)
+        return GraphCut.fit(runner, ensemble, projected)
 
-    def suggest_count(self, merging: GraphCut | WardCut, seed: int) -> ClusterCountSuggestion:
-        if isinstance(merging, WardCut):
-            return merging.suggest_count(self.vote.choices)
-        return validity.suggest_cluster_count(self.graph_cut.hierarchy, seed, self.vote)
+    def suggest_count(self, cut: SampleCut, seed: int) -> ClusterCountSuggestion:
+        """Suggest a cluster count: by Γ for Ward's method, and by a vote for the graph cut."""
+        if isinstance(cut, WardCut):
+            return cut.suggest_count(self.vote.choices)
+        return suggest_cluster_count(self.graph_cut.hierarchy, seed, self.vote)
+
+
+def _is_thin(distances: np.ndarray) -> bool:
+    """Return whether points lie along curves or surfaces, like the views of a turning object.
+
+    In d dimensions, the distance to a neighbour grows as rank^(1/d). Growth must be fast over two
+    ranges of ranks, because in small tight groups the distance also jumps, but at one rank only.
+    """
+
+    def grows_fast(near: int, far: int) -> bool:
+        factor = (far / near) ** (1 / _THIN_DIMENSIONS)
+        return bool(np.mean(distances[:, far - 1] > factor * distances[:, near - 1]) > 0.5)
+
+    if distances.shape[1] != _GRAPH_NEIGHBOURS:
+        return False
+    return grows_fast(2, 5) and grows_fast(5, _GRAPH_NEIGHBOURS)
+
+
+def _refine_by_lloyd(points: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float]:
+    """Apply Lloyd's algorithm unless it empties a cluster. Return labels and squared error."""
+    count = labels.max() + 1
+    rounds = min(len(points) // count // 2, _MAX_LLOYD_ROUNDS)
+    if rounds:
+        _, refined = lloyd_kmeans(points, group_means(points, labels), rounds)
+        if len(np.unique(refined)) == count:
+            labels = refined
+    return labels, float(np.square(points - group_means(points, labels)[labels]).sum())
+
+
+# --- The embedding
+
+
+def embed_sample(
+    ensemble: PartitionEnsemble, projected: np.ndarray, dimensions: int = _GRAPH_DIMENSIONS
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the principal axes of a sample's soft group numbers, and the sample on those axes."""
+    soft_groups = ensemble.soft_groups(projected)
+    axes = _principal_axes(soft_groups, dimensions)
+    return axes, soft_groups @ axes
+
+
+def _principal_axes(points: np.ndarray, count: int) -> np.ndarray:
+    centred = points - points.mean(axis=0)
+    _, eigenvectors = np.linalg.eigh(centred.T @ centred)
+    return np.ascontiguousarray(eigenvectors[:, : -count - 1 : -1])
+
+
+def centred_unit_vectors(points: np.ndarray) -> np.ndarray:
+    """Subtract the points' mean, and scale each point to unit length."""
+    return l2_normalise(points - points.mean(axis=0))
+
+
+def _neighbour_scatter(points: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Compute the scatter matrix of the steps from each point to its few nearest `targets`."""
+    steps = points[targets[:, :_WHITENING_NEIGHBOURS]] - points[: len(targets), None]
+    steps = steps.reshape(-1, points.shape[1])
+    return scatter_matrix(steps, np.full(len(steps), 1 / len(steps), np.float32))
+
+
+# --- The neighbour graph
+
+
+def _find_neighbours(
+    runner: Runner, points: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return up to `count` nearest other points of every point, and the distances to them."""
+    search = partial(brute_force_neighbours, points, min(count, len(points) - 1))
+    tasks = split_range(len(points), _QUERIES_PER_TASK)
+    parts = runner.map("link", search, tasks, in_process=True)
+    targets, distances = map(np.concatenate, zip(*parts, strict=True))
+    return targets, distances
+
+
+def brute_force_neighbours(
+    points: np.ndarray, count: int, rows: range
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the `count` other points nearest to each of `rows`, and the distances to them."""
+    queries = points[rows.start : rows.stop]
+    nearest = KnnAccumulator(np.asarray(rows), count)
+    # With two more columns, one product gives the whole of |q|² − 2 q·p + |p|².
+    left = np.column_stack([-2 * queries, np.ones(len(rows), np.float32), _squared_norms(queries)])
+    for part in split_range(len(points), _POINTS_PER_PRODUCT):
+        others = points[part.start : part.stop]
+        right = np.column_stack([others, _squared_norms(others), np.ones(len(part), np.float32)])
+        nearest.push(np.arange(part.start, part.stop), left @ right.T)
+    targets = nearest.result()[0]
+    # That product loses small distances to rounding, so compute them again from differences.
+    return targets, np.sqrt(_squared_norms(points[targets] - queries[:, None]))
+
+
+def _squared_norms(vectors: np.ndarray) -> np.ndarray:
+    return np.einsum("...i,...i->...", vectors, vectors)
+
+
+def _bridge_by_centroids(runner: Runner, points: np.ndarray, components: np.ndarray) -> csr_array:
+    """Link a graph's components so that those with the nearest centroids merge first."""
+    sizes = np.bincount(components)
+    centroids = group_means(points, components)
+    targets, distances = _find_neighbours(runner, centroids, _GRAPH_NEIGHBOURS)
+    weights = sizes[:, None] * sizes[targets] / (distances + 1e-30)
+    links = graph_from_lists(targets, weights)
+    return links.maximum(links.T)
+
+
+@dataclass(frozen=True)
+class TransitionMatrix:
+    """A sparse matrix P that moves a walk from i to targets[i, e] with probabilities[i, e]."""
+
+    targets: np.ndarray
+    probabilities: np.ndarray
+
+    @classmethod
+    def from_neighbours(
+        cls, targets: np.ndarray, distances: np.ndarray, alpha: float
+    ) -> "TransitionMatrix":
+        """Weight the edges of neighbour lists as LCMD does, with a kernel of width `alpha`."""
+        n_points, width = targets.shape
+        scales = local_scales(distances)
+        ratios = distance_ratios(distances, scales, scales[targets])
+        is_mutual = find_reverse_ranks(np.arange(n_points), targets, targets) < width
+        sizes = np.full(n_points, width)
+        return cls(targets, compute_edge_weights(ratios, sizes, is_mutual, alpha, _LEAK)[0])
+
+    def diffuse(self, points: np.ndarray, steps: int) -> np.ndarray:
+        """Compute the mean of Pᵗ X over t = 0…steps: the mean point that each walk visits."""
+        total = points.copy()
+        for _ in range(steps):
+            points = weighted_sums(self.targets, self.probabilities, points)
+            total += points
+        return total / (steps + 1)
+
+    def smooth(self, points: np.ndarray, steps: int) -> np.ndarray:
+        """Compute ((I + P) / 2)^steps X: the mean point at which each lazy walk ends."""
+        targets = np.column_stack([np.arange(len(points), dtype=np.int32), self.targets])
+        weights = np.column_stack([np.ones(len(points), np.float32), self.probabilities]) / 2
+        for _ in range(steps):
+            points = weighted_sums(targets, weights, points)
+        return points
+
+
+def _walk_by_columns(
+    runner: Runner, walk: Callable[[np.ndarray, int], np.ndarray], points: np.ndarray, steps: int
+) -> np.ndarray:
+    """Apply `walk` to a few columns at a time, which then stay in the processor's cache."""
+    strips = [points[:, columns].copy() for columns in split_slices(points.shape[1], LANES)]
+    return np.hstack(
+        runner.map("smooth", lambda strip: walk(strip, steps), strips, in_process=True)
+    )

@@ -1,16 +1,19 @@
-"""Cluster a store by its diffused lists.
+"""Cluster a store by the requested method: ELSC, a graph cut, or affinity propagation.
 
-Cluster a store, by the method that is asked for.
+`cluster_store` groups copies into nodes (nodes.py), clusters the nodes, and gives each row the
+cluster of its node. ELSC runs on the store's vectors (elsc_inputs.py). The other two methods run on
+the graph of the store's re-ranked lists, which this module builds and this process holds.
 """
 
-from dataclasses import asdict
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from scipy.sparse import csr_array, eye_array
 
 from lcmd_dask.clustering.affinity_propagation import find_exemplars
-from lcmd_dask.clustering.elsc_store import cluster_store_by_elsc
+from lcmd_dask.clustering.elsc_inputs import cluster_store_by_elsc
+from lcmd_dask.clustering.nodes import ResumableRunner, StoreNodes
 from lcmd_dask.clustering.paris import (
     ParisHierarchy,
     contract_graph,
@@ -18,112 +21,31 @@ from lcmd_dask.clustering.paris import (
     symmetrise_graph,
 )
 from lcmd_dask.clustering.partition import (
-    ClusterCountSuggestion,
-    Partition,
     cluster_numbers_by_size,
+    make_result,
     select_representatives,
 )
-from lcmd_dask.clustering.points import HASHABLE_METRICS, ResumableRunner, find_distinct_items
-from lcmd_dask.clustering.validity import suggest_cluster_count, vote_on_hierarchy
+from lcmd_dask.clustering.points import HASHABLE_METRICS
+from lcmd_dask.clustering.validity import (
+    ClusterCountSuggestion,
+    suggest_cluster_count,
+    vote_on_hierarchy,
+)
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.lcmd.embedding import no_embeddings_reason
 from lcmd_dask.ranges import floor_power_of_two, split_range
 from lcmd_dask.runtime.executor import Runner
 from lcmd_dask.settings import ClusterParams
 from lcmd_dask.store import Draft, Snapshot, schema
-from lcmd_dask.store.clusters import REMOVED_MARKER, ClusterSummary, StoredClusters
+from lcmd_dask.store.clusters import REMOVED_MARKER, StoredClusters
 from lcmd_dask.tuning import TUNING
 
-_NEIGHBOURS = 20
-_PAIRS_A_TASK = 1 << 21
-# A node whose neighbours were all removed still needs a degree.
-_LOOP = 1e-9
-
-
-def _heads(snapshot: Snapshot, rows: range) -> tuple[np.ndarray, ...]:
-    """The best few of each list, and their scores."""
-    lists, scores = snapshot.lists(schema.RANKS).read(rows)
-    distances = snapshot[schema.NEIGHBOURS.values].read(rows)
-    width, copies = lists.shape[1], (distances[:, : snapshot.top] == 0).sum(axis=1)
-    # Copies come first in a list, and say nothing of where their group belongs.
-    best = (copies[:, None] + np.arange(min(_NEIGHBOURS, width))).clip(max=width - 1)
-    return tuple(np.take_along_axis(values, best, axis=1) for values in (lists, scores))
-
-
-def _between(
-    nodes: np.ndarray, rows: np.ndarray, lists: np.ndarray, weights: np.ndarray
-) -> csr_array:
-    """The lists' edges, summed between the nodes that their rows belong to."""
-    sources, targets = np.broadcast_arrays(nodes[rows, None], nodes[lists])
-    kept, count = (sources != REMOVED_MARKER) & (targets != REMOVED_MARKER), nodes.max() + 1
-    weights = np.broadcast_to(weights, kept.shape)[kept].astype(np.float64)
-    return csr_array((weights, (sources[kept], targets[kept])), shape=(count, count))
-
-
-def _graph(runner: Runner, snapshot: Snapshot, nodes: np.ndarray) -> csr_array:
-    block = floor_power_of_two(_PAIRS_A_TASK / snapshot[schema.RANKS.rows].shape[1], 1, 1 << 15)
-    parts = runner.map("link", partial(_heads, snapshot), split_range(snapshot.n_rows, block))
-    lists, scores = map(np.concatenate, zip(*parts, strict=True))
-    graph = symmetrise_graph(
-        _between(nodes, np.arange(snapshot.n_rows), lists, edge_weights_from_scores(scores))
-    )
-    return graph + _LOOP * eye_array(graph.shape[0])
-
-
-def _bridge(snapshot: Snapshot, nodes: np.ndarray, components: np.ndarray) -> csr_array:
-    """Link components by the whole of the input's lists, which reach where diffusion did not."""
-    groups = np.where(nodes == REMOVED_MARKER, REMOVED_MARKER, components[nodes])
-    links = csr_array((components.max() + 1,) * 2)
-    for rows, lists, _ in snapshot.iter_list_blocks(schema.NEIGHBOURS):
-        crossing = (groups[lists] != groups[rows, None]).any(axis=1)
-        weights = 1 / np.arange(1, lists.shape[1] + 1)
-        links += _between(groups, rows[crossing], lists[crossing], weights)
-    return links + links.T
-
-
-def _features(snapshot: Snapshot, rows: np.ndarray, nodes: np.ndarray) -> np.ndarray:
-    return snapshot[schema.FEATURES].take(rows[nodes])
-
-
-def _suggest(
-    snapshot: Snapshot, hierarchy: ParisHierarchy, rows: np.ndarray, seed: int
-) -> ClusterCountSuggestion:
-    """`rows` has a row of each node."""
-    if len(hierarchy) > TUNING.max_paris_vote_nodes:
-        groups = hierarchy.level(TUNING.max_paris_vote_nodes // 2)
-        coarse = contract_graph(hierarchy.graph, groups)
-        coarse.setdiag(_LOOP)
-        hierarchy = ParisHierarchy.build(coarse, lambda parts: csr_array((parts.max() + 1,) * 2))
-        rows = rows[np.unique(groups, return_index=True)[1]]
-    measures = snapshot.record["measures"]
-    if schema.FEATURES in snapshot and all(
-        measure["metric"] in HASHABLE_METRICS and not measure["missing"] for measure in measures
-    ):
-        return suggest_cluster_count(
-            hierarchy, seed, vote_on_hierarchy(hierarchy, seed, partial(_features, snapshot, rows))
-        )
-    return suggest_cluster_count(hierarchy, seed)
-
-
-def cluster_store_by_graph(
-    runner: Runner, snapshot: Snapshot, nodes: np.ndarray, rows: np.ndarray, params: ClusterParams
-) -> Partition:
-    """Clusters of the nodes, by their graph, which this process holds.
-
-    `nodes` has each row's node, which its copies share, and `rows` a row of each node.
-    """
-    graph, count, suggestion = _graph(runner, snapshot, nodes), params.clusters, None
-    hierarchy = ParisHierarchy.build(graph, partial(_bridge, snapshot, nodes))
-    if count is None:
-        count = (suggestion := _suggest(snapshot, hierarchy, rows, params.seed)).count
-    if params.method == "affinity":
-        outcome = find_exemplars(runner, snapshot, rows, hierarchy, count, params.seed)
-        exemplars, labels = np.unique(outcome.exemplars, return_inverse=True)
-        return Partition(labels, exemplars, suggestion, outcome.converged)
-    labels = hierarchy.cut(count)[0]
-    inside = labels.repeat(np.diff(graph.indptr)) == labels[graph.indices]
-    degrees = np.add.reduceat(graph.data * inside, graph.indptr[:-1])
-    return Partition(labels, select_representatives(labels, -degrees, count), suggestion)
+# Entries of each re-ranked list that become edges of the graph.
+_EDGES_PER_ITEM = 20
+# List entries that one task reads.
+_ENTRIES_PER_TASK = 1 << 21
+# Every node gets a self-loop, so that it has a degree even if all its neighbours were removed.
+_SELF_LOOP_WEIGHT = 1e-9
 
 
 def cluster_store(
@@ -133,37 +55,134 @@ def cluster_store(
     draft: Draft | None = None,
     origin: str | None = None,
 ) -> StoredClusters:
-    """Clusters numbered from the largest. Messages call the items `origin`, or else the store.
+    """Cluster one generation of a store, and number the clusters from the largest.
 
-    The `draft` keeps the journal, from which a rerun goes on.
+    Nothing is published. If a `draft` is given, finished tasks are recorded in it, so that a rerun
+    can resume. Errors call the items `origin`, which is the store's URL by default.
     """
-    origin, asked, stages = (
-        origin or snapshot.folder.url,
-        params.clusters,
-        ResumableRunner(runner, draft),
-    )
-    nodes, rows = find_distinct_items(stages, snapshot)
-    if len(rows) == 1:
+    origin = origin or snapshot.folder.url
+    nodes = StoreNodes.find(ResumableRunner(runner, draft), snapshot)
+    if len(nodes) == 1:
         raise LcmdError(f"{origin}: all its items are equal, so it has no clusters")
-    if asked and asked > len(rows):
+    if params.clusters and params.clusters > len(nodes):
         raise LcmdError(
-            f"{origin}: has only {len(rows)} distinct points, too few for {asked} clusters"
+            f"{origin}: has only {len(nodes)} distinct points, "
+            f"too few for {params.clusters} clusters"
         )
-    ran = "graph" if params.method == "elsc" and no_embeddings_reason(snapshot) else params.method
-    if ran == "elsc":
-        found = cluster_store_by_elsc(stages, snapshot, nodes, rows, params)
+
+    # ELSC needs diffused vectors. A store without them gets the graph cut instead.
+    if params.method == "elsc" and not no_embeddings_reason(snapshot):
+        by_node = cluster_store_by_elsc(nodes, params)
     else:
-        found = cluster_store_by_graph(runner, snapshot, nodes, rows, params)
-    found = found.renumber(cluster_numbers_by_size(found.labels[nodes[nodes != REMOVED_MARKER]]))
-    suggestion = asdict(found.suggestion) if found.suggestion else {"count": asked}
-    summary = ClusterSummary(
-        params.method,
-        suggested=asked is None,
-        seed=params.seed,
-        converged=found.converged,
-        ran=ran,
-        min_size=params.min_size,
-        **suggestion,
+        by_node = _cluster_store_by_graph(nodes, params)
+
+    assert by_node.representatives is not None
+    by_row = replace(
+        by_node,
+        labels=nodes.labels_by_row(by_node.labels).astype(np.int32),
+        representatives=nodes.rows[by_node.representatives],
     )
-    labels = np.where(nodes == REMOVED_MARKER, REMOVED_MARKER, found.labels[nodes]).astype(np.int32)
-    return StoredClusters(summary, labels, asked, rows[found.representatives])
+    return by_row.renumber(cluster_numbers_by_size(by_row.labels[by_row.labels != REMOVED_MARKER]))
+
+
+def _cluster_store_by_graph(nodes: StoreNodes, params: ClusterParams) -> StoredClusters:
+    """Cluster the nodes by affinity propagation if that is requested, and else by a graph cut."""
+    graph = _build_graph(nodes)
+    hierarchy = ParisHierarchy.build(graph, partial(_bridge_by_input_lists, nodes))
+    count = params.clusters
+    suggestion = None
+    if count is None:
+        suggestion = _suggest_count(nodes, hierarchy, params.seed)
+        count = suggestion.count
+
+    if params.method == "affinity":
+        assignment = find_exemplars(nodes, hierarchy, count, params.seed)
+        exemplars, labels = np.unique(assignment.exemplars, return_inverse=True)
+        return make_result(
+            params, labels, exemplars, suggestion, ran="affinity", converged=assignment.converged
+        )
+
+    labels, _ = hierarchy.cut(count)
+    # A cluster is represented by the node with the most edge weight inside it.
+    is_inside = labels.repeat(np.diff(graph.indptr)) == labels[graph.indices]
+    inside_degrees = np.add.reduceat(graph.data * is_inside, graph.indptr[:-1])
+    representatives = select_representatives(labels, -inside_degrees, count)
+    return make_result(params, labels, representatives, suggestion, ran="graph")
+
+
+def _build_graph(nodes: StoreNodes) -> csr_array:
+    """Build a symmetric graph on the nodes, from the best entries of the re-ranked lists."""
+    snapshot = nodes.snapshot
+    list_length = snapshot[schema.RANKS.rows].shape[1]
+    block_rows = floor_power_of_two(_ENTRIES_PER_TASK / list_length, 1, 1 << 15)
+    blocks = split_range(snapshot.n_rows, block_rows)
+    parts = nodes.stages.runner.map("link", partial(_read_best_entries, snapshot), blocks)
+    lists, scores = map(np.concatenate, zip(*parts, strict=True))
+    graph = _sum_edges_by_group(
+        nodes.node_of_row, np.arange(snapshot.n_rows), lists, edge_weights_from_scores(scores)
+    )
+    graph = symmetrise_graph(graph)
+    return graph + _SELF_LOOP_WEIGHT * eye_array(graph.shape[0])
+
+
+def _read_best_entries(snapshot: Snapshot, rows: range) -> tuple[np.ndarray, np.ndarray]:
+    """Return the best entries of each re-ranked list, other than copies, and their scores."""
+    lists, scores = snapshot.lists(schema.RANKS).read(rows)
+    distances = snapshot[schema.NEIGHBOURS.values].read(rows)
+    width = lists.shape[1]
+    # Copies come first in a list, and say nothing about the cluster to which they all belong.
+    n_copies = (distances[:, : snapshot.top] == 0).sum(axis=1)
+    columns = (n_copies[:, None] + np.arange(min(_EDGES_PER_ITEM, width))).clip(max=width - 1)
+    return np.take_along_axis(lists, columns, axis=1), np.take_along_axis(scores, columns, axis=1)
+
+
+def _sum_edges_by_group(
+    group_of_row: np.ndarray, rows: np.ndarray, lists: np.ndarray, weights: np.ndarray
+) -> csr_array:
+    """Sum the edges from `rows` to their `lists` into a graph on groups, skipping removed rows."""
+    sources, targets = np.broadcast_arrays(group_of_row[rows, None], group_of_row[lists])
+    is_live = (sources != REMOVED_MARKER) & (targets != REMOVED_MARKER)
+    n_groups = group_of_row.max() + 1
+    weights = np.broadcast_to(weights, is_live.shape)[is_live].astype(np.float64)
+    return csr_array((weights, (sources[is_live], targets[is_live])), shape=(n_groups, n_groups))
+
+
+def _bridge_by_input_lists(nodes: StoreNodes, components: np.ndarray) -> csr_array:
+    """Link components by the full lists from before re-ranking, which reach beyond diffusion."""
+    component_of_row = nodes.labels_by_row(components)
+    links = _empty_bridge(components)
+    for rows, lists, _ in nodes.snapshot.iter_list_blocks(schema.NEIGHBOURS):
+        crosses = (component_of_row[lists] != component_of_row[rows, None]).any(axis=1)
+        weights = 1 / np.arange(1, lists.shape[1] + 1)
+        links += _sum_edges_by_group(component_of_row, rows[crosses], lists[crosses], weights)
+    return links + links.T
+
+
+def _empty_bridge(components: np.ndarray) -> csr_array:
+    n_components = components.max() + 1
+    return csr_array((n_components, n_components))
+
+
+def _suggest_count(
+    nodes: StoreNodes, hierarchy: ParisHierarchy, seed: int
+) -> ClusterCountSuggestion:
+    """Let the validity indices choose a level, on a coarsened graph if the graph is large."""
+    snapshot = nodes.snapshot
+    rows = nodes.rows
+    if len(hierarchy) > TUNING.max_paris_vote_nodes:
+        groups = hierarchy.level(TUNING.max_paris_vote_nodes // 2)
+        coarse_graph = contract_graph(hierarchy.graph, groups)
+        coarse_graph.setdiag(_SELF_LOOP_WEIGHT)
+        hierarchy = ParisHierarchy.build(coarse_graph, _empty_bridge)
+        _, first_nodes = np.unique(groups, return_index=True)
+        rows = rows[first_nodes]
+
+    def read_features(voted_nodes: np.ndarray) -> np.ndarray:
+        return snapshot[schema.FEATURES].take(rows[voted_nodes])
+
+    has_euclidean_features = schema.FEATURES in snapshot and all(
+        measure["metric"] in HASHABLE_METRICS and not measure["missing"]
+        for measure in snapshot.record["measures"]
+    )
+    vote = vote_on_hierarchy(hierarchy, seed, read_features) if has_euclidean_features else None
+    return suggest_cluster_count(hierarchy, seed, vote)

@@ -1,11 +1,18 @@
-"""Nearest neighbours among a sample that fits in memory.
+"""Assign vectors to clusters with a fitted ELSC model, and save and load that model.
 
-Fitted ELSC models: they assign vectors to clusters, and are saved as plain arrays.
+A model hashes a vector (`Hashing`), and then applies its preset's *rule* to choose a cluster.
+Under `auto`, the vector's nearest *anchors* vote: those are the sampled items that were clustered.
+Under `paper`, the groups that the vector falls into vote. A rule also gives each item a *misfit*,
+which is lowest for the most typical members of a cluster.
+
+A model is saved as a NumPy archive without pickle. Its keys are the dotted field names of the
+dataclasses here, such as "rule.anchors.points", so renaming a field changes the file format.
 """
 
 import io
+import math
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property, partial
 from typing import Any, get_type_hints
@@ -15,7 +22,7 @@ import numpy as np
 from lcmd_dask.clustering.consensus import tally_votes
 from lcmd_dask.clustering.lsh import RandomProjector, cache_sized_batches
 from lcmd_dask.clustering.medoids import PartitionEnsemble
-from lcmd_dask.clustering.partition import Partition, select_representatives
+from lcmd_dask.clustering.partition import select_representatives
 from lcmd_dask.clustering.points import (
     HASHABLE_METRICS,
     MinHashSample,
@@ -27,19 +34,22 @@ from lcmd_dask.filesystem import Folder, Location, MissingFileError
 from lcmd_dask.io.sources import ArrayInput
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.kmeans import centroid_scores, group_means, lloyd_kmeans, nearest_centroids
-from lcmd_dask.kernels.topk import KnnAccumulator, argsort_smallest
-from lcmd_dask.ranges import split_range
+from lcmd_dask.kernels.topk import argsort_smallest
 from lcmd_dask.runtime.executor import Runner
+from lcmd_dask.store.clusters import ClusterSummary, StoredClusters
 
-_POINTS_A_PRODUCT = 1024
+# The nearest anchors that vote on an item's cluster.
 _VOTERS = 5
-_ANCHORS_A_CELL = 64
-_CELLS_AN_ANCHOR = 3
+# Anchors are found through k-means cells of about this size. Each anchor is listed in several
+# cells, so that a query needs to search only one.
+_ANCHORS_PER_CELL = 64
+_CELLS_PER_ANCHOR = 3
 
+# The newest version of the model file, and the key under which a file states its version.
 MODEL_FORMAT_VERSION = 1
 _FORMAT_KEY = "lcmd_model_format"
-# NumPy's kind of each saved array that does not hold floats.
-_KINDS = {
+# NumPy's dtype kind for each saved array that does not hold floats.
+_DTYPE_KINDS = {
     "views.names": "U",
     "views.widths": "i",
     "views.metrics": "U",
@@ -51,48 +61,12 @@ _KINDS = {
 }
 
 
-def _squares(vectors: np.ndarray) -> np.ndarray:
-    return np.einsum("...i,...i->...", vectors, vectors)
-
-
-def brute_force_neighbours(
-    points: np.ndarray, count: int, rows: range
-) -> tuple[np.ndarray, np.ndarray]:
-    """The `count` other points nearest to each of `rows`, and the distances to them."""
-    queries, nearest = points[rows.start : rows.stop], KnnAccumulator(np.asarray(rows), count)
-    # With two more columns, one product gives whole squared distances.
-    left = np.column_stack([-2 * queries, np.ones(len(rows), np.float32), _squares(queries)])
-    for part in split_range(len(points), _POINTS_A_PRODUCT):
-        others = points[part.start : part.stop]
-        right = np.column_stack([others, _squares(others), np.ones(len(part), np.float32)])
-        nearest.push(np.arange(part.start, part.stop), left @ right.T)
-    found = nearest.result()[0]
-    # That product loses small distances to rounding.
-    return found, np.sqrt(_squares(points[found] - queries[:, None]))
-
-
-@kernel
-def _vote(
-    queries: np.ndarray, voters: np.ndarray, points: np.ndarray, labels: np.ndarray
-) -> np.ndarray:
-    chosen, totals = np.empty(len(queries), np.int32), np.zeros(labels.max() + 1)
-    for i in range(len(queries)):
-        chosen[i] = labels[voters[i, 0]]
-        for voter in voters[i]:
-            square = np.float32(0)
-            for j in range(queries.shape[1]):
-                square += (queries[i, j] - points[voter, j]) ** 2
-            totals[labels[voter]] += 1 / (square + 1e-30)
-            if totals[labels[voter]] > totals[chosen[i]]:
-                chosen[i] = labels[voter]
-        for voter in voters[i]:
-            totals[labels[voter]] = 0
-    return chosen
-
-
 @dataclass(frozen=True)
 class AnchorIndex:
-    """Labelled points, listed under their nearest few k-means cells."""
+    """Labelled points, indexed by k-means cells for an approximate nearest-neighbour vote.
+
+    The cell around centres[c] lists the points members[starts[c] : starts[c + 1]].
+    """
 
     points: np.ndarray
     labels: np.ndarray
@@ -102,100 +76,93 @@ class AnchorIndex:
 
     @classmethod
     def build(cls, points: np.ndarray, labels: np.ndarray) -> "AnchorIndex":
-        """`points` must be in random order."""
-        centres, _ = lloyd_kmeans(points, points[: -(-len(points) // _ANCHORS_A_CELL)], 3)
-        listed = argsort_smallest(
-            centroid_scores(points, centres), min(_CELLS_AN_ANCHOR, len(centres))
-        )
-        used, sizes = np.unique(listed, return_counts=True)
-        members = np.argsort(listed.ravel(), kind="stable") // listed.shape[1]
+        """Index points that are in random order. The first few are the initial centres."""
+        n_cells = math.ceil(len(points) / _ANCHORS_PER_CELL)
+        centres, _ = lloyd_kmeans(points, points[:n_cells], 3)
+        cells_per_point = min(_CELLS_PER_ANCHOR, len(centres))
+        cells = argsort_smallest(centroid_scores(points, centres), cells_per_point)
+        used, sizes = np.unique(cells, return_counts=True)
+        members = np.argsort(cells.ravel(), kind="stable") // cells.shape[1]
         starts = np.concatenate([[0], np.cumsum(sizes)])
         return cls(points, labels.astype(np.int32), centres[used], starts, members.astype(np.int32))
 
     def predict(self, queries: np.ndarray) -> np.ndarray:
-        """The label of each query's nearest anchors, weighted so that an equal one decides."""
+        """Return the label that each query's nearest anchors vote for."""
         cells = nearest_centroids(queries, self.centres)
-        chosen = np.empty(len(queries), np.int32)
+        predicted = np.empty(len(queries), np.int32)
         for cell in np.unique(cells):
-            asking = np.flatnonzero(cells == cell)
+            in_cell = np.flatnonzero(cells == cell)
             members = self.members[self.starts[cell] : self.starts[cell + 1]]
-            labels, centre = self.labels[members], self.centres[cell]
+            labels = self.labels[members]
             if (labels == labels[0]).all():
-                chosen[asking] = labels[0]
+                predicted[in_cell] = labels[0]
                 continue
-            near, points = queries[asking] - centre, self.points[members] - centre
-            voters = argsort_smallest(centroid_scores(near, points), min(_VOTERS, len(members)))
-            chosen[asking] = _vote(near, voters, points, labels)
-        return chosen
+            cell_queries = queries[in_cell] - self.centres[cell]
+            points = self.points[members] - self.centres[cell]
+            n_voters = min(_VOTERS, len(members))
+            voters = argsort_smallest(centroid_scores(cell_queries, points), n_voters)
+            predicted[in_cell] = _vote_by_distance(cell_queries, voters, points, labels)
+        return predicted
 
 
-@dataclass(frozen=True)
-class ViewLayout:
-    """The name, width and metric of each view that a model was fitted on."""
+@kernel
+def _vote_by_distance(
+    queries: np.ndarray, voters: np.ndarray, points: np.ndarray, labels: np.ndarray
+) -> np.ndarray:
+    """Return for each query the label with the largest Σ 1 / distance² over its voters.
 
-    names: np.ndarray
-    widths: np.ndarray
-    metrics: np.ndarray
-
-    @classmethod
-    def from_vectors(cls, vectors: MultiViewVectors) -> "ViewLayout":
-        views = [(view.name, view.width, view.metric) for view in vectors.views]
-        return cls(*map(np.array, zip(*views, strict=True)))
-
-    def match_inputs(self, inputs: Sequence[ArrayInput]) -> MultiViewVectors:
-        """The inputs as these views: one for each, by name or in order, or all side by side."""
-        names, widths, metrics = self.names.tolist(), self.widths.tolist(), self.metrics.tolist()
-        if (by_name := {each.measure.name: each for each in inputs}).keys() == set(names):
-            inputs = [by_name[name] for name in names]
-        sources = [each.source for each in inputs]
-        if (given := [source.shape[1] for source in sources]) == widths:
-            return MultiViewVectors.from_inputs(inputs, metrics)
-        if given == [sum(widths)]:
-            return MultiViewVectors(
-                sources[0], tuple(map(partial(VectorView, sources[0].origin), widths, metrics))
-            )
-        raise LcmdError(
-            f"{', '.join(source.origin for source in sources)}: has vectors of width "
-            f"{' + '.join(map(str, given))}, but the model was fitted on width "
-            f"{' + '.join(map(str, widths))}"
-        )
-
-    def is_consistent(self, width: int) -> bool:
-        return bool(
-            self.names.shape == self.widths.shape == self.metrics.shape == (len(self.names),)
-            and self.widths.sum() == width
-            and set(self.metrics.tolist()) <= set(HASHABLE_METRICS)
-        )
+    `queries` has shape (q, d), `points` (n, d) and `labels` (n,). `voters` has shape (q, v), and
+    indexes the points. With these weights, a voter that equals the query decides alone.
+    """
+    winners = np.empty(len(queries), np.int32)
+    totals = np.zeros(labels.max() + 1)
+    for i in range(len(queries)):
+        winners[i] = labels[voters[i, 0]]
+        for voter in voters[i]:
+            square = np.float32(0)
+            for j in range(queries.shape[1]):
+                square += (queries[i, j] - points[voter, j]) ** 2
+            totals[labels[voter]] += 1 / (square + 1e-30)
+            if totals[labels[voter]] > totals[winners[i]]:
+                winners[i] = labels[voter]
+        for voter in voters[i]:
+            totals[labels[voter]] = 0
+    return winners
 
 
 @dataclass(frozen=True)
 class AnchorVoteRule:
-    """The `auto` preset's rule: a vote of the nearest anchors in the ensemble's embedding."""
+    """The `auto` preset's rule: embed an item on `axes`, and let its nearest anchors vote."""
 
     axes: np.ndarray
     anchors: AnchorIndex
 
     @cached_property
     def centroids(self) -> np.ndarray:
+        """The mean of each cluster's anchors."""
         return group_means(self.anchors.points, self.anchors.labels)
 
-    def assign(self, ensemble: PartitionEnsemble, projected: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's cluster, and its distance from that cluster's centre."""
-        points = ensemble.embed(projected, self.axes)
+    def assign(
+        self, ensemble: PartitionEnsemble, batches: Iterator[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return each projected row's cluster, and its squared distance from the centroid."""
+        points = ensemble.embed(batches, self.axes)
         labels = self.anchors.predict(points)
         points -= self.centroids[labels]
         return labels, np.einsum("ij,ij->i", points, points)
 
     def renumber(self, numbers: np.ndarray) -> "AnchorVoteRule":
+        """Return this rule with cluster c renamed numbers[c]."""
         return AnchorVoteRule(self.axes, replace(self.anchors, labels=numbers[self.anchors.labels]))
 
-    def is_consistent(self, ensemble: PartitionEnsemble, clusters: int) -> bool:
+    def is_consistent(self, ensemble: PartitionEnsemble, n_clusters: int) -> bool:
+        """Return whether the shapes and indices of a loaded rule fit together."""
         anchors = self.anchors
         return bool(
             self.axes.shape == (len(ensemble.medoids), anchors.points.shape[1])
             and anchors.centres.shape == (len(anchors.starts) - 1, self.axes.shape[1])
             and anchors.labels.shape == (len(anchors.points),)
-            and (anchors.labels.min(), anchors.labels.max()) == (0, clusters - 1)
+            and (anchors.labels.min(), anchors.labels.max()) == (0, n_clusters - 1)
             and np.array_equal(np.unique(anchors.members), np.arange(len(anchors.points)))
             and (anchors.starts[0], anchors.starts[-1]) == (0, len(anchors.members))
             and (np.diff(anchors.starts) > 0).all()
@@ -204,30 +171,127 @@ class AnchorVoteRule:
 
 @dataclass(frozen=True)
 class GroupVoteRule:
-    """The `paper` preset's rule: each of an item's groups votes for clusters."""
+    """The `paper` preset's rule: the groups that an item falls into vote for clusters.
+
+    `votes` has a row for each group of each partition, and a column for each cluster.
+    """
 
     votes: np.ndarray
 
-    def assign(self, ensemble: PartitionEnsemble, projected: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's cluster, and the negative of the votes for it."""
+    def assign(
+        self, ensemble: PartitionEnsemble, batches: Iterator[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return each projected row's cluster, and the negated sum of the votes for it."""
         groups = np.concatenate(
-            [ensemble.assign_groups(piece).astype(np.uint8) for piece in projected]
+            [ensemble.assign_groups(projected).astype(np.uint8) for projected in batches]
         )
-        tallies = (
-            tally_votes(piece, ensemble.medoids.shape[1], self.votes)
-            for piece in cache_sized_batches(groups)
-        )
-        best = [(votes.argmax(axis=1), votes.max(axis=1)) for votes in tallies]
-        labels, most = map(np.concatenate, zip(*best, strict=True))
-        return labels.astype(np.int32), -most.astype(np.float32)
+        labels = []
+        support = []
+        for batch in cache_sized_batches(groups):
+            tallies = tally_votes(batch, ensemble.medoids.shape[1], self.votes)
+            labels.append(tallies.argmax(axis=1))
+            support.append(tallies.max(axis=1))
+        return np.concatenate(labels).astype(np.int32), -np.concatenate(support).astype(np.float32)
 
-    def is_consistent(self, ensemble: PartitionEnsemble, clusters: int) -> bool:
-        return self.votes.shape == (ensemble.medoids.size, clusters)
+    def is_consistent(self, ensemble: PartitionEnsemble, n_clusters: int) -> bool:
+        """Return whether a loaded rule has the right shape."""
+        return self.votes.shape == (ensemble.medoids.size, n_clusters)
+
+
+@dataclass(frozen=True)
+class Hashing:
+    """ELSC's steps 2 and 3, fitted: the map from vectors to their groups in each partition.
+
+    Tasks receive this and not the whole model, most of which is a sample that they do not need.
+    """
+
+    projector: RandomProjector
+    ensemble: PartitionEnsemble
+
+    def assign_groups(self, values: np.ndarray) -> np.ndarray:
+        """Return each vector's group in each partition."""
+        return self.ensemble.assign_groups(self.projector.project(values))
+
+    def embed(self, axes: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Return each vector's soft group numbers, projected onto `axes`."""
+        return self.ensemble.embed(self.projector.project_batches(values), axes)
+
+    def assign(
+        self, rule: AnchorVoteRule | GroupVoteRule, values: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the cluster and the misfit of each vector in one block."""
+        return rule.assign(self.ensemble, self.projector.project_batches(values))
+
+    def assign_all(
+        self, runner: Runner, vectors: MultiViewVectors, rule: AnchorVoteRule | GroupVoteRule
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the cluster and the misfit of every vector, with one task per block."""
+        results = vectors.map(runner, "assign", partial(self.assign, rule))
+        labels, misfits = map(np.concatenate, zip(*results, strict=True))
+        return labels, misfits
+
+
+@dataclass(frozen=True)
+class ViewLayout:
+    """The name, width and metric of each view (input of vectors) that a model was fitted on."""
+
+    names: np.ndarray
+    widths: np.ndarray
+    metrics: np.ndarray
+
+    @classmethod
+    def from_vectors(cls, vectors: MultiViewVectors) -> "ViewLayout":
+        """Record the views of `vectors`."""
+        return cls(
+            names=np.array([view.name for view in vectors.views]),
+            widths=np.array([view.width for view in vectors.views]),
+            metrics=np.array([view.metric for view in vectors.views]),
+        )
+
+    def match_inputs(self, inputs: Sequence[ArrayInput]) -> MultiViewVectors:
+        """Arrange new inputs as these views.
+
+        There may be one input per view, matched by name or else by order, or one input that holds
+        all views side by side.
+        """
+        names = self.names.tolist()
+        widths = self.widths.tolist()
+        metrics = self.metrics.tolist()
+        by_name = {array_input.measure.name: array_input for array_input in inputs}
+        if by_name.keys() == set(names):
+            inputs = [by_name[name] for name in names]
+        sources = [array_input.source for array_input in inputs]
+        input_widths = [source.shape[1] for source in sources]
+        if input_widths == widths:
+            return MultiViewVectors.from_inputs(inputs, metrics)
+        if input_widths == [sum(widths)]:
+            views = tuple(
+                VectorView(sources[0].origin, width, metric)
+                for width, metric in zip(widths, metrics, strict=True)
+            )
+            return MultiViewVectors(sources[0], views)
+        raise LcmdError(
+            f"{', '.join(source.origin for source in sources)}: has vectors of width "
+            f"{' + '.join(map(str, input_widths))}, but the model was fitted on width "
+            f"{' + '.join(map(str, widths))}"
+        )
+
+    def is_consistent(self, width: int) -> bool:
+        """Return whether a loaded layout is well formed and has `width` columns in all."""
+        return bool(
+            self.names.shape == self.widths.shape == self.metrics.shape == (len(self.names),)
+            and self.widths.sum() == width
+            and set(self.metrics.tolist()) <= set(HASHABLE_METRICS)
+        )
 
 
 @dataclass(frozen=True)
 class ElscModel:
-    """`sample` holds projected rows of all the `rows` seen, from which the model can grow."""
+    """A fitted ELSC model of either preset.
+
+    `rows` counts the vectors that it has seen, and `clusters` its clusters. `sample` holds the
+    projections of a sample of those vectors, from which `partial_fit_elsc` refits it.
+    """
 
     views: ViewLayout
     seed: int
@@ -240,39 +304,25 @@ class ElscModel:
 
     @property
     def preset(self) -> str:
+        """The preset that fitted the model, "auto" or "paper"."""
         return "auto" if isinstance(self.rule, AnchorVoteRule) else "paper"
 
-    def assign(self, runner: Runner, vectors: MultiViewVectors) -> Partition:
-        # The tasks have no use for the sample, which is most of the model's size.
-        light = replace(self, sample=MinHashSample(self.sample.keys[:0], self.sample.rows[:0]))
-        found = vectors.map(runner, "assign", light._assign_block)
-        labels, misfits = map(np.concatenate, zip(*found, strict=True))
-        return Partition(labels, select_representatives(labels, misfits, self.clusters))
+    @property
+    def hashing(self) -> Hashing:
+        """The map from vectors to groups."""
+        return Hashing(self.projector, self.ensemble)
 
-    def _assign_block(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.rule.assign(
-            self.ensemble, map(self.projector.project, cache_sized_batches(values))
-        )
-
-    def _is_whole(self) -> bool:
-        """Whether the arrays fit together; the kernels do not check their bounds."""
-        projector, buckets = self.projector, self.ensemble.buckets
-        width, columns = projector.directions.shape
-        return bool(
-            projector.centre.shape == projector.scale.shape == (width,)
-            and self.views.is_consistent(width)
-            and buckets.origins.shape == buckets.widths.shape == (columns,)
-            and buckets.count > 0
-            and len(self.ensemble.medoids) == columns
-            and self.ensemble.medoids.shape[1] > 0
-            and self.sample.rows.shape == (len(self.sample), columns)
-            and self.rule.is_consistent(self.ensemble, self.clusters)
-        )
+    def assign(self, runner: Runner, vectors: MultiViewVectors) -> StoredClusters:
+        """Assign vectors to the model's clusters, without changing the model."""
+        labels, misfits = self.hashing.assign_all(runner, vectors, self.rule)
+        summary = ClusterSummary("elsc", self.clusters, suggested=False, seed=self.seed, ran="elsc")
+        representatives = select_representatives(labels, misfits, self.clusters)
+        return StoredClusters(labels, representatives, summary, self.clusters)
 
     @classmethod
     def check_destination(cls, location: Location) -> None:
-        """Refuse a place that a model cannot be saved to, or that holds some other file."""
-        folder = Folder.parent_and_key(location)[0]
+        """Raise `LcmdError` if `location` has no folder, or holds a file that is not a model."""
+        folder, _ = Folder.parent_and_key(location)
         if folder.local_path and not folder.local_path.is_dir():
             raise LcmdError(f"{location}: `model` needs a file's name, in a folder that exists")
         try:
@@ -286,6 +336,7 @@ class ElscModel:
             raise LcmdError(message) from None
 
     def save(self, location: Location) -> None:
+        """Write the model to a local file or to S3."""
         file = io.BytesIO()
         arrays = {_FORMAT_KEY: MODEL_FORMAT_VERSION, "preset": self.preset, **_flatten(self, "")}
         np.savez(file, **arrays)
@@ -294,14 +345,16 @@ class ElscModel:
 
     @classmethod
     def load(cls, location: Location) -> "ElscModel":
+        """Read a saved model. Raise `LcmdError` if the file is damaged or of a newer format."""
         folder, key = Folder.parent_and_key(location)
         with folder.open(key) if folder.local_path else io.BytesIO(folder.get(key)) as file:
             try:
                 arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
-                if (version := int(arrays[_FORMAT_KEY])) <= MODEL_FORMAT_VERSION:
+                version = int(arrays[_FORMAT_KEY])
+                if version <= MODEL_FORMAT_VERSION:
                     rule = {"auto": AnchorVoteRule, "paper": GroupVoteRule}[str(arrays["preset"])]
-                    model = _rebuild(cls, arrays, "", {"rule": rule})
-                    if model._is_whole():
+                    model = _unflatten(cls, arrays, "", {"rule": rule})
+                    if model._is_consistent():
                         return model
             except (ValueError, KeyError, TypeError, IndexError, OSError, zipfile.BadZipFile):
                 version = MODEL_FORMAT_VERSION
@@ -312,30 +365,46 @@ class ElscModel:
             )
         raise LcmdError(f"{location}: not a model that ELSC has saved, or a damaged one")
 
+    def _is_consistent(self) -> bool:
+        """Return whether the arrays fit together. The kernels do not check their bounds."""
+        projector = self.projector
+        buckets = self.ensemble.buckets
+        width, n_directions = projector.directions.shape
+        return bool(
+            projector.centre.shape == projector.scale.shape == (width,)
+            and self.views.is_consistent(width)
+            and buckets.origins.shape == buckets.widths.shape == (n_directions,)
+            and buckets.count > 0
+            and len(self.ensemble.medoids) == n_directions
+            and self.ensemble.medoids.shape[1] > 0
+            and self.sample.rows.shape == (len(self.sample), n_directions)
+            and self.rule.is_consistent(self.ensemble, self.clusters)
+        )
 
-def _flatten(value: Any, path: str) -> dict[str, Any]:
-    """A dataclass's arrays and numbers by dotted name. These names are the saved format."""
+
+def _flatten(value: Any, prefix: str) -> dict[str, Any]:
+    """Return the arrays and numbers in nested dataclasses, keyed by their dotted field names."""
     if not is_dataclass(value):
-        return {path.rstrip("."): value}
-    parts = [_flatten(getattr(value, f.name), f"{path}{f.name}.") for f in fields(value)]
-    return {name: array for part in parts for name, array in part.items()}
+        return {prefix.rstrip("."): value}
+    arrays: dict[str, Any] = {}
+    for field in fields(value):
+        arrays |= _flatten(getattr(value, field.name), f"{prefix}{field.name}.")
+    return arrays
 
 
-def _rebuild(kind: Any, arrays: Any, path: str, kinds: dict[str, type]) -> Any:
-    if kind is int:
-        return int(arrays[path.rstrip(".")])
-    if kind is np.ndarray:
-        array = arrays[name := path.rstrip(".")]
-        if array.dtype.kind != _KINDS.get(name, "f"):
-            raise TypeError(name)
+def _unflatten(value_type: Any, arrays: Any, prefix: str, overrides: dict[str, type]) -> Any:
+    """Invert `_flatten`. `overrides` gives the actual type of each field that may have several."""
+    key = prefix.rstrip(".")
+    if value_type is int:
+        return int(arrays[key])
+    if value_type is np.ndarray:
+        array = arrays[key]
+        if array.dtype.kind != _DTYPE_KINDS.get(key, "f"):
+            raise TypeError(key)
         return array
-    parts = (get_type_hints(kind) | kinds).items()
-    return kind(**{name: _rebuild(part, arrays, f"{path}{name}.", {}) for name, part in parts})
-
-
-@dataclass(frozen=True)
-class ElscFit:
-    """A model, and the clusters of its input."""
-
-    model: ElscModel
-    partition: Partition
+    field_types = get_type_hints(value_type) | overrides
+    values = {
+        name: _unflatten(field_type, arrays, f"{prefix}{name}.", {})
+        for name, field_type in field_types.items()
+    }
+    return value_type(**values)

@@ -1,12 +1,14 @@
-"""Weighted graphs made from neighbour lists, and their contraction to groups of nodes.
+"""Cut a weighted graph into any number of clusters, by the Paris hierarchy and local refinement.
 
-Lower a partition's normalised cut by moving one node at a time.
+Paris (Bonald, Charpentier, Galland and Hollocou, 2018) repeatedly merges the two groups with the
+strongest link: the edge weight between them, over the product of their volumes. A group's *volume*
+is the sum of its nodes' edge weights. Unlike a spectral method, Paris needs no eigenvectors, gives
+every cluster count at once, and is exact on a disconnected graph. A level of the hierarchy is then
+refined by moves that lower the *normalised cut*, the sum over clusters of (weight that leaves the
+cluster) / (its volume).
 
-Cut a graph into any number of parts: agglomerate it once, then refine a level.
-
-Groups merge by the edge weight between them over the product of their volumes (Bonald,
-Charpentier, Galland and Hollocou's Paris). Unlike a spectral method, this needs no
-eigenvectors, gives every cluster count at once and is exact on a disconnected graph.
+Kernels take a graph as CSR arrays: node i's edges are starts[i] to starts[i + 1] in `targets` and
+`weights`. Merges have the format that ward.py describes.
 """
 
 from collections.abc import Callable
@@ -15,26 +17,274 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 
-from lcmd_dask.clustering.ward import apply_merges, find_merge_targets
+from lcmd_dask.clustering.ward import apply_merges, cut_dendrogram, find_merge_targets
 from lcmd_dask.kernels.jit import kernel
 
-# An outlier's edges would underflow, and every node needs a degree.
-_WEAKEST = 1e-6
-
-# A group below this share of the mean cluster is a *crumb*. Large collections are full of tight
-# little groups that are cheaper to cut off than any class, and they would use up the clusters.
+# A group below this share of the mean cluster's volume is a *fragment*, and joins a neighbour.
+# Large collections are full of tight little groups of near-copies. Those are cheaper to cut off
+# than any class, and would otherwise use up the clusters.
 MIN_RELATIVE_CLUSTER_SIZE = 1 / 50
-_SWEEPS = 20
+# Added to every edge, because an outlier's weights would underflow and every node needs a degree.
+_MIN_EDGE_WEIGHT = 1e-6
+# A link with this share of another's strength counts as tied with it.
+_TIE_RATIO = 0.99
+# Each stage of refinement moves the groups of a level with this many times more groups.
+_REFINEMENT_FACTOR = 3
+# The most passes over the nodes in one stage.
+_MAX_SWEEPS = 20
 
-# Given each node's group, a symmetric graph that links groups more widely; it may have no edges.
+# Takes each node's group, and returns a symmetric graph on the groups that also links those with no
+# edge between them. It relates a graph's components to each other, and may have no edges at all.
 BridgeFunction = Callable[[np.ndarray], csr_array]
 
-_TIE = 0.99
-_GROWTH = 3
+
+@dataclass(frozen=True)
+class ParisHierarchy:
+    """A symmetric graph in which every node has an edge, and the merges that make it one group."""
+
+    graph: csr_array
+    volumes: np.ndarray
+    merges: np.ndarray
+    bridge: BridgeFunction
+
+    @classmethod
+    def build(cls, graph: csr_array, bridge: BridgeFunction) -> "ParisHierarchy":
+        """Merge the nodes along the graph's edges, and then its components along `bridge`."""
+        n_nodes = graph.shape[0]
+        volumes = graph.sum(axis=1)
+        merges = _agglomerate(graph, volumes)
+        while len(merges) < n_nodes - 1:
+            names, components = apply_merges(n_nodes, merges)
+            sizes = np.bincount(components).astype(np.float64)
+            component_merges = _agglomerate(bridge(components), sizes)
+            if not len(component_merges):
+                # Nothing relates them, so the smallest are pooled and the largest stay whole.
+                order = np.argsort(sizes, kind="stable")
+                component_merges = np.column_stack([order[:-1], order[1:]])
+            merges = np.concatenate([merges, names[component_merges]])
+        return cls(graph, volumes, merges, bridge)
+
+    def __len__(self) -> int:
+        return len(self.volumes)
+
+    def raw_level(self, count: int) -> np.ndarray:
+        """Return each node's label at the level with `count` groups, fragments included."""
+        return cut_dendrogram(len(self), self.merges, count)
+
+    def level(self, count: int, bridged: bool = False) -> np.ndarray:
+        """Return each node's label among `count` clusters, none a fragment if that is possible.
+
+        A fragment joins the cluster to which it has the most weight: in the graph, or else, if
+        `bridged`, in the bridge. Without any link, it joins the largest cluster.
+        """
+        groups, labels = self._find_large_groups(count)
+        if len(labels) > count:
+            _attach_unlabelled(labels, contract_graph(self.graph, groups))
+        if bridged and labels.min() < 0:
+            _attach_unlabelled(labels, (self.bridge(groups) / np.bincount(groups)).tocsr())
+        return labels.clip(0)[groups]
+
+    def cut(self, count: int) -> tuple[np.ndarray, float]:
+        """Refine a level by moving ever smaller groups. Return its labels and normalised cut."""
+        labels = self.level(count, bridged=True)
+        n_groups = count * _REFINEMENT_FACTOR
+        while n_groups < len(self):
+            # Split the finer level's groups where they cross clusters, by pairing the two labels.
+            pairs, groups = np.unique(
+                self.raw_level(n_groups) * count + labels, return_inverse=True
+            )
+            labels, _ = refine_normalised_cut(contract_graph(self.graph, groups), pairs % count)
+            labels = labels[groups]
+            n_groups *= _REFINEMENT_FACTOR
+        return refine_normalised_cut(self.graph, labels)
+
+    def _find_large_groups(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Find the coarsest level with `count` groups that are not fragments.
+
+        Return each node's group, and each group's label. The `count` largest groups are labelled
+        from 0, and the others −1. If there is no such level, smaller groups are accepted.
+        """
+        min_volume = MIN_RELATIVE_CLUSTER_SIZE * self.volumes.mean() * len(self) / count
+        while True:
+            has_enough = _count_large_groups(self.merges, self.volumes, min_volume) >= count
+            if has_enough.any():
+                break
+            min_volume /= 4
+        n_merges = np.flatnonzero(has_enough)[-1]
+        groups = self.raw_level(len(self) - n_merges)
+        largest = np.argsort(-np.bincount(groups, self.volumes), kind="stable")[:count]
+        labels = np.full(groups.max() + 1, -1)
+        labels[largest] = range(count)
+        return groups, labels
+
+
+def _agglomerate(graph: csr_array, volumes: np.ndarray) -> np.ndarray:
+    """Merge groups until no edge joins two of them, and return the merges, strongest first.
+
+    A merge never brings a third group closer, so each round can merge all mutually closest pairs.
+    """
+    edges = _csr_arrays(graph)
+    names = np.arange(len(volumes))
+    # A group's merge must sort after those that made the group, so its strength is capped by them.
+    ceilings = np.full(len(volumes), np.inf)
+    merges = [np.empty((0, 2), np.int64)]
+    strengths = [np.empty(0)]
+    while True:
+        closest, links = _strongest_links(*edges, volumes)
+        if not links.any():
+            return np.concatenate(merges)[np.argsort(-np.concatenate(strengths), kind="stable")]
+        is_tied = links >= _TIE_RATIO * links[closest]
+        targets = find_merge_targets(closest, int(links.argmax()), is_tied)
+        survives = targets == np.arange(len(targets))
+        absorbed = ~survives
+        groups = (np.cumsum(survives) - 1)[targets]
+        links = np.minimum(links, np.minimum(ceilings, ceilings[targets]))
+        merges.append(np.column_stack([names[absorbed], names[targets[absorbed]]]))
+        strengths.append(links[absorbed])
+
+        names = names[survives]
+        ceilings = ceilings[survives]
+        np.minimum.at(ceilings, groups[absorbed], links[absorbed])
+        volumes = np.bincount(groups, volumes)
+        edges = _contract_edges(*edges, groups, len(names))
+
+
+@kernel
+def _strongest_links(
+    starts: np.ndarray, targets: np.ndarray, weights: np.ndarray, volumes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return for each node i the other node j with the largest wᵢⱼ / (vᵢ vⱼ), and that value.
+
+    A node without an edge to another gets itself and 0.
+    """
+    closest = np.arange(len(volumes))
+    links = np.zeros(len(volumes))
+    for node in range(len(volumes)):
+        for edge in range(starts[node], starts[node + 1]):
+            link = weights[edge] / (volumes[node] * volumes[targets[edge]])
+            if link > links[node] and targets[edge] != node:
+                closest[node] = targets[edge]
+                links[node] = link
+    return closest, links
+
+
+@kernel
+def _count_large_groups(merges: np.ndarray, volumes: np.ndarray, min_volume: float) -> np.ndarray:
+    """Count the groups of at least `min_volume` after 0, 1, … len(merges) merges."""
+    volumes = volumes.copy()
+    counts = np.empty(len(merges) + 1, np.int64)
+    counts[0] = (volumes >= min_volume).sum()
+    for number in range(len(merges)):
+        absorbed = merges[number, 0]
+        absorbing = merges[number, 1]
+        before = int(volumes[absorbed] >= min_volume) + int(volumes[absorbing] >= min_volume)
+        volumes[absorbing] += volumes[absorbed]
+        counts[number + 1] = counts[number] - before + int(volumes[absorbing] >= min_volume)
+    return counts
+
+
+def _attach_unlabelled(labels: np.ndarray, graph: csr_array) -> None:
+    """Give each node labelled −1 the label to which it has the most weight, in place.
+
+    Labels spread outwards in rounds. A node that cannot reach any label keeps −1.
+    """
+    while labels.min() < 0:
+        unlabelled = np.flatnonzero(labels < 0)
+        labelled = np.flatnonzero(labels >= 0)
+        members = csr_array(
+            (np.ones(len(labelled)), (labelled, labels[labelled])), (len(labels), labels.max() + 1)
+        )
+        weights = graph[unlabelled] @ members
+        linked = np.flatnonzero(np.diff(weights.indptr))
+        if not len(linked):
+            return
+        labels[unlabelled[linked]] = weights[linked].argmax(axis=1)
+
+
+# --- Refinement
+
+
+def refine_normalised_cut(graph: csr_array, labels: np.ndarray) -> tuple[np.ndarray, float]:
+    """Move single nodes while that lowers the normalised cut. Return the labels and that cut.
+
+    No cluster is emptied or shrunk to a fragment.
+    """
+    labels = labels.astype(np.int64)
+    return labels, _move_nodes(*_csr_arrays(graph), labels, int(labels.max()) + 1)
+
+
+@kernel
+def _move_nodes(
+    starts: np.ndarray, targets: np.ndarray, weights: np.ndarray, labels: np.ndarray, count: int
+) -> float:
+    """Move each node in turn to its best cluster, changing `labels` (nodes,) in place.
+
+    Return the normalised cut, count − Σ inside / volume, where `inside` is the weight of the edges
+    within a cluster. A move's gain is the change of that sum.
+    """
+    degrees = np.zeros(len(labels))
+    sizes = np.zeros(count, np.int64)
+    volumes = np.zeros(count)
+    inside = np.zeros(count)
+    # The weight from the current node to each cluster.
+    towards = np.zeros(count)
+    for node in range(len(labels)):
+        for edge in range(starts[node], starts[node + 1]):
+            degrees[node] += weights[edge]
+            inside[labels[node]] += weights[edge] * (labels[targets[edge]] == labels[node])
+        volumes[labels[node]] += degrees[node]
+        sizes[labels[node]] += 1
+    min_volume = MIN_RELATIVE_CLUSTER_SIZE * volumes.mean()
+
+    for _ in range(_MAX_SWEEPS):
+        moved = False
+        for node in range(len(labels)):
+            old = labels[node]
+            degree = degrees[node]
+            if sizes[old] == 1 or volumes[old] - degree < min_volume:
+                continue
+            loop = 0.0
+            for edge in range(starts[node], starts[node + 1]):
+                if targets[edge] == node:
+                    loop += weights[edge]
+                else:
+                    towards[labels[targets[edge]]] += weights[edge]
+            old_inside = inside[old] - 2 * towards[old] - loop
+            leaving_gain = old_inside / (volumes[old] - degree) - inside[old] / volumes[old]
+
+            new = old
+            new_inside = 0.0
+            best_gain = 1e-9
+            for edge in range(starts[node], starts[node + 1]):
+                label = labels[targets[edge]]
+                if label != old and towards[label] > 0:
+                    grown = inside[label] + 2 * towards[label] + loop
+                    gain = grown / (volumes[label] + degree) - inside[label] / volumes[label]
+                    if leaving_gain + gain > best_gain:
+                        new = label
+                        new_inside = grown
+                        best_gain = leaving_gain + gain
+                towards[label] = 0
+
+            if new != old:
+                labels[node] = new
+                inside[old] = old_inside
+                inside[new] = new_inside
+                volumes[old] -= degree
+                volumes[new] += degree
+                sizes[old] -= 1
+                sizes[new] += 1
+                moved = True
+        if not moved:
+            break
+    return count - (inside / volumes).sum()
+
+
+# --- Building and contracting graphs
 
 
 def graph_from_lists(targets: np.ndarray, weights: np.ndarray) -> csr_array:
-    """A directed graph with the same number of edges from each node."""
+    """Build a directed graph from neighbour lists and their weights, both of shape (n, width)."""
     n, width = targets.shape
     starts = np.arange(n + 1) * width
     return csr_array((weights.astype(np.float64).ravel(), targets.ravel(), starts), shape=(n, n))
@@ -47,227 +297,61 @@ def symmetrise_graph(graph: csr_array) -> csr_array:
 
 
 def gaussian_knn_graph(targets: np.ndarray, distances: np.ndarray) -> csr_array:
-    """Gaussian weights, each on the scale of its two ends' mean neighbour distance."""
+    """Build a symmetric graph from neighbour lists, with the weights exp(−3 (d / s)²).
+
+    s is the average of the mean neighbour distances at the two ends of the edge.
+    """
     scales = distances.mean(axis=1, dtype=np.float64)
     ratios = distances / np.maximum((scales[:, None] + scales[targets]) / 2, 1e-30)
-    return symmetrise_graph(graph_from_lists(targets, np.exp(-3 * ratios**2) + _WEAKEST))
+    return symmetrise_graph(graph_from_lists(targets, np.exp(-3 * ratios**2) + _MIN_EDGE_WEIGHT))
+
+
+def edge_weights_from_scores(scores: np.ndarray) -> np.ndarray:
+    """Turn the scores of re-ranked lists into edge weights, (score / the list's first score)²."""
+    return (scores / np.maximum(scores[:, :1], 1e-30)) ** 2 + _MIN_EDGE_WEIGHT
+
+
+def contract_graph(graph: csr_array, groups: np.ndarray) -> csr_array:
+    """Make each group one node, summing the edges. Those within a group become a self-loop."""
+    count = int(groups.max()) + 1
+    starts, targets, weights = _contract_edges(*_csr_arrays(graph), groups.astype(np.int64), count)
+    return csr_array((weights, targets, starts), shape=(count, count))
 
 
 @kernel
-def contract_edges(
+def _contract_edges(
     starts: np.ndarray, targets: np.ndarray, weights: np.ndarray, groups: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Sum the edges between each pair of groups; those within a group become a loop."""
-    first, following = np.full(count, -1), np.empty(len(groups), np.int64)
+    """Return the CSR arrays of Hᵀ W H, where H marks each node's group among `count` groups."""
+    # Chain each group's nodes in a linked list.
+    first = np.full(count, -1)
+    following = np.empty(len(groups), np.int64)
     for node in range(len(groups)):
-        following[node], first[groups[node]] = first[groups[node]], node
-    new_starts, slots = np.zeros(count + 1, starts.dtype), np.full(count, -1)
-    new_targets, new_weights = np.empty_like(targets), np.empty_like(weights)
-    edges = 0
+        following[node] = first[groups[node]]
+        first[groups[node]] = node
+
+    new_starts = np.zeros(count + 1, starts.dtype)
+    new_targets = np.empty_like(targets)
+    new_weights = np.empty_like(weights)
+    # The position of the latest edge to each group. One before the current row is out of date.
+    slots = np.full(count, -1)
+    n_edges = 0
     for group in range(count):
         node = first[group]
         while node >= 0:
             for edge in range(starts[node], starts[node + 1]):
                 other = groups[targets[edge]]
                 if slots[other] < new_starts[group]:
-                    slots[other], new_targets[edges], new_weights[edges] = edges, other, 0
-                    edges += 1
+                    slots[other] = n_edges
+                    new_targets[n_edges] = other
+                    new_weights[n_edges] = 0
+                    n_edges += 1
                 new_weights[slots[other]] += weights[edge]
             node = following[node]
-        new_starts[group + 1] = edges
-    return new_starts, new_targets[:edges], new_weights[:edges]
+        new_starts[group + 1] = n_edges
+    return new_starts, new_targets[:n_edges], new_weights[:n_edges]
 
 
-def csr_edge_arrays(graph: csr_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Row starts, targets and weights, always of the same types, so a kernel compiles once."""
-    starts, targets = graph.indptr.astype(np.int64), graph.indices.astype(np.int32, copy=False)
-    return starts, targets, graph.data
-
-
-def contract_graph(graph: csr_array, groups: np.ndarray) -> csr_array:
-    count = int(groups.max()) + 1
-    starts, targets, weights = contract_edges(
-        *csr_edge_arrays(graph), groups.astype(np.int64), count
-    )
-    return csr_array((weights, targets, starts), shape=(count, count))
-
-
-def edge_weights_from_scores(scores: np.ndarray) -> np.ndarray:
-    """Edge weights for re-ranked lists."""
-    return (scores / np.maximum(scores[:, :1], 1e-30)) ** 2 + _WEAKEST
-
-
-@kernel
-def _move_nodes(
-    starts: np.ndarray, targets: np.ndarray, weights: np.ndarray, labels: np.ndarray, count: int
-) -> float:
-    """Move single nodes, in place, while that lowers the normalised cut; return the cut."""
-    degrees, sizes = np.zeros(len(labels)), np.zeros(count, np.int64)
-    volumes, inside, towards = np.zeros(count), np.zeros(count), np.zeros(count)
-    for node in range(len(labels)):
-        for edge in range(starts[node], starts[node + 1]):
-            degrees[node] += weights[edge]
-            inside[labels[node]] += weights[edge] * (labels[targets[edge]] == labels[node])
-        volumes[labels[node]] += degrees[node]
-        sizes[labels[node]] += 1
-    least = MIN_RELATIVE_CLUSTER_SIZE * volumes.mean()
-    for _ in range(_SWEEPS):
-        moved = False
-        for node in range(len(labels)):
-            old, degree, loop = labels[node], degrees[node], 0.0
-            if sizes[old] == 1 or volumes[old] - degree < least:
-                continue
-            for edge in range(starts[node], starts[node + 1]):
-                if targets[edge] == node:
-                    loop += weights[edge]
-                else:
-                    towards[labels[targets[edge]]] += weights[edge]
-            left = inside[old] - 2 * towards[old] - loop
-            leaving = left / (volumes[old] - degree) - inside[old] / volumes[old]
-            new, joined, most = old, 0.0, 1e-9
-            for edge in range(starts[node], starts[node + 1]):
-                label = labels[targets[edge]]
-                if label != old and towards[label] > 0:
-                    grown = inside[label] + 2 * towards[label] + loop
-                    joining = grown / (volumes[label] + degree) - inside[label] / volumes[label]
-                    if leaving + joining > most:
-                        new, joined, most = label, grown, leaving + joining
-                towards[label] = 0
-            if new != old:
-                inside[old], inside[new], labels[node], moved = left, joined, new, True
-                volumes[old] -= degree
-                volumes[new] += degree
-                sizes[old] -= 1
-                sizes[new] += 1
-        if not moved:
-            break
-    return count - (inside / volumes).sum()
-
-
-def refine_normalised_cut(graph: csr_array, labels: np.ndarray) -> tuple[np.ndarray, float]:
-    """Labels that no single move improves, and their normalised cut. None shrinks to a crumb."""
-    labels = labels.astype(np.int64)
-    return labels, _move_nodes(*csr_edge_arrays(graph), labels, int(labels.max()) + 1)
-
-
-@kernel
-def _closest(
-    starts: np.ndarray, targets: np.ndarray, weights: np.ndarray, volumes: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    closest, links = np.arange(len(volumes)), np.zeros(len(volumes))
-    for node in range(len(volumes)):
-        for edge in range(starts[node], starts[node + 1]):
-            link = weights[edge] / (volumes[node] * volumes[targets[edge]])
-            if link > links[node] and targets[edge] != node:
-                closest[node], links[node] = targets[edge], link
-    return closest, links
-
-
-def _agglomerate(graph: csr_array, volumes: np.ndarray) -> np.ndarray:
-    """Merges as rows of (absorbed node, absorbing node), strongest first.
-
-    A merge never makes a third group closer, so each round can merge all mutually closest pairs.
-    """
-    edges = csr_edge_arrays(graph)
-    names, ceilings = np.arange(len(volumes)), np.full(len(volumes), np.inf)
-    merges, strengths = [np.empty((0, 2), np.int64)], [np.empty(0)]
-    while True:
-        closest, links = _closest(*edges, volumes)
-        if not links.any():
-            return np.concatenate(merges)[np.argsort(-np.concatenate(strengths), kind="stable")]
-        into = find_merge_targets(closest, int(links.argmax()), links >= _TIE * links[closest])
-        kept = into == np.arange(len(into))
-        groups = (np.cumsum(kept) - 1)[into]
-        links = np.minimum(links, np.minimum(ceilings, ceilings[into]))
-        merges.append(np.column_stack([names[~kept], names[into[~kept]]]))
-        strengths.append(links[~kept])
-        names, ceilings, volumes = names[kept], ceilings[kept], np.bincount(groups, volumes)
-        np.minimum.at(ceilings, groups[~kept], links[~kept])
-        edges = contract_edges(*edges, groups, len(names))
-
-
-@kernel
-def _large_counts(merges: np.ndarray, volumes: np.ndarray, least: float) -> np.ndarray:
-    """How many groups have at least that volume, at first and after each merge."""
-    volumes, counts = volumes.copy(), np.empty(len(merges) + 1, np.int64)
-    counts[0] = (volumes >= least).sum()
-    for done in range(len(merges)):
-        absorbed, absorbing = merges[done, 0], merges[done, 1]
-        before = int(volumes[absorbed] >= least) + int(volumes[absorbing] >= least)
-        volumes[absorbing] += volumes[absorbed]
-        counts[done + 1] = counts[done] - before + int(volumes[absorbing] >= least)
-    return counts
-
-
-def _attach(labels: np.ndarray, links: csr_array) -> None:
-    """Give each node labelled −1 the label that it has most weight to, if it can reach one."""
-    while len(loose := np.flatnonzero(labels < 0)):
-        known = np.flatnonzero(labels >= 0)
-        members = csr_array(
-            (np.ones(len(known)), (known, labels[known])), (len(labels), labels.max() + 1)
-        )
-        weights = links[loose] @ members
-        if not (linked := np.flatnonzero(np.diff(weights.indptr))).size:
-            return
-        labels[loose[linked]] = weights[linked].argmax(axis=1)
-
-
-@dataclass(frozen=True)
-class ParisHierarchy:
-    """A symmetric graph whose every node has an edge, and the merges that make it one group."""
-
-    graph: csr_array
-    volumes: np.ndarray
-    merges: np.ndarray
-    bridge: BridgeFunction
-
-    @classmethod
-    def build(cls, graph: csr_array, bridge: BridgeFunction) -> "ParisHierarchy":
-        size, volumes = graph.shape[0], graph.sum(axis=1)
-        merges = _agglomerate(graph, volumes)
-        while len(merges) < size - 1:
-            names, groups = apply_merges(size, merges)
-            sizes = np.bincount(groups).astype(np.float64)
-            more = _agglomerate(bridge(groups), sizes)
-            if not len(more):
-                # Nothing relates them, so the smallest are pooled and the largest stay whole.
-                order = np.argsort(sizes, kind="stable")
-                more = np.column_stack([order[:-1], order[1:]])
-            merges = np.concatenate([merges, names[more]])
-        return cls(graph, volumes, merges, bridge)
-
-    def __len__(self) -> int:
-        return len(self.volumes)
-
-    def raw_level(self, count: int) -> np.ndarray:
-        """Labels 0…count − 1, as merged."""
-        return apply_merges(len(self), self.merges[: len(self) - count])[1]
-
-    def _with_crumbs(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The fewest groups of which `count` are no crumbs, and a label or −1 for each group."""
-        least = MIN_RELATIVE_CLUSTER_SIZE * self.volumes.mean() * len(self) / count
-        while not (enough := _large_counts(self.merges, self.volumes, least) >= count).any():
-            least /= 4
-        groups = self.raw_level(len(self) - np.flatnonzero(enough)[-1])
-        labels = np.full(groups.max() + 1, -1)
-        labels[np.argsort(-np.bincount(groups, self.volumes), kind="stable")[:count]] = range(count)
-        return groups, labels
-
-    def level(self, count: int, bridged: bool = False) -> np.ndarray:
-        """That many clusters. A crumb joins the one that it is linked to, or else the largest."""
-        groups, labels = self._with_crumbs(count)
-        if len(labels) > count:
-            _attach(labels, contract_graph(self.graph, groups))
-        if bridged and labels.min() < 0:
-            _attach(labels, (self.bridge(groups) / np.bincount(groups)).tocsr())
-        return labels.clip(0)[groups]
-
-    def cut(self, count: int) -> tuple[np.ndarray, float]:
-        """That level, refined by moving ever smaller groups; and its normalised cut."""
-        labels, parts = self.level(count, bridged=True), count
-        while (parts := parts * _GROWTH) < len(self):
-            pairs, groups = np.unique(self.raw_level(parts) * count + labels, return_inverse=True)
-            labels = refine_normalised_cut(contract_graph(self.graph, groups), pairs % count)[0][
-                groups
-            ]
-        return refine_normalised_cut(self.graph, labels)
+def _csr_arrays(graph: csr_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return a graph's starts, targets and weights in fixed dtypes, so kernels compile once."""
+    return graph.indptr.astype(np.int64), graph.indices.astype(np.int32, copy=False), graph.data

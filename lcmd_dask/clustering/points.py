@@ -1,10 +1,8 @@
-"""A uniform sample of the distinct rows: those whose contents have the lowest hashes.
+"""Read and sample the vectors that ELSC clusters, without holding them all in memory.
 
-Such samples of different blocks or batches merge into a sample of their union.
-
-One or several vector inputs that describe the same items, read side by side.
-
-A store's distinct items, which are what is clustered, and stages over them.
+Several inputs may describe the same items. Each input is then a *view*, and `MultiViewVectors`
+presents the views side by side, as one array that tasks process in blocks of rows. Samples are
+drawn by hashing the rows' contents, so they contain no copies and can be merged across blocks.
 """
 
 import tempfile
@@ -14,9 +12,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from dask.tokenize import tokenize
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.io.files import ensure_unchanged
@@ -27,37 +22,22 @@ from lcmd_dask.measures.measure import check_metric_domain, normalise_for_metric
 from lcmd_dask.ranges import floor_power_of_two, split_range
 from lcmd_dask.runtime.blocks import map_source_blocks
 from lcmd_dask.runtime.executor import Runner
-from lcmd_dask.store import Draft, Snapshot, StoreArray, schema
-from lcmd_dask.store.clusters import REMOVED_MARKER
-from lcmd_dask.tuning import TUNING
 
+# The metrics that ELSC can hash, because they are Euclidean once the vectors are normalised.
 HASHABLE_METRICS = ("euclidean", "cosine", "correlation")
-_BLOCK_CELLS = 1 << 23
-# In the client: its cluster and misfit, as the tasks return them, joined, renumbered and counted.
-_BYTES_AN_ITEM = 24
-
-# The vectors of some of the store's rows.
-VectorReader = Callable[[np.ndarray], np.ndarray]
-
-
-@kernel
-def _row_keys(values: np.ndarray, salts: np.ndarray) -> np.ndarray:
-    keys = np.empty(len(values), np.uint64)
-    zero, one, half = np.uint64(0), np.uint64(1), np.uint64(32)
-    for i in range(len(values)):
-        key = zero
-        for j in range(len(salts)):
-            bits = np.float64(values[i, j]).view(np.uint64)
-            bits = bits if bits << one else zero  # −0 is 0
-            mixed = (bits ^ (bits >> half) ^ salts[j]) * np.uint64(0x9E3779B97F4A7C15)
-            key += (mixed ^ (mixed >> half)) * np.uint64(0xBF58476D1CE4E5B9)
-        keys[i] = key
-    return keys
+# The most values (rows × columns) in one block.
+_VALUES_PER_BLOCK = 1 << 23
+# The client holds each item's cluster and misfit while it joins, renumbers and counts them.
+_CLIENT_BYTES_PER_ITEM = 24
 
 
 @dataclass(frozen=True)
 class MinHashSample:
-    """Distinct rows by ascending key, so the first few are a random sample too."""
+    """A uniform sample of distinct rows: those whose contents have the lowest hashes.
+
+    `keys` holds the hashes in ascending order, so the first few `rows` are a uniform sample too.
+    The field names are keys in saved models.
+    """
 
     keys: np.ndarray
     rows: np.ndarray
@@ -67,23 +47,201 @@ class MinHashSample:
 
     @classmethod
     def from_rows(cls, values: np.ndarray, size: int, seed: int) -> "MinHashSample":
+        """Sample up to `size` distinct rows of an array."""
         salts = np.random.default_rng(seed).integers(2**64, size=values.shape[1], dtype=np.uint64)
-        return cls._lowest(_row_keys(values, salts), values, size)
+        return cls._keep_lowest(_hash_rows(values, salts), values, size)
 
     @classmethod
     def merge(cls, samples: Sequence["MinHashSample"], size: int) -> "MinHashSample":
+        """Merge samples drawn with one seed into a sample of the union of their sources."""
         keys = np.concatenate([sample.keys for sample in samples])
-        return cls._lowest(keys, np.concatenate([sample.rows for sample in samples]), size)
+        return cls._keep_lowest(keys, np.concatenate([sample.rows for sample in samples]), size)
 
     @classmethod
-    def _lowest(cls, keys: np.ndarray, rows: np.ndarray, size: int) -> "MinHashSample":
-        keys, first = np.unique(keys, return_index=True)
-        return cls(keys[:size], rows[first[:size]])
+    def _keep_lowest(cls, keys: np.ndarray, rows: np.ndarray, size: int) -> "MinHashSample":
+        keys, firsts = np.unique(keys, return_index=True)
+        return cls(keys[:size], rows[firsts[:size]])
+
+
+@kernel
+def _hash_rows(values: np.ndarray, salts: np.ndarray) -> np.ndarray:
+    """Hash each row of `values` (n, d) to 64 bits, with one of the `salts` (d,) per column."""
+    keys = np.empty(len(values), np.uint64)
+    zero = np.uint64(0)
+    one = np.uint64(1)
+    half_word = np.uint64(32)
+    for i in range(len(values)):
+        key = zero
+        for j in range(len(salts)):
+            bits = np.float64(values[i, j]).view(np.uint64)
+            bits = bits if bits << one else zero  # −0 must hash like 0.
+            mixed = (bits ^ (bits >> half_word) ^ salts[j]) * np.uint64(0x9E3779B97F4A7C15)
+            key += (mixed ^ (mixed >> half_word)) * np.uint64(0xBF58476D1CE4E5B9)
+        keys[i] = key
+    return keys
 
 
 @dataclass(frozen=True)
-class _SideBySide(ArraySource):
-    """Its `array` is the sources to join."""
+class VectorView:
+    """The columns that come from one input. Messages call that input `origin`."""
+
+    origin: str
+    width: int
+    metric: str = "euclidean"
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class MultiViewVectors:
+    """One row per item, whose columns are those of each view in turn."""
+
+    source: Source
+    views: tuple[VectorView, ...]
+
+    def __post_init__(self) -> None:
+        if not len(self):
+            raise LcmdError(f"{self.origin}: has no rows")
+        check_memory(self.origin, len(self), _CLIENT_BYTES_PER_ITEM, "use a part of them")
+
+    @classmethod
+    def from_source(cls, source: Source) -> "MultiViewVectors":
+        """Wrap a source as a single Euclidean view."""
+        return cls(source, (VectorView(source.origin, source.shape[1]),))
+
+    @classmethod
+    def from_inputs(
+        cls, inputs: Sequence[ArrayInput], metrics: Sequence[str]
+    ) -> "MultiViewVectors":
+        """Join inputs side by side, each as a view under its metric."""
+        views = []
+        sources = []
+        for array_input, metric in zip(inputs, metrics, strict=True):
+            measure = array_input.measure
+            views.append(VectorView(array_input.source.origin, measure.width, metric, measure.name))
+            sources.append(_source_in_item_order(array_input, metric))
+        return cls(_join_sources(sources), tuple(views))
+
+    def __len__(self) -> int:
+        return self.source.shape[0]
+
+    @property
+    def origin(self) -> str:
+        """The name of the inputs, for messages."""
+        return self.source.origin
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The number of columns of each view."""
+        return tuple(view.width for view in self.views)
+
+    @property
+    def block_rows(self) -> int:
+        """Rows per task. This depends only on the input, so results do not depend on workers."""
+        max_rows = floor_power_of_two(_VALUES_PER_BLOCK / sum(self.widths), 1, 1 << 16)
+        return floor_power_of_two(len(self) / 8, 1024, max_rows)
+
+    def map(self, runner: Runner, stage: str, function: Callable[[np.ndarray], Any]) -> list[Any]:
+        """Call `function` on each block of rows, and return the results in order.
+
+        A block is validated, normalised for its views' metrics, and passed as C-ordered floats.
+        """
+        task = partial(_apply_to_block, function, self.views)
+        return map_source_blocks(runner, stage, task, self.source, self.block_rows)
+
+    def sample(self, runner: Runner, size: int, seed: int, at_least: int = 0) -> MinHashSample:
+        """Sample up to `size` distinct rows, and fewer than `at_least` only if no more exist."""
+        if size >= len(self):
+            rows_per_block = size
+        else:
+            rows_per_block = int(1.1 * size * self.block_rows / len(self)) + 64
+        while True:
+            sample_block = partial(MinHashSample.from_rows, size=rows_per_block, seed=seed)
+            parts = self.map(runner, "sample", sample_block)
+            sample = MinHashSample.merge(parts, size)
+            is_exhausted = max(map(len, parts)) < rows_per_block
+            if is_exhausted or len(sample) >= max(at_least, size // 2):
+                return sample
+            # Rows repeat from block to block, so the blocks have all offered the same few.
+            rows_per_block *= 4
+
+    def sample_for_clusters(
+        self, runner: Runner, size: int, seed: int, count: int
+    ) -> MinHashSample:
+        """Draw a sample that can be split into `count` clusters, or raise `LcmdError`."""
+        sample = self.sample(runner, max(size, count), seed, count)
+        if len(self) == 1:
+            raise LcmdError(f"{self.origin}: has only 1 sample, so there is nothing to cluster")
+        if len(sample) == 1:
+            raise LcmdError(f"{self.origin}: all its rows are equal, so it has no clusters")
+        if len(sample) < count:
+            raise LcmdError(
+                f"{self.origin}: has only {len(sample)} distinct points, "
+                f"too few for {count} clusters"
+            )
+        return sample
+
+
+def _apply_to_block(
+    function: Callable[[np.ndarray], Any],
+    views: Sequence[VectorView],
+    rows: range,
+    values: np.ndarray,
+) -> Any:
+    """Validate and normalise one block, and call `function` on it."""
+    parts = np.split(values, np.cumsum([view.width for view in views])[:-1], axis=1)
+    for view, part in zip(views, parts, strict=True):
+        check_metric_domain(view.metric, part, view.origin, rows.start)
+    if any(view.metric != "euclidean" for view in views):
+        values = np.hstack(list(map(_normalise_view, views, parts)))
+    lossless_type = np.float32 if np.can_cast(values.dtype, np.float32) else np.float64
+    # Read-only like a file's rows, so that each kernel is compiled for one kind of array.
+    values = np.ascontiguousarray(values, lossless_type).view()
+    values.flags.writeable = False
+    return function(values)
+
+
+def _normalise_view(view: VectorView, values: np.ndarray) -> np.ndarray:
+    if view.metric == "euclidean":
+        return values
+    # Rounding to float32 turns the multiples of one vector into exact copies.
+    return normalise_for_metric(view.metric, values).astype(np.float32)
+
+
+def _source_in_item_order(array_input: ArrayInput, metric: str) -> Source:
+    """Return the input's source, or a reordered copy in a temporary file if its order differs."""
+    source = array_input.source
+    if array_input.item_rows is None:
+        return source
+    with tempfile.TemporaryFile() as file:
+        copy = np.memmap(file, source.read(range(1)).dtype, "w+", shape=source.shape)
+    rows = range(source.shape[0])
+    size = max(_VALUES_PER_BLOCK // source.shape[1], 1)
+    item_of_row = np.argsort(array_input.item_rows)
+    with ensure_unchanged(source.stamps):
+        for block, values in zip(split_range(rows, size), source.blocks(rows, size), strict=True):
+            check_metric_domain(metric, values, source.origin, block.start)
+            copy[item_of_row[block.start : block.stop]] = values
+    return ArraySource(source.origin, source.shape, copy)
+
+
+def _join_sources(sources: Sequence[Source]) -> Source:
+    """Return one source with the columns of all the sources, without reading them."""
+    if len(sources) == 1:
+        return sources[0]
+    origin = ", ".join(source.origin for source in sources)
+    shape = (sources[0].shape[0], sum(source.shape[1] for source in sources))
+    lazy_arrays = [
+        source.array for source in sources if isinstance(source, ArraySource) and source.lazy
+    ]
+    if len(lazy_arrays) == len(sources):
+        return ArraySource(origin, shape, np.concatenate(lazy_arrays, axis=1))
+    stamps = tuple(stamp for source in sources for stamp in source.stamps)
+    return _JoinedSource(origin, shape, tuple(sources), stamps=stamps)
+
+
+@dataclass(frozen=True)
+class _JoinedSource(ArraySource):
+    """Several sources, read side by side. The field `array` holds the tuple of those sources."""
 
     @property
     def in_memory(self) -> bool:
@@ -97,201 +255,5 @@ class _SideBySide(ArraySource):
         return next(self.blocks(rows, len(rows)))
 
     def blocks(self, rows: range, size: int) -> Iterator[np.ndarray]:
-        return map(np.hstack, zip(*(s.blocks(rows, size) for s in self.array), strict=True))
-
-
-def _side_by_side(sources: Sequence[Source]) -> Source:
-    if len(sources) == 1:
-        return sources[0]
-    origin = ", ".join(source.origin for source in sources)
-    shape = (sources[0].shape[0], sum(source.shape[1] for source in sources))
-    arrays = [source.array for source in sources if isinstance(source, ArraySource) and source.lazy]
-    if len(arrays) == len(sources):
-        return ArraySource(origin, shape, np.concatenate(arrays, axis=1))
-    stamps = tuple(stamp for source in sources for stamp in source.stamps)
-    return _SideBySide(origin, shape, tuple(sources), stamps=stamps)
-
-
-def _in_order(given: ArrayInput, metric: str) -> Source:
-    """The input's rows in the items' order: if it has another, a copy in a temporary file."""
-    source = given.source
-    if given.item_rows is None:
-        return source
-    with tempfile.TemporaryFile() as file:
-        copy = np.memmap(file, source.read(range(1)).dtype, "w+", shape=source.shape)
-    rows, size = range(source.shape[0]), max(_BLOCK_CELLS // source.shape[1], 1)
-    places = np.argsort(given.item_rows)
-    with ensure_unchanged(source.stamps):
-        for part, values in zip(split_range(rows, size), source.blocks(rows, size), strict=True):
-            check_metric_domain(metric, values, source.origin, part.start)
-            copy[places[part.start : part.stop]] = values
-    return ArraySource(source.origin, source.shape, copy)
-
-
-@dataclass(frozen=True)
-class VectorView:
-    origin: str
-    width: int
-    metric: str = "euclidean"
-    name: str = ""
-
-
-def _prepared(
-    function: Callable[[np.ndarray], Any],
-    views: Sequence[VectorView],
-    rows: range,
-    values: np.ndarray,
-) -> Any:
-    parts = np.split(values, np.cumsum([view.width for view in views])[:-1], axis=1)
-    for view, part in zip(views, parts, strict=True):
-        check_metric_domain(view.metric, part, view.origin, rows.start)
-    if any(view.metric != "euclidean" for view in views):
-        # Rounded, so that multiples of one vector are copies.
-        values = np.hstack(
-            [
-                part
-                if view.metric == "euclidean"
-                else normalise_for_metric(view.metric, part).astype("f4")
-                for view, part in zip(views, parts, strict=True)
-            ]
-        )
-    exact_type = np.float32 if np.can_cast(values.dtype, np.float32) else np.float64
-    # Read-only like a file's rows, so that each kernel is compiled for one kind of array.
-    values = np.ascontiguousarray(values, exact_type).view()
-    values.flags.writeable = False
-    return function(values)
-
-
-@dataclass(frozen=True)
-class MultiViewVectors:
-    """The items' vectors, whose columns are those of each view in turn."""
-
-    source: Source
-    views: tuple[VectorView, ...]
-
-    def __post_init__(self) -> None:
-        if not len(self):
-            raise LcmdError(f"{self.origin}: has no rows")
-        check_memory(self.origin, len(self), _BYTES_AN_ITEM, "use a part of them")
-
-    @classmethod
-    def from_source(cls, source: Source) -> "MultiViewVectors":
-        return cls(source, (VectorView(source.origin, source.shape[1]),))
-
-    @classmethod
-    def from_inputs(
-        cls, inputs: Sequence[ArrayInput], metrics: Sequence[str]
-    ) -> "MultiViewVectors":
-        views = [
-            VectorView(each.source.origin, each.measure.width, metric, each.measure.name)
-            for each, metric in zip(inputs, metrics, strict=True)
-        ]
-        return cls(_side_by_side(list(map(_in_order, inputs, metrics))), tuple(views))
-
-    def __len__(self) -> int:
-        return self.source.shape[0]
-
-    @property
-    def origin(self) -> str:
-        return self.source.origin
-
-    @property
-    def widths(self) -> tuple[int, ...]:
-        return tuple(view.width for view in self.views)
-
-    @property
-    def block_rows(self) -> int:
-        """Rows a task. It depends on the input alone, so that results do too."""
-        most = floor_power_of_two(_BLOCK_CELLS / sum(self.widths), 1, 1 << 16)
-        return floor_power_of_two(len(self) / 8, 1024, most)
-
-    def map(self, runner: Runner, stage: str, function: Callable[[np.ndarray], Any]) -> list[Any]:
-        """`function(values)` for each block, checked, as C-ordered floats."""
-        prepared = partial(_prepared, function, self.views)
-        return map_source_blocks(runner, stage, prepared, self.source, self.block_rows)
-
-    def sample(self, runner: Runner, size: int, seed: int, at_least: int = 0) -> MinHashSample:
-        """Up to `size` distinct rows; fewer than `at_least` only if there are no more."""
-        quota = size if size >= len(self) else int(1.1 * size * self.block_rows / len(self)) + 64
-        while True:
-            parts = self.map(
-                runner, "sample", partial(MinHashSample.from_rows, size=quota, seed=seed)
-            )
-            sample = MinHashSample.merge(parts, size)
-            # Where rows repeat from block to block, every block offers the same few.
-            if len(sample) >= max(at_least, size // 2) or max(map(len, parts)) < quota:
-                return sample
-            quota *= 4
-
-    def sample_for_clusters(
-        self, runner: Runner, size: int, seed: int, clusters: int
-    ) -> MinHashSample:
-        """A sample that can be split into that many clusters."""
-        sample = self.sample(runner, max(size, clusters), seed, clusters)
-        if len(self) == 1:
-            raise LcmdError(f"{self.origin}: has only 1 sample, so there is nothing to cluster")
-        if len(sample) == 1:
-            raise LcmdError(f"{self.origin}: all its rows are equal, so it has no clusters")
-        if len(sample) < clusters:
-            raise LcmdError(
-                f"{self.origin}: has only {len(sample)} distinct points, "
-                f"too few for {clusters} clusters"
-            )
-        return sample
-
-
-def _store(read: VectorReader, out: StoreArray, rows: range) -> None:
-    out.write(rows.start, read(np.asarray(rows)))
-
-
-@dataclass(frozen=True)
-class ResumableRunner:
-    """With a `draft`, its journal lets a rerun skip the finished tasks."""
-
-    runner: Runner
-    draft: Draft | None
-
-    def map(
-        self, stage: str, function: Callable[[Any], Any], items: Sequence[Any], *given: Any
-    ) -> list[Any]:
-        """One task for each item. Noted results count only for the same items and all else `given`.
-
-        The client works those out anew, and on another machine may round them differently.
-        """
-        name = f"{stage}-{tokenize(items, *given)}"
-        journal = self.draft.open_journal(name) if self.draft else None
-        return self.runner.map(stage, function, items, journal=journal)
-
-    def materialise(
-        self, stage: str, read: VectorReader, count: int, width: int, *given: Any
-    ) -> VectorReader:
-        """For vectors that are costly to work out, and are read several times."""
-        if not self.draft:
-            return read
-        name = f"{stage}-{tokenize(*given)}"
-        out = self.draft.create_array(name, (count, width), "float32", TUNING.clustering_block_rows)
-        blocks = split_range(count, TUNING.clustering_block_rows)
-        self.map(stage, partial(_store, read, out), blocks, *given)
-        return out.take
-
-
-def _copies(snapshot: Snapshot, span: range) -> np.ndarray:
-    """Pairs of rows, one above the other."""
-    lists = snapshot.lists(schema.NEIGHBOURS)
-    rows = span.start + np.flatnonzero(lists.values.read(span)[:, 0] == 0)
-    return np.vstack([rows, lists.take(rows)[0][:, 0] if len(rows) else rows]).astype(np.int32)
-
-
-def find_distinct_items(
-    stages: ResumableRunner, snapshot: Snapshot
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's *node*, which its copies share, or `REMOVED_MARKER`; and each node's first row."""
-    count, live = snapshot.n_rows, np.flatnonzero(snapshot.live_mask())
-    blocks = split_range(count, TUNING.clustering_block_rows)
-    pairs = np.hstack(stages.map("copies", partial(_copies, snapshot), blocks))
-    same = connected_components(coo_array((np.ones(pairs.shape[1]), pairs), (count, count)))[1]
-    firsts = np.full(count, count, np.int32)
-    np.minimum.at(firsts, same[live], live.astype(np.int32))
-    rows, nodes = np.sort(firsts[firsts < count]), np.full(count, REMOVED_MARKER, np.int32)
-    nodes[live] = np.searchsorted(rows, firsts[same[live]])
-    return nodes, rows
+        streams = [source.blocks(rows, size) for source in self.array]
+        return map(np.hstack, zip(*streams, strict=True))

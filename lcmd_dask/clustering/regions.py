@@ -1,6 +1,12 @@
-"""Regions: sets of groups that are few enough to compare in pairs, and hold their likely merges.
+"""Cluster a store into more clusters than a sample can show, by Ward's method within regions.
 
-Clusters too many for a sample to show: Ward's merges, a region of the store at a time.
+A sample cannot resolve more than about 1,000 clusters. For more, every node (distinct item) starts
+as a group of its own, and the groups merge in rounds. A round orders the groups so that those
+which list each other lie together, and splits that order into *regions* of 512 groups: few enough
+to compare in pairs. Tasks run Ward's method within each region, and the cheapest merges of all
+regions are kept.
+
+A node's *heads* are the first few entries of its re-ranked list.
 """
 
 from dataclasses import dataclass
@@ -11,157 +17,213 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from lcmd_dask.clustering.elsc_auto import MIN_SAMPLES_PER_CLUSTER
+from lcmd_dask.clustering.elsc import MIN_SAMPLES_PER_CLUSTER
 from lcmd_dask.clustering.merging import centred_unit_vectors
-from lcmd_dask.clustering.partition import ClusterCountSuggestion, select_representatives
-from lcmd_dask.clustering.points import ResumableRunner, VectorReader
-from lcmd_dask.clustering.validity import hubert_gammas
-from lcmd_dask.clustering.ward import apply_merges, ward_linkage
+from lcmd_dask.clustering.nodes import StoreNodes, VectorReader
+from lcmd_dask.clustering.partition import select_representatives
+from lcmd_dask.clustering.validity import ClusterCountSuggestion, hubert_gammas
+from lcmd_dask.clustering.ward import apply_merges, cut_dendrogram, ward_linkage
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.kmeans import group_means
 from lcmd_dask.ranges import expand_ranges, split_batches, split_slices
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.tuning import TUNING
 
-# A round keeps over a quarter of the groups, so a region's last merges would not be used.
-_UNMERGED = 8
+# Heads per node that link the groups.
 _HEADS = 8
-_LEAST_ROUNDS = 2
-# A group's mean is taken of so many members at most.
-_MEMBERS = 8
-_PROBED_REGIONS, _PROBED_HEADS = 4, 4
+# The fewest rounds. One more is added for every factor of 4 by which the groups must shrink.
+_MIN_ROUNDS = 2
+# Ward's method stops once a region has shrunk by this factor. A round keeps over a quarter of the
+# groups, so later merges would not be used.
+_MAX_REGION_SHRINKAGE = 8
+# Each round moves the regions' borders by this share of the order. Multiples of the golden ratio
+# spread evenly.
+_SHIFT_PER_ROUND = 0.618
+# A group's mean is estimated from at most this many members.
+_MAX_MEMBERS_READ = 8
+# To suggest a count, this many runs of nodes are clustered, each node with this many heads.
+_PROBED_RUNS = 4
+_PROBED_HEADS = 4
 
-
-@kernel
-def most_linked_groups(heads: np.ndarray, groups: np.ndarray, members: np.ndarray) -> np.ndarray:
-    """For each group, the other that its members list most, by rank and for its size; or itself.
-
-    heads[i] are the first nodes of node i's list, or −1. `members` are the nodes, group by group.
-    """
-    sizes = np.bincount(groups)
-    best, links, start = np.arange(len(sizes)), np.zeros(len(sizes)), 0
-    for group in range(len(sizes)):
-        own, most = members[start : start + sizes[group]], 0.0
-        start += sizes[group]
-        for node in own:
-            for rank in range(heads.shape[1]):
-                if heads[node, rank] >= 0 and groups[heads[node, rank]] != group:
-                    other = groups[heads[node, rank]]
-                    links[other] += 1 / ((rank + 1) * np.sqrt(sizes[other]))
-                    if links[other] > most:
-                        best[group], most = other, links[other]
-        for node in own:
-            for head in heads[node]:
-                links[groups[head]] = 0
-    return best
-
-
-def order_groups_by_region(best: np.ndarray, shift: float) -> np.ndarray:
-    """The groups, each close to its `best` and otherwise about as they are numbered.
-
-    The order begins at the share `shift`, so that another round's regions have other borders.
-    """
-    own = np.arange(len(best))
-    trees = connected_components(coo_array((np.ones(len(own)), (own, best)), (len(own),) * 2))[1]
-    # A tree goes where the member lies that most others point to.
-    hubs = np.zeros(trees.max() + 1, np.int64)
-    np.maximum.at(hubs, trees, np.bincount(best, minlength=len(own)) * len(own) + own)
-    return np.roll(np.argsort(hubs[trees] % len(own), kind="stable"), int(shift * len(own)))
-
-
-def _heads(snapshot: Snapshot, width: int, rows: np.ndarray) -> np.ndarray:
-    return snapshot[schema.RANKS.rows].take(rows)[:, :width].copy()
-
-
-def _merges(
-    embed: VectorReader, task: tuple[np.ndarray, np.ndarray, np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The dendrograms of a few regions. A task has the groups' names, sizes and members' rows."""
-    names, sizes, rows = task
-    means = group_means(embed(rows), np.arange(len(names)).repeat(sizes.clip(max=_MEMBERS)))
-    trees = [
-        (own := names[part], *ward_linkage(means[part], sizes[part], max(len(own) // _UNMERGED, 1)))
-        for part in split_slices(len(names), TUNING.groups_per_region)
-    ]
-    merges = np.vstack([own[merges] for own, merges, _ in trees])
-    return merges, np.concatenate([costs for *_, costs in trees])
-
-
-def _probe(
-    snapshot: Snapshot, embed: VectorReader, rows: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Γ of a region's levels, and for each level 1 over the harmonic mean of the rows' clusters."""
-    listed = np.setdiff1d(_heads(snapshot, _PROBED_HEADS, rows), rows)
-    units = centred_unit_vectors(embed(np.concatenate([rows, listed[snapshot.is_live(listed)]])))
-    merges = ward_linkage(units)[0]
-    counts = np.unique(np.geomspace(2, len(units) - 1, 64).astype(int))
-    levels = (apply_merges(len(units), merges[: len(units) - count])[1] for count in counts)
-    shares = [np.mean(1 / np.bincount(labels)[labels[: len(rows)]]) for labels in levels]
-    return hubert_gammas(units, merges)[0][counts - 1].max(axis=1), np.array(shares)
+# Some groups' numbers, their sizes, and the rows of the members that are read.
+_MergeTask = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
 class RegionalWard:
-    """`nodes` has each row's node, and `rows` each node's row. `embed` is ELSC's embedding."""
+    """Ward's method on all nodes of a store. `embed` returns ELSC's embedding of given rows."""
 
-    stages: ResumableRunner
-    snapshot: Snapshot
-    nodes: np.ndarray
-    rows: np.ndarray
+    nodes: StoreNodes
     embed: VectorReader
 
-    def revise_suggestion(
-        self, sampled: ClusterCountSuggestion, scores: np.ndarray, seed: int
-    ) -> ClusterCountSuggestion:
-        """The count that a few whole regions suggest, if it is one that a sample cannot show."""
-        total, size = len(self.rows), min(4 * TUNING.groups_per_region, len(self.rows))
-        starts = np.linspace(0, total - size, _PROBED_REGIONS).astype(int)
-        runs = [np.random.default_rng(seed).permutation(self.rows[at : at + size]) for at in starts]
-        probed = self.stages.map("probe", partial(_probe, self.snapshot, self.embed), runs)
-        shown = (len(scores) + 2) // MIN_SAMPLES_PER_CLUSTER
-        counts = np.unique(np.geomspace(shown + 1, total - 1, 256).astype(int))
-        local = np.mean([np.interp(counts / total, s, g, 0) for g, s in probed], axis=0)
-        count = int(counts[local.argmax()])
-        if sampled.count <= shown and local.max() <= scores.max():
-            return sampled
-        # Each level counts once, so that `ClusterCountSuggestion` weighs all alike.
-        every = np.arange(2, total)
-        curve = np.interp(every, counts, local)
-        curve[: counts[0] - 2] = scores[: counts[0] - 2] * min(local.max() / scores.max(), 1)
-        return ClusterCountSuggestion.from_scores(count, every, curve, sampled.choices)
+    def cluster(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return each node's cluster, and each cluster's member that the others list most often."""
+        n_nodes = len(self.nodes)
+        heads = self._read_head_nodes()
+        groups = np.arange(n_nodes, dtype=np.int32)
+        n_rounds = _MIN_ROUNDS + int(log(n_nodes / count, 4))
+        levels = np.unique(np.geomspace(n_nodes, count, n_rounds + 1).round().astype(int))
+        # Descend from the level below `n_nodes` to `count`.
+        for round_number, level in enumerate(levels[-2::-1]):
+            groups = self._merge_round(heads, groups, level, round_number * _SHIFT_PER_ROUND % 1)
+        in_degrees = np.zeros(n_nodes, np.float32)
+        for column in heads.T:
+            is_inside = (column >= 0) & (groups[column] == groups)
+            in_degrees += np.bincount(column[is_inside], minlength=n_nodes)
+        return groups, select_representatives(groups, -in_degrees, count)
 
-    def _round(self, heads: np.ndarray, groups: np.ndarray, count: int, shift: float) -> np.ndarray:
-        """The groups after the cheapest merges of all regions, which leave `count`."""
-        members, sizes = np.argsort(groups, kind="stable"), np.bincount(groups).astype(np.int32)
-        order = order_groups_by_region(most_linked_groups(heads, groups, members), shift).astype(
-            np.int32
+    def _read_head_nodes(self) -> np.ndarray:
+        """Return each node's heads as nodes, with −1 for removed items."""
+        read = partial(_read_heads, self.nodes.snapshot, _HEADS)
+        blocks = split_batches(self.nodes.rows, TUNING.clustering_block_rows)
+        node_of_row = self.nodes.node_of_row
+        return np.vstack(
+            [node_of_row[rows] for rows in self.nodes.stages.map("link", read, blocks)]
         )
+
+    def _merge_round(
+        self, heads: np.ndarray, groups: np.ndarray, count: int, shift: float
+    ) -> np.ndarray:
+        """Apply the cheapest merges of all regions until `count` groups are left."""
+        members = np.argsort(groups, kind="stable")
+        sizes = np.bincount(groups).astype(np.int32)
+        order = order_groups_by_region(most_linked_groups(heads, groups, members), shift)
+        order = order.astype(np.int32)
         starts = sizes.cumsum() - sizes
 
-        def task(names: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            own, taken = sizes[names], sizes[names].clip(max=_MEMBERS)
-            spread = expand_ranges(0 * taken, taken) * own.repeat(taken) // taken.repeat(taken)
-            return names, own, self.rows[members[starts[names].repeat(taken) + spread]]
+        def make_task(numbers: np.ndarray) -> _MergeTask:
+            task_sizes = sizes[numbers]
+            n_read = task_sizes.clip(max=_MAX_MEMBERS_READ)
+            # Read members that are evenly spaced within each group.
+            ranks = expand_ranges(np.zeros_like(n_read), n_read)
+            offsets = ranks * task_sizes.repeat(n_read) // n_read.repeat(n_read)
+            rows = self.nodes.rows[members[starts[numbers].repeat(n_read) + offsets]]
+            return numbers, task_sizes, rows
 
-        tasks = list(
-            map(task, split_batches(order, TUNING.groups_per_region * TUNING.regions_per_task))
-        )
-        found = self.stages.map("merge", partial(_merges, self.embed), tasks)
-        merges, costs = map(np.concatenate, zip(*found, strict=True))
+        groups_per_task = TUNING.groups_per_region * TUNING.regions_per_task
+        tasks = [make_task(numbers) for numbers in split_batches(order, groups_per_task)]
+        results = self.nodes.stages.map("merge", partial(_merge_regions, self.embed), tasks)
+        merges, costs = map(np.concatenate, zip(*results, strict=True))
         cheapest = np.argsort(costs, kind="stable")[: len(sizes) - count]
         return apply_merges(len(sizes), merges[cheapest])[1].astype(np.int32)[groups]
 
-    def cluster(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each node's cluster, and for each cluster the member that the others list most."""
-        read = partial(_heads, self.snapshot, _HEADS)
-        blocks = split_batches(self.rows, TUNING.clustering_block_rows)
-        heads = np.vstack([self.nodes[h] for h in self.stages.map("link", read, blocks)])
-        groups = np.arange(total := len(self.rows), dtype=np.int32)
-        rounds = _LEAST_ROUNDS + int(log(total / count, 4))
-        levels = np.unique(np.geomspace(total, count, rounds + 1).round().astype(int))[-2::-1]
-        for number, level in enumerate(levels):
-            groups = self._round(heads, groups, level, number * 0.618 % 1)
-        listings = np.zeros(total, np.float32)
-        for column in heads.T:
-            listings += np.bincount(column[(column >= 0) & (groups[column] == groups)], None, total)
-        return groups, select_representatives(groups, -listings, count)
+    def revise_suggestion(
+        self, suggestion: ClusterCountSuggestion, sample_scores: np.ndarray, seed: int
+    ) -> ClusterCountSuggestion:
+        """Replace a sample's suggestion if the store has more clusters than a sample can resolve.
+
+        `sample_scores` holds the sample's Hubert's Γ for 2, 3, … clusters. Γ for larger counts is
+        estimated from a few runs of consecutive nodes, which hold whole small clusters.
+        """
+        n_nodes = len(self.nodes)
+        max_resolved = (len(sample_scores) + 2) // MIN_SAMPLES_PER_CLUSTER
+        counts = np.unique(np.geomspace(max_resolved + 1, n_nodes - 1, 256).astype(int))
+        scores = self._estimate_gammas(counts, seed)
+        if suggestion.count <= max_resolved and scores.max() <= sample_scores.max():
+            return suggestion
+        # Score every count, so that the confidence weighs all levels alike.
+        all_counts = np.arange(2, n_nodes)
+        curve = np.interp(all_counts, counts, scores)
+        n_resolved = counts[0] - 2
+        curve[:n_resolved] = sample_scores[:n_resolved] * min(scores.max() / sample_scores.max(), 1)
+        best_count = int(counts[scores.argmax()])
+        return ClusterCountSuggestion.from_scores(best_count, all_counts, curve, suggestion.choices)
+
+    def _estimate_gammas(self, counts: np.ndarray, seed: int) -> np.ndarray:
+        """Estimate Γ for each count of clusters in the whole store, as the mean of a few runs."""
+        n_nodes = len(self.nodes)
+        size = min(4 * TUNING.groups_per_region, n_nodes)
+        runs = [
+            np.random.default_rng(seed).permutation(self.nodes.rows[start : start + size])
+            for start in np.linspace(0, n_nodes - size, _PROBED_RUNS).astype(int)
+        ]
+        probe = partial(_probe_run, self.nodes.snapshot, self.embed)
+        curves = [
+            np.interp(counts / n_nodes, clusters_per_node, gammas, left=0)
+            for gammas, clusters_per_node in self.nodes.stages.map("probe", probe, runs)
+        ]
+        return np.mean(curves, axis=0)
+
+
+@kernel
+def most_linked_groups(heads: np.ndarray, groups: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """Return for each group the other group that its members list most, or itself if none.
+
+    `heads` has shape (nodes, width), with −1 for no node. `groups` has each node's group, and
+    `members` the nodes sorted by group. A link to group g at rank r = 1, 2, … counts 1 / (r √|g|).
+    """
+    sizes = np.bincount(groups)
+    partners = np.arange(len(sizes))
+    links = np.zeros(len(sizes))
+    start = 0
+    for group in range(len(sizes)):
+        nodes = members[start : start + sizes[group]]
+        start += sizes[group]
+        strongest = 0.0
+        for node in nodes:
+            for rank in range(heads.shape[1]):
+                if heads[node, rank] >= 0 and groups[heads[node, rank]] != group:
+                    other = groups[heads[node, rank]]
+                    links[other] += 1 / ((rank + 1) * np.sqrt(sizes[other]))
+                    if links[other] > strongest:
+                        partners[group] = other
+                        strongest = links[other]
+        for node in nodes:
+            for head in heads[node]:
+                links[groups[head]] = 0
+    return partners
+
+
+def order_groups_by_region(partners: np.ndarray, shift: float) -> np.ndarray:
+    """Order the groups so that each lies close to its partner, and otherwise about by number.
+
+    The order is rotated by the share `shift`, so that each round's regions have other borders.
+    """
+    n = len(partners)
+    numbers = np.arange(n)
+    _, trees = connected_components(coo_array((np.ones(n), (numbers, partners)), (n, n)))
+    # Each tree of partners goes to the position of its hub, the member that most others point to.
+    # The key in-degree · n + number finds the hub with one maximum.
+    hub_keys = np.zeros(trees.max() + 1, np.int64)
+    np.maximum.at(hub_keys, trees, np.bincount(partners, minlength=n) * n + numbers)
+    return np.roll(np.argsort(hub_keys[trees] % n, kind="stable"), int(shift * n))
+
+
+def _read_heads(snapshot: Snapshot, width: int, rows: np.ndarray) -> np.ndarray:
+    return snapshot[schema.RANKS.rows].take(rows)[:, :width].copy()
+
+
+def _merge_regions(embed: VectorReader, task: _MergeTask) -> tuple[np.ndarray, np.ndarray]:
+    """Run Ward's method in each region of a task. Return the merges of groups, and their costs."""
+    numbers, sizes, rows = task
+    group_of_row = np.arange(len(numbers)).repeat(sizes.clip(max=_MAX_MEMBERS_READ))
+    means = group_means(embed(rows), group_of_row)
+    all_merges = []
+    all_costs = []
+    for region in split_slices(len(numbers), TUNING.groups_per_region):
+        region_numbers = numbers[region]
+        n_left = max(len(region_numbers) // _MAX_REGION_SHRINKAGE, 1)
+        merges, costs = ward_linkage(means[region], sizes[region], n_left)
+        all_merges.append(region_numbers[merges])
+        all_costs.append(costs)
+    return np.vstack(all_merges), np.concatenate(all_costs)
+
+
+def _probe_run(
+    snapshot: Snapshot, embed: VectorReader, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Cluster `rows` and their heads, and return Γ and the clusters per row at several levels.
+
+    Clusters per row is the mean of 1 / (the size of a row's cluster). The heads only complete the
+    clusters that reach beyond the run.
+    """
+    heads = np.setdiff1d(_read_heads(snapshot, _PROBED_HEADS, rows), rows)
+    points = centred_unit_vectors(embed(np.concatenate([rows, heads[snapshot.is_live(heads)]])))
+    merges, _ = ward_linkage(points)
+    counts = np.unique(np.geomspace(2, len(points) - 1, 64).astype(int))
+    clusters_per_row = []
+    for count in counts:
+        labels = cut_dendrogram(len(points), merges, count)
+        clusters_per_row.append(np.mean(1 / np.bincount(labels)[labels[: len(rows)]]))
+    gammas = hubert_gammas(points, merges).gammas[counts - 1].max(axis=1)
+    return gammas, np.array(clusters_per_row)

@@ -1,88 +1,179 @@
-"""Three indices of how well a partition fits its points, and their vote on the cluster count.
+"""Choose the number of clusters: step 1 of ELSC.
 
-Hubert's Γ of every level of a dendrogram: how well its clusters agree with the similarities.
-
-Γ is the cosine between two n × n matrices: the similarities, and 1 for each pair in one cluster.
-Unlike the silhouette, it takes an item that stands alone as it comes.
-
-Suggest how many clusters a graph has.
+The paper lets three validity indices vote: the silhouette, Davies-Bouldin, and Strehl's weighted
+inter-intra index (Wint). The same vote chooses a level of a graph's hierarchy (paris.py). A level
+of Ward's dendrogram is chosen by Hubert's Γ instead, because unlike the silhouette it does not
+penalise items that rightly stand alone. Each way ends in a `ClusterCountSuggestion`.
 """
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
 from lcmd_dask.clustering.paris import MIN_RELATIVE_CLUSTER_SIZE, ParisHierarchy
-from lcmd_dask.clustering.partition import ClusterCountSuggestion
 from lcmd_dask.clustering.ward import leaf_order
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.kmeans import group_sums
 from lcmd_dask.ranges import split_batches
 
-_PROBES = 1024
-_PROBES_A_PRODUCT = 64
-# Similarities are the cosine to the powers 2, 4 and 8. Tight classes show under a high one.
-_POWERS = 3
-# Where no level fits well, coarse clusters are arbitrary, and finer ones are at least pure.
-_TILT = 0.4
-# Two powers whose counts are within this factor see the same clusters, unless those are tiny.
-_SAME_SCALE, _TINY = 2.5, 16
-# Splitting off a few strays hardly changes Γ, so the coarsest level that is as good is taken.
-_AS_GOOD = 0.998
+# In the confidence, a level that scores this share below the best counts 1/e as much.
+_TEMPERATURE = 0.05
+# Levels whose cluster sizes are within this factor of the suggested level's support it.
+_SIMILAR_SIZE_FACTOR = 1.5
+# The coarser and finer alternatives differ from the suggested count by at least this factor.
+_ALTERNATIVE_FACTOR = 2
 
-_MOST_SUGGESTED = 200
-_PROBES_COUNTING = 1500
-_STEPS = 512
-_DIMENSIONS = 64
 # Kaufman and Rousseeuw's threshold for a "reasonable structure".
 _CLEAR_SILHOUETTE = 0.5
+# The vote on a graph's hierarchy scores the levels up to this count, on this many random nodes.
+_MAX_VOTED_CLUSTERS = 200
+_VOTED_NODES = 1500
+# The length of the walks, and the dimensions, of a graph's diffusion embedding.
+_EMBEDDING_STEPS = 512
+_EMBEDDING_DIMENSIONS = 64
 
-# The vectors of some nodes.
+# Γ is estimated from the pairs that include one of this many points, the probes.
+_GAMMA_PROBES = 1024
+_PROBES_PER_PRODUCT = 64
+# Γ's similarities are the cosine to the powers 2, 4 and 8. Tight classes show under a high power.
+_N_POWERS = 3
+# When no level fits well, coarse clusters are arbitrary. This exponent then favours more clusters,
+# because splitting a class does less harm than mixing two.
+_FINE_LEVEL_BIAS = 0.4
+# Two powers whose best counts are within this factor see the same clusters, unless the clusters
+# have no more than `_TINY_CLUSTER_SIZE` items.
+_SAME_SCALE_FACTOR = 2.5
+_TINY_CLUSTER_SIZE = 16
+# Splitting off a few strays hardly changes Γ, so the coarsest level with this share of the best
+# score is taken.
+_NEAR_BEST_SHARE = 0.998
+
+# Takes node numbers of a graph, and returns a vector for each.
 NodeVectorReader = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
+class ClusterCountSuggestion:
+    """A suggested number of clusters, with its confidence and alternatives."""
+
+    count: int
+    # From 0 to 1. It is low if the fit is poor, or if clusters of another size fit equally well.
+    confidence: float
+    # The best counts that are at most half and at least twice as large, if any were scored.
+    coarser: int | None
+    finer: int | None
+    # The count that each of the three validity indices prefers.
+    choices: dict[str, int]
+
+    @classmethod
+    def from_scores(
+        cls,
+        count: int,
+        counts: np.ndarray,
+        scores: np.ndarray,
+        choices: dict[str, int],
+        pairs: np.ndarray | None = None,
+    ) -> "ClusterCountSuggestion":
+        """Suggest `count`, given the `scores` of the levels that have `counts` clusters.
+
+        The confidence is the best score, times the share of the well-scoring levels whose clusters
+        have the suggested size within a factor of 1.5. A level's cluster size is judged by `pairs`,
+        its number of pairs within clusters. By default, its clusters are taken to be equally large.
+        """
+        best = scores.max()
+        log_sizes = -np.log(counts) if pairs is None else np.log1p(pairs)
+        # Weight the levels so that each halving of the cluster size counts the same.
+        spacings = 1e-9 - np.gradient(log_sizes) if len(log_sizes) > 1 else 1
+        weights = np.exp((scores - best) / max(_TEMPERATURE * abs(best), 1e-9)) * spacings
+        suggested_log_size = np.interp(count, counts, log_sizes)
+        is_similar = abs(log_sizes - suggested_log_size) <= np.log(_SIMILAR_SIZE_FACTOR)
+        confidence = np.clip(best, 0, 1) * weights[is_similar].sum() / weights.sum()
+
+        def best_count(mask: np.ndarray) -> int | None:
+            return int(counts[mask][scores[mask].argmax()]) if mask.any() else None
+
+        coarser = best_count(counts * _ALTERNATIVE_FACTOR <= count)
+        finer = best_count(counts >= count * _ALTERNATIVE_FACTOR)
+        return cls(count, round(float(confidence), 2), coarser, finer, choices)
+
+
+# --- The paper's three indices
+
+
+@dataclass(frozen=True)
 class ValidityVote:
-    """Each index's choice of a cluster count, and the silhouette of each of the `counts`."""
+    """The count that each validity index chooses, and the silhouette at each of the `counts`."""
 
     choices: dict[str, int]
     counts: np.ndarray
     silhouettes: np.ndarray
 
     @property
-    def count(self) -> int:
-        return sorted(self.choices.values())[1]
-
-    @property
     def suggestion(self) -> ClusterCountSuggestion:
+        """The median of the three choices, with a confidence based on the silhouettes."""
+        median = sorted(self.choices.values())[1]
         return ClusterCountSuggestion.from_scores(
-            self.count, self.counts, self.silhouettes, self.choices
+            median, self.counts, self.silhouettes, self.choices
         )
 
+    @property
+    def has_clear_clusters(self) -> bool:
+        """Whether the points form compact clusters that lie well apart. Images rarely do."""
+        return bool(self.silhouettes.max() > _CLEAR_SILHOUETTE)
 
-def _distances(points: np.ndarray) -> np.ndarray:
-    norms = np.einsum("ij,ij->i", points, points)
-    squares = norms[:, None] + norms - 2 * points @ points.T
-    np.fill_diagonal(squares, 0)
-    return np.sqrt(np.maximum(squares, 0))
+
+def vote_on_cluster_count(
+    points: np.ndarray, partitions: Iterable[tuple[int, np.ndarray]]
+) -> ValidityVote:
+    """Score (count, labels) partitions of n points by the three indices. Holds two n × n arrays."""
+    points = points.astype(np.float64)
+    distances = _pairwise_distances(points).astype(np.float32)
+    similarities = np.exp(-((distances / max(float(np.median(distances)), 1e-15)) ** 2))
+    counts = []
+    # One row per partition and one column per index, signed so that higher is better.
+    scores = []
+    for count, partition in partitions:
+        _, labels, sizes = np.unique(partition, return_inverse=True, return_counts=True)
+        counts.append(count)
+        if len(sizes) > 1:
+            silhouette = silhouette_index(distances, labels, sizes)
+            davies_bouldin = davies_bouldin_index(points, labels, sizes)
+            wint = weighted_inter_intra_index(similarities, labels, sizes)
+            scores.append((silhouette, -davies_bouldin, wint))
+        else:
+            scores.append((-1, -np.inf, -np.inf))
+    winners = np.array(counts)[np.argmax(scores, axis=0)].tolist()
+    choices = dict(zip(("silhouette", "davies_bouldin", "wint"), winners, strict=True))
+    return ValidityVote(choices, np.array(counts), np.array(scores)[:, 0])
 
 
 def silhouette_index(distances: np.ndarray, labels: np.ndarray, sizes: np.ndarray) -> float:
-    sums, items = group_sums(distances, labels, len(sizes)), np.arange(len(labels))
-    own = sums[labels, items] / np.maximum(sizes[labels] - 1, 1)
+    """Compute the mean of (b − a) / max(a, b) over the items. Higher is better.
+
+    a is an item's mean distance to the rest of its cluster, and b is its lowest mean distance to
+    another cluster. An item that is alone in its cluster scores 0.
+    """
+    items = np.arange(len(labels))
+    sums = group_sums(distances, labels, len(sizes))
+    within = sums[labels, items] / np.maximum(sizes[labels] - 1, 1)
     sums[labels, items] = np.inf
-    other = (sums / sizes[:, None]).min(axis=0)
-    widths = (other - own) / np.maximum(np.maximum(own, other), 1e-30)
+    between = (sums / sizes[:, None]).min(axis=0)
+    widths = (between - within) / np.maximum(np.maximum(within, between), 1e-30)
     return float(np.where(sizes[labels] > 1, widths, 0).mean())
 
 
 def davies_bouldin_index(points: np.ndarray, labels: np.ndarray, sizes: np.ndarray) -> float:
-    centres = group_sums(points, labels, len(sizes)) / sizes[:, None]
-    spreads = np.bincount(labels, np.linalg.norm(points - centres[labels], axis=1)) / sizes
-    ratios = (spreads[:, None] + spreads) / np.maximum(_distances(centres), 1e-30)
+    """Compute the mean over clusters i of maxⱼ (sᵢ + sⱼ) / |cᵢ − cⱼ|. Lower is better.
+
+    sᵢ is the mean distance of cluster i's points from their centroid cᵢ.
+    """
+    centroids = group_sums(points, labels, len(sizes)) / sizes[:, None]
+    spreads = np.bincount(labels, np.linalg.norm(points - centroids[labels], axis=1)) / sizes
+    ratios = (spreads[:, None] + spreads) / np.maximum(_pairwise_distances(centroids), 1e-30)
     np.fill_diagonal(ratios, 0)
     return float(ratios.max(axis=1).mean())
 
@@ -90,133 +181,153 @@ def davies_bouldin_index(points: np.ndarray, labels: np.ndarray, sizes: np.ndarr
 def weighted_inter_intra_index(
     similarities: np.ndarray, labels: np.ndarray, sizes: np.ndarray
 ) -> float:
-    """Strehl's weighted inter-intra index, with its penalty on the number of clusters."""
-    n, count = len(labels), len(sizes)
-    to_items = group_sums(similarities, labels, count)
-    own = np.bincount(labels, to_items[labels, np.arange(n)])
-    inter = ((to_items.sum(axis=1) - own) / (n - sizes)).sum()
-    # An item's similarity to itself, 1, is not a pair.
-    intra = ((own - sizes) / np.maximum(sizes - 1, 1)).sum()
+    """Compute Wint, (1 − 2k/n) (1 − inter / intra), for k clusters of n items. Higher is better.
+
+    inter and intra are the mean similarities between and within clusters, weighted by their sizes.
+    """
+    n = len(labels)
+    count = len(sizes)
+    cluster_to_item = group_sums(similarities, labels, count)
+    within = np.bincount(labels, cluster_to_item[labels, np.arange(n)])
+    inter = ((cluster_to_item.sum(axis=1) - within) / (n - sizes)).sum()
+    # Leave out each item's similarity to itself, which is 1.
+    intra = ((within - sizes) / np.maximum(sizes - 1, 1)).sum()
     return float((1 - 2 * count / n) * (1 - inter / max(intra, 1e-30)))
 
 
-def vote_on_cluster_count(
-    points: np.ndarray, partitions: Iterable[tuple[int, np.ndarray]]
-) -> ValidityVote:
-    """Score each partition, given with its cluster count. Holds two n × n matrices."""
-    points = points.astype(np.float64)
-    distances = _distances(points).astype(np.float32)
-    similarities = np.exp(-((distances / max(float(np.median(distances)), 1e-15)) ** 2))
-    counts, scores = [], []
-    for count, partition in partitions:
-        _, labels, sizes = np.unique(partition, return_inverse=True, return_counts=True)
-        counts.append(count)
-        scores.append(
-            (
-                silhouette_index(distances, labels, sizes),
-                -davies_bouldin_index(points, labels, sizes),
-                weighted_inter_intra_index(similarities, labels, sizes),
-            )
-            if len(sizes) > 1
-            else (-1, -np.inf, -np.inf)
-        )
-    winners = np.array(counts)[np.argmax(scores, axis=0)].tolist()
-    choices = dict(zip(("silhouette", "davies_bouldin", "wint"), winners, strict=True))
-    return ValidityVote(choices, np.array(counts), np.array(scores)[:, 0])
+def _pairwise_distances(points: np.ndarray) -> np.ndarray:
+    squared_norms = np.einsum("ij,ij->i", points, points)
+    squares = squared_norms[:, None] + squared_norms - 2 * points @ points.T
+    np.fill_diagonal(squares, 0)
+    return np.sqrt(np.maximum(squares, 0))
 
 
-@kernel
-def _add_pairs(
-    cosines: np.ndarray, probes: np.ndarray, joins: np.ndarray, sums: np.ndarray, totals: np.ndarray
-) -> None:
-    """To the row of the merge that joins a pair, add its similarities and 1."""
-    for i in range(len(probes)):
-        for step in (-1, 1):
-            join = 0
-            for place in range(probes[i] + step, -1 if step < 0 else len(joins) + 1, step):
-                join = max(join, joins[place - max(step, 0)])
-                similarity = max(np.float64(cosines[i, place]), 0.0)
-                for power in range(_POWERS):
-                    similarity *= similarity
-                    sums[join, power] += similarity
-                    totals[power] += similarity * similarity
-                sums[join, _POWERS] += 1
+# --- The vote on a graph's hierarchy
 
 
-def hubert_gammas(units: np.ndarray, merges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Γ for 1, 2, … n − 1 clusters of unit vectors in random order: a column for each power.
+def suggest_cluster_count(
+    hierarchy: ParisHierarchy, seed: int, vector_vote: ValidityVote | None = None
+) -> ClusterCountSuggestion:
+    """Suggest how many clusters a graph has.
 
-    It is estimated from the pairs of the first vectors. Also how many of those each level joins.
+    `vector_vote` is a vote on the nodes' own vectors, which decides if it shows clear clusters.
+    Otherwise the indices vote again, in the graph's diffusion embedding.
     """
-    order, joins = leaf_order(merges)
-    ordered, sums, totals = units[order], np.zeros((len(merges), _POWERS + 1)), np.zeros(_POWERS)
-    for probes in split_batches(np.flatnonzero(order < _PROBES), _PROBES_A_PRODUCT):
-        _add_pairs(ordered[probes] @ ordered.T, probes, joins, sums, totals)
-    inside = sums.cumsum(axis=0)[::-1]
-    return inside[:, :-1] / np.sqrt(inside[:, -1:] * totals + 1e-300), inside[:, -1]
+    if vector_vote and vector_vote.has_clear_clusters:
+        return vector_vote.suggestion
+    rng = np.random.default_rng(seed)
+    nodes = rng.permutation(len(hierarchy))[:_VOTED_NODES]
+    points = _diffusion_embedding(hierarchy.graph, rng)[nodes]
+    return vote_on_cluster_count(points, _candidate_levels(hierarchy, nodes)).suggestion
 
 
-def best_gamma_level(table: np.ndarray) -> tuple[int, np.ndarray]:
-    """From Γ for 2, 3, … clusters: the best count, and a score for each."""
-    counts = np.arange(len(table)) + 2
-    scores = table * counts[:, None] ** (_TILT * (1 - table.max()) ** 2)
-    peaks = counts[(scores >= _AS_GOOD * scores.max(axis=0)).argmax(axis=0)]
-    power = scores.max(axis=0).argmax()
-    # The higher power then only splits them.
-    if (
-        power
-        and _TINY * peaks[power] < len(table)
-        and _SAME_SCALE * peaks[power - 1] >= peaks[power]
-    ):
-        power -= 1
-    return int(peaks[power]), scores.max(axis=1)
+def vote_on_hierarchy(
+    hierarchy: ParisHierarchy, seed: int, read_vectors: NodeVectorReader, count: int | None = None
+) -> ValidityVote:
+    """Score a hierarchy's levels on its nodes' vectors, or only the level with `count` clusters."""
+    nodes = np.random.default_rng(seed).permutation(len(hierarchy))[:_VOTED_NODES]
+    if count:
+        levels = [(count, hierarchy.level(count)[nodes])]
+    else:
+        levels = _candidate_levels(hierarchy, nodes)
+    return vote_on_cluster_count(read_vectors(nodes), levels)
 
 
-def diffusion_embedding(graph: csr_array, rng: np.random.Generator) -> np.ndarray:
-    """Unit vectors that are close where lazy random walks from two nodes end up alike."""
+def _candidate_levels(hierarchy: ParisHierarchy, nodes: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """Return each plausible count of clusters, with the labels of `nodes` at that level."""
+    max_count = max(min(len(hierarchy) // 3, _MAX_VOTED_CLUSTERS), 2)
+    # Fewer clusters than large components would only say which components lie closer together.
+    _, components = connected_components(hierarchy.graph)
+    volumes = np.bincount(components, hierarchy.volumes)
+    shares = np.sort(volumes)[::-1] / volumes.sum()
+    is_large = shares * np.arange(1, len(shares) + 1) >= MIN_RELATIVE_CLUSTER_SIZE
+    n_large = np.flatnonzero(is_large)[-1] + 1
+    min_count = max(min(n_large, max_count), 2)
+    return [(count, hierarchy.level(count)[nodes]) for count in range(min_count, max_count + 1)]
+
+
+def _diffusion_embedding(graph: csr_array, rng: np.random.Generator) -> np.ndarray:
+    """Embed nodes as unit vectors that are close if lazy random walks from them end up alike."""
     degrees = graph.sum(axis=1)[:, None]
-    step = (graph / degrees).tocsr().astype(np.float32)
-    points = (rng.standard_normal((len(degrees), _DIMENSIONS)) / np.sqrt(degrees)).astype("f4")
-    for _ in range(_STEPS):
-        points += step @ points
+    transitions = (graph / degrees).tocsr().astype(np.float32)
+    shape = (len(degrees), _EMBEDDING_DIMENSIONS)
+    points = (rng.standard_normal(shape) / np.sqrt(degrees)).astype(np.float32)
+    for _ in range(_EMBEDDING_STEPS):
+        points += transitions @ points
         points /= 2
     points = points - np.average(points, axis=0, weights=degrees[:, 0])
     return points / np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-30)
 
 
-def _levels(hierarchy: ParisHierarchy, probes: np.ndarray) -> list[tuple[int, np.ndarray]]:
-    most = max(min(len(hierarchy) // 3, _MOST_SUGGESTED), 2)
-    # Fewer clusters than components would only say which of them lie closer together.
-    volumes = np.bincount(connected_components(hierarchy.graph)[1], hierarchy.volumes)
-    shares = np.sort(volumes)[::-1] / volumes.sum()
-    large = (
-        np.flatnonzero(shares * np.arange(1, len(shares) + 1) >= MIN_RELATIVE_CLUSTER_SIZE)[-1] + 1
-    )
-    counts = range(max(min(large, most), 2), most + 1)
-    return [(count, hierarchy.level(count)[probes]) for count in counts]
+# --- Hubert's Γ on a dendrogram
 
 
-def vote_on_hierarchy(
-    hierarchy: ParisHierarchy, seed: int, points: NodeVectorReader, count: int | None = None
-) -> ValidityVote:
-    """The three indices' vote on the hierarchy's levels, or on that of a `count`."""
-    probes = np.random.default_rng(seed).permutation(len(hierarchy))[:_PROBES_COUNTING]
-    levels = [(count, hierarchy.level(count)[probes])] if count else _levels(hierarchy, probes)
-    return vote_on_cluster_count(points(probes), levels)
+class GammaTable(NamedTuple):
+    """Hubert's Γ for the levels of a dendrogram, from the coarsest."""
+
+    # Shape (levels, 3), with a column for each power of the cosine.
+    gammas: np.ndarray
+    # Shape (levels,). How many of the sampled pairs lie within one cluster.
+    pairs: np.ndarray
 
 
-def has_clear_clusters(plain: ValidityVote) -> bool:
-    """Whether the points form compact clusters that lie well apart. Images rarely do."""
-    return bool(plain.silhouettes.max() > _CLEAR_SILHOUETTE)
+def hubert_gammas(unit_vectors: np.ndarray, merges: np.ndarray) -> GammaTable:
+    """Estimate Γ for 1, 2, … n − 1 clusters of n unit vectors, which must be in random order.
+
+    Γ says how well clusters agree with similarities. It is the cosine between two n × n matrices:
+    the similarities, and the matrix with 1 for each pair within one cluster.
+    """
+    order, joins = leaf_order(merges)
+    ordered = unit_vectors[order]
+    sums = np.zeros((len(merges), _N_POWERS + 1))
+    squared_totals = np.zeros(_N_POWERS)
+    for probes in split_batches(np.flatnonzero(order < _GAMMA_PROBES), _PROBES_PER_PRODUCT):
+        _accumulate_pairs(ordered[probes] @ ordered.T, probes, joins, sums, squared_totals)
+    within = sums.cumsum(axis=0)[::-1]
+    gammas = within[:, :-1] / np.sqrt(within[:, -1:] * squared_totals + 1e-300)
+    return GammaTable(gammas, within[:, -1])
 
 
-def suggest_cluster_count(
-    hierarchy: ParisHierarchy, seed: int, plain: ValidityVote | None = None
-) -> ClusterCountSuggestion:
-    """By the `plain` vote if that is clear, and otherwise by one in the diffusion embedding."""
-    if plain and has_clear_clusters(plain):
-        return plain.suggestion
-    rng = np.random.default_rng(seed)
-    probes = rng.permutation(len(hierarchy))[:_PROBES_COUNTING]
-    points = diffusion_embedding(hierarchy.graph, rng)[probes]
-    return vote_on_cluster_count(points, _levels(hierarchy, probes)).suggestion
+@kernel
+def _accumulate_pairs(
+    cosines: np.ndarray,
+    probes: np.ndarray,
+    joins: np.ndarray,
+    sums: np.ndarray,
+    squared_totals: np.ndarray,
+) -> None:
+    """Add each pair's similarities, and 1, to the row of `sums` for the merge that joins the pair.
+
+    `cosines` (probes, n), `probes` and `joins` (n − 1,) refer to positions in the leaf order, where
+    two leaves are joined by the latest merge between them. `sums` has shape (n − 1, powers + 1).
+    `squared_totals` (powers,) receives the squared similarities of all pairs.
+    """
+    for i in range(len(probes)):
+        for step in (-1, 1):
+            stop = -1 if step < 0 else len(joins) + 1
+            merge = 0
+            for position in range(probes[i] + step, stop, step):
+                merge = max(merge, joins[position - max(step, 0)])
+                similarity = max(np.float64(cosines[i, position]), 0.0)
+                for power in range(_N_POWERS):
+                    similarity *= similarity
+                    sums[merge, power] += similarity
+                    squared_totals[power] += similarity * similarity
+                sums[merge, _N_POWERS] += 1
+
+
+def best_gamma_level(gammas: np.ndarray) -> tuple[int, np.ndarray]:
+    """Return the best count and every count's score, given Γ for 2, 3, … clusters.
+
+    The score is Γ · count^(0.4 (1 − best Γ)²), under the power of the cosine that scores highest.
+    """
+    counts = np.arange(len(gammas)) + 2
+    scores = gammas * counts[:, None] ** (_FINE_LEVEL_BIAS * (1 - gammas.max()) ** 2)
+    best_counts = counts[(scores >= _NEAR_BEST_SHARE * scores.max(axis=0)).argmax(axis=0)]
+    power = scores.max(axis=0).argmax()
+    if power > 0:
+        # Use the next lower power if this one only splits the same clusters.
+        are_tiny = _TINY_CLUSTER_SIZE * best_counts[power] >= len(gammas)
+        if not are_tiny and _SAME_SCALE_FACTOR * best_counts[power - 1] >= best_counts[power]:
+            power -= 1
+    return int(best_counts[power]), scores.max(axis=1)

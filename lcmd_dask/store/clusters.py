@@ -1,4 +1,9 @@
-"""The clusters that a generation may hold."""
+"""Define the result of a clustering, and read and write it as part of a store.
+
+Every clustering method returns this one type, whether it ran on vectors or on a store. A generation
+(one version of a store) keeps the labels and the representatives as two tables, and the summary in
+its record.
+"""
 
 from dataclasses import asdict, dataclass, replace
 
@@ -10,27 +15,35 @@ from lcmd_dask.store.snapshot import Snapshot
 from lcmd_dask.store.table import StoreTable
 from lcmd_dask.store.transaction import Draft
 
-REMOVED_MARKER = UNCLUSTERED = -1
-_TABLES = schema.CLUSTERS, schema.EXEMPLARS
-_SHARD = 1 << 18
+# The label of a removed row, and the row of a removed representative.
+REMOVED_MARKER = -1
+# The label that users see for an item whose cluster is smaller than `min_size`.
+UNCLUSTERED = -1
+# The tables that hold the labels and the representatives.
+_TABLES = (schema.CLUSTERS, schema.EXEMPLARS)
+_ROWS_PER_SHARD = 1 << 18
 
 
 @dataclass(frozen=True)
 class ClusterSummary:
-    """How the clusters were made.
+    """How a clustering was made. The field names are keys in a store's record."""
 
-    `method` was asked for, and `ran` is the one that ran. `suggested` says that no count was asked
-    for; the fields of a `ClusterCountSuggestion` then say more. Clusters under `min_size` are shown as none.
-    """
-
+    # The method that was requested.
     method: str
+    # The number of cluster labels. Updates can add clusters, or remove all members of one.
     count: int
+    # Whether the count was suggested, because none was requested.
     suggested: bool
     seed: int
+    # The method that ran. ELSC falls back to "graph" on a store without diffused vectors.
     ran: str
+    # For a suggested count: the count that each validity index prefers.
     choices: dict[str, int] | None = None
+    # False if affinity propagation stopped before its exemplars had settled.
     converged: bool = True
+    # Smaller clusters keep their labels here, but users see their items as `UNCLUSTERED`.
     min_size: int = 1
+    # For a suggested count: its confidence, and the best counts at most half and at least twice it.
     confidence: float | None = None
     coarser: int | None = None
     finer: int | None = None
@@ -38,59 +51,81 @@ class ClusterSummary:
 
 @dataclass(frozen=True)
 class StoredClusters:
-    """`labels` has a number for each row of the store, which means nothing for a removed row.
+    """The result of a clustering: a label for each row, and a typical row for each cluster."""
 
-    `exemplars` has the row of each cluster's representative; format 1 has them only under affinity
-    propagation. One that an update has removed is a removed row or `REMOVED_MARKER`, and a whole cluster
-    may be gone. Updates may also have added clusters to the count that was `asked` for, if one was.
-    """
-
-    summary: ClusterSummary
+    # In a store, the label of a removed row means nothing.
     labels: np.ndarray
+    # One that an update has removed is either a removed row or `REMOVED_MARKER`. Stores of format 1
+    # have representatives only under affinity propagation.
+    representatives: np.ndarray | None
+    summary: ClusterSummary
+    # None if the count was suggested. Updates may since have added clusters beyond it.
     requested_count: int | None
-    exemplars: np.ndarray | None = None
+
+    def renumber(self, numbers: np.ndarray) -> "StoredClusters":
+        """Return these clusters with cluster c renamed numbers[c]."""
+        labels = numbers[self.labels]
+        labels[self.labels == REMOVED_MARKER] = REMOVED_MARKER
+        representatives = self.representatives
+        if representatives is not None:
+            representatives = representatives[np.argsort(numbers)]
+        return replace(self, labels=labels, representatives=representatives)
 
     @classmethod
     def read(cls, snapshot: Snapshot) -> "StoredClusters | None":
+        """Read a generation's clusters, or return None if it has none."""
         if "clustering" not in snapshot.record:
             return None
-        exemplars = snapshot[schema.EXEMPLARS].read() if schema.EXEMPLARS in snapshot else None
-        summary = ClusterSummary(**snapshot.record["clustering"])
-        asked = snapshot.record["clusters_asked"]
-        return cls(summary, snapshot[schema.CLUSTERS].read(), asked, exemplars)
-
-    def _unchanged(
-        self, snapshot: Snapshot, name: str, values: np.ndarray
-    ) -> tuple[StoreArray, ...]:
-        """The parts of one of the snapshot's tables, if an update has only added to its values."""
-        if name not in snapshot or len(snapshot[schema.CLUSTERS]) == snapshot.n_rows:
-            return ()
-        if len(old := snapshot[name].read()) > len(values):
-            return ()
-        differing = np.flatnonzero(old != values[: len(old)])
-        if name == schema.EXEMPLARS:
-            stale = (values[differing] != REMOVED_MARKER) | snapshot.is_live(old[differing])
-        else:
-            stale = snapshot.is_live(differing)
-        return () if stale.any() else snapshot[name].parts
+        has_representatives = schema.EXEMPLARS in snapshot
+        return cls(
+            labels=snapshot[schema.CLUSTERS].read(),
+            representatives=snapshot[schema.EXEMPLARS].read() if has_representatives else None,
+            summary=ClusterSummary(**snapshot.record["clustering"]),
+            requested_count=snapshot.record["clusters_asked"],
+        )
 
     def write(self, draft: Draft, snapshot: Snapshot) -> Snapshot:
-        """The snapshot with these clusters in place of any others."""
+        """Write these clusters into the draft, and return the snapshot with them and no others."""
         tables = {}
-        for name, values in zip(_TABLES, (self.labels, self.exemplars), strict=True):
-            if values is not None:
-                shared = self._unchanged(snapshot, name, values)
-                if len(new := values[sum(map(len, shared)) :]):
-                    (array := draft.create_array(name, new.shape, "int32", _SHARD)).write(0, new)
-                    shared = (*shared, array)
-                tables[name] = StoreTable.stack(*shared)
+        for name, values in zip(_TABLES, (self.labels, self.representatives), strict=True):
+            if values is None:
+                continue
+            parts = _reusable_parts(snapshot, name, values)
+            new_values = values[sum(map(len, parts)) :]
+            if len(new_values):
+                array = draft.create_array(name, new_values.shape, "int32", _ROWS_PER_SHARD)
+                array.write(0, new_values)
+                parts = (*parts, array)
+            tables[name] = StoreTable.stack(*parts)
         return without_clusters(snapshot).with_changes(
             tables, clustering=asdict(self.summary), clusters_asked=self.requested_count
         )
 
 
 def without_clusters(snapshot: Snapshot) -> Snapshot:
+    """Return the snapshot without the tables and record entries of its clusters."""
     record = snapshot.record.copy()
     record.pop("clustering", None)
     record.pop("clusters_asked", None)
     return replace(snapshot, record=record).without_tables(lambda name: name in _TABLES)
+
+
+def _reusable_parts(snapshot: Snapshot, name: str, values: np.ndarray) -> tuple[StoreArray, ...]:
+    """Return the arrays of an existing table if an update has only appended to it, or else ().
+
+    Differences that only concern removed rows do not count.
+    """
+    if name not in snapshot:
+        return ()
+    has_added_rows = len(snapshot[schema.CLUSTERS]) != snapshot.n_rows
+    if not has_added_rows:
+        return ()
+    old_values = snapshot[name].read()
+    if len(old_values) > len(values):
+        return ()
+    differing = np.flatnonzero(old_values != values[: len(old_values)])
+    if name == schema.EXEMPLARS:
+        is_stale = (values[differing] != REMOVED_MARKER) | snapshot.is_live(old_values[differing])
+    else:
+        is_stale = snapshot.is_live(differing)
+    return () if is_stale.any() else snapshot[name].parts

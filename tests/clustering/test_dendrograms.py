@@ -5,11 +5,14 @@ from hypothesis import strategies as st
 from scipy.cluster.hierarchy import cut_tree, linkage
 from sklearn.metrics import adjusted_rand_score
 
-from lcmd_dask.clustering.merging import TransitionMatrix, centred_unit_vectors
-from lcmd_dask.clustering.model import brute_force_neighbours
-from lcmd_dask.clustering.partition import ClusterCountSuggestion, select_representatives
+from lcmd_dask.clustering.merging import (
+    TransitionMatrix,
+    brute_force_neighbours,
+    centred_unit_vectors,
+)
+from lcmd_dask.clustering.partition import select_representatives
 from lcmd_dask.clustering.regions import most_linked_groups, order_groups_by_region
-from lcmd_dask.clustering.validity import hubert_gammas
+from lcmd_dask.clustering.validity import ClusterCountSuggestion, hubert_gammas
 from lcmd_dask.clustering.ward import apply_merges, leaf_order, ward_linkage
 from lcmd_dask.kernels.sparse_rows import weighted_sums
 

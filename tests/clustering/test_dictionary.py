@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import dask.array
 import numpy as np
 import pytest
@@ -49,3 +52,11 @@ def test_as_many_words_as_distinct_descriptors_are_those_descriptors():
 def test_bad_requests_are_refused(call, message):
     with pytest.raises(LcmdError, match=message):
         call()
+
+
+def test_only_the_estimator_loads_scikit_learn():
+    script = (
+        "import sys; from lcmd_dask import Clustering, Dictionary, cluster; "
+        "assert 'sklearn' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

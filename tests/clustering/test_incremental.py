@@ -11,7 +11,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import lcmd_dask
 from lcmd_dask import Index, cluster, update
-from lcmd_dask.clustering.incremental import find_closed_groups, match_points
+from lcmd_dask.clustering.carry_over import find_closed_groups, match_points
 
 RANDOM = np.random.default_rng(0)
 CENTRES = RANDOM.normal(0, 5, (8, 16))

@@ -14,7 +14,8 @@ from lcmd_dask.clustering import consensus
 from lcmd_dask.clustering.affinity_propagation import SparseSimilarities
 from lcmd_dask.clustering.lsh import HashBuckets, cache_sized_batches
 from lcmd_dask.clustering.medoids import PartitionEnsemble, column_medoids
-from lcmd_dask.clustering.model import AnchorIndex, brute_force_neighbours
+from lcmd_dask.clustering.merging import brute_force_neighbours
+from lcmd_dask.clustering.model import AnchorIndex
 from lcmd_dask.clustering.paris import ParisHierarchy, contract_graph, refine_normalised_cut
 from lcmd_dask.clustering.partition import clustering_scores
 from lcmd_dask.clustering.points import MinHashSample
@@ -108,7 +109,7 @@ def test_the_hierarchy_is_that_of_merging_the_best_pair_in_turn(seed, size):
     weights = np.triu(np.exp(20 * np.random.default_rng(seed).random((size, size))), 1)
     weights += weights.T + np.exp(21) * np.eye(size)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lcmd_dask.clustering.paris._TIE", 1)
+        patch.setattr("lcmd_dask.clustering.paris._TIE_RATIO", 1)
         hierarchy, members = ParisHierarchy.build(csr_array(weights), no_bridge), np.eye(size)
     for count in range(size - 1, 0, -1):
         between = members.T @ weights @ members
