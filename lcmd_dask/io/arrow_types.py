@@ -1,4 +1,8 @@
-"""Arrow's types, grouped by what they can hold, and their values as text."""
+"""Classify Arrow types, and normalise Arrow arrays.
+
+Arrow has many encodings of the same values. The readers use `column_kind` to tell what a column
+could hold, and `clean_array` to bring it to one plain encoding before they look at the values.
+"""
 
 import uuid
 from enum import Enum, auto
@@ -9,12 +13,15 @@ from pyarrow import types
 
 from lcmd_dask.errors import LcmdError
 
+# The type of all text that the readers return. Its 64-bit offsets allow more than 2 GiB.
 ARROW_TEXT = pa.large_string()
 # Above these, a float cannot tell one whole number from the next.
 _MAX_EXACT_WHOLE = {pa.float32(): 2**24, pa.float64(): 2**53}
 
 
 class ColumnKind(Enum):
+    """What a column holds, as far as it matters for choosing the ids and the vectors."""
+
     FLOAT = auto()
     INTEGER = auto()
     # Truth values and decimals, which are more often about an item than part of its vector.
@@ -32,6 +39,7 @@ NUMERIC_KINDS = ColumnKind.FLOAT, ColumnKind.INTEGER, ColumnKind.QUANTITY
 
 
 def is_list_type(dtype: pa.DataType) -> bool:
+    """Return whether a type is any of Arrow's lists. A map does not count."""
     lists = pa.ListType | pa.LargeListType | pa.FixedSizeListType
     views = pa.ListViewType | pa.LargeListViewType
     return isinstance(dtype, lists | views) and not types.is_map(dtype)
@@ -50,6 +58,7 @@ def vector_field(dtype: pa.StructType) -> str | None:
 
 
 def column_kind(dtype: pa.DataType) -> ColumnKind:
+    """Classify an Arrow type, looking through dictionary, run-end and extension types."""
     if isinstance(dtype, pa.BaseExtensionType):
         return ColumnKind.TEXT if _is_uuid(dtype) else column_kind(dtype.storage_type)
     if types.is_dictionary(dtype) or types.is_run_end_encoded(dtype):
@@ -62,11 +71,11 @@ def column_kind(dtype: pa.DataType) -> ColumnKind:
             return ColumnKind.VECTOR
         if len(dtype) > 1 and all(column_kind(field.type) in NUMERIC_KINDS for field in dtype):
             return ColumnKind.RECORD
+    is_whole_decimal = types.is_decimal(dtype) and not dtype.scale
     tests = {
         ColumnKind.NESTED: types.is_nested(dtype),
         ColumnKind.FLOAT: types.is_floating(dtype),
-        ColumnKind.INTEGER: types.is_integer(dtype)
-        or (types.is_decimal(dtype) and not dtype.scale),
+        ColumnKind.INTEGER: types.is_integer(dtype) or is_whole_decimal,
         ColumnKind.QUANTITY: types.is_boolean(dtype) or types.is_decimal(dtype),
         ColumnKind.TEXT: "string" in str(dtype),
         ColumnKind.BYTES: "binary" in str(dtype),
@@ -93,7 +102,7 @@ def to_plain_array(values: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def clean_array(values: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """Return `decoded` values in which NaN is null and bytes are text."""
+    """Return the values as a plain array in which NaN is null, and bytes are decoded to text."""
     values = to_plain_array(values)
     kind = column_kind(values.type)
     if kind is ColumnKind.FLOAT:
@@ -106,23 +115,23 @@ def clean_array(values: pa.Array | pa.ChunkedArray) -> pa.Array:
             [data and data.decode(errors="backslashreplace") for data in raw], ARROW_TEXT
         )
     if types.is_interval(values.type):
-        return pa.array([each and str(each) for each in values.to_pylist()], ARROW_TEXT)
+        return pa.array([interval and str(interval) for interval in values.to_pylist()], ARROW_TEXT)
     return values.cast(ARROW_TEXT) if kind is ColumnKind.TEXT else values
 
 
-def first_true(marks: pa.Array) -> int | None:
+def first_true(mask: pa.Array) -> int | None:
     """Return the position of the first true value, or None."""
-    position = pc.index(marks, True).as_py()
+    position = pc.index(mask, True).as_py()
     return None if position < 0 else position
 
 
 def all_match(texts: pa.Array, pattern: str) -> bool:
-    """Whether every text that is not null matches a regular expression."""
+    """Return whether every text that is not null matches a regular expression."""
     return pc.all(pc.match_substring_regex(texts, pattern), min_count=0).as_py()
 
 
 def to_name_texts(values: pa.Array, origin: str) -> pa.Array:
-    """Return `cleaned` values as the text of ids or labels. Nulls stay, and 3.0 becomes "3"."""
+    """Return the result of `clean_array` as ids or labels. Nulls stay, and 3.0 becomes "3"."""
     if types.is_struct(values.type) and "path" in values.type.names:
         # Hugging Face keeps an image as a struct of its bytes and its path.
         values = clean_array(pc.struct_field(values, "path"))
@@ -132,11 +141,11 @@ def to_name_texts(values: pa.Array, origin: str) -> pa.Array:
         return pc.if_else(values, "True", "False").cast(ARROW_TEXT)
     if not types.is_floating(values.type):
         return values.cast(ARROW_TEXT)
-    rounded = first_true(pc.greater(pc.abs(values), float(_MAX_EXACT_WHOLE[values.type])))
-    if rounded is not None:
+    inexact_row = first_true(pc.greater(pc.abs(values), float(_MAX_EXACT_WHOLE[values.type])))
+    if inexact_row is not None:
         raise LcmdError(
-            f"{origin}: {values[rounded]} is a float too large to be an exact id or label: "
+            f"{origin}: {values[inexact_row]} is a float too large to be an exact id or label: "
             "give integers or text"
         )
-    whole = values.cast(pa.int64(), safe=False).cast(ARROW_TEXT)
-    return pc.if_else(pc.equal(pc.floor(values), values), whole, values.cast(ARROW_TEXT))
+    as_integers = values.cast(pa.int64(), safe=False).cast(ARROW_TEXT)
+    return pc.if_else(pc.equal(pc.floor(values), values), as_integers, values.cast(ARROW_TEXT))

@@ -1,7 +1,9 @@
-"""Attributes: typed values of the items, which filters can test.
+"""Attributes: typed values of the items, such as a price or a date, which filters can test.
 
-A store keeps each attribute's Arrow type, and each value as the text that Arrow prints for it. That
-text is lossless given the type, and zarr has no arrays of lists or of nullable values.
+`to_attribute` converts a column of an input to what a store keeps: the attribute's Arrow type, and
+each value as the text that Arrow prints for it. That text is lossless given the type, and is used
+because zarr has no arrays of lists or of nullable values. `decode_attribute_texts` turns it back
+into values when a filter runs.
 """
 
 import json
@@ -17,9 +19,18 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.io import text_values
 from lcmd_dask.io.arrow_types import ARROW_TEXT, all_match, clean_array, first_true, is_list_type
 from lcmd_dask.io.tables import Column
+from lcmd_dask.io.text_values import (
+    ISO_TIME_PATTERN,
+    MISSING_WORDS,
+    infer_type,
+    nullify_words,
+    parse_booleans,
+    parse_lists,
+    parse_numbers,
+    parse_times,
+)
 
 log = logging.getLogger(__name__)
 
@@ -38,27 +49,29 @@ class AttributeType:
     from_text: bool = False
 
     def record(self) -> dict[str, Any]:
+        """Return the type as a store saves it in JSON."""
         return {"type": str(self.dtype), "from_text": self.from_text}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "AttributeType":
+        """Rebuild a type from its `record`."""
         return cls(_parse_type(record["type"]), record["from_text"])
 
     @property
     def is_known(self) -> bool:
-        """False until some item has had a value."""
+        """Whether the type is known, which it is once some item has had a value."""
         return self.dtype not in (pa.null(), pa.list_(pa.null()))
 
 
 @dataclass(frozen=True)
 class Attribute:
-    """A value for each of some items, as the store keeps it: text, which is empty for none."""
+    """An attribute's type, and the text of each item's value. A missing value is empty."""
 
     type: AttributeType
     texts: np.ndarray
 
 
-class _MisfitError(Exception):
+class _ConversionError(Exception):
     """The value in `row` cannot be converted."""
 
     def __init__(self, row: int) -> None:
@@ -66,7 +79,9 @@ class _MisfitError(Exception):
 
 
 def _parse_type(text: str) -> pa.DataType:
-    kind, arguments = re.split(r"[<\[(]|$", text)[0], re.findall(r"-?\w+", text)[1:]
+    """Return the Arrow type that prints as `text`. It must be a `_storage_type`."""
+    kind = re.split(r"[<\[(]|$", text)[0]
+    arguments = re.findall(r"-?\w+", text)[1:]
     if kind == "list":
         return pa.list_(_parse_type(text.removeprefix("list<item: ").removesuffix(">")))
     if kind == "timestamp":
@@ -97,12 +112,12 @@ def _storage_type(dtype: pa.DataType, origin: str) -> pa.DataType:
         return pa.int64()
     if types.is_floating(dtype):
         return pa.float64() if types.is_float64(dtype) else pa.float32()
-    is_kept = types.is_integer(dtype) or types.is_boolean(dtype) or types.is_null(dtype)
-    return dtype if is_kept else pa.string()
+    is_stored_as_is = types.is_integer(dtype) or types.is_boolean(dtype) or types.is_null(dtype)
+    return dtype if is_stored_as_is else pa.string()
 
 
 def _cast(values: pa.Array, *steps: pa.DataType) -> pa.Array:
-    """Cast through each type in turn. If that fails, halving finds the first value at fault."""
+    """Cast through each type in turn. On failure, bisect to find the first value at fault."""
     try:
         result = values
         for dtype in steps:
@@ -110,50 +125,49 @@ def _cast(values: pa.Array, *steps: pa.DataType) -> pa.Array:
         return result
     except pa.ArrowInvalid:
         if len(values) == 1:
-            raise _MisfitError(0) from None
+            raise _ConversionError(0) from None
     middle = len(values) // 2
     _cast(values[:middle], *steps)
     try:
         return _cast(values[middle:], *steps)
-    except _MisfitError as error:
-        raise _MisfitError(middle + error.row) from None
+    except _ConversionError as error:
+        raise _ConversionError(middle + error.row) from None
 
 
 def _parse(texts: pa.Array, dtype: pa.DataType, column: Column) -> pa.Array:
     """Parse text as a type that is not text. A value that is not of that kind becomes null."""
     if types.is_boolean(dtype):
-        return text_values.parse_booleans(texts, digits=True)
+        return parse_booleans(texts, digits=True)
     if types.is_temporal(dtype):
-        times = text_values.parse_times(texts)
+        times = parse_times(texts)
         converted = _cast(times, dtype)
         # A cast to a date drops the time of day without complaint.
         return pc.if_else(pc.equal(converted.cast(times.type), times), converted, None)
-    numbers = text_values.parse_numbers(texts, column.origin, column.decimal_mark)
-    return (
-        _cast(numbers, dtype)
-        if types.is_floating(dtype)
-        else _cast(numbers, EXACT_NUMBER_TYPE, dtype)
-    )
+    numbers = parse_numbers(texts, column.origin, column.decimal_mark)
+    if types.is_floating(dtype):
+        return _cast(numbers, dtype)
+    return _cast(numbers, EXACT_NUMBER_TYPE, dtype)
 
 
 def _convert_lists(column: Column, target: AttributeType) -> pa.Array:
+    """Convert a column to a list type, parsing any lists that are printed as text."""
     lists = column.values
     if not is_list_type(lists.type):
         if types.is_nested(lists.type):
-            raise _MisfitError(0)
-        texts = text_values.nullify_words(lists.cast(ARROW_TEXT), ("", *text_values.MISSING_WORDS))
-        lists = text_values.parse_lists(texts)
+            raise _ConversionError(0)
+        texts = nullify_words(lists.cast(ARROW_TEXT), ("", *MISSING_WORDS))
+        lists = parse_lists(texts)
     offsets = np.r_[0, pc.list_value_length(lists).fill_null(0).to_numpy().cumsum()]
     elements = replace(column, values=clean_array(lists.flatten()), decimal_mark=".")
     try:
         converted = _convert(elements, replace(target, dtype=target.dtype.value_type))
-    except _MisfitError as error:
-        raise _MisfitError(int(np.searchsorted(offsets, error.row, "right")) - 1) from None
+    except _ConversionError as error:
+        raise _ConversionError(int(np.searchsorted(offsets, error.row, "right")) - 1) from None
     return pa.LargeListArray.from_arrays(offsets, converted)
 
 
 def _convert(column: Column, target: AttributeType) -> pa.Array:
-    """Return a column's values in the target's type, or raise `_MisfitError`."""
+    """Return a column's values in the target's type, or raise `_ConversionError`."""
     values, dtype = column.values, target.dtype
     if values.null_count == len(values) or types.is_null(dtype):
         return pa.nulls(len(values))
@@ -162,37 +176,38 @@ def _convert(column: Column, target: AttributeType) -> pa.Array:
     is_text = values.type == ARROW_TEXT or types.is_time(values.type)
     wants_text = dtype == pa.string()
     if types.is_nested(values.type) or (wants_text and not (is_text or target.from_text)):
-        raise _MisfitError(first_true(values.is_valid()) or 0)
+        raise _ConversionError(first_true(values.is_valid()) or 0)
     if values.type == dtype and not wants_text:
         return values
     if types.is_timestamp(values.type):
         values = values.cast(pa.timestamp(values.type.unit))
-    texts = text_values.nullify_words(pc.utf8_trim_whitespace(values.cast(ARROW_TEXT)), ("",))
+    texts = nullify_words(pc.utf8_trim_whitespace(values.cast(ARROW_TEXT)), ("",))
     if wants_text:
         return texts
     if column.untyped:
-        texts = text_values.nullify_words(texts)
+        texts = nullify_words(texts)
     parsed = _parse(texts, dtype, column)
-    misfit = first_true(pc.and_(parsed.is_null(), texts.is_valid()))
-    if misfit is not None:
-        raise _MisfitError(misfit)
+    bad_row = first_true(pc.and_(parsed.is_null(), texts.is_valid()))
+    if bad_row is not None:
+        raise _ConversionError(bad_row)
     return parsed
 
 
-def _type_of(column: Column) -> AttributeType:
+def _attribute_type(column: Column) -> AttributeType:
+    """Return the type to store for a column, inferring it if the column is untyped."""
     if not column.untyped:
         return AttributeType(_storage_type(column.values.type, column.origin))
     if column.values.type != ARROW_TEXT:
         return AttributeType(pa.null())
     if column.declared_text:
         return AttributeType(pa.string(), True)
-    dtype = text_values.infer_type(column.values, column.origin, column.decimal_mark)
+    dtype = infer_type(column.values, column.origin, column.decimal_mark)
     return AttributeType(dtype, True)
 
 
-def _warn_of_odd_text(column: Column, item_of: Callable[[int], str]) -> None:
-    """Say so if a few cells keep a column of numbers from being read as numbers."""
-    filled = text_values.nullify_words(column.values)
+def _warn_of_text_among_numbers(column: Column, item_of: Callable[[int], str]) -> None:
+    """Warn if a few cells of text keep a column from being read as numbers."""
+    filled = nullify_words(column.values)
     is_odd = pc.invert(pc.match_substring_regex(filled, r"^[-+\d.,]+$"))
     if 0 < 4 * is_odd.true_count < is_odd.false_count:
         row = first_true(is_odd) or 0
@@ -202,7 +217,10 @@ def _warn_of_odd_text(column: Column, item_of: Callable[[int], str]) -> None:
 
 
 def _require_four_digit_years(column: Column, item_of: Callable[[int], str]) -> None:
-    """Arrow prints other years, but cannot parse them back. They come from a wrong unit."""
+    """Refuse times outside the years 0 to 9999, which usually come from a wrong unit.
+
+    Arrow prints such times, but cannot parse them back.
+    """
     times = column.values
     if types.is_timestamp(times.type):
         times = times.cast(pa.timestamp(times.type.unit))
@@ -214,11 +232,13 @@ def _require_four_digit_years(column: Column, item_of: Callable[[int], str]) -> 
 
 
 def _encode(values: pa.Array) -> np.ndarray:
+    """Return each value as the text that a store keeps. A list becomes JSON."""
     if is_list_type(values.type):
         lists = values.cast(pa.large_list(ARROW_TEXT)).to_pylist()
-        tags = ([tag for tag in each if tag is not None] for each in lists)
+        tag_lists = ([tag for tag in tags if tag is not None] for tags in lists)
         values = pa.array(
-            [json.dumps(each, ensure_ascii=False) if each else None for each in tags], ARROW_TEXT
+            [json.dumps(tags, ensure_ascii=False) if tags else None for tags in tag_lists],
+            ARROW_TEXT,
         )
     # Equal values share one string.
     coded = values.cast(ARROW_TEXT).fill_null("").dictionary_encode()
@@ -238,25 +258,25 @@ def decode_attribute_texts(texts: pa.Array, dtype: pa.DataType) -> pa.Array:
 def to_attribute(
     name: str, column: Column, stored: AttributeType | None, item_of: Callable[[int], str]
 ) -> Attribute:
-    """Convert a column to the `stored` type, or else to its own.
+    """Convert a column to the type that is `stored` for it, or else to the column's own type.
 
     A value that does not fit is refused. `item_of(row)` gives its item's id, for the message.
     """
-    file = "" if column.origin in (name, "attributes") else f"{column.origin}: "
-    column = replace(column, origin=f"{file}the attribute {name}")
+    prefix = "" if column.origin in (name, "attributes") else f"{column.origin}: "
+    column = replace(column, origin=f"{prefix}the attribute {name}")
     if types.is_timestamp(column.values.type) or types.is_date(column.values.type):
         _require_four_digit_years(column, item_of)
-    target = stored if stored and stored.is_known else _type_of(column)
+    target = stored if stored and stored.is_known else _attribute_type(column)
     if target is not stored and target.dtype == pa.string() and column.untyped:
         if column.odd_row is not None:
             raise LcmdError(
                 f"{column.origin} mixes kinds of value, as item {item_of(column.odd_row)!r} "
                 "shows: give values that are all of one kind"
             )
-        _warn_of_odd_text(column, item_of)
+        _warn_of_text_among_numbers(column, item_of)
     try:
         return Attribute(target, _encode(_convert(column, target)))
-    except _MisfitError as error:
+    except _ConversionError as error:
         value, item = column.values[error.row].as_py(), item_of(error.row)
         raise LcmdError(
             f"{column.origin} is of the type {target.dtype}, and item {item!r} has {value!r}: "
@@ -265,12 +285,10 @@ def to_attribute(
 
 
 def _migrated_type(column: Column) -> AttributeType:
-    """Infer a type as for a CSV file, but keep as text what format 2 compared as text."""
-    values, inferred = column.values, _type_of(column)
-    has_placeholders = text_values.nullify_words(values).null_count > values.null_count
-    has_other_times = types.is_temporal(inferred.dtype) and not all_match(
-        values, text_values.ISO_TIME_PATTERN
-    )
+    """Infer a type as for a CSV file, but keep as text what stores of format 2 compared as text."""
+    values, inferred = column.values, _attribute_type(column)
+    has_placeholders = nullify_words(values).null_count > values.null_count
+    has_other_times = types.is_temporal(inferred.dtype) and not all_match(values, ISO_TIME_PATTERN)
     if has_placeholders or has_other_times or is_list_type(inferred.dtype):
         return AttributeType(pa.string(), True)
     return inferred
@@ -279,11 +297,15 @@ def _migrated_type(column: Column) -> AttributeType:
 def attribute_from_untyped_texts(
     texts: np.ndarray, offered: AttributeType | None = None
 ) -> Attribute:
-    """Give a type to the text of a store that has recorded none: the `offered` one, if it fits."""
-    column = Column("", text_values.nullify_words(pa.array(texts, ARROW_TEXT), ("",)), untyped=True)
+    """Give a type to an attribute of an old store, which recorded only text.
+
+    Use the `offered` type if there is one, and else infer one. If the values do not fit that type,
+    they stay text.
+    """
+    column = Column("", nullify_words(pa.array(texts, ARROW_TEXT), ("",)), untyped=True)
     try:
         target = offered if offered and offered.is_known else _migrated_type(column)
         return Attribute(target, _encode(_convert(column, target)))
-    except (LcmdError, _MisfitError):
+    except (LcmdError, _ConversionError):
         # Numbers such as 1,200, which could be read in two ways, were compared as text.
         return Attribute(AttributeType(pa.string(), True), texts)

@@ -1,4 +1,8 @@
-"""Formats that hold their numbers as they lie in memory: .fvecs, .fbin and safetensors."""
+"""Read formats that hold raw rows of numbers: .fvecs, .fbin, safetensors and their relatives.
+
+Each opener parses a file's header and describes its rows as a `BinarySource`, from which a worker
+reads any block as a range of bytes. `npy` uses the same source.
+"""
 
 import json
 from collections.abc import Iterator
@@ -13,6 +17,7 @@ from lcmd_dask.filesystem import Folder, Location
 from lcmd_dask.io.files import translate_damage_errors
 from lcmd_dask.io.sources import LazyFileArray, Source, check_matrix_shape
 
+# NumPy's type for each type of safetensors. NumPy has no bfloat16, so that is read as raw bits.
 _TENSOR_TYPES = {
     **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
     **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
@@ -20,12 +25,18 @@ _TENSOR_TYPES = {
 }
 # The limit that the safetensors format sets.
 _MAX_HEADER_BYTES = 100_000_000
+# How much of a remote array in Fortran order is fetched at once.
 _BYTES_PER_READ = 32 << 20
 
 
 @dataclass(frozen=True)
 class BinarySource(Source):
-    """Rows that start at an `offset` in a file. With `width_prefix`, each begins with its width."""
+    """Rows of equal length that start `offset` bytes into a file.
+
+    With `fortran_order`, the file holds one column after another. With `width_prefix`, each row
+    begins with its width as an int32. With `bfloat16`, `dtype` is uint16, and rows are widened to
+    float32.
+    """
 
     folder: Folder
     key: str
@@ -37,7 +48,9 @@ class BinarySource(Source):
 
     @property
     def row_bytes(self) -> int:
-        return self.shape[1] * self.dtype.itemsize + 4 * self.width_prefix
+        """The bytes that one row takes in the file."""
+        prefix_bytes = 4 if self.width_prefix else 0
+        return prefix_bytes + self.shape[1] * self.dtype.itemsize
 
     @property
     def stride(self) -> int:
@@ -46,7 +59,8 @@ class BinarySource(Source):
         return _BYTES_PER_READ // self.row_bytes + 1 if by_column else 1
 
     def read(self, rows: range) -> np.ndarray:
-        (count, width), size = self.shape, self.dtype.itemsize
+        count, width = self.shape
+        size = self.dtype.itemsize
         if self.fortran_order:
             starts = self.offset + (np.arange(width) * count + rows.start) * size
             spans = [range(start, start + len(rows) * size) for start in starts.tolist()]
@@ -63,7 +77,8 @@ class BinarySource(Source):
         values = np.frombuffer(data, self.dtype).reshape(len(rows), width)
         return (values.astype(np.uint32) << 16).view(np.float32) if self.bfloat16 else values
 
-    def _checked(self, shape: tuple[int, ...]) -> "BinarySource":
+    def _as_matrix(self, shape: tuple[int, ...]) -> "BinarySource":
+        """Return this source with a two-dimensional `shape`, refusing a file that is too short."""
         source = replace(self, shape=check_matrix_shape(self.origin, shape, self.dtype))
         rows = max(self.folder.size(self.key) - self.offset, 0) // source.row_bytes
         if rows < shape[0]:
@@ -71,18 +86,18 @@ class BinarySource(Source):
         return source
 
     def as_stored_array(self) -> LazyFileArray:
-        """Offer the array for reading. Until then its shape may be any, and is not checked."""
+        """Wrap this source as a `LazyFileArray`. Its shape is checked only when it is read."""
 
         def load() -> np.ndarray:
             if len(self.shape) == 2:
-                return self._checked(self.shape).read(range(self.shape[0]))
+                return self._as_matrix(self.shape).read(range(self.shape[0]))
             count = prod(self.shape)
-            return self._checked((count, 1)).read(range(count)).reshape(self.shape)
+            return self._as_matrix((count, 1)).read(range(count)).reshape(self.shape)
 
-        return LazyFileArray(self.shape, self.dtype.kind, load, lambda: self._checked(self.shape))
+        return LazyFileArray(self.shape, self.dtype.kind, load, lambda: self._as_matrix(self.shape))
 
 
-def _header(location: Location, length: int) -> tuple[Folder, str, int, bytes]:
+def _read_header(location: Location, length: int) -> tuple[Folder, str, int, bytes]:
     """Return a file's folder, key and size, and its first bytes, padded to `length`."""
     folder, key = Folder.parent_and_key(location)
     size = folder.size(key)
@@ -92,7 +107,7 @@ def _header(location: Location, length: int) -> tuple[Folder, str, int, bytes]:
 @contextmanager
 def open_vecs(dtype: str, location: Location) -> Iterator[dict[str, LazyFileArray]]:
     """Open a TEXMEX file, in which each row is its width as an int32, and then its values."""
-    folder, key, size, header = _header(location, 4)
+    folder, key, size, header = _read_header(location, 4)
     width = int.from_bytes(header, "little", signed=True)
     row_bytes = 4 + width * np.dtype(dtype).itemsize
     if width < 1 or size % row_bytes:
@@ -105,7 +120,7 @@ def open_vecs(dtype: str, location: Location) -> Iterator[dict[str, LazyFileArra
 @contextmanager
 def open_bin(dtype: str, location: Location) -> Iterator[dict[str, LazyFileArray]]:
     """Open a big-ann file: the count and the width as uint32, and then the rows."""
-    folder, key, size, header = _header(location, 8)
+    folder, key, size, header = _read_header(location, 8)
     count, width = np.frombuffer(header, "<u4").tolist()
     data_bytes = count * width * np.dtype(dtype).itemsize
     # A file of ground truth has the distances after the row numbers.
@@ -121,9 +136,10 @@ def open_bin(dtype: str, location: Location) -> Iterator[dict[str, LazyFileArray
 
 @contextmanager
 def open_safetensors(location: Location) -> Iterator[dict[str, LazyFileArray]]:
-    """Open the tensors of the types that NumPy can hold."""
-    folder, key, size, header = _header(location, 8)
-    length, tensors = int.from_bytes(header, "little"), {}
+    """Open the tensors of a safetensors file, skipping those whose type NumPy cannot hold."""
+    folder, key, size, header = _read_header(location, 8)
+    length = int.from_bytes(header, "little")
+    tensors = {}
     with translate_damage_errors(location, "safetensors", TypeError, KeyError, IndexError):
         if not 0 < length <= min(size - 8, _MAX_HEADER_BYTES):
             raise ValueError("it has no header")

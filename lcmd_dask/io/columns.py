@@ -1,7 +1,9 @@
-"""The one reader of values for items: ids, labels, cameras, attributes and ground truth.
+"""Read one value for each item: ids, labels, cameras, attributes or ground truth.
 
-Each may come as a file of any format, a list, a mapping, an array, a tensor, a Series, a DataFrame
-or an Arrow table. It leaves as a `ItemColumn`, which `matching` then lines up with the items.
+The values may come as a file of any format, a list, a mapping, an array, a tensor, a Series, a
+DataFrame or an Arrow table. `load_argument` opens any of these, and `to_column` picks the values
+and their keys (the ids that they belong to) as a `Column`. `matching` then lines that up with the
+items. A `ColumnRole` says what the values are for, and so which headings to look for.
 """
 
 import logging
@@ -16,11 +18,17 @@ import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import list_folder
-from lcmd_dask.io import formats, headings
+from lcmd_dask.io import formats
 from lcmd_dask.io.arrow_types import ARROW_TEXT, clean_array, first_true, is_list_type
 from lcmd_dask.io.files import EmptyInputError
 from lcmd_dask.io.formats import ArrayFormat, DocumentFormat, TableFormat
-from lcmd_dask.io.headings import ID_ROLE, ColumnRole, quote_names
+from lcmd_dask.io.headings import (
+    ID_ROLE,
+    ColumnRole,
+    is_label_heading,
+    normalise_heading,
+    quote_names,
+)
 from lcmd_dask.io.matching import KeyTargets, find_key_column, index_digest, row_number_ids
 from lcmd_dask.io.objects import has_columns, is_location, is_pandas, reject_code_object
 from lcmd_dask.io.shards import ShardedTable, list_files_under
@@ -32,7 +40,9 @@ from lcmd_dask.limits import check_memory
 
 log = logging.getLogger(__name__)
 
+# The memory to allow for each value of an array that is loaded whole.
 _BYTES_PER_VALUE = 128
+# A mapping with more keys than this maps ids to values, and is not a table.
 _MAX_COLUMNS_IN_MAPPING = 256
 # Ways for one line to hold an id and a value: UDLF's `name:class`, and ImageNet's `name class`.
 _PAIR_PATTERNS = (
@@ -54,7 +64,7 @@ class NamedColumn:
 
 @dataclass(frozen=True)
 class LoadedArgument:
-    """An opened argument. `data` is a `InputTable`, or any Python value that is not a table.
+    """An opened argument. `data` is an `InputTable`, or any Python value that is not a table.
 
     `name` is the column that the user has picked. `index` has any keys that come with the data,
     such as the index of a pandas object.
@@ -69,21 +79,24 @@ class LoadedArgument:
 def pick_array(
     file: str, name: str | None, arrays: Mapping[str, LazyFileArray], fit: list[str]
 ) -> list[str]:
-    """Return the array that is named, or else those that `fit`. Finding none is an error."""
+    """Return the names of the arrays to read from a file: `name`, or else those in `fit`.
+
+    `fit` lists the arrays whose shape or name suits the caller. Finding none is an error.
+    """
     if name is None and (fit or "" in arrays):
         return fit or [""]
     if name in arrays:
         return [str(name)]
     if "" in arrays:
         raise LcmdError(f"{file}: holds one array, so there is no {name!r} to pick")
-    held = ", ".join(f"{each} {array.shape}" for each, array in arrays.items()) or "nothing"
+    contents = ", ".join(f"{key} {array.shape}" for key, array in arrays.items()) or "nothing"
     lacking = f"no array called {name!r}" if name else "no array of the right shape"
-    raise LcmdError(f"{file}: has {lacking}; it holds {held}")
+    raise LcmdError(f"{file}: has {lacking}; it holds {contents}")
 
 
 def _arrays_named_for(arrays: Mapping[str, LazyFileArray], role: ColumnRole) -> list[str]:
     """Return the arrays whose name is one of the role's headings, or its plural."""
-    stems = {name: headings.normalise_heading(name.rpartition("/")[2]) for name in arrays}
+    stems = {name: normalise_heading(name.rpartition("/")[2]) for name in arrays}
     return [name for name, stem in stems.items() if {stem, stem[:-1]} & set(role.headings)]
 
 
@@ -104,7 +117,7 @@ def _load_array(
 ) -> LoadedArgument:
     """Load one array of a file, with any ids that the file has for its values."""
     with file_format.open(file) as arrays:
-        vectors = [each for each, array in arrays.items() if array.is_vector]
+        vectors = [key for key, array in arrays.items() if array.is_vector]
         first, *others = pick_array(file, name, arrays, _arrays_named_for(arrays, role) or vectors)
         if others:
             raise LcmdError(
@@ -117,7 +130,9 @@ def _load_array(
 
 
 def _load_file(location: Any, role: ColumnRole) -> LoadedArgument:
-    origin, (file, name) = str(location), formats.split_file_and_name(location)
+    """Open FILE or FILE:NAME with the reader of its format."""
+    origin = str(location)
+    file, name = formats.split_file_and_name(location)
     file_format = formats.format_of(file)
     if is_zarr(file):
         return _load_array(
@@ -163,13 +178,15 @@ def frame_index_digest(value: Any) -> str | None:
     return None if index is None else index_digest(index.names())
 
 
-def _is_columns(value: Any, role: ColumnRole) -> bool:
-    """Whether a mapping has a list under each heading, and not a value under each id."""
+def _is_mapping_of_columns(value: Any, role: ColumnRole) -> bool:
+    """Return whether a mapping has a list under each heading, and not a value under each id."""
     if not isinstance(value, Mapping) or len(value) > _MAX_COLUMNS_IN_MAPPING:
         return False
-    if not all(isinstance(each, list) or getattr(each, "ndim", 0) == 1 for each in value.values()):
+    if not all(
+        isinstance(cells, list) or getattr(cells, "ndim", 0) == 1 for cells in value.values()
+    ):
         return False
-    stems = {headings.normalise_heading(str(name)) for name in value}
+    stems = {normalise_heading(str(name)) for name in value}
     is_headed = any({heading, f"{heading}s"} & stems for heading in role.headings)
     return is_headed and len(set(map(len, value.values()))) == 1
 
@@ -180,30 +197,32 @@ def load_argument(value: Any, origin: str, role: ColumnRole) -> LoadedArgument:
     if isinstance(value, LoadedArgument):
         return value
     if isinstance(value, NamedColumn):
-        loaded = replace(
-            load_argument(value.table, origin, ColumnRole(role.noun, [value.name])), name=value.name
-        )
+        named_role = ColumnRole(role.noun, [value.name])
+        loaded = replace(load_argument(value.table, origin, named_role), name=value.name)
     elif is_location(value):
         loaded = _load_file(value, role)
-    elif _is_columns(value, role):
-        loaded = LoadedArgument(
-            origin, MemoryTable.from_columns(origin, {str(n): v for n, v in value.items()})
-        )
+    elif _is_mapping_of_columns(value, role):
+        columns = {str(heading): cells for heading, cells in value.items()}
+        loaded = LoadedArgument(origin, MemoryTable.from_columns(origin, columns))
     else:
-        value = value.compute() if hasattr(type(value), "__dask_graph__") else value
-        if hasattr(type(value), "to_series") and len(getattr(value, "indexes", ())) == 1:
-            value = value.to_series() if value.ndim == 1 else value  # An xarray with its ids.
-        index = _pandas_index(value, origin) if is_pandas(value) else None
-        is_table = has_columns(value) or is_records(value)
-        loaded = LoadedArgument(
-            origin, to_input_table(value, origin) if is_table else value, index=index
+        if hasattr(type(value), "__dask_graph__"):
+            value = value.compute()
+        has_xarray_ids = (
+            hasattr(type(value), "to_series") and len(getattr(value, "indexes", ())) == 1
         )
+        if has_xarray_ids and value.ndim == 1:
+            value = value.to_series()
+        index = _pandas_index(value, origin) if is_pandas(value) else None
+        if has_columns(value) or is_records(value):
+            value = to_input_table(value, origin)
+        loaded = LoadedArgument(origin, value, index=index)
     if loaded.name and not isinstance(loaded.data, InputTable):
         raise LcmdError(f"{loaded.origin}: is not a table, so it has no column {loaded.name!r}")
     return loaded
 
 
 def _required_names(column: Column, noun: str) -> pa.Array:
+    """Return a column as ids or labels, refusing a row that has none."""
     names = column.names()
     if names.null_count:
         raise LcmdError(f"{column.origin}: row {first_true(names.is_null())} has no {noun}")
@@ -225,12 +244,13 @@ def _plain_column(loaded: LoadedArgument) -> Column:
 
 
 def _with_index(column: Column, index: Column | None) -> Column:
+    """Return the column with the `index`, if there is one, as its keys."""
     if index is None:
         return column
     return replace(column, keys=_required_names(index, "id"), index_keys=index.index_keys)
 
 
-def _no_header(table: InputTable, role: ColumnRole) -> LcmdError:
+def _missing_header_error(table: InputTable, role: ColumnRole) -> LcmdError:
     columns = "column id" if role is ID_ROLE else f"columns item and {role.noun}"
     return LcmdError(f"{table.origin}: needs a header with the {columns}")
 
@@ -249,6 +269,7 @@ def data_column_positions(table: InputTable) -> list[int]:
 
 
 def _is_key_like(table: InputTable, position: int) -> bool:
+    """Return whether a column's first rows are text without repeats."""
     head = clean_array(table.head(position))
     return head.type == ARROW_TEXT and len(pc.unique(head)) == len(head)
 
@@ -271,43 +292,44 @@ def _key_position(
     # Ids that name no item are still taken as ids, so that the rows are not matched by position.
     if not any(table.names) and len(positions) == 2 and table.types[positions[0]] == pa.string():
         return positions[0]
-    if (
-        value is not None
-        and len(others) == 1
-        and not headings.is_label_heading(table.names[others[0]])
-    ):
+    if value is not None and len(others) == 1 and not is_label_heading(table.names[others[0]]):
         head = table.head(others[0])
         if len(pc.unique(head)) == len(head):
             return others[0]
     if value is not None and any(_is_key_like(table, position) for position in others):
-        raise _no_header(table, role)
+        raise _missing_header_error(table, role)
     return None
 
 
 def _table_column(
     loaded: LoadedArgument, role: ColumnRole, items: KeyTargets | None, one_hot: bool
 ) -> Column:
+    """Read a table's column of values, with its column of ids as the keys.
+
+    With `one_hot`, several columns that could be the values are returned together as a struct.
+    """
     table: InputTable = loaded.data
     if isinstance(table, Sheet):
         table.require_rows()
     names = [loaded.name] if loaded.name else list(role.headings)
-    positions, position = data_column_positions(table), table.find(*names)
+    positions = data_column_positions(table)
+    position = table.find(*names)
     column = table.column(*names)
     if column is None and loaded.name:
         raise LcmdError(
             f"{table.origin}: has no column {loaded.name!r}; it has {quote_names(table.names)}"
         )
     key = _key_position(loaded, role, positions, position, items)
-    others = [each for each in positions if each != key]
+    others = [other for other in positions if other != key]
     if column is None:
-        if len(others) == 1 and not headings.is_label_heading(table.names[others[0]]):
+        if len(others) == 1 and not is_label_heading(table.names[others[0]]):
             column = table.read(others[0])
-        elif one_hot and len(others) > 1 and all(table.names[each] for each in others):
-            fields = [table.read(each).values for each in others]
-            struct = pa.StructArray.from_arrays(fields, [table.names[each] for each in others])
+        elif one_hot and len(others) > 1 and all(table.names[other] for other in others):
+            fields = [table.read(other).values for other in others]
+            struct = pa.StructArray.from_arrays(fields, [table.names[other] for other in others])
             column = Column(table.origin, struct)
         else:
-            raise _no_header(table, role)
+            raise _missing_header_error(table, role)
     if key is None:
         return _with_index(column, loaded.index)
     return replace(column, keys=table.ids(key, "item"))
@@ -316,23 +338,26 @@ def _table_column(
 def _split_pairs(column: Column, role: ColumnRole, items: KeyTargets | None) -> Column:
     """Split lines such as `3.jpg 0` into keys and values, if most of them begin with an item."""
     lines = column.values
-    best, most = None, len(lines) // 2
+    best_pairs = None
+    best_count = len(lines) // 2
     for pattern in _PAIR_PATTERNS:
         pairs = pc.extract_regex(lines, pattern)
         distinct = pc.unique(pc.struct_field(pairs, "key").drop_null())
-        if len(distinct) <= most:
+        if len(distinct) <= best_count:
             continue
         is_udlf = role.noun == "label" and pattern == _PAIR_PATTERNS[0]
-        named = len(distinct) if is_udlf else sum(map(formats.is_image_name, distinct.to_pylist()))
-        if items and named <= most:
-            named = items.count_matches(distinct)
-        if named > most:
-            best, most = pairs, named
-        if most == len(lines):
+        match_count = (
+            len(distinct) if is_udlf else sum(map(formats.is_image_name, distinct.to_pylist()))
+        )
+        if items and match_count <= best_count:
+            match_count = items.count_matches(distinct)
+        if match_count > best_count:
+            best_pairs, best_count = pairs, match_count
+        if best_count == len(lines):
             break
-    if best is None:
+    if best_pairs is None:
         return column
-    keys, values = best.flatten()
+    keys, values = best_pairs.flatten()
     if keys.null_count:
         line = lines[first_true(keys.is_null())].as_py()
         raise LcmdError(f"{column.origin}: the line {line!r} is not a name and its {role.noun}")
@@ -342,7 +367,7 @@ def _split_pairs(column: Column, role: ColumnRole, items: KeyTargets | None) -> 
 def to_column(
     loaded: LoadedArgument, role: ColumnRole, items: KeyTargets | None = None, one_hot: bool = False
 ) -> Column:
-    """Read the values for items from a `LoadedArgument` argument.
+    """Return the values of an opened argument, with their keys if it has any.
 
     The `items` help to recognise a column of their ids, and lines that begin with one. With
     `one_hot`, a table that has no column for the role gives all its other columns as a struct.
@@ -359,6 +384,7 @@ def to_column(
 
 
 def _id_position(loaded: LoadedArgument, items: KeyTargets | None) -> int | None:
+    """Return the position of the column of ids, or None if the table has no columns."""
     table: InputTable = loaded.data
     if loaded.name:
         position = table.find(loaded.name)
@@ -372,13 +398,16 @@ def _id_position(loaded: LoadedArgument, items: KeyTargets | None) -> int | None
     if len(positions) == 1 and position not in positions:
         return positions[0]
     if position is None and table.names:
-        raise _no_header(table, ID_ROLE)
+        raise _missing_header_error(table, ID_ROLE)
     return position
 
 
 def _table_ids(loaded: LoadedArgument, items: KeyTargets | None = None) -> Iterator[str]:
+    """Yield the ids of a table, reading a batch at a time."""
     position = _id_position(loaded, items)
-    for batch in () if position is None else loaded.data.id_batches(position):
+    if position is None:
+        return
+    for batch in loaded.data.id_batches(position):
         yield from batch.to_pylist()
 
 
@@ -392,7 +421,9 @@ def read_row_ids(value: Any, inputs: Iterable[Any] = ()) -> Iterable[str]:
     if isinstance(loaded.data, InputTable):
         return _table_ids(loaded)
     column = to_column(loaded, ID_ROLE)
-    if is_pandas(value) and any(is_pandas(e) and e.index.equals(value.index) for e in inputs):
+    if is_pandas(value) and any(
+        is_pandas(other) and other.index.equals(value.index) for other in inputs
+    ):
         return _required_names(column, "id").to_pylist()
     keys = column.keys
     if keys is not None:
@@ -409,7 +440,7 @@ def read_row_ids(value: Any, inputs: Iterable[Any] = ()) -> Iterable[str]:
 
 
 def read_id_set(value: Any, origin: str, items: KeyTargets | None = None) -> Column:
-    """Read ids in any order, perhaps none. A mapping gives its keys, and a mask is refused."""
+    """Read a set of ids, which may be empty. A mapping gives its keys, and a mask is refused."""
     try:
         loaded = load_argument(value, origin, ID_ROLE)
         if isinstance(loaded.data, InputTable):

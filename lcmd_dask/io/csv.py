@@ -1,4 +1,4 @@
-"""Tables in text, with any of the usual separators.
+"""Read tables in text files, such as CSV and TSV, with any of the usual separators.
 
 The separator is chosen once, from the first lines. `pyarrow.csv` then parses the file a chunk at a
 time. It needs every row to have the same number of cells, so a chunk with short rows, blank rows or
@@ -29,25 +29,33 @@ from lcmd_dask.tuning import TUNING
 _SEPARATORS = "\t;|, "
 # The separator of a file whose every line is one cell.
 NO_SEPARATOR = ""
-_MAX_LINE = 16 << 20
+# A longer line is refused, so that a file without line ends cannot fill the memory.
+_MAX_LINE_CHARACTERS = 16 << 20
+# A chunk is extended by at most this many characters to close a quote.
 _MAX_QUOTED_CELL = 1 << 20
+# How much of each early line is used to choose the separator.
 _CHARACTERS_SNIFFED = 2000
 _ROWS_CHECKED_FOR_VECTORS = 8
-_END = "\ufffe"
+# A Unicode noncharacter, which is fed to the parser after the last line.
+_END_MARKER = "\ufffe"
 
 
 def _read_lines(file: TextIO, origin: str, first_line: int = 1) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE), ""), first_line):
-        if len(line) == _MAX_LINE:
+    """Yield a file's lines, refusing one that is too long or is not text."""
+    for number, line in enumerate(
+        iter(lambda: file.readline(_MAX_LINE_CHARACTERS), ""), first_line
+    ):
+        if len(line) == _MAX_LINE_CHARACTERS:
             raise LcmdError(
-                f"{origin}: line {number} is longer than the limit of {_MAX_LINE:,} characters"
+                f"{origin}: line {number} is longer than the limit of "
+                f"{_MAX_LINE_CHARACTERS:,} characters"
             )
         if "\0" in line:
             raise NotTextError(f"{origin}: not UTF-8 text: save it as UTF-8")
         yield line
 
 
-def _split(
+def _split_lines(
     lines: Iterable[str], separator: str, origin: str, first_line: int = 1
 ) -> Iterator[NumberedRow]:
     """Split lines into cells, leaving out blank rows and the empty cells that end a row."""
@@ -57,13 +65,13 @@ def _split(
     if separator == " ":
         lines = (line.replace("\t", " ") for line in lines)
     # A quote that is never closed swallows the marker, and would otherwise go unnoticed.
-    reader = csv.reader(chain(lines, [_END]), delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(chain(lines, [_END_MARKER]), delimiter=separator, skipinitialspace=True)
     line = first_line
     try:
         for cells in reader:
-            if cells == [_END]:
+            if cells == [_END_MARKER]:
                 return
-            if cells and cells[-1].endswith(_END):
+            if cells and cells[-1].endswith(_END_MARKER):
                 raise csv.Error("it opens a quote that is never closed")
             while cells and not cells[-1].strip():
                 cells.pop()
@@ -79,20 +87,26 @@ def _split_loosely(lines: Sequence[str], separator: str) -> list[NumberedRow]:
     rows: list[NumberedRow] = []
     for number, line in enumerate(lines, 1):
         with suppress(LcmdError):
-            rows += _split([line, '"'] if line.count('"') % 2 else [line], separator, "", number)
+            rows += _split_lines(
+                [line, '"'] if line.count('"') % 2 else [line], separator, "", number
+            )
     return rows
 
 
 def _has_whole_vector(cells: list[str]) -> bool:
-    """A lone cell needs brackets. Without them, it is a line that another separator would split."""
+    """Return whether any cell of a row is a printed vector.
+
+    A row's only cell needs brackets, because otherwise it is a line that another separator would
+    split.
+    """
     vectors = (cell.strip() for cell in cells if is_printed_vector(cell))
     return any(cell[-1] in "]})" or (len(cells) > 1 and cell[0] not in "[{") for cell in vectors)
 
 
 def _vector_row_width(location: Location, separator: str) -> int:
-    """Return the width of an early row, if this separator leaves a whole vector in one cell."""
+    """Return the width of an early row if this separator leaves a vector in one cell, or else 0."""
     with suppress(LcmdError), open_text(location) as file:
-        rows = _split(_read_lines(file, ""), separator, "")
+        rows = _split_lines(_read_lines(file, ""), separator, "")
         early = [cells for _, cells in islice(rows, _ROWS_CHECKED_FOR_VECTORS)]
         if early and separator != " " and _has_whole_vector(early[-1]):
             return len(early[-1])
@@ -102,10 +116,11 @@ def _vector_row_width(location: Location, separator: str) -> int:
 def _choose_separator(
     location: Location, default: str, wanted: Sequence[str], numbers: bool
 ) -> str:
-    """Prefer the separator that shows a header, and then the one that shows the most numbers.
+    """Choose the separator that shows a header, or else the one that shows the most numbers.
 
-    A file without a header that need not hold `numbers` keeps the `default` of its suffix, unless
-    that is for a table and another separator splits most of its lines.
+    `wanted` and `numbers` are as for `Sheet`. A file that has no header and need not hold numbers
+    keeps the `default` of its suffix, unless that is a separator and another one splits most of its
+    lines.
     """
     with open_text(location) as file:
         lines = islice(_read_lines(file, str(location)), HEAD_LINES)
@@ -127,6 +142,7 @@ def _choose_separator(
         return 2 * sum(len(cells) > 1 for _, cells in splits[separator]) > len(splits[separator])
 
     def evidence(separator: str) -> tuple[int, ...]:
+        """Score a separator by whole vectors, mostly numeric rows, numbers and split lines."""
         counts = [(sum(map(is_number_cell, c)), sum(map(bool, c))) for _, c in splits[separator]]
         return (
             _vector_row_width(location, separator),
@@ -139,7 +155,9 @@ def _choose_separator(
     if len(headed) == 1:
         return headed[0]
     if headed or numbers:
-        best = max([each for each in headed if each != " "] or _SEPARATORS, key=evidence)
+        best = max(
+            [candidate for candidate in headed if candidate != " "] or _SEPARATORS, key=evidence
+        )
         # Under a single heading, spaces that do not separate numbers are parts of names.
         is_one_column = best == " " and not evidence(best)[1]
         whole_lines = _split_loosely(starts, NO_SEPARATOR)
@@ -152,9 +170,12 @@ def _choose_separator(
 
 
 def _decimal_mark(rows: Sequence[list[str]], separator: str) -> str:
-    """Return the mark of the first number that cannot have thousands, or else the usual one."""
-    sure = re.compile(r"\s*-?(\d+([.,])(\d\d?|\d{4,})|0([.,])\d+)\s*")
-    for match in filter(None, map(sure.fullmatch, chain.from_iterable(rows))):
+    """Return the decimal mark of the first unambiguous number, or else the separator's usual one.
+
+    A number such as 1,200 is ambiguous, because its mark could separate thousands.
+    """
+    unambiguous = re.compile(r"\s*-?(\d+([.,])(\d\d?|\d{4,})|0([.,])\d+)\s*")
+    for match in filter(None, map(unambiguous.fullmatch, chain.from_iterable(rows))):
         if separator != "," or "." in match[0]:
             return match[2] or match[4]
     return "," if separator == ";" else "."
@@ -172,7 +193,7 @@ class CsvTable(Sheet):
 
     def rows(self) -> Iterator[NumberedRow]:
         with open_text(self.origin) as file:
-            yield from _split(_read_lines(file, self.origin), self.separator, self.origin)
+            yield from _split_lines(_read_lines(file, self.origin), self.separator, self.origin)
 
     def _chunks(self, first_line: int) -> Iterator[tuple[int, str]]:
         """Yield whole lines, half a megabyte at a time, with the number of the first."""
@@ -180,7 +201,9 @@ class CsvTable(Sheet):
             for _ in range(first_line - 1):
                 file.readline()
             for start in iter(lambda: file.read(TUNING.csv_chunk_characters), ""):
-                pieces, quotes, size = [start], start.count('"'), 0
+                pieces = [start]
+                quotes = start.count('"')
+                size = 0
                 # Finish the line, and any quoted cell that goes on over more lines.
                 for line in _read_lines(file, self.origin, first_line + start.count("\n")):
                     pieces.append(line)
@@ -204,20 +227,23 @@ class CsvTable(Sheet):
 
     def _split_chunk(self, text: str, first_line: int) -> Iterator[NumberedRow]:
         lines = (f"{line}\n" for line in text.split("\n"))
-        return _split(lines, self.separator, self.origin, first_line)
+        return _split_lines(lines, self.separator, self.origin, first_line)
 
     def _parse_with_arrow(self, text: str, first_line: int) -> SheetBlock | None:
-        """Return None unless the text is rows of data with exactly one cell for each column."""
+        """Parse a chunk quickly, or return None if it needs the slower parser.
+
+        Every row must be data, with exactly one cell for each column.
+        """
         width = len(self.names)
         # A line that is one cell has no quoting. It is split at a character that text never has.
-        quote = self.separator != NO_SEPARATOR and '"'
-        if width > TUNING.max_arrow_csv_columns or (
-            quote and (text.count(quote) % 2 or ' "' in text)
-        ):
+        quote = False if self.separator == NO_SEPARATOR else '"'
+        has_irregular_quotes = quote and (text.count('"') % 2 or ' "' in text)
+        if width > TUNING.max_arrow_csv_columns or has_irregular_quotes:
             return None
         if self.separator == " " and any(gap in f"\n{text}" for gap in ("  ", "\t", "\n ")):
             return None
-        data, names = text.encode(), [str(position) for position in range(width)]
+        data = text.encode()
+        names = [str(position) for position in range(width)]
         try:
             table = pa.csv.read_csv(
                 pa.BufferReader(data),

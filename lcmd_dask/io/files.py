@@ -1,4 +1,8 @@
-"""Access to the bytes and the text of users' files, and a check that they have not changed."""
+"""Open users' files, local or in a bucket, and detect that one has changed while being read.
+
+The format modules share these openers and errors. An input is read more than once and by several
+workers, so a `FileStamp` is taken before it is opened, and is compared with the file afterwards.
+"""
 
 import hashlib
 import io
@@ -31,6 +35,7 @@ class InputChangedError(TransientError):
 
     @classmethod
     def for_origin(cls, origin: str) -> "InputChangedError":
+        """Make the error for the input called `origin`."""
         return cls(f"{origin}: changed while it was being read: run again once it is complete")
 
 
@@ -97,7 +102,8 @@ class FileStamp:
     state: str
 
 
-def _state(url: str) -> str:
+def _state_digest(url: str) -> str:
+    """Return a digest of the metadata of a file or a folder's files, or "" if it is missing."""
     folder = Folder(url)
     try:
         if folder.is_file():
@@ -106,7 +112,9 @@ def _state(url: str) -> str:
         else:
             # Hidden files come and go and hold no rows, except for zarr's own.
             files = [
-                f for f in folder.list_files() if "/." not in f"/{f.key}" or ".zarray" in f.key
+                file
+                for file in folder.list_files()
+                if "/." not in f"/{file.key}" or ".zarray" in file.key
             ]
         # A copy that keeps the time is still another file, and a link may lead to a new folder.
         inode = Path(url).stat().st_ino if folder.local_path else 0
@@ -116,13 +124,15 @@ def _state(url: str) -> str:
 
 
 def take_stamps(locations: Sequence[Location]) -> tuple[FileStamp, ...]:
+    """Record the present state of each file or folder."""
     urls = [absolute_url(location) for location in locations]
-    return tuple(map(FileStamp, map(str, locations), urls, thread_map(_state, zip(urls))))
+    states = thread_map(_state_digest, zip(urls))
+    return tuple(map(FileStamp, map(str, locations), urls, states))
 
 
 def outdated_stamps(stamps: Sequence[FileStamp]) -> list[FileStamp]:
     """Return the stamps whose files have changed since they were taken."""
-    states = thread_map(_state, zip(stamp.url for stamp in stamps))
+    states = thread_map(_state_digest, zip(stamp.url for stamp in stamps))
     return [stamp for stamp, state in zip(stamps, states, strict=True) if state != stamp.state]
 
 

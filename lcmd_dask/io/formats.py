@@ -1,6 +1,10 @@
-"""The registry of file formats. No other module knows which suffix stands for which format.
+"""The registry of file formats, which maps each suffix to the functions that read it.
 
-To add a format, write a module with its reader, and add an entry to `PILLOW_FORMATS`.
+A format is one of four kinds, by what its files hold: a table, named arrays, a document such as
+JSON, or an archive of other files. `vectors` and `columns` look a file up here, and dispatch on
+that kind.
+
+To add a format, write a module with its reader, and add an entry to `FORMATS`.
 """
 
 import os
@@ -22,7 +26,7 @@ from lcmd_dask.io.tables import InputTable
 
 @dataclass(frozen=True)
 class TableFormat:
-    """Rows under headings.
+    """A format whose files hold a table: rows under column headings.
 
     `open(location, wanted, numbers)` takes the headings that the caller looks for, and whether it
     expects vectors. A `plain_text` file may be a list of names, and is never a manifest of images.
@@ -34,21 +38,33 @@ class TableFormat:
 
 @dataclass(frozen=True)
 class ArrayFormat:
-    """Arrays by name, as a context manager. A format with one array calls it ""."""
+    """A format whose files hold arrays.
+
+    `open(location)` is a context manager that yields the arrays by name. If the format has only one
+    array in a file, its name is "".
+    """
 
     open: Callable[[Location], AbstractContextManager[dict[str, LazyFileArray]]]
 
 
 @dataclass(frozen=True)
 class DocumentFormat:
-    """Lists and mappings, which are then read as if a program had given them."""
+    """A format whose files hold lists and mappings, such as JSON.
+
+    `load(location)` returns them as Python objects, which are then read like any other argument.
+    """
 
     load: Callable[[Location], Any]
 
 
 @dataclass(frozen=True)
 class ArchiveFormat:
-    """Files inside a file. One that is `sequential` is slow to read in any other order."""
+    """A format whose files hold other files, called members.
+
+    `list(file, is_wanted)` lists the members whose names pass a test, and `read(file, address)`
+    returns the bytes of one. A `sequential` archive is slow to read in any order but that of its
+    listing.
+    """
 
     list: Callable[[str, Callable[[str], bool]], list[tar.ArchiveMember]]
     read: Callable[[str, tuple[int, ...]], bytes]
@@ -56,7 +72,11 @@ class ArchiveFormat:
 
 
 def _open_plain_text(location: Location, wanted: Sequence[str], numbers: bool) -> InputTable:
-    """Suffixes such as .dat are also used for binary files of every kind."""
+    """Open a text file as a table.
+
+    A file that is not text is reported as an unknown format, because suffixes such as .dat are also
+    used for binary files of every kind.
+    """
     try:
         return csv.CsvTable(csv.NO_SEPARATOR, location, wanted, numbers)
     except NotTextError:
@@ -103,11 +123,12 @@ FORMATS: dict[str, FileFormat] = {
     **dict.fromkeys((".tar.gz", ".tgz"), _GZIPPED_TAR),
     ".zip": ArchiveFormat(zip.list_zip, zip.read_zip),
 }
-ARCHIVE_FORMATS = tuple(each for each in FORMATS.values() if isinstance(each, ArchiveFormat))
-# A folder's shards are of the first of these groups that it has any of.
+ARCHIVE_FORMATS = tuple(entry for entry in FORMATS.values() if isinstance(entry, ArchiveFormat))
+# The formats that the shards in a folder may have. The first group with any files is used.
 SHARD_GROUPS = (NPY_FORMAT, PARQUET_FORMAT), tuple(_SHARD_FORMATS.values())
 
-_REFUSED = {
+# Formats that are recognised but not read, and what to tell the user.
+_UNSUPPORTED_FORMAT_ADVICE = {
     **dict.fromkeys(
         (".pkl", ".pickle", ".joblib", ".pt", ".pth"),
         "pickles are never loaded, as they can run code: save the array with numpy.save",
@@ -117,9 +138,10 @@ _REFUSED = {
 }
 
 _RAW = "dng cr2 cr3 crw nef nrw arw sr2 srf orf rw2 raf srw pef x3f 3fr iiq rwl erf kdc mrw raw"
+_RAW_SUFFIXES = [f".{extension}" for extension in _RAW.split()]
 # These images are not decoded. They are listed as skipped, with these reasons.
 UNSUPPORTED_IMAGE_REASONS = {
-    **{f".{kind}": "camera raw files are not read: export it as JPEG" for kind in _RAW.split()},
+    **dict.fromkeys(_RAW_SUFFIXES, "camera raw files are not read: export it as JPEG"),
     **dict.fromkeys(
         (".jxl", ".jp2", ".j2k", ".jxr", ".psd", ".exr", ".tga", ".dcm"),
         "its format is not read: convert it to JPEG or PNG",
@@ -142,12 +164,13 @@ def file_suffix(location: Location) -> str:
 
 
 def without_suffix(name: str) -> str:
+    """Return a file's name without its `file_suffix`."""
     return name[: len(name) - len(file_suffix(name))]
 
 
 def candidate_file_names(file_format: FileFormat, stem: str) -> list[str]:
     """Return the names that a file of this format could have."""
-    return [f"{stem}{each}" for each, own in FORMATS.items() if own is file_format]
+    return [f"{stem}{suffix}" for suffix, entry in FORMATS.items() if entry is file_format]
 
 
 def format_of(location: Location) -> FileFormat | None:
@@ -156,11 +179,15 @@ def format_of(location: Location) -> FileFormat | None:
 
 
 def is_image_name(location: Location) -> bool:
+    """Return whether a name has the suffix of an image, even of one that cannot be decoded."""
     return PurePath(location).suffix.lower() in _IMAGE_SUFFIXES
 
 
 def split_file_and_name(location: Location) -> tuple[str, str | None]:
-    """Split FILE:NAME or FOLDER:NAME. A path that exists with its colon is left whole."""
+    """Split FILE:NAME or FOLDER:NAME into the path and the column or array that it selects.
+
+    The name is None if there is none. A path that exists with its colon is left whole.
+    """
     text = os.fspath(location)
     if ":" not in text.rpartition("://")[2] or os.path.lexists(text):
         return text, None
@@ -176,8 +203,8 @@ def split_file_and_name(location: Location) -> tuple[str, str | None]:
 
 
 def is_unsupported_format(location: Location) -> bool:
-    """Whether a file is of a kind that is known, and is not read."""
-    return file_suffix(location) in _REFUSED
+    """Return whether a file's format is recognised but not read, as a pickle's is."""
+    return file_suffix(location) in _UNSUPPORTED_FORMAT_ADVICE
 
 
 def unknown_format_error(location: Location) -> LcmdError:
@@ -185,6 +212,6 @@ def unknown_format_error(location: Location) -> LcmdError:
     folder, key = Folder.parent_and_key(location)
     if not Folder.at(location).is_file() and key not in folder.list_names():
         return LcmdError(f"{location}: no such file")
-    kinds = f"give {', '.join(FORMATS)}, zarr, or a folder of images or shards"
-    advice = _REFUSED.get(file_suffix(location), kinds)
+    default_advice = f"give {', '.join(FORMATS)}, zarr, or a folder of images or shards"
+    advice = _UNSUPPORTED_FORMAT_ADVICE.get(file_suffix(location), default_advice)
     return LcmdError(f"{location}: not a kind of file that is read: {advice}")

@@ -1,4 +1,9 @@
-"""A retrieval benchmark's ground truth: the items that each query should find, or may."""
+"""Read a retrieval benchmark's ground truth: which items are relevant to each query.
+
+It may be a table with a row for each pair of query and item, a list of items for each query, or the
+`gnd` structs of the Oxford and Paris benchmarks. Every form becomes a `GroundTruth` with one entry
+for each judged pair, against which ranked lists are evaluated.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -24,6 +29,8 @@ from lcmd_dask.io.text_values import is_printed_lists, parse_lists
 
 
 class RelevanceGrade(IntEnum):
+    """How relevant an item is to a query. Ignored items count neither for nor against a result."""
+
     IGNORED = -1
     IRRELEVANT = 0
     RELEVANT = 1
@@ -32,6 +39,7 @@ class RelevanceGrade(IntEnum):
     HARD = 3
 
 
+# The words that files use for grades.
 _GRADES = {
     **dict.fromkeys(("relevant", "positive", "good", "ok", "yes", "true"), RelevanceGrade.RELEVANT),
     **dict.fromkeys(("irrelevant", "negative", "no", "false"), RelevanceGrade.IRRELEVANT),
@@ -40,10 +48,11 @@ _GRADES = {
     "hard": RelevanceGrade.HARD,
 }
 _GRADE_HEADINGS = ("relevance", "relevant", "rel", "grade", "judgement", "judgment", "label")
+# Numbers that suggest grades, in a column whose heading does not say so.
 _SMALL_GRADES = {f"{number}{ending}" for number in range(-1, 5) for ending in ("", ".0")}
-_TRUTH = ColumnRole("item", ("gnd", "neighbors", "neighbours", *QUERY_HEADINGS))
+_TRUTH_ROLE = ColumnRole("item", ("gnd", "neighbors", "neighbours", *QUERY_HEADINGS))
 # The revisited benchmarks keep each query's crop under this name.
-_CROP = "bbx"
+_CROP_FIELD = "bbx"
 
 
 @dataclass(frozen=True)
@@ -62,18 +71,23 @@ class GroundTruth:
     item_names: pa.Array | None = None
 
     def in_terms_of(self, queries: pa.Array, items: pa.Array) -> tuple[pa.Array, pa.Array]:
-        """Return the entries' queries and items: by name, unless these results are numbers."""
+        """Return the entries' queries and items, spelt like the `queries` and `items` of results.
 
-        def spelt(ids: pa.Array, names: pa.Array | None, results: pa.Array) -> pa.Array:
-            keep = names is None or all_match(results, r"^(0|-?[1-9]\d*|)$")
-            return ids if keep else names.take(ids.cast(pa.int64()))  # type: ignore[union-attr]
+        They are given by name if the file has names, unless the results use numbers.
+        """
 
-        return spelt(self.queries, self.query_names, queries), spelt(
-            self.items, self.item_names, items
-        )
+        def respell(ids: pa.Array, names: pa.Array | None, result_ids: pa.Array) -> pa.Array:
+            if names is None or all_match(result_ids, r"^(0|-?[1-9]\d*|)$"):
+                return ids
+            return names.take(ids.cast(pa.int64()))
+
+        query_ids = respell(self.queries, self.query_names, queries)
+        item_ids = respell(self.items, self.item_names, items)
+        return query_ids, item_ids
 
 
-def _grade(text: str | None, origin: str) -> RelevanceGrade:
+def _parse_grade(text: str | None, origin: str) -> RelevanceGrade:
+    """Return the grade that a word stands for. Of a number, only the sign counts."""
     word = (text or "").strip().lower()
     if word in _GRADES:
         return _GRADES[word]
@@ -82,33 +96,33 @@ def _grade(text: str | None, origin: str) -> RelevanceGrade:
     raise LcmdError(f"{origin}: the relevance {text or ''!r} is not relevant, ignored or a number")
 
 
-def _lists(column: Column, what: str) -> pa.Array:
+def _item_lists(column: Column, grade: str) -> pa.Array:
+    """Return a column as lists of items, parsing any that are printed as text."""
     values = column.values
     if values.type == ARROW_TEXT and column.untyped and is_printed_lists(values):
         return parse_lists(values)
     if values.type == pa.null():
         return pa.nulls(len(values), pa.list_(ARROW_TEXT))
     if not is_list_type(values.type):
-        raise LcmdError(f"{column.origin}: the {what} items of a query are not a list")
+        raise LcmdError(f"{column.origin}: the {grade} items of a query are not a list")
     return values
 
 
+# The columns `query`, `item` and `grade` of some judged pairs, all as text.
 _Entries = dict[str, pa.Array]
 
 
 def _list_entries(queries: pa.Array, column: Column, grade: str) -> _Entries:
     """Return the entries of a list of items for each query, which all have one grade."""
-    lists = _lists(column, grade)
+    lists = _item_lists(column, grade)
     entries = explode_list_columns({"query": queries, "item": lists}, column.origin)
     items = Column.from_values(entries["item"], column.origin).names()
     widths = pc.unique(pc.list_value_length(lists)).to_pylist()
     if len(widths) == 1 and (widths[0] or 0) > 2 and all_match(items, "^(0|1|False|True)$"):
         # These are not lists, but a matrix with a mark for each item.
         marked = np.flatnonzero(pc.match_substring_regex(items, "1|True").fill_null(False))
-        entries["query"], items = (
-            entries["query"].take(marked),
-            pa.array(marked % widths[0]).cast(ARROW_TEXT),
-        )
+        entries["query"] = entries["query"].take(marked)
+        items = pa.array(marked % widths[0]).cast(ARROW_TEXT)
     return {
         "query": entries["query"],
         "item": items,
@@ -117,7 +131,10 @@ def _list_entries(queries: pa.Array, column: Column, grade: str) -> _Entries:
 
 
 def _grade_position(table: InputTable, name: str | None, used: tuple[int, int]) -> int | None:
-    """Return the column of grades. One that looks like grades is not passed over in silence."""
+    """Return the position of the column of grades, or None if every pair is relevant.
+
+    A column under another heading whose values look like grades is refused, and not ignored.
+    """
     position = table.find(name) if name else table.find(*_GRADE_HEADINGS)
     if position is not None:
         return position
@@ -126,14 +143,14 @@ def _grade_position(table: InputTable, name: str | None, used: tuple[int, int]) 
             f"{table.origin}: has no column {name!r}; it has {quote_names(table.names)}"
         )
     for position, heading in enumerate(table.names):
-        is_other = (
+        has_other_role = (
             position in used or table.is_index(position) or normalise_heading(heading) == "rank"
         )
-        if is_other or pa.types.is_nested(table.types[position]):
+        if has_other_role or pa.types.is_nested(table.types[position]):
             continue
         words = pc.utf8_lower(pc.unique(table.read(position).values).cast(ARROW_TEXT)).to_pylist()
         if all(word in _GRADES or word in _SMALL_GRADES for word in words):
-            if len({_grade(word, table.origin) > 0 for word in words}) == 1:
+            if len({_parse_grade(word, table.origin) > 0 for word in words}) == 1:
                 continue
             if normalise_heading(heading) == "score":
                 return position
@@ -145,12 +162,14 @@ def _grade_position(table: InputTable, name: str | None, used: tuple[int, int]) 
 
 
 def _table_entries(table: InputTable, name: str | None) -> Iterator[_Entries]:
-    """A table has a row for each pair, or a row for each query and a list for each grade."""
+    """Yield a table's entries. Its rows are pairs, or queries with a list for each grade."""
     if isinstance(table, Sheet):
         table.require_rows()
-    query, item = table.find(*QUERY_HEADINGS), table.find(*RESULT_HEADINGS, "items", "corpusid")
+    query = table.find(*QUERY_HEADINGS)
+    item = table.find(*RESULT_HEADINGS, "items", "corpusid")
     if query is not None and item is not None:
-        queries, items = table.ids(query, "query"), table.read(item)
+        queries = table.ids(query, "query")
+        items = table.read(item)
         if is_list_type(items.values.type) or (items.untyped and is_printed_lists(items.values)):
             yield _list_entries(queries, items, "relevant")
             return
@@ -173,51 +192,54 @@ def _table_entries(table: InputTable, name: str | None) -> Iterator[_Entries]:
 
 
 def _column_entries(loaded: LoadedArgument) -> Iterator[_Entries]:
-    """Each query has a list of relevant items, or a mapping from grades to lists."""
+    """Yield the entries when each query has a list of relevant items, or a list for each grade."""
     data, origin = loaded.data, loaded.origin
     if isinstance(data, Mapping | list | tuple):
         by_query = data if isinstance(data, Mapping) else dict(enumerate(data))
-        data = {q: v if isinstance(v, Mapping) else {"relevant": v} for q, v in by_query.items()}
+        data = {
+            query: lists if isinstance(lists, Mapping) else {"relevant": lists}
+            for query, lists in by_query.items()
+        }
     # An array with one row or one column is still a list for each row.
     is_matrix = len(getattr(data, "shape", ())) == 2
     column = (
         Column.from_values(data, origin)
         if is_matrix
-        else to_column(LoadedArgument(origin, data, index=loaded.index), _TRUTH)
+        else to_column(LoadedArgument(origin, data, index=loaded.index), _TRUTH_ROLE)
     )
     queries = row_number_ids(len(column)) if column.keys is None else column.keys
     if not pa.types.is_struct(column.values.type):
         yield _list_entries(queries, column, "relevant")
         return
     for grade, values in zip(column.values.type.names, column.values.flatten(), strict=True):
-        if grade != _CROP:
-            _grade(grade, origin)
+        if grade != _CROP_FIELD:
+            _parse_grade(grade, origin)  # Refuse a field that is not a grade.
             yield _list_entries(queries, Column(origin, values), grade)
 
 
 def _from_matlab(structs: np.ndarray, origin: str) -> list[dict[str, np.ndarray]]:
     """Convert the `gnd` of Oxford and Paris, whose lists count the images from 1."""
-    grades = [name for name in structs.dtype.names or () if name != _CROP]
+    grades = [name for name in structs.dtype.names or () if name != _CROP_FIELD]
     try:
         return [
-            {n: each[n].ravel().astype(np.int64) - 1 for n in grades} for each in structs.ravel()
+            {grade: query[grade].ravel().astype(np.int64) - 1 for grade in grades}
+            for query in structs.ravel()
         ]
     except (ValueError, TypeError, AttributeError) as error:
         raise LcmdError(f"{origin}: its fields are not lists of numbers") from error
 
 
 def _matlab_names(location: Any, name: str, count: int) -> pa.Array | None:
+    """Return the text array `name` of a MATLAB file, if it has at least `count` entries."""
     file = formats.split_file_and_name(location)[0]
     file_format = formats.format_of(file)
     if not isinstance(file_format, formats.ArrayFormat):
         return None
     with file_format.open(file) as arrays:
-        names = (
-            Column.from_values(arrays[name].load().ravel(), file).names()
-            if name in arrays
-            else None
-        )
-    return names if names is not None and len(names) >= count else None
+        if name not in arrays:
+            return None
+        names = Column.from_values(arrays[name].load().ravel(), file).names()
+    return names if len(names) >= count else None
 
 
 def read_ground_truth(truth: Any) -> GroundTruth:
@@ -225,22 +247,23 @@ def read_ground_truth(truth: Any) -> GroundTruth:
 
     Queries without ids are numbered from 0. In a list, −1 is padding.
     """
-    loaded = load_argument(truth, "truth", _TRUTH)
+    loaded = load_argument(truth, "truth", _TRUTH_ROLE)
     origin = loaded.origin
     is_matlab = isinstance(loaded.data, np.ndarray) and bool(loaded.data.dtype.names)
     if is_matlab:
         loaded = LoadedArgument(origin, _from_matlab(loaded.data, origin))
-    found = (
-        _table_entries(loaded.data, loaded.name)
-        if isinstance(loaded.data, InputTable)
-        else _column_entries(loaded)
-    )
+    if isinstance(loaded.data, InputTable):
+        parts = _table_entries(loaded.data, loaded.name)
+    else:
+        parts = _column_entries(loaded)
     empty = dict.fromkeys(("query", "item", "grade"), pa.array([], ARROW_TEXT))
-    entries = pa.concat_tables([pa.table(each) for each in (empty, *found)])
+    entries = pa.concat_tables([pa.table(part) for part in (empty, *parts)])
     entries = entries.filter(pc.not_equal(entries["item"], "-1"))
     queries, items, words = (column.combine_chunks() for column in entries.columns)
     coded = words.dictionary_encode(null_encoding="encode")
-    by_word = np.array([_grade(word, origin) for word in coded.dictionary.to_pylist()], np.int8)
+    by_word = np.array(
+        [_parse_grade(word, origin) for word in coded.dictionary.to_pylist()], np.int8
+    )
     grades = by_word[coded.indices.to_numpy()]
     if not (grades > 0).any():
         raise LcmdError(f"{origin}: no query has a relevant item")

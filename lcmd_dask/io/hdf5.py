@@ -1,4 +1,8 @@
-"""HDF5 files, whose datasets the workers read in blocks."""
+"""Read HDF5 files, with the optional h5py.
+
+Each dataset is offered as an array under its path in the file. A matrix becomes an `Hdf5Source`,
+through which each worker opens the file itself and reads whole chunks.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +14,19 @@ import numpy as np
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import Folder, Location, absolute_url
 from lcmd_dask.io.files import translate_damage_errors
-from lcmd_dask.io.sources import LazyFileArray, Source, check_matrix_shape, chunk_stride
+from lcmd_dask.io.sources import (
+    LazyFileArray,
+    Source,
+    check_matrix_shape,
+    chunk_stride,
+    round_up_to_blocks,
+)
 from lcmd_dask.ranges import split_batches, split_range
 
 
 @contextmanager
 def hdf5_file(location: Location) -> Iterator[Any]:
+    """Open a local or remote file as an `h5py.File`, with a plain error if it is damaged."""
     try:
         import h5py
     except ImportError:
@@ -31,18 +42,20 @@ def hdf5_file(location: Location) -> Iterator[Any]:
 
 def list_hdf5_datasets(file: Any) -> dict[str, Any]:
     """Return the datasets at any depth, except those whose values lie in other files."""
-    found = {}
+    datasets = {}
 
     def visit(name: str, node: Any) -> None:
         if getattr(node, "shape", None) and not (node.is_virtual or node.external):
-            found[name] = node
+            datasets[name] = node
 
     file.visititems(visit)
-    return found
+    return datasets
 
 
 @dataclass(frozen=True)
 class Hdf5Source(Source):
+    """The rows of one `dataset` in the HDF5 file at `url`."""
+
     url: str
     dataset: str
     chunk_rows: int
@@ -56,12 +69,12 @@ class Hdf5Source(Source):
 
     def blocks(self, rows: range, size: int) -> Iterator[np.ndarray]:
         with hdf5_file(self.url) as file:
-            for run in split_range(rows, -(-self.stride // size) * size):
+            for run in split_range(rows, round_up_to_blocks(self.stride, size)):
                 values = file[self.dataset][run.start : run.stop]
                 yield from split_batches(values.reshape(len(run), -1), size)
 
 
-def _stored_array(location: Location, name: str, dataset: Any) -> LazyFileArray:
+def _lazy_array(location: Location, name: str, dataset: Any) -> LazyFileArray:
     def open_source() -> Source:
         shape = check_matrix_shape(str(location), dataset.shape, dataset.dtype)
         return Hdf5Source(str(location), shape, absolute_url(location), name, chunk_stride(dataset))
@@ -71,7 +84,9 @@ def _stored_array(location: Location, name: str, dataset: Any) -> LazyFileArray:
 
 @contextmanager
 def open_hdf5(location: Location) -> Iterator[dict[str, LazyFileArray]]:
+    """Open the datasets of an HDF5 file, by their paths."""
     with hdf5_file(location) as file:
         yield {
-            name: _stored_array(location, name, d) for name, d in list_hdf5_datasets(file).items()
+            name: _lazy_array(location, name, dataset)
+            for name, dataset in list_hdf5_datasets(file).items()
         }

@@ -1,6 +1,9 @@
 """Find the header among the first rows of a CSV file or a spreadsheet.
 
 People put titles and export details above a header, and programs may write none at all.
+`split_header` first looks for a row with known headings, such as `id`. Failing that, in a table of
+vectors, it looks just above the first row of numbers. Throughout, `head` is the first rows of the
+file, and `wanted` are further headings that the caller looks for.
 """
 
 import re
@@ -8,13 +11,20 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from lcmd_dask.io import headings
-from lcmd_dask.io.headings import ID_HEADINGS, normalise_heading
+from lcmd_dask.io.headings import (
+    ID_HEADINGS,
+    KEY_HEADINGS,
+    LABEL_HEADINGS,
+    QUERY_HEADINGS,
+    is_key_heading,
+    normalise_heading,
+)
 from lcmd_dask.io.vector_cells import is_printed_vector
 
 # A line's number, and its cells up to the last that is not empty. Blank lines have no row.
 NumberedRow = tuple[int, list[str]]
 
+# A number with a decimal point or a decimal comma, and no thousands separators.
 NUMBER_PATTERN = re.compile(
     r"\s*[+-]?((\d+(\.\d*|,\d+)?|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)\s*", re.I
 )
@@ -22,16 +32,17 @@ NUMBER_PATTERN = re.compile(
 _MEANT_AS_NUMBER = re.compile(
     r"\W*\d[\W\de]*|\s*(#?n/?a|null|none|[+-]?(nan|inf)|#\S+[!?])\s*", re.I
 )
-_WHOLE = re.compile(r"\s*\d+\s*")
-_KNOWN_HEADINGS = frozenset(
-    (*ID_HEADINGS, *headings.KEY_HEADINGS, *headings.LABEL_HEADINGS, *headings.QUERY_HEADINGS)
-)
+_WHOLE_NUMBER = re.compile(r"\s*\d+\s*")
+_KNOWN_HEADINGS = frozenset((*ID_HEADINGS, *KEY_HEADINGS, *LABEL_HEADINGS, *QUERY_HEADINGS))
+# In a file of one column, a word that occurs more often than this is a value and not a heading.
 _MAX_HEADERS_OF_ONE_COLUMN = 3
+# A row of numbers needs this many columns to pass for a header, and more above rows of integers.
 _MIN_NUMBERED_COLUMNS = 4
 _MIN_COLUMNS_OF_INTEGERS = 8
 
 
 def is_number_cell(cell: str) -> bool:
+    """Return whether a cell is a single number."""
     return NUMBER_PATTERN.fullmatch(cell) is not None
 
 
@@ -47,7 +58,7 @@ def modal_row_width(rows: Iterable[NumberedRow]) -> int:
 
 
 def is_row_counter(cells: Sequence[str]) -> bool:
-    """Whether the cells are 0, 1, 2 and so on, or 1, 2, 3 and so on."""
+    """Return whether the cells are 0, 1, 2 and so on, or 1, 2, 3 and so on."""
     return any(list(cells) == [str(n + first) for n in range(len(cells))] for first in (0, 1))
 
 
@@ -55,7 +66,9 @@ def _known_headings(head: Sequence[NumberedRow], position: int, known: set[str])
     """Return a row's known headings. A word that comes again in its column is a value."""
     cells = head[position][1]
     columns = [
-        n for n, cell in enumerate(cells) if normalise_heading(cell) in known or _is_id(cell)
+        n
+        for n, cell in enumerate(cells)
+        if normalise_heading(cell) in known or _is_id_heading(cell)
     ]
     if not columns:
         return set()
@@ -67,19 +80,20 @@ def _known_headings(head: Sequence[NumberedRow], position: int, known: set[str])
     return {normalise_heading(cells[n]) for n in columns if all(row[n] != cells[n] for row in rows)}
 
 
-def _may_follow_titles(head: Sequence[NumberedRow], position: int, headings_known: int) -> bool:
-    """Whether a row can be a header, although it lies directly below other rows."""
-    cells, above = head[position][1], head[position - 1][1]
+def _may_follow_titles(head: Sequence[NumberedRow], position: int, known_count: int) -> bool:
+    """Return whether a row can be a header, although no blank line parts it from the rows above."""
+    cells = head[position][1]
+    above = head[position - 1][1]
     below = head[position + 1][1] if position + 1 < len(head) else []
     if len(cells) == 1:
         # In one column, a heading could be a value. A title shows by its several words.
-        titles = all(len(row) > 1 or " " in row[0].strip() for _, row in head[:position])
-        return titles and normalise_heading(cells[0]) in ("id", "item")
+        are_titles = all(len(row) > 1 or " " in row[0].strip() for _, row in head[:position])
+        return are_titles and normalise_heading(cells[0]) in ("id", "item")
     if len(above) != len(cells):
         return True
     if any(map(is_number_cell, cells)):
         return False
-    return headings_known > 1 or count_numbers(below) > 0
+    return known_count > 1 or count_numbers(below) > 0
 
 
 def find_named_header(head: Sequence[NumberedRow], wanted: Sequence[str]) -> int | None:
@@ -90,24 +104,24 @@ def find_named_header(head: Sequence[NumberedRow], wanted: Sequence[str]) -> int
         names = _known_headings(head, position, known)
         if not names:
             continue
-        is_sure = "id" in names or "item" in names
+        names_ids = "id" in names or "item" in names
         numbers = [cell for cell in cells if is_number_cell(cell)]
-        if numbers and not (is_sure and all(map(_WHOLE.fullmatch, numbers))):
+        if numbers and not (names_ids and all(map(_WHOLE_NUMBER.fullmatch, numbers))):
             continue
         # A title is narrower than the table.
         is_wide = len(names) > 1 or len(cells) >= modal_row_width(head[position + 1 :])
         starts_table = position == 0 or head[position - 1][0] < line - 1
         if is_wide and (starts_table or _may_follow_titles(head, position, len(names))):
-            scores[position] = len(names), is_sure, len(cells), starts_table
+            scores[position] = len(names), names_ids, len(cells), starts_table
     return max(scores, key=scores.__getitem__, default=None)
 
 
-def _is_id(cell: str) -> bool:
-    return normalise_heading(cell).endswith("id") and headings.is_key_heading(cell)
+def _is_id_heading(cell: str) -> bool:
+    return normalise_heading(cell).endswith("id") and is_key_heading(cell)
 
 
 def _is_axis(cells: list[str]) -> bool:
-    """Whether a word is followed by numbers in even steps, such as years or wavelengths."""
+    """Return whether a word is followed by numbers in even steps, such as years or wavelengths."""
     if len(cells) <= _MIN_NUMBERED_COLUMNS or is_number_cell(cells[0]):
         return False
     if not all(map(is_number_cell, cells[1:])):
@@ -121,18 +135,20 @@ def _is_axis(cells: list[str]) -> bool:
 
 
 def _is_numbered_header(cells: list[str], below: list[str]) -> bool:
-    """Whether a row of numbers is a header after all, as pandas writes it or a matrix has it."""
-    has_fractions = any(is_number_cell(cell) and not _WHOLE.fullmatch(cell) for cell in below)
+    """Return whether a row of numbers is a header, such as the 0, 1, 2 that pandas writes."""
+    has_fractions = any(
+        is_number_cell(cell) and not _WHOLE_NUMBER.fullmatch(cell) for cell in below
+    )
     is_long = len(cells) > _MIN_COLUMNS_OF_INTEGERS
     if (has_fractions or is_long) and _is_axis(cells) and not _is_axis(below):
         return True
     numbers = [cell.strip() for cell in cells if is_number_cell(cell)]
-    if not all(map(_WHOLE.fullmatch, numbers)):
+    if not all(map(_WHOLE_NUMBER.fullmatch, numbers)):
         return False
     if any(normalise_heading(cell) in ID_HEADINGS for cell in cells) or (not cells[0] and below[0]):
         return True
     beneath = [other for cell, other in zip(cells, below, strict=False) if is_number_cell(cell)]
-    above_fractions = not all(map(_WHOLE.fullmatch, beneath))
+    above_fractions = not all(map(_WHOLE_NUMBER.fullmatch, beneath))
     if above_fractions and len(numbers) >= _MIN_NUMBERED_COLUMNS:
         return is_row_counter(sorted(numbers, key=int))
     if len(numbers) < 2 or not is_row_counter(numbers):
@@ -144,31 +160,35 @@ def _is_numbered_header(cells: list[str], below: list[str]) -> bool:
 
 
 def _is_word2vec(head: Sequence[NumberedRow]) -> bool:
-    """Whether the first line is the count and the width of the named vectors below it."""
+    """Return whether the first line is the count and the width of the named vectors below it."""
     (_, first), *others = head
-    if not (others and len(first) == 2 and all(map(_WHOLE.fullmatch, first))):
+    if not (others and len(first) == 2 and all(map(_WHOLE_NUMBER.fullmatch, first))):
         return False
     width = int(first[1][:18])
     return width > 1 and all(len(cells) == width + 1 for _, cells in others)
 
 
 def _header_above_numbers(head: Sequence[NumberedRow]) -> tuple[list[str], int]:
-    """Judge by where the rows of numbers begin, if no heading is a known one."""
+    """Return the header and the first row of data, judging by where the rows of numbers begin."""
     counts = [count_numbers(cells) for _, cells in head]
     if not any(counts):
         return [], 0
     if _is_word2vec(head):
         return ["id", *[""] * int(head[0][1][1])], 1
     frequencies = Counter(filter(None, counts))
-    usual = max(frequencies, key=lambda count: (frequencies[count], count))
+    usual_count = max(frequencies, key=lambda count: (frequencies[count], count))
     # A row may have one number fewer, as an id may be a number in some rows only.
-    enough = max(usual - 1, min(usual, 2))
-    first_full = next(n for n, count in enumerate(counts) if count >= enough)
+    min_count = max(usual_count - 1, min(usual_count, 2))
+    first_full = next(n for n, count in enumerate(counts) if count >= min_count)
     for n in range(max(first_full - 1, 0), min(first_full + 1, len(head) - 1)):
-        is_candidate = n == first_full or (counts[n] and len(head[n][1]) >= usual)
+        is_candidate = n == first_full or (counts[n] and len(head[n][1]) >= usual_count)
         if is_candidate and _is_numbered_header(head[n][1], head[n + 1][1]):
             return head[n][1], n + 1
-    wide = [n for n in range(first_full) if len(head[n][1]) >= usual and 2 * counts[n] < usual]
+    wide = [
+        n
+        for n in range(first_full)
+        if len(head[n][1]) >= usual_count and 2 * counts[n] < usual_count
+    ]
     if wide:
         return head[wide[-1]][1], wide[-1] + 1
     titles = [n for n in range(first_full) if not counts[n]]
@@ -176,7 +196,7 @@ def _header_above_numbers(head: Sequence[NumberedRow]) -> tuple[list[str], int]:
 
 
 def _heads_an_index(head: Sequence[NumberedRow]) -> bool:
-    """Whether only the first row has an empty first cell, as pandas and R write their index."""
+    """Return whether only the first row has an empty first cell, as above a saved index."""
     filled = [bool(cells[0].strip()) for _, cells in head]
     return len(head) > 1 and not filled[0] and all(filled[1:])
 
@@ -184,7 +204,7 @@ def _heads_an_index(head: Sequence[NumberedRow]) -> bool:
 def split_header(
     head: Sequence[NumberedRow], wanted: Sequence[str], numbers: bool
 ) -> tuple[list[str], int]:
-    """Return a heading for each column, empty where there is none, and the first row of data.
+    """Return each column's heading, or "", and the position in `head` of the first row of data.
 
     Unless the table should hold `numbers`, only a row with known headings counts as its header.
     """
@@ -197,16 +217,23 @@ def split_header(
         header, start = (head[0][1], 1) if _heads_an_index(head) else ([], 0)
     if start == len(head):
         return header, start
-    width, first = modal_row_width(head[start:]), head[start][1]
-    if header[:1] == ["#"] and len(header) > len(first):
+    width = modal_row_width(head[start:])
+    first_row = head[start][1]
+    if header[:1] == ["#"] and len(header) > len(first_row):
         header = header[1:]  # NumPy writes its header as a comment.
-    lacks_one = bool(header) and all(len(cells) == len(header) + 1 for _, cells in head[start:])
-    if lacks_one and first[0] == "1" and is_row_counter([cells[0] for _, cells in head[start:]]):
+    lacks_one_heading = bool(header) and all(
+        len(cells) == len(header) + 1 for _, cells in head[start:]
+    )
+    if (
+        lacks_one_heading
+        and first_row[0] == "1"
+        and is_row_counter([cells[0] for _, cells in head[start:]])
+    ):
         return ["", *header], start  # R gives its row numbers no heading.
-    if position is not None and 2 * count_numbers(first) <= len(first):
+    if position is not None and 2 * count_numbers(first_row) <= len(first_row):
         return header, start  # More cells than headings are then a fault, such as a stray comma.
-    if header and len(header) == width - 1 and not is_number_cell(first[0]):
+    if header and len(header) == width - 1 and not is_number_cell(first_row[0]):
         header = ["", *header]  # R gives its row names no heading.
-    elif lacks_one and position is not None and _WHOLE.fullmatch(first[0]):
+    elif lacks_one_heading and position is not None and _WHOLE_NUMBER.fullmatch(first_row[0]):
         return header, start  # The column without a heading could be the first or the last.
     return header + [""] * (width - len(header)), start

@@ -1,11 +1,16 @@
-"""What the heading of a column says about its contents."""
+"""Tell from the heading of a column what it holds: ids, labels, vectors and so on.
+
+A heading is the name of one column, and a header is the row of all headings. These tests look at
+the text alone; `column_mapping` combines them with the column's type and values. A "numbered
+series" is a set of headings that differ only in their digits, such as f0, f1 and f2.
+"""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-# Each list is in the form that `normalise` gives, with the likeliest heading first.
+# Each list is in the form that `normalise_heading` gives, with the likeliest heading first.
 ID_HEADINGS = ("item", "id", "name", "file", "filename", "image", "path", "filepath")
 KEY_HEADINGS = (
     *("imageid", "itemid", "imagepath", "imagename", "key", "uid", "uuid", "guid"),
@@ -18,13 +23,17 @@ QUERY_HEADINGS = ("query", "queryid", "qid", "source")
 
 # What pandas calls an index that it saves, or has read back.
 _INDEX = re.compile(r"index|unnamed:0(\.\d+)?|indexlevel\d+|level0")
+# Headings such as `photo_id`.
 _ID_ENDING = re.compile(r"[\s_-]id$", re.I)
+# Headings such as `order_no`, `fileName` and `imgpath`.
 _KEY_ENDING = re.compile(
     r"(?i:[\s_-](key|name|path|file|url|uuid|code|no))$|[a-z](Id|ID|Key|Name|Path)$"
     r"|^(?i:(img|photo|file|product|doc|row|sample|object)(id|name|path))$"
 )
+# Headings such as `embedding` and `img_vec`.
 _VECTOR = re.compile(r"embed|vector|feature|descriptor|(^|[^a-z])(embs?|vecs?|feats?)($|[^a-z])")
-_NAMES_SHOWN = 6
+# The most names that a message lists.
+_MAX_NAMES_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ ID_ROLE = ColumnRole("id", ID_HEADINGS)
 
 
 def normalise_heading(heading: str) -> str:
-    """Drop letter case and the characters that join words, so that `In Stock` is `in_stock`."""
+    """Lower the case and drop separators, so that `In Stock` and `in_stock` are equal."""
     return re.sub(r"[\s_#-]", "", heading.lower())
 
 
@@ -48,30 +57,34 @@ def find_headings(names: Iterable[str], headings: Sequence[str]) -> dict[str, in
     numbered = list(enumerate(headings))[::-1]
     exact = {heading: position for position, heading in numbered}
     loose = {normalise_heading(heading): position for position, heading in numbered}
-    found = {name: exact.get(name, loose.get(normalise_heading(name))) for name in names}
-    return {name: position for name, position in found.items() if position is not None}
+    positions = {name: exact.get(name, loose.get(normalise_heading(name))) for name in names}
+    return {name: position for name, position in positions.items() if position is not None}
 
 
 def is_label_heading(heading: str) -> bool:
+    """Return whether a heading stands for class labels, as `label` and `class_id` do."""
     return normalise_heading(heading).removesuffix("id") in LABEL_HEADINGS
 
 
 def is_index_heading(heading: str) -> bool:
+    """Return whether a heading is one that pandas gives to an unnamed index."""
     return bool(_INDEX.fullmatch(normalise_heading(heading)))
 
 
 def ends_in_id(heading: str) -> bool:
+    """Return whether a heading ends in the word `id`, and does not stand for labels."""
     return bool(_ID_ENDING.search(heading.strip())) and not is_label_heading(heading)
 
 
 def is_key_heading(heading: str) -> bool:
-    """Whether the column names something, though perhaps not the items."""
+    """Return whether a heading suggests identifiers, though perhaps not those of the items."""
     listed = normalise_heading(heading) in (*ID_HEADINGS, *KEY_HEADINGS)
     by_ending = bool(_KEY_ENDING.search(heading.strip())) or ends_in_id(heading)
     return (listed or by_ending) and not is_label_heading(heading)
 
 
 def is_vector_heading(heading: str) -> bool:
+    """Return whether a heading suggests vectors, as `embedding` does."""
     return bool(_VECTOR.search(heading.lower()))
 
 
@@ -81,7 +94,7 @@ def series_pattern(heading: str) -> str:
 
 
 def mark_numbered_series(headings: Sequence[str]) -> list[bool]:
-    """Mark the headings that belong to a numbered series."""
+    """Return, for each heading, whether another heading differs from it only in its digits."""
     patterns = [series_pattern(heading) for heading in headings]
     counts = Counter(patterns)
     return ["*" in pattern and counts[pattern] > 1 for pattern in patterns]
@@ -89,6 +102,6 @@ def mark_numbered_series(headings: Sequence[str]) -> list[bool]:
 
 def quote_names(names: Sequence[str]) -> str:
     """List the first few names, for a message."""
-    shown = ", ".join(map(repr, names[:_NAMES_SHOWN]))
-    hidden = len(names) - _NAMES_SHOWN
+    shown = ", ".join(map(repr, names[:_MAX_NAMES_SHOWN]))
+    hidden = len(names) - _MAX_NAMES_SHOWN
     return f"{shown} and {hidden:,} more" if hidden > 0 else shown

@@ -1,4 +1,8 @@
-"""JSON documents, and JSON Lines with an object for each item."""
+"""Read JSON documents, and JSON Lines files with an object for each item.
+
+A document is returned as Python lists and mappings, which are then read like any other argument.
+JSON Lines becomes a table in memory, with a column for each key.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -11,6 +15,7 @@ from lcmd_dask.filesystem import Location
 from lcmd_dask.io.files import EmptyInputError, open_text
 from lcmd_dask.io.tables import Column, MemoryTable, concatenate_columns, records_to_columns
 
+# Lines are converted in batches, because Python's objects are much larger than Arrow's columns.
 _CHARACTERS_PER_BATCH = 4 << 20
 
 
@@ -22,6 +27,7 @@ def _parse(text: str, what: str) -> Any:
 
 
 def load_json(location: Location) -> Any:
+    """Return the list or the object in a JSON file."""
     with open_text(location) as file:
         document = _parse(file.read(), f"{location}:")
     if not isinstance(document, dict | list):
@@ -30,6 +36,7 @@ def load_json(location: Location) -> Any:
 
 
 def _record_batches(location: Location) -> Iterator[list[dict[str, Any]]]:
+    """Yield the objects of a JSON Lines file in batches, skipping blank lines."""
     first_line = 1
     with open_text(location) as file:
         for lines in iter(lambda: file.readlines(_CHARACTERS_PER_BATCH), []):
@@ -48,7 +55,9 @@ def open_json_lines(location: Location, _wanted: Sequence[str], _numbers: bool) 
     `pyarrow.json` is not used, because it turns ids that look like dates into timestamps.
     """
     origin = str(location)
-    batches = [(len(own), records_to_columns(own, origin)) for own in _record_batches(location)]
+    batches = [
+        (len(records), records_to_columns(records, origin)) for records in _record_batches(location)
+    ]
     columns = []
     for name in dict.fromkeys(name for _, batch in batches for name in batch):
         pieces = [batch.get(name, Column(origin, pa.nulls(rows))) for rows, batch in batches]

@@ -1,4 +1,10 @@
-"""Class labels and cameras, in the forms that data sets ship them in."""
+"""Read class labels and cameras, in the forms that data sets ship them in.
+
+Evaluation and classification need one class for each item. Besides what `columns` reads, labels may
+be one-hot rows, a COCO file, or the subfolders that the images lie in. Cameras, which
+re-identification benchmarks record, are read in the same way under `CAMERA_ROLE`. A "split" is a
+folder such as `train` or `test`, which is not a class.
+"""
 
 import logging
 import re
@@ -37,6 +43,7 @@ LABEL_ROLE = ColumnRole(
     "label", (*LABEL_HEADINGS, "labelid", "classid", "categoryid", "pid", "personid")
 )
 CAMERA_ROLE = ColumnRole("camera", CAMERA_HEADINGS)
+# The class number of an item that has no label.
 UNLABELLED = -1
 # The label of noise, and in re-identification of junk images.
 JUNK_LABEL = "-1"
@@ -51,6 +58,7 @@ _SPLIT = re.compile(
 )
 # Folders that hold images, and say nothing about their class.
 _CONTAINER = re.compile(r"images?|imgs?|jpegimages", re.I)
+# Names such as `unlabelled` and `unsorted`.
 _NO_CLASS = re.compile(r"_?un(labell?ed|sorted|classified|categori[sz]ed|annotated)\w*", re.I)
 
 
@@ -67,13 +75,17 @@ def folder_classes(paths: Sequence[str], origin: str) -> pa.Array:
             siblings[tuple(names[:depth])].add(name)
 
     def is_class_called_train(names: list[str]) -> bool:
-        """Such a class lies inside a split, or beside other classes."""
-        if any(map(_SPLIT.fullmatch, names[:-1])) and names[-1].lower() == "train":
+        """Return whether the last folder is a class that only looks like a split, as `train` may.
+
+        Such a class lies inside a split, or beside other classes.
+        """
+        is_in_split = any(map(_SPLIT.fullmatch, names[:-1]))
+        if is_in_split and names[-1].lower() == "train":
             return True
         others = siblings[tuple(names[:-1])] - {names[-1]}
         others = {n for n in others if not (_CONTAINER.fullmatch(n) or _NO_CLASS.fullmatch(n))}
         splits = sum(bool(_SPLIT.fullmatch(name)) for name in others)
-        return len(others) > splits and (not splits or any(map(_SPLIT.fullmatch, names[:-1])))
+        return len(others) > splits and (not splits or is_in_split)
 
     def class_of(folder: str) -> str | None:
         names = folder.split("/")
@@ -83,11 +95,13 @@ def folder_classes(paths: Sequence[str], origin: str) -> pa.Array:
         )
         if is_root or any(map(_NO_CLASS.fullmatch, names)):
             return None
-        kept = [n for n in names if not (_SPLIT.fullmatch(n) or _CONTAINER.fullmatch(n))]
+        class_parts = [n for n in names if not (_SPLIT.fullmatch(n) or _CONTAINER.fullmatch(n))]
         if _SPLIT.fullmatch(names[-1]):
-            return "/".join([*kept, names[-1]]) if is_class_called_train(names) else None
+            return "/".join([*class_parts, names[-1]]) if is_class_called_train(names) else None
         is_bare_split = _CONTAINER.fullmatch(names[-1]) and _SPLIT.fullmatch(["", *names][-2])
-        return None if is_bare_split else "/".join(kept) or None
+        if is_bare_split:
+            return None
+        return "/".join(class_parts) or None
 
     classes = {folder: class_of(folder) for folder in dict.fromkeys(folders)}
     names = [name for name in dict.fromkeys(classes.values()) if name]
@@ -101,6 +115,7 @@ def folder_classes(paths: Sequence[str], origin: str) -> pa.Array:
 
 
 def _warn_of_lookalikes(origin: str, names: Sequence[str], simplified: Sequence[str]) -> None:
+    """Warn of the first two classes whose `simplified` names are the same."""
     seen: dict[str, str] = {}
     for name, simple in zip(names, simplified, strict=True):
         if seen.setdefault(simple, name) != name:
@@ -109,6 +124,7 @@ def _warn_of_lookalikes(origin: str, names: Sequence[str], simplified: Sequence[
 
 
 def _is_image_folder(location: Any, ids: pa.Array | None) -> bool:
+    """Return whether the labels are a folder of images, and not a zarr array or Parquet shards."""
     if not (is_location(location) and list_folder(location)) or is_zarr(location):
         return False
     first = ids[0].as_py() if ids else ""
@@ -121,8 +137,8 @@ def _coco_column(document: Mapping[str, Any], origin: str) -> Column:
     try:
         files = {image["id"]: image["file_name"] for image in document["images"]}
         names = {category["id"]: category["name"] for category in document["categories"]}
-        keys = [files[each["image_id"]] for each in document["annotations"]]
-        labels = [names[each["category_id"]] for each in document["annotations"]]
+        keys = [files[annotation["image_id"]] for annotation in document["annotations"]]
+        labels = [names[annotation["category_id"]] for annotation in document["annotations"]]
     except (KeyError, TypeError) as error:
         raise LcmdError(f"{origin}: not a whole COCO file, as it lacks {error}") from error
     return replace(
@@ -130,7 +146,7 @@ def _coco_column(document: Mapping[str, Any], origin: str) -> Column:
     )
 
 
-def _several_labels(column: Column, row: int, role: ColumnRole) -> LcmdError:
+def _several_labels_error(column: Column, row: int, role: ColumnRole) -> LcmdError:
     item = f"row {row}" if column.keys is None else f"item {column.keys[row].as_py()!r}"
     return LcmdError(f"{column.origin}: {item} has several {role.noun}s, and may have only one")
 
@@ -146,16 +162,17 @@ def _as_flags(values: pa.Array) -> np.ndarray | None:
 def _from_one_hot(
     column: Column, flags: np.ndarray, names: Sequence[str], role: ColumnRole
 ) -> Column:
+    """Return the name of each row's true flag, or null. `flags` has the shape (rows, classes)."""
     counts = flags.sum(axis=1)
     if (counts > 1).any():
-        raise _several_labels(column, int((counts > 1).argmax()), role)
+        raise _several_labels_error(column, int((counts > 1).argmax()), role)
     classes = pa.array([None if _NO_CLASS.fullmatch(name) else name for name in names], ARROW_TEXT)
     values = classes.take(pa.array(flags.argmax(axis=1), mask=counts == 0))
     return replace(column, values=values, untyped=False)
 
 
 def _single_labels(column: Column, role: ColumnRole) -> Column:
-    """Turn one-hot rows and lists of one into plain values, and refuse several labels an item."""
+    """Turn one-hot rows and lists of one into plain values. Refuse an item with several labels."""
     values = column.values
     if pa.types.is_struct(values.type):
         fields = [_as_flags(field) for field in values.flatten()]
@@ -169,9 +186,9 @@ def _single_labels(column: Column, role: ColumnRole) -> Column:
     if values.type == ARROW_TEXT and is_printed_lists(values):
         values = parse_lists(values)
     elif values.type == ARROW_TEXT and column.untyped:
-        numbers = first_true(pc.match_substring_regex(values, r"^\d+([\s;|]+\d+)+$"))
-        if numbers is not None:
-            raise _several_labels(column, numbers, role)
+        joined_row = first_true(pc.match_substring_regex(values, r"^\d+([\s;|]+\d+)+$"))
+        if joined_row is not None:
+            raise _several_labels_error(column, joined_row, role)
     if not is_list_type(values.type):
         return column
     lengths = pc.list_value_length(values).fill_null(0).to_numpy()
@@ -183,7 +200,7 @@ def _single_labels(column: Column, role: ColumnRole) -> Column:
         )
     one_hot = _as_flags(elements) if (lengths == width).all() else None
     if one_hot is None:
-        raise _several_labels(column, int((lengths > 1).argmax()), role)
+        raise _several_labels_error(column, int((lengths > 1).argmax()), role)
     return _from_one_hot(
         column, one_hot.reshape(-1, width), row_number_ids(width).to_pylist(), role
     )
@@ -195,7 +212,7 @@ def _refuse_joined_labels(column: Column, names: Sequence[str], role: ColumnRole
     for name in names:
         pieces = re.split(r"\s*[|;,]\s*", name)
         if len(pieces) > 1 and known.issuperset(pieces):
-            raise _several_labels(column, pc.index(column.names(), name).as_py(), role)
+            raise _several_labels_error(column, pc.index(column.names(), name).as_py(), role)
 
 
 def read_label_column(
@@ -203,7 +220,8 @@ def read_label_column(
 ) -> Column:
     """Read labels or cameras as text, with null for none. They are not yet matched to the ids.
 
-    Unless these are `all_ids`, the labels may be for more items, as those of a gallery are.
+    `ids` help to find the column of keys. `all_ids` says that they are all of the labelled items,
+    which labels from folders require. It is false for a gallery, of which only some ids are known.
     """
     if role is LABEL_ROLE and _is_image_folder(labels, ids):
         if not (ids and all_ids):
@@ -213,9 +231,8 @@ def read_label_column(
     if isinstance(loaded.data, Mapping) and {"images", "annotations"} <= loaded.data.keys():
         column = _coco_column(loaded.data, loaded.origin)
     else:
-        column = to_column(
-            loaded, role, KeyTargets.from_ids(ids) if ids else None, one_hot=role is LABEL_ROLE
-        )
+        items = KeyTargets.from_ids(ids) if ids else None
+        column = to_column(loaded, role, items, one_hot=role is LABEL_ROLE)
     if column.values.type == ARROW_TEXT:
         words = (*MISSING_WORDS, "") if column.untyped else _MISSING_AS_TEXT
         column = replace(column, values=nullify_words(column.values, words))
@@ -237,13 +254,19 @@ def read_label_names(
     role: ColumnRole = LABEL_ROLE,
     frame_index: str | None = None,
 ) -> Column:
-    """Return each item's label or camera as text, or null. `frame_index_digest` is as for `match`."""
+    """Return each item's label or camera as text, or null, in the order of the `ids`.
+
+    `frame_index` is as for `align_column_to_ids`.
+    """
     items = pa.array(ids, ARROW_TEXT)
     return align_column_to_ids(read_label_column(labels, items, role), items, role, frame_index)
 
 
 def encode_classes(column: Column, role: ColumnRole = LABEL_ROLE) -> tuple[np.ndarray, list[str]]:
-    """Return a class number for each of some `read_label_names`, or `UNLABELLED`; and the classes."""
+    """Convert the result of `read_label_names` to class numbers, and the names of the classes.
+
+    An item with no label, or with the junk label, gets `UNLABELLED`.
+    """
     values = nullify_words(column.values, (JUNK_LABEL,)) if role is LABEL_ROLE else column.values
     coded = values.dictionary_encode()
     names = coded.dictionary.to_pylist()

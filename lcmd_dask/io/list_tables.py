@@ -1,4 +1,10 @@
-"""Ranked lists in tables: a row for each pair, as `lcmd export` writes, or one for each query."""
+"""Read ranked neighbour lists from tables and text files.
+
+Two layouts are known. A table of pairs has a row for each query and neighbour, perhaps with a rank
+and a distance or score, as `lcmd export` writes it. A file of ranked lines has one line for each
+query, with its neighbours in order. Both become a `ListSource` (see `ranked_lists`), from which an
+index is built. Evaluation uses `read_pairs` too.
+"""
 
 import re
 from collections import defaultdict
@@ -41,10 +47,11 @@ from lcmd_dask.ranges import batched
 _NEIGHBOUR_HEADINGS = tuple(
     f"{word}{ending}" for word in ("neighbour", "neighbor") for ending in ("", "s", "id", "ids")
 )
+# Headings for the item that a query has found.
 RESULT_HEADINGS = (*_NEIGHBOUR_HEADINGS, "target", "itemid", "docid", *ID_HEADINGS)
-_DISTANCES = ("distance", "distances", "dist")
-_SCORES = ("score", "scores", "similarity", "similarities")
-_VALUES = (*_DISTANCES, *_SCORES, "weight")
+_DISTANCE_HEADINGS = ("distance", "distances", "dist")
+_SCORE_HEADINGS = ("score", "scores", "similarity", "similarities")
+_VALUE_HEADINGS = (*_DISTANCE_HEADINGS, *_SCORE_HEADINGS, "weight")
 # Names for the two ends of an edge. They could be dimensions, unless the table has values too.
 _EDGE_ENDS = (
     *(("from", "to"), ("src", "dst"), ("i", "j"), ("u", "v"), ("a", "b"), ("left", "right")),
@@ -52,19 +59,22 @@ _EDGE_ENDS = (
     *((f"{word}1", f"{word}2") for word in (*ID_HEADINGS, "node")),
     *((f"{word}a", f"{word}b") for word in ID_HEADINGS),
 )
-PAIR_HEADINGS = (*QUERY_HEADINGS, *RESULT_HEADINGS, "rank", *_VALUES, *chain(*_EDGE_ENDS))
+PAIR_HEADINGS = (*QUERY_HEADINGS, *RESULT_HEADINGS, "rank", *_VALUE_HEADINGS, *chain(*_EDGE_ENDS))
+# What engines write in the place of a neighbour when they have found too few.
 _PADDING = ("", "-1", "None", "null", "NA", "nan")
 _INTEGER = r"-?(0|[1-9]\d{0,17})"
+# A table with ranks or distances needs this many other columns of numbers to count as vectors.
 _MIN_DIMENSIONS = 8
 _MAX_TITLE_LINES = 8
 
 
 @dataclass(frozen=True)
 class RankedPairs:
-    """Entries sorted by query, and then by rank or else in the table's order.
+    """The entries of ranked lists, sorted by query, and then by rank or else in the table's order.
 
     `queries` are positions in `query_ids`, and `items` in `item_ids`. An item's id is empty where
-    an engine has found too few.
+    an engine has found too few. `values` are the distances, or the scores if `similarities` is
+    true, or None if the table has neither.
     """
 
     query_ids: pa.Array
@@ -76,7 +86,10 @@ class RankedPairs:
 
 
 def pair_columns(table: InputTable) -> dict[str, int] | None:
-    """Return the positions of `query` and `item`, and of any `rank`, `distance` and `score`."""
+    """Return the positions of `query`, `item` and any `rank`, `distance` and `score` columns.
+
+    Return None if the headings are not those of a table of pairs.
+    """
     positions: dict[str, int] = {}
     for position, name in enumerate(table.names):
         positions.setdefault(normalise_heading(name), position)
@@ -85,29 +98,31 @@ def pair_columns(table: InputTable) -> dict[str, int] | None:
         return next((positions[name] for name in names if name in positions), None)
 
     layouts = [
-        (QUERY_HEADINGS, RESULT_HEADINGS, _SCORES),
-        (ID_HEADINGS, _NEIGHBOUR_HEADINGS, _SCORES),
+        (QUERY_HEADINGS, RESULT_HEADINGS, _SCORE_HEADINGS),
+        (ID_HEADINGS, _NEIGHBOUR_HEADINGS, _SCORE_HEADINGS),
     ]
-    if find(_VALUES) is not None:
-        layouts += [((a,), (b,), (*_SCORES, "weight")) for a, b in _EDGE_ENDS]  # type: ignore[misc]
+    if find(_VALUE_HEADINGS) is not None:
+        layouts += [((a,), (b,), (*_SCORE_HEADINGS, "weight")) for a, b in _EDGE_ENDS]  # type: ignore[misc]
     for queries, items, scores in layouts:
-        names = {"query": queries, "item": items, "rank": ["rank"], "distance": _DISTANCES}
-        found = {role: find(own) for role, own in {**names, "score": scores}.items()}
-        if found["query"] is not None and found["item"] is not None:
-            return {role: position for role, position in found.items() if position is not None}
+        names = {"query": queries, "item": items, "rank": ["rank"], "distance": _DISTANCE_HEADINGS}
+        by_role = {role: find(aliases) for role, aliases in {**names, "score": scores}.items()}
+        if by_role["query"] is not None and by_role["item"] is not None:
+            return {role: position for role, position in by_role.items() if position is not None}
     return None
 
 
 def has_item_vectors(table: InputTable) -> bool:
-    """Whether a table with the headings of pairs has a row for each item, with its vector."""
+    """Return whether a table that is headed like pairs really holds a vector for each item."""
     columns = ColumnChooser(table).columns
     others = [
-        c for c in columns if normalise_heading(c.heading) not in PAIR_HEADINGS and not c.is_index
+        column
+        for column in columns
+        if normalise_heading(column.heading) not in PAIR_HEADINGS and not column.is_index
     ]
     if any(column.has_vectors for column in others):
         return True
-    numbers = sum(column.kind in (ColumnKind.FLOAT, ColumnKind.INTEGER) for column in others)
-    return numbers >= (2 if table.find("rank", *_VALUES) is None else _MIN_DIMENSIONS)
+    number_count = sum(column.kind in (ColumnKind.FLOAT, ColumnKind.INTEGER) for column in others)
+    return number_count >= (2 if table.find("rank", *_VALUE_HEADINGS) is None else _MIN_DIMENSIONS)
 
 
 def explode_list_columns(columns: dict[str, pa.Array], origin: str) -> dict[str, pa.Array]:
@@ -119,10 +134,13 @@ def explode_list_columns(columns: dict[str, pa.Array], origin: str) -> dict[str,
     for role, column in columns.items():
         if is_list_type(column.type) and not pc.list_parent_indices(column).equals(parents):
             raise LcmdError(f"{origin}: its lists of items and of {role}s differ in length")
-    return {n: c.flatten() if is_list_type(c.type) else c.take(parents) for n, c in columns.items()}
+    return {
+        role: column.flatten() if is_list_type(column.type) else column.take(parents)
+        for role, column in columns.items()
+    }
 
 
-def _numbers(column: pa.Array, origin: str, role: str) -> np.ndarray:
+def _to_floats(column: pa.Array, origin: str, role: str) -> np.ndarray:
     if column.type == ARROW_TEXT:
         column = pc.replace_substring(nullify_words(column), ",", ".")
     try:
@@ -131,44 +149,52 @@ def _numbers(column: pa.Array, origin: str, role: str) -> np.ndarray:
         raise LcmdError(f"{origin}: a {role} is not a number: {error}") from error
 
 
-def _numbered(chunks: Sequence[pa.Array]) -> tuple[pa.Array, np.ndarray]:
+def _unify_dictionaries(chunks: Sequence[pa.Array]) -> tuple[pa.Array, np.ndarray]:
     """Return the distinct texts of dictionary-encoded chunks, and each entry's position in them."""
     whole = pa.chunked_array(chunks).unify_dictionaries().combine_chunks()
     return whole.dictionary, whole.indices.to_numpy()
 
 
-def _numbered_ids(chunks: Sequence[pa.Array], table: InputTable) -> tuple[pa.Array, np.ndarray]:
-    distinct, positions = _numbered(chunks)
+def _encode_ids(chunks: Sequence[pa.Array], table: InputTable) -> tuple[pa.Array, np.ndarray]:
+    """Return the distinct ids in dictionary-encoded chunks, and each entry's position in them."""
+    distinct, positions = _unify_dictionaries(chunks)
     names = Column(table.origin, nullify_words(distinct, ("",)), untyped=table.untyped).names()
     coded = names.fill_null("").dictionary_encode()
     return coded.dictionary, coded.indices.to_numpy()[positions]
 
 
+def _read_pair_chunks(table: InputTable, positions: dict[str, int]) -> dict[str, list[Any]]:
+    """Read the `pair_columns` in chunks: ids as dictionary-encoded text, and the rest as floats."""
+    origin = table.origin
+    chunks: dict[str, list[Any]] = defaultdict(list)
+    for batch in table.batches(list(positions.values())):
+        columns = dict(zip(positions, batch, strict=True))
+        for role, values in explode_list_columns(columns, origin).items():
+            if role in ("query", "item"):
+                names = Column(origin, clean_array(values)).names()
+                chunks[role].append(names.fill_null("").dictionary_encode())
+            else:
+                chunks[role].append(_to_floats(clean_array(values), origin, role))
+    return chunks
+
+
 def read_pairs(table: InputTable, best_first: bool = False) -> RankedPairs:
-    """Read a table of pairs. With `rank_by_score`, one without ranks is sorted by its values.
+    """Read a table of pairs. With `best_first`, one without ranks is sorted by its values.
 
     Scores that only ever rise along the lists are distances under another name, and stay in order.
     """
-    origin, positions = table.origin, pair_columns(table)
+    origin = table.origin
+    positions = pair_columns(table)
     if positions is None:
         raise LcmdError(f"{origin}: needs a header with the columns query and item")
-    pieces: dict[str, list[Any]] = defaultdict(list)
-    for batch in table.batches(list(positions.values())):
-        for role, values in explode_list_columns(
-            dict(zip(positions, batch, strict=True)), origin
-        ).items():
-            if role in ("query", "item"):
-                names = Column(origin, clean_array(values)).names()
-                pieces[role].append(names.fill_null("").dictionary_encode())
-            else:
-                pieces[role].append(_numbers(clean_array(values), origin, role))
-    if not sum(map(len, pieces["query"])):
+    chunks = _read_pair_chunks(table, positions)
+    if not sum(map(len, chunks["query"])):
         raise LcmdError(f"{origin}: has no rows")
-    query_ids, queries = _numbered_ids(pieces.pop("query"), table)
-    item_ids, items = _numbered_ids(pieces.pop("item"), table)
+    query_ids, queries = _encode_ids(chunks.pop("query"), table)
+    item_ids, items = _encode_ids(chunks.pop("item"), table)
     if first_true(pc.equal(query_ids, "")) is not None:
-        table.ids(positions["query"], "query")  # This says which row has none.
-    numbers = {role: np.concatenate(pieces.pop(role)) for role in list(pieces)}
+        table.ids(positions["query"], "query")  # Raises an error that names the row.
+    numbers = {role: np.concatenate(chunks.pop(role)) for role in list(chunks)}
     order = np.lexsort([numbers["rank"], queries] if "rank" in numbers else [queries])
     has_item = pc.not_equal(item_ids, "").to_numpy(False)[items]
     lengths = np.bincount(queries, has_item)
@@ -184,16 +210,17 @@ def read_pairs(table: InputTable, best_first: bool = False) -> RankedPairs:
         pair = f"{query_ids[queries[row]].as_py()!r} and {item_ids[items[row]].as_py()!r}"
         raise LcmdError(f"{origin}: the row of {pair} has no distance or score")
     similarities = "distance" not in numbers
-    steps = np.diff(values[order])[np.diff(queries[order]) == 0] if best_first else np.empty(0)
-    if (steps < 0).any() and "rank" not in numbers:
-        order = np.lexsort([-values if similarities else values, queries])
+    if best_first and "rank" not in numbers:
+        steps = np.diff(values[order])[np.diff(queries[order]) == 0]
+        if (steps < 0).any():
+            order = np.lexsort([-values if similarities else values, queries])
     return RankedPairs(
         query_ids, item_ids, queries[order], items[order], values[order], similarities
     )
 
 
 def _rows_of(texts: pa.Array, ids: pa.Array) -> np.ndarray:
-    """Return each text's row. One that has none gets a row past the end, or else is padding."""
+    """Return each text's position in `ids`: past the end if unknown, and absent if padding."""
     rows = pc.index_in(texts, ids).fill_null(len(ids) + 1).to_numpy().copy()
     padding = pc.is_in(texts, pa.array(_PADDING, texts.type)).to_numpy(False)
     rows[padding & (rows > len(ids))] = ABSENT_NEIGHBOUR
@@ -201,7 +228,11 @@ def _rows_of(texts: pa.Array, ids: pa.Array) -> np.ndarray:
 
 
 def open_pair_table(table: InputTable) -> ListSource:
-    """The items are the queries: in numerical order if they are numbers, and else as they come."""
+    """Open a table of pairs as neighbour lists.
+
+    The collection's items are the queries: in numerical order if they are numbers, and else in
+    their order of appearance.
+    """
     pairs = read_pairs(table)
     ids = pairs.query_ids
     if all_match(ids, f"^{_INTEGER}$"):
@@ -209,12 +240,16 @@ def open_pair_table(table: InputTable) -> ListSource:
     queries = _rows_of(pairs.query_ids, ids)[pairs.queries]
     order = np.argsort(queries, kind="stable")
     items = _rows_of(pairs.item_ids, ids)[pairs.items[order]]
-    found = queries[order], items, None if pairs.values is None else pairs.values[order]
-    return lists_from_pairs(table.origin, len(ids), found, pairs.similarities).with_ids(ids)
+    values = None if pairs.values is None else pairs.values[order]
+    entries = queries[order], items, values
+    return lists_from_pairs(table.origin, len(ids), entries, pairs.similarities).with_ids(ids)
 
 
 def has_ranked_lines(table: CsvTable) -> bool:
-    """Whether a text file can only be ranked lists: of names, or of rows that lead their lists."""
+    """Return whether a text file can only be ranked lines, and not vectors.
+
+    That is so if it has only names between spaces, or if most lines begin with their own number.
+    """
     rows = table.first_rows
     width = min(map(len, rows), default=0)
     cells = [cell for row in rows for cell in row[: min(width, HEAD_LINES)]]
@@ -226,11 +261,14 @@ def has_ranked_lines(table: CsvTable) -> bool:
 
 
 def _is_header_of_pandas(head: list[NumberedRow]) -> bool:
-    """Whether the first line counts the columns. As a list, it would have its own item first."""
+    """Return whether the first line is pandas' header 0, 1, 2, and not the list of item 0."""
     first, *others = (cells for _, cells in head)
-    leading = sum(cells[0].strip() == str(row) for row, cells in enumerate(others, 1))
+    self_first_count = sum(cells[0].strip() == str(row) for row, cells in enumerate(others, 1))
     return (
-        len(first) > 2 and first[0] == "0" and is_row_counter(first) and 2 * leading < len(others)
+        len(first) > 2
+        and first[0] == "0"
+        and is_row_counter(first)
+        and 2 * self_first_count < len(others)
     )
 
 
@@ -240,21 +278,27 @@ def _lines_above_lists(head: list[NumberedRow]) -> tuple[int, bool]:
         return 1, False
     body = [cell for _, cells in head[-max(len(head) // 2, 1) :] for cell in cells]
     of_numbers = all(map(is_number_cell, body))
-    count, is_header = 0, False
+    count = 0
+    is_header = False
     for position, (_, (first, *others)) in enumerate(head[: min(_MAX_TITLE_LINES, len(head) - 1)]):
         is_text_above_numbers = of_numbers and not is_number_cell(first)
         numbered = [re.sub(r"^\D*", "", cell.strip()) for cell in others]
         # Ranks as headings are numbered alike, and the heading of the queries is not one of them.
         has_ranks = len(others) > 1 and is_row_counter(numbered) and not re.search(r"\d", first)
         if normalise_heading(first) in ("", *QUERY_HEADINGS, *ID_HEADINGS) or has_ranks:
-            count, is_header = position + 1, True
+            count = position + 1
+            is_header = True
         elif is_text_above_numbers:
-            count, is_header = position + 1, len(others) + 1 == len(head[position + 1][1])
+            count = position + 1
+            is_header = len(others) + 1 == len(head[position + 1][1])
     return count, is_header
 
 
 def _query_names(starts: list[NumberedRow], origin: str) -> pa.Array:
-    """Return each line's first name. A copy may tie with the query, so taken names are passed."""
+    """Return the query of each line, which is its first name that no earlier line has taken.
+
+    A duplicate of the query ties with it, and so may come before it.
+    """
     names: dict[str, None] = {}
     for line, cells in starts:
         name = next((cell.strip() for cell in cells if cell.strip() not in names), None)
@@ -265,7 +309,7 @@ def _query_names(starts: list[NumberedRow], origin: str) -> pa.Array:
 
 
 def _in_query_order(lists: np.ndarray) -> np.ndarray:
-    """Lines that were sorted in some other way still begin with every query once."""
+    """Sort the lists by their first entries, if those are consecutive row numbers in any order."""
     firsts = np.sort(lists[:, 0])
     if len(lists) > HEAD_LINES and np.array_equal(firsts - firsts[0], np.arange(len(lists))):
         return lists[np.argsort(lists[:, 0])]
@@ -273,31 +317,38 @@ def _in_query_order(lists: np.ndarray) -> np.ndarray:
 
 
 def open_ranked_lines(table: CsvTable, options: ReadOptions) -> ListSource:
-    """Read a line for each query. Of row numbers, line i is item i's. Of names, it is the first."""
-    origin, rows = table.origin, table.rows()
+    """Open a text file with a line of neighbours for each query.
+
+    If the neighbours are row numbers, line i belongs to item i. If they are names, each line begins
+    with its query.
+    """
+    origin = table.origin
+    rows = table.rows()
     head = list(islice(rows, HEAD_LINES))
     if not head:
         raise LcmdError(f"{origin}: has no rows")
     skipped, has_header = _lines_above_lists(head)
-    chunks, lengths, starts = [], [], []
+    chunks, lengths, line_starts = [], [], []
     size = CELLS_PER_BLOCK // max(len(cells) for _, cells in head) + 1
     for batch in batched(chain(head[skipped:], rows), size):
-        cells = pc.utf8_trim_whitespace(pa.array([c for _, row in batch for c in row], ARROW_TEXT))
+        cells = pc.utf8_trim_whitespace(
+            pa.array([cell for _, row in batch for cell in row], ARROW_TEXT)
+        )
         chunks.append(restore_cells(cells).fill_null("").dictionary_encode())
         lengths += [len(row) for _, row in batch]
-        starts += [(line, row[:4]) for line, row in batch]
-    texts, entries = _numbered(chunks)
+        line_starts += [(line, row[:4]) for line, row in batch]
+    texts, entries = _unify_dictionaries(chunks)
     count = len(lengths)
-    spelt = Column(origin, texts, untyped=True).names()
-    if all_match(spelt, f"^{_INTEGER}$"):
-        numbers = spelt.cast(pa.int64()).to_numpy()[entries]
+    names = Column(origin, texts, untyped=True).names()
+    if all_match(names, f"^{_INTEGER}$"):
+        numbers = names.cast(pa.int64()).to_numpy()[entries]
         # Under a header, a first column without repeats has the queries.
-        has_queries = has_header and len({row[0] for _, row in starts}) == count
+        has_queries = has_header and len({row[0] for _, row in line_starts}) == count
         if not has_queries and np.mean(numbers <= count) >= 0.5:
             lists = np.full((count, max(lengths)), ABSENT_NEIGHBOUR, np.int64)
             lists[np.arange(max(lengths)) < np.array(lengths)[:, None]] = numbers
             lists = _in_query_order(lists)
             return open_lists(ArraySource(origin, lists.shape, lists), None, options)
-    ids = _query_names(starts, origin)
-    found = np.repeat(np.arange(count), lengths), _rows_of(texts, ids)[entries], None
-    return lists_from_pairs(origin, count, found).with_ids(ids)
+    ids = _query_names(line_starts, origin)
+    pairs = np.repeat(np.arange(count), lengths), _rows_of(texts, ids)[entries], None
+    return lists_from_pairs(origin, count, pairs).with_ids(ids)

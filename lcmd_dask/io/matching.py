@@ -1,4 +1,10 @@
-"""Line values up with the items: which column has the keys, and which item each key names."""
+"""Line up a column of values, such as labels, with the items of a collection.
+
+The items have "ids". A column may have "keys", which say which id each of its values is for;
+without keys, it is matched by position. Keys are often spelt a little differently from the ids: in
+another Unicode form, as `3.0` for `3`, or as a path from another folder. `align_column_to_ids`
+allows for that, and `find_key_column` tells which column of a table has the keys.
+"""
 
 import hashlib
 import logging
@@ -14,10 +20,10 @@ import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.ids import IdIndex
-from lcmd_dask.io import formats, headings
+from lcmd_dask.io import formats
 from lcmd_dask.io.arrow_types import ARROW_TEXT, ColumnKind, all_match, clean_array
 from lcmd_dask.io.column_mapping import ColumnChooser, ColumnProfile
-from lcmd_dask.io.headings import ColumnRole
+from lcmd_dask.io.headings import ColumnRole, is_key_heading, is_label_heading
 from lcmd_dask.io.tables import BATCH_ROWS, Column, InputTable
 from lcmd_dask.ranges import split_batches
 
@@ -27,23 +33,28 @@ _INTEGER = r"^(0|-?[1-9]\d*)$"
 
 
 def row_number_ids(count: int, first: int = 0) -> pa.Array:
-    """Return the ids of items that have none of their own."""
+    """Return row numbers as text, which are the ids of items that have no others."""
     return pa.array(np.arange(first, first + count)).cast(ARROW_TEXT)
 
 
-def _decomposed(ids: pa.Array) -> pa.Array:
-    """macOS names files with é as two characters, and people type one."""
+def _to_nfd_array(ids: pa.Array) -> pa.Array:
+    """Decompose accents. macOS names files with é as two characters, and people type one."""
     return pc.utf8_normalize(ids, "NFD")
 
 
 def _id_batches(ids: pa.Array) -> Iterator[np.ndarray]:
     """Yield ids for an `IdIndex`, which takes much less memory than Arrow's hash tables."""
     return (
-        _decomposed(part).to_numpy(zero_copy_only=False) for part in split_batches(ids, BATCH_ROWS)
+        _to_nfd_array(part).to_numpy(zero_copy_only=False)
+        for part in split_batches(ids, BATCH_ROWS)
     )
 
 
 def _path_tails(name: str, with_stems: bool) -> Iterator[str]:
+    """Yield a path and its tails: a/b.jpg gives a/b.jpg and b.jpg.
+
+    A tail also comes without an ending of `.0`, and with `with_stems` without an image's suffix.
+    """
     folders = name.replace("\\", "/").split("/")
     for start in range(len(folders)):
         tail = "/".join(folders[start:])
@@ -60,21 +71,21 @@ def _match_tails(long: pa.Array, short: pa.Array, origin: str | None) -> dict[in
     # Plain integers may be row numbers, which need not be the numbers in the files' names.
     with_stems = not all_match(short, _INTEGER)
     positions = {name: position for position, name in enumerate(short.to_pylist())}
-    found: dict[int, int] = {}
+    matches: dict[int, int] = {}
     owners: dict[str, str] = {}
     for position, name in enumerate(long.to_pylist()):
         tail = next((tail for tail in _path_tails(name, with_stems) if tail in positions), None)
         if tail is not None:
             if owners.setdefault(tail, name) != name and origin:
                 raise LcmdError(f"{origin}: {tail!r} could be {owners[tail]!r} or {name!r}")
-            found[position] = positions[tail]
-    return found
+            matches[position] = positions[tail]
+    return matches
 
 
 def _match_paths(ids: pa.Array, keys: pa.Array, origin: str | None) -> dict[int, int]:
     """Map positions in `ids` to those in `keys`, where either are the ends of the others."""
-    found = _match_tails(ids, keys, origin)
-    return found or {item: key for key, item in _match_tails(keys, ids, origin).items()}
+    matches = _match_tails(ids, keys, origin)
+    return matches or {item: key for key, item in _match_tails(keys, ids, origin).items()}
 
 
 def match_ids(ids: pa.Array, keys: pa.Array, origin: str) -> pa.Array:
@@ -91,14 +102,14 @@ def match_ids(ids: pa.Array, keys: pa.Array, origin: str) -> pa.Array:
     if (positions >= 0).any() or not len(keys):
         # Among fractions, a store may spell the id 3 as `3.0`.
         lacking = np.flatnonzero((positions < 0) & pc.ends_with(ids, ".0").to_numpy(False))
-        spare = find(pc.utf8_slice_codeunits(ids.take(lacking), 0, -2))
-        positions[lacking] = np.where(np.isin(spare, positions), -1, spare)
+        retried = find(pc.utf8_slice_codeunits(ids.take(lacking), 0, -2))
+        positions[lacking] = np.where(np.isin(retried, positions), -1, retried)
         return pa.array(positions, mask=positions < 0)
-    found = _match_paths(_decomposed(ids), _decomposed(keys), origin)
-    if found:
-        item, key = next(iter(found.items()))
+    matches = _match_paths(_to_nfd_array(ids), _to_nfd_array(keys), origin)
+    if matches:
+        item, key = next(iter(matches.items()))
         log.info(f"{origin}: {keys[key].as_py()!r} is taken for {ids[item].as_py()!r}, and so on")
-    return pa.array([found.get(item) for item in range(len(ids))], pa.int32())
+    return pa.array([matches.get(item) for item in range(len(ids))], pa.int32())
 
 
 def deduplicate_keys(column: Column, role: ColumnRole) -> Column:
@@ -107,18 +118,18 @@ def deduplicate_keys(column: Column, role: ColumnRole) -> Column:
     keys, values = column.keys, column.values
     if not len(IdIndex(_id_batches(keys), len(keys)).possible_duplicates()):
         return column
-    chosen: dict[str, int] = {}
-    listed = values.to_pylist()
-    for row, key in enumerate(_decomposed(keys).to_pylist()):
-        earlier = listed[chosen.setdefault(key, row)]
+    row_of_key: dict[str, int] = {}
+    python_values = values.to_pylist()
+    for row, key in enumerate(_to_nfd_array(keys).to_pylist()):
+        earlier = python_values[row_of_key.setdefault(key, row)]
         if earlier is None:
-            chosen[key] = row
-        elif listed[row] not in (None, earlier):
+            row_of_key[key] = row
+        elif python_values[row] not in (None, earlier):
             raise LcmdError(
                 f"{column.origin}: item {keys[row].as_py()!r} has two different {role.noun}s, "
-                f"{earlier!r} and {listed[row]!r}, and may have only one"
+                f"{earlier!r} and {python_values[row]!r}, and may have only one"
             )
-    return column.take(pa.array(list(chosen.values())))
+    return column.take(pa.array(list(row_of_key.values())))
 
 
 def index_digest(keys: pa.Array) -> str:
@@ -136,15 +147,14 @@ def check_row_numbers(column: Column, ids: pa.Array, frame_index: str | None) ->
             f"{column.origin}: its index is not that of the DataFrame that the items came from: "
             "put it in their order, or give a mapping from their row numbers"
         )
-    if (
-        len(column) == len(ids)
-        and not pc.is_in(row_number_ids(len(ids), 1), column.keys).false_count
-    ):
+    if len(column) != len(ids):
+        return
+    if not pc.is_in(row_number_ids(len(ids), 1), column.keys).false_count:
         raise LcmdError(
             f"{column.origin}: numbers the items from 1, and their ids are row numbers from 0: "
             "give the values alone, in the items' order"
         )
-    if column.index_keys and len(column) == len(ids):
+    if column.index_keys:
         log.warning(f"{column.origin}: is matched by its index; for its order, use .to_numpy()")
 
 
@@ -153,8 +163,8 @@ def align_column_to_ids(
 ) -> Column:
     """Return a value for each of the ids, in their order, with null for an item that has none.
 
-    `frame_index_digest` is the `index_digest` of the DataFrame that the items came from, if it had been
-    sorted or filtered. Values with the same index are in the items' order.
+    `frame_index` is the `index_digest` of the DataFrame that the items came from, if that had been
+    sorted or filtered. A Series with the same index is matched by position.
     """
     origin = column.origin
     if frame_index and column.index_keys and frame_index == index_digest(column.keys):
@@ -184,7 +194,7 @@ def align_column_to_ids(
 def find_ids(ids: np.ndarray, find: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Return `find(ids)`, which is −1 for an unknown id. Other spellings are tried for those."""
     rows = find(ids)
-    for respell in (to_nfc, _decomposed_name, to_float_spelling):
+    for respell in (to_nfc, _to_nfd, to_float_spelling):
         missing = np.flatnonzero(rows < 0)
         if len(missing):
             rows[missing] = find(np.array([respell(item) for item in ids[missing]], object))
@@ -192,71 +202,75 @@ def find_ids(ids: np.ndarray, find: Callable[[np.ndarray], np.ndarray]) -> np.nd
 
 
 def to_nfc(item: str) -> str:
+    """Return an id in Unicode's composed form, in which é is one character."""
     return unicodedata.normalize("NFC", item)
 
 
-def _decomposed_name(item: str) -> str:
+def _to_nfd(item: str) -> str:
     return unicodedata.normalize("NFD", item)
 
 
 def to_float_spelling(item: str) -> str:
-    """Spell the id `3` as `3.0`. A store has that where its ids are such text, as versions are."""
+    """Spell the id `3` as `3.0`, as a store does whose ids are text such as version numbers."""
     return f"{item}.0" if re.fullmatch(r"-?\d+", item) else item
 
 
 # Finding the column of keys
 
 
-def _count_named(ids: pa.Array, keys: pa.Array) -> int:
+def _count_in_ids(ids: pa.Array, keys: pa.Array) -> int:
     exact = pc.is_in(ids, keys).true_count
-    return exact or len(_match_paths(_decomposed(ids), _decomposed(keys), None))
+    return exact or len(_match_paths(_to_nfd_array(ids), _to_nfd_array(keys), None))
 
 
-def _count_found(find: Callable[[np.ndarray], np.ndarray], keys: pa.Array) -> int:
+def _count_by_lookup(find: Callable[[np.ndarray], np.ndarray], keys: pa.Array) -> int:
     return int((find_ids(keys.to_numpy(zero_copy_only=False), find) >= 0).sum())
 
 
 @dataclass(frozen=True)
 class KeyTargets:
-    """The items that some values are for. `count_named(keys)` counts those that the keys name."""
+    """The items that a column's keys should name.
+
+    `count` is their number, and `count_matches(keys)` returns how many of them the keys name.
+    """
 
     count: int
     count_matches: Callable[[pa.Array], int]
 
     @classmethod
     def from_ids(cls, ids: pa.Array) -> "KeyTargets":
-        return cls(len(ids), partial(_count_named, ids))
+        """Describe items whose ids are all in memory."""
+        return cls(len(ids), partial(_count_in_ids, ids))
 
     @classmethod
     def from_lookup(cls, find: Callable[[np.ndarray], np.ndarray], count: int) -> "KeyTargets":
-        """For a store, which can `find` the rows of some ids without reading all of its own."""
-        return cls(count, partial(_count_found, find))
+        """Describe a store's items, given a function that finds the rows of ids, or else −1."""
+        return cls(count, partial(_count_by_lookup, find))
 
     def match_fraction(self, keys: pa.Array) -> float:
-        """Return the share of the keys that name different items, or of the items if fewer."""
+        """Return how many items the keys name, as a share of the most that they could name."""
         named = self.count_matches(pc.unique(keys.drop_null()))
         return named / max(min(len(keys), self.count), 1)
 
 
 def _could_be_key(column: ColumnProfile) -> bool:
-    if (
-        column.kind not in (ColumnKind.TEXT, ColumnKind.INTEGER)
-        or column.in_series
-        or column.is_printed
-    ):
+    if column.kind not in (ColumnKind.TEXT, ColumnKind.INTEGER):
+        return False
+    if column.in_series or column.is_printed:
         return False
     # A column that counts the rows adds nothing to their order.
-    is_counter = column.counts_up and column.heading and not headings.is_key_heading(column.heading)
-    return column.is_distinct and not (is_counter or headings.is_label_heading(column.heading))
+    is_counter = column.counts_up and column.heading and not is_key_heading(column.heading)
+    return column.is_distinct and not (is_counter or is_label_heading(column.heading))
 
 
 def find_key_column(
     table: InputTable, items: KeyTargets | None, value: int | None, only_value: bool
 ) -> int | None:
-    """Return the column that names most items, or else the one that is headed like ids.
+    """Return the position of the column that names most items, or else of one headed like ids.
 
-    Distinct whole numbers under another heading could also be an attribute, such as a rank. They
-    are refused, unless `only_value` says that no column but the one at `value` holds values.
+    `value` is the position of the values, if it is known. Distinct whole numbers under another
+    heading could also be an attribute, such as a rank. They are refused, unless `only_value` says
+    that no other column holds values.
     """
     headed = table.find_ids(value)
     if items is None:
@@ -280,11 +294,8 @@ def find_key_column(
     if best == headed or shares[best] <= 0.5:
         return headed
     heading = rivals[best].heading
-    if (
-        rivals[best].kind is ColumnKind.INTEGER
-        and heading
-        and not (only_value or headings.is_key_heading(heading))
-    ):
+    is_headed_integers = rivals[best].kind is ColumnKind.INTEGER and heading
+    if is_headed_integers and not (only_value or is_key_heading(heading)):
         raise LcmdError(
             f"{table.origin}: its column {heading!r} could hold ids or values: head the ids `id`"
         )

@@ -1,4 +1,8 @@
-"""MATLAB's .mat files."""
+"""Read MATLAB's .mat files, as arrays by their variables' names.
+
+Files before version 7.3 are loaded whole by SciPy. Later ones are HDF5, and an array is copied to a
+temporary file when it is needed.
+"""
 
 import zlib
 from collections.abc import Iterator
@@ -19,7 +23,10 @@ _CELLS_PER_READ = 1 << 22
 
 
 def _arrays_before_7_3(path: Path) -> dict[str, LazyFileArray]:
-    """A cell array of text is one vector. Any other cell array gives X{1}, X{2} and so on."""
+    """Load the variables of a file from before version 7.3.
+
+    A cell array of text becomes one vector. Any other cell array gives X{1}, X{2} and so on.
+    """
     from scipy.io import loadmat
 
     arrays = {}
@@ -40,6 +47,7 @@ def _arrays_before_7_3(path: Path) -> dict[str, LazyFileArray]:
 
 
 def _transposed(dataset: Any) -> np.ndarray:
+    """Copy the transpose of an HDF5 dataset to a temporary file, a block at a time."""
     width, count = dataset.shape
     blocks = split_range(count, max(_CELLS_PER_READ // width, 1))
     return spool_blocks(dataset[:, rows.start : rows.stop].T for rows in blocks)
@@ -47,6 +55,7 @@ def _transposed(dataset: Any) -> np.ndarray:
 
 @contextmanager
 def open_mat(location: Location) -> Iterator[dict[str, LazyFileArray]]:
+    """Open the arrays of a .mat file of any version."""
     from scipy.io.matlab import MatReadError, matfile_version
 
     damage = MatReadError, zlib.error, TypeError, KeyError, IndexError

@@ -1,4 +1,8 @@
-"""NumPy's formats, .npy and .npz. Arrays of Python objects are pickles, and are refused."""
+"""Read NumPy's formats, .npy and .npz.
+
+Workers read blocks of a .npy file directly. An array in a .npz file may be compressed, so it is
+first unpacked to a temporary file. Arrays of Python objects are pickles, and are refused.
+"""
 
 import io
 import shutil
@@ -35,7 +39,7 @@ def _read_header(file: IO[bytes], origin: str) -> tuple[tuple[int, ...], bool, n
 
 
 def _unpack(file: IO[bytes], origin: str) -> np.ndarray:
-    """Read and close a stream. The array lies in a temporary file, so that it takes no memory."""
+    """Copy a .npy stream to a temporary file, close it, and return the array memory-mapped."""
     with file, tempfile.TemporaryFile() as copy, translate_damage_errors(origin, "an array"):
         shape, fortran_order, dtype = _read_header(file, origin)
         if dtype.hasobject:
@@ -52,6 +56,7 @@ def _unpack(file: IO[bytes], origin: str) -> np.ndarray:
 
 @contextmanager
 def open_npy(location: Location) -> Iterator[dict[str, LazyFileArray]]:
+    """Open the one array of a .npy file."""
     origin = str(location)
     folder, key = Folder.parent_and_key(location)
     header = io.BytesIO(folder.get_ranges(key, [0], min(folder.size(key), _MAX_HEADER_BYTES)))
@@ -62,6 +67,7 @@ def open_npy(location: Location) -> Iterator[dict[str, LazyFileArray]]:
 
 @contextmanager
 def open_npz(location: Location) -> Iterator[dict[str, LazyFileArray]]:
+    """Open the arrays of a .npz file, or the sparse matrix that SciPy has saved in it."""
     damage = zipfile.BadZipFile, zlib.error, TypeError, KeyError, NotImplementedError
     with (
         local_path(location) as path,
@@ -81,9 +87,8 @@ def open_npz(location: Location) -> Iterator[dict[str, LazyFileArray]]:
         arrays = {}
         for entry in entries:
             name = entry.removesuffix(".npy")
+            origin = f"{location}:{name}"
             with archive.open(entry) as file:
-                shape, _, dtype = _read_header(file, f"{location}:{name}")
-            arrays[name] = LazyFileArray(
-                shape, dtype.kind, partial(load, entry, f"{location}:{name}")
-            )
+                shape, _, dtype = _read_header(file, origin)
+            arrays[name] = LazyFileArray(shape, dtype.kind, partial(load, entry, origin))
         yield arrays

@@ -1,4 +1,9 @@
-"""Python objects, such as tensors, lists and DataFrames, as NumPy arrays and Arrow arrays."""
+"""Recognise the Python objects that users pass in, and convert them to NumPy or Arrow arrays.
+
+Tensors, DataFrames and the like are recognised by their attributes, so that torch, pandas and other
+optional libraries are never imported. `array_to_arrow` is the one conversion of a column of values,
+and `materialise` makes an argument safe to read more than once.
+"""
 
 import datetime
 from collections.abc import Mapping, Sequence
@@ -18,6 +23,8 @@ from lcmd_dask.io.arrow_types import ARROW_TEXT, clean_array
 # The largest image file that is read.
 MAX_FILE_BYTES = 1 << 30
 
+_MAX_NESTING_DEPTH = 32
+
 # Values of one family can share a column. A bool is an int to Python, so it comes first.
 _FAMILIES: dict[str, Any] = {
     "truth value": bool,
@@ -32,22 +39,24 @@ _FAMILIES: dict[str, Any] = {
 
 
 def is_location(value: Any) -> bool:
+    """Return whether a value is a path or a URL."""
     return isinstance(value, str | PathLike)
 
 
 def is_pandas(value: Any) -> bool:
+    """Return whether a value is a DataFrame or a Series, without importing pandas."""
     return hasattr(type(value), "iloc")
 
 
 def is_frame(value: Any) -> bool:
-    """Whether a value is a DataFrame, an Arrow table or the like, or one column of such a table."""
+    """Return whether a value is a DataFrame, an Arrow table or the like, or a column of one."""
     is_arrow = any(hasattr(type(value), f"__arrow_c_{kind}__") for kind in ("stream", "array"))
     # xarray's arrays offer themselves to Arrow too, with a row for each value.
     return (is_pandas(value) or is_arrow) and not hasattr(type(value), "dims")
 
 
 def has_columns(value: Any) -> bool:
-    """Whether a value is a whole table in memory, and not one column."""
+    """Return whether a value is a whole table in memory, and not one column."""
     return is_frame(value) and (hasattr(type(value), "columns") or hasattr(type(value), "schema"))
 
 
@@ -85,21 +94,21 @@ def materialise(value: Any, depth: int = 0) -> Any:
     if value is None or isinstance(value, np.ndarray | str) or is_frame(value):
         return value
     reject_code_object(value, "an argument")
-    if depth > 32:
+    if depth > _MAX_NESTING_DEPTH:
         raise LcmdError("an argument has lists or mappings that are nested too deeply")
     if isinstance(value, Mapping):
-        return {name: materialise(each, depth + 1) for name, each in value.items()}
+        return {name: materialise(element, depth + 1) for name, element in value.items()}
     if hasattr(value, "read") and not hasattr(value, "shape"):
         return _read_file(value)
     if isinstance(value, list | tuple) or hasattr(value, "__next__"):
-        listed = list(value)
-        if set(map(type, listed)) <= {str, int, float}:
-            return listed
-        return [materialise(each, depth + 1) for each in listed]
+        elements = list(value)
+        if set(map(type, elements)) <= {str, int, float}:
+            return elements
+        return [materialise(element, depth + 1) for element in elements]
     return tensor_to_numpy(value)
 
 
-def _builtin(value: Any, origin: str) -> Any:
+def _to_builtin(value: Any, origin: str) -> Any:
     """Return a value as one of Python's own types, with None for any kind of missing value."""
     reject_code_object(value, origin)
     value = tensor_to_numpy(value)
@@ -113,10 +122,12 @@ def _builtin(value: Any, origin: str) -> Any:
         value = value.as_py()
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return None
-    if isinstance(value, float | Decimal) and value != value:
+    if isinstance(value, float | Decimal) and value != value:  # NaN.
         return None
-    if isinstance(value, PathLike | UUID):
-        value = fspath(value) if isinstance(value, PathLike) else str(value)
+    if isinstance(value, PathLike):
+        value = fspath(value)
+    elif isinstance(value, UUID):
+        value = str(value)
     if isinstance(value, bytes | bytearray):
         return value.decode(errors="backslashreplace")
     if isinstance(value, tuple | range | set | frozenset):
@@ -134,7 +145,7 @@ def _family(value: Any) -> str:
     return next(name for name, kinds in _FAMILIES.items() if isinstance(value, kinds))
 
 
-def _spelled_out(values: Sequence[Any]) -> pa.Array:
+def _as_texts(values: Sequence[Any]) -> pa.Array:
     def text(value: Any) -> str:
         return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
@@ -142,8 +153,12 @@ def _spelled_out(values: Sequence[Any]) -> pa.Array:
 
 
 def _lists_to_arrow(values: Sequence[Any], origin: str) -> pa.Array:
-    """A value that stands alone among lists is a list of one."""
-    lists = [[] if v is None else v if isinstance(v, list) else [v] for v in values]
+    """Convert values to an array of lists. A value that is not a list becomes a list of one."""
+
+    def as_list(value: Any) -> list[Any]:
+        return value if isinstance(value, list) else [value]
+
+    lists = [[] if value is None else as_list(value) for value in values]
     offsets = np.cumsum([0, *map(len, lists)])
     elements, _ = _sequence_to_arrow(list(chain.from_iterable(lists)), origin)
     missing = pa.array([value is None for value in values], pa.bool_())
@@ -151,6 +166,7 @@ def _lists_to_arrow(values: Sequence[Any], origin: str) -> pa.Array:
 
 
 def _mappings_to_arrow(values: Sequence[dict | None], origin: str) -> pa.Array:
+    """Convert mappings to an array of structs, with a field for every key."""
     names = list(dict.fromkeys(name for value in values for name in value or ()))
     if not names:
         return pa.nulls(len(values))
@@ -160,11 +176,12 @@ def _mappings_to_arrow(values: Sequence[dict | None], origin: str) -> pa.Array:
 
 
 def _sequence_to_arrow(values: Sequence[Any], origin: str) -> tuple[pa.Array, int | None]:
+    """Convert a sequence of Python values, with the same result as `array_to_arrow`."""
     value_types = set(map(type, values)) - {type(None)}
     if value_types <= {str}:
         return pa.array(values, ARROW_TEXT if value_types else pa.null()), None
     if not value_types <= {int, float}:
-        values = [_builtin(value, origin) for value in values]
+        values = [_to_builtin(value, origin) for value in values]
         families = [None if value is None else _family(value) for value in values]
         present = [family for family in dict.fromkeys(families) if family]
         if "list" in present:
@@ -172,7 +189,8 @@ def _sequence_to_arrow(values: Sequence[Any], origin: str) -> tuple[pa.Array, in
         if present == ["mapping"]:
             return _mappings_to_arrow(values, origin), None
         if len(present) > 1:
-            return _spelled_out(values), families.index(min(present[::-1], key=families.count))
+            rarest = min(present[::-1], key=families.count)
+            return _as_texts(values), families.index(rarest)
         if datetime.date in value_types and len(set(map(type, values)) - {type(None)}) > 1:
             # Arrow would cut the times to whole days.
             day = datetime.date
@@ -183,25 +201,27 @@ def _sequence_to_arrow(values: Sequence[Any], origin: str) -> tuple[pa.Array, in
         return clean_array(pa.array(values, from_pandas=True)), None
     except (pa.ArrowException, OverflowError, TypeError):
         # No type of Arrow's holds these numbers exactly.
-        return _spelled_out([None if value != value else value for value in values]), None
+        return _as_texts([None if value != value else value for value in values]), None
 
 
 def holds_intervals(values: Any) -> bool:
-    """Whether these are pandas' intervals or periods, which are known by how they print."""
+    """Return whether these are pandas' intervals or periods, which are read as their text."""
     dtype = getattr(values, "dtype", None)
     dtype = getattr(getattr(dtype, "categories", None), "dtype", dtype)
     return str(dtype).startswith(("interval[", "period["))
 
 
 def array_to_arrow(values: Any, origin: str) -> tuple[pa.Array, int | None]:
-    """Convert a sequence, an array, a tensor or a Series to a `cleaned` Arrow array.
+    """Convert a sequence, an array, a tensor or a Series to an Arrow array, as `clean_array` does.
 
     The rows of a two-dimensional array become lists.
 
     Returns
     -------
-    The array, and None. If the values are of different kinds, such as numbers and text, the array
-    holds all of them as text, and comes with the position of a value of the rarest kind.
+    array
+        The values. If they are of different kinds, such as numbers and text, all become text.
+    odd_row
+        In that case, the position of a value of the rarest kind. Otherwise None.
     """
     try:
         if has_columns(values):
@@ -209,7 +229,7 @@ def array_to_arrow(values: Any, origin: str) -> tuple[pa.Array, int | None]:
         if hasattr(values, "__dask_graph__"):
             values = values.compute()
         if holds_intervals(values):
-            values = [None if each != each else str(each) for each in values]
+            values = [None if value != value else str(value) for value in values]
         if is_frame(values) and not (is_pandas(values) and values.dtype == object):
             convert = pa.array if is_pandas(values) else pa.chunked_array
             return clean_array(convert([values] if isinstance(values, pa.Array) else values)), None

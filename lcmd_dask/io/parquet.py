@@ -1,4 +1,8 @@
-"""Parquet files, streamed a row group at a time."""
+"""Read Parquet files, a row group at a time.
+
+`ParquetTable` shows a file's columns to the client, which chooses the ids and the vectors.
+`ParquetSource` then describes the vectors' columns, so that each worker streams its own rows.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -18,10 +22,12 @@ from lcmd_dask.ranges import split_range
 
 
 def parquet_errors(location: Location) -> AbstractContextManager[None]:
+    """Return a context in which Arrow's errors become a `DamagedFileError`."""
     return translate_damage_errors(location, "Parquet", pa.ArrowException)
 
 
 def open_parquet_file(location: Location) -> pq.ParquetFile:
+    """Open a local or remote file for streaming. The caller must close it."""
     folder, key = Folder.parent_and_key(location)
     folder.size(key)  # A missing file gets our own message.
     file = folder.local_path / key if folder.local_path else folder.open(key)
@@ -30,6 +36,7 @@ def open_parquet_file(location: Location) -> pq.ParquetFile:
 
 @contextmanager
 def parquet_file(location: Location) -> Iterator[pq.ParquetFile]:
+    """Open a file for the length of a block, in which Arrow's errors are translated."""
     with parquet_errors(location), open_parquet_file(location) as file:
         yield file
 
@@ -42,6 +49,8 @@ def group_starts(file: pq.ParquetFile) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class ParquetSource(Source):
+    """The vectors in some `columns` of the Parquet file at `url`."""
+
     url: str
     columns: tuple[str, ...]
     group_starts: tuple[int, ...]
@@ -59,19 +68,21 @@ class ParquetSource(Source):
         groups = range(first, len(self.group_starts) - 1)
         with parquet_file(self.url) as file:
             batches = file.iter_batches(size, groups, self.columns, use_threads=False)
-            # `held` has the rows from `start` to `stop`.
-            held: list[pa.RecordBatch] = []
+            # `buffered` has the rows from `start` to `stop`.
+            buffered: list[pa.RecordBatch] = []
             start = stop = self.group_starts[first]
             for span in split_range(rows, size):
                 while stop < span.stop:
                     if stop <= span.start:
-                        held, start = [], stop
-                    held.append(next(batches))
-                    stop += len(held[-1])
-                rest = pa.concat_batches(held)[span.start - start :]
+                        buffered = []
+                        start = stop
+                    buffered.append(next(batches))
+                    stop += len(buffered[-1])
+                rest = pa.concat_batches(buffered)[span.start - start :]
                 columns = rest[: len(span)].select(self.columns).columns
                 yield columns_to_matrix(columns, self.shape[1], self.origin, span.start)
-                held, start = [rest[len(span) :]], span.stop
+                buffered = [rest[len(span) :]]
+                start = span.stop
 
 
 class ParquetTable(InputTable):
@@ -84,7 +95,8 @@ class ParquetTable(InputTable):
         self, location: Location, _wanted: Sequence[str] = (), _numbers: bool = False
     ) -> None:
         with parquet_file(location) as file:
-            schema, self.group_starts = file.schema_arrow, group_starts(file)
+            schema = file.schema_arrow
+            self.group_starts = group_starts(file)
             super().__init__(str(location), schema)
             indexes = (schema.pandas_metadata or {}).get("index_columns", ())
         check_row_limit(self.origin, len(self))
@@ -121,5 +133,6 @@ class ParquetTable(InputTable):
     def source(self, positions: Sequence[int], width: int) -> Source:
         """Return the vectors in these columns as a source that the workers read."""
         columns = tuple(self.fields[position] for position in positions)
-        shape, url = (len(self), width), absolute_url(self.origin)
+        shape = len(self), width
+        url = absolute_url(self.origin)
         return ParquetSource(self.origin, shape, url, columns, self.group_starts)

@@ -1,4 +1,10 @@
-"""Neighbour lists that another search engine has made, brought into one form."""
+"""Bring the neighbour lists that another search engine has made into one form.
+
+Engines differ in whether they number rows from 0 or 1, list an item as its own neighbour, give
+distances or similarities or no values, and in how they pad a short list. `open_lists` infers these
+conventions from the data. It returns a `ListSource`, which converts each block of lists as it is
+read, so that an index can be built without vectors.
+"""
 
 import logging
 from dataclasses import dataclass, replace
@@ -15,27 +21,42 @@ from lcmd_dask.ranges import split_range
 
 log = logging.getLogger(__name__)
 
+# The row number that pads a short list.
 ABSENT_NEIGHBOUR = -1
 # Engines pad their lists with the largest float, which is above this.
 MAX_LIST_VALUE = 1e30
+# How far rounding errors may carry a value past its bound, as a cosine past 1.
 _ROUNDING = 1e-4
 _CELLS_PER_BLOCK = 1 << 21
+# The first rows, from which the kind of array is judged.
 _HEAD_ROWS = 64
-_MIN_CUT = 128
+# Lists of unequal lengths are cut at twice the median length, but never shorter than this.
+_MIN_CUT_LENGTH = 128
 
 
 def distances_from_ranks(ranks: np.ndarray) -> np.ndarray:
-    """Stand in for missing distances with those of points spread evenly in four dimensions."""
+    """Return stand-ins for unknown distances: those of points spread evenly in four dimensions."""
     return ranks**0.25
 
 
 @dataclass(frozen=True)
 class ListSource(Source):
-    """Row i has the rows of item i's k neighbours, nearest first, and then their k distances.
+    """Another engine's neighbour lists, as rows of 2k numbers.
 
-    A list has no repeats, and not its own item. A short one is padded with `ABSENT_NEIGHBOUR`, at its last
-    distance. A distance is `zero + sign * value`, where the value is the engine's. The engine
-    numbers its rows from `first_row`.
+    Row i has the row numbers of item i's k neighbours, nearest first, and then their k distances.
+    A list has no repeats, and does not contain its own item. A short one is padded with
+    `ABSENT_NEIGHBOUR`, at its last distance.
+
+    Attributes
+    ----------
+    items, values
+        The engine's row numbers, and its distances or similarities if it gave any.
+    first_row
+        The engine's number for the first row: 0 or 1.
+    sign, zero
+        A distance is `zero + sign * value`.
+    largest
+        The largest distance in any list.
     """
 
     items: Source
@@ -87,12 +108,13 @@ class ListSource(Source):
 
 @dataclass(frozen=True)
 class ListMatrix(Source):
-    """Lists as a distance matrix, in which all that is not listed is as far as the farthest."""
+    """Neighbour lists as a distance matrix. A pair that is not listed gets the largest distance."""
 
     lists: ListSource
 
     @classmethod
     def from_lists(cls, lists: ListSource) -> "ListMatrix":
+        """Present the lists as a square matrix, with the same ids."""
         shape = (lists.shape[0],) * 2
         return cls(lists.origin, shape, lists, table=lists.table, id_position=lists.id_position)
 
@@ -114,30 +136,32 @@ class ListMatrix(Source):
 
 
 def is_integer_valued(values: np.ndarray) -> bool:
+    """Return whether every value is a whole number. NaN counts as one."""
     values = np.nan_to_num(values)
     return bool((values == np.rint(values)).all())
 
 
 def has_repeats(lists: np.ndarray) -> bool:
-    """Whether any row names an item twice. Negative numbers are padding."""
+    """Return whether any row names an item twice. Negative numbers are padding."""
     ordered = np.sort(lists, axis=1)
     return bool(((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any())
 
 
-def _own_number(head: np.ndarray) -> int | None:
-    """If most lists begin with their own item, return the number of the first: 0 or 1."""
-    own = (head[:, 0] - np.arange(len(head))).tolist()
-    return next((first for first in (0, 1) if own.count(first) >= 0.8 * len(own)), None)
+def _first_row_from_self_matches(head: np.ndarray) -> int | None:
+    """Return the number of the first row, 0 or 1, if most lists begin with their own item."""
+    offsets = (head[:, 0] - np.arange(len(head))).tolist()
+    return next((first for first in (0, 1) if offsets.count(first) >= 0.8 * len(offsets)), None)
 
 
 def has_self_first(head: np.ndarray) -> bool:
-    """Whether the first rows of an array can only be lists, each with its own item first."""
+    """Return whether an array's first rows can only be lists that begin with their own items."""
     if min(head.shape) < 3 or not is_integer_valued(head) or head.min() < ABSENT_NEIGHBOUR:
         return False
-    return _own_number(head) is not None and not has_repeats(head)
+    return _first_row_from_self_matches(head) is not None and not has_repeats(head)
 
 
 def looks_like_lists(source: Source) -> bool:
+    """Return whether an array's first rows show it to be neighbour lists, and not vectors."""
     count, width = source.shape
     if source.lazy or not count or width > count:
         return False
@@ -146,16 +170,16 @@ def looks_like_lists(source: Source) -> bool:
 
 
 def identify_items_and_values(a: Source, b: Source) -> tuple[Source, Source] | None:
-    """If two arrays are row numbers and their distances, in either order, return them in that."""
+    """Return two arrays as (row numbers, distances), or None if they are not such a pair."""
 
     def likeness_to_rows(source: Source) -> tuple[bool, bool]:
         head = source.head(_HEAD_ROWS)
         steps = np.diff(head.clip(-MAX_LIST_VALUE, MAX_LIST_VALUE), axis=1)
         # Hamming distances are whole too, but they only rise, up to any padding.
         steps = steps[head[:, 1:] != ABSENT_NEIGHBOUR]
-        return is_integer_valued(head), is_integer_valued(head) and bool(
-            (steps < 0).any() and (steps > 0).any()
-        )
+        is_whole = is_integer_valued(head)
+        is_unordered = bool((steps < 0).any() and (steps > 0).any())
+        return is_whole, is_whole and is_unordered
 
     first, second = likeness_to_rows(a), likeness_to_rows(b)
     if a.shape != b.shape or first == second:
@@ -164,32 +188,32 @@ def identify_items_and_values(a: Source, b: Source) -> tuple[Source, Source] | N
 
 
 def _find_first_row(items: Source, block: int, options: ReadOptions) -> int | None:
-    """Tell whether the rows are numbered from 0, or from 1 as in MATLAB and R; None if unsure.
+    """Return 0 or 1 for the number of the first row (1 in MATLAB and R), or None if unsure.
 
     Only lists that count from 0 can name row 0, and only the others row n. But each number is also
     used to pad the other kind of list, so it is weaker evidence at the end of a list.
     """
     count = items.shape[0]
-    anywhere, inside = set(), set()
+    seen_anywhere, seen_inside = set(), set()
     for values in items.blocks(range(count), block):
         if values.dtype.kind == "f" and not is_integer_valued(values):
             raise LcmdError(
                 f"{items.origin}: holds fractions, and neighbour lists are of row numbers"
             )
         for first, number in enumerate((0, count)):
-            found = values == number
-            if found.any():
-                anywhere.add(first)
-            if (found[:, :-1] & ~found[:, 1:]).any():
-                inside.add(first)
-    shown = [firsts.pop() for firsts in (inside, anywhere) if len(firsts) == 1]
-    own = _own_number(items.head(_HEAD_ROWS))
-    if None not in (own, options.first_row) and own != options.first_row:
+            is_number = values == number
+            if is_number.any():
+                seen_anywhere.add(first)
+            if (is_number[:, :-1] & ~is_number[:, 1:]).any():
+                seen_inside.add(first)
+    from_range = [firsts.pop() for firsts in (seen_inside, seen_anywhere) if len(firsts) == 1]
+    from_self = _first_row_from_self_matches(items.head(_HEAD_ROWS))
+    if None not in (from_self, options.first_row) and from_self != options.first_row:
         raise LcmdError(
-            f"{items.origin}: its lists begin with their own rows, counted from {own}: "
+            f"{items.origin}: its lists begin with their own rows, counted from {from_self}: "
             f"leave out `first_row={options.first_row}`"
         )
-    evidence = options.first_row, own, *shown, options.default_first_row
+    evidence = options.first_row, from_self, *from_range, options.default_first_row
     return next((first_row for first_row in evidence if first_row is not None), None)
 
 
@@ -203,29 +227,34 @@ def open_lists(
 ) -> ListSource:
     """Check lists of row numbers, and find how their values become distances.
 
-    Values that fall along the lists are similarities. If they are in no order, `similarities` says.
+    Values that fall along the lists are similarities. They are subtracted from 1, from 0 if all are
+    negative, or from 1.05 times the largest if that exceeds 1. If the values are in no clear order,
+    `similarities` says which they are. Without values, `distances_from_ranks` stands in.
     """
-    (count, width), origin = items.shape, items.origin
+    count, width = items.shape
+    origin = items.origin
     if count < 2:
         raise LcmdError(f"{origin}: a ranking needs at least 2 items, not {count}")
     block = _CELLS_PER_BLOCK // width + 1
     first_row = _find_first_row(items, block, options)
     if first_row:
         log.info(f"{origin}: its rows are numbered from 1")
-    shape, ids = (count, 2 * min(width, count - 1)), items.ids()
+    shape = count, 2 * min(width, count - 1)
+    ids = items.ids()
     lists = ListSource(origin, shape, items, values, first_row or 0, mapping=items.mapping)
     lists = lists if ids is None else lists.with_ids(list(ids))
     lowest, highest = np.inf, -np.inf
     rises = falls = known = unknown = 0
     for rows in split_range(count, block):
-        listed, found, valid = lists.entries(rows)
-        steps = np.diff(found, axis=1)[valid[:, 1:] & valid[:, :-1]]
-        rises, falls = rises + int((steps > 0).sum()), falls + int((steps < 0).sum())
-        lowest = found.min(where=valid, initial=lowest)
-        highest = found.max(where=valid, initial=highest)
+        block_items, block_values, valid = lists.entries(rows)
+        steps = np.diff(block_values, axis=1)[valid[:, 1:] & valid[:, :-1]]
+        rises += int((steps > 0).sum())
+        falls += int((steps < 0).sum())
+        lowest = block_values.min(where=valid, initial=lowest)
+        highest = block_values.max(where=valid, initial=highest)
         known += int(valid.sum())
         # SciPy pads with row n, and other engines with the largest integer.
-        unknown += int(((listed > count) & (listed < 2**31 - 2)).sum())
+        unknown += int(((block_items > count) & (block_items < 2**31 - 2)).sum())
     if known <= unknown:
         raise LcmdError(
             f"{origin}: most of its neighbours are not among its {count:,} items: it needs a "
@@ -259,21 +288,24 @@ def lists_from_pairs(
     queries, items, values = pairs
     lengths = np.bincount(queries, minlength=count)
     # One item that is near everything must not make all the lists long.
-    width = int(min(lengths.max(initial=1), max(_MIN_CUT, 2 * np.median(lengths))))
+    width = int(min(lengths.max(initial=1), max(_MIN_CUT_LENGTH, 2 * np.median(lengths))))
     ranks = np.arange(len(queries)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-    kept = ranks < width
+    within_width = ranks < width
 
     def padded(entries: np.ndarray, dtype: type) -> Source:
         array: np.ndarray = np.full((count, width), ABSENT_NEIGHBOUR, dtype)
-        array[queries[kept], ranks[kept]] = entries[kept]
+        array[queries[within_width], ranks[within_width]] = entries[within_width]
         return ArraySource(origin, array.shape, array)
 
-    found = None if values is None else padded(values, np.float64)
-    return open_lists(padded(items, np.int32), found, ReadOptions(first_row=0), similarities)
+    value_source = None if values is None else padded(values, np.float64)
+    return open_lists(padded(items, np.int32), value_source, ReadOptions(first_row=0), similarities)
 
 
 def lists_from_sparse(source: ArraySource, similarities: bool) -> ListSource:
-    """A sparse matrix lists the pairs that are near. What it leaves out is far, and not at 0."""
+    """Make lists from a sparse matrix of the pairs that are near.
+
+    An entry that is left out means far, and not a distance of 0. A triangular matrix is mirrored.
+    """
     count, width = source.shape
     if count != width:
         raise LcmdError(f"{source.origin}: is {count} × {width}, and a matrix of pairs is square")
@@ -290,6 +322,6 @@ def lists_from_sparse(source: ArraySource, similarities: bool) -> ListSource:
             "save the distances, not the connections"
         )
     order = np.lexsort([-values if similarities else values, rows])
-    found = rows[order], columns[order], values[order]
-    lists = lists_from_pairs(source.origin, count, found, similarities)
+    entries = rows[order], columns[order], values[order]
+    lists = lists_from_pairs(source.origin, count, entries, similarities)
     return replace(lists, table=source.table, id_position=source.id_position)

@@ -1,4 +1,10 @@
-"""A folder of shards, as one array or one table."""
+"""Read a folder of files, called shards, as one array or one table.
+
+Spark, Dask and embedding pipelines write their output in many parts. `shard_files` lists those in
+their natural order, and `open_shards` stacks them as one `Source`. A Hive partition is a subfolder
+such as `year=2024`, whose name gives one more column. Shards of .npy may each have a Parquet file
+beside them with their ids and attributes, as clip-retrieval writes them.
+"""
 
 import logging
 import re
@@ -25,7 +31,9 @@ from lcmd_dask.ranges import split_range
 
 log = logging.getLogger(__name__)
 
+# How many levels of subfolders are searched.
 _MAX_DEPTH = 8
+# The most warnings about the choice of columns that one folder gives.
 _MAX_DOUBTS_SHOWN = 3
 # Where clip-retrieval puts its vectors of images.
 _CLIP_FOLDER = "img_emb"
@@ -36,22 +44,25 @@ ShardOpener = Callable[[str, ReadOptions], Source]
 
 
 def _natural_order(name: str) -> list[int | str]:
+    """Return a sort key under which part-2 comes before part-10."""
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))]
 
 
 def _walk(
     folder: str, formats: Sequence[FileFormat], depth: int, everywhere: bool
 ) -> Iterator[str]:
-    """Spark's and macOS's own files are passed over, and so is a store."""
+    """Yield the files for `list_files_under`, skipping stores and Spark's and macOS's own files."""
     names = [name for name in list_folder(folder) if not name.startswith((".", "_"))]
     if "zarr.json" in names:
         return
     everywhere |= not any(format_of(name) in formats for name in names)
     for name in sorted(names, key=_natural_order):
-        path, is_partition = f"{folder}/{name}", "=" in name
+        path = f"{folder}/{name}"
+        is_partition = "=" in name
+        has_suffix = file_suffix(name)[1:2].isalpha()
         if format_of(name) in formats and not (is_partition and list_folder(path)):
             yield path
-        elif depth and (is_partition or (everywhere and not file_suffix(name)[1:2].isalpha())):
+        elif depth and (is_partition or (everywhere and not has_suffix)):
             yield from _walk(path, formats, depth - 1, everywhere)
 
 
@@ -79,6 +90,7 @@ def _partition(file: str, folder: str) -> dict[str, str | None]:
 
 
 def _refuse_logged_table(folder: str) -> None:
+    """Refuse a Delta, Hudi or Iceberg table, whose Parquet files also hold deleted rows."""
     kinds = [_LOGGED_TABLES[name] for name in list_folder(folder) if name in _LOGGED_TABLES]
     if any(name.endswith(".metadata.json") for name in list_folder(f"{folder}/metadata")):
         kinds.append("Iceberg")
@@ -112,19 +124,23 @@ class ShardedTable(InputTable):
 
     @classmethod
     def from_parquet(cls, origin: str, files: Sequence[str]) -> "ShardedTable":
+        """Open the Parquet `files` of the folder `origin` as one table."""
         _refuse_logged_table(origin)
         tables = [ParquetTable(file) for file in files]
         return cls(origin, files, tables, [len(table) for table in tables])
 
     def _shard_batches(self, shard: int, names: Sequence[str]) -> Iterator[list[pa.Array]]:
+        """Yield the named columns of one shard in batches, with any partition keys filled in."""
         table, partition = self._tables[shard], self._partitions[shard]
         stored = find_headings(set(names) - partition.keys(), table.names if table else ())
         for name in names:
             if name not in stored and name not in partition:
                 file = self._files[shard]
                 raise LcmdError(f"{file}: lacks {name}, which other files in its folder have")
-        whole = [[pa.nulls(self._rows[shard])]]
-        for batch in table.batches([*stored.values()]) if table and stored else whole:
+        # If only partition keys are wanted, one column of nulls gives the number of rows.
+        placeholder = [[pa.nulls(self._rows[shard])]]
+        batches = table.batches([*stored.values()]) if table and stored else placeholder
+        for batch in batches:
             columns = dict(zip(stored, batch, strict=False))
             for key, value in partition.items():
                 columns[key] = pa.repeat(pa.scalar(value, ARROW_TEXT), len(batch[0]))
@@ -143,7 +159,7 @@ class ShardedTable(InputTable):
         if key not in self.partition_keys:
             return column
         # Writers pad numbers with zeros so that the folders sort, as in month=07.
-        texts = {each[key] for each in self._partitions if each.get(key)}
+        texts = {partition[key] for partition in self._partitions if partition.get(key)}
         numbers = {int(text) for text in texts if text and re.fullmatch(r"[0-9]{1,15}", text)}
         if len(numbers) == len(texts):
             return Column(self.origin, column.values.cast(pa.int64()))
@@ -165,28 +181,34 @@ class ShardedSource(Source):
         return next(self.blocks(rows, len(rows)))
 
     def _pieces(self, rows: range, size: int) -> Iterator[np.ndarray]:
+        """Yield a range of rows in pieces of at most `size` rows, each from one shard."""
         start = 0
         for shard in self.shards:
-            own = range(shard.shape[0])[max(rows.start - start, 0) : max(rows.stop - start, 0)]
-            if own:
-                yield from shard.blocks(own, size)
+            shard_rows = range(shard.shape[0])[
+                max(rows.start - start, 0) : max(rows.stop - start, 0)
+            ]
+            if shard_rows:
+                yield from shard.blocks(shard_rows, size)
             start += shard.shape[0]
 
     def blocks(self, rows: range, size: int) -> Iterator[np.ndarray]:
-        pieces, held = self._pieces(rows, size), list[np.ndarray]()
+        pieces = self._pieces(rows, size)
+        buffered: list[np.ndarray] = []
         for span in split_range(rows, size):
-            while sum(map(len, held)) < len(span):
-                held.append(next(pieces))
-            joined = np.concatenate(held)
+            while sum(map(len, buffered)) < len(span):
+                buffered.append(next(pieces))
+            joined = np.concatenate(buffered)
             yield joined[: len(span)]
-            held = [joined[len(span) :]]
+            buffered = [joined[len(span) :]]
 
     def ids(self) -> Iterable[str] | None:
-        without = [shard for shard in self.shards if shard.id_position is None]
-        if len(without) == len(self.shards):
+        without_ids = [shard for shard in self.shards if shard.id_position is None]
+        if len(without_ids) == len(self.shards):
             return None
-        if without:
-            raise LcmdError(f"{without[0].origin}: has no ids, and other files in its folder have")
+        if without_ids:
+            raise LcmdError(
+                f"{without_ids[0].origin}: has no ids, and other files in its folder have"
+            )
         return chain.from_iterable(shard.ids() or () for shard in self.shards)
 
 
@@ -195,9 +217,8 @@ def _open_alike(files: Sequence[str], options: ReadOptions, opener: ShardOpener)
     sources: list[Source] = []
     first = None
     for file in files:
-        source = opener(
-            file, replace(options, reference_mapping=first.mapping) if first else options
-        )
+        file_options = replace(options, reference_mapping=first.mapping) if first else options
+        source = opener(file, file_options)
         if first is None and source.shape[0]:
             first = source
         sources.append(source)
@@ -205,6 +226,7 @@ def _open_alike(files: Sequence[str], options: ReadOptions, opener: ShardOpener)
 
 
 def _open_metadata(file: str, options: ReadOptions) -> Source:
+    """Open a shard's Parquet file of ids and attributes, as a source with no dimensions."""
     table = ParquetTable(file)
     layout = ColumnChooser(table, options).choose_layout(ids_only=True)
     return Source(
@@ -237,16 +259,22 @@ def _split_metadata(origin: str, files: list[str], name: str | None) -> tuple[li
 def _check_subfolders(origin: str, files: list[str]) -> None:
     """Refuse subfolders that may be different measures, and warn of any that were not entered."""
     folders = [PurePath(file.removeprefix(origin.rstrip("/"))).parts[1:-1] for file in files]
-    plain = list(dict.fromkeys("/".join(n for n in names if "=" not in n) for names in folders))
-    if len(plain) > 1:
-        raise LcmdError(f"{origin}: has shards in {', '.join(plain)}: give one of those folders")
-    formats = [each for each in [format_of(files[0])] if each]
-    rest = set(list_files_under(origin, formats, everywhere=True)) - set(files)
-    if rest:
-        log.warning(f"{origin}: {len(rest):,} files in subfolders are left out: {min(rest)}")
+    subfolders = list(
+        dict.fromkeys("/".join(n for n in names if "=" not in n) for names in folders)
+    )
+    if len(subfolders) > 1:
+        raise LcmdError(
+            f"{origin}: has shards in {', '.join(subfolders)}: give one of those folders"
+        )
+    file_format = format_of(files[0])
+    formats = [file_format] if file_format else []
+    skipped = set(list_files_under(origin, formats, everywhere=True)) - set(files)
+    if skipped:
+        log.warning(f"{origin}: {len(skipped):,} files in subfolders are left out: {min(skipped)}")
 
 
 def _with_metadata(shard: Source, metadata: Source) -> Source:
+    """Give a shard of vectors the ids and attributes of its file of metadata."""
     if shard.shape[0] != metadata.shape[0]:
         raise LcmdError(
             f"{metadata.origin}: has {metadata.shape[0]:,} rows, but {shard.origin} has "
@@ -267,9 +295,11 @@ def open_shards(origin: str, files: list[str], options: ReadOptions, opener: Sha
     else:
         _check_subfolders(origin, files)
         shards = _open_alike(files, options, opener)
-    kept = [number for number, shard in enumerate(shards) if shard.shape[0]] or [0]
-    files, shards = [files[number] for number in kept], [shards[number] for number in kept]
-    first, rows = shards[0], [shard.shape[0] for shard in shards]
+    nonempty = [number for number, shard in enumerate(shards) if shard.shape[0]] or [0]
+    files = [files[number] for number in nonempty]
+    shards = [shards[number] for number in nonempty]
+    first = shards[0]
+    rows = [shard.shape[0] for shard in shards]
     for shard in shards:
         if shard.shape[1] != first.shape[1]:
             raise LcmdError(

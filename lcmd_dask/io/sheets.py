@@ -1,10 +1,17 @@
-"""Grids of cells that record no types: what CSV files and spreadsheets have in common."""
+"""The common reader for CSV files and spreadsheets: grids of text cells that record no types.
+
+A format subclasses `Sheet` and yields its rows. `Sheet` finds the header, guesses each column's
+type from the first rows, and streams the rest in blocks. Workers cannot start in the middle of such
+a file, so its vectors are parsed once into a temporary file. What could be misread, such as a row
+of totals or an ambiguous decimal mark, is refused.
+"""
 
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,13 +34,16 @@ from lcmd_dask.io.tables import InputTable
 from lcmd_dask.io.vector_cells import columns_to_matrix, is_printed_vector
 from lcmd_dask.settings import MAX_DIMENSIONS
 
+# The first rows, from which the header and the columns' types are judged.
 HEAD_LINES = 64
-CELLS_PER_BLOCK = 1 << 15
+# Of a very wide table, fewer rows are read for that.
 _MAX_HEAD_CELLS = 1 << 18
 _MIN_HEAD_LINES = 8
+CELLS_PER_BLOCK = 1 << 15
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[/.]\d\d?[/.]\d{4}")
 # Our writers put an apostrophe before text that a spreadsheet would run as a formula.
 _DEFUSED_FORMULA = r"^'('*[=+\-@\t\r])"
+# Words that always mark a row of totals, and words that do so if the row's numbers agree.
 _TOTALS = ("total", "totals", "grandtotal")
 _SUMMARIES = (
     *(*_TOTALS, "sum", "average", "mean", "avg", "all"),
@@ -67,8 +77,8 @@ class SheetBlock:
         return self.cells.take(self.grid[:, columns].ravel())
 
 
-def _sample(cells: Sequence[str], heading: str, is_first: bool) -> pa.Array:
-    """Give a column's first cells the type that they look like.
+def _typed_sample(cells: Sequence[str], heading: str, is_first: bool) -> pa.Array:
+    """Return a column's first cells in the type that they look like.
 
     Only the values of a possible key matter, so fractions are left as nulls.
     """
@@ -115,11 +125,13 @@ class Sheet(InputTable):
         columns = list(
             zip(*((cells + [""] * width)[:width] for cells in self.first_rows), strict=True)
         )
-        first = next((position for position, cells in enumerate(columns) if any(cells)), 0)
+        first_filled = next((position for position, cells in enumerate(columns) if any(cells)), 0)
         self._samples = [
-            _sample(cells, header[n], n == first) for n, cells in enumerate(columns or [()] * width)
+            _typed_sample(cells, header[n], n == first_filled)
+            for n, cells in enumerate(columns or [()] * width)
         ]
-        self._kept: dict[int, list[pa.Array]] = {}
+        # The ids and attributes, by position, once `read_vectors` has passed through the file.
+        self._cached_columns: dict[int, list[pa.Array]] = {}
         types = (sample.type for sample in self._samples)
         super().__init__(origin, pa.schema(zip(header, types, strict=True)))
 
@@ -128,6 +140,7 @@ class Sheet(InputTable):
         raise NotImplementedError
 
     def _read_head(self) -> list[NumberedRow]:
+        """Return the first rows, refusing one that is too wide."""
         head: list[NumberedRow] = []
         for line, cells in self.rows():
             if len(cells) > MAX_DIMENSIONS + HEAD_LINES:
@@ -142,6 +155,7 @@ class Sheet(InputTable):
         return head
 
     def _is_header(self, cells: list[str]) -> bool:
+        """Return whether a row of data is a repeat of the header."""
         if not self._repeats_header or cells[0].strip().lstrip("\ufeff") != self._header[0]:
             return False
         return [cell.strip() for cell in cells[1:]] == self._header[1:]
@@ -151,6 +165,7 @@ class Sheet(InputTable):
         width = len(self.names)
         cells: list[str] = []
         lines: list[int] = []
+        # The empty row at the end flushes the last block.
         for line, row in chain(rows, [(0, [])]):
             if len(row) > width:
                 raise LcmdError(
@@ -176,8 +191,8 @@ class Sheet(InputTable):
         )
 
     def batches(self, positions: Sequence[int]) -> Iterator[list[pa.Array]]:
-        if self._kept.keys() >= set(positions):
-            yield from map(list, zip(*(self._kept[n] for n in positions), strict=True))
+        if self._cached_columns.keys() >= set(positions):
+            yield from map(list, zip(*(self._cached_columns[n] for n in positions), strict=True))
             return
         for block in self.blocks():
             yield [restore_cells(block.select([position])) for position in positions]
@@ -195,51 +210,65 @@ class Sheet(InputTable):
     def read_vectors(self, layout: ColumnLayout) -> np.ndarray:
         """Read the vectors into a temporary file. The same pass keeps the ids and attributes."""
         self.require_rows()
-        kept: dict[int, list[pa.Array]] = {
+        columns: dict[int, list[pa.Array]] = {
             position: [] for position in (layout.ids, *layout.attributes) if position is not None
         }
-        numbers = _NumberReader(self, layout)
+        reader = _NumberReader(self, layout)
 
         def vectors() -> Iterator[np.ndarray]:
             for block in self.blocks():
-                for position, pieces in kept.items():
+                for position, pieces in columns.items():
                     pieces.append(restore_cells(block.select([position])))
-                yield numbers.read(block)
-            numbers.finish()
+                yield reader.read(block)
+            reader.finish()
 
         values = spool_blocks(vectors())
-        self._kept = kept
+        self._cached_columns = columns
         return values
 
     def require_rows(self) -> None:
+        """Raise `EmptyInputError` if there are no rows below the header."""
         if not self.first_rows:
             raise EmptyInputError(f"{self.origin}: has no rows")
 
 
+class _ParsedRow(NamedTuple):
+    """A row's block, its position there, and its numbers."""
+
+    block: SheetBlock
+    row: int
+    values: np.ndarray
+
+
 class _NumberReader:
-    """Turns the blocks of a sheet into numbers, and refuses what could be misread."""
+    """A parser of the vectors in a sheet's blocks, which refuses what could be misread."""
 
     def __init__(self, sheet: Sheet, layout: ColumnLayout) -> None:
-        self._sheet, self._origin, self._layout = sheet, sheet.origin, layout
+        self._sheet = sheet
+        self._origin = sheet.origin
+        self._layout = layout
         self._thousands_mark = "," if sheet.decimal_mark == "." else "."
         # Where each of the two marks was first seen.
         self._marks: dict[str, str] = {}
         self._could_be_thousands = True
         self._count = 0
         self._sums = np.zeros(layout.width)
-        # The first row and the last few, which could be totals: the block, the row, its numbers.
-        self._first: list[tuple[SheetBlock, int, np.ndarray]] = []
-        self._last: deque[tuple[SheetBlock, int, np.ndarray]] = deque(maxlen=_SUMMARY_ROWS)
+        # The first row and the last few, which could be totals.
+        self._first: list[_ParsedRow] = []
+        self._last: deque[_ParsedRow] = deque(maxlen=_SUMMARY_ROWS)
 
     def _describe_cell(self, block: SheetBlock, cells: pa.Array, number: int) -> str:
+        """Describe `cells[number]` by its text, line and column, for a message."""
         row, column = divmod(number, len(self._layout.vector))
-        position, text = self._layout.vector[column], cells[number].as_py()
+        position = self._layout.vector[column]
+        text = cells[number].as_py()
         heading = self._sheet.names[position] or position + 1
         return (
             f"{repr(text) if text else 'the cell'} (line {block.lines()[row]}, column {heading!r})"
         )
 
     def read(self, block: SheetBlock) -> np.ndarray:
+        """Return a block's vectors as an array of shape (rows, width)."""
         cells = block.select(self._layout.vector)
         if self._layout.packed:
             values = columns_to_matrix([cells], self._layout.width, self._origin, self._count)
@@ -248,11 +277,14 @@ class _NumberReader:
         self._count += len(values)
         with np.errstate(all="ignore"):
             self._sums += values.sum(axis=0)
-        self._first = self._first or [(block, 0, values[0])]
-        self._last.extend((block, row, values[row]) for row in range(len(values))[-_SUMMARY_ROWS:])
+        if not self._first:
+            self._first = [_ParsedRow(block, 0, values[0])]
+        last_rows = range(len(values))[-_SUMMARY_ROWS:]
+        self._last.extend(_ParsedRow(block, row, values[row]) for row in last_rows)
         return values
 
     def _parse(self, block: SheetBlock, cells: pa.Array) -> np.ndarray:
+        """Parse cells as floats with either decimal mark, refusing any that is not finite."""
         # Looking in the raw bytes is much quicker than matching each cell.
         raw = cells.buffers()[2].to_pybytes()
         marks = [mark for mark in ".," if mark.encode() in raw]
@@ -268,10 +300,14 @@ class _NumberReader:
             cause = "is not a finite, plain number" if cells[bad].as_py() else "is empty"
             raise LcmdError(f"{self._origin}: {self._describe_cell(block, cells, bad)} {cause}")
         for mark in marks:
-            self._note_mark(block, cells, mark)
+            self._check_decimal_mark(block, cells, mark)
         return values
 
-    def _note_mark(self, block: SheetBlock, cells: pa.Array, mark: str) -> None:
+    def _check_decimal_mark(self, block: SheetBlock, cells: pa.Array, mark: str) -> None:
+        """Note a mark that the cells use, and refuse a sheet that uses both point and comma.
+
+        Also track whether every use of the unexpected mark could separate thousands.
+        """
         in_doubt = mark == self._thousands_mark and self._could_be_thousands
         if mark in self._marks and not in_doubt:
             return
@@ -291,7 +327,10 @@ class _NumberReader:
     def _is_summary(
         self, cells: list[str], values: np.ndarray, sums: np.ndarray, count: int
     ) -> bool:
-        """Whether a row sums up `count` others. `mean` may be an id, so the numbers decide."""
+        """Return whether a row is the total or the mean of `count` others, which add up to `sums`.
+
+        A word such as `mean` may be an id, so the numbers must agree too.
+        """
         key = "" if self._layout.ids is None else cells[self._layout.ids]
         if normalise_heading(key).rstrip(":") in _TOTALS and not key.islower():
             return True
@@ -304,19 +343,21 @@ class _NumberReader:
         return bool(is_large and not key and np.allclose(sums, values, atol=largest / 1000))
 
     def _refuse_totals(self) -> None:
+        """Refuse a sheet whose first row, or one of whose last rows, summarises the others."""
         for rows in (reversed(self._last), self._first):
             sums, count = self._sums, self._count
             for block, row, values in rows:
-                sums, count = sums - values, count - 1
-                if self._is_summary(
-                    block.cells.take(block.grid[row]).to_pylist(), values, sums, count
-                ):
+                sums = sums - values
+                count -= 1
+                cells = block.cells.take(block.grid[row]).to_pylist()
+                if self._is_summary(cells, values, sums, count):
                     raise LcmdError(
                         f"{self._origin}: line {block.lines()[row]} is a row of totals, not an "
                         "item: delete it"
                     )
 
     def finish(self) -> None:
+        """Make the checks that need the whole sheet."""
         with np.errstate(all="ignore"):
             self._refuse_totals()
         if self._thousands_mark in self._marks and self._could_be_thousands:

@@ -1,4 +1,10 @@
-"""Two-dimensional arrays of numbers, in files or in memory, read a block of rows at a time."""
+"""Two-dimensional arrays of numbers, in files or in memory, read a block of rows at a time.
+
+A `Source` is a picklable description of where the rows are, so that each worker can read its own
+block. Every input of vectors, distances or neighbour lists becomes one. This module has the base
+class and the sources for arrays that a program passes in. File formats define their own, and offer
+them through `LazyFileArray`.
+"""
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -21,13 +27,20 @@ from lcmd_dask.limits import check_memory, check_row_limit
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.ranges import split_batches, split_range
 
+# The memory to allow for each row of a sparse matrix, however few entries it has.
 _BYTES_PER_SPARSE_ROW = 64
+# The most that one read of a chunked array returns, unless a single chunk is larger.
 _MAX_BYTES_PER_READ = 64 << 20
+
+
+def round_up_to_blocks(rows: int, block_size: int) -> int:
+    """Round a number of rows up to a whole multiple of `block_size`."""
+    return (rows + block_size - 1) // block_size * block_size
 
 
 @dataclass(frozen=True)
 class Source:
-    """Rows of numbers. A format implements `read`.
+    """A matrix with one row of numbers for each item. Subclasses implement `read`.
 
     Attributes
     ----------
@@ -35,8 +48,10 @@ class Source:
         The file or argument that the rows come from, for messages.
     stamps
         The state of its files before they were opened.
+    mapping
+        Which columns or arrays were read as the ids and the vectors.
     table, id_position
-        A table with a row for each row, if there is one, and the position of the ids in it.
+        The table that describes the same items, if any, and the position of its column of ids.
         Attributes are read from it too. It is not sent to the workers.
     """
 
@@ -51,11 +66,12 @@ class Source:
         return vars(self) | {"table": None}
 
     def read(self, rows: range) -> np.ndarray:
+        """Return a range of rows as an array of shape (len(rows), width)."""
         raise NotImplementedError
 
     def blocks(self, rows: range, size: int) -> Iterator[np.ndarray]:
         """Yield the same rows as `read`, `size` at a time."""
-        runs = map(self.read, split_range(rows, -(-self.stride // size) * size))
+        runs = map(self.read, split_range(rows, round_up_to_blocks(self.stride, size)))
         return (block for run in runs for block in split_batches(run, size))
 
     def peek(self, count: int) -> np.ndarray:
@@ -113,6 +129,7 @@ class ArrayInput:
 
     @property
     def measures(self) -> tuple[Measure, ...]:
+        """The measures that this input provides, of which there is one."""
         return (self.measure,)
 
 
@@ -156,7 +173,8 @@ class SparseSource(ArraySource):
 class LazyFileArray:
     """An array in a file, of any shape and type, that has not been loaded yet.
 
-    `kind` is NumPy's letter for its type. One that workers can read in blocks has `open_source`.
+    `kind` is NumPy's letter for its type, and `load()` returns the whole array. If workers can read
+    it in blocks, `open_source()` returns a `Source` for that.
     """
 
     shape: tuple[int, ...]
@@ -166,28 +184,36 @@ class LazyFileArray:
 
     @classmethod
     def from_array(cls, array: Any) -> "LazyFileArray":
+        """Wrap an array that is already loaded."""
         return cls(array.shape, array.dtype.kind, lambda: array)
 
     @property
     def is_vector(self) -> bool:
+        """Whether exactly one axis is longer than 1."""
         return sum(length > 1 for length in self.shape) == 1
 
     @property
     def is_matrix(self) -> bool:
+        """Whether the array holds real numbers and has a two-dimensional `matrix_shape`."""
         return self.kind in "biuf" and len(matrix_shape(self.shape)) == 2
 
 
 def chunk_stride(array: Any) -> int:
-    """Return the height of a chunk, which is decoded whole, or less if many lie side by side."""
-    chunks, item_size = array.chunks or (1,), array.dtype.itemsize
+    """Return how many rows of a chunked array to read at once.
+
+    That is the height of a chunk, since a chunk is decoded whole. It is less if the chunks that lie
+    side by side would take too much memory.
+    """
+    chunks = array.chunks or (1,)
+    item_size = array.dtype.itemsize
     budget = max(_MAX_BYTES_PER_READ, prod(chunks) * item_size)
     return max(min(chunks[0], budget // (prod(array.shape[1:]) * item_size)), 1)
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Drop the axes of length 1 that a network leaves around each vector."""
-    fits = len(shape) > 2 and prod(shape[1:]) == max(shape[1:])
-    return (shape[0], max(shape[1:])) if fits else shape
+    """Drop the axes of length 1 that a network leaves: (n, d, 1, 1) becomes (n, d)."""
+    has_one_long_axis = len(shape) > 2 and prod(shape[1:]) == max(shape[1:])
+    return (shape[0], max(shape[1:])) if has_one_long_axis else shape
 
 
 def check_matrix_shape(origin: str, shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
@@ -204,7 +230,7 @@ def check_matrix_shape(origin: str, shape: tuple[int, ...], dtype: np.dtype) -> 
 
 
 def spool_blocks(blocks: Iterable[np.ndarray]) -> np.ndarray:
-    """Stack one or more blocks of rows in a temporary file, so that they take no memory."""
+    """Stack one or more blocks of rows in a temporary file, and return it memory-mapped."""
     with tempfile.TemporaryFile() as file:
         for block in blocks:
             file.write(np.ascontiguousarray(block).data)
@@ -225,7 +251,7 @@ def _wrap_sparse(matrix: Any, origin: str) -> Source:
 
 
 def _wrap_xarray(array: Any, origin: str) -> Source:
-    """The coordinates of its first dimension are the ids."""
+    """Wrap a DataArray, with the coordinates of its first dimension as the ids."""
     source = wrap_array(array.data, origin)
     name = array.dims[0]
     if name not in array.indexes:

@@ -1,4 +1,10 @@
-"""Tables and their columns, behind one interface for every format."""
+"""Tables and their columns, behind one interface for every format.
+
+`InputTable` is the base class that each table format implements, and `MemoryTable` wraps
+DataFrames, Arrow tables and lists of records. Reading a column gives a `Column`: Arrow values, with
+what is known about their source. A table is "untyped" if its format records no types, as in CSV, so
+that every cell arrives as text.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +14,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lcmd_dask.errors import LcmdError
-from lcmd_dask.io import headings
 from lcmd_dask.io.arrow_types import (
     ARROW_TEXT,
     all_match,
@@ -17,29 +22,40 @@ from lcmd_dask.io.arrow_types import (
     to_name_texts,
     to_plain_array,
 )
-from lcmd_dask.io.headings import normalise_heading
+from lcmd_dask.io.headings import (
+    CAMERA_HEADINGS,
+    ID_HEADINGS,
+    KEY_HEADINGS,
+    find_headings,
+    is_index_heading,
+    is_key_heading,
+    normalise_heading,
+)
 from lcmd_dask.io.objects import array_to_arrow, has_columns, holds_intervals, is_pandas
 
 # The first rows of a column, from which its role is judged.
 HEAD_ROWS = 1024
+# The rows in each batch when a table is streamed.
 BATCH_ROWS = 1 << 14
-_SAVETXT = r"^-?\d\.\d{18}e\+\d\d$"
+# A number as `np.savetxt` prints it by default.
+_SAVETXT_NUMBER = r"^-?\d\.\d{18}e\+\d\d$"
 
 
-def _names_in(batches: Iterable[pa.Array], origin: str, untyped: bool) -> Iterator[pa.Array]:
+def _name_batches(batches: Iterable[pa.Array], origin: str, untyped: bool) -> Iterator[pa.Array]:
     """Yield each batch as the text of ids or labels.
 
     pandas writes whole numbers as `3.0` once one of them is missing, and `np.savetxt` as
-    `3.000000000000000000e+00`. In untyped text whose first batch has only such, they are integers.
+    `3.000000000000000000e+00`. In untyped text, such numbers are respelt as integers if the first
+    batch holds nothing but whole numbers.
     """
-    whole = None if untyped else False
+    are_integers = None if untyped else False
     for batch in batches:
         names = to_name_texts(clean_array(batch), origin)
-        if untyped and all_match(names[:1], _SAVETXT) and all_match(names, _SAVETXT):
+        if untyped and all_match(names[:1], _SAVETXT_NUMBER) and all_match(names, _SAVETXT_NUMBER):
             names = to_name_texts(names.cast(pa.float64()), origin)
-        if whole is None:
-            whole = all_match(names, r"^-?\d+(\.0)?$")
-        yield pc.replace_substring_regex(names, r"^(-?\d+)\.0$", r"\1") if whole else names
+        if are_integers is None:
+            are_integers = all_match(names, r"^-?\d+(\.0)?$")
+        yield pc.replace_substring_regex(names, r"^(-?\d+)\.0$", r"\1") if are_integers else names
 
 
 @dataclass(frozen=True)
@@ -91,7 +107,7 @@ class Column:
 
     def names(self) -> pa.Array:
         """Return the values as the text of ids or labels."""
-        return next(_names_in([self.values], self.origin, self.untyped))
+        return next(_name_batches([self.values], self.origin, self.untyped))
 
 
 def concatenate_columns(columns: Sequence[Column], origin: str) -> Column:
@@ -102,15 +118,14 @@ def concatenate_columns(columns: Sequence[Column], origin: str) -> Column:
     try:
         values = pa.concat_tables(tables, promote_options="permissive")[0]
     except pa.ArrowException:
-        return Column.from_values(
-            [value for each in columns for value in each.values.to_pylist()], origin
-        )
-    typical = next((each for each in columns if each.untyped), columns[0])
+        python_values = [value for column in columns for value in column.values.to_pylist()]
+        return Column.from_values(python_values, origin)
+    typical = next((column for column in columns if column.untyped), columns[0])
     return replace(typical, origin=origin, values=to_plain_array(values))
 
 
 class InputTable:
-    """Rows under column headings. A format implements `batches`.
+    """A table of rows under column headings. Subclasses implement `batches`.
 
     Attributes
     ----------
@@ -150,7 +165,7 @@ class InputTable:
 
     def find(self, *names: str) -> int | None:
         """Return the position of the first of these headings that the table has."""
-        return next(iter(headings.find_headings(names, self.names).values()), None)
+        return next(iter(find_headings(names, self.names).values()), None)
 
     def read(self, position: int) -> Column:
         """Read a whole column."""
@@ -167,7 +182,7 @@ class InputTable:
         parent = self.column(parent_name) if parent_name else None
         if parent is None or not pa.types.is_struct(parent.values.type):
             return None
-        found = headings.find_headings([field_name], parent.values.type.names)
+        found = find_headings([field_name], parent.values.type.names)
         if not found:
             return None
         return replace(
@@ -178,7 +193,7 @@ class InputTable:
         """Yield a column as the text of ids, in batches. A row without an id is refused."""
         start = 0
         batches = (values for (values,) in self.batches([position]))
-        for ids in _names_in(batches, self.origin, self.untyped):
+        for ids in _name_batches(batches, self.origin, self.untyped):
             if ids.null_count:
                 row = start + (first_true(ids.is_null()) or 0)
                 raise LcmdError(f"{self.origin}: {self.describe_row(row)} has no {noun}")
@@ -195,25 +210,23 @@ class InputTable:
         This is for tables of labels, attributes or ids. Tables of vectors have the longer rules of
         `column_mapping`, because any column there that is not the ids may count as a dimension.
         """
-        others = [n for n in range(len(self.names)) if n != excluded]
-        flat = [n for n in others if not pa.types.is_nested(self.types[n])]
-        keys = [n for n in flat if headings.is_key_heading(self.names[n])]
-        keys = [n for n in keys if normalise_heading(self.names[n]) not in headings.CAMERA_HEADINGS]
-        candidates = keys or others
-        known = headings.find_headings(
-            (*headings.ID_HEADINGS, *headings.KEY_HEADINGS), [self.names[n] for n in candidates]
-        )
-        if known:
-            return candidates[next(iter(known.values()))]
-        if len(keys) == 1:
-            return keys[0]
-        indexes = (n for n in flat if self.names[n] in self.index_names or self.is_index(n))
+        positions = [n for n in range(len(self.names)) if n != excluded]
+        scalars = [n for n in positions if not pa.types.is_nested(self.types[n])]
+        key_like = [n for n in scalars if is_key_heading(self.names[n])]
+        key_like = [n for n in key_like if normalise_heading(self.names[n]) not in CAMERA_HEADINGS]
+        candidates = key_like or positions
+        matches = find_headings((*ID_HEADINGS, *KEY_HEADINGS), [self.names[n] for n in candidates])
+        if matches:
+            return candidates[next(iter(matches.values()))]
+        if len(key_like) == 1:
+            return key_like[0]
+        indexes = (n for n in scalars if self.names[n] in self.index_names or self.is_index(n))
         return next(indexes, None)
 
     def is_index(self, position: int) -> bool:
-        """Whether a column is an index that pandas or R has saved without a name."""
+        """Return whether a column is an index that pandas or R has saved without a name."""
         if self.names[position]:
-            return headings.is_index_heading(self.names[position])
+            return is_index_heading(self.names[position])
         return position < self._first_heading and self.types[position] != pa.null()
 
 
@@ -221,11 +234,13 @@ class MemoryTable(InputTable):
     """A table whose columns are all in memory."""
 
     def __init__(self, origin: str, columns: Sequence[tuple[str, Column]]) -> None:
-        super().__init__(origin, pa.schema([(name, each.values.type) for name, each in columns]))
+        schema = pa.schema([(name, column.values.type) for name, column in columns])
+        super().__init__(origin, schema)
         self._columns = [column for _, column in columns]
 
     @classmethod
     def from_columns(cls, origin: str, columns: Mapping[str, Any]) -> "MemoryTable":
+        """Make a table from a mapping of headings to sequences or arrays."""
         return cls(
             origin, [(name, Column.from_values(values, origin)) for name, values in columns.items()]
         )
@@ -246,19 +261,21 @@ class MemoryTable(InputTable):
 
 
 def is_records(value: Any) -> bool:
-    """Whether a value is a list of mappings, such as the rows of a JSON file."""
+    """Return whether a value is a non-empty list of mappings, such as the rows of a JSON file."""
     return isinstance(value, list) and bool(value) and all(isinstance(v, Mapping) for v in value)
 
 
 def records_to_columns(records: Sequence[Mapping[Any, Any]], origin: str) -> dict[str, Column]:
+    """Return a column for each key of the records, with null where a record lacks the key."""
     names = dict.fromkeys(name for record in records for name in record)
     return {
-        str(name): Column.from_values([each.get(name) for each in records], origin)
+        str(name): Column.from_values([record.get(name) for record in records], origin)
         for name in names
     }
 
 
 def _pandas_column(values: Any, origin: str) -> Column:
+    """Convert a Series or an Index, value by value if Arrow has no type for it."""
     if holds_intervals(values):
         return Column.from_values(values, origin)
     try:
@@ -268,11 +285,12 @@ def _pandas_column(values: Any, origin: str) -> Column:
 
 
 def _pandas_table(frame: Any, origin: str) -> MemoryTable:
-    """The index becomes columns too, unless it is an unnamed index of integers."""
+    """Convert a DataFrame or a Series. The index gives columns, unless it is unnamed integers."""
     if frame.ndim == 1:
         frame = frame.to_frame()
     columns = [(str(name), _pandas_column(values, origin)) for name, values in frame.items()]
-    index, width = frame.index, len(columns)
+    index = frame.index
+    width = len(columns)
     if any(name is not None for name in index.names) or index.dtype.kind not in "iu":
         for level, name in enumerate(index.names):
             heading = f"__index_level_{level}__" if name is None else str(name)

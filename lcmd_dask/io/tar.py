@@ -1,4 +1,9 @@
-"""Tar files, plain or gzipped, whose members are listed and read without unpacking."""
+"""List and read the members of tar files, plain or gzipped, without unpacking them.
+
+A tar file has no index, so the client lists it by reading it through, and records where each member
+lies. A worker then reads a member of a plain file as one range of bytes. A gzipped file can only be
+read from its start, so each thread keeps its place in the last one.
+"""
 
 import gzip
 import posixpath
@@ -11,7 +16,7 @@ from typing import IO, Any, NamedTuple
 from lcmd_dask.filesystem import Folder
 from lcmd_dask.io.files import translate_damage_errors
 
-_BLOCK = tarfile.BLOCKSIZE
+_BLOCK_BYTES = tarfile.BLOCKSIZE
 _MAX_LINKS_FOLLOWED = 8
 
 
@@ -28,7 +33,8 @@ class ArchiveMember(NamedTuple):
     checksum: int | None = None
 
 
-def _name(entry: tarfile.TarInfo) -> str:
+def _member_name(entry: tarfile.TarInfo) -> str:
+    """Return an entry's name without a leading ./, escaping any bytes that are not UTF-8."""
     raw = entry.name.encode(errors="surrogateescape")
     return raw.decode(errors="backslashreplace").removeprefix("./")
 
@@ -41,11 +47,11 @@ def _archives_in(data: Any) -> Iterator[list[tarfile.TarInfo]]:
             yield archive.getmembers()
             # The library stops silently at a damaged header, or at the end of the data.
             data.seek(archive.offset)
-        block = data.read(_BLOCK)
-        if block != bytes(_BLOCK):
+        block = data.read(_BLOCK_BYTES)
+        if block != bytes(_BLOCK_BYTES):
             raise tarfile.ReadError("it has no end")
         while block and not any(block):
-            block = data.read(_BLOCK)
+            block = data.read(_BLOCK_BYTES)
         data.seek(data.tell() - len(block))
 
 
@@ -59,6 +65,7 @@ def _link_target(entry: tarfile.TarInfo, by_name: dict[str, tarfile.TarInfo]) ->
 
 
 def _open(file: str, gzipped: bool) -> IO[bytes] | gzip.GzipFile:
+    """Open a tar file as a seekable stream of its uncompressed bytes."""
     folder, key = Folder.parent_and_key(file)
     data = folder.open(key)
     if not gzipped:
@@ -69,7 +76,7 @@ def _open(file: str, gzipped: bool) -> IO[bytes] | gzip.GzipFile:
 
 
 def list_tar(gzipped: bool, file: str, is_wanted: Callable[[str], bool]) -> list[ArchiveMember]:
-    """List members by name, or in a gzipped file by position, which is quickest to read in."""
+    """List the wanted members: by name, or if `gzipped` by position, which is quickest to read."""
     members = []
     with (
         translate_damage_errors(file, "a tar file", tarfile.TarError, zlib.error),
@@ -78,11 +85,11 @@ def list_tar(gzipped: bool, file: str, is_wanted: Callable[[str], bool]) -> list
         for entries in _archives_in(data):
             by_name = {posixpath.normpath(entry.name): entry for entry in entries}
             for entry in entries:
-                if is_wanted(_name(entry)) and not entry.isdir():
+                if is_wanted(_member_name(entry)) and not entry.isdir():
                     target = _link_target(entry, by_name)
                     readable = target.isreg() and not target.issparse()
                     address = (target.offset_data, target.size) if readable else ()
-                    members.append(ArchiveMember(_name(entry), address, target.size))
+                    members.append(ArchiveMember(_member_name(entry), address, target.size))
     return members if gzipped else sorted(members)
 
 
@@ -93,8 +100,10 @@ class _GzipCursor(threading.local):
     data: Any = None
 
     def read(self, file: str, start: int, length: int) -> bytes:
+        """Return a range of a file's uncompressed bytes, reusing the open stream if possible."""
         folder, key = Folder.parent_and_key(file)
-        identity, previous = (file, folder.info(key)), self.identity
+        identity = file, folder.info(key)
+        previous = self.identity
         self.identity = None  # Until the read has succeeded.
         if identity != previous:
             if self.data:
@@ -110,13 +119,18 @@ _cursor = _GzipCursor()
 
 
 def read_tar(gzipped: bool, file: str, address: tuple[int, ...]) -> bytes:
-    start, size = max(address[0] - _BLOCK, 0), address[1]
+    """Return the bytes of the member at an `address` from `list_tar`.
+
+    Its header is read too, to check that the archive has not changed since it was listed.
+    """
+    start = max(address[0] - _BLOCK_BYTES, 0)
+    size = address[1]
     with translate_damage_errors(file, "a tar file", tarfile.TarError, zlib.error):
         if gzipped:
-            data = _cursor.read(file, start, _BLOCK + size)
+            data = _cursor.read(file, start, _BLOCK_BYTES + size)
         else:
             folder, key = Folder.parent_and_key(file)
-            data = folder.get_ranges(key, [start], _BLOCK + size)
-        if tarfile.TarInfo.frombuf(data[:_BLOCK], "utf-8", "replace").size != size:
+            data = folder.get_ranges(key, [start], _BLOCK_BYTES + size)
+        if tarfile.TarInfo.frombuf(data[:_BLOCK_BYTES], "utf-8", "replace").size != size:
             raise tarfile.ReadError("another file lies in its place")
-    return data[_BLOCK:]
+    return data[_BLOCK_BYTES:]

@@ -1,6 +1,7 @@
-"""Truth values, numbers, times and lists, parsed from the cells of a CSV file or a spreadsheet.
+"""Parse truth values, numbers, times and lists from the cells of a CSV file or a spreadsheet.
 
 Each parser takes an Arrow array of text, and gives null for a cell that is not of its kind.
+`infer_type` tells which of them suits a whole column. Attributes and labels are read with these.
 """
 
 import re
@@ -20,6 +21,7 @@ _TRUE, _FALSE = ("true", "yes"), ("false", "no")
 
 # A leading zero, or more digits than a float holds, marks a code such as a postcode.
 _CODE = r"^(0\d+|\d{16,})$"
+# A template, in which `_with_decimal_mark` fills in the two marks.
 _NUMBER = (
     r"(?i)^[+-]?(inf|infinity|([1-9]\d?\d?({thousands}\d\d\d)+|\d+)([{decimal}]\d*)?(e[+-]?\d+)?"
     r"|[{decimal}]\d+(e[+-]?\d+)?)$"
@@ -28,6 +30,7 @@ ISO_TIME_PATTERN = (
     r"^\d{4}-(0[1-9]|1[012])-(0[1-9]|[12]\d|3[01])"
     r"([T ]([01]\d|2[0-3])(:[0-5]\d(:[0-5]\d(\.\d{1,9})?)?)?(Z|[+-]\d\d(:?\d\d)?)?)?$"
 )
+# The ending of a time that names its zone.
 _ZONE = r"[T ]\d\d.*(Z|[+-]\d\d(:?\d\d)?)$"
 _SLASHED_DATE = r"^(\d\d?)[/-](\d\d?)[/-](\d{4})"
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
@@ -45,6 +48,7 @@ _TO_ISO = (
     (r" (\d):", r" 0\1:"),
     (r" UTC$", "Z"),
 )
+# A string in single or double quotes.
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _LIST_ELEMENT = re.compile(rf"""{_QUOTED}|[^,\s'"][^,'"]*""")
 # NumPy 2 prints its values with their types.
@@ -64,6 +68,7 @@ def parse_booleans(texts: pa.Array, digits: bool = False) -> pa.Array:
 
 
 def _with_decimal_mark(texts: pa.Array, decimal: str) -> pa.Array:
+    """Return the cells that are numbers under this decimal mark as plain text, and else null."""
     thousands = "," if decimal == "." else "."
     pattern = _NUMBER.format(thousands=f"[{thousands}]", decimal=decimal)
     digits = pc.replace_substring(pc.replace_substring(texts, thousands, ""), ",", ".")
@@ -87,10 +92,10 @@ def parse_numbers(texts: pa.Array, origin: str, decimal_mark: str = ".") -> pa.A
     other = _with_decimal_mark(texts, other_mark)
     if usual.null_count != other.null_count:
         return min(usual, other, key=lambda numbers: numbers.null_count)
-    doubtful = first_true(pc.not_equal(usual, other))
-    if doubtful is not None and usual.null_count == texts.null_count:
+    ambiguous_row = first_true(pc.not_equal(usual, other))
+    if ambiguous_row is not None and usual.null_count == texts.null_count:
         raise LcmdError(
-            f"{origin}: {texts[doubtful].as_py()!r} could have decimals or thousands: "
+            f"{origin}: {texts[ambiguous_row].as_py()!r} could have decimals or thousands: "
             "save it without thousands separators, or with more decimals"
         )
     return usual
@@ -128,12 +133,13 @@ def parse_times(texts: pa.Array) -> pa.Array:
 
 
 def is_printed_lists(texts: pa.Array) -> bool:
-    """Whether the cells are lists as JSON, Python or NumPy prints them."""
+    """Return whether the cells are lists as JSON, Python or NumPy prints them."""
     pattern = rf"(?s)^\[({_QUOTED}|[^\[\]{{}}])*\]$"
     return texts.null_count < len(texts) and all_match(texts, pattern)
 
 
 def _unquoted(element: str) -> str:
+    """Return an element of a printed list without its quotes and escapes."""
     if element[0] not in "'\"":
         return element.strip()
     text = element[1:-1]
@@ -167,9 +173,8 @@ def infer_type(texts: pa.Array, origin: str, decimal_mark: str = ".") -> pa.Data
     if not len(filled):
         return pa.null()
     # Words in brackets, such as `[deleted]`, are text.
-    if is_printed_lists(filled) and all_match(
-        filled, r"""^\[\s*([-+\d'"\]]|np\.|(?i:true|false))"""
-    ):
+    starts_with_value = r"""^\[\s*([-+\d'"\]]|np\.|(?i:true|false))"""
+    if is_printed_lists(filled) and all_match(filled, starts_with_value):
         return pa.list_(infer_type(parse_lists(filled).flatten(), origin))
     if not parse_booleans(filled).null_count:
         return pa.bool_()

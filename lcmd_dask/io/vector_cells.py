@@ -1,4 +1,9 @@
-"""Rows of numbers from Arrow columns: a column for each dimension, or a vector in each cell."""
+"""Convert Arrow columns to a matrix of numbers.
+
+A table has either a column for each dimension, or a whole vector in each cell. Such a cell may be a
+list, nested lists, a struct of numbers, a dense or sparse vector of Spark's, or text such as `[0.1,
+0.2]`, which is called a printed vector.
+"""
 
 import re
 from collections.abc import Sequence
@@ -21,13 +26,16 @@ from lcmd_dask.io.arrow_types import (
 # All that is not a number where Python, NumPy, PyTorch or PostgreSQL prints a vector.
 _PUNCTUATION = r"np\.\w+\(|tensor\(|array\(|dtype=[\w.]+|[\]\[(){},;]"
 _PRINTED_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf)|\.\.\.", re.I)
+# Text without brackets needs this many numbers to count as a vector.
 _MIN_UNBRACKETED = 4
+# How much of a cell is looked at to tell whether it is a vector.
 _CHARACTERS_CHECKED = 400
+# A sparse vector that claims to be this wide is refused before it is made dense.
 _MAX_SPARSE_WIDTH = 2**24
 
 
 def is_printed_vector(text: str) -> bool:
-    """Whether a cell is a list of numbers, such as `[0.1, 0.2]` or `0.1 0.2 0.3 0.4`."""
+    """Return whether a cell is a list of numbers, such as `[0.1, 0.2]` or `0.1 0.2 0.3 0.4`."""
     words = re.sub(_PUNCTUATION, " ", text[:_CHARACTERS_CHECKED]).split()
     if len(text) > _CHARACTERS_CHECKED:
         words = words[:-1]
@@ -39,7 +47,7 @@ def is_printed_vector(text: str) -> bool:
 
 
 def _to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """Null becomes NaN."""
+    """Convert a column of numbers, with NaN for null."""
     column = to_plain_array(column)
     if types.is_decimal(column.type) or (column.null_count and types.is_boolean(column.type)):
         column = column.cast(pa.float64())
@@ -47,6 +55,7 @@ def _to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
 
 
 def _parse_printed(texts: pa.Array, origin: str) -> pa.Array:
+    """Parse printed vectors as lists of floats."""
     spaced = pc.utf8_trim_whitespace(pc.replace_substring_regex(texts, _PUNCTUATION, " "))
     if pc.any(pc.match_substring(spaced, "...")).as_py():
         raise LcmdError(
@@ -61,6 +70,7 @@ def _parse_printed(texts: pa.Array, origin: str) -> pa.Array:
 
 
 def _flatten(lists: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Return how many numbers each list holds, at any depth, and all the numbers end to end."""
     ends = np.arange(len(lists) + 1)
     while is_list_type(lists.type):
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
@@ -70,7 +80,7 @@ def _flatten(lists: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _densify(vectors: pa.Array, origin: str) -> tuple[np.ndarray, np.ndarray]:
-    """Spark's vectors are sparse where they have a size, and dense elsewhere."""
+    """Unpack Spark's vectors like `_flatten`. Those that have a size are sparse."""
     counts, values = _flatten(pc.struct_field(vectors, "values"))
     index_counts, indices = _flatten(pc.struct_field(vectors, "indices"))
     sizes = pc.struct_field(vectors, "size")
@@ -106,7 +116,10 @@ def unpack_vectors(column: pa.Array, origin: str) -> tuple[np.ndarray, np.ndarra
 def columns_to_matrix(
     columns: Sequence[pa.Array], width: int, origin: str, first_row: int
 ) -> np.ndarray:
-    """Return an array of shape (rows, width). `first_row` is for messages."""
+    """Return an array of shape (rows, width) from columns of numbers or one column of vectors.
+
+    `first_row` is the number of the first row in its file, for messages.
+    """
     if column_kind(columns[0].type) in NUMERIC_KINDS:
         return np.column_stack([_to_numpy(column) for column in columns])
     lengths, values = unpack_vectors(columns[0], origin)

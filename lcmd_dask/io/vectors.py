@@ -1,4 +1,9 @@
-"""Open an input, from a file or from memory, as vectors, a matrix or neighbour lists."""
+"""Open an input, from a file or from memory, as vectors, a matrix or neighbour lists.
+
+`open_source` is the entry point. It dispatches on the file's format or the object's type, chooses
+the columns or the array, and returns a `Source`, whose rows are later read in blocks.
+`default_metric` then judges from the first rows what the numbers are, if the user has not said.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -11,7 +16,7 @@ import pyarrow as pa
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import Location, absolute_url
-from lcmd_dask.io import formats, headings, list_tables, ranked_lists
+from lcmd_dask.io import formats
 from lcmd_dask.io.column_mapping import (
     ColumnChooser,
     ColumnMapping,
@@ -22,9 +27,25 @@ from lcmd_dask.io.columns import frame_index_digest, pick_array
 from lcmd_dask.io.csv import CsvTable
 from lcmd_dask.io.files import EmptyInputError, FileStamp, ensure_unchanged, take_stamps
 from lcmd_dask.io.formats import ArrayFormat, DocumentFormat, TableFormat
+from lcmd_dask.io.headings import ID_HEADINGS, find_headings, is_key_heading, normalise_heading
+from lcmd_dask.io.list_tables import (
+    has_item_vectors,
+    has_ranked_lines,
+    open_pair_table,
+    open_ranked_lines,
+    pair_columns,
+)
 from lcmd_dask.io.objects import is_frame, is_location, is_pandas, reject_code_object
 from lcmd_dask.io.parquet import ParquetTable
-from lcmd_dask.io.ranked_lists import ListMatrix, ListSource
+from lcmd_dask.io.ranked_lists import (
+    ListMatrix,
+    ListSource,
+    identify_items_and_values,
+    is_integer_valued,
+    lists_from_sparse,
+    looks_like_lists,
+    open_lists,
+)
 from lcmd_dask.io.shards import ShardedTable, open_shards, shard_files
 from lcmd_dask.io.sheets import HEAD_LINES, Sheet, restore_cells
 from lcmd_dask.io.sources import (
@@ -46,9 +67,13 @@ from lcmd_dask.settings import MAX_DIMENSIONS
 
 log = logging.getLogger(__name__)
 
+# The first rows, from which the kind of input is judged.
 _HEAD_ROWS = 64
+# A smaller square array is taken for vectors, and not for a matrix of distances.
 _MIN_MATRIX_ROWS = 3
+# Above this correlation with the likeness of their rows, a matrix's entries are similarities.
 _CLEAR_CORRELATION = 0.3
+# Fewer bytes than this cannot show whether they are packed bits.
 _MIN_BYTES_TO_JUDGE = 128
 
 
@@ -67,14 +92,17 @@ class _ArrowSource(Source):
         return columns_to_matrix(columns, self.shape[1], self.origin, rows.start)
 
 
-def _is_matrix(values: np.ndarray) -> bool:
-    """Whether a square array has a diagonal of zeros, or one of its rows' largest values."""
+def _is_pairwise_matrix(values: np.ndarray) -> bool:
+    """Return whether a square array's diagonal is all zeros, or holds its rows' largest values."""
     head = values[:HEAD_LINES]
     return bool((head.argmax(axis=1) == np.arange(len(head))).all()) or not values.diagonal().any()
 
 
 def table_source(table: InputTable, options: ReadOptions) -> Source:
-    """Choose a table's ids and vectors. A matrix's columns are put in the order of its rows."""
+    """Return the vectors of a table as a source, with its ids and its column mapping.
+
+    If it is a matrix whose columns are named after its rows, they are put in the rows' order.
+    """
     if isinstance(table, Sheet):
         table.require_rows()
     layout = ColumnChooser(table, options).choose_layout()
@@ -91,7 +119,12 @@ def table_source(table: InputTable, options: ReadOptions) -> Source:
                 values[rows.start : rows.stop, order] for rows in split_range(count, HEAD_LINES)
             )
         source: Source = ArraySource(table.origin, values.shape, values)
-        if is_square and layout.ids is None and layout.mapping.by_name and _is_matrix(values):
+        if (
+            is_square
+            and layout.ids is None
+            and layout.mapping.by_name
+            and _is_pairwise_matrix(values)
+        ):
             return replace(source.with_ids(names), mapping=layout.mapping)
     elif isinstance(table, ParquetTable):
         source = table.source(positions, layout.width)
@@ -107,70 +140,77 @@ def _open_table(table: InputTable, metric: str | None, options: ReadOptions) -> 
     """Open a table as neighbour lists if that is what it holds, and else as vectors."""
     if not options.vector and metric in (None, LIST_METRIC):
         if _holds_pairs(table, metric):
-            return list_tables.open_pair_table(table)
-        if isinstance(table, CsvTable) and (metric or list_tables.has_ranked_lines(table)):
-            return list_tables.open_ranked_lines(table, options)
+            return open_pair_table(table)
+        if isinstance(table, CsvTable) and (metric or has_ranked_lines(table)):
+            return open_ranked_lines(table, options)
     return table_source(table, options)
 
 
 def _holds_pairs(table: InputTable, metric: str | None) -> bool:
-    return bool(
-        list_tables.pair_columns(table) and (metric or not list_tables.has_item_vectors(table))
-    )
+    """Return whether a table lists pairs of query and neighbour, and not vectors."""
+    return bool(pair_columns(table) and (metric or not has_item_vectors(table)))
 
 
 def _id_array_name(
     arrays: Mapping[str, LazyFileArray], count: int, options: ReadOptions
 ) -> str | None:
-    """Return the vector that is named, or else one called ids, names, paths or the like."""
-    like = options.reference_mapping or ColumnMapping()
-    names = [name for name, each in arrays.items() if each.is_vector and max(each.shape) == count]
-    stems = {name: name.rpartition("/")[2].removesuffix("s") for name in names}
-    found = [name for name in names if name == (options.id_column or like.ids)]
-    found += [
-        name for name in names if headings.normalise_heading(stems[name]) in headings.ID_HEADINGS
+    """Return the name of the array that has `count` ids, or None.
+
+    That is the array that the options name, or else one called ids, names, paths or the like.
+    """
+    reference = options.reference_mapping or ColumnMapping()
+    names = [
+        name for name, array in arrays.items() if array.is_vector and max(array.shape) == count
     ]
-    found += [name for name in names if like.recorded and headings.is_key_heading(stems[name])]
-    return found[0] if found else None
+    stems = {name: name.rpartition("/")[2].removesuffix("s") for name in names}
+    candidates = [name for name in names if name == (options.id_column or reference.ids)]
+    candidates += [name for name in names if normalise_heading(stems[name]) in ID_HEADINGS]
+    candidates += [name for name in names if reference.recorded and is_key_heading(stems[name])]
+    return candidates[0] if candidates else None
+
+
+def _open_array(array: LazyFileArray, origin: str) -> Source:
+    """Open one array of a file. The limits are checked first, as loading may unpack all of it."""
+    count, width = (*matrix_shape(array.shape), 0, 0)[:2]
+    check_row_limit(origin, count)
+    # A square array may be a matrix of distances, which has no limit on its width.
+    if width > MAX_DIMENSIONS and width != count:
+        raise LcmdError(f"{origin}: has {width:,} dimensions; the limit is {MAX_DIMENSIONS:,}")
+    return array.open_source() if array.open_source else wrap_array(array.load(), origin)
 
 
 def _open_arrays(
-    file: str, file_format: ArrayFormat, options: ReadOptions, most: int
+    file: str, file_format: ArrayFormat, options: ReadOptions, max_arrays: int
 ) -> list[Source]:
-    """Open the array that is picked, or else all the matrices, of which there may be `most`."""
+    """Open the array that the user has picked, or else all of a file's matrices.
+
+    More than `max_arrays` are refused. Other arrays of the file may give the ids and attributes.
+    """
     origin = f"{file}:{options.vector}" if options.vector else file
     with file_format.open(file) as arrays:
-        shapes = {name: matrix_shape(each.shape) for name, each in arrays.items() if each.is_matrix}
+        shapes = {
+            name: matrix_shape(array.shape) for name, array in arrays.items() if array.is_matrix
+        }
         fit = [name for name, shape in shapes.items() if min(shape) > 1] or list(shapes)
         chosen = pick_array(file, options.vector, arrays, fit)
-        if len(chosen) > most:
+        if len(chosen) > max_arrays:
             raise LcmdError(
                 f"{file}: holds the arrays {', '.join(chosen)}: pick one, as {file}:{chosen[0]}, "
                 "or use `metric='neighbours'` for ids with distances"
             )
-        sources = []
-        for array in (arrays[name] for name in chosen):
-            # The limits are checked first, as loading may unpack a whole file.
-            count, width = (*matrix_shape(array.shape), 0, 0)[:2]
-            check_row_limit(origin, count)
-            if count != width > MAX_DIMENSIONS:
-                raise LcmdError(
-                    f"{origin}: has {width:,} dimensions; the limit is {MAX_DIMENSIONS:,}"
-                )
-            sources.append(
-                array.open_source() if array.open_source else wrap_array(array.load(), origin)
-            )
+        sources = [_open_array(arrays[name], origin) for name in chosen]
         if chosen == [""]:
             return sources
         key = _id_array_name(arrays, sources[0].shape[0], options)
-        columns = {name: arrays[name].load().ravel() for name in filter(None, [key])}
-        for name in headings.find_headings(arrays, list(options.attributes)):
+        columns = {key: arrays[key].load().ravel()} if key else {}
+        for name in find_headings(arrays, list(options.attributes)):
             columns[name] = arrays[name].load().squeeze()
         table = MemoryTable.from_columns(file, columns)
     left_out = [name for name in arrays if name not in (*columns, *chosen)]
-    mapping, id_position = ColumnMapping(key, chosen, left_out), 0 if key else None
+    mapping = ColumnMapping(key, chosen, left_out)
+    id_position = 0 if key else None
     return [
-        replace(each, mapping=mapping, table=table, id_position=id_position) for each in sources
+        replace(source, mapping=mapping, table=table, id_position=id_position) for source in sources
     ]
 
 
@@ -188,16 +228,18 @@ def _open_shard(file: str, options: ReadOptions) -> Source:
 
 
 def _open_file(location: Location, metric: str | None, options: ReadOptions) -> list[Source]:
+    """Open a file or a folder. There are two sources if it has both row numbers and distances."""
     file, name = formats.split_file_and_name(location)
     if is_zarr(file):
         return _open_arrays(f"{file}/{name}" if name else file, formats.ZARR_FORMAT, options, 1)
-    options, file_format = replace(options, vector=name), formats.format_of(absolute_url(file))
+    options = replace(options, vector=name)
+    file_format = formats.format_of(absolute_url(file))
     shards = shard_files(file)
     if shards:
         may_be_pairs = not name and metric in (None, LIST_METRIC)
         may_be_pairs &= all(formats.format_of(shard) is formats.PARQUET_FORMAT for shard in shards)
         if may_be_pairs and _holds_pairs(ParquetTable(shards[0]), metric):
-            return [list_tables.open_pair_table(ShardedTable.from_parquet(file, shards))]
+            return [open_pair_table(ShardedTable.from_parquet(file, shards))]
         return [open_shards(file, shards, options, _open_shard)]
     if isinstance(file_format, ArrayFormat):
         return _open_arrays(file, file_format, options, 2 if metric == LIST_METRIC else 1)
@@ -212,11 +254,12 @@ def _open_file(location: Location, metric: str | None, options: ReadOptions) -> 
                 {**row, "id": item} if isinstance(row, dict) else {"id": item, "vector": row}
                 for item, row in document.items()
             ]
-        return _open(document, file, metric, options)
+        return _open_value(document, file, metric, options)
     raise formats.unknown_format_error(file)
 
 
-def _open(value: Any, name: str, metric: str | None, options: ReadOptions) -> list[Source]:
+def _open_value(value: Any, name: str, metric: str | None, options: ReadOptions) -> list[Source]:
+    """Open a path, a table or an array as one source, or as two (see `_open_file`)."""
     reject_code_object(value, name)
     if isinstance(value, Source):
         return [value]
@@ -226,13 +269,13 @@ def _open(value: Any, name: str, metric: str | None, options: ReadOptions) -> li
         source = _open_table(to_input_table(value, name), metric, options)
         if isinstance(source, ListSource):
             return [source]
-        return [
-            replace(source, mapping=replace(source.mapping, frame_index=frame_index_digest(value)))
-        ]
+        mapping = replace(source.mapping, frame_index=frame_index_digest(value))
+        return [replace(source, mapping=mapping)]
     return [wrap_zarr(value, name) if is_zarr_array(value) else wrap_array(value, name)]
 
 
-def _stamps(value: Any) -> tuple[FileStamp, ...]:
+def _input_stamps(value: Any) -> tuple[FileStamp, ...]:
+    """Return the stamps of an input's files, by which a change during reading is detected."""
     if is_location(value):
         file = formats.split_file_and_name(value)[0]
         # Other files in a folder of shards may change, such as those of the store.
@@ -242,24 +285,25 @@ def _stamps(value: Any) -> tuple[FileStamp, ...]:
 
 
 def _as_lists_if_meant(sources: list[Source], metric: str | None, options: ReadOptions) -> Source:
+    """Convert opened arrays to neighbour lists, if the metric or their contents call for that."""
     source, *others = sources
     if others:
-        pair = ranked_lists.identify_items_and_values(source, others[0])
+        pair = identify_items_and_values(source, others[0])
         if pair is None:
             raise LcmdError(f"{source.origin}: its two arrays are not ids and their distances")
-        return ranked_lists.open_lists(*pair, options)
+        return open_lists(*pair, options)
     if isinstance(source, ListSource):
         return source
     if isinstance(source, SparseSource):
         if metric in (LIST_METRIC, "precomputed", "similarity"):
-            return ranked_lists.lists_from_sparse(source, similarities=metric == "similarity")
+            return lists_from_sparse(source, similarities=metric == "similarity")
         if metric is None and source.shape[0] == source.shape[1]:
             raise LcmdError(
                 f"{source.origin}: is sparse and square: say what it holds, with `metric` "
                 "precomputed, similarity, or a metric for vectors such as cosine"
             )
-    elif metric == LIST_METRIC or (metric is None and ranked_lists.looks_like_lists(source)):
-        return ranked_lists.open_lists(source, None, options)
+    elif metric == LIST_METRIC or (metric is None and looks_like_lists(source)):
+        return open_lists(source, None, options)
     return source
 
 
@@ -275,9 +319,10 @@ def open_source(
     `metric` is what the user has asked for, and the source's own `metric` overrules it. Neighbour
     lists that are not `alone` become a matrix, which can be fused with the other measures.
     """
-    stamps, options = _stamps(value), options or ReadOptions()
+    options = options or ReadOptions()
+    stamps = _input_stamps(value)
     with ensure_unchanged(stamps):
-        source = _as_lists_if_meant(_open(value, name, metric, options), metric, options)
+        source = _as_lists_if_meant(_open_value(value, name, metric, options), metric, options)
     if isinstance(source, ListSource) and not alone:
         source = ListMatrix.from_lists(source)
     return replace(source, stamps=stamps)
@@ -294,17 +339,19 @@ def join_list_inputs(values: dict[str, Any], options: ReadOptions) -> dict[str, 
 
     if len(values) != 2 or not all(map(is_array, values.values())):
         return values
-    stamps = tuple(stamp for value in values.values() for stamp in _stamps(value))
-    sources = {name: _open(value, name, "euclidean", options)[0] for name, value in values.items()}
-    pair = ranked_lists.identify_items_and_values(*sources.values())
+    stamps = tuple(stamp for value in values.values() for stamp in _input_stamps(value))
+    sources = {
+        name: _open_value(value, name, "euclidean", options)[0] for name, value in values.items()
+    }
+    pair = identify_items_and_values(*sources.values())
     if pair is None:
         return values
     name = next(name for name, source in sources.items() if source is pair[0])
-    return {name: replace(ranked_lists.open_lists(*pair, options), stamps=stamps)}
+    return {name: replace(open_lists(*pair, options), stamps=stamps)}
 
 
 def series_to_query_frame(value: Any) -> Any:
-    """A row of a DataFrame comes as a Series, and is one query."""
+    """Turn a Series that is one row of a DataFrame into a DataFrame. Leave other values alone."""
     is_row = is_pandas(value) and value.ndim == 1 and len(value) and np.isscalar(value.iloc[0])
     return value.to_frame().T.infer_objects() if is_row else value
 
@@ -312,13 +359,19 @@ def series_to_query_frame(value: Any) -> Any:
 def input_name(location: Location) -> str:
     """Return the name of a file's measure: its stem, or the one column or array that is picked."""
     file, name = formats.split_file_and_name(location)
-    return name if name and not {*name} & {*",*"} else PurePath(absolute_url(file)).stem
+    if name and "," not in name and "*" not in name:
+        return name
+    return PurePath(absolute_url(file)).stem
 
 
 def _looks_like_similarities(rows: np.ndarray) -> bool:
-    """Whether the entries are large between items whose rows are alike, as no distances are."""
-    own, pairs = np.arange(len(rows)), np.triu_indices(len(rows), 1)
-    rows[own, own] = rows.mean(axis=1)
+    """Return whether a matrix's entries are large between items whose rows are alike.
+
+    Distances are small there. The diagonal of `rows` is overwritten.
+    """
+    diagonal = np.arange(len(rows))
+    pairs = np.triu_indices(len(rows), 1)
+    rows[diagonal, diagonal] = rows.mean(axis=1)
     # Some items are far from all, which makes all rows alike.
     profiles = rows - rows.mean(axis=0)
     with np.errstate(all="ignore"):
@@ -326,16 +379,16 @@ def _looks_like_similarities(rows: np.ndarray) -> bool:
 
 
 def _is_list_of_classes(source: Source) -> bool:
-    """Whether the rows are images, each with one whole number or with a one-hot row."""
+    """Return whether the ids are images, each with one whole number or with a one-hot row."""
     if not formats.is_image_name(next(iter(source.ids() or ()), "")):
         return False
     head = source.head(_HEAD_ROWS)
     is_one_hot = np.isin(head, (0, 1)).all() and (head.sum(axis=1) == 1).all()
-    return bool(is_one_hot or (head.shape[1] == 1 and ranked_lists.is_integer_valued(head)))
+    return bool(is_one_hot or (head.shape[1] == 1 and is_integer_valued(head)))
 
 
 def _looks_like_packed_bits(source: Source) -> bool:
-    """Whether a byte's top three bits are as independent as those of a binary code.
+    """Return whether the bytes' top three bits are as independent as those of a binary code.
 
     In pixels and quantised values they go together, and differ from the low bits.
     """
@@ -345,7 +398,8 @@ def _looks_like_packed_bits(source: Source) -> bool:
     if head.dtype not in (np.uint8, np.int8) or head.size < _MIN_BYTES_TO_JUDGE:
         return False
     codes = head.view(np.uint8).ravel()
-    density, ones = np.bitwise_count(codes).mean() / 8, np.bitwise_count(np.arange(8))
+    density = np.bitwise_count(codes).mean() / 8
+    ones = np.bitwise_count(np.arange(8))
     expected = density**ones * (1 - density) ** (3 - ones)
     observed = np.bincount(codes >> 5, minlength=8) / len(codes)
     return bool(0.1 < density < 0.9 and np.abs(observed - expected).sum() < 0.25)

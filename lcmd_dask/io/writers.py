@@ -1,4 +1,8 @@
-"""Files of results, and tables streamed to Parquet or CSV."""
+"""Write files of results, such as ranked lists and vectors, as Parquet or CSV.
+
+Tables are streamed a batch at a time, and a file appears whole or not at all. In CSV, text that a
+spreadsheet would run as a formula gets a leading apostrophe, which our readers remove again.
+"""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -14,6 +18,7 @@ import pyarrow.parquet
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import Folder, Location, check_writable_url
 
+# Text that begins like a formula, perhaps after apostrophes of its own.
 _FORMULA = r"^('*[=+\-@\t\r])"
 
 RANKS_SCHEMA = pa.schema(
@@ -25,17 +30,25 @@ DETAILED_RANKS_SCHEMA = pa.schema(
 
 
 def ranks_table(queries: pa.Array, items: pa.Array, scores: np.ndarray) -> pa.Table:
-    """Lists in long form. `scores` has a row for each query, and `items` an id for each score."""
-    lists, places = np.indices(scores.shape, np.int32).reshape(2, -1)
-    return pa.table([queries.take(lists), places + 1, items, scores.ravel()], schema=RANKS_SCHEMA)
+    """Return ranked lists as a table with a row for each pair of query and item.
+
+    `scores` has the shape (queries, top), and `items` has an id for each score, row by row.
+    """
+    query_rows, ranks = np.indices(scores.shape, np.int32).reshape(2, -1)
+    return pa.table(
+        [queries.take(query_rows), ranks + 1, items, scores.ravel()], schema=RANKS_SCHEMA
+    )
 
 
 def vectors_schema(width: int) -> pa.Schema:
+    """Return the schema of a table of ids and vectors."""
     return pa.schema({"item": pa.string(), "vector": pa.list_(pa.float32(), width)})
 
 
 def vectors_table(items: np.ndarray, vectors: np.ndarray) -> pa.Table:
-    column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), width := vectors.shape[1])
+    """Return a table with a row for each item: its id and its vector."""
+    width = vectors.shape[1]
+    column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), width)
     return pa.table([items, column], schema=vectors_schema(width))
 
 
@@ -50,12 +63,13 @@ def check_output_name(location: Location, *suffixes: str) -> None:
 
 
 def check_output_table_name(location: Location) -> None:
+    """Refuse a name that `write_table` could not write to."""
     check_output_name(location, ".parquet", ".csv")
 
 
 @contextmanager
 def atomic_output_path(location: Location) -> Iterator[Path]:
-    """A path to write to, which then becomes the file: it appears whole or not at all."""
+    """Yield a temporary path to write to. If the block succeeds, that file moves to `location`."""
     folder, key = Folder.parent_and_key(location)
     with (
         folder.translate_errors("write", key),
@@ -69,7 +83,7 @@ def atomic_output_path(location: Location) -> Iterator[Path]:
             folder.put_file(key, path)
 
 
-def _inert(table: pa.Table) -> pa.Table:
+def _defuse_formulas(table: pa.Table) -> pa.Table:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     columns = [
         pc.replace_substring_regex(column, _FORMULA, r"'\1")
@@ -81,9 +95,10 @@ def _inert(table: pa.Table) -> pa.Table:
 
 
 def write_table(location: Location, schema: pa.Schema, batches: Iterable[pa.Table]) -> None:
+    """Stream batches to a Parquet or CSV file, as its suffix says."""
     check_output_table_name(location)
     as_csv = str(location).lower().endswith(".csv")
     open_writer = pyarrow.csv.CSVWriter if as_csv else pyarrow.parquet.ParquetWriter
     with atomic_output_path(location) as path, open_writer(str(path), schema) as writer:
         for batch in batches:
-            writer.write_table(_inert(batch) if as_csv else batch)
+            writer.write_table(_defuse_formulas(batch) if as_csv else batch)

@@ -1,4 +1,8 @@
-"""Excel workbooks."""
+"""Read Excel workbooks.
+
+python-calamine loads the workbook whole. Its cells are turned into text, so that `Sheet` finds the
+header and the types by the same rules as for a CSV file.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -34,6 +38,7 @@ def _read_sheets(location: Location) -> dict[str, list[list[Any]]]:
 
 
 def _text_rows(cells: Sequence[list[Any]]) -> Iterator[NumberedRow]:
+    """Yield the rows that are not blank as text, with their line numbers."""
     for line, row in enumerate(cells, 1):
         # A workbook keeps whole numbers as floats.
         texts = [str(int(c) if isinstance(c, float) and c.is_integer() else c) for c in row]
@@ -44,7 +49,7 @@ def _text_rows(cells: Sequence[list[Any]]) -> Iterator[NumberedRow]:
 
 
 class WorkbookTable(Sheet):
-    """The only sheet that has cells, or else the only one that has a known header."""
+    """A workbook's table: its only sheet with a known header, or else its only one with cells."""
 
     def __init__(self, location: Location, wanted: Sequence[str], numbers: bool) -> None:
         sheets = _read_sheets(location)

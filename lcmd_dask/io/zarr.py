@@ -1,4 +1,9 @@
-"""Zarr arrays as inputs."""
+"""Read a user's zarr arrays as inputs. The store has its own reader, and does not use this one.
+
+zarr silently reads a missing chunk as the fill value. A row that lies wholly in missing chunks is
+therefore refused, and one that lacks only some is read with a warning. No warning is given if the
+missing chunk is inside a shard.
+"""
 
 import json
 import logging
@@ -25,14 +30,17 @@ from lcmd_dask.io.sources import (
 
 log = logging.getLogger(__name__)
 
+# The key of a chunk in zarr 2 or 3, with its row and column in the grid of chunks.
 _CHUNK_KEY = re.compile(r"(?:c[./])?(\d+)[./](\d+)")
 
 
 def is_zarr(location: Location) -> bool:
+    """Return whether a location is a folder with a zarr array or group."""
     return bool({"zarr.json", ".zarray", ".zgroup"} & set(list_folder(location)))
 
 
 def is_zarr_array(value: Any) -> bool:
+    """Return whether a value is a `zarr.Array`, without importing zarr."""
     return type(value).__module__.startswith("zarr.") and hasattr(value, "dtype")
 
 
@@ -78,7 +86,7 @@ class ZarrSource(ArraySource):
 
 
 def _warn_of_partial_rows(array: Any, origin: str) -> None:
-    """Rows that lack only some chunks are read, as zarr does not write a chunk of fill values."""
+    """Warn of rows that lack some chunks. They may be valid: zarr omits chunks of fill values."""
     from zarr.core.sync import collect_aiterator
 
     height, width = array.shards or array.chunks
@@ -96,6 +104,7 @@ def _warn_of_partial_rows(array: Any, origin: str) -> None:
 
 
 def _refuse_unsafe(array: Any, origin: str) -> None:
+    """Refuse an array whose codecs would unpickle, or whose chunks have no size."""
     codecs = {key: value for key, value in array.metadata.to_dict().items() if key != "attributes"}
     if "pickle" in json.dumps(codecs, default=str):
         raise LcmdError(f"{origin}: its chunks are pickled, and pickles are never loaded")
@@ -104,6 +113,7 @@ def _refuse_unsafe(array: Any, origin: str) -> None:
 
 
 def wrap_zarr(array: Any, origin: str) -> Source:
+    """Check an open zarr array, and return it as a source."""
     shape = check_matrix_shape(origin, array.shape, array.dtype)
     _refuse_unsafe(array, origin)
     if array.ndim == 2 and array.store.supports_listing:
@@ -113,9 +123,11 @@ def wrap_zarr(array: Any, origin: str) -> Source:
 
 @contextmanager
 def open_zarr(location: Location) -> Iterator[dict[str, LazyFileArray]]:
+    """Open the zarr array in a local or remote folder."""
     import zarr
 
-    origin, folder = str(location), Folder.at(location)
+    origin = str(location)
+    folder = Folder.at(location)
     store = folder.local_path or zarr.storage.ObjectStore(folder.object_store, read_only=True)
     damage = TypeError, KeyError, ArithmeticError, RuntimeError
     with (

@@ -1,4 +1,8 @@
-"""Zip files, whose members are listed and read without unpacking."""
+"""List and read the members of zip files, without unpacking them.
+
+The client lists an archive once, and records each member's offset, sizes, compression and checksum
+as its address. With that, a worker reads a member without parsing the archive's directory.
+"""
 
 import struct
 import zipfile
@@ -12,9 +16,11 @@ from lcmd_dask.filesystem import Folder
 from lcmd_dask.io.files import translate_damage_errors
 from lcmd_dask.io.tar import ArchiveMember
 
+# Bits of a member's flags.
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 # A member's local header, which ends in the lengths of its name and its extra field.
 _LOCAL_HEADER = struct.Struct("<4s22x2H")
+# The errors that a damaged archive causes.
 _DAMAGE = zipfile.BadZipFile, zlib.error, LZMAError, NotImplementedError, struct.error
 
 
@@ -31,6 +37,7 @@ def utf8_name(name: str) -> str:
 
 
 def list_zip(file: str, is_wanted: Callable[[str], bool]) -> list[ArchiveMember]:
+    """List the wanted members by name, refusing any that is encrypted."""
     folder, key = Folder.parent_and_key(file)
     with translate_damage_errors(file, "a zip file", *_DAMAGE), folder.open(key) as data:
         entries = zipfile.ZipFile(data).infolist()
@@ -48,6 +55,7 @@ def list_zip(file: str, is_wanted: Callable[[str], bool]) -> list[ArchiveMember]
 
 
 def read_zip(file: str, address: tuple[int, ...]) -> bytes:
+    """Return the unpacked bytes of the member at an `address` from `list_zip`."""
     folder, key = Folder.parent_and_key(file)
     entry = zipfile.ZipInfo(key)
     start, entry.file_size, entry.compress_size, entry.compress_type, entry.CRC = address
