@@ -139,8 +139,8 @@ def test_views_of_lists_and_encoded_keys():
         ({"a": list(X + 1), "b": list(X)}, "FILE:COLUMN", ":b", None, None),
         ({"box": list(X[:, :4]), **DIMENSIONS}, "FILE:COLUMN", ":f*", None, None),
         ({"raw": [row.tobytes() for row in X], "w": SKUS}, "holds bytes", None, None, None),
-        ({"a_id": IDS, "b_id": IDS[::-1], "v": list(X)}, "--id-column", "", "A ID", IDS),
-        ({"nr": SKUS, **dict(zip("abcdefgh", X.T, strict=True))}, "--id-column", "", "nr", SKUS),
+        ({"a_id": IDS, "b_id": IDS[::-1], "v": list(X)}, "id_column", "", "A ID", IDS),
+        ({"nr": SKUS, **dict(zip("abcdefgh", X.T, strict=True))}, "id_column", "", "nr", SKUS),
         ({"v": [str(np.zeros(2000))] * 40}, "shortened", None, None, None),
     ],
 )
