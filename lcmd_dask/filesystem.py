@@ -357,14 +357,14 @@ class Folder:
                 for key in keys:
                     (self.local_path / key).unlink(missing_ok=True)
             elif keys:
-                self.object_store.delete_prefix(keys)
+                self.object_store.delete(keys)
 
     def delete_prefix(self, prefix: str) -> None:
         """Remove everything under a prefix."""
         with self.translate_errors("delete", prefix):
             if not self.local_path:
                 for page in self.object_store.list(prefix, chunk_size=1000):
-                    self.object_store.delete_prefix([item["path"] for item in page])
+                    self.object_store.delete([item["path"] for item in page])
             elif (self.local_path / prefix).exists():
                 shutil.rmtree(self.local_path / prefix)
 

@@ -62,8 +62,8 @@ def test_a_worker_goes_on_while_a_task_waits_for_its_write(s3, relay):
         array.write(start, VALUES[start : start + 4096])
 
     array = StoreArray(Folder.at(s3), "a", VALUES.shape, "float32", (4096, 64)).with_sharding()
-    noted, journal = [], SimpleNamespace(finished=dict)
-    journal.note = lambda results: noted.extend(results)
+    noted = []
+    journal = SimpleNamespace(read_results=dict, write_results=noted.extend)
     with Resources(None, 1).open_runner([]) as runner, ThreadPoolExecutor(1) as pool:
         relay.throttle(600, "/a/c.")
         stage = pool.submit(runner.map, "write", write, [0, 4096], journal=journal)
