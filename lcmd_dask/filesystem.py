@@ -1,6 +1,9 @@
-"""Many requests to a disk or a service at a time.
+"""Read and write files in a local folder or under a bucket's prefix, through one interface.
 
-Bytes under a local folder or a bucket's prefix, behind one interface.
+A `Folder` holds files by *key*, which is a relative path with forward slashes. Every write is
+atomic, and every failure of the disk or the service becomes an `LcmdError` with a one-line message.
+Buckets are reached through obstore: s3:// for reading and writing, and gs:// and az:// for reading.
+The store, the inputs and the files of results all go through this module.
 """
 
 import errno
@@ -29,40 +32,57 @@ from obstore.exceptions import (
 )
 from obstore.store import from_url
 
-from lcmd_dask import s3
 from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.ranges import split_batches
+from lcmd_dask.s3 import (
+    get_s3_client,
+    is_addressable_key,
+    is_range_past_end,
+    is_transient_s3_error,
+    list_keys_with_botocore,
+    storage_error_code,
+    storage_error_message,
+)
 
 T = TypeVar("T")
-_AT_ONCE = 32
-
+# A local path or a URL.
 Location = str | os.PathLike[str]
 
-# Begins the names of short-lived files that tell whether workers share a folder.
+# Begins the names of the short-lived files that test whether workers share a folder.
 PROBE_PREFIX = ".probe-"
+# The clouds that are only read from, and the prefix of the variables that hold their credentials.
+_READ_ONLY_SCHEMES = {"gs://": "GOOGLE_", "az://": "AZURE_"}
+_REMOTE_SCHEMES = ("s3://", *_READ_ONLY_SCHEMES)
+# Ends the name of a local file that is being written, until it is renamed.
+_TEMPORARY_SUFFIX = re.compile(r"#[0-9a-f]{32}$")
 
-# By how their credentials' variables begin. These are only read from.
-_OTHER_CLOUDS = {"gs://": "GOOGLE_", "az://": "AZURE_"}
-_SCHEMES = ("s3://", *_OTHER_CLOUDS)
-_TEMPORARY = re.compile(r"#[0-9a-f]{32}$")
-_READ_AHEAD = 1 << 20
-_CANNOT_FLUSH = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
-# What a shared disk answers while its server is away.
-_OUTAGES = (errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENOTCONN)
+# Requests that `thread_map` has in flight, and those that it queues. The queue is short, so that
+# Ctrl-C does not have to wait for all of them.
+_MAX_THREADS = 32
+_MAX_QUEUED_CALLS = 16 * _MAX_THREADS
+# Bytes that an open object fetches with one request.
+_READ_AHEAD_BYTES = 1 << 20
+# Objects in one page of a listing, which is also the most that S3 deletes with one request.
+_KEYS_PER_PAGE = 1000
 
-
-def thread_map(function: Callable[..., T], calls: Iterable[tuple], waits: bool = True) -> list[T]:
-    """`function(*call)` for each call; on threads, if a call `waits` for more than a cache."""
-    calls = list(calls)
-    if not waits or len(calls) < 2:
-        return [function(*call) for call in calls]
-    results: list[T] = []
-    context = copy_context()
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        # In batches, so that Ctrl-C does not wait for them all.
-        for batch in split_batches(calls, 16 * _AT_ONCE):
-            results += pool.map(lambda call: context.copy().run(function, *call), batch)
-    return results
+# The errors of file systems that cannot flush a folder, and of those that have no hard links.
+_NO_FOLDER_FSYNC_ERRNOS = (
+    errno.EINVAL,
+    errno.ENOTSUP,
+    errno.ENOSYS,
+    errno.EBADF,
+    errno.EACCES,
+    errno.EPERM,
+)
+_NO_HARD_LINK_ERRNOS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+# The errors of a network file system whose server is away.
+_OUTAGE_ERRNOS = (
+    errno.ESTALE,
+    errno.ETIMEDOUT,
+    errno.EHOSTDOWN,
+    errno.EHOSTUNREACH,
+    errno.ENOTCONN,
+)
 
 
 class MissingFileError(LcmdError):
@@ -70,135 +90,232 @@ class MissingFileError(LcmdError):
 
 
 class AccessDeniedError(LcmdError):
-    """The file may be there, but this job is not given it."""
+    """The file may exist, but this job may not use it.
+
+    `code` is the service's name for the refusal, such as "AccessDenied", or None if it gave none.
+    """
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class WriteConflictError(LcmdError):
-    """A conditional write found its key taken or changed."""
+    """A conditional write found that its file already exists, or has changed."""
 
 
 class FileInfo(NamedTuple):
-    """`stamp` changes when the file does: it is the time of the last write, or the ETag."""
+    """A file's key, its size, and a stamp that changes when it does: its mtime or its ETag."""
 
     key: str
     size: int
     stamp: str
 
 
+def thread_map(function: Callable[..., T], calls: Iterable[tuple], waits: bool = True) -> list[T]:
+    """Return `function(*call)` for each call, with many calls running on threads at once.
+
+    Threads help only if a call `waits` for storage. Otherwise the calls run one after another. Each
+    call sees the caller's context variables.
+    """
+    calls = list(calls)
+    if not waits or len(calls) < 2:
+        return [function(*call) for call in calls]
+    results: list[T] = []
+    context = copy_context()
+    with ThreadPoolExecutor(_MAX_THREADS) as pool:
+        for batch in split_batches(calls, _MAX_QUEUED_CALLS):
+            results += pool.map(lambda call: context.copy().run(function, *call), batch)
+    return results
+
+
 def absolute_url(location: Location) -> str:
-    """A name for the location that means the same in a worker with another working folder."""
+    """Validate a location, and return a form of it that does not depend on the working folder."""
     text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
     if not isinstance(text, str) or "\0" in text:
         raise LcmdError(f"{location!r}: is not a path or a URL")
     if "://" not in text:
         return str(Path(text).expanduser().absolute())
-    if not text.startswith(_SCHEMES):
-        raise LcmdError(f"{text}: only local paths and {', '.join(_SCHEMES)} URLs are supported")
+    if not text.startswith(_REMOTE_SCHEMES):
+        schemes = ", ".join(_REMOTE_SCHEMES)
+        raise LcmdError(f"{text}: only local paths and {schemes} URLs are supported")
     if not text.partition("://")[2].strip("/"):
         raise LcmdError(f"{text}: names no bucket")
     return text.rstrip("/")
 
 
-@lru_cache(maxsize=64)
-def _other_cloud(url: str) -> Any:
-    # Without any, the client would ask the cloud's metadata address, and hang off the cloud.
-    if not any(name.startswith(_OTHER_CLOUDS[url[:5]]) for name in os.environ):
-        raise LcmdError(f"{url}: no credentials: set the {_OTHER_CLOUDS[url[:5]]}* variables")
-    try:
-        return from_url(url)
-    except (BaseError, ValueError) as error:
-        raise LcmdError(f"{url}: {s3.storage_error_message(error)}") from error
-
-
 def check_writable_url(url: str) -> None:
-    if url.startswith(tuple(_OTHER_CLOUDS)):
-        raise LcmdError(f"{url}: {url[:5]} is only for inputs: write to a disk or to s3://")
+    """Raise if the URL belongs to a cloud that we only read from."""
+    for scheme in _READ_ONLY_SCHEMES:
+        if url.startswith(scheme):
+            raise LcmdError(f"{url}: {scheme} is only for inputs: write to a disk or to s3://")
 
 
 def list_folder(location: Location) -> list[str]:
-    """What a folder holds; nothing, for a file."""
+    """Return the sorted names in a folder, or an empty list if the location is a file."""
     folder = Folder.at(location)
     return [] if folder.is_file() else folder.list_names()
 
 
 def is_temporary_file(key: str) -> bool:
-    """Whether a write that is under way, or was killed, made this file."""
-    return bool(_TEMPORARY.search(key))
+    """Return whether a file belongs to a write that is under way or was killed."""
+    return bool(_TEMPORARY_SUFFIX.search(key))
+
+
+def classify_storage_error(error: Exception) -> type[LcmdError]:
+    """Return the class of error that we raise for a failure of the disk or the service."""
+    if isinstance(error, PermissionError | PermissionDeniedError):
+        return AccessDeniedError
+    is_outage = isinstance(error, OSError) and error.errno in _OUTAGE_ERRNOS
+    return TransientError if is_outage or is_transient_s3_error(error) else LcmdError
 
 
 @dataclass(frozen=True)
 class Folder:
-    """A place that holds keys. Every `put` is atomic: a reader sees all of it or none."""
+    """A local folder or a bucket's prefix. It holds only a URL, so tasks can take it cheaply."""
 
     url: str
 
     @classmethod
     def at(cls, location: Location) -> "Folder":
+        """Return the folder at a path or URL, which need not exist."""
         return cls(absolute_url(location))
 
     @classmethod
     def parent_and_key(cls, location: Location) -> tuple["Folder", str]:
-        """The folder of a file, and the file's key in it."""
+        """Return the folder that holds a file, and the file's key in it."""
         parent, key = os.path.split(absolute_url(location))
-        if f"{parent}//" in _SCHEMES:
+        if f"{parent}//" in _REMOTE_SCHEMES:
             raise LcmdError(f"{location}: is a bucket, not a file in one")
         return cls(parent), key
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether the folder is in a bucket."""
+        return self.url.startswith(_REMOTE_SCHEMES)
+
     @cached_property
     def local_path(self) -> Path | None:
+        """The folder's path, or None if it is in a bucket."""
         return None if self.is_remote else Path(self.url)
 
     @property
     def object_store(self) -> Any:
-        """The client of a folder that is not local."""
-        return (
-            s3.get_s3_client(self.url) if self.url.startswith("s3://") else _other_cloud(self.url)
-        )
+        """The obstore client of a remote folder."""
+        if self.url.startswith("s3://"):
+            return get_s3_client(self.url)
+        return _get_read_only_client(self.url)
 
     @contextmanager
     def translate_errors(self, action: str, key: str) -> Iterator[None]:
-        """Turn a failure of the disk or the service into one line."""
+        """Turn a failure of the disk or the service into an `LcmdError` that names the file.
+
+        `action` is a verb for the message. Only a "read" raises `MissingFileError`, and a "write"
+        or "delete" is refused at once in a cloud that we only read from.
+        """
         if action in ("write", "delete"):
             check_writable_url(self.url)
         try:
             yield
         except (BaseError, OSError) as error:
-            name, cause = f"{self.url}/{key}".rstrip("/"), s3.storage_error_message(error)
-            if isinstance(error, FileExistsError | AlreadyExistsError | PreconditionError):
-                raise WriteConflictError(f"{name}: exists already") from error
-            absent = isinstance(error, FileNotFoundError) and "NoSuchBucket" not in cause
-            if absent and action == "read":
-                raise MissingFileError(f"{name}: no such file") from error
-            cause = getattr(error, "strerror", None) or cause
-            raise classify_storage_error(error)(f"{name}: cannot {action}: {cause}") from error
+            raise _translate_error(error, action, f"{self.url}/{key}".rstrip("/")) from error
+
+    # --- Inspecting
 
     def is_file(self) -> bool:
-        """Whether the URL names a file and not a folder. Telling needs no right to list."""
+        """Return whether the URL names a file instead of a folder. This needs no right to list."""
         if self.local_path:
             with self.translate_errors("read", ""):
                 return self.local_path.is_file()
-        if not s3.is_addressable_key(self.url.partition("://")[2].partition("/")[2]):
+        _, _, path_in_bucket = self.url.partition("://")[2].partition("/")
+        if not is_addressable_key(path_in_bucket):
             return False
         try:
             folder, key = Folder.parent_and_key(self.url)
-            # Some tools mark a folder with an empty object of its name.
+            # Some tools mark a folder with an empty object of the same name.
             return folder.size(key) > 0
         except (MissingFileError, AccessDeniedError):
             return False
 
     def is_local_folder(self) -> bool:
+        """Return whether the URL names an existing folder on a disk."""
         with self.translate_errors("read", ""):
             return bool(self.local_path and self.local_path.is_dir())
 
+    def info(self, key: str) -> FileInfo:
+        """Return a file's size and stamp, without reading it."""
+        with self.translate_errors("read", key):
+            if self.local_path:
+                return _local_file_info(key, (self.local_path / key).stat())
+            return _object_info(self.object_store.head(key))
+
+    def size(self, key: str) -> int:
+        """Return a file's size in bytes."""
+        return self.info(key).size
+
+    def list_names(self, prefix: str = "") -> list[str]:
+        """Return the sorted names of the files and folders directly under a prefix, if any."""
+        with self.translate_errors("list", prefix):
+            if self.local_path:
+                try:
+                    return sorted(os.listdir(self.local_path / prefix))  # noqa: PTH208
+                except (FileNotFoundError, NotADirectoryError):
+                    return []
+            try:
+                listing = self.object_store.list_with_delimiter(prefix or None)
+                objects = (entry["path"] for entry in listing["objects"])
+                paths = [*listing["common_prefixes"], *objects]
+            except InvalidPathError:
+                paths = [file.key for file in self.list_files(prefix)]
+            # S3's console marks a folder with an object, whose relative path is empty.
+            relative_paths = (path[len(prefix) :].lstrip("/") for path in paths)
+            return sorted({path.partition("/")[0] for path in relative_paths if path})
+
+    def list_files(self, prefix: str = "") -> Iterator[FileInfo]:
+        """Yield the files at any depth under a prefix, in any order. Keys include the prefix."""
+        with self.translate_errors("list", prefix):
+            if not self.local_path:
+                yield from (file for file in self._list_objects(prefix) if file.key != prefix)
+                return
+            for parent, _, names in os.walk(self.local_path / prefix, onerror=_raise_unless_gone):
+                for name in names:
+                    path = Path(parent, name)
+                    with suppress(FileNotFoundError):
+                        yield _local_file_info(path.relative_to(self.url).as_posix(), path.stat())
+
+    def _list_objects(self, prefix: str) -> Iterator[FileInfo]:
+        """Yield the objects under a prefix. If obstore rejects a key, botocore lists the rest."""
+        # Hashes take far less memory than the keys.
+        key_hashes = array("q")
+        try:
+            for page in self.object_store.list(prefix or None, chunk_size=_KEYS_PER_PAGE):
+                key_hashes.extend(hash(entry["path"]) for entry in page)
+                yield from map(_object_info, page)
+        except InvalidPathError:
+            already_listed = set(key_hashes)
+            files = map(_object_info, list_keys_with_botocore(self.url, prefix))
+            yield from (file for file in files if hash(file.key) not in already_listed)
+
+    # --- Reading
+
     def get(self, key: str) -> memoryview:
+        """Read a whole file."""
         with self.translate_errors("read", key):
             if self.local_path:
                 with open(f"{self.url}/{key}", "rb", buffering=0) as file:  # noqa: PTH123
                     return memoryview(file.read())
             return memoryview(self.object_store.get(key).bytes())
 
+    def get_json(self, key: str) -> Any:
+        """Read and parse a JSON file."""
+        data = bytes(self.get(key))
+        try:
+            return json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise LcmdError(f"{self.url}/{key}: damaged: {error}") from error
+
     def get_ranges(self, key: str, starts: Sequence[int], length: int) -> bytes:
-        """`length` bytes from each start, joined. A range ends early at the end of the file."""
+        """Read `length` bytes from each start, and join them. A range stops at the file's end."""
         with self.translate_errors("read", key):
             if self.local_path:
                 with (self.local_path / key).open("rb") as file:
@@ -209,13 +326,16 @@ class Folder:
             return b"".join(self.object_store.get_ranges(key, starts=starts, lengths=lengths))
 
     def get_spans(self, key: str, spans: Sequence[range]) -> list[memoryview]:
-        """As `get_ranges`, but of any lengths, and with no byte fetched that lies between them."""
+        """Read byte ranges of any lengths. A range stops at the file's end.
+
+        Unlike `get_ranges`, this makes one request per range and never fetches the gaps.
+        """
 
         def fetch(span: range) -> memoryview:
             try:
                 return memoryview(self.object_store.get_range(key, start=span.start, end=span.stop))
             except BaseError as error:
-                if s3.is_range_past_end(error):
+                if is_range_past_end(error):
                     return memoryview(b"")
                 raise
 
@@ -223,61 +343,65 @@ class Folder:
             if not self.local_path:
                 return thread_map(fetch, zip(spans))
             with open(f"{self.url}/{key}", "rb", buffering=0) as file:  # noqa: PTH123
-                return [memoryview(os.pread(file.fileno(), len(s), s.start)) for s in spans]
+                descriptor = file.fileno()
+                return [memoryview(os.pread(descriptor, len(span), span.start)) for span in spans]
 
     def open(self, key: str) -> Any:
-        """A seekable binary file, for libraries that read on their own."""
+        """Open a seekable binary file, for libraries that do their own reading."""
         with self.translate_errors("read", key):
             if self.local_path:
                 return (self.local_path / key).open("rb")
-            return io.BufferedReader(_ObjectFile(self, key), _READ_AHEAD)
+            return io.BufferedReader(_ObjectFile(self, key), _READ_AHEAD_BYTES)
 
-    def info(self, key: str) -> FileInfo:
-        with self.translate_errors("read", key):
-            if self.local_path:
-                return _file_info(key, (self.local_path / key).stat())
-            return _object_info(self.object_store.head(key))
-
-    def size(self, key: str) -> int:
-        return self.info(key).size
+    # --- Writing and deleting
 
     def put(self, key: str, data: Any, *, exclusive: bool = False, durable: bool = False) -> None:
-        """A local folder must exist: a worker that lacks the mount must not make its own.
+        """Write a file atomically, so that a reader sees all of it or none.
 
-        A durable write reaches the disk before it shows, as an exclusive one does.
+        An `exclusive` write raises `WriteConflictError` if the file exists. An exclusive or
+        `durable` write reaches the disk before the file appears.
+
+        Subfolders are created, but a local folder itself must exist. Otherwise a worker that lacks
+        a shared disk would silently write to its own.
         """
         with self.translate_errors("write", key):
             if not self.local_path:
                 mode: Any = "create" if exclusive else "overwrite"
                 self.object_store.put(key, data, mode=mode, use_multipart=False)
                 return
-            with self._replacing(key, exclusive, durable or exclusive) as temporary:
+            with self._write_atomically(key, exclusive, durable or exclusive) as temporary:
                 temporary.write_bytes(data)
 
+    def put_json(self, key: str, value: Any, **options: bool) -> None:
+        """Write a value as a JSON file. The options are those of `put`."""
+        self.put(key, json.dumps(value, indent=1, allow_nan=False).encode(), **options)
+
     def put_file(self, key: str, source: Path) -> None:
-        """Copy a file of any size."""
+        """Copy a local file of any size into the folder, atomically."""
         with self.translate_errors("write", key):
             if not self.local_path:
                 self.object_store.put(key, source)
                 return
-            with self._replacing(key) as temporary:
+            with self._write_atomically(key) as temporary:
                 shutil.copyfile(source, temporary)
 
     @contextmanager
-    def _replacing(
+    def _write_atomically(
         self, key: str, exclusive: bool = False, durable: bool = False
     ) -> Iterator[Path]:
+        """Yield a temporary local path, and move its file to `key` if the block succeeds."""
         path = Path(self.url, key)
         if not path.parent.is_dir():
-            for parent in Path(key).parents[-2::-1]:
+            # From the outermost subfolder inwards. The last parent is the folder itself.
+            for parent in reversed(Path(key).parents[:-1]):
                 Path(self.url, parent).mkdir(exist_ok=True)
         temporary = Path(f"{path}#{uuid.uuid4().hex}")
         try:
             yield temporary
             if durable:
-                _flush(temporary)
+                _fsync_path(temporary)
             if exclusive:
-                _create(path, temporary)
+                _link_exclusively(temporary, path)
             else:
                 temporary.replace(path)
             if durable:
@@ -285,73 +409,15 @@ class Folder:
         finally:
             temporary.unlink(missing_ok=True)
 
-    @property
-    def is_remote(self) -> bool:
-        return self.url.startswith(_SCHEMES)
-
     def fsync(self, keys: Iterable[str]) -> None:
-        """Make local files, and the entries of folders, survive a power cut."""
+        """Make local files, and the entries of local folders, survive a power cut."""
         if self.local_path:
-            # Together, so that the file system commits them in a few batches.
+            # On threads, so that the file system commits them in a few batches.
             with self.translate_errors("write", ""):
-                thread_map(_flush, zip(f"{self.url}/{key}" for key in keys))
-
-    def get_json(self, key: str) -> Any:
-        data = bytes(self.get(key))
-        try:
-            return json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise LcmdError(f"{self.url}/{key}: damaged: {error}") from error
-
-    def put_json(self, key: str, value: Any, **how: bool) -> None:
-        self.put(key, json.dumps(value, indent=1, allow_nan=False).encode(), **how)
-
-    def list_names(self, prefix: str = "") -> list[str]:
-        """The files and folders directly under a prefix."""
-        with self.translate_errors("list", prefix):
-            if self.local_path:
-                try:
-                    return sorted(os.listdir(self.local_path / prefix))  # noqa: PTH208
-                except (FileNotFoundError, NotADirectoryError):
-                    return []
-            try:
-                listing = self.object_store.list_with_delimiter(prefix or None)
-                paths = [
-                    *listing["common_prefixes"],
-                    *(each["path"] for each in listing["objects"]),
-                ]
-            except InvalidPathError:
-                paths = [file.key for file in self.list_files(prefix)]
-            # The console's folders are keys too, which are listed under the folder's own path.
-            inside = (path[len(prefix) :].lstrip("/") for path in paths)
-            return sorted({path.partition("/")[0] for path in inside if path})
-
-    def list_files(self, prefix: str = "") -> Iterator[FileInfo]:
-        """Every file at any depth under a prefix, in no set order. Keys include the prefix."""
-        with self.translate_errors("list", prefix):
-            if not self.local_path:
-                yield from (file for file in self._objects_under(prefix) if file.key != prefix)
-                return
-            for parent, _, names in os.walk(self.local_path / prefix, onerror=_raise_unless_gone):
-                for path in (Path(parent, name) for name in names):
-                    with suppress(FileNotFoundError):
-                        yield _file_info(path.relative_to(self.url).as_posix(), path.stat())
-
-    def _objects_under(self, prefix: str) -> Iterator[FileInfo]:
-        hashes = array("q")
-        try:
-            for page in self.object_store.list(prefix or None, chunk_size=1000):
-                hashes.extend(hash(item["path"]) for item in page)
-                yield from map(_object_info, page)
-        except InvalidPathError:
-            listed, seen = (
-                map(_object_info, s3.list_keys_with_botocore(self.url, prefix)),
-                set(hashes),
-            )
-            yield from (file for file in listed if hash(file.key) not in seen)
+                thread_map(_fsync_path, zip(f"{self.url}/{key}" for key in keys))
 
     def delete_files(self, *keys: str) -> None:
-        """Delete files, if they are there."""
+        """Delete files. A missing file is not an error."""
         with self.translate_errors("delete", keys[0] if len(keys) == 1 else ""):
             if self.local_path:
                 for key in keys:
@@ -360,20 +426,23 @@ class Folder:
                 self.object_store.delete(keys)
 
     def delete_prefix(self, prefix: str) -> None:
-        """Remove everything under a prefix."""
+        """Delete a subfolder and everything in it, if it exists."""
         with self.translate_errors("delete", prefix):
             if not self.local_path:
-                for page in self.object_store.list(prefix, chunk_size=1000):
-                    self.object_store.delete([item["path"] for item in page])
+                for page in self.object_store.list(prefix, chunk_size=_KEYS_PER_PAGE):
+                    self.object_store.delete([entry["path"] for entry in page])
             elif (self.local_path / prefix).exists():
                 shutil.rmtree(self.local_path / prefix)
 
 
 class _ObjectFile(io.RawIOBase):
-    """obstore's own reader is not enough of a file for Arrow."""
+    """An object in a bucket as a raw file. obstore's own reader lacks methods that Arrow needs."""
 
     def __init__(self, folder: Folder, key: str) -> None:
-        self._folder, self._key, self._size, self._position = folder, key, folder.size(key), 0
+        self._folder = folder
+        self._key = key
+        self._size = folder.size(key)
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -382,67 +451,90 @@ class _ObjectFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = (0, self._position, self._size)[whence] + offset
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        position = origins[whence] + offset
         if position < 0:
             raise OSError(errno.EINVAL, "cannot seek to before the start")
         self._position = position
         return position
 
-    def _take(self, most: int) -> bytes:
-        length = max(min(most, self._size - self._position), 0)
+    def readall(self) -> bytes:
+        return self._read_up_to(self._size)
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._read_up_to(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _read_up_to(self, max_bytes: int) -> bytes:
+        length = max(min(max_bytes, self._size - self._position), 0)
         data = self._folder.get_ranges(self._key, [self._position], length)
         self._position += len(data)
         return data
 
-    def readall(self) -> bytes:
-        return self._take(self._size)
 
-    def readinto(self, buffer: Any) -> int:
-        data = self._take(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-
-def classify_storage_error(error: Exception) -> type[LcmdError]:
-    """What to raise for a failure of the disk or the service."""
-    if isinstance(error, PermissionError | PermissionDeniedError):
-        return AccessDeniedError
-    passing = error.errno in _OUTAGES if isinstance(error, OSError) else False
-    return TransientError if passing or s3.is_transient_s3_error(error) else LcmdError
+@lru_cache(maxsize=64)
+def _get_read_only_client(url: str) -> Any:
+    """Return the obstore client for a gs:// or az:// URL."""
+    variable_prefix = _READ_ONLY_SCHEMES[url.partition("//")[0] + "//"]
+    # Without credentials, the client would ask the cloud's metadata address, and hang elsewhere.
+    if not any(name.startswith(variable_prefix) for name in os.environ):
+        raise LcmdError(f"{url}: no credentials: set the {variable_prefix}* variables")
+    try:
+        return from_url(url)
+    except (BaseError, ValueError) as error:
+        raise LcmdError(f"{url}: {storage_error_message(error)}") from error
 
 
-def _file_info(key: str, status: os.stat_result) -> FileInfo:
+def _translate_error(error: Exception, action: str, name: str) -> LcmdError:
+    """Return the error that we raise when `action` on the file `name` has failed with `error`."""
+    if isinstance(error, FileExistsError | AlreadyExistsError | PreconditionError):
+        return WriteConflictError(f"{name}: exists already")
+    cause = storage_error_message(error)
+    if action == "read" and isinstance(error, FileNotFoundError) and "NoSuchBucket" not in cause:
+        return MissingFileError(f"{name}: no such file")
+    message = f"{name}: cannot {action}: {getattr(error, 'strerror', None) or cause}"
+    error_class = classify_storage_error(error)
+    if error_class is AccessDeniedError:
+        return AccessDeniedError(message, storage_error_code(error))
+    return error_class(message)
+
+
+def _local_file_info(key: str, status: os.stat_result) -> FileInfo:
     return FileInfo(key, status.st_size, str(status.st_mtime_ns))
 
 
-def _object_info(item: Any) -> FileInfo:
-    return FileInfo(item["path"], item["size"], str(item["e_tag"]).strip('"'))
+def _object_info(entry: Any) -> FileInfo:
+    """Convert an entry of obstore's listing of a bucket."""
+    return FileInfo(entry["path"], entry["size"], str(entry["e_tag"]).strip('"'))
 
 
 def _raise_unless_gone(error: OSError) -> None:
+    """Raise an error of `os.walk`, unless it is about a folder that does not exist (any more)."""
     if not isinstance(error, FileNotFoundError):
         raise error
 
 
-def _create(path: Path, temporary: Path) -> None:
+def _link_exclusively(temporary: Path, path: Path) -> None:
+    """Give a finished file the name `path`, or raise `FileExistsError` if that name is taken."""
     try:
         path.hardlink_to(temporary)
     except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+        if error.errno not in _NO_HARD_LINK_ERRNOS:
             raise
-        # exFAT and some shares have no hard links. There the store's lock alone keeps order.
+        # exFAT and some shares have no hard links. There, only the store's lock prevents a race.
         if path.exists():
             raise FileExistsError(path) from None
         temporary.replace(path)
 
 
-def _flush(path: Location) -> None:
+def _fsync_path(path: Location) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
-        # SMB, FUSE and virtual machines' shares flush files only.
-        if error.errno not in _CANNOT_FLUSH or not Path(path).is_dir():
+        # SMB, FUSE and the shared folders of virtual machines flush files, but not folders.
+        if error.errno not in _NO_FOLDER_FSYNC_ERRNOS or not Path(path).is_dir():
             raise
     finally:
         os.close(descriptor)

@@ -1,11 +1,17 @@
-"""What every stage is given; its blocks of rows, and the other rows that they name.
+"""Split the stages of a build or an update into blocks of rows, and create the arrays they fill.
 
-Run a function over the row blocks of an input, next to wherever the data is.
+A *block* is a run of consecutive rows that one task processes. It is also one shard of each array
+that the stage writes, so no two tasks write the same file. A block's *halo* is the set of rows that
+its lists refer to, which the task must read as well.
+
+`BuildContext` is what every stage is given. `map_source_blocks` runs over the blocks of an input
+instead, before its rows are in the store.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -20,14 +26,30 @@ from lcmd_dask.settings import Settings
 from lcmd_dask.spill import TextSpool
 from lcmd_dask.store import TEXT_DTYPE, Draft, ListTable, Snapshot, StoreArray, TableLike, schema
 
-_FILLED_SHARD = 1 << 16
+# Rows in a shard of an array that is written from memory, and not by one task per block.
+_MAX_ROWS_PER_SHARD = 1 << 16
 
+# Receives the rows of a block of an input, and their values.
 BlockFunction = Callable[[range, np.ndarray], Any]
 
 
 @dataclass(frozen=True)
 class BuildContext:
-    """`count` items in blocks of `block` rows. A task may hold `halo_bytes` of others' rows."""
+    """What a stage needs to run resumable tasks and to write arrays of the next generation.
+
+    Parameters
+    ----------
+    runner
+        Runs the tasks.
+    draft
+        The generation that is being written.
+    settings
+        The options of the index.
+    n_rows, block_size
+        The number of rows that the stages process, and the number in each block.
+    halo_bytes
+        How much of its halo a task may hold in memory at once.
+    """
 
     runner: Runner
     draft: Draft
@@ -36,120 +58,150 @@ class BuildContext:
     block_size: int
     halo_bytes: int
 
+    @property
+    def empty_snapshot(self) -> Snapshot:
+        """A snapshot of the draft with no tables, to which the stages add their results."""
+        return Snapshot(self.draft.folder, self.draft.number, {"tables": {}, "patches": 0})
+
     def create_array(
         self, name: str, width: int | None = None, dtype: str | None = None
     ) -> StoreArray:
-        """A row for each item, or one value without a `width`. A declared table has its type."""
-        meaning = schema.TableSpec(dtype) if dtype else schema.table_spec(name)
+        """Return a new array of shape (n_rows, width), or (n_rows,), with a shard for each block.
+
+        Without a `dtype`, `name` must be a table of `schema`, which gives its type and rounding.
+        """
+        spec = schema.TableSpec(dtype) if dtype else schema.table_spec(name)
         shape = (self.n_rows,) if width is None else (self.n_rows, width)
-        return self.draft.create_array(
-            name, shape, meaning.dtype, self.block_size, meaning.mantissa_bits
-        )
+        return self.draft.create_array(name, shape, spec.dtype, self.block_size, spec.mantissa_bits)
+
+    def create_lists(self, name: str | schema.ListTableNames, width: int) -> ListTable:
+        """Return new arrays for a list of `width` entries per row.
+
+        `name` is a kind of list that `schema` declares, or else the prefix of temporary arrays.
+        """
+        if isinstance(name, schema.ListTableNames):
+            rows = self.create_array(name.rows, width)
+            values = self.create_array(name.values, width)
+        else:
+            rows = self.create_array(f"{name}_rows", width, "int32")
+            values = self.create_array(f"{name}_values", width, "float32")
+        return ListTable(rows, values)
+
+    def create_square_matrix(self, name: str) -> StoreArray:
+        """Return a new n × n matrix, in square tiles that suit reads of rows and of columns."""
+        side = min(self.block_size, self.n_rows)
+        return self.draft.create_tiled_array(name, (self.n_rows, self.n_rows), (side, side))
 
     def write_array(
         self, name: str, values: np.ndarray | TextSpool, dtype: str | None = None
     ) -> StoreArray:
-        """An array of any length, with values that this process holds."""
+        """Write values that this process holds to a new array. They may have any length."""
         if isinstance(values, TextSpool):
             return self.write_batches(name, len(values), values.batches(), TEXT_DTYPE)
-        whole = replace(
-            self, n_rows=len(values), block_size=min(max(len(values), 1), _FILLED_SHARD)
-        )
-        (array := whole.create_array(name, (*values.shape, None)[1], dtype)).write(0, values)
+        shard_height = min(max(len(values), 1), _MAX_ROWS_PER_SHARD)
+        width = values.shape[1] if values.ndim > 1 else None
+        resized = replace(self, n_rows=len(values), block_size=shard_height)
+        array = resized.create_array(name, width, dtype)
+        array.write(0, values)
         return array
 
     def write_batches(
         self, name: str, count: int, batches: Iterable[np.ndarray], dtype: str
     ) -> StoreArray:
-        """The same for single values that come in batches of one size, a power of two."""
-        for number, batch in enumerate(batches):
-            if not number:
-                array = replace(self, n_rows=count, block_size=(size := len(batch))).create_array(
-                    name, None, dtype
-                )
-            array.write(number * size, batch)
-        return array
+        """Write `count` single values to a new array, with a shard for each batch.
 
-    def create_lists(self, name: str | schema.ListTableNames, width: int) -> ListTable:
-        if isinstance(name, schema.ListTableNames):
-            return ListTable(
-                self.create_array(name.rows, width), self.create_array(name.values, width)
-            )
-        rows = self.create_array(f"{name}_rows", width, "int32")
-        return ListTable(rows, self.create_array(f"{name}_values", width, "float32"))
+        There must be at least one batch. All but the last must have one size, a power of two.
+        """
+        for number, batch in enumerate(batches):
+            if number == 0:
+                batch_size = len(batch)
+                resized = replace(self, n_rows=count, block_size=batch_size)
+                array = resized.create_array(name, None, dtype)
+            array.write(number * batch_size, batch)
+        return array
 
     def write_tables(
         self, prefix: str, values: Mapping[str, np.ndarray | TextSpool]
     ) -> dict[str, TableLike]:
-        """`filled`, for declared tables. The `prefix` tells the arrays from others of theirs."""
+        """Write values for tables that `schema` declares, and return the arrays by table name.
+
+        The arrays' names begin with `prefix`, which tells them from other parts of those tables.
+        """
         return {
-            n: self.write_array(f"{prefix}_{n}", v, schema.table_spec(n).dtype)
-            for n, v in values.items()
+            name: self.write_array(f"{prefix}_{name}", column, schema.table_spec(name).dtype)
+            for name, column in values.items()
         }
-
-    @property
-    def empty_snapshot(self) -> Snapshot:
-        """The draft as a generation, before it has any tables."""
-        return Snapshot(self.draft.folder, self.draft.number, {"tables": {}, "patches": 0})
-
-    def create_square_matrix(self, name: str) -> StoreArray:
-        """An n × n matrix, in tiles that serve reads of rows and of columns alike."""
-        side = min(self.block_size, self.n_rows)
-        return self.draft.create_tiled_array(name, (self.n_rows, self.n_rows), (side, side))
 
     def map(
         self, stage: str, function: Callable[[Any], Any], items: Sequence[Any], part: object = ""
     ) -> list[Any]:
-        """One task for each item; a rerun skips the finished ones.
+        """Return `function(item)` for each item, as one task each. A rerun skips finished tasks.
 
-        `part` tells apart the calls of a stage that runs more than once.
+        If a stage runs more than once in a job, each call needs a different `part`.
         """
         journal = self.draft.open_journal(f"{stage}-{part}")
         return self.runner.map(stage, function, items, journal=journal)
 
-    def run_once(
-        self, stage: str, function: Callable[..., Any], *given: Any, part: object = ""
-    ) -> Any:
-        return self.map(stage, partial(function, *given[:-1]), given[-1:], part)[0]
-
     def map_blocks(
-        self, stage: str, function: Callable[..., Any], *given: Any, part: object = ""
+        self, stage: str, function: Callable[..., Any], *args: Any, part: object = ""
     ) -> list[Any]:
-        """`function(*given, rows)` for each block of rows."""
-        return self.map(
-            stage, partial(function, *given), split_range(self.n_rows, self.block_size), part
-        )
+        """Return `function(*args, rows)` for each block's range of rows, as `map` does."""
+        blocks = split_range(self.n_rows, self.block_size)
+        return self.map(stage, partial(function, *args), blocks, part)
+
+    def run_once(
+        self, stage: str, function: Callable[..., Any], *args: Any, part: object = ""
+    ) -> Any:
+        """Return `function(*args)`, run as a single task of `map`. `args` must not be empty."""
+        (result,) = self.map(stage, partial(function, *args[:-1]), args[-1:], part)
+        return result
 
 
 def gather_values(table: TableLike, rows: np.ndarray) -> np.ndarray:
-    """table[rows], for a table of single values and lists that repeat their rows."""
+    """Return `table[rows]` for a table of single values, reading each distinct row only once."""
     halo, slots = unique_with_inverse(rows)
     return table.take(halo).take(slots)
 
 
 def iter_halo_batches(
-    wanted: np.ndarray, most_rows: int, step: int = LANES
+    lists: np.ndarray, max_halo_rows: int, step: int = LANES
 ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-    """Split a block's queries into the longest parts whose wanted rows fit in memory.
+    """Split a block into the longest batches whose halos have at most `max_halo_rows` rows.
 
-    wanted[i] lists the rows that query i needs. Yields parts, cut at multiples of `step`, each
-    with its distinct rows, the *halo*, and the slots of wanted[part] in that. A caller
-    must let go of one halo's rows before it takes the next.
+    `lists[i]` holds the rows that item i of the block needs. Batches are cut at multiples of `step`
+    items, so the halo of a single step may exceed the limit. To stay within its memory, the caller
+    must release the data of one halo before it takes the next.
+
+    Yields
+    ------
+    batch : slice
+        The items of the batch.
+    halo : ndarray of shape (n_halo_rows,)
+        The distinct rows that they need, in ascending order.
+    slots : ndarray
+        Positions in the halo, such that `halo[slots]` equals `lists[batch]`.
     """
-    wanted, start, places = np.ascontiguousarray(wanted, np.int32), 0, RowHashMap()
-    while len(rest := wanted[start:]):
-        found = places.assign_up_to(rest, most_rows)
-        count = len(rest) if len(found) == rest.size else len(found) // rest[0].size // step * step
-        if count:
-            found = found[: rest[:count].size].reshape(rest[:count].shape)
+    lists = np.ascontiguousarray(lists, np.int32)
+    row_map = RowHashMap()
+    start = 0
+    while start < len(lists):
+        remaining = lists[start:]
+        # This gives slots to the flattened entries, and stops when the halo is full.
+        slots = row_map.assign_up_to(remaining, max_halo_rows)
+        if len(slots) == remaining.size:
+            n_items = len(remaining)
         else:
-            found = places.assign(rest[:step])
-        halo, found = sort_members(places.members[: found.max(initial=-1) + 1], found)
-        yield slice(start, start := start + len(found)), halo, found
-
-
-def _read_and_apply(function: BlockFunction, source: Source, size: int, rows: range) -> list[Any]:
-    return list(map(function, split_range(rows, size), source.blocks(rows, size)))
+            n_complete_lists = len(slots) // remaining[0].size
+            n_items = n_complete_lists // step * step
+        if n_items:
+            batch_lists = remaining[:n_items]
+            slots = slots[: batch_lists.size].reshape(batch_lists.shape)
+        else:
+            slots = row_map.assign(remaining[:step])
+        halo, slots = sort_members(row_map.members[: slots.max(initial=-1) + 1], slots)
+        stop = start + len(slots)
+        yield slice(start, stop), halo, slots
+        start = stop
 
 
 def map_source_blocks(
@@ -160,19 +212,30 @@ def map_source_blocks(
     size: int,
     journal: TaskJournal | None = None,
 ) -> list[Any]:
-    """`function(rows, values)` for each block of `size` rows; the results in row order."""
-    count = source.shape[0]
+    """Return `function(rows, values)` for each block of `size` rows of an input, in row order.
+
+    The tasks run where the data is: workers read files and compute Dask arrays themselves, and an
+    input in this process's memory is processed on its threads.
+    """
+    n_rows = source.shape[0]
     if isinstance(source, ArraySource) and source.lazy:
         blocks = source.array.rechunk((size, -1)).to_delayed().ravel().tolist()
         return runner.map(
-            stage, function, split_range(count, size), journal=journal, delayed_args=blocks
+            stage, function, split_range(n_rows, size), journal=journal, delayed_args=blocks
         )
+    # A task takes enough whole blocks to cover the rows that the source reads efficiently at once.
+    rows_per_task = ceil(source.stride / size) * size
     with ensure_unchanged(source.stamps):
-        results = runner.map(
+        task_results = runner.map(
             stage,
             partial(_read_and_apply, function, source, size),
-            split_range(count, -(-source.stride // size) * size),
+            split_range(n_rows, rows_per_task),
             journal=journal,
             in_process=source.in_memory,
         )
-    return [result for task in results for result in task]
+    return [result for results in task_results for result in results]
+
+
+def _read_and_apply(function: BlockFunction, source: Source, size: int, rows: range) -> list[Any]:
+    """Read some rows of an input in blocks of `size`, and apply `function` to each block."""
+    return list(map(function, split_range(rows, size), source.blocks(rows, size)))

@@ -1,6 +1,8 @@
-"""A cluster that loses its workers or its scheduler, as one line.
+"""Check that a Dask cluster can run a job, and report its failures as one-line errors.
 
-What every worker of a cluster must have, or the result could be wrong or never come.
+The first part handles a cluster that loses its workers or its scheduler. The second checks workers
+that were started elsewhere. Each must have the same code as the client, see the same inputs, and
+share the store, or the result could be wrong or never come.
 """
 
 import asyncio
@@ -28,29 +30,37 @@ from lcmd_dask.kernels.jit import kernels_digest
 if TYPE_CHECKING:
     from distributed import Client
 
-
 log = logging.getLogger(__name__)
 
+# The Dask setting for how long a job waits while the cluster has no worker.
 WORKER_WAIT_CONFIG_KEY = "lcmd.wait"
-# Where a job has asked for its own workers: says why none can come any more, if that is so.
-worker_failure_reason: ContextVar[Callable[[], str]] = ContextVar("why_none_can_come", default=str)
-_RESUME = "run the command again, and it resumes"
+# How often it asks the scheduler meanwhile.
+_WORKER_POLL_SECONDS = 0.2
+# The packages that must have the same version on every host.
+_CHECKED_PACKAGES = ("lcmd-dask", "numba", "zarr")
+# Ends the message of each failure that leaves a job's finished work in place.
+_RESUME_ADVICE = "run the command again, and it resumes"
 
-_PACKAGES = ("lcmd-dask", "numba", "zarr")
+# A function that returns why no more workers can arrive, or "" if some still may. A job that
+# requests its own workers from a batch system sets this, so that it does not wait in vain.
+worker_failure_reason: ContextVar[Callable[[], str]] = ContextVar(
+    "worker_failure_reason", default=lambda: ""
+)
 
 
 class ClusterError(TransientError):
-    """The scheduler or the workers are at fault, not the request."""
+    """A failure of the scheduler or the workers, for which the request is not to blame."""
 
 
-def require_scheduler(client: "Client") -> None:
-    """A client that is reconnecting would hold every call until its timeout."""
-    if client.status != "running":
-        raise CancelledError
+# --- Lost workers and schedulers
 
 
 @contextmanager
-def translate_cluster_errors(client: "Client", doing: str) -> Iterator[None]:
+def translate_cluster_errors(client: "Client", activity: str) -> Iterator[None]:
+    """Turn Dask's errors for dead workers and lost connections into `ClusterError`.
+
+    `activity` begins the message, and says what the job was doing.
+    """
     from distributed import KilledWorker
     from distributed.client import ClosedClientError
 
@@ -59,48 +69,167 @@ def translate_cluster_errors(client: "Client", doing: str) -> Iterator[None]:
         yield
     except KilledWorker as error:
         raise ClusterError(
-            f"{doing}: {error.allowed_failures + 1} workers died on the same task, the last at "
-            f"{error.last_worker.address}, most likely short of memory: give them more, {_RESUME}"
+            f"{activity}: {error.allowed_failures + 1} workers died on the same task, the last at "
+            f"{error.last_worker.address}, most likely short of memory: give them more, "
+            f"{_RESUME_ADVICE}"
         ) from error
     except (CancelledError, ClosedClientError, OSError) as error:
         from distributed.comm import CommClosedError
 
-        lost = client.status != "running" or isinstance(error, CommClosedError)
-        if not lost and isinstance(error, OSError):
+        if client.status != "running" or isinstance(error, CommClosedError):
+            cause = "the connection to the scheduler was lost"
+        elif isinstance(error, OSError):
             raise
-        what = "the connection to the scheduler was lost" if lost else "the tasks were cancelled"
-        raise ClusterError(f"{doing}: {what}: {_RESUME}") from error
+        else:
+            cause = "the tasks were cancelled"
+        raise ClusterError(f"{activity}: {cause}: {_RESUME_ADVICE}") from error
+
+
+def require_scheduler(client: "Client") -> None:
+    """Raise `CancelledError` if the client is disconnected, as its calls would then block."""
+    if client.status != "running":
+        raise CancelledError
 
 
 def wait_for_worker(client: "Client") -> None:
-    """Return at once if the scheduler has a worker; else when it has one, or give up."""
+    """Wait until the scheduler has a worker, or raise `ClusterError` if none comes in time."""
     require_scheduler(client)
     if client.nthreads():
         return
-    wait = dask.config.get(WORKER_WAIT_CONFIG_KEY, "10 minutes")
-    deadline = time.monotonic() + parse_timedelta(wait)
-    log.info(f"waiting up to {wait} for a worker")
-    # An adaptive cluster starts a worker only for a task that is waiting.
-    demand = client.submit(os.getpid, pure=False)
+    timeout = dask.config.get(WORKER_WAIT_CONFIG_KEY, "10 minutes")
+    deadline = time.monotonic() + parse_timedelta(timeout)
+    log.info(f"waiting up to {timeout} for a worker")
+    get_failure_reason = worker_failure_reason.get()
+    # An adaptive cluster starts a worker only if a task is waiting.
+    dummy_task = client.submit(os.getpid, pure=False)
     try:
         while not client.nthreads():
             if time.monotonic() > deadline:
-                raise ClusterError(f"the scheduler had no worker for {wait}: start some, {_RESUME}")
-            if reason := worker_failure_reason.get()():
-                raise ClusterError(f"{reason}: {_RESUME}")
-            time.sleep(0.2)
+                raise ClusterError(
+                    f"the scheduler had no worker for {timeout}: start some, {_RESUME_ADVICE}"
+                )
+            reason = get_failure_reason()
+            if reason:
+                raise ClusterError(f"{reason}: {_RESUME_ADVICE}")
+            time.sleep(_WORKER_POLL_SECONDS)
             require_scheduler(client)
     finally:
-        demand.release()
+        dummy_task.release()
 
 
-def _sighting(url: str) -> str:
-    """How a file or folder looks from this process."""
+# --- Checking workers that were started elsewhere
+
+
+@dataclass(frozen=True)
+class WorkerRequirements:
+    """The code and the data as the client sees them, with which every worker must agree.
+
+    Parameters
+    ----------
+    versions
+        Pairs of a package and its version.
+    kernels_digest
+        A hash of the kernels' source, which tells apart two builds of one version.
+    inputs
+        Pairs of an input's URL and a description of what is there.
+    store
+        The store that the job writes, if any.
+    probe_key
+        A file that the client has put into the store. A worker that cannot see it has only a folder
+        of the same name on another disk.
+    """
+
+    versions: tuple[tuple[str, str], ...]
+    kernels_digest: str
+    inputs: tuple[tuple[str, str], ...]
+    store: Folder | None
+    probe_key: str
+
+
+@contextmanager
+def check_workers(
+    client: "Client", reads: Iterable[Location], writes: Folder | None
+) -> Iterator[WorkerRequirements]:
+    """Check the cluster's current workers, and yield the requirements for those that join later.
+
+    `reads` are the job's inputs, and `writes` is its store. Raises `ClusterError` if a check fails.
+    """
+    versions = {package: version(package) for package in _CHECKED_PACKAGES}
+    _check_versions(client, versions)
+    inputs = tuple((url, _describe_location(url)) for url in map(absolute_url, reads))
+    probe_key = f"{PROBE_PREFIX}{uuid.uuid4().hex}"
+    requirements = WorkerRequirements(
+        tuple(versions.items()), kernels_digest(), inputs, writes, probe_key
+    )
+    with _temporary_probe_file(writes, probe_key) if writes else nullcontext():
+        # A worker that dies meanwhile is no reason to stop.
+        faults = client.run(_check_on_thread, requirements, on_error="ignore")
+        _raise_first_fault({f"worker {address}": fault for address, fault in faults.items()})
+        yield requirements
+
+
+@lru_cache(maxsize=8)
+def find_unmet_requirement(requirements: WorkerRequirements) -> str | None:
+    """Return what is wrong with this worker, as words that follow its name, or None.
+
+    Every task calls this, so that a worker which joins late is checked too.
+    """
+    try:
+        return (
+            _find_code_fault(requirements)
+            or _find_input_fault(requirements)
+            or _find_store_fault(requirements)
+        )
+    except (LcmdError, OSError) as error:
+        return f"cannot use {error}"
+
+
+async def _check_on_thread(requirements: WorkerRequirements) -> str | None:
+    """Check a worker outside its event loop, where slow storage would delay its heartbeat."""
+    return await asyncio.to_thread(find_unmet_requirement, requirements)
+
+
+def _find_code_fault(requirements: WorkerRequirements) -> str | None:
+    for package, expected in requirements.versions:
+        installed = version(package)
+        if installed != expected:
+            return _describe_version_mismatch(package, installed, expected)
+    if kernels_digest() != requirements.kernels_digest:
+        return "has another build of lcmd-dask than this host: install the same everywhere"
+    return None
+
+
+def _find_input_fault(requirements: WorkerRequirements) -> str | None:
+    for url, expected in requirements.inputs:
+        actual = _describe_location(url)
+        if actual != expected:
+            return f"cannot see the input {url}: it finds {actual}, and this host {expected}"
+    return None
+
+
+def _find_store_fault(requirements: WorkerRequirements) -> str | None:
+    """Look for the client's probe file, and then write one. A failure to write is raised."""
+    store = requirements.store
+    if not store:
+        return None
+    try:
+        store.get(requirements.probe_key)
+    except MissingFileError:
+        return f"cannot see the store {store.url}: use a shared disk or an s3:// URL"
+    worker_probe_key = f"{requirements.probe_key}-{uuid.uuid4().hex}"
+    store.put(worker_probe_key, b"")
+    store.delete_files(worker_probe_key)
+    return None
+
+
+def _describe_location(url: str) -> str:
+    """Describe what this process finds at a URL, in words that two hosts can compare."""
     folder = Folder(url)
-    on_disk = folder.local_path and folder.local_path.is_dir()
-    if (on_disk or not folder.local_path) and not folder.is_file() and any(folder.list_files()):
+    is_local_folder = folder.local_path and folder.local_path.is_dir()
+    may_be_folder = is_local_folder or folder.is_remote
+    if may_be_folder and not folder.is_file() and any(folder.list_files()):
         return "a folder with files"
-    if on_disk:
+    if is_local_folder:
         return "a folder with no files"
     parent, key = Folder.parent_and_key(url)
     try:
@@ -109,108 +238,54 @@ def _sighting(url: str) -> str:
         return "nothing"
 
 
-@dataclass(frozen=True)
-class WorkerRequirements:
-    """The code and the inputs as the client has them, and its mark in the store."""
-
-    versions: tuple[tuple[str, str], ...]
-    kernels_digest: str
-    inputs: tuple[tuple[str, str], ...]
-    store: Folder | None
-    probe_key: str
-
-    def _first_lack(self) -> str | None:
-        for package, wanted in self.versions:
-            if (found := version(package)) != wanted:
-                return _version_fault(package, found, wanted)
-        if kernels_digest() != self.kernels_digest:
-            return "has another build of lcmd-dask than this host: install the same everywhere"
-        for url, wanted in self.inputs:
-            if (found := _sighting(url)) != wanted:
-                return f"cannot see the input {url}: it finds {found}, and this host {wanted}"
-        if self.store:
-            try:
-                self.store.get(self.probe_key)
-            except MissingFileError:
-                return f"cannot see the store {self.store.url}: use a shared disk or an s3:// URL"
-            own = f"{self.probe_key}-{uuid.uuid4().hex}"
-            self.store.put(own, b"")
-            self.store.delete_files(own)
-        return None
-
-
-def _version_fault(package: str, found: str | None, wanted: str) -> str:
-    has = f"{package} {found}" if found else f"no {package}"
-    return f"has {has}, and this host has {package} {wanted}: install the same everywhere"
-
-
-@lru_cache(maxsize=8)
-def find_unmet_requirement(needs: WorkerRequirements) -> str | None:
-    """What this worker lacks. Every task asks, so a worker that joins late is checked too."""
-    try:
-        return needs._first_lack()
-    except (LcmdError, OSError) as error:
-        return f"cannot use {error}"
-
-
-def _report(faults: dict[str, str | None]) -> None:
-    found = sorted((who, fault) for who, fault in faults.items() if fault)
-    if found:
-        (who, fault), others = found[0], len(found) - 1
-        raise ClusterError(f"{who} {fault}" + (f" ({others} more fail too)" if others else ""))
-
-
 def _check_versions(client: "Client", versions: dict[str, str]) -> None:
-    """Through Dask's own report, which works where this package is absent."""
-    found: Any = client.get_versions(packages=list(versions))
-    hosts = {f"worker {address}": report for address, report in found["workers"].items()}
-    # The scheduler unpickles the tasks, so it needs the package as well.
-    hosts["the scheduler"] = found["scheduler"]
-    for package, wanted in versions.items():
-        _report(
-            {
-                who: _version_fault(package, has, wanted)
-                for who, report in hosts.items()
-                if "packages" in report and (has := report["packages"][package]) != wanted
-            }
-        )
+    """Compare every host's packages by Dask's own report, which works even without lcmd-dask."""
+    reports: Any = client.get_versions(packages=list(versions))
+    hosts = {f"worker {address}": report for address, report in reports["workers"].items()}
+    # The scheduler unpickles the tasks, so it needs the packages as well.
+    hosts["the scheduler"] = reports["scheduler"]
+    for package, expected in versions.items():
+        faults: dict[str, str | None] = {}
+        for host, report in hosts.items():
+            if "packages" in report and report["packages"][package] != expected:
+                installed = report["packages"][package]
+                faults[host] = _describe_version_mismatch(package, installed, expected)
+        _raise_first_fault(faults)
+
+
+def _describe_version_mismatch(package: str, installed: str | None, expected: str) -> str:
+    actual = f"{package} {installed}" if installed else f"no {package}"
+    return f"has {actual}, and this host has {package} {expected}: install the same everywhere"
+
+
+def _raise_first_fault(faults: dict[str, str | None]) -> None:
+    """Raise `ClusterError` for the first host that has a fault, with a count of the others."""
+    failures = sorted((host, fault) for host, fault in faults.items() if fault)
+    if not failures:
+        return
+    host, fault = failures[0]
+    others = f" ({len(failures) - 1} more fail too)" if len(failures) > 1 else ""
+    raise ClusterError(f"{host} {fault}{others}")
 
 
 @contextmanager
-def _marking(store: Folder, probe: str) -> Iterator[None]:
-    """The same path on another host's disk is not the store, and will lack this file."""
-    path = store.local_path
-    made = list(takewhile(lambda each: not each.exists(), (path, *path.parents))) if path else []
+def _temporary_probe_file(store: Folder, key: str) -> Iterator[None]:
+    """Keep an empty file in the store during the block.
+
+    Local folders are created as needed, and are removed again if they end up empty.
+    """
+    new_folders = []
+    if store.local_path:
+        innermost_first = (store.local_path, *store.local_path.parents)
+        new_folders = list(takewhile(lambda path: not path.exists(), innermost_first))
     with store.translate_errors("create", ""):
-        for folder in reversed(made):
+        for folder in reversed(new_folders):
             folder.mkdir(exist_ok=True)
     try:
-        store.put(probe, b"")
+        store.put(key, b"")
         yield
     finally:
         with suppress(LcmdError, OSError):
-            store.delete_files(probe)
-            for folder in made:
+            store.delete_files(key)
+            for folder in new_folders:
                 folder.rmdir()
-
-
-@contextmanager
-def check_workers(
-    client: "Client", reads: Iterable[Location], writes: Folder | None
-) -> Iterator[WorkerRequirements]:
-    """Check the workers that are there, and give the needs to check later ones against."""
-    versions = {package: version(package) for package in _PACKAGES}
-    _check_versions(client, versions)
-    inputs = tuple((url, _sighting(url)) for url in map(absolute_url, reads))
-    probe = f"{PROBE_PREFIX}{uuid.uuid4().hex}"
-    needs = WorkerRequirements(tuple(versions.items()), kernels_digest(), inputs, writes, probe)
-    with _marking(writes, needs.probe_key) if writes else nullcontext():
-        # A worker that dies meanwhile is no reason to stop.
-        answers = client.run(_lack_off_the_loop, needs, on_error="ignore")
-        _report({f"worker {address}": fault for address, fault in answers.items()})
-        yield needs
-
-
-async def _lack_off_the_loop(needs: WorkerRequirements) -> str | None:
-    """Slow storage must not hold up the worker's heartbeat."""
-    return await asyncio.to_thread(find_unmet_requirement, needs)

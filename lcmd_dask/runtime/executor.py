@@ -1,8 +1,11 @@
-"""One BLAS thread a task. More would compete with the other tasks, and round differently.
+"""Run the tasks of a stage on a Dask cluster or on this process's threads.
 
-Run tasks on a cluster, without ever waiting on one that can no longer deliver.
+A *stage* is one step of a job, split into independent tasks. `Runner.map` runs them, logs their
+progress and records their cost. Given a *journal*, it saves the results of finished tasks, so that
+an interrupted stage resumes where it stopped. On a cluster it never blocks without a timeout, so
+the loss of all workers or of the scheduler is an error and not a hang.
 
-Run a stage's tasks on a Dask cluster or on this process's threads.
+`workers.Resources` creates the runner.
 """
 
 import asyncio
@@ -18,6 +21,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from math import ceil
 from queue import Empty, Queue
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -25,7 +29,6 @@ import dask
 import dask.threaded
 import numpy as np
 import psutil
-from dask.callbacks import Callback
 from dask.delayed import Delayed
 from threadpoolctl import ThreadpoolController
 
@@ -39,145 +42,47 @@ from lcmd_dask.runtime.cluster_checks import (
     translate_cluster_errors,
     wait_for_worker,
 )
-from lcmd_dask.runtime.workarounds import patch_current_frames
+from lcmd_dask.runtime.workarounds import (
+    completed_futures_queue,
+    patch_current_frames,
+    posttask_callbacks,
+)
 from lcmd_dask.store.worker_cache import task_io_scope
 from lcmd_dask.tuning import TUNING
 
 if TYPE_CHECKING:
     from distributed import Client
 
-
-_turn, _limits, _holders = threading.Lock(), ExitStack(), 0
-
-_SECONDS_BETWEEN_LOOKS = 1.0
-
-# Its records carry `stage`, `done` and `total`, for whoever wants to draw them.
+# The records of this logger have the attributes `stage`, `done` and `total`, for progress bars.
 progress_log = logging.getLogger("lcmd_dask.progress")
 
-_NOTES_A_STAGE = 4
-_SECONDS_BETWEEN_NOTES = 5
-_BYTES_A_WAVE = 128 << 20
+# While it waits for results, the client checks this often that the cluster still has a worker.
+_CLUSTER_POLL_SECONDS = 1.0
+# How often a task samples the memory of its process.
+_MEMORY_POLL_SECONDS = 0.05
+# Results are saved to the journal this many times per stage, and also when this long has passed.
+_JOURNAL_WRITES_PER_STAGE = 4
+_JOURNAL_INTERVAL_SECONDS = 5
+# Bytes of items or results that `Runner.imap` holds at a time.
+_BYTES_PER_WAVE = 128 << 20
 
+# A task's result and the peak resident memory of its process, or the error that the task raised.
+_Outcome = tuple[Any, int] | LcmdError
+# Receives the Dask key and the outcome of a task that has finished.
+_Collector = Callable[[Any, _Outcome], None]
+
+# The runners that were created inside the current `collect_stage_costs`.
 _watched_runners: ContextVar[list["Runner"]] = ContextVar("watched_runners")
 
-
-@lru_cache(maxsize=1)
-def _libraries(_modules_loaded: int) -> ThreadpoolController:
-    """Finding them takes milliseconds, and only an import brings another."""
-    return ThreadpoolController().select(user_api="blas")
-
-
-@contextmanager
-def limit_blas_threads() -> Iterator[None]:
-    """The limit is the whole process's, so the last thread to leave is the one that lifts it."""
-    global _holders
-    with _turn:
-        libraries = _libraries(len(sys.modules))
-        if any(library.num_threads != 1 for library in libraries.lib_controllers):
-            _limits.enter_context(libraries.limit(limits=1))
-        _holders += 1
-    try:
-        yield
-    finally:
-        with _turn:
-            _holders -= 1
-            if not _holders:
-                _limits.close()
-
-
-def _results(client: "Client", futures: list[Any]) -> list[Any]:
-    """A plain `gather` would wait for ever for results that were lost with the last worker."""
-
-    async def gather() -> list[Any]:
-        return await client.gather(futures, asynchronous=True)
-
-    done: Queue = Queue()
-    loop: Any = client.loop
-    asyncio.run_coroutine_threadsafe(gather(), loop.asyncio_loop).add_done_callback(done.put)
-    return _patiently(client, done).result()
-
-
-def _patiently(client: "Client", arrivals: Queue) -> Any:
-    """Wait for the next, as long as there is a cluster that may deliver it."""
-    while True:
-        try:
-            return arrivals.get(timeout=_SECONDS_BETWEEN_LOOKS)
-        except Empty:
-            wait_for_worker(client)
-
-
-def _submit_in_runs(client: "Client", tasks: list[Delayed]) -> list[Any]:
-    """A run of consecutive tasks for each worker. One that is idle may still take another's."""
-    threads = sorted(client.nthreads().items())
-    ends = np.cumsum([0, *(count for _, count in threads)])
-    ends = (ends * len(tasks) // max(ends[-1], 1)).tolist()
-    return [
-        future
-        for (worker, _), start, stop in zip(threads, ends, ends[1:], strict=False)
-        if stop > start
-        for future in client.compute(
-            tasks[start:stop], optimize_graph=False, workers=[worker], allow_other_workers=True
-        )
-    ]
-
-
-def run_on_cluster(
-    client: "Client", tasks: list[Delayed], collect: Callable[[Any, Any], None], pinned: bool
-) -> None:
-    """Call `collect(key, result)` as each task ends. If that raises, the rest are cancelled."""
-    from distributed import as_completed
-
-    # Dask warns of large graphs, as they tend to repeat data. Here each task has its own few rows.
-    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}):
-        # With no worker at present, nothing is pinned.
-        futures = (pinned and _submit_in_runs(client, tasks)) or client.compute(
-            tasks, optimize_graph=False
-        )
-    pending = {future.key: future for future in futures}
-    del futures
-    arrivals = as_completed(list(pending.values()), loop=client.loop)
-    try:
-        while pending:
-            # Its queue, because iterating cannot be given a timeout for each item.
-            batch = [_patiently(client, arrivals.queue), *arrivals.next_batch(block=False)]
-            require_scheduler(client)
-            for future, outcome in zip(batch, _results(client, batch), strict=True):
-                collect(future.key, outcome)
-                # A result that is still held is computed again if its worker dies.
-                pending.pop(future.key).release()
-    finally:
-        for future in pending.values():
-            future.release()
-
-
-class TaskJournal(Protocol):
-    def read_results(self) -> dict[int, Any]: ...
-    def write_results(self, results: Mapping[int, Any]) -> None: ...
-
-
-class _Notes:
-    """Gathers the results of a stage's `tasks`, so that its journal takes few writes."""
-
-    def __init__(self, journal: TaskJournal | None, tasks: int) -> None:
-        self._journal, self._most = journal, -(-tasks // _NOTES_A_STAGE)
-        self._results: dict[int, Any] = {}
-        self._written = time.monotonic()
-
-    def add(self, task: int, result: Any) -> None:
-        self._results[task] = result
-        late = time.monotonic() > self._written + _SECONDS_BETWEEN_NOTES
-        if late or len(self._results) >= self._most:
-            self.write()
-
-    def write(self) -> None:
-        results, self._results, self._written = self._results, {}, time.monotonic()
-        if self._journal and results:
-            self._journal.write_results(results)
+# The limits that `limit_blas_threads` has set, and the number of callers that still need them.
+_blas_lock = threading.Lock()
+_blas_limits = ExitStack()
+_n_blas_users = 0
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """How many tasks run at once, and the memory of the smallest worker."""
+    """The number of workers, and the threads and bytes of the one with least memory per thread."""
 
     workers: int
     threads: int
@@ -186,82 +91,47 @@ class Capacity:
 
 @dataclass
 class StageCost:
+    """The cost of a stage. These fields are saved in a generation's record.
+
+    `seconds` is wall time, `resumed` counts the tasks that were taken from a journal, and
+    `peak_bytes` is the largest resident memory of any process while it ran a task.
+    """
+
     seconds: float = 0.0
     tasks: int = 0
     resumed: int = 0
     peak_bytes: int = 0
 
 
-@contextmanager
-def collect_stage_costs() -> Iterator[dict[str, StageCost]]:
-    """When the block ends, however it does, the dict has the costs of all stages run in it."""
-    totals: dict[str, StageCost] = {}
-    runners: list[Runner] = []
-    token = _watched_runners.set(runners)
-    try:
-        yield totals
-    finally:
-        _watched_runners.reset(token)
-        for stage, cost in (item for runner in runners for item in runner.costs.items()):
-            total = totals.setdefault(stage, StageCost())
-            total.seconds += cost.seconds
-            total.tasks += cost.tasks
-            total.resumed += cost.resumed
-            total.peak_bytes = max(total.peak_bytes, cost.peak_bytes)
+class TaskJournal(Protocol):
+    """Storage for the results of a stage's finished tasks, which outlives the process."""
 
+    def read_results(self) -> dict[int, Any]:
+        """Return the saved results, by task number."""
 
-@contextmanager
-def _watching_memory() -> Iterator[list[int]]:
-    """Sample this process's resident memory; the list ends up holding the largest sample."""
-    process, stop = psutil.Process(), threading.Event()
-    peak = [process.memory_info().rss]
-
-    def watch() -> None:
-        while not stop.wait(0.05):
-            peak[0] = max(peak[0], process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield peak
-    finally:
-        stop.set()
-
-
-def _secede() -> None:
-    from distributed import secede
-
-    # The next task gets a new thread, for which glibc would fill another arena.
-    if os.environ.get("MALLOC_ARENA_MAX") == "1":
-        secede()
-
-
-def _run_task(
-    run: str,
-    needs: WorkerRequirements | None,
-    step_aside: Callable[[], None] | None,
-    call: Callable[..., Any],
-    *computed: Any,
-) -> tuple[Any, int] | LcmdError:
-    patch_current_frames()
-    if needs and (fault := find_unmet_requirement(needs)):
-        from distributed import get_worker
-
-        return ClusterError(f"worker {get_worker().address} {fault}")
-    try:
-        with _watching_memory() as peak, limit_blas_threads(), task_io_scope(run, step_aside):
-            result = call(*computed)
-    except LcmdError as error:
-        # Returned, not raised: a worker would log a traceback for what is only bad input.
-        return error
-    return result, peak[0]
+    def write_results(self, results: Mapping[int, Any]) -> None:
+        """Save further results."""
 
 
 @dataclass
 class Runner:
-    """Runs stages and keeps their costs. Without a client, tasks run on `threads` threads.
+    """An executor of stages, which also adds up their costs.
 
-    With `pinned`, each worker is given the same run of tasks in every stage, so that it has most
-    of their rows in its cache.
+    Parameters
+    ----------
+    client
+        The Dask client, or None to run all tasks in this process.
+    threads
+        The number of threads for tasks that run in this process.
+    capacity
+        The workers' number and memory, by which stages size their tasks.
+    requirements
+        What each task first checks its worker for, or None to trust the workers.
+    pin_tasks
+        Whether each worker gets the same range of tasks in every stage. It then has most of their
+        rows in its cache, which matters if the store is in a bucket.
+    costs
+        The cost so far of each stage, by name.
     """
 
     client: "Client | None"
@@ -270,7 +140,8 @@ class Runner:
     requirements: WorkerRequirements | None
     pin_tasks: bool = False
     costs: dict[str, StageCost] = field(default_factory=dict)
-    _run: str = field(default_factory=lambda: uuid.uuid4().hex)
+    # Workers share cached data only among the tasks of one runner.
+    _run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __post_init__(self) -> None:
         patch_current_frames()
@@ -287,59 +158,62 @@ class Runner:
         in_process: bool = False,
         progress: tuple[int, int] | None = None,
     ) -> list[Any]:
-        """`function(item)` for each item, one task each.
+        """Return `function(item)` for each item, computed as one task each.
 
-        With a `journal`, results must be JSON or arrays, and finished tasks are not run again.
-        `computed` gives each task a second argument that Dask computes first. `here` keeps
-        the tasks in this process, for data that lives in its memory. `progress` has how many of
-        a longer stage's tasks came before these, and how many it has.
+        Parameters
+        ----------
+        stage
+            The name under which progress and costs are reported.
+        journal
+            Saves the results, which must then be JSON values or arrays. Tasks whose results it has
+            already are not run again.
+        delayed_args
+            A second argument for each task, which Dask computes first.
+        in_process
+            Whether to use this process's threads even with a client, for data in its memory.
+        progress
+            If these tasks are part of a longer stage: how many came before them, and its total.
         """
-        began = time.perf_counter()
+        start_time = time.perf_counter()
         cost = self.costs.setdefault(stage, StageCost())
         results = journal.read_results() if journal else {}
         cost.tasks += len(items)
         cost.resumed += len(results)
-        # The dashboard groups tasks by what comes before the dash.
-        name = f"{stage}-{uuid.uuid4().hex}"
-        step_aside = _secede if self.client and not in_process else None
-        run = partial(_run_task, self._run, None if in_process else self.requirements, step_aside)
-        tasks = {
-            number: dask.delayed(partial(run, partial(function, item)), name=name)(
-                *([delayed_args[number]] if delayed_args else []), dask_key_name=(name, number)
-            )
-            for number, item in enumerate(items)
-            if number not in results
-        }
+        unfinished = {number: item for number, item in enumerate(items) if number not in results}
+        tasks = self._make_tasks(stage, function, unfinished, delayed_args, in_process)
+        journal_buffer = _JournalBuffer(journal, len(items))
+        n_earlier, total = progress or (0, len(items))
 
-        def announce() -> None:
-            before, total = progress or (0, len(items))
-            state = {"stage": stage, "done": before + len(results), "total": total}
+        def log_progress() -> None:
+            state = {"stage": stage, "done": n_earlier + len(results), "total": total}
             progress_log.debug("%(stage)s: %(done)d of %(total)d", state, extra=state)
 
-        def collect(key: Any, outcome: tuple[Any, int] | LcmdError) -> None:
+        def collect(key: tuple[str, int], outcome: _Outcome) -> None:
             if isinstance(outcome, LcmdError):
                 raise outcome
-            results[key[1]] = outcome[0]
-            notes.add(key[1], outcome[0])
-            cost.peak_bytes = max(cost.peak_bytes, outcome[1])
-            announce()
+            _, number = key
+            result, peak_bytes = outcome
+            results[number] = result
+            journal_buffer.add(number, result)
+            cost.peak_bytes = max(cost.peak_bytes, peak_bytes)
+            log_progress()
 
-        announce()
-        notes = _Notes(journal, len(items))
+        log_progress()
         try:
             if self.client and not in_process:
                 with translate_cluster_errors(self.client, f"stage {stage}"):
-                    run_on_cluster(self.client, list(tasks.values()), collect, self.pin_tasks)
+                    _run_on_cluster(self.client, tasks, collect, self.pin_tasks)
             else:
-                self._on_threads(list(tasks.values()), collect)
+                _run_on_threads(self.threads, tasks, collect)
         except BaseException:
+            # Save what has finished, but do not let a failure to do so hide the first error.
             with suppress(LcmdError):
-                notes.write()
+                journal_buffer.flush()
             raise
         else:
-            notes.write()
+            journal_buffer.flush()
         finally:
-            cost.seconds += time.perf_counter() - began
+            cost.seconds += time.perf_counter() - start_time
         return [results[number] for number in range(len(items))]
 
     def imap(
@@ -350,24 +224,258 @@ class Runner:
         count: int,
         item_bytes: int = 1,
     ) -> Iterator[Any]:
-        """`map` in waves, for `count` items or results that this process cannot hold at once."""
-        size = min(max(_BYTES_A_WAVE // item_bytes, 1), TUNING.max_tasks_per_wave)
-        waves = batched(items, size)
-        for before in range(0, count, size):
-            yield from self.map(stage, function, next(waves), progress=(before, count))
+        """Yield `function(item)` for each of `count` items, running one wave of tasks at a time.
 
-    def _on_threads(self, tasks: list[Delayed], collect: Callable[[Any, Any], None]) -> None:
-        keys = {task.key for task in tasks}
+        This is for items or results, of `item_bytes` each, that would not all fit in memory.
+        """
+        wave_size = min(max(_BYTES_PER_WAVE // item_bytes, 1), TUNING.max_tasks_per_wave)
+        waves = batched(items, wave_size)
+        for n_earlier in range(0, count, wave_size):
+            yield from self.map(stage, function, next(waves), progress=(n_earlier, count))
 
-        def after(key: Any, outcome: Any, *_: Any) -> None:
-            if key in keys:
-                collect(key, outcome)
+    def _make_tasks(
+        self,
+        stage: str,
+        function: Callable[..., Any],
+        items: Mapping[int, Any],
+        delayed_args: Sequence[Delayed] | None,
+        in_process: bool,
+    ) -> list[Delayed]:
+        """Return a Dask task for each numbered item, with the key (name, number)."""
+        # The dashboard groups tasks by what comes before the dash.
+        name = f"{stage}-{uuid.uuid4().hex}"
+        requirements = None if in_process else self.requirements
+        release_thread = _release_worker_thread if self.client and not in_process else None
+        tasks = []
+        for number, item in items.items():
+            call = partial(function, item)
+            task = partial(_run_task, self._run_id, requirements, release_thread, call)
+            args = [delayed_args[number]] if delayed_args else []
+            tasks.append(dask.delayed(task, name=name)(*args, dask_key_name=(name, number)))
+        return tasks
 
-        # Leaving the pool waits for running tasks, so none writes on after an error.
-        with ThreadPoolExecutor(self.threads) as pool:
-            callbacks = [Callback(posttask=after)._callback]
-            # By function, because naming a scheduler makes Dask import `distributed`.
-            get = dask.threaded.get
-            dask.compute(
-                *tasks, scheduler=get, pool=pool, callbacks=callbacks, optimize_graph=False
+
+class _JournalBuffer:
+    """A buffer for the results of a stage's tasks, so that its journal takes only a few writes."""
+
+    def __init__(self, journal: TaskJournal | None, n_tasks: int) -> None:
+        self._journal = journal
+        self._max_results = ceil(n_tasks / _JOURNAL_WRITES_PER_STAGE)
+        self._results: dict[int, Any] = {}
+        self._last_flush = time.monotonic()
+
+    def add(self, task: int, result: Any) -> None:
+        """Add a task's result, and flush the buffer if it is full or has waited long enough."""
+        self._results[task] = result
+        is_overdue = time.monotonic() > self._last_flush + _JOURNAL_INTERVAL_SECONDS
+        if is_overdue or len(self._results) >= self._max_results:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write the buffered results to the journal. They are not tried again if that fails."""
+        results = self._results
+        self._results = {}
+        self._last_flush = time.monotonic()
+        if self._journal and results:
+            self._journal.write_results(results)
+
+
+@contextmanager
+def collect_stage_costs() -> Iterator[dict[str, StageCost]]:
+    """Yield a dict for the total cost of each stage, over all runners that the block creates.
+
+    The dict is filled when the block ends, even by an error.
+    """
+    totals: dict[str, StageCost] = {}
+    runners: list[Runner] = []
+    token = _watched_runners.set(runners)
+    try:
+        yield totals
+    finally:
+        _watched_runners.reset(token)
+        for runner in runners:
+            for stage, cost in runner.costs.items():
+                total = totals.setdefault(stage, StageCost())
+                total.seconds += cost.seconds
+                total.tasks += cost.tasks
+                total.resumed += cost.resumed
+                total.peak_bytes = max(total.peak_bytes, cost.peak_bytes)
+
+
+# --- Scheduling, in the client
+
+
+def _run_on_threads(n_threads: int, tasks: list[Delayed], collect: _Collector) -> None:
+    """Run tasks with Dask's threaded scheduler, and call `collect` as each one ends."""
+    keys = {task.key for task in tasks}
+
+    def after_task(key: Any, outcome: Any, *_: Any) -> None:
+        # The graph may also have tasks that compute `delayed_args`.
+        if key in keys:
+            collect(key, outcome)
+
+    # Leaving the pool waits for running tasks, so none goes on writing after an error.
+    with ThreadPoolExecutor(n_threads) as pool:
+        dask.compute(
+            *tasks,
+            # Giving the scheduler by name would make Dask import `distributed`, which is slow.
+            scheduler=dask.threaded.get,
+            pool=pool,
+            callbacks=posttask_callbacks(after_task),
+            optimize_graph=False,
+        )
+
+
+def _run_on_cluster(
+    client: "Client", tasks: list[Delayed], collect: _Collector, pin_tasks: bool
+) -> None:
+    """Run tasks on a cluster, and call `collect` as each one ends. An error cancels the rest."""
+    from distributed import as_completed
+
+    # Dask warns of large graphs, as they tend to repeat data. Here each task has its own few rows.
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}):
+        futures = _submit_pinned(client, tasks) if pin_tasks else []
+        # Pinning submits nothing while the cluster has no workers.
+        if not futures:
+            futures = client.compute(tasks, optimize_graph=False)
+    pending = {future.key: future for future in futures}
+    del futures
+    completed = as_completed(list(pending.values()), loop=client.loop)
+    try:
+        while pending:
+            batch = [_wait_for_next(client, completed_futures_queue(completed))]
+            batch += completed.next_batch(block=False)
+            require_scheduler(client)
+            for future, outcome in zip(batch, _gather(client, batch), strict=True):
+                collect(future.key, outcome)
+                # Dask would compute a result again if its worker died while we still held it.
+                pending.pop(future.key).release()
+    finally:
+        for future in pending.values():
+            future.release()
+
+
+def _submit_pinned(client: "Client", tasks: list[Delayed]) -> list[Any]:
+    """Give each worker a range of tasks in proportion to its threads, and return the futures.
+
+    An idle worker may still steal another's tasks.
+    """
+    workers = sorted(client.nthreads().items())
+    cumulative_threads = np.cumsum([0, *(n_threads for _, n_threads in workers)])
+    bounds = (cumulative_threads * len(tasks) // max(cumulative_threads[-1], 1)).tolist()
+    futures = []
+    for (address, _), start, stop in zip(workers, bounds, bounds[1:], strict=False):
+        if stop > start:
+            futures += client.compute(
+                tasks[start:stop], optimize_graph=False, workers=[address], allow_other_workers=True
             )
+    return futures
+
+
+def _gather(client: "Client", futures: list[Any]) -> list[Any]:
+    """Return the futures' results. `Client.gather` would hang if the last worker died with them."""
+
+    async def gather() -> list[Any]:
+        return await client.gather(futures, asynchronous=True)
+
+    done: Queue = Queue()
+    loop: Any = client.loop
+    asyncio.run_coroutine_threadsafe(gather(), loop.asyncio_loop).add_done_callback(done.put)
+    return _wait_for_next(client, done).result()
+
+
+def _wait_for_next(client: "Client", queue: Queue) -> Any:
+    """Return the next entry of a queue, or raise if the cluster can no longer deliver one."""
+    while True:
+        try:
+            return queue.get(timeout=_CLUSTER_POLL_SECONDS)
+        except Empty:
+            wait_for_worker(client)
+
+
+# --- Running one task, in a worker
+
+
+def _run_task(
+    run_id: str,
+    requirements: WorkerRequirements | None,
+    release_thread: Callable[[], None] | None,
+    call: Callable[..., Any],
+    *args: Any,
+) -> _Outcome:
+    """Check the worker, and run `call(*args)` with the worker's caches and one BLAS thread.
+
+    An `LcmdError` is returned instead of raised, or the worker would log a traceback for bad input.
+    """
+    patch_current_frames()
+    fault = find_unmet_requirement(requirements) if requirements else None
+    if fault:
+        from distributed import get_worker
+
+        return ClusterError(f"worker {get_worker().address} {fault}")
+    try:
+        with _PeakMemory() as memory, limit_blas_threads(), task_io_scope(run_id, release_thread):
+            result = call(*args)
+    except LcmdError as error:
+        return error
+    return result, memory.peak_bytes
+
+
+def _release_worker_thread() -> None:
+    """Let the worker start its next task while the current one waits for its uploads."""
+    from distributed import secede
+
+    # The next task gets a new thread. Without this limit, glibc would fill another arena for it.
+    if os.environ.get("MALLOC_ARENA_MAX") == "1":
+        secede()
+
+
+class _PeakMemory:
+    """A context that samples this process's resident memory on a thread, and keeps the maximum."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._done = threading.Event()
+        self.peak_bytes = self._process.memory_info().rss
+
+    def __enter__(self) -> "_PeakMemory":
+        threading.Thread(target=self._sample, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+
+    def _sample(self) -> None:
+        while not self._done.wait(_MEMORY_POLL_SECONDS):
+            self.peak_bytes = max(self.peak_bytes, self._process.memory_info().rss)
+
+
+@contextmanager
+def limit_blas_threads() -> Iterator[None]:
+    """Limit BLAS to one thread. More would compete with other tasks, and would round differently.
+
+    The limit applies to the whole process, so it is lifted only when the last caller leaves.
+    """
+    global _n_blas_users
+    with _blas_lock:
+        libraries = _find_blas_libraries(len(sys.modules))
+        if any(library.num_threads != 1 for library in libraries.lib_controllers):
+            _blas_limits.enter_context(libraries.limit(limits=1))
+        _n_blas_users += 1
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            _n_blas_users -= 1
+            if not _n_blas_users:
+                _blas_limits.close()
+
+
+@lru_cache(maxsize=1)
+def _find_blas_libraries(_n_modules: int) -> ThreadpoolController:
+    """Return the loaded BLAS libraries.
+
+    The search takes milliseconds, and only an import can load another library. The result is
+    therefore cached until the number of imported modules changes.
+    """
+    return ThreadpoolController().select(user_api="blas")

@@ -1,43 +1,50 @@
-"""Fork local workers from a template process that has done their imports once.
+"""Start local workers quickly, by forking them from a server that has done their imports once.
 
-Python has one fork server a process, so only the `lcmd` command takes it. A library call starts
-each worker afresh, as Dask does by default.
+Python has only one fork server per process, so only the `lcmd` command uses it, by setting
+`forkserver_preload`. A library call leaves it to the application, and spawns each worker afresh, as
+Dask does by default.
 """
 
 import os
 import signal
 from multiprocessing import forkserver
 
+# The environment of the workers that we start, locally or through Slurm.
 WORKER_ENVIRONMENT = {
+    # Each worker has one core.
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    # Dask's default hands freed memory back at once, and every block then faults it in again.
+    # Dask's default returns freed memory at once, and every block must then fault it in again.
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
     "MALLOC_MMAP_THRESHOLD_": str(8 << 20),
+    # Otherwise each thread would hold freed memory in an arena of its own.
     "MALLOC_ARENA_MAX": "1",
 }
 
-# The modules that workers will need. None forbids a template.
+# The modules that the server imports for the workers, or None if no server may be started.
 forkserver_preload: list[str] | None = None
 
 
 def start_forkserver() -> bool:
-    """Start the template, if one is allowed and none runs. It imports in the background."""
+    """Start the fork server if it is allowed and not yet running, and return whether it runs.
+
+    The server does its imports in the background, so an early call saves time.
+    """
     if forkserver_preload is None:
         return False
     added = {name: value for name, value in WORKER_ENVIRONMENT.items() if name not in os.environ}
     os.environ.update(added)
     # Workers inherit this, so Ctrl-C reaches only the command, which then stops them in order.
-    interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    previous_handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         forkserver.set_forkserver_preload([*forkserver_preload, f"{__package__}.preload"])
         forkserver.ensure_running()
     except OSError:
-        # Its socket needs a temporary folder with a short path.
+        # The server's socket needs a temporary folder with a short path.
         return False
     finally:
-        signal.signal(signal.SIGINT, interrupt)
+        signal.signal(signal.SIGINT, previous_handler)
         for name in added:
             del os.environ[name]
     return True

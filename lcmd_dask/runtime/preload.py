@@ -1,15 +1,20 @@
-"""Imported by the workers' template process alone, after all else: see `forking`."""
+"""Prepare the fork server, from which local workers are forked, as the last of its imports.
+
+Only the fork server imports this module (see `forkserver`). Importing it changes how the whole
+process collects garbage and exits, so no other code may do so.
+"""
 
 import atexit
 import gc
 import os
 
+# Every worker needs this, and inherits it from the server.
 import distributed  # noqa: F401
-from numba.core.registry import cpu_target
 
-# Numba does this before it loads the first kernel.
-cpu_target.target_context.refresh()
-# A worker's collections would otherwise walk, and so copy, every page that it shares.
+from lcmd_dask.runtime.workarounds import initialise_numba
+
+initialise_numba()
+# A worker's garbage collector would otherwise touch, and so copy, every page that it inherits.
 gc.freeze()
-# The template holds the command's output open, and has nothing to put in order.
+# Exit at once. The server holds the command's output open, and has nothing to clean up.
 atexit.register(os._exit, 0)

@@ -1,4 +1,9 @@
-"""Workers as Slurm jobs, through dask-jobqueue."""
+"""Start Dask workers as Slurm jobs, through dask-jobqueue.
+
+`start_slurm_cluster` runs a scheduler in this process, submits the jobs, and yields a client. It
+also reports what dask-jobqueue would leave looking like a long queue: a request that Slurm refuses,
+and jobs that have all ended. `lcmd run` uses it for a job file that asks for Slurm.
+"""
 
 import logging
 import re
@@ -22,89 +27,16 @@ from lcmd_dask.runtime.workers import make_scheduler_options
 if TYPE_CHECKING:
     from distributed import Client, Security
 
-
 log = logging.getLogger(__name__)
 
-# squeue's manual asks not to call it in a tight loop.
-_SECONDS_BETWEEN_LOOKS = 10
-# As for local workers: there is nothing to spill.
-_ENVIRONMENT = WORKER_ENVIRONMENT | {
-    f"DASK_DISTRIBUTED__WORKER__MEMORY__{step}": "False" for step in ("TARGET", "SPILL", "PAUSE")
+# The least time between two calls of squeue, whose manual asks not to call it in a tight loop.
+_SQUEUE_INTERVAL_SECONDS = 10
+# The workers neither spill nor pause. Results are tiny, and a paused worker would never resume.
+_SLURM_WORKER_ENVIRONMENT = WORKER_ENVIRONMENT | {
+    "DASK_DISTRIBUTED__WORKER__MEMORY__TARGET": "False",
+    "DASK_DISTRIBUTED__WORKER__MEMORY__SPILL": "False",
+    "DASK_DISTRIBUTED__WORKER__MEMORY__PAUSE": "False",
 }
-
-
-def _check_set_up(folder: str) -> None:
-    if not (find_spec("dask_jobqueue") and find_spec("cryptography")):
-        raise LcmdError("Slurm needs dask-jobqueue: install lcmd-dask with the extra `slurm`")
-    if not shutil.which("sbatch"):
-        raise ClusterError("sbatch is not on PATH: run the job on a host that can submit to Slurm")
-    # dask-jobqueue puts the path into a shell script as it is.
-    if not re.fullmatch(r"[\w@+=,./-]+", folder):
-        raise LcmdError(f"{folder}: Slurm's folder needs a local path with no spaces or signs")
-    with Folder(folder).translate_errors("create", ""):
-        Path(folder).mkdir(parents=True, exist_ok=True)
-
-
-def _check_request(script: str) -> None:
-    """dask-jobqueue submits in the background, where a refusal would look like a long queue."""
-    trial = subprocess.run(["sbatch", "--test-only"], input=script, capture_output=True, text=True)
-    if trial.returncode:
-        raise ClusterError(f"Slurm refuses the jobs: {'; '.join(trial.stderr.splitlines())}")
-
-
-def _submit(cluster: Any, jobs: int) -> list[str]:
-    """The ids of so many new jobs."""
-
-    async def scale() -> None:
-        cluster.scale(jobs=jobs)
-        await cluster
-
-    try:
-        cluster.sync(scale)
-    except RuntimeError as error:
-        raise ClusterError(f"Slurm refuses the jobs: {' '.join(str(error).split())}") from error
-    return [job.job_id for job in cluster.workers.values()]
-
-
-@dataclass
-class _QueueWatch:
-    """Jobs that have ended are not replaced, so there is nothing to wait for after the last."""
-
-    ids: list[str]
-    folder: str
-    next_look: float = 0
-
-    def failure_reason(self) -> str:
-        if time.monotonic() < self.next_look:
-            return ""
-        self.next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
-        command = ["squeue", "--noheader", "--format=%i", f"--jobs={','.join(self.ids)}"]
-        reply = subprocess.run(command, capture_output=True, text=True)
-        # It refuses a lone job that it has forgotten. Any other failure tells nothing.
-        if reply.stdout.strip() or (reply.returncode and "Invalid job id" not in reply.stderr):
-            return ""
-        return (
-            f"all of Slurm's jobs have ended, at their walltime or as the logs in {self.folder} say"
-        )
-
-
-@contextmanager
-def _temporary_security(folder: str) -> Iterator["Security"]:
-    """A key for this run, in files that the workers can read. dask-jobqueue's own outlive it."""
-    from distributed import Security
-
-    made = Security.temporary()
-    with tempfile.TemporaryDirectory(prefix=".tls-", dir=folder) as secrets:
-        certificate, key = Path(secrets, "certificate"), Path(secrets, "key")
-        certificate.write_text(made.tls_worker_cert)
-        key.write_text(made.tls_worker_key)
-        roles = ("client", "scheduler", "worker")
-        yield Security(
-            require_encryption=True,
-            tls_ca_file=str(certificate),
-            **{f"tls_{role}_cert": str(certificate) for role in roles},
-            **{f"tls_{role}_key": str(key) for role in roles},
-        )
 
 
 @contextmanager
@@ -122,15 +54,30 @@ def start_slurm_cluster(
     folder: str,
     dashboard: str | None,
 ) -> Iterator["Client"]:
-    """A scheduler here, and a worker on each core of each job. The jobs end with the block.
+    """Submit Slurm jobs with one worker per core, and yield a client. They end with the block.
 
-    They talk over TLS, with a key made for this run and kept in `folder` beside their logs.
+    The scheduler and the workers talk over TLS, with a key that is made for this run.
+
+    Parameters
+    ----------
+    jobs
+        The number of jobs.
+    cores, memory, walltime, queue, account
+        What each job requests from Slurm.
+    interface
+        The network interface that the scheduler and the workers use.
+    directives, prologue
+        Further options for sbatch, and shell commands that a job runs before its workers.
+    folder
+        A folder on a shared disk, for the jobs' logs and the key.
+    dashboard
+        The address of Dask's dashboard, or None for no dashboard.
     """
-    _check_set_up(folder)
+    _check_prerequisites(folder)
     from dask_jobqueue import SLURMCluster
     from distributed import Client
 
-    exports = [f"export {name}={value}" for name, value in _ENVIRONMENT.items()]
+    exports = [f"export {name}={value}" for name, value in _SLURM_WORKER_ENVIRONMENT.items()]
     with _temporary_security(folder) as security:
         try:
             cluster = SLURMCluster(
@@ -152,11 +99,93 @@ def start_slurm_cluster(
         except (ValueError, RuntimeError, OSError) as error:
             raise ClusterError(f"cannot start the scheduler: {error}".splitlines()[0]) from error
         with cluster, Client(cluster, set_as_default=False) as client:
-            _check_request(cluster.job_script())
-            queue_watch = _QueueWatch(_submit(cluster, jobs), folder)
+            _check_job_script(cluster.job_script())
+            queue_watch = _QueueWatch(_submit_jobs(cluster, jobs), folder)
             log.info(f"asked Slurm for {jobs} × {cores} cores; the workers log to {folder}")
             token = worker_failure_reason.set(queue_watch.failure_reason)
             try:
                 yield client
             finally:
                 worker_failure_reason.reset(token)
+
+
+def _check_prerequisites(folder: str) -> None:
+    """Raise unless the packages and sbatch are installed, and create the folder for the logs."""
+    if not (find_spec("dask_jobqueue") and find_spec("cryptography")):
+        raise LcmdError("Slurm needs dask-jobqueue: install lcmd-dask with the extra `slurm`")
+    if not shutil.which("sbatch"):
+        raise ClusterError("sbatch is not on PATH: run the job on a host that can submit to Slurm")
+    # dask-jobqueue puts the path into a shell script without quoting it.
+    if not re.fullmatch(r"[\w@+=,./-]+", folder):
+        raise LcmdError(f"{folder}: Slurm's folder needs a local path with no spaces or signs")
+    with Folder(folder).translate_errors("create", ""):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def _temporary_security(folder: str) -> Iterator["Security"]:
+    """Yield TLS settings with a new key, whose files stay in `folder` only during the block.
+
+    dask-jobqueue can write such files itself, but they would outlive the run.
+    """
+    from distributed import Security
+
+    generated = Security.temporary()
+    with tempfile.TemporaryDirectory(prefix=".tls-", dir=folder) as secrets:
+        certificate = Path(secrets, "certificate")
+        certificate.write_text(generated.tls_worker_cert)
+        key = Path(secrets, "key")
+        key.write_text(generated.tls_worker_key)
+        roles = ("client", "scheduler", "worker")
+        yield Security(
+            require_encryption=True,
+            tls_ca_file=str(certificate),
+            **{f"tls_{role}_cert": str(certificate) for role in roles},
+            **{f"tls_{role}_key": str(key) for role in roles},
+        )
+
+
+def _check_job_script(script: str) -> None:
+    """Raise if Slurm would refuse a job, which dask-jobqueue's background submission hides."""
+    trial = subprocess.run(["sbatch", "--test-only"], input=script, capture_output=True, text=True)
+    if trial.returncode:
+        raise ClusterError(f"Slurm refuses the jobs: {'; '.join(trial.stderr.splitlines())}")
+
+
+def _submit_jobs(cluster: Any, n_jobs: int) -> list[str]:
+    """Submit the jobs, wait until Slurm has queued them, and return their ids."""
+
+    async def scale() -> None:
+        cluster.scale(jobs=n_jobs)
+        await cluster
+
+    try:
+        cluster.sync(scale)
+    except RuntimeError as error:
+        raise ClusterError(f"Slurm refuses the jobs: {' '.join(str(error).split())}") from error
+    return [job.job_id for job in cluster.workers.values()]
+
+
+@dataclass
+class _QueueWatch:
+    """A check of whether any job is left. Jobs that end are not replaced by new ones."""
+
+    job_ids: list[str]
+    log_folder: str
+    next_check_time: float = 0
+
+    def failure_reason(self) -> str:
+        """Return a message if squeue shows that all jobs have ended, or else an empty string."""
+        if time.monotonic() < self.next_check_time:
+            return ""
+        self.next_check_time = time.monotonic() + _SQUEUE_INTERVAL_SECONDS
+        command = ["squeue", "--noheader", "--format=%i", f"--jobs={','.join(self.job_ids)}"]
+        reply = subprocess.run(command, capture_output=True, text=True)
+        # squeue fails for a single job that it has forgotten. Any other failure tells us nothing.
+        is_inconclusive = reply.returncode and "Invalid job id" not in reply.stderr
+        if reply.stdout.strip() or is_inconclusive:
+            return ""
+        return (
+            "all of Slurm's jobs have ended, at their walltime or as the logs in "
+            f"{self.log_folder} say"
+        )

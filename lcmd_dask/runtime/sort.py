@@ -1,9 +1,12 @@
-"""Sort rows by a key, in passes that no size makes quadratic: a merge sort over stored blocks.
+"""Sort rows by a key with an external merge sort, in tasks of one block each.
 
-Each block is sorted and stored. A pass then merges many sorted runs into one. The task
-for a block of the result finds its rows by itself, in a *window* of each run, which the client
-cuts by a few of each block's keys, its *marks*. Dask's own shuffle would do as well on a cluster,
-but it does not run on threads, starts over when a worker is lost, and leaves nothing to resume.
+First each block is sorted and stored. Each *pass* then merges groups of sorted *runs* into longer
+runs, until one is left. The task for a block of a pass's output finds its rows by itself, within a
+*window* of each input run. The client chooses the windows from *marks*, which are a few evenly
+spaced keys that each task returns. So the client never holds all keys, and no step is quadratic.
+
+Dask's own shuffle would do as well on a cluster, but it does not run on threads, starts over when a
+worker is lost, and leaves nothing to resume from.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -19,143 +22,186 @@ from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.store import StoreArray
 from lcmd_dask.tuning import TUNING
 
-_ROWS_FROM_A_RUN = 64
-_MARKS_A_BLOCK = 32
+# A merged block should take about this many rows from each run, which is roughly one chunk.
+_ROWS_PER_RUN = 64
+# Keys of each block that the client gets. More marks give narrower windows.
+_MARKS_PER_BLOCK = 32
+# The name of the column that holds the keys.
 _KEY = "key"
+# Keeps a logarithm or root that should be a whole number from being rounded up to the next.
+_ROUNDING_TOLERANCE = 1e-9
 
+# The values of one block, by column name.
 SortColumns = dict[str, np.ndarray]
-# The width, or None for single values, and the type of each column.
+# The width and the type of each column. The width is None for a column of single values.
 SortLayout = Mapping[str, tuple[int | None, str]]
-
-
-def max_merge_fan_in(block: int) -> int:
-    """How many a pass merges: so many that a block takes about a chunk from each."""
-    return max(TUNING.min_sort_fan_in, block // _ROWS_FROM_A_RUN)
+# Returns the keys and the columns of a block of unsorted rows.
+_Producer = Callable[[range], tuple[np.ndarray, SortColumns]]
+# Receives the position and the columns of a sorted block.
+_Consumer = Callable[[range, SortColumns], Any]
 
 
 @dataclass(frozen=True)
-class _Share:
-    """A block of a pass's result: the windows' rows, in order of key, but for the first `skip`."""
+class _MergeTask:
+    """The block `rows` of a pass's output.
+
+    `windows` has a (start, stop) for each input run. When the rows of all windows are sorted by
+    key, the block begins after the first `skip` of them.
+    """
 
     rows: range
     windows: np.ndarray
     skip: int
 
 
-def _shares(marks: np.ndarray, step: int, rows: range, run: int, block: int) -> Iterator[_Share]:
-    """For the merge of `rows`, in sorted runs of `run`. A mark is the last of `step` keys."""
-    starts = np.arange(rows.start, rows.stop, run)
-    stops, runs = np.minimum(starts + run, rows.stop), len(starts)
-    own = marks[rows.start // step : -(-rows.stop // step)]
-    owners = np.argsort(own, kind="stable") // (run // step)
-    blocks = split_range(len(rows), block)
-
-    def passed(counts: list[int]) -> np.ndarray:
-        """How many of the lowest marks, for each of the ascending counts, each run has."""
-        pieces = np.split(owners, counts)[:-1]
-        return np.cumsum([np.bincount(piece, minlength=runs) for piece in pieces], axis=0)
-
-    # Below a mark lie the steps of the lower marks, and less than one more step of each run.
-    lows = starts + step * passed([max(span.start // step - runs, 0) for span in blocks])
-    highs = starts + step * (passed([span.stop // step + 2 for span in blocks]) + 1)
-    for span, low, high in zip(
-        blocks, np.minimum(lows, stops), np.minimum(highs, stops), strict=True
-    ):
-        skip = span.start - int((low - starts).sum())
-        yield _Share(rows[span.start : span.stop], np.column_stack([low, high]), skip)
-
-
-def _merged(runs: Mapping[str, StoreArray], share: _Share) -> SortColumns:
-    rows = np.concatenate([np.arange(*window) for window in share.windows])
-    keys = runs[_KEY].take(rows)
-    order = np.argsort(keys, kind="stable")[share.skip :][: len(share.rows)]
-    others = {name: array.take(rows[order]) for name, array in runs.items() if name != _KEY}
-    return {_KEY: keys[order], **others}
-
-
-def _store(
-    out: Mapping[str, StoreArray], step: int, rows: range, columns: SortColumns
-) -> list[float]:
-    write_columns(out, rows, columns)
-    return columns[_KEY][np.minimum(np.arange(0, len(rows), step) + step, len(rows)) - 1].tolist()
-
-
-def _sort_block(
-    produce: Callable[[range], tuple[np.ndarray, SortColumns]],
-    store: Callable[..., Any],
-    rows: range,
-) -> list[float]:
-    keys, columns = produce(rows)
-    order = np.argsort(keys, kind="stable")
-    return store(rows, {name: values[order] for name, values in {**columns, _KEY: keys}.items()})
-
-
-def _pass_on(runs: Mapping[str, StoreArray], store: Callable[..., Any], share: _Share) -> Any:
-    return store(share.rows, _merged(runs, share))
-
-
-def _without_key(
-    consume: Callable[[range, SortColumns], None], rows: range, columns: SortColumns
-) -> None:
-    consume(rows, {name: values for name, values in columns.items() if name != _KEY})
-
-
-def write_columns(out: Mapping[str, StoreArray], rows: range, columns: SortColumns) -> None:
-    for name, values in columns.items():
-        out[name].write(rows.start, values)
-
-
 def sort_rows(
     context: BuildContext,
     name: str,
     layout: SortLayout,
-    produce: Callable[[range], tuple[np.ndarray, SortColumns]],
-    consume: Callable[[range, SortColumns], None],
+    produce: _Producer,
+    consume: _Consumer,
     segment: int | None = None,
 ) -> None:
-    """`produce` each block's keys and columns, and `consume` blocks of them in order of key.
+    """Sort the context's rows by key. The sort is stable, and resumes if it is interrupted.
 
-    Equal keys keep their order. With a `segment`, a multiple of the block, rows are sorted only
-    within runs of so many.
+    Parameters
+    ----------
+    name
+        A name for this sort that is unique in the job, for its temporary arrays and journals.
+    layout
+        The columns that are sorted along with the keys.
+    produce
+        Called in a task as `produce(rows)` for each block, to get its keys and its columns.
+    consume
+        Called in a task as `consume(rows, columns)` for each block of the sorted result.
+    segment
+        A multiple of the block size. If given, each segment of this many rows is sorted separately.
     """
-    count, block = context.n_rows, context.block_size
-    if count <= block:
-        context.map_blocks(
-            "arrange", _sort_block, produce, partial(_without_key, consume), part=name
-        )
+    n_rows, block_size = context.n_rows, context.block_size
+    deliver = partial(_consume_without_key, consume)
+    if n_rows <= block_size:
+        context.map_blocks("arrange", _sort_block, produce, deliver, part=name)
         return
-    step = block // _MARKS_A_BLOCK if block % _MARKS_A_BLOCK == 0 else block
-    blocks = -(-(segment or count) // block)
-    passes = max(ceil(log(blocks, max_merge_fan_in(block)) - 1e-9), 1)
-    fan_in = ceil(blocks ** (1 / passes) - 1e-9)
 
-    def arrays(number: int) -> dict[str, StoreArray]:
-        columns = {**layout, _KEY: (None, "float64")}.items()
-        return {
-            column: context.create_array(f"{name}-{number}-{column}", *kind)
-            for column, kind in columns
-        }
+    segment = segment or n_rows
+    n_passes, fan_in = _plan_passes(ceil(segment / block_size), max_merge_fan_in(block_size))
+    mark_step = block_size
+    if block_size % _MARKS_PER_BLOCK == 0:
+        mark_step = block_size // _MARKS_PER_BLOCK
 
-    runs = arrays(0)
-    found = context.map_blocks(
-        "assign", _sort_block, produce, partial(_store, runs, step), part=name
-    )
-    for number in range(1, passes + 1):
-        marks, run = np.concatenate(found), block * fan_in ** (number - 1)
-        groups = (
-            group
-            for part in split_range(count, segment or count)
-            for group in split_range(part, run * fan_in)
-        )
-        shares = [share for rows in groups for share in _shares(marks, step, rows, run, block)]
-        if number < passes:
-            longer = arrays(number)
-            task = partial(_pass_on, runs, partial(_store, longer, step))
-            found = context.map("sort", task, shares, f"{name}-{number}")
+    runs = _create_run_arrays(context, f"{name}-0", layout)
+    store = partial(_store_block, runs, mark_step)
+    block_marks = context.map_blocks("assign", _sort_block, produce, store, part=name)
+    for number in range(1, n_passes + 1):
+        marks = np.concatenate(block_marks)
+        run_length = block_size * fan_in ** (number - 1)
+        tasks: list[_MergeTask] = []
+        for segment_rows in split_range(n_rows, segment):
+            for group in split_range(segment_rows, run_length * fan_in):
+                tasks += _plan_merge(marks, mark_step, group, run_length, block_size)
+
+        if number < n_passes:
+            merged_runs = _create_run_arrays(context, f"{name}-{number}", layout)
+            store = partial(_store_block, merged_runs, mark_step)
+            merge = partial(_merge_block, runs, store)
+            block_marks = context.map("sort", merge, tasks, f"{name}-{number}")
         else:
-            longer = {}
-            context.map(
-                "arrange", partial(_pass_on, runs, partial(_without_key, consume)), shares, name
-            )
+            merged_runs = {}
+            context.map("arrange", partial(_merge_block, runs, deliver), tasks, name)
         context.draft.discard(*runs.values())
-        runs = longer
+        runs = merged_runs
+
+
+def write_columns(out: Mapping[str, StoreArray], rows: range, columns: SortColumns) -> None:
+    """Write each column of a block to the array of the same name."""
+    for name, values in columns.items():
+        out[name].write(rows.start, values)
+
+
+def max_merge_fan_in(block_size: int) -> int:
+    """Return the largest number of runs that one pass merges into one."""
+    return max(TUNING.min_sort_fan_in, block_size // _ROWS_PER_RUN)
+
+
+def _plan_passes(n_blocks: int, max_fan_in: int) -> tuple[int, int]:
+    """Return the fewest passes that merge `n_blocks`, and the smallest fan-in that they need."""
+    n_passes = max(ceil(log(n_blocks, max_fan_in) - _ROUNDING_TOLERANCE), 1)
+    fan_in = ceil(n_blocks ** (1 / n_passes) - _ROUNDING_TOLERANCE)
+    return n_passes, fan_in
+
+
+def _create_run_arrays(
+    context: BuildContext, prefix: str, layout: SortLayout
+) -> dict[str, StoreArray]:
+    """Return temporary arrays for the keys and the columns of one pass's runs."""
+    return {
+        column: context.create_array(f"{prefix}-{column}", width, dtype)
+        for column, (width, dtype) in {**layout, _KEY: (None, "float64")}.items()
+    }
+
+
+def _plan_merge(
+    marks: np.ndarray, mark_step: int, rows: range, run_length: int, block_size: int
+) -> Iterator[_MergeTask]:
+    """Yield a task for each block of the merge of `rows`, which are sorted runs of `run_length`.
+
+    `marks` holds the last key of every `mark_step` rows of the whole array. Each task's windows
+    contain all rows of its block, and any row before a window sorts before the block.
+    """
+    run_starts = np.arange(rows.start, rows.stop, run_length)
+    run_stops = np.minimum(run_starts + run_length, rows.stop)
+    n_runs = len(run_starts)
+    group_marks = marks[rows.start // mark_step : ceil(rows.stop / mark_step)]
+    run_of_sorted_mark = np.argsort(group_marks, kind="stable") // (run_length // mark_step)
+
+    def marks_per_run(counts: list[int]) -> np.ndarray:
+        """For each ascending count c, return how many of the c lowest marks lie in each run."""
+        pieces = np.split(run_of_sorted_mark, counts)[:-1]
+        return np.cumsum([np.bincount(piece, minlength=n_runs) for piece in pieces], axis=0)
+
+    # The c-th lowest mark is preceded by the steps of the lower marks, and by less than one further
+    # step of each run. That bounds its position in the output from both sides.
+    blocks = split_range(len(rows), block_size)
+    marks_before = [max(block.start // mark_step - n_runs, 0) for block in blocks]
+    marks_through = [block.stop // mark_step + 2 for block in blocks]
+    window_starts = np.minimum(run_starts + mark_step * marks_per_run(marks_before), run_stops)
+    window_stops = np.minimum(
+        run_starts + mark_step * (marks_per_run(marks_through) + 1), run_stops
+    )
+    for block, starts, stops in zip(blocks, window_starts, window_stops, strict=True):
+        skip = block.start - int((starts - run_starts).sum())
+        yield _MergeTask(rows[block.start : block.stop], np.column_stack([starts, stops]), skip)
+
+
+def _sort_block(produce: _Producer, consume: _Consumer, rows: range) -> Any:
+    """Sort one block of the input, and return what `consume` returns for it."""
+    keys, columns = produce(rows)
+    order = np.argsort(keys, kind="stable")
+    return consume(rows, {name: values[order] for name, values in {**columns, _KEY: keys}.items()})
+
+
+def _merge_block(runs: Mapping[str, StoreArray], consume: _Consumer, task: _MergeTask) -> Any:
+    """Merge one block of a pass's output, and return what `consume` returns for it."""
+    return consume(task.rows, _read_merged_block(runs, task))
+
+
+def _read_merged_block(runs: Mapping[str, StoreArray], task: _MergeTask) -> SortColumns:
+    """Read the keys in a task's windows, and then the other columns of only the block's rows."""
+    rows = np.concatenate([np.arange(start, stop) for start, stop in task.windows])
+    keys = runs[_KEY].take(rows)
+    order = np.argsort(keys, kind="stable")[task.skip :][: len(task.rows)]
+    columns = {name: array.take(rows[order]) for name, array in runs.items() if name != _KEY}
+    return {_KEY: keys[order], **columns}
+
+
+def _store_block(
+    out: Mapping[str, StoreArray], mark_step: int, rows: range, columns: SortColumns
+) -> list[float]:
+    """Write a sorted block, and return its marks: the last key of every `mark_step` rows."""
+    write_columns(out, rows, columns)
+    step_stops = np.minimum(np.arange(0, len(rows), mark_step) + mark_step, len(rows))
+    return columns[_KEY][step_stops - 1].tolist()
+
+
+def _consume_without_key(consume: _Consumer, rows: range, columns: SortColumns) -> None:
+    consume(rows, {name: values for name, values in columns.items() if name != _KEY})

@@ -1,29 +1,81 @@
-"""A guard against a deadlock in Python 3.11.
+"""Every use that `runtime` makes of the private internals of Python, Dask and numba.
 
-Dask's profiler calls `sys._current_frames`, which holds the lock on the list of threads. If the
-garbage collector runs meanwhile, and another thread starts or ends, the process hangs for good.
-Tasks that read a bucket start many threads.
+Each function says why no public interface will do. Look here first when a new release of one of
+those breaks the running of tasks.
 """
 
 import gc
 import sys
 import threading
+from collections.abc import Callable
+from queue import Queue
 from types import FrameType
+from typing import TYPE_CHECKING, Any
 
-_current_frames, _turn = sys._current_frames, threading.RLock()
+if TYPE_CHECKING:
+    from distributed import Client, as_completed, performance_report
 
-
-def _without_collection() -> dict[int, FrameType]:
-    with _turn:
-        enabled = gc.isenabled()
-        gc.disable()
-        try:
-            return _current_frames()
-        finally:
-            if enabled:
-                gc.enable()
+_original_current_frames = sys._current_frames
+# Keeps one thread from turning the garbage collector back on while another needs it off.
+_gc_lock = threading.RLock()
 
 
 def patch_current_frames() -> None:
+    """Replace `sys._current_frames`, to avoid a deadlock in Python 3.11.
+
+    Dask's profiler calls that function, which holds the lock on the list of threads. If the garbage
+    collector runs meanwhile, and another thread starts or ends, the process hangs for good. Tasks
+    that read from a bucket start many threads.
+    """
     if sys.version_info < (3, 12):
-        sys._current_frames = _without_collection
+        sys._current_frames = _current_frames_without_gc
+
+
+def _current_frames_without_gc() -> dict[int, FrameType]:
+    with _gc_lock:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return _original_current_frames()
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
+def posttask_callbacks(posttask: Callable[..., None]) -> list[Any]:
+    """Return the `callbacks` for one call of Dask's threaded scheduler, to run after each task.
+
+    The public way, `with Callback(...)`, registers a callback for the whole process, where it would
+    be taken up by the computations of other threads.
+    """
+    from dask.callbacks import Callback
+
+    return [Callback(posttask=posttask)._callback]
+
+
+def completed_futures_queue(futures: "as_completed") -> Queue:
+    """Return the queue behind `as_completed`, whose iterator has no timeout for a single future."""
+    return futures.queue
+
+
+def start_performance_report(client: "Client", report: "performance_report") -> None:
+    """Begin a performance report on `client`.
+
+    A `with` statement would write the report even if the job failed, and would put the caller's
+    source code into it.
+    """
+    with client.as_current():
+        client.sync(report.__aenter__)
+
+
+def finish_performance_report(client: "Client", report: "performance_report") -> None:
+    """Write a report that `start_performance_report` began, without the caller's source code."""
+    with client.as_current():
+        client.sync(report.__aexit__, None, None, None, code="")
+
+
+def initialise_numba() -> None:
+    """Do the set-up that numba otherwise puts off until each process loads its first kernel."""
+    from numba.core.registry import cpu_target
+
+    cpu_target.target_context.refresh()

@@ -1,8 +1,12 @@
-"""Clients that a job makes for itself: of a scheduler's address, or of local processes.
+"""Choose where a job runs: on this process's threads, on local processes, or on a Dask cluster.
 
-Dask's performance report: the task stream and the workers' profiles, as one HTML file.
+`Resources` holds the user's choice. A job then starts in two steps, so that a plan which would not
+fit is refused before any process has started:
 
-Choose, start and stop the workers.
+    with resources.connect() as pool:      # pool.capacity gives the workers and their memory
+        runner = pool.start(reads=inputs, writes=store)
+
+The `Runner` runs the job's stages (see `executor`). Everything is shut down when the block ends.
 """
 
 import logging
@@ -22,7 +26,6 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import Folder, Location
 from lcmd_dask.kernels.jit import log_if_kernels_uncompiled
 from lcmd_dask.limits import host_memory, parse_size, validate_integer
-from lcmd_dask.runtime import forkserver
 from lcmd_dask.runtime.cluster_checks import (
     ClusterError,
     check_workers,
@@ -30,12 +33,21 @@ from lcmd_dask.runtime.cluster_checks import (
     wait_for_worker,
 )
 from lcmd_dask.runtime.executor import Capacity, Runner, limit_blas_threads
+from lcmd_dask.runtime.forkserver import WORKER_ENVIRONMENT, start_forkserver
+from lcmd_dask.runtime.workarounds import finish_performance_report, start_performance_report
 
 if TYPE_CHECKING:
     from distributed import Client
 
+log = logging.getLogger(__name__)
 
-_LOCAL_CONFIG = {
+# A Dask client, a scheduler's address, or neither.
+ClientLike: TypeAlias = "Client | str | None"
+
+# The memory of a worker process that has no task, which limits how many a host can start.
+_IDLE_WORKER_BYTES = 128 << 20
+# Dask's settings while a local cluster runs.
+_LOCAL_CLUSTER_CONFIG = {
     # Results are tiny, so there is nothing to spill, and a paused worker would never resume.
     "distributed.worker.memory.target": False,
     "distributed.worker.memory.spill": False,
@@ -46,29 +58,148 @@ _LOCAL_CONFIG = {
     "distributed.admin.system-monitor.interval": "2s",
     "distributed.worker.memory.monitor-interval": "250ms",
     "distributed.scheduler.work-stealing-interval": "200ms",
-    "distributed.nanny.pre-spawn-environ": forkserver.WORKER_ENVIRONMENT,
+    "distributed.nanny.pre-spawn-environ": WORKER_ENVIRONMENT,
 }
 
-log = logging.getLogger(__name__)
 
-ClientLike: TypeAlias = "Client | str | None"
+@dataclass(frozen=True)
+class Resources:
+    """Where a job runs. By default, that is the current Dask client or else this process's threads.
 
-_IDLE_WORKER = 128 << 20
+    Parameters
+    ----------
+    client
+        A Dask client, or the address of a scheduler.
+    workers, memory_limit
+        The number of local worker processes, and the memory of each. Giving either starts them.
+    performance_report
+        An HTML file for Dask's report of the tasks and the workers' profiles.
+    dashboard
+        The address at which a local cluster serves Dask's dashboard.
+    """
+
+    client: ClientLike = None
+    workers: int | None = None
+    memory_limit: int | str | None = None
+    performance_report: Location | None = None
+    dashboard: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.client is not None and self.starts_processes:
+            raise LcmdError(
+                "`workers` and `memory_limit` are for local workers: "
+                "a scheduler's workers are sized where they are started"
+            )
+        if self.workers is not None:
+            max_workers = max(host_memory() // _IDLE_WORKER_BYTES, 1)
+            validate_integer("workers", self.workers, 1, max_workers)
+
+    @property
+    def starts_processes(self) -> bool:
+        """Whether the job starts local worker processes."""
+        return self.workers is not None or self.memory_limit is not None
+
+    @contextmanager
+    def connect(self) -> Iterator["WorkerPool"]:
+        """Connect to any existing cluster, and yield a pool that has not started processes yet."""
+        with ExitStack() as stack:
+            stack.enter_context(limit_blas_threads())
+            client = self._existing_client(stack)
+            capacity = _cluster_capacity(client) if client else self._local_capacity()
+            if self.performance_report is not None:
+                has_workers = bool(client) or self.starts_processes
+                check_performance_report(self.performance_report, has_workers)
+            yield WorkerPool(capacity, self, client, stack)
+
+    @contextmanager
+    def open_runner(self, reads: Iterable[Location] = ()) -> Iterator[Runner]:
+        """Connect and start in one step, for a job that needs no plan and writes no store."""
+        with self.connect() as pool:
+            yield pool.start(reads=reads)
+
+    def _existing_client(self, stack: ExitStack) -> "Client | None":
+        """Return the client of a cluster that runs already, or None if the job uses none."""
+        if isinstance(self.client, str):
+            return stack.enter_context(_connect_to_scheduler(self.client))
+        # Importing `distributed` is slow, and there can be no current client unless it is loaded.
+        if self.client is None and not self.starts_processes and "distributed" in sys.modules:
+            try:
+                return sys.modules["distributed"].default_client()
+            except ValueError:
+                return None
+        return self.client
+
+    def _local_capacity(self) -> Capacity:
+        if not self.starts_processes:
+            return Capacity(workers=1, threads=CPU_COUNT, memory=host_memory())
+        n_workers = self.workers or CPU_COUNT
+        if self.memory_limit is None:
+            memory = host_memory() // n_workers
+        else:
+            memory = parse_size("memory_limit", self.memory_limit)
+        return Capacity(workers=n_workers, threads=1, memory=memory)
+
+
+@dataclass
+class WorkerPool:
+    """The workers that a job can use. Their `capacity` is known before any of them is started."""
+
+    capacity: Capacity
+    _resources: Resources
+    _client: "Client | None"
+    # Closes whatever `start` opens, when the block of `Resources.connect` ends.
+    _stack: ExitStack
+
+    def start(self, *, reads: Iterable[Location] = (), writes: Folder | None = None) -> Runner:
+        """Start any local workers, and return a runner that is valid inside `Resources.connect`.
+
+        Workers that were started elsewhere are checked: they must have this process's packages,
+        see the files and folders in `reads`, and share the store `writes`.
+        """
+        resources = self._resources
+        requirements = None
+        if resources.starts_processes:
+            log_if_kernels_uncompiled()
+            if not self._client:
+                cluster = _start_local_cluster(self.capacity, resources.dashboard)
+                self._client = self._stack.enter_context(cluster)
+        elif self._client:
+            with translate_cluster_errors(self._client, "before the work"):
+                requirements = self._stack.enter_context(check_workers(self._client, reads, writes))
+        if self._client and resources.performance_report is not None:
+            report = _record_performance_report(self._client, resources.performance_report)
+            self._stack.enter_context(report)
+        pin_tasks = bool(writes and writes.is_remote)
+        return Runner(self._client, CPU_COUNT, self.capacity, requirements, pin_tasks)
+
+
+@contextmanager
+def open_thread_runner() -> Iterator[Runner]:
+    """Yield a runner that uses this process's threads, even if there is a current Dask client."""
+    with limit_blas_threads():
+        capacity = Capacity(workers=1, threads=CPU_COUNT, memory=host_memory())
+        yield Runner(client=None, threads=CPU_COUNT, capacity=capacity, requirements=None)
+
+
+# --- Clusters
 
 
 def make_scheduler_options(dashboard: str | None) -> dict[str, Any]:
-    """Dask serves HTTP on every interface unless it is given an address."""
+    """Return a scheduler's options for a dashboard at the given address, or for none.
+
+    Even without a dashboard, Dask serves HTTP on every interface unless it is given an address.
+    """
     if dashboard is None:
         return {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     return {"dashboard": True, "dashboard_address": dashboard}
 
 
 @contextmanager
-def connect_to_scheduler(address: str) -> Iterator["Client"]:
+def _connect_to_scheduler(address: str) -> Iterator["Client"]:
     from distributed import Client
     from distributed.utils import silence_logging_cmgr
 
-    # Dask would log a traceback for each fault that is reported here in one line.
+    # Dask would log a traceback for each failure that we report in one line.
     with silence_logging_cmgr(logging.CRITICAL):
         try:
             client = Client(address, set_as_default=False)
@@ -80,38 +211,55 @@ def connect_to_scheduler(address: str) -> Iterator["Client"]:
 
 
 @contextmanager
-def start_local_cluster(count: int, memory: int, dashboard: str | None) -> Iterator["Client"]:
-    """Processes of one thread each, which listen on loopback."""
-    method = "forkserver" if forkserver.start_forkserver() else "spawn"
+def _start_local_cluster(capacity: Capacity, dashboard: str | None) -> Iterator["Client"]:
+    """Yield a client of new worker processes, which have one thread each and listen on loopback."""
+    start_method = "forkserver" if start_forkserver() else "spawn"
     from distributed import Client, LocalCluster
     from distributed.utils import silence_logging_cmgr
 
     options = make_scheduler_options(dashboard)
-    with ExitStack() as stack:
-        # The cluster's own silence ends before its connections do.
-        stack.enter_context(silence_logging_cmgr(logging.CRITICAL))
-        config = _LOCAL_CONFIG | {"distributed.worker.multiprocessing-method": method}
-        stack.enter_context(dask.config.set(config))
+    config = _LOCAL_CLUSTER_CONFIG | {"distributed.worker.multiprocessing-method": start_method}
+    # The cluster's own `silence_logs` ends before its connections have closed.
+    with silence_logging_cmgr(logging.CRITICAL), dask.config.set(config):
         cluster = LocalCluster(
-            n_workers=count,
+            n_workers=capacity.workers,
             threads_per_worker=1,
-            memory_limit=memory,
+            memory_limit=capacity.memory,
             host="127.0.0.1",
             dashboard_address=options.pop("dashboard_address"),
             scheduler_kwargs=options,
             silence_logs=logging.CRITICAL,
         )
-        stack.enter_context(cluster)
-        yield stack.enter_context(Client(cluster, set_as_default=False))
+        with cluster, Client(cluster, set_as_default=False) as client:
+            yield client
+
+
+def _cluster_capacity(client: "Client") -> Capacity:
+    """Wait until a cluster has a worker, and return its capacity at that moment."""
+    with translate_cluster_errors(client, "before the work"):
+        workers: list[dict[str, Any]] = []
+        while not workers:
+            wait_for_worker(client)
+            workers = list(client.scheduler_info(n_workers=-1)["workers"].values())
+    capacities = [
+        # A limit of 0 or None means that the worker has none.
+        Capacity(len(workers), worker["nthreads"], worker["memory_limit"] or sys.maxsize)
+        for worker in workers
+    ]
+    return min(capacities, key=lambda capacity: capacity.memory / capacity.threads)
+
+
+# --- Dask's performance report
 
 
 def require_bokeh(purpose: str) -> None:
+    """Raise unless bokeh is installed. `purpose` says what needs it, and begins the message."""
     if not find_spec("bokeh"):
         raise LcmdError(f"{purpose} needs bokeh: install lcmd-dask with the extra `dashboard`")
 
 
 def check_performance_report(file: Location, has_workers: bool) -> None:
-    """Refuse a report that could not be made, before any work is done."""
+    """Raise if a performance report could not be written, before any work is done."""
     folder, key = Folder.parent_and_key(file)
     if not has_workers:
         raise LcmdError(f"{file}: a performance report needs local workers or a scheduler")
@@ -123,136 +271,18 @@ def check_performance_report(file: Location, has_workers: bool) -> None:
 
 
 @contextmanager
-def record_performance_report(client: "Client", file: Location) -> Iterator[None]:
-    """Report on the block, if it succeeds. The work is done by then, so a failure only warns."""
+def _record_performance_report(client: "Client", file: Location) -> Iterator[None]:
+    """Save a report on the block if it succeeds. A failure to save the report only warns."""
     from distributed import performance_report
 
     folder, key = Folder.parent_and_key(file)
     with tempfile.TemporaryDirectory(prefix="lcmd-") as scratch:
         path = Path(scratch, "report.html")
         report = performance_report(str(path), mode="inline")
-        with client.as_current():
-            client.sync(report.__aenter__)
+        start_performance_report(client, report)
         yield
         try:
-            with client.as_current():
-                client.sync(report.__aexit__, None, None, None, code="")
+            finish_performance_report(client, report)
             folder.put_file(key, path)
         except (LcmdError, OSError, ImportError) as error:
             log.warning(f"{file}: the performance report was not saved: {error}")
-
-
-@dataclass(frozen=True)
-class Resources:
-    """Where a job runs.
-
-    `client` is a Dask client or a scheduler's address. `workers` or `memory_limit` starts
-    local processes instead. With none of them, the job uses the current Dask client if there
-    is one, and otherwise this process's threads. `dashboard` is where local workers serve theirs.
-    """
-
-    client: ClientLike = None
-    workers: int | None = None
-    memory_limit: int | str | None = None
-    performance_report: Location | None = None
-    dashboard: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.client is not None and self._starts_processes:
-            raise LcmdError(
-                "`workers` and `memory_limit` are for local workers: "
-                "a scheduler's workers are sized where they are started"
-            )
-        if self.workers is not None:
-            validate_integer("workers", self.workers, 1, max(host_memory() // _IDLE_WORKER, 1))
-
-    @property
-    def _starts_processes(self) -> bool:
-        return self.workers is not None or self.memory_limit is not None
-
-    def _local_capacity(self) -> Capacity:
-        if not self._starts_processes:
-            return Capacity(1, CPU_COUNT, host_memory())
-        workers = self.workers or CPU_COUNT
-        if self.memory_limit is None:
-            return Capacity(workers, 1, host_memory() // workers)
-        return Capacity(workers, 1, parse_size("memory_limit", self.memory_limit))
-
-    def _given_client(self, stack: ExitStack) -> "Client | None":
-        if isinstance(self.client, str):
-            return stack.enter_context(connect_to_scheduler(self.client))
-        if self.client is None and not self._starts_processes and "distributed" in sys.modules:
-            try:
-                return sys.modules["distributed"].default_client()
-            except ValueError:
-                return None
-        return self.client
-
-    @contextmanager
-    def connect(self) -> Iterator["WorkerPool"]:
-        """Learn what there is to run on. Local processes start only when they are asked for."""
-        with ExitStack() as stack:
-            stack.enter_context(limit_blas_threads())
-            client = self._given_client(stack)
-            capacity = _cluster_capacity(client) if client else self._local_capacity()
-            if self.performance_report is not None:
-                check_performance_report(
-                    self.performance_report, bool(client) or self._starts_processes
-                )
-            yield WorkerPool(capacity, self, client, stack)
-
-    @contextmanager
-    def open_runner(self, reads: Iterable[Location] = ()) -> Iterator[Runner]:
-        """For a job that needs no plan and writes no store."""
-        with self.connect() as available:
-            yield available.start(reads=reads)
-
-
-@contextmanager
-def open_thread_runner() -> Iterator[Runner]:
-    """This process's threads, whatever Dask client there is."""
-    with limit_blas_threads():
-        yield Runner(None, CPU_COUNT, Capacity(1, CPU_COUNT, host_memory()), None)
-
-
-def _cluster_capacity(client: "Client") -> Capacity:
-    with translate_cluster_errors(client, "before the work"):
-        workers: list[dict[str, Any]] = []
-        while not workers:
-            wait_for_worker(client)
-            workers = list(client.scheduler_info(n_workers=-1)["workers"].values())
-    unlimited = sys.maxsize
-    tightest = min(workers, key=lambda w: (w["memory_limit"] or unlimited) / w["nthreads"])
-    return Capacity(len(workers), tightest["nthreads"], tightest["memory_limit"] or unlimited)
-
-
-@dataclass
-class WorkerPool:
-    """Resources that a plan can be checked against before anything is started."""
-
-    capacity: Capacity
-    _resources: Resources
-    _client: "Client | None"
-    _stack: ExitStack
-
-    def start(self, *, reads: Iterable[Location] = (), writes: Folder | None = None) -> Runner:
-        """A runner, valid until `Resources.connect` ends.
-
-        Workers that were started elsewhere are checked: they must have this process's packages,
-        see the files and folders in `reads`, and share the store `writes`.
-        """
-        resources, enter, needs = self._resources, self._stack.enter_context, None
-        if resources._starts_processes:
-            log_if_kernels_uncompiled()
-            workers, memory = self.capacity.workers, self.capacity.memory
-            self._client = self._client or enter(
-                start_local_cluster(workers, memory, resources.dashboard)
-            )
-        elif self._client:
-            with translate_cluster_errors(self._client, "before the work"):
-                needs = enter(check_workers(self._client, reads, writes))
-        if self._client and resources.performance_report is not None:
-            enter(record_performance_report(self._client, resources.performance_report))
-        return Runner(
-            self._client, CPU_COUNT, self.capacity, needs, bool(writes and writes.is_remote)
-        )

@@ -1,4 +1,16 @@
-"""The zarr layout, its generations and its checks."""
+"""The store: a zarr 3 hierarchy, on a disk or in a bucket, that holds an index.
+
+A store is a series of immutable *generations*. Each has a JSON *record* that names its *tables*,
+and each table is a stack of zarr arrays. docs/store.md specifies the format.
+
+- `schema` declares the tables and the record's keys, and `migrations` upgrades older records.
+- `array` reads and writes one array, through the caches of `worker_cache`.
+- `table` stacks arrays into tables, and `patches` applies pending updates to tables of lists.
+- `generations` lists, opens, publishes and verifies generations.
+- `snapshot` reads a generation as an index, and `clusters` reads and writes its clusters.
+- `transaction` writes the next generation, while holding the writer's lock of `lock`.
+- `history` rolls back to older generations, and deletes them.
+"""
 
 from lcmd_dask.store.array import TEXT_DTYPE, StoreArray
 from lcmd_dask.store.snapshot import Snapshot

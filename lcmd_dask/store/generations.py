@@ -1,6 +1,15 @@
-"""A store is a series of immutable generations. Writing a generation's record publishes it.
+"""Create a store, and list, open, publish and verify its generations.
 
-Whether arrays are whole: every chunk that a record needs is there and has its checksum.
+A *generation* is one immutable version of the index. Its *record* is a JSON file that names the
+arrays of each table, and writing the record publishes the generation in one atomic step. The arrays
+lie in the folder of the *run* that wrote them, and later generations may share them:
+
+    zarr.json                       the format version
+    generations/000001/zarr.json    the record
+    generations/000001/published    an empty receipt
+    data/000001-HASH/NAME/          an array of a run
+
+Writers use this module through `transaction`, which takes the lock and orders the writes.
 """
 
 import hashlib
@@ -28,29 +37,38 @@ from lcmd_dask.store.migrations import upgrade_record
 from lcmd_dask.store.schema import PATCHED_TABLES, UNPATCHED_NAME, GenerationRecord
 from lcmd_dask.store.table import StoreTable
 
+# The format that this release writes, and the attribute of the store's root that holds it.
 FORMAT_VERSION = 3
 _FORMAT_KEY = "lcmd_format"
-_CHECKSUM = "checksum"
-# Written after a record and beside it, so that the record cannot be lost without a trace.
+# The key under which a saved record holds the hash of its other keys.
+_CHECKSUM_KEY = "checksum"
+# An empty file that is written after a record and beside it, so that a lost record is noticed.
 _RECEIPT = "published"
-_PENDING = "patches are pending - apply them, or run lcmd compact"
-_RECORD = re.compile(rf"generations/([0-9]{{6,}})/(zarr\.json|{_RECEIPT})")
-_RUN = re.compile(r"([0-9]{6,})-[0-9a-f]+")
+# Stands in a saved record for the path of a table that has patches. Other readers then fail on it.
+_PATCHES_PENDING_PATH = "patches are pending - apply them, or run lcmd compact"
+# The key of a record or a receipt, and the name of a run's folder.
+_GENERATION_FILE = re.compile(
+    rf"generations/(?P<number>[0-9]{{6,}})/(?P<name>zarr\.json|{_RECEIPT})"
+)
+_RUN_NAME = re.compile(r"(?P<number>[0-9]{6,})-[0-9a-f]+")
 
-# A file's position, or None for the array's zarr.json.
+# An array, and the position of one of its files. The position None stands for its zarr.json.
 ArrayFile = tuple[StoreArray, tuple[int, ...] | None]
+
+
+# --- The store as a whole
 
 
 def write_zarr_group(
     folder: Folder, path: str, attributes: Mapping[str, Any] | None = None
 ) -> None:
-    """Write a zarr group. One with attributes is a record, and is never written over."""
+    """Write a zarr group. One with attributes never overwrites a file (see `Folder.put`)."""
     group = {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}
     folder.put_json(f"{path}/zarr.json".lstrip("/"), group, exclusive=bool(attributes))
 
 
 def is_store(folder: Folder) -> bool:
-    """Whether the folder is a store. A store of a later format is refused."""
+    """Return whether the folder is a store. Raise if it is one of a later format."""
     if folder.local_path and not folder.is_local_folder():
         return False
     try:
@@ -58,7 +76,7 @@ def is_store(folder: Folder) -> bool:
     except MissingFileError:
         return False
     except AccessDeniedError:
-        # Without the right to list, S3 does not say that a key is missing.
+        # Without the right to list, S3 reports a missing key as a refusal.
         if folder.is_file():
             return False
         raise
@@ -72,25 +90,24 @@ def is_store(folder: Folder) -> bool:
     return version is not None
 
 
+def _is_leftover(name: str) -> bool:
+    """Return whether a new volume or a killed first run would leave a file of this name."""
+    return name == "lost+found" or name.startswith(PROBE_PREFIX) or is_temporary_file(name)
+
+
 def require_writable_store(folder: Folder) -> None:
-    """Refuse a place that holds anything but a store."""
+    """Raise unless the location is a store, an empty folder, or does not exist yet."""
     check_writable_url(folder.url)
-    # Listed first, so that a store which another job makes meanwhile is seen as one.
+    # List first, so that a store which another job creates meanwhile is recognised as one.
     names = folder.list_names()
     if is_store(folder):
         return
-    # A fresh volume has lost+found, and a killed first run leaves its temporary files.
-    foreign = [
-        n
-        for n in names
-        if not (n == "lost+found" or n.startswith(PROBE_PREFIX) or is_temporary_file(n))
-    ]
-    if foreign or folder.is_file():
+    if not all(map(_is_leftover, names)) or folder.is_file():
         raise LcmdError(f"{folder.url}: exists and is not a store, so it will not be overwritten")
 
 
 def create_store(folder: Folder) -> None:
-    """Make an empty store, unless there is one."""
+    """Create a store with no generations, unless the folder is a store already."""
     require_writable_store(folder)
     if is_store(folder):
         return
@@ -102,9 +119,9 @@ def create_store(folder: Folder) -> None:
 
 
 def raise_format_version(folder: Folder) -> None:
-    """Let a store hold what this release writes. Its older generations stay as they are.
+    """Mark an older store as having this release's format. Its generations stay as they are.
 
-    That takes one atomic write, so a kill leaves a store of either format, and both open.
+    That takes one atomic write, so a crash leaves a store of either format, and both open.
     """
     root = folder.get_json("zarr.json")
     if root["attributes"][_FORMAT_KEY] < FORMAT_VERSION:
@@ -112,48 +129,62 @@ def raise_format_version(folder: Folder) -> None:
         folder.put_json("zarr.json", root, durable=True)
 
 
+# --- Listing generations and runs
+
+
 def generation_path(number: int) -> str:
+    """Return the path in the store of the folder that holds a generation's record."""
     return f"generations/{number:06d}"
 
 
 def list_generations(folder: Folder) -> list[int]:
-    """The published generations, oldest first, with those whose records have been lost."""
-    found = [m for file in folder.list_files("generations") if (m := _RECORD.fullmatch(file.key))]
-    # An older receipt is what a killed prune has left.
-    oldest = min((int(match[1]) for match in found if match[2] != _RECEIPT), default=0)
-    return sorted({int(match[1]) for match in found if int(match[1]) >= oldest})
+    """Return the numbers of the published generations in order, even if a record has been lost."""
+    records = set[int]()
+    receipts = set[int]()
+    for file in folder.list_files("generations"):
+        if match := _GENERATION_FILE.fullmatch(file.key):
+            numbers = receipts if match["name"] == _RECEIPT else records
+            numbers.add(int(match["number"]))
+    # A receipt that is older than every record was left by a killed prune.
+    oldest = min(records, default=0)
+    return sorted(number for number in records | receipts if number >= oldest)
 
 
 def newest_generation_number(folder: Folder) -> int:
-    """0 where nothing has been published."""
+    """Return the number of the newest generation, or 0 if none has been published."""
     return max(list_generations(folder), default=0)
 
 
-def write_receipt(folder: Folder, number: int) -> None:
-    if _RECEIPT not in folder.list_names(generation_path(number)):
-        folder.put(f"{generation_path(number)}/{_RECEIPT}", b"")
-
-
 def require_generations(folder: Folder, only: int | None = None) -> list[int]:
-    """The same, or `only` one of them, of what must be a store with such a generation."""
+    """Return the numbers of a store's generations, or `[only]` if that is given.
+
+    Raises if the folder is not a store, has no generations, or lacks the generation `only`.
+    """
     if not is_store(folder):
         raise LcmdError(f"{folder.url}: not a store (`lcmd index` makes one)")
-    if not (numbers := list_generations(folder)):
+    numbers = list_generations(folder)
+    if not numbers:
         raise LcmdError(f"{folder.url}: the store is incomplete: run `lcmd index` again")
-    if only is not None and (only := validate_integer("generation", only, 0)) not in numbers:
+    if only is None:
+        return numbers
+    only = validate_integer("generation", only, 0)
+    if only not in numbers:
         raise LcmdError(f"{folder.url}: no generation {only}; it has {numbers}")
-    return numbers if only is None else [only]
+    return [only]
 
 
 def list_runs(folder: Folder) -> dict[str, int]:
-    """The path of each run's data, and the number of the generation that it was for."""
-    matches = map(_RUN.fullmatch, folder.list_names("data"))
-    return {f"data/{run[0]}": int(run[1]) for run in matches if run}
+    """Map the path of each run's folder to the generation that the run set out to publish."""
+    matches = map(_RUN_NAME.fullmatch, folder.list_names("data"))
+    return {f"data/{match[0]}": int(match["number"]) for match in matches if match}
+
+
+# --- Reading and publishing records
 
 
 @dataclass(frozen=True)
 class Generation:
-    """One published state of a store: its record, and the tables that the record names."""
+    """One version of a store: its record, and the tables that it names, as `generation[name]`."""
 
     folder: Folder
     number: int
@@ -161,25 +192,26 @@ class Generation:
 
     @classmethod
     def open(cls, folder: Folder, number: int | None = None) -> Self:
-        """A generation by its number, or the newest."""
+        """Open a generation, by default the newest, after checking that the store has it."""
         return cls.read(folder, require_generations(folder, number)[-1])
 
     @classmethod
     def read(cls, folder: Folder, number: int) -> Self:
-        """A generation that is known to be published."""
+        """Read, verify and upgrade the record of a generation that is known to be published."""
         key = f"{generation_path(number)}/zarr.json"
         try:
             data = bytes(folder.get(key))
         except MissingFileError as error:
             cause = "the record is missing, so the store is incomplete: see `lcmd rollback`"
-            raise CorruptStoreError(f"{folder.url}/{key}: {cause}") from error
-        try:
+            raise CorruptStoreError(f"{folder.url}/{key}: {cause}", key) from error
+        # Damage can make the JSON invalid, or give it any structure.
+        with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
             record = json.loads(data)["attributes"]
-            if record.pop(_CHECKSUM, None) in (None, _checksum(record)):
-                return cls(folder, number, _as_used(upgrade_record(record)))
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            pass
-        raise CorruptStoreError(f"{folder.url}/{key}: the record is damaged: see `lcmd rollback`")
+            saved_checksum = record.pop(_CHECKSUM_KEY, None)
+            if saved_checksum is None or saved_checksum == _checksum(record):
+                return cls(folder, number, _reveal_patched_tables(upgrade_record(record)))
+        cause = "the record is damaged: see `lcmd rollback`"
+        raise CorruptStoreError(f"{folder.url}/{key}: {cause}", key)
 
     def __contains__(self, name: str) -> bool:
         return name in self.record["tables"]
@@ -188,6 +220,7 @@ class Generation:
         return StoreTable.from_layout(self.folder, self.record["tables"][name])
 
     def arrays(self) -> list[StoreArray]:
+        """Return the parts of all tables."""
         return [part for name in self.record["tables"] for part in self[name].parts]
 
 
@@ -195,80 +228,99 @@ def _checksum(record: GenerationRecord) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
 
 
-def _as_saved(record: GenerationRecord) -> GenerationRecord:
-    """A reader that knows nothing of patches must fail, and not take old lists for current."""
+def _hide_patched_tables(record: GenerationRecord) -> GenerationRecord:
+    """Return the record as it is saved, with other names for the tables that have patches.
+
+    A program that knows nothing of patches must fail, and not mistake stale lists for current ones.
+    """
     tables = dict(record["tables"])
-    for name in PATCHED_TABLES if record["patches"] else ():
-        tables[UNPATCHED_NAME.format(name)] = tables[name]
-        tables[name] = [{"path": _PENDING, "rows": [0, 0]}]
+    if record["patches"]:
+        for name in PATCHED_TABLES:
+            tables[UNPATCHED_NAME.format(name)] = tables[name]
+            tables[name] = [{"path": _PATCHES_PENDING_PATH, "rows": [0, 0]}]
     return record | {"tables": tables}
 
 
-def _as_used(record: GenerationRecord) -> GenerationRecord:
-    for name in PATCHED_TABLES if record["patches"] else ():
-        record["tables"][name] = record["tables"].pop(UNPATCHED_NAME.format(name))
+def _reveal_patched_tables(record: GenerationRecord) -> GenerationRecord:
+    """Undo `_hide_patched_tables` in place, and return the record."""
+    if record["patches"]:
+        for name in PATCHED_TABLES:
+            record["tables"][name] = record["tables"].pop(UNPATCHED_NAME.format(name))
     return record
 
 
 def publish_record(folder: Folder, number: int, record: GenerationRecord) -> Generation:
-    """Make a record the store's newest generation, in one atomic write."""
+    """Publish a generation in one atomic write. Raise `BusyError` if its number has been taken."""
+    # Give the record the types that a reader will see, such as lists for tuples.
     record = json.loads(json.dumps(record))
     write_zarr_group(folder, "generations")
     folder.fsync(["generations/zarr.json"])
-    saved = _as_saved(record)
+    saved = _hide_patched_tables(record)
+    attributes = {**saved, _CHECKSUM_KEY: _checksum(saved)}
     try:
-        write_zarr_group(folder, generation_path(number), {**saved, _CHECKSUM: _checksum(saved)})
+        write_zarr_group(folder, generation_path(number), attributes)
     except WriteConflictError:
-        # A request that is sent again may find its own first attempt.
+        # A request that is retried may conflict with its own first attempt.
         if Generation.read(folder, number).record != record:
             message = f"{folder.url}: another job has published generation {number} meanwhile"
             raise BusyError(message) from None
     return Generation(folder, number, record)
 
 
+def write_receipt(folder: Folder, number: int) -> None:
+    """Write the empty file that shows that a generation was published, unless it is there."""
+    if _RECEIPT not in folder.list_names(generation_path(number)):
+        folder.put(f"{generation_path(number)}/{_RECEIPT}", b"")
+
+
+# --- Verifying arrays
+
+
 def list_array_files(parts: Iterable[StoreArray]) -> dict[str, ArrayFile]:
-    """The files that the parts need, by key."""
-    found: dict[str, ArrayFile] = {}
+    """Return the files that hold the arrays' rows and metadata, by their keys in the store."""
+    files: dict[str, ArrayFile] = {}
     for part in set(parts):
-        found[f"{part.path}/zarr.json"] = part, None
-        found.update(
-            (part.file_key(position), (part, position)) for position in part.file_positions()
-        )
-    return found
+        files[f"{part.path}/zarr.json"] = (part, None)
+        for position in part.file_positions():
+            files[part.file_key(position)] = (part, position)
+    return files
 
 
-def _metadata_fault(array: StoreArray) -> str | None:
-    key = f"{array.path}/zarr.json"
-    try:
-        stored = json.loads(bytes(array.folder.get(key)))
-        chunks = stored["chunk_grid"]["configuration"]["chunk_shape"]
-        described = tuple(stored["shape"]), stored["data_type"], tuple(chunks)
-    except MissingFileError:
-        return "the array's description is missing"
-    except LcmdError:
-        raise
-    except (ValueError, KeyError, TypeError, RecursionError):
-        return "the array's description is damaged"
-    agrees = described == (array.shape, array.dtype, array.file_shape)
-    return None if agrees else "the array's description differs from the generation's record"
+def find_corrupt_files(files: dict[str, ArrayFile]) -> list[tuple[str, str]]:
+    """Read every file, and return the key and the fault of each bad one, sorted by key."""
+    faults = thread_map(_find_fault, files.values())
+    return sorted((key, fault) for key, fault in zip(files, faults, strict=True) if fault)
 
 
-def _fault(array: StoreArray, position: tuple[int, ...] | None) -> str | None:
+def _find_fault(array: StoreArray, position: tuple[int, ...] | None) -> str | None:
+    """Return what is wrong with one file of an array, or None if it is sound."""
     if position is None:
-        return _metadata_fault(array)
+        return _find_metadata_fault(array)
     try:
         array.verify_file(position)
     except CorruptStoreError as error:
-        missing = isinstance(error.__cause__, MissingFileError)
-        return f"the chunk is {'missing' if missing else 'damaged'}"
+        is_missing = isinstance(error.__cause__, MissingFileError)
+        return "the chunk is missing" if is_missing else "the chunk is damaged"
     except LcmdError:
+        # A failure of the storage is a ValueError too, but says nothing about the file.
         raise
     except ValueError:
         return "the chunk has the wrong size"
     return None
 
 
-def find_corrupt_files(needed: dict[str, ArrayFile]) -> list[tuple[str, str]]:
-    """Read every piece, and give the key and the fault of each bad one."""
-    found = zip(needed, thread_map(_fault, needed.values()), strict=True)
-    return sorted((key, fault) for key, fault in found if fault)
+def _find_metadata_fault(array: StoreArray) -> str | None:
+    """Return what is wrong with an array's zarr.json, or None if it agrees with the record."""
+    try:
+        metadata = json.loads(bytes(array.folder.get(f"{array.path}/zarr.json")))
+        file_shape = metadata["chunk_grid"]["configuration"]["chunk_shape"]
+        described = (tuple(metadata["shape"]), metadata["data_type"], tuple(file_shape))
+    except MissingFileError:
+        return "the array's description is missing"
+    except LcmdError:
+        raise
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return "the array's description is damaged"
+    if described != (array.shape, array.dtype, array.file_shape):
+        return "the array's description differs from the generation's record"
+    return None

@@ -1,4 +1,9 @@
-"""A store's older generations: going back to one, and deleting them."""
+"""Roll a store back to an older generation, and prune the generations that are no longer needed.
+
+Generations never change, so a rollback publishes a new one that names the old one's tables. Pruning
+deletes old records, and then every file that no remaining record names. Files lie in the folder of
+the *run* that wrote them, and a run's folder may serve many generations (see `generations`).
+"""
 
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
@@ -18,41 +23,103 @@ from lcmd_dask.store.lock import writer_lock
 from lcmd_dask.store.transaction import list_unfinished_runs, open_draft
 
 
-def _before_newest(folder: Folder, numbers: list[int]) -> int:
-    """Counts from the generation that the newest repeats, so two rollbacks go back two steps."""
-    try:
-        shown = Generation.read(folder, numbers[-1]).record["restored"] or numbers[-1]
-    except CorruptStoreError:
-        shown = numbers[-1]
-    earlier = [number for number in numbers if number < shown]
-    if not earlier:
-        raise LcmdError(f"{folder.url}: has no generation before {shown} to roll back to")
-    return earlier[-1]
-
-
 def restore_generation(folder: Folder, number: int | None) -> int:
-    """Publish an earlier generation again as the newest, whose number is returned."""
+    """Verify an earlier generation and publish it again, and return its new number.
+
+    With None, go back one step. The work of any interrupted run is left alone.
+    """
     numbers = require_generations(folder)
-    number = _before_newest(folder, numbers) if number is None else number
+    if number is None:
+        number = _previous_generation(folder, numbers)
     if number == numbers[-1]:
         raise LcmdError(f"{folder.url}: generation {number} is the newest already")
     (number,) = require_generations(folder, number)
     with open_draft(folder, ["rollback", number], numbers[-1], keep_unfinished=True) as draft:
         old = Generation.open(folder, number)
-        for key, fault in find_corrupt_files(list_array_files(old.arrays())):
+        corrupt = find_corrupt_files(list_array_files(old.arrays()))
+        if corrupt:
+            key, fault = corrupt[0]
             raise LcmdError(f"{folder.url}/{key}: {fault}, so generation {number} is of no use")
         tables = {name: old[name] for name in old.record["tables"]}
-        return draft.publish(old.record, tables, old.record["restored"] or number).number
+        return draft.publish(old.record, tables, restored=old.record["restored"] or number).number
 
 
-def _expired(folder: Folder, numbers: list[int], keep: int, keep_for: timedelta) -> list[int]:
-    """A generation's readers are given `keep_for` from the moment that it was superseded."""
+def _previous_generation(folder: Folder, numbers: list[int]) -> int:
+    """Return the generation before the current one.
+
+    If the newest is a rollback, the current one is the generation that it restored. Two rollbacks
+    therefore go back two steps.
+    """
+    try:
+        current = Generation.read(folder, numbers[-1]).record["restored"] or numbers[-1]
+    except CorruptStoreError:
+        current = numbers[-1]
+    earlier = [number for number in numbers if number < current]
+    if not earlier:
+        raise LcmdError(f"{folder.url}: has no generation before {current} to roll back to")
+    return earlier[-1]
+
+
+def prune_generations(
+    folder: Folder, keep: int, keep_for: timedelta, unfinished: bool
+) -> tuple[list[int], int]:
+    """Delete old generations and all unused files. Return those generations and the bytes freed.
+
+    Parameters
+    ----------
+    keep
+        The number of newest generations that are always kept.
+    keep_for
+        How long a generation is kept after it was superseded, so that its readers can finish.
+    unfinished
+        Whether to delete interrupted runs too. They can then no longer be resumed.
+    """
+    require_generations(folder)
+    with writer_lock(folder) as confirm_lock:
+        numbers = list_generations(folder)
+        expired = _expired_generations(folder, numbers, keep, keep_for)
+        retained = [Generation.read(folder, number) for number in numbers if number not in expired]
+        parts = (part for generation in retained for part in generation.arrays())
+        used_keys = list_array_files(parts).keys()
+        used_arrays = {key.rpartition("/")[0] for key in used_keys}
+        used_runs = {path.rpartition("/")[0] for path in used_arrays}
+        used_groups = {f"{run}/zarr.json" for run in used_runs}
+
+        runs = set(list_runs(folder))
+        if not unfinished:
+            runs -= list_unfinished_runs(folder, numbers[-1])
+        unused_files = [
+            file
+            for run in sorted(runs)
+            for file in folder.list_files(run)
+            if file.key not in used_keys and file.key not in used_groups
+        ]
+
+        # Delete the records first, and durably, so that no generation outlives its data.
+        confirm_lock()
+        _delete_records(folder, expired, oldest_retained=retained[0].number)
+        confirm_lock()
+        folder.delete_files(*(file.key for file in unused_files))
+        for run in sorted(runs):
+            if run in used_runs:
+                _delete_unused_arrays(folder, run, used_arrays)
+            else:
+                folder.delete_prefix(run)
+        probes = [name for name in folder.list_names() if name.startswith(PROBE_PREFIX)]
+        folder.delete_files(*probes)
+    return expired, sum(file.size for file in unused_files)
+
+
+def _expired_generations(
+    folder: Folder, numbers: list[int], keep: int, keep_for: timedelta
+) -> list[int]:
+    """Return the generations superseded more than `keep_for` ago, except the newest `keep`."""
 
     def is_recent(number: int) -> bool:
         try:
             completed = Generation.read(folder, number).record["completed"]
         except CorruptStoreError:
-            # It was published before the next one was.
+            # Its time is lost, but it was published before the next generation.
             return number == numbers[-1] or is_recent(numbers[numbers.index(number) + 1])
         return datetime.now(UTC) - datetime.fromisoformat(completed) < keep_for
 
@@ -60,42 +127,16 @@ def _expired(folder: Folder, numbers: list[int], keep: int, keep_for: timedelta)
     return [number for number, successor in candidates if not (keep_for and is_recent(successor))]
 
 
-def prune_generations(
-    folder: Folder, keep: int, keep_for: timedelta, unfinished: bool
-) -> tuple[list[int], int]:
-    """Delete old generations and all that only they need; returns them and the bytes freed."""
-    require_generations(folder)
-    with writer_lock(folder) as confirm_lock:
-        numbers = list_generations(folder)
-        expired = _expired(folder, numbers, keep, keep_for)
-        kept = [Generation.read(folder, number) for number in numbers if number not in expired]
-        needed = list_array_files(part for generation in kept for part in generation.arrays())
-        arrays = {key.rpartition("/")[0] for key in needed}
-        used_runs = {path.rpartition("/")[0] for path in arrays}
-        # An interrupted run stays, to be resumed, unless it is asked for.
-        swept = sorted(
-            list_runs(folder).keys()
-            - (() if unfinished else list_unfinished_runs(folder, numbers[-1]))
-        )
-        unused = [
-            file
-            for run in swept
-            for file in folder.list_files(run)
-            if file.key not in needed and (run not in used_runs or file.key != f"{run}/zarr.json")
-        ]
-        confirm_lock()
-        # The records go first, and for good: no generation is ever there without its data.
-        for name in folder.list_names("generations"):
-            if name.isdecimal() and (int(name) in expired or int(name) < kept[0].number):
-                folder.delete_prefix(f"generations/{name}")
-        folder.fsync(["generations"])
-        confirm_lock()
-        folder.delete_files(*(file.key for file in unused))
-        for run in swept:
-            paths = {f"{run}/{name}" for name in folder.list_names(run) if name != "zarr.json"}
-            for path in paths - arrays if run in used_runs else [run]:
-                folder.delete_prefix(path)
-        folder.delete_files(
-            *(name for name in folder.list_names() if name.startswith(PROBE_PREFIX))
-        )
-    return expired, sum(file.size for file in unused)
+def _delete_records(folder: Folder, expired: list[int], oldest_retained: int) -> None:
+    """Durably delete the expired records, and whatever a killed prune left of older ones."""
+    for name in folder.list_names("generations"):
+        if name.isdecimal() and (int(name) in expired or int(name) < oldest_retained):
+            folder.delete_prefix(f"generations/{name}")
+    folder.fsync(["generations"])
+
+
+def _delete_unused_arrays(folder: Folder, run: str, used_arrays: set[str]) -> None:
+    """Delete the folders of a run that are not among `used_arrays`."""
+    paths = {f"{run}/{name}" for name in folder.list_names(run) if name != "zarr.json"}
+    for path in paths - used_arrays:
+        folder.delete_prefix(path)

@@ -1,4 +1,10 @@
-"""One writer at a time: a file lock on a disk, and a lease in object storage."""
+"""Allow one writer at a time in a store. Readers take no lock.
+
+On a disk, the writer holds a file lock. Object storage has no locks, so there the writer holds a
+*lease*: a small object that it keeps rewriting, and that another writer may take over once the
+rewriting stops. A writer that only stalled can thus lose its lease, but it still cannot publish
+over its successor, because a generation's record is never overwritten.
+"""
 
 import errno
 import json
@@ -20,34 +26,56 @@ from lcmd_dask.tuning import TUNING
 
 log = logging.getLogger(__name__)
 
+# The file that is locked, or the object that holds the lease.
 LOCK_FILE = ".lock"
-_MARKER = ".lock-held"
-# What Lustre, NFS and SMB answer when they are mounted without locks.
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
+# On a file system without locks, the existence of this file is the lock.
+_MARKER_FILE = ".lock-held"
+# The errors of Lustre, NFS and SMB when they are mounted without locks.
+_NO_FLOCK_ERRNOS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
+# How often a waiting writer reads the lease between two of the holder's renewals.
+_POLLS_PER_RENEWAL = 4
 
-# Raises unless the lock is still held. Called before whatever another writer could notice.
+# Raises unless the lock is still held. Call it before any change that another writer could notice.
 LockCheck = Callable[[], None]
 
 
 def writer_lock(folder: Folder) -> AbstractContextManager[LockCheck]:
-    return _file_lock(folder) if folder.local_path else _Lease(folder).held()
+    """Return a context that holds the store's lock, and yields a function that confirms it.
+
+    Entering the context raises `BusyError` if another job holds the lock.
+    """
+    return _hold_file_lock(folder) if folder.local_path else _Lease(folder).held()
 
 
-def _acquired(folder: Folder) -> BaseFileLock:
-    """The operating system frees a `flock` when its holder dies. Nothing frees a marker."""
+@contextmanager
+def _hold_file_lock(folder: Folder) -> Iterator[LockCheck]:
+    with folder.translate_errors("lock", LOCK_FILE):
+        lock = _acquire_file_lock(folder)
+    try:
+        # A file lock cannot be lost, so there is nothing to confirm.
+        yield lambda: None
+    finally:
+        lock.release()
+
+
+def _acquire_file_lock(folder: Folder) -> BaseFileLock:
+    """Take a `flock` without waiting, or create a marker file if the file system has no locks.
+
+    The operating system frees a `flock` when its holder dies. A marker must be deleted by hand.
+    """
     busy = f"{folder.url}: another job is writing to this store"
     try:
-        (lock := FileLock(f"{folder.url}/{LOCK_FILE}", fallback_to_soft=False)).acquire(
-            blocking=False
-        )
+        lock = FileLock(f"{folder.url}/{LOCK_FILE}", fallback_to_soft=False)
+        lock.acquire(blocking=False)
         return lock
     except Timeout:
         raise BusyError(busy) from None
     except OSError as error:
-        if error.errno not in _NO_FLOCK:
+        if error.errno not in _NO_FLOCK_ERRNOS:
             raise
+    marker = SoftFileLock(f"{folder.url}/{_MARKER_FILE}")
     try:
-        (marker := SoftFileLock(f"{folder.url}/{_MARKER}")).acquire(blocking=False)
+        marker.acquire(blocking=False)
         return marker
     except Timeout:
         raise BusyError(
@@ -55,54 +83,82 @@ def _acquired(folder: Folder) -> BaseFileLock:
         ) from None
 
 
-@contextmanager
-def _file_lock(folder: Folder) -> Iterator[LockCheck]:
-    with folder.translate_errors("lock", LOCK_FILE):
-        lock = _acquired(folder)
-    try:
-        yield lambda: None
-    finally:
-        lock.release()
-
-
 class _Lease:
-    """An object that its holder keeps rewriting, each time on condition that no one else has.
+    """A lock in object storage, which its holder renews by conditional writes.
 
-    A rival watches it. A change shows a live holder, and a whole term without one a dead holder,
-    so no two clocks are ever compared.
+    Each write succeeds only if the object still has the ETag that the writer last saw. The object's
+    `seconds` is the term of the lease, or 0 if it is free. A rival watches it for one term: any
+    change shows that the holder is alive, and none shows that it has died. No two clocks are ever
+    compared.
     """
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._holder = f"process {os.getpid()} on {socket.gethostname()}"
+        # Tells this holder's writes from those of any other.
         self._token = uuid.uuid4().hex
-        self._writes = 0
+        self._n_writes = 0
+        # The object's ETag when it was last read or written, or None if it did not exist.
         self._tag: str | None = None
         self._writing = threading.Lock()
 
-    def _read(self) -> tuple[dict[str, Any], str | None]:
+    @contextmanager
+    def held(self) -> Iterator[LockCheck]:
+        """Acquire the lease, renew it on a background thread, and free it when the block ends."""
+        self._acquire()
+        done = threading.Event()
+        renewer = threading.Thread(target=self._renew_until, args=[done], daemon=True)
         try:
-            with self._folder.translate_errors("read", LOCK_FILE):
-                reply = self._folder.object_store.get(LOCK_FILE)
-                tag, data = reply.meta["e_tag"], bytes(reply.bytes())
-        except MissingFileError:
-            return {}, None
-        try:
-            return dict(json.loads(data)), tag
-        except (ValueError, TypeError, RecursionError):
-            return {"seconds": TUNING.lease_seconds}, tag
+            self._require_conditional_writes()
+            renewer.start()
+            yield lambda: self._write(TUNING.lease_seconds)
+        finally:
+            done.set()
+            if renewer.is_alive():
+                renewer.join()
+            with suppress(LcmdError):
+                self._write(0)
 
-    def _put(self, seconds: float, over: str | None) -> str | None:
-        # The count makes each write differ, and with it the ETag.
-        self._writes += 1
-        state = {"holder": self._holder, "token": self._token, "writes": self._writes}
-        mode: Any = {"e_tag": over} if over else "create"
-        with self._folder.translate_errors("lock", LOCK_FILE):
-            data = json.dumps(state | {"seconds": seconds}).encode()
-            return self._folder.object_store.put(LOCK_FILE, data, mode=mode)["e_tag"]
+    def _acquire(self) -> None:
+        """Take the lease if it is free or its holder has died, and otherwise raise `BusyError`."""
+        state, self._tag = self._read()
+        term = state.get("seconds")
+        if term:
+            log.info(f"{self._folder.url}: locked; watching up to {term:g} s for a sign of life")
+            deadline = time.monotonic() + term
+            while state.get("seconds") and time.monotonic() < deadline:
+                time.sleep(term / TUNING.renewals_per_lease / _POLLS_PER_RENEWAL)
+                state, tag = self._read()
+                if tag != self._tag and state.get("seconds"):
+                    raise self._busy_error(state)
+                self._tag = tag
+        self._write(TUNING.lease_seconds)
+        if state.get("seconds"):
+            log.warning(f"{self._folder.url}: took over the lock of a job that has died")
+
+    def _require_conditional_writes(self) -> None:
+        """Make two writes whose conditions are false, and raise if the server accepts either."""
+        for wrong_tag in (None, '"no such version"'):
+            try:
+                self._tag = self._put(TUNING.lease_seconds, wrong_tag)
+            except WriteConflictError:
+                continue
+            raise LcmdError(
+                f"{self._folder.url}: the server ignores conditional writes (If-None-Match, "
+                "If-Match), so it cannot keep two writers apart"
+            )
+
+    def _renew_until(self, done: threading.Event) -> None:
+        while not done.wait(TUNING.lease_seconds / TUNING.renewals_per_lease):
+            # An outage may pass, and a lost lease is reported when the writer next confirms it.
+            with suppress(LcmdError):
+                self._write(TUNING.lease_seconds)
 
     def _write(self, seconds: float) -> None:
-        """Claim the lease for so long. 0 frees it, as a delete cannot be made conditional."""
+        """Claim the lease for `seconds`, or raise `BusyError` if another writer has taken it.
+
+        A term of 0 frees the lease. We do not delete it, because a delete cannot be conditional.
+        """
         with self._writing:
             while True:
                 try:
@@ -110,57 +166,40 @@ class _Lease:
                     return
                 except WriteConflictError:
                     state, tag = self._read()
-                    # An earlier write may have landed although its answer was lost.
+                    # Retry only after a write of our own that succeeded but whose reply was lost.
                     if state.get("token") != self._token or tag == self._tag:
-                        raise self._busy(state) from None
+                        raise self._busy_error(state) from None
                     self._tag = tag
 
-    def _busy(self, state: dict[str, Any]) -> BusyError:
+    def _put(self, seconds: float, expected_tag: str | None) -> str | None:
+        """Write the object if it has `expected_tag`, or is absent for None. Return its new ETag."""
+        # The count makes each write differ, and with it the ETag.
+        self._n_writes += 1
+        state = {
+            "holder": self._holder,
+            "token": self._token,
+            "writes": self._n_writes,
+            "seconds": seconds,
+        }
+        mode: Any = {"e_tag": expected_tag} if expected_tag else "create"
+        with self._folder.translate_errors("lock", LOCK_FILE):
+            reply = self._folder.object_store.put(LOCK_FILE, json.dumps(state).encode(), mode=mode)
+            return reply["e_tag"]
+
+    def _read(self) -> tuple[dict[str, Any], str | None]:
+        """Return the object's contents and ETag. One that cannot be parsed counts as held."""
+        try:
+            with self._folder.translate_errors("read", LOCK_FILE):
+                reply = self._folder.object_store.get(LOCK_FILE)
+                tag = reply.meta["e_tag"]
+                data = bytes(reply.bytes())
+        except MissingFileError:
+            return {}, None
+        try:
+            return dict(json.loads(data)), tag
+        except (ValueError, TypeError, RecursionError):
+            return {"seconds": TUNING.lease_seconds}, tag
+
+    def _busy_error(self, state: dict[str, Any]) -> BusyError:
         holder = f" ({state['holder']})" if "holder" in state else ""
         return BusyError(f"{self._folder.url}: another job is writing to this store{holder}")
-
-    def _acquire(self) -> None:
-        state, self._tag = self._read()
-        if term := state.get("seconds"):
-            log.info(f"{self._folder.url}: locked; watching up to {term:g} s for a sign of life")
-            deadline = time.monotonic() + term
-            while state.get("seconds") and time.monotonic() < deadline:
-                time.sleep(term / TUNING.renewals_per_lease / 4)
-                state, tag = self._read()
-                if tag != self._tag and state.get("seconds"):
-                    raise self._busy(state)
-                self._tag = tag
-        self._write(TUNING.lease_seconds)
-        if state.get("seconds"):
-            log.warning(f"{self._folder.url}: took over the lock of a job that has died")
-
-    def _require_conditional_writes(self) -> None:
-        for over in (None, '"no such version"'):
-            with suppress(WriteConflictError):
-                self._tag = self._put(TUNING.lease_seconds, over)
-                raise LcmdError(
-                    f"{self._folder.url}: the server ignores conditional writes (If-None-Match, "
-                    "If-Match), so it cannot keep two writers apart"
-                )
-
-    def _renew_until(self, done: threading.Event) -> None:
-        while not done.wait(TUNING.lease_seconds / TUNING.renewals_per_lease):
-            # An outage may pass, and a lease that is lost shows when it is next confirmed.
-            with suppress(LcmdError):
-                self._write(TUNING.lease_seconds)
-
-    @contextmanager
-    def held(self) -> Iterator[LockCheck]:
-        self._acquire()
-        done = threading.Event()
-        renewing = threading.Thread(target=self._renew_until, args=[done], daemon=True)
-        try:
-            self._require_conditional_writes()
-            renewing.start()
-            yield lambda: self._write(TUNING.lease_seconds)
-        finally:
-            done.set()
-            if renewing.is_alive():
-                renewing.join()
-            with suppress(LcmdError):
-                self._write(0)

@@ -1,7 +1,8 @@
 """Bring the record of an older store up to today's format, in memory, as it is opened.
 
-Other modules can then read any key without asking which release wrote it. The numbers here describe
-what earlier releases did, so they must not follow later changes to the code.
+A record is the JSON that describes one generation of a store. `Generation.read` upgrades it, so
+other modules can read any key without asking which release wrote it. The numbers here describe what
+earlier releases did, so they must not follow later changes to the code.
 
 A few facts were never recorded and cannot be derived from the record. They are marked as unknown,
 and worked out from the store's tables or from the input where they are needed.
@@ -12,6 +13,7 @@ from typing import Any, cast
 from lcmd_dask.measures.measure import LIST_METRIC
 from lcmd_dask.store.schema import CELL_SIZES, GenerationRecord
 
+# The mean size of a cell of the neighbour search in formats 1 and 2.
 _ROWS_PER_CELL = 128
 
 

@@ -1,4 +1,10 @@
-"""Lists as they are once their patches are applied: without removed items, and with new ones."""
+"""Apply pending updates to the stored lists of neighbours and ranks, as the lists are read.
+
+An update does not rewrite the lists of existing items. It appends the entries that should enter
+them to a *patch*, and notes the rows that it removes. Until a compaction merges the patches in,
+every read drops the removed rows from a list and inserts its pending entries. `Snapshot` returns
+the tables of this module in place of the stored ones, so other code sees only up-to-date lists.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,15 +18,28 @@ from lcmd_dask.ranges import expand_ranges, split_batches
 from lcmd_dask.store.schema import PatchSpec
 from lcmd_dask.store.table import ListTable, StoreTable
 
-_RUNS_AT_ONCE = 256
+# Runs of entries that are read and applied at a time, which bounds the memory.
+_RUNS_PER_BATCH = 256
 
 
 @dataclass(frozen=True)
 class Patch:
-    """All that is pending for the `stored` lists of one kind.
+    """All the pending changes to one kind of list. The *owner* of a list is its item's row.
 
-    An entry is a list's row, a row for that list, and the bits of its value. Consecutive entries
-    make a run, of which the lowest and highest list and the length are noted.
+    Parameters
+    ----------
+    unpatched
+        The lists as they are stored.
+    spec
+        How the lists are sorted and padded.
+    entries
+        Three int32 columns: a list's owner, the row that enters the list, and the bits of its
+        float32 value. None if there are no entries.
+    runs
+        An index of `entries`. For each run of consecutive entries, it has the lowest owner, the
+        highest owner and the run's length.
+    is_live
+        A function that returns a mask of the rows that have not been removed.
     """
 
     unpatched: ListTable
@@ -30,41 +49,55 @@ class Patch:
     is_live: Callable[[np.ndarray], np.ndarray]
 
     @cached_property
-    def _runs(self) -> np.ndarray:
-        """Each run's lowest and highest list, and where it starts and stops."""
-        lowest, highest, lengths = (self.runs.read() if self.runs else np.empty((0, 3), int)).T
+    def _run_index(self) -> np.ndarray:
+        """Each run's lowest and highest owner, and its start and stop in `entries`: (4, n_runs)."""
+        runs = self.runs.read() if self.runs else np.empty((0, 3), int)
+        lowest, highest, lengths = runs.T
         stops = lengths.cumsum(dtype=np.int64)
         return np.stack([lowest, highest, stops - lengths, stops])
 
     def apply(self, owners: np.ndarray, items: np.ndarray, values: np.ndarray) -> None:
-        """Change the stored lists of the ascending, distinct `owners` in place."""
-        owners, (lowest, highest, starts, stops) = owners.astype(np.int32), self._runs
+        """Patch the stored lists of `owners` in place. The owners must be ascending and distinct.
+
+        `items` and `values` have the shape (len(owners), width).
+        """
+        owners = owners.astype(np.int32)
+        lowest, highest, starts, stops = self._run_index
         drop_from_lists(owners, items, values, ~self.is_live(items), float(self.spec.fill_value))
-        met = np.searchsorted(owners, lowest) < np.searchsorted(owners, highest, side="right")
-        places = RowHashMap(owners)
-        for runs in split_batches(np.flatnonzero(met), _RUNS_AT_ONCE):
+
+        spans_an_owner = np.searchsorted(owners, lowest) < np.searchsorted(owners, highest, "right")
+        owner_positions = RowHashMap(owners)
+        for runs in split_batches(np.flatnonzero(spans_an_owner), _RUNS_PER_BATCH):
             assert self.entries
             entries = self.entries.take(expand_ranges(starts[runs], stops[runs]))
-            lists = places.lookup(entries[:, 0])
-            used = (lists >= 0) & self.is_live(entries[:, 1])
-            new = lists[used], entries[used, 1], entries[used, 2].view(np.float32)
-            insert_into_lists(owners, items, values, *new, float(self.spec.sign))
+            lists = owner_positions.lookup(entries[:, 0])
+            applies = (lists >= 0) & self.is_live(entries[:, 1])
+            new_items = entries[applies, 1]
+            new_values = entries[applies, 2].view(np.float32)
+            insert_into_lists(
+                owners, items, values, lists[applies], new_items, new_values, float(self.spec.sign)
+            )
 
     def read(self, rows: range) -> tuple[np.ndarray, np.ndarray]:
+        """Return the patched lists of a range of rows, and their values."""
         items, values = self.unpatched.read(rows)
         self.apply(np.arange(len(items)) + rows.start, items, values)
         return items, values
 
     def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        owners, places = np.unique(rows, return_inverse=True)
+        """Return the patched lists of the given rows, and their values."""
+        owners, positions = np.unique(rows, return_inverse=True)
         items, values = self.unpatched.take(owners)
         self.apply(owners, items, values)
-        return items[places], values[places]
+        return items[positions], values[positions]
 
 
 @dataclass(frozen=True)
 class PatchedTable(StoreTable):
-    """One `half` of patched lists: 0 for their rows, 1 for their values. `parts` are unpatched."""
+    """The rows (`component` 0) or the values (`component` 1) of patched lists.
+
+    Only reads are patched. `parts` are still the stored arrays.
+    """
 
     patch: Patch = field(compare=False)
     component: int
@@ -79,7 +112,7 @@ class PatchedTable(StoreTable):
 
 @dataclass(frozen=True)
 class PatchedListTable(ListTable):
-    """Applies the patch once for both halves."""
+    """Patched lists. A read applies the patch once, for the rows and the values together."""
 
     patch: Patch
 

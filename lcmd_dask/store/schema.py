@@ -1,6 +1,11 @@
-"""Every table of a generation and every key of its record. These names are the saved format.
+"""The names and types of a generation's tables, and the keys of its record.
 
-So are the fields of `Settings`, `Measure`, `Plan`, `StageCost` and `ClusterSummary`.
+These names are the saved format, which docs/store.md explains, so they cannot change without a
+migration. The same holds for the fields of `Settings`, `Measure`, `Plan`, `StageCost` and
+`ClusterSummary`, which are saved in the record.
+
+Each table is declared once, by a constant that holds its name. A name with {} stands for a family
+of tables, and is completed with `str.format`.
 """
 
 from collections.abc import Iterable
@@ -12,12 +17,24 @@ import numpy as np
 
 from lcmd_dask.store.array import TEXT_DTYPE
 
+# The distance of the entries that pad a list of neighbours from which items were removed.
+PADDING_DISTANCE = float(np.finfo(np.float32).max)
+
 
 class TableSpec(NamedTuple):
-    """`holds_rows` says that the values are row numbers, which a reordering must change.
+    """How a table is stored, and how updates must treat it.
 
-    A table `lasts` until the next update, the next rebuild, or until all inputs are read again.
-    Its values keep so many `bits` of fraction, where more would be noise that does not compress.
+    Parameters
+    ----------
+    dtype
+        The zarr data type.
+    holds_rows
+        Whether the values are row numbers, which must be mapped when the rows are reordered.
+    valid_until
+        What makes the table obsolete: the next update, the next rebuild, or only reading all
+        inputs again.
+    mantissa_bits
+        The bits of fraction that are stored. Further bits would be noise that does not compress.
     """
 
     dtype: str
@@ -27,87 +44,17 @@ class TableSpec(NamedTuple):
 
 
 class ListTableNames(NamedTuple):
-    """Two tables of one shape: the rows that each item lists, and a value for each."""
+    """The names of two tables of one shape: the rows that each item lists, and a value for each."""
 
     rows: str
     values: str
 
 
-_MEANINGS: dict[str, TableSpec] = {}
-
-
-def _table(name: str, *meaning: Any, **more: Any) -> str:
-    _MEANINGS[name] = TableSpec(*meaning, **more)
-    return name
-
-
-def _lists(rows: str, values: str, bits: int | None = None) -> ListTableNames:
-    return ListTableNames(
-        _table(rows, "int32", holds_rows=True), _table(values, "float32", mantissa_bits=bits)
-    )
-
-
-def table_spec(name: str) -> TableSpec:
-    return next(each for key, each in _MEANINGS.items() if fnmatchcase(name, key.format("*")))
-
-
-# A row for each item, in store order.
-IDS = _table("ids", TEXT_DTYPE)
-INPUT_ROWS = _table("input_rows", "int32")
-FEATURES = _table("features", "float32")
-NEIGHBOURS = _lists("neighbour_rows", "neighbour_distances", bits=16)
-GRAPH = _lists("graph_rows", "graph_weights")
-RANKS = _lists("rank_rows", "rank_scores", bits=16)
-# Under the `auto` preset.
-WALKS = _lists("walk_rows", "walk_weights", bits=10)
-SAN_SIZES = _table("sizes", "int32")
-SCALES = _table("scales", "float32")
-DEGREES = _table("degrees", "float32")
-# The affine map of a measure, by its number: a row for each column, then the offset.
-WHITENING = _table("whitening-{}", "float32")
-# Under the `paper` preset, until it has been diffused.
-LISTED_AFFINITY = _lists("affinity_rows", "affinity_weights")
-# Where all pairs were compared: the nearest under one measure, by its number.
-MEASURE_NEIGHBOURS = _table("measure-{}_rows", "int32", holds_rows=True, valid_until="update")
-# n × n, in exact mode.
-MATRIX_TABLES = DISTANCE, AFFINITY, DIFFUSED = tuple(
-    _table(name, "float32", valid_until="update") for name in ("distance", "affinity", "diffused")
-)
-# A row for each cell; the means of runs of centres, level by level; the cell of each row that an
-# update has added; the rows that were removed.
-CELL_CENTROIDS = _table("cell_centres", "float32")
-CELL_SIZES = _table("cell_sizes", "int32")
-CENTROID_LEVELS = _table("centres_level-{}", "float32")
-ADDED_CELLS = _table("added_cells", "int32")
-REMOVED_ROWS = _table("removed", "int32", holds_rows=True)
-# Each item's image, or "" for none; a row for each skipped file; a measure's words, by its name.
-IMAGE_PATHS = _table("image_paths", TEXT_DTYPE)
-IMAGE_STAMPS = _table("image_stamps", TEXT_DTYPE)
-SKIPPED_TABLES = SKIPPED_IDS, _, _, SKIPPED_REASONS = tuple(
-    _table(f"skipped_{name}", TEXT_DTYPE, valid_until="ingest")
-    for name in ("ids", "paths", "stamps", "reasons")
-)
-DICTIONARY = _table("dictionary_{}", "float32", valid_until="ingest")
-# Values that filters can test, as the text of their recorded type; "" where an item has none.
-ATTRIBUTE = _table("attribute-{}", TEXT_DTYPE)
-# Each row's cluster, and each cluster's representative.
-CLUSTERS = _table("clusters", "int32")
-EXEMPLARS = _table("exemplars", "int32", holds_rows=True)
-
-
-def attribute_table_names(names: Iterable[str]) -> dict[str, str]:
-    """By a digest, as a name may hold any character."""
-    return {name: ATTRIBUTE.format(sha256(name.encode()).hexdigest()[:12]) for name in names}
-
-
-# The distance of the entries that pad a list from which items were removed.
-PADDING_DISTANCE = float(np.finfo(np.float32).max)
-
-
 class PatchSpec(NamedTuple):
-    """The tables of the `entries` that wait to go into some lists, and of their `runs`.
+    """Where the pending entries for one kind of list are stored, and how they are merged in.
 
-    Along such a list, `sign` · value rises, and it is padded with values of `filler`.
+    `entries` and `runs` name the tables of a `patches.Patch`. Each list is sorted by ascending
+    `sign` · value, and one that runs short is padded with `fill_value`.
     """
 
     entries: str
@@ -116,25 +63,126 @@ class PatchSpec(NamedTuple):
     fill_value: float
 
 
+_TABLE_SPECS: dict[str, TableSpec] = {}
+
+
+def _table(name: str, dtype: str, **spec: Any) -> str:
+    """Declare a table, and return its name. The keywords are fields of `TableSpec`."""
+    _TABLE_SPECS[name] = TableSpec(dtype, **spec)
+    return name
+
+
+def _lists(rows: str, values: str, mantissa_bits: int | None = None) -> ListTableNames:
+    """Declare the two tables of one kind of list, and return their names."""
+    return ListTableNames(
+        _table(rows, "int32", holds_rows=True),
+        _table(values, "float32", mantissa_bits=mantissa_bits),
+    )
+
+
+# --- Tables with a row for each item, in store order
+
+IDS = _table("ids", TEXT_DTYPE)
+# A number that sorts the items into the order of the input.
+INPUT_ROWS = _table("input_rows", "int32")
+# The vectors of all measures, side by side.
+FEATURES = _table("features", "float32")
+# The nearest items under the joint distance.
+NEIGHBOURS = _lists("neighbour_rows", "neighbour_distances", mantissa_bits=16)
+# The transition matrix of the diffusion.
+GRAPH = _lists("graph_rows", "graph_weights")
+# The re-ranked lists, best first.
+RANKS = _lists("rank_rows", "rank_scores", mantissa_bits=16)
+
+# Under the `auto` preset: the result of diffusing from the item, the size of its neighbourhood, its
+# local distance scale, and the sum of its edge weights.
+WALKS = _lists("walk_rows", "walk_weights", mantissa_bits=10)
+SAN_SIZES = _table("sizes", "int32")
+SCALES = _table("scales", "float32")
+DEGREES = _table("degrees", "float32")
+# Under the `paper` preset: the affinities to the listed neighbours, until they have been diffused.
+LISTED_AFFINITY = _lists("affinity_rows", "affinity_weights")
+
+# If all pairs were compared: the nearest items under one measure, by the measure's number.
+MEASURE_NEIGHBOURS = _table("measure-{}_rows", "int32", holds_rows=True, valid_until="update")
+# In exact mode: the n × n matrices.
+DISTANCE = _table("distance", "float32", valid_until="update")
+AFFINITY = _table("affinity", "float32", valid_until="update")
+DIFFUSED = _table("diffused", "float32", valid_until="update")
+MATRIX_TABLES = (DISTANCE, AFFINITY, DIFFUSED)
+
+# The item's image file, or "" if it has none, and a stamp that changes when the file does.
+IMAGE_PATHS = _table("image_paths", TEXT_DTYPE)
+IMAGE_STAMPS = _table("image_stamps", TEXT_DTYPE)
+# An attribute that filters can test, as text, or "" if the item has no value.
+ATTRIBUTE = _table("attribute-{}", TEXT_DTYPE)
+# The item's cluster number.
+CLUSTERS = _table("clusters", "int32")
+
+# --- Other tables
+
+# The rows that are no longer items.
+REMOVED_ROWS = _table("removed", "int32", holds_rows=True)
+# The row of each cluster's representative.
+EXEMPLARS = _table("exemplars", "int32", holds_rows=True)
+# A measure's learnt affine map, by the measure's number: a matrix, and then one row of offsets.
+WHITENING = _table("whitening-{}", "float32")
+# A measure's visual words, by the measure's name.
+DICTIONARY = _table("dictionary_{}", "float32", valid_until="ingest")
+
+# The centroid and the number of rows of each cell of the neighbour search.
+CELL_CENTROIDS = _table("cell_centres", "float32")
+CELL_SIZES = _table("cell_sizes", "int32")
+# A level of the tree above the cells: the means of consecutive centroids of the level below.
+CENTROID_LEVELS = _table("centres_level-{}", "float32")
+# The cell of each row that an update has appended.
+ADDED_CELLS = _table("added_cells", "int32")
+
+# A row for each image file that was skipped.
+SKIPPED_IDS = _table("skipped_ids", TEXT_DTYPE, valid_until="ingest")
+SKIPPED_PATHS = _table("skipped_paths", TEXT_DTYPE, valid_until="ingest")
+SKIPPED_STAMPS = _table("skipped_stamps", TEXT_DTYPE, valid_until="ingest")
+SKIPPED_REASONS = _table("skipped_reasons", TEXT_DTYPE, valid_until="ingest")
+SKIPPED_TABLES = (SKIPPED_IDS, SKIPPED_PATHS, SKIPPED_STAMPS, SKIPPED_REASONS)
+
+# The lists that an update patches instead of rewriting them.
 PATCH_SPECS = {
     NEIGHBOURS: PatchSpec(
-        _table("neighbour_patch", "int32"),
-        _table("neighbour_patch_runs", "int32"),
-        1,
-        PADDING_DISTANCE,
+        entries=_table("neighbour_patch", "int32"),
+        runs=_table("neighbour_patch_runs", "int32"),
+        sign=1,
+        fill_value=PADDING_DISTANCE,
     ),
-    RANKS: PatchSpec(_table("rank_patch", "int32"), _table("rank_patch_runs", "int32"), -1, 0),
+    RANKS: PatchSpec(
+        entries=_table("rank_patch", "int32"),
+        runs=_table("rank_patch_runs", "int32"),
+        sign=-1,
+        fill_value=0,
+    ),
 }
 PATCHED_TABLES = (*NEIGHBOURS, *RANKS)
-# What the record calls each of those while patches are pending.
+# The name under which the saved record lists each of those tables while patches are pending.
 UNPATCHED_NAME = "unpatched_{}"
 
 
-class GenerationRecord(TypedDict, total=False):
-    """A generation's attributes, which docs/store.md explains.
+def table_spec(name: str) -> TableSpec:
+    """Return the declaration of the table with this name, or of the family that it belongs to."""
+    return next(
+        spec for pattern, spec in _TABLE_SPECS.items() if fnmatchcase(name, pattern.format("*"))
+    )
 
-    `migrations.upgrade` adds the keys that an older store lacks. A key is then absent only where it
-    does not apply, such as `leak` under the `paper` preset, or `change` before the first update.
+
+def attribute_table_names(names: Iterable[str]) -> dict[str, str]:
+    """Map attributes to table names. Those use a hash, as an attribute's name can be any text."""
+    return {name: ATTRIBUTE.format(sha256(name.encode()).hexdigest()[:12]) for name in names}
+
+
+class GenerationRecord(TypedDict, total=False):
+    """The JSON record of a generation. docs/store.md explains each key.
+
+    `migrations.upgrade_record` adds the keys that an older store lacks. A key is then absent only
+    where it does not apply, such as `leak` under the `paper` preset, or `change` before the first
+    update.
     """
 
     tables: dict[str, list[dict[str, Any]]]

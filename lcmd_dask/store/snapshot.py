@@ -1,4 +1,12 @@
-"""What the tables of an index's generation mean."""
+"""Read one generation of a store as an index: its settings, measures, ids and lists.
+
+A `Generation` knows only a record and the tables that it names. `Snapshot` adds what they mean, and
+is what queries, updates and analyses read.
+
+Items are identified by *row*. Rows are in store order, which keeps neighbours together and differs
+from the order of the input. An update appends rows and leaves those of removed items in place, so
+only the *live* rows are items. Lists are returned with any pending patches applied (see `patches`).
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,210 +27,250 @@ from lcmd_dask.store.generations import Generation
 from lcmd_dask.store.patches import Patch, PatchedListTable, PatchedTable
 from lcmd_dask.store.table import ListTable, StoreTable, TableLike
 
-_PAIRS_AT_ONCE = 1 << 19
-_IDS_AT_ONCE = 1 << 17
+# Limits on the list entries and the lists in one block of `iter_list_blocks`.
+_MAX_ENTRIES_PER_BLOCK = 1 << 19
+_MAX_LISTS_PER_BLOCK = 8192
+# Ids that are read at a time while the index of ids is built.
+_IDS_PER_BATCH = 1 << 17
 
 
 class Snapshot(Generation):
-    """Rows are in store order, which keeps neighbours together; `ids` names them."""
+    """An immutable view of an index. `snapshot[name]` returns a table that `schema` declares."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle the record, but none of the cached data, so that tasks stay small."""
+        return {"folder": self.folder, "number": self.number, "record": self.record}
+
+    # --- The record
 
     @property
     def n_rows(self) -> int:
+        """The number of rows, including those of removed items."""
         return len(self[schema.INPUT_ROWS])
 
     @property
     def n_items(self) -> int:
+        """The number of live rows."""
         return self.record["items"]
 
     @property
     def top(self) -> int:
+        """The length of the lists that users see. The stored lists may be longer."""
         return self.record["top"]
+
+    @property
+    def n_patches(self) -> int:
+        """The number of updates whose patches have not been compacted."""
+        return self.record["patches"]
 
     @cached_property
     def settings(self) -> Settings:
+        """The options that the index was built with."""
         return Settings(**self.record["settings"])
 
     @cached_property
     def plan(self) -> Plan:
-        """That of the last build."""
+        """The mode and sizes of the last build."""
         return Plan(**self.record["plan"])
 
     @cached_property
     def measures(self) -> tuple[Measure, ...]:
+        """The measures, with their fitted scales and weights."""
         return tuple(Measure(**measure) for measure in self.record["measures"])
 
     @cached_property
     def fused_metric(self) -> FusedMetric:
+        """The joint distance: the weighted sum of the distances under all measures."""
         return FusedMetric(self.measures)
 
     @cached_property
     def whitened_metric(self) -> WhitenedMetric:
-        """The learnt metric, which is `fused` where nothing was learnt."""
+        """The joint distance after each measure's learnt whitening, if it has one."""
         learnt = self.record["whitened"]
-        whitenings = {
-            m.name: Whitening(self[schema.WHITENING.format(number)].read(), **learnt[m.name])
-            for number, m in enumerate(self.measures)
-            if m.name in learnt
-        }
+        whitenings = {}
+        for number, measure in enumerate(self.measures):
+            if measure.name in learnt:
+                affine_map = self[schema.WHITENING.format(number)].read()
+                whitenings[measure.name] = Whitening(affine_map, **learnt[measure.name])
         return WhitenedMetric(self.fused_metric, whitenings)
 
     @property
     def attribute_tables(self) -> dict[str, str]:
-        """Each one's table, by its name."""
+        """The name of each attribute's table, by the attribute's name."""
         return self.record["attributes"]
 
     @property
     def has_features(self) -> bool:
-        """Whether the features give the distance between any two items."""
+        """Whether the distance between any two items can be computed from stored features."""
         return all(measure.has_features for measure in self.measures)
 
     @property
     def mean_san_size(self) -> int:
-        """k̄; the smallest, where each measure has its own."""
+        """The mean neighbourhood size k̄, or the smallest k̄ if each measure has its own."""
         return min(sizes["mean_size"] for sizes in self.record["neighbourhoods"].values())
 
-    @property
-    def n_patches(self) -> int:
-        """How many updates have not been compacted."""
-        return self.record["patches"]
-
-    def unpatched_table(self, name: str) -> StoreTable:
-        """A table without its patches."""
-        return super().__getitem__(name)
-
-    def patch(self, names: schema.ListTableNames) -> Patch:
-        own = schema.PATCH_SPECS[names]
-        entries, runs = (self.unpatched_table(name) if name in self else None for name in own[:2])
-        return Patch(ListTable(*map(self.unpatched_table, names)), own, entries, runs, self.is_live)
+    # --- Tables and lists
 
     def __getitem__(self, name: str) -> StoreTable:
-        for names in schema.PATCH_SPECS if self.n_patches else ():
-            if name in names:
-                return PatchedTable(
-                    self.unpatched_table(name).parts, self.patch(names), names.index(name)
-                )
-        return self.unpatched_table(name)
+        table = self.unpatched_table(name)
+        if self.n_patches:
+            for names in schema.PATCH_SPECS:
+                if name in names:
+                    return PatchedTable(table.parts, self.patch(names), names.index(name))
+        return table
+
+    def unpatched_table(self, name: str) -> StoreTable:
+        """Return a table as it is stored, without applying patches."""
+        return super().__getitem__(name)
 
     @property
     def tables(self) -> dict[str, StoreTable]:
+        """Every table as it is stored, by name."""
         return {name: self.unpatched_table(name) for name in self.record["tables"]}
 
-    def with_changes(
-        self, *added: Mapping[str, TableLike | None], **record: Unpack[schema.GenerationRecord]
-    ) -> Self:
-        """What a later generation would be with these tables, and these entries in its record."""
-        given = (item for each in added for item in each.items())
-        layouts = {
-            name: StoreTable.stack(table).to_layout() for name, table in given if table is not None
-        }
-        record["tables"] = self.record["tables"] | layouts
-        return replace(self, record=self.record | record)
+    def patch(self, names: schema.ListTableNames) -> Patch:
+        """Return the pending changes to the lists of neighbours or of ranks."""
+        spec = schema.PATCH_SPECS[names]
+        entries = self.unpatched_table(spec.entries) if spec.entries in self else None
+        runs = self.unpatched_table(spec.runs) if spec.runs in self else None
+        unpatched = ListTable(self.unpatched_table(names.rows), self.unpatched_table(names.values))
+        return Patch(unpatched, spec, entries, runs, self.is_live)
 
-    def with_appended(self, *added: Mapping[str, TableLike]) -> Self:
-        given = (item for each in added for item in each.items())
-        return self.with_changes(
-            {n: StoreTable.stack(self[n], new) if n in self else new for n, new in given}
-        )
+    def lists(self, names: schema.ListTableNames) -> ListTable:
+        """Return one kind of list, such as `schema.RANKS`, with any patches applied."""
+        rows, values = self[names.rows], self[names.values]
+        if self.n_patches and names in schema.PATCH_SPECS:
+            return PatchedListTable(rows, values, self.patch(names))
+        return ListTable(rows, values)
 
-    def without_tables(self, unwanted: Callable[[str], bool]) -> Self:
-        kept = {name: parts for name, parts in self.record["tables"].items() if not unwanted(name)}
-        return replace(self, record=self.record | {"tables": kept})
+    def iter_list_blocks(
+        self, names: schema.ListTableNames
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield the lists of all items in blocks, in store order and cut to `top` entries.
 
-    @cached_property
-    def _id_index(self) -> tuple[IdIndex, np.ndarray]:
-        """Of the live rows' ids; and for each removed row, how many live ones come before it."""
-        ids, removed = self[schema.IDS], np.sort(self.removed_rows)
-        batches = (
-            ids.read(span)[self.is_live(np.arange(span.start, span.stop))]
-            for span in split_range(len(ids), _IDS_AT_ONCE)
-        )
-        return IdIndex(batches, len(ids) - len(removed)), removed - np.arange(len(removed))
-
-    @property
-    def has_id_index(self) -> bool:
-        return "_id_index" in vars(self)
-
-    def ids_to_rows(self, ids: IdList | Sequence[str] | np.ndarray) -> np.ndarray:
-        """Each id's row, or −1. The first call with any ids reads all of the store's."""
-        if not len(ids):
-            return np.empty(0, np.int32)
-        index, gaps = self._id_index
-        places = ids.positions_in(index) if isinstance(ids, IdList) else index.find(ids)
-        return places + np.searchsorted(gaps, places, side="right").astype(np.int32)
+        A block is the items' rows (m,), the rows that they list (m, top), and the values (m, top).
+        """
+        lists = self.lists(names)
+        live = self.live_mask()
+        size = floor_power_of_two(_MAX_ENTRIES_PER_BLOCK / lists.width, 1, _MAX_LISTS_PER_BLOCK)
+        for span in split_range(self.n_rows, size):
+            is_item = live[span.start : span.stop]
+            rows, values = lists.read(span)
+            yield np.asarray(span)[is_item], rows[is_item, : self.top], values[is_item, : self.top]
 
     def iter_image_files(self) -> Iterator[tuple[str, str, str]]:
         """Yield the id, path and stamp of each item's image, and then of each skipped file."""
-        if schema.IMAGE_PATHS in self:
-            files = zip(
-                *(
-                    self[n].iter_rows()
-                    for n in (schema.IDS, schema.IMAGE_PATHS, schema.IMAGE_STAMPS)
-                ),
-                strict=True,
-            )
-            yield from (file for file in compress(files, self.live_mask()) if file[1])
-            yield from zip(
-                *(self[name].iter_rows() for name in schema.SKIPPED_TABLES[:3]), strict=True
-            )
+        if schema.IMAGE_PATHS not in self:
+            return
+        files = self._iter_rows_of(schema.IDS, schema.IMAGE_PATHS, schema.IMAGE_STAMPS)
+        for item_id, path, stamp in compress(files, self.live_mask()):
+            if path:
+                yield item_id, path, stamp
+        yield from self._iter_rows_of(
+            schema.SKIPPED_IDS, schema.SKIPPED_PATHS, schema.SKIPPED_STAMPS
+        )
 
-    def rows_to_ids(self, rows: np.ndarray) -> np.ndarray:
-        return self[schema.IDS].take(rows.ravel()).reshape(rows.shape)
+    def _iter_rows_of(self, *names: str) -> Iterator[Any]:
+        """Yield the rows of several tables side by side, as tuples."""
+        return zip(*(self[name].iter_rows() for name in names), strict=True)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Tasks are sent the record, and nothing that was read through it."""
-        return {"folder": self.folder, "number": self.number, "record": self.record}
+    # --- Live rows and their order
 
     @cached_property
     def removed_rows(self) -> np.ndarray:
-        """The rows that updates have removed, in the order in which they did."""
-        return (
-            self[schema.REMOVED_ROWS].read()
-            if schema.REMOVED_ROWS in self
-            else np.empty(0, np.int32)
-        )
+        """The rows that updates have removed, in the order of their removal."""
+        if schema.REMOVED_ROWS not in self:
+            return np.empty(0, np.int32)
+        return self[schema.REMOVED_ROWS].read()
 
     @cached_property
-    def _removed_places(self) -> RowHashMap:
+    def _removed_row_map(self) -> RowHashMap:
         return RowHashMap(self.removed_rows)
 
     def is_live(self, rows: np.ndarray) -> np.ndarray:
-        """Marks those of the rows that are items."""
-        return (
-            self._removed_places.lookup(rows) < 0
-            if len(self.removed_rows)
-            else np.ones(rows.shape, bool)
-        )
+        """Return a mask of those of `rows` that have not been removed."""
+        if not len(self.removed_rows):
+            return np.ones(rows.shape, bool)
+        return self._removed_row_map.lookup(rows) < 0
 
     def live_mask(self) -> np.ndarray:
-        """The same for all rows, which is not for a task to ask."""
+        """Return a mask of all live rows. It takes O(n) memory, so tasks use `is_live` instead."""
         live = np.ones(self.n_rows, bool)
         live[self.removed_rows] = False
         return live
 
     def input_order(self) -> np.ndarray:
-        """The items' rows, in the order in which the inputs had them."""
+        """Return the live rows, sorted into the order that their items had in the input."""
         order = np.argsort(self[schema.INPUT_ROWS].read(), kind="stable")
         return order[self.live_mask()[order]]
 
     def input_positions(self) -> np.ndarray:
-        """For each row that is an item, its place in that order."""
-        order, positions = self.input_order(), np.empty(self.n_rows, np.int32)
+        """Return each row's position in `input_order`, which is undefined for a removed row."""
+        order = self.input_order()
+        positions = np.empty(self.n_rows, np.int32)
         positions[order] = np.arange(len(order))
         return positions
 
-    def lists(self, names: schema.ListTableNames) -> ListTable:
-        halves = self[names.rows], self[names.values]
-        patched = self.n_patches and names in schema.PATCH_SPECS
-        return PatchedListTable(*halves, self.patch(names)) if patched else ListTable(*halves)
+    # --- Ids
 
-    def iter_list_blocks(
-        self, names: schema.ListTableNames
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Blocks of (items' rows, their lists' rows, the lists' values), cut to `top`."""
-        lists, live = self.lists(names), self.live_mask()
-        for span in split_range(
-            self.n_rows, floor_power_of_two(_PAIRS_AT_ONCE / lists.width, 1, 8192)
-        ):
-            kept = live[span.start : span.stop]
-            cut, (rows, values) = (kept, slice(self.top)), lists.read(span)
-            yield np.asarray(span)[kept], rows[cut], values[cut]
+    @cached_property
+    def _id_index(self) -> tuple[IdIndex, np.ndarray]:
+        """An index of the live rows' ids, and the number of live rows before each removed row."""
+        ids = self[schema.IDS]
+        removed = np.sort(self.removed_rows)
+        batches = (
+            ids.read(span)[self.is_live(np.arange(span.start, span.stop))]
+            for span in split_range(len(ids), _IDS_PER_BATCH)
+        )
+        return IdIndex(batches, len(ids) - len(removed)), removed - np.arange(len(removed))
+
+    @property
+    def has_id_index(self) -> bool:
+        """Whether the ids have been read and indexed, so that `ids_to_rows` is cheap."""
+        return "_id_index" in vars(self)
+
+    def ids_to_rows(self, ids: IdList | Sequence[str] | np.ndarray) -> np.ndarray:
+        """Return each id's row, or −1 if it is unknown. The first lookup reads all stored ids."""
+        if not len(ids):
+            return np.empty(0, np.int32)
+        index, live_before_removed = self._id_index
+        positions = ids.positions_in(index) if isinstance(ids, IdList) else index.find(ids)
+        # The index counts only live rows, so add the number of removed rows before each of them.
+        return positions + np.searchsorted(live_before_removed, positions, "right").astype(np.int32)
+
+    def rows_to_ids(self, rows: np.ndarray) -> np.ndarray:
+        """Return the id of each row, in an array of the same shape."""
+        return self[schema.IDS].take(rows.ravel()).reshape(rows.shape)
+
+    # --- Unpublished copies, from which a writer puts the next generation together
+
+    def with_changes(
+        self,
+        *new_tables: Mapping[str, TableLike | None],
+        **record: Unpack[schema.GenerationRecord],
+    ) -> Self:
+        """Return a copy with tables and record entries added or replaced. Skip tables of None."""
+        layouts = {
+            name: StoreTable.stack(table).to_layout()
+            for tables in new_tables
+            for name, table in tables.items()
+            if table is not None
+        }
+        record["tables"] = self.record["tables"] | layouts
+        return replace(self, record=self.record | record)
+
+    def with_appended(self, *new_rows: Mapping[str, TableLike]) -> Self:
+        """Return a copy with rows appended to the named tables, which are created if need be."""
+        extended = {
+            name: StoreTable.stack(self[name], rows) if name in self else rows
+            for tables in new_rows
+            for name, rows in tables.items()
+        }
+        return self.with_changes(extended)
+
+    def without_tables(self, unwanted: Callable[[str], bool]) -> Self:
+        """Return a copy without the tables for whose names `unwanted` is true."""
+        tables = {
+            name: layout for name, layout in self.record["tables"].items() if not unwanted(name)
+        }
+        return replace(self, record=self.record | {"tables": tables})

@@ -1,14 +1,18 @@
-"""Tables: rows that lie in one array or in several.
+"""Tables, which are the store's arrays stacked by rows, and caches for many small reads of them.
 
-Tables that keep the chunks that they have read, for many small reads.
+An update appends an array to a table and shares the earlier arrays with the previous generation.
+`StoreTable` hides those parts from the reader. `ListTable` pairs two tables, of row numbers and of
+values, to give each item a list, such as its nearest neighbours.
 
-Pairs of tables that hold a list for each item.
+A query reads a few scattered rows at a time. `CachedTable` and `CachedListTable` keep recently read
+rows in flat arrays, which kernels can index directly.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -19,11 +23,13 @@ from lcmd_dask.ranges import split_batches, split_range
 from lcmd_dask.store.array import StoreArray
 from lcmd_dask.store.schema import ListTableNames
 
-_STREAMED_AT_ONCE = 1 << 16
-
-_LOADED_AT_ONCE = 8 << 20
-# Finding the bands that were used longest ago takes a pass over all, so many go at a time.
-_FREED_SHARE = 16
+# Rows that `StoreTable.iter_rows` holds at a time.
+_ROWS_PER_BATCH = 1 << 16
+# Bytes that a cache reads from its first table at a time.
+_BYTES_PER_LOAD = 8 << 20
+# A full cache evicts at least one slot in this many, because finding the least recently used slots
+# takes a pass over all of them.
+_EVICTION_DIVISOR = 16
 
 
 @dataclass(frozen=True)
@@ -33,25 +39,34 @@ class StoreTable:
     parts: tuple[StoreArray, ...]
 
     @classmethod
-    def stack(cls, *stacked: "StoreArray | StoreTable") -> "StoreTable":
-        """The rows of all in turn. Windows that meet become one."""
+    def stack(cls, *tables: "StoreArray | StoreTable") -> "StoreTable":
+        """Concatenate arrays and tables. Adjacent windows of one array become a single part."""
         parts: list[StoreArray] = []
-        for part in (p for each in stacked for p in getattr(each, "parts", [each])):
-            if parts and parts[-1].path == part.path and parts[-1].rows.stop == part.rows.start:
-                part = replace(part, window=range(parts.pop().rows.start, part.rows.stop))
-            parts.append(part)
+        for table in tables:
+            for part in table.parts if isinstance(table, StoreTable) else [table]:
+                last = parts[-1] if parts else None
+                if (
+                    last is not None
+                    and last.path == part.path
+                    and last.rows.stop == part.rows.start
+                ):
+                    parts[-1] = replace(part, window=range(last.rows.start, part.rows.stop))
+                else:
+                    parts.append(part)
         return cls(tuple(parts))
 
     @classmethod
     def from_layout(cls, folder: Folder, layout: Sequence[dict[str, Any]]) -> "StoreTable":
+        """Open the table that an entry of a generation's record describes."""
         return cls(tuple(StoreArray.from_layout(folder, part) for part in layout))
 
     def to_layout(self) -> list[dict[str, Any]]:
+        """Return the entry that describes this table in a generation's record."""
         return [part.to_layout() for part in self.parts]
 
     @cached_property
     def offsets(self) -> np.ndarray:
-        """Where each part begins, and the last ends."""
+        """The first row of each part, followed by the table's length."""
         return np.cumsum([0, *map(len, self.parts)])
 
     def __len__(self) -> int:
@@ -59,152 +74,64 @@ class StoreTable:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of all the parts together."""
         return (len(self), *self.parts[0].shape[1:])
 
     @property
     def dtype(self) -> str:
+        """The zarr data type, which all the parts share."""
         return self.parts[0].dtype
 
     @property
     def row_bytes(self) -> int:
+        """The size of a row in memory."""
         return self.parts[0].row_bytes
 
     @property
     def chunks(self) -> tuple[int, ...]:
+        """The chunk shape of the first part."""
         return self.parts[0].chunks
 
     def slice_rows(self, rows: range) -> "StoreTable":
+        """Return a table of the given rows, without reading them."""
         first, last = np.searchsorted(self.offsets[1:-1], [rows.start, rows.stop], side="right")
-        cuts = [
-            part.slice_rows(range(max(rows.start - at, 0), max(rows.stop - at, 0)))
-            for at, part in zip(
-                self.offsets[first : last + 1].tolist(), self.parts[first:], strict=False
-            )
+        offsets = self.offsets[first : last + 1].tolist()
+        windows = [
+            part.slice_rows(range(max(rows.start - offset, 0), max(rows.stop - offset, 0)))
+            for offset, part in zip(offsets, self.parts[first:], strict=False)
         ]
-        return StoreTable(tuple(filter(len, cuts)) or (cuts[0],))
+        # Even an empty table needs one part, for its type and width.
+        return StoreTable(tuple(filter(len, windows)) or (windows[0],))
 
     def read(self, rows: range | None = None, columns: range | None = None) -> np.ndarray:
+        """Read a range of rows and columns, by default all of them."""
         parts = (self if rows is None else self.slice_rows(rows)).parts
-        read = thread_map(
-            StoreArray.read, ((part, None, columns) for part in parts), parts[0].folder.is_remote
-        )
-        return read[0] if len(read) == 1 else np.concatenate(read)
+        calls = ((part, None, columns) for part in parts)
+        pieces = thread_map(StoreArray.read, calls, parts[0].folder.is_remote)
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def iter_rows(self) -> Iterator[Any]:
-        """Each row in turn, with few in memory."""
-        return chain.from_iterable(map(self.read, split_range(len(self), _STREAMED_AT_ONCE)))
+        """Yield every row in order, holding only one batch in memory."""
+        return chain.from_iterable(map(self.read, split_range(len(self), _ROWS_PER_BATCH)))
 
     def take(self, rows: np.ndarray) -> np.ndarray:
+        """Read the given rows, which may be in any order and may repeat."""
         if len(self.parts) == 1 or rows.max(initial=0) < self.offsets[1]:
             return self.parts[0].take(rows)
         values = np.empty((len(rows), *self.shape[1:]), self.parts[0].numpy_dtype)
-        owners = np.searchsorted(self.offsets[1:-1], rows, side="right")
-        order = np.argsort(owners, kind="stable")
-        used, firsts = np.unique(owners[order], return_index=True)
+        part_of_row = np.searchsorted(self.offsets[1:-1], rows, side="right")
+        order = np.argsort(part_of_row, kind="stable")
+        part_numbers, starts = np.unique(part_of_row[order], return_index=True)
 
-        def take_part(owner: int, places: np.ndarray) -> None:
-            values[places] = self.parts[owner].take(rows[places] - self.offsets[owner])
+        def take_from_part(number: int, positions: np.ndarray) -> None:
+            values[positions] = self.parts[number].take(rows[positions] - self.offsets[number])
 
-        calls = zip(used, np.split(order, firsts[1:]), strict=False)
-        thread_map(take_part, calls, self.parts[0].folder.is_remote)
+        calls = zip(part_numbers, np.split(order, starts[1:]), strict=False)
+        thread_map(take_from_part, calls, self.parts[0].folder.is_remote)
         return values
 
 
 TableLike = StoreArray | StoreTable
-
-
-class CachedTables:
-    """Tables of one length, read a band of rows at a time, with up to `budget` bytes in memory.
-
-    Rows are kept as `convert` leaves them. Not for two threads at once.
-    """
-
-    def __init__(
-        self,
-        tables: Sequence[TableLike],
-        budget: int,
-        convert: Callable[[np.ndarray], np.ndarray] = np.asarray,
-    ) -> None:
-        self._tables, self._convert, self._height = tables, convert, tables[0].chunks[0]
-        rows = [convert(table.read(range(1))) for table in tables]
-        bands, band_bytes = (
-            -(-len(tables[0]) // self._height),
-            self._height * sum(row.nbytes for row in rows),
-        )
-        room = min(max(budget // band_bytes, 1), bands)
-        # Pages that are never written take no memory. Slots count from 1.
-        self._slots = np.zeros(bands, np.int32)
-        self._kept = [np.empty((room * self._height, *row.shape[1:]), row.dtype) for row in rows]
-        self._bands, self._free = np.empty(room, np.int64), np.arange(room)
-        self._used = np.zeros(room + 1, np.int64)
-
-    def kernel_view(self, table: int = 0) -> CacheView:
-        """For kernels. The arrays stay the same objects, whatever is loaded later."""
-        return (self._slots, self._height, self._used), self._kept[table]
-
-    def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-        """The rows' places in an array for each table, which holds them until the next call."""
-        flat, (bands, _) = np.ascontiguousarray(rows, np.int32).ravel(), self.kernel_view()
-        self._used[0] += 1
-        places, whole = locate_cached_rows(flat, bands)
-        if not whole:
-            missing = np.unique(flat[places < 0] // self._height)
-            if not self._make_room(len(missing)):
-                wanted, places = np.unique(rows, return_inverse=True)
-                taken = [self._convert(table.take(wanted)) for table in self._tables]
-                return places.reshape(rows.shape), taken
-            most = _LOADED_AT_ONCE // (self._height * self._tables[0].row_bytes) + 1
-            for some in split_batches(missing, most):
-                self._load(some)
-            places, _ = locate_cached_rows(flat, bands)
-        return places.reshape(rows.shape), self._kept
-
-    def _make_room(self, count: int) -> bool:
-        """Free the slots that were used longest ago. False if this call needs too many."""
-        if count > len(self._free):
-            used = self._used[1:]
-            idle = np.flatnonzero((used > 0) & (used < self._used[0]))
-            if count > len(self._free) + len(idle):
-                return False
-            oldest = idle[np.argsort(used[idle], kind="stable")]
-            freed = oldest[: max(count - len(self._free), len(used) // _FREED_SHARE)]
-            self._slots[self._bands[freed]], used[freed] = 0, 0
-            self._free = np.concatenate([self._free, freed])
-        return True
-
-    def _load(self, bands: np.ndarray) -> None:
-        height, slots = self._height, self._free[: len(bands)]
-        rows = (bands[:, None] * np.int64(height) + np.arange(height)).ravel()
-        rows = rows[: np.searchsorted(rows, len(self._tables[0]))]
-        whole, rest = divmod(len(rows), height)
-        for table, kept in zip(self._tables, self._kept, strict=True):
-            values, shape = self._convert(table.take(rows)), (-1, height, *kept.shape[1:])
-            kept.reshape(shape)[slots[:whole]] = values[: whole * height].reshape(shape)
-            if rest:
-                kept.reshape(shape)[slots[-1], :rest] = values[-rest:]
-        self._slots[bands], self._bands[slots] = slots + 1, bands
-        self._used[slots + 1], self._free = self._used[0], self._free[len(bands) :]
-
-
-class CachedTable(CachedTables):
-    """One table."""
-
-    def __init__(
-        self,
-        table: TableLike,
-        budget: int,
-        convert: Callable[[np.ndarray], np.ndarray] = np.asarray,
-    ) -> None:
-        super().__init__([table], budget, convert)
-
-    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """An array that holds the rows until the next call, and their places in it."""
-        places, (kept,) = self._locate(rows)
-        return kept, places
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        kept, places = self.locate(rows)
-        return kept.take(places, axis=0)
 
 
 @dataclass(frozen=True)
@@ -215,36 +142,178 @@ class ListTable:
     values: TableLike
 
     def as_tables(self, names: ListTableNames) -> dict[str, TableLike]:
+        """Return the two tables by the names that they will have in a generation."""
         return {names.rows: self.rows, names.values: self.values}
 
     @property
     def width(self) -> int:
+        """The length of each list."""
         return self.rows.shape[1]
 
     @property
     def row_bytes(self) -> int:
+        """The size of one list in memory, with its values."""
         return self.rows.row_bytes + self.values.row_bytes
 
     def read(self, span: range) -> tuple[np.ndarray, np.ndarray]:
+        """Read the lists of a range of items, as rows and values of shape (len(span), width)."""
         return self.rows.read(span), self.values.read(span)
 
     def take(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Read the lists of the given items, as rows and values of shape (len(items), width)."""
         return self.rows.take(items), self.values.take(items)
 
     def write(self, start: int, rows: np.ndarray, values: np.ndarray) -> None:
+        """Write the lists of a block of items that begins at row `start`."""
         assert isinstance(self.rows, StoreArray) and isinstance(self.values, StoreArray)
         self.rows.write(start, rows)
         self.values.write(start, values)
 
 
+class CachedTables:
+    """An LRU cache of the rows of tables that have the same length. Not thread-safe.
+
+    Rows are loaded in *bands*, each as high as a chunk of the first table. Every table has a buffer
+    with room for a fixed number of bands, and a band takes the same *slot* in all the buffers.
+
+    Parameters
+    ----------
+    tables
+        The tables, whose rows are loaded and evicted together.
+    budget
+        The size of all the buffers in bytes. They hold at least one band.
+    convert
+        A function that is applied to rows as they are loaded.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[TableLike],
+        budget: int,
+        convert: Callable[[np.ndarray], np.ndarray] = np.asarray,
+    ) -> None:
+        self._tables = tables
+        self._convert = convert
+        self._height = tables[0].chunks[0]
+        first_rows = [convert(table.read(range(1))) for table in tables]
+        band_bytes = self._height * sum(row.nbytes for row in first_rows)
+        n_bands = ceil(len(tables[0]) / self._height)
+        n_slots = min(max(budget // band_bytes, 1), n_bands)
+
+        # Each band's slot plus one, or 0 if it is not loaded. Zeros take no memory until written.
+        self._slot_of_band = np.zeros(n_bands, np.int32)
+        self._buffers = [
+            np.empty((n_slots * self._height, *row.shape[1:]), row.dtype) for row in first_rows
+        ]
+        self._band_in_slot = np.empty(n_slots, np.int64)
+        self._free_slots = np.arange(n_slots)
+        # Entry 0 is a clock that counts lookups. Entry s + 1 is the time at which slot s was last
+        # used, or 0 if it is free. `locate_cached_rows` updates those times.
+        self._last_used = np.zeros(n_slots + 1, np.int64)
+
+    def kernel_view(self, table: int = 0) -> CacheView:
+        """Return the arrays by which a kernel reads a table's cached rows.
+
+        They stay the same objects, whatever is loaded later.
+        """
+        return (self._slot_of_band, self._height, self._last_used), self._buffers[table]
+
+    def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Load any missing rows, and return the rows' positions and an array for each table.
+
+        The arrays hold the rows at those positions until the next call.
+        """
+        flat_rows = np.ascontiguousarray(rows, np.int32).ravel()
+        band_index, _ = self.kernel_view()
+        self._last_used[0] += 1
+        positions, all_cached = locate_cached_rows(flat_rows, band_index)
+        if not all_cached:
+            missing_bands = np.unique(flat_rows[positions < 0] // self._height)
+            if not self._make_room(len(missing_bands)):
+                # The request is larger than the cache, so it bypasses it.
+                distinct_rows, positions = np.unique(rows, return_inverse=True)
+                arrays = [self._convert(table.take(distinct_rows)) for table in self._tables]
+                return positions.reshape(rows.shape), arrays
+            bands_per_load = _BYTES_PER_LOAD // (self._height * self._tables[0].row_bytes) + 1
+            for bands in split_batches(missing_bands, bands_per_load):
+                self._load(bands)
+            positions, _ = locate_cached_rows(flat_rows, band_index)
+        return positions.reshape(rows.shape), self._buffers
+
+    def _make_room(self, n_bands: int) -> bool:
+        """Evict the least recently used bands until `n_bands` slots are free.
+
+        Returns False if that is impossible without evicting a band that the current lookup needs.
+        """
+        shortfall = n_bands - len(self._free_slots)
+        if shortfall <= 0:
+            return True
+        now = self._last_used[0]
+        last_used = self._last_used[1:]
+        evictable = np.flatnonzero((last_used > 0) & (last_used < now))
+        if shortfall > len(evictable):
+            return False
+        oldest_first = evictable[np.argsort(last_used[evictable], kind="stable")]
+        evicted = oldest_first[: max(shortfall, len(last_used) // _EVICTION_DIVISOR)]
+        self._slot_of_band[self._band_in_slot[evicted]] = 0
+        last_used[evicted] = 0
+        self._free_slots = np.concatenate([self._free_slots, evicted])
+        return True
+
+    def _load(self, bands: np.ndarray) -> None:
+        """Read ascending bands of every table into free slots."""
+        height = self._height
+        slots = self._free_slots[: len(bands)]
+        rows = (bands[:, None] * np.int64(height) + np.arange(height)).ravel()
+        # The last band of a table may be short.
+        rows = rows[: np.searchsorted(rows, len(self._tables[0]))]
+        n_full_bands, n_extra_rows = divmod(len(rows), height)
+        for table, buffer in zip(self._tables, self._buffers, strict=True):
+            values = self._convert(table.take(rows))
+            in_bands = (-1, height, *buffer.shape[1:])
+            by_slot = buffer.reshape(in_bands)
+            by_slot[slots[:n_full_bands]] = values[: n_full_bands * height].reshape(in_bands)
+            if n_extra_rows:
+                by_slot[slots[-1], :n_extra_rows] = values[-n_extra_rows:]
+        self._slot_of_band[bands] = slots + 1
+        self._band_in_slot[slots] = bands
+        self._last_used[slots + 1] = self._last_used[0]
+        self._free_slots = self._free_slots[len(bands) :]
+
+
+class CachedTable(CachedTables):
+    """An LRU cache of the rows of one table, of up to `budget` bytes."""
+
+    def __init__(
+        self,
+        table: TableLike,
+        budget: int,
+        convert: Callable[[np.ndarray], np.ndarray] = np.asarray,
+    ) -> None:
+        super().__init__([table], budget, convert)
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return an array that holds the rows until the next call, and their positions in it."""
+        positions, (buffer,) = self._locate(rows)
+        return buffer, positions
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """Return a copy of the given rows."""
+        buffer, positions = self.locate(rows)
+        return buffer.take(positions, axis=0)
+
+
 class CachedListTable(CachedTables):
-    """Lists whose chunks are read only once, as long as they fit in `budget` bytes."""
+    """An LRU cache of the lists of a `ListTable`, of up to `budget` bytes."""
 
     def __init__(self, lists: ListTable, budget: int) -> None:
         super().__init__([lists.rows, lists.values], budget)
         self.width = lists.width
 
     def locate(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The slots of the items' lists in the two arrays that follow, until the next call."""
-        slots, (rows, values) = self._locate(items)
-        return slots, rows, values
+        """Return `(positions, rows, values)`, which are valid until the next call.
+
+        The list of `items[i]` is `rows[positions[i]]`, and its values are `values[positions[i]]`.
+        """
+        positions, (rows, values) = self._locate(items)
+        return positions, rows, values

@@ -1,6 +1,13 @@
-"""What lets a stage go on where it was interrupted.
+"""Write a store's next generation, so that it appears whole or not at all and can be resumed.
 
-A generation that is being written: its arrays, and a journal of the finished tasks.
+`open_draft` locks the store and yields a `Draft`. The writer's tasks fill the draft's arrays, and
+`Draft.publish` checks them, flushes them to disk, and then writes the generation's record.
+
+A *run* is one writer's work, in the folder data/NUMBER-HASH. The hash covers everything that the
+result depends on, so repeating an interrupted command finds the same folder. The run's *journal*
+holds the results of its finished tasks, which are then skipped. A writer usually deletes other
+interrupted runs, but a rollback, compaction or clustering *spares* them, and lists them in its
+record so that they can still be resumed.
 """
 
 import base64
@@ -17,7 +24,7 @@ from typing import Any
 
 import numpy as np
 
-from lcmd_dask.errors import LcmdError, TransientError
+from lcmd_dask.errors import BusyError, LcmdError, TransientError
 from lcmd_dask.filesystem import PROBE_PREFIX, Folder, is_temporary_file, thread_map
 from lcmd_dask.kernels.jit import kernels_digest
 from lcmd_dask.store import schema
@@ -35,130 +42,129 @@ from lcmd_dask.store.generations import (
     write_receipt,
     write_zarr_group,
 )
-from lcmd_dask.store.lock import BusyError, LockCheck, writer_lock
+from lcmd_dask.store.lock import LockCheck, writer_lock
 from lcmd_dask.store.table import StoreTable, TableLike
-
-_ARRAY = "$npy"
 
 log = logging.getLogger(__name__)
 
-_JOURNAL = "journal"
+# The folder of a run that holds its journal.
+_JOURNAL_FOLDER = "journal"
+# In a journal, a NumPy array is a JSON object with only this key. Its value is a base64 .npy file.
+_ARRAY_KEY = "$npy"
 
 
-def _as_json(array: np.ndarray) -> dict[str, str]:
-    np.save(file := io.BytesIO(), array, allow_pickle=False)
-    return {_ARRAY: base64.b64encode(file.getbuffer()).decode()}
+def _encode_array(array: np.ndarray) -> dict[str, str]:
+    file = io.BytesIO()
+    np.save(file, array, allow_pickle=False)
+    return {_ARRAY_KEY: base64.b64encode(file.getbuffer()).decode()}
 
 
-def _from_json(entries: dict[str, Any]) -> Any:
-    if entries.keys() != {_ARRAY}:
+def _decode_array(entries: dict[str, Any]) -> Any:
+    """Undo `_encode_array`, and return any other JSON object unchanged."""
+    if entries.keys() != {_ARRAY_KEY}:
         return entries
-    return np.load(io.BytesIO(base64.b64decode(entries[_ARRAY], validate=True)))
+    return np.load(io.BytesIO(base64.b64decode(entries[_ARRAY_KEY], validate=True)))
 
 
 @dataclass(frozen=True)
 class Journal:
-    """The results of a stage's finished tasks, which a rerun takes instead of running them."""
+    """The results of one stage's finished tasks, saved as JSON files under `path`.
+
+    They are read only if the run is `resumed`.
+    """
 
     folder: Folder
     path: str
     resumed: bool
 
     def read_results(self) -> dict[int, Any]:
+        """Return the results that an interrupted run has saved, by task number."""
         results = {}
 
-        def read(name: str) -> None:
+        def read_file(name: str) -> None:
             data = bytes(self.folder.get(f"{self.path}/{name}"))
-            # A power cut can leave a note empty; its tasks run again.
+            # A power cut can leave a file empty. Its tasks then run again.
             with suppress(ValueError):
-                noted = json.loads(data, object_hook=_from_json)
-                results.update({int(task): result for task, result in noted.items()})
+                saved = json.loads(data, object_hook=_decode_array)
+                results.update({int(task): result for task, result in saved.items()})
 
         names = self.folder.list_names(self.path) if self.resumed else []
-        thread_map(
-            read, zip(name for name in names if name.endswith(".json")), self.folder.is_remote
-        )
+        calls = [(name,) for name in names if name.endswith(".json")]
+        thread_map(read_file, calls, self.folder.is_remote)
         return results
 
     def write_results(self, results: Mapping[int, Any]) -> None:
-        text = json.dumps(results, default=_as_json)
+        """Save the results of some tasks in one new file. They may hold JSON values and arrays."""
+        text = json.dumps(results, default=_encode_array)
         self.folder.put(f"{self.path}/{min(results)}.json", text.encode())
 
     def clear(self) -> None:
+        """Delete the saved results, if the storage allows it."""
         with suppress(LcmdError):
             self.folder.delete_prefix(self.path)
 
 
 @dataclass(frozen=True)
 class Draft:
-    """The next generation. No reader sees any of it before `publish`."""
+    """Generation `number` while it is being written to the run's folder, `path`.
+
+    No reader sees any of it before `publish`. Get one from `open_draft`.
+    """
 
     folder: Folder
     number: int
     path: str
     _resumed: bool
-    _spared: list[str]
+    # All other interrupted runs, and those of them that must not be deleted.
     _other_runs: list[str]
+    _spared_runs: list[str]
     _confirm_lock: LockCheck
-    _stages: set[str] = field(default_factory=set)
+    _journalled_stages: set[str] = field(default_factory=set)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A task may get a draft, but the lock stays here, and with it the right to publish."""
+        """Pickle the draft without its lock, so that a task can write arrays but not publish."""
         return {name: value for name, value in vars(self).items() if name != "_confirm_lock"}
 
     def create_array(
-        self, name: str, shape: tuple[int, ...], dtype: str, height: int, bits: int | None = None
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: str,
+        shard_height: int,
+        mantissa_bits: int | None = None,
     ) -> StoreArray:
-        """An array with `height` rows to a shard. `publish` describes it to zarr, or deletes it."""
-        height = min(height, max(shape[0], 1))
-        whole = StoreArray(self.folder, f"{self.path}/{name}", shape, dtype, (height, *shape[1:]))
-        return replace(whole.with_sharding(), mantissa_bits=bits)
+        """Return a new sharded array of this run. Nothing is written yet.
+
+        `publish` writes the array's metadata if a table uses it, and otherwise deletes it.
+        """
+        shard_shape = (min(shard_height, max(shape[0], 1)), *shape[1:])
+        array = StoreArray(self.folder, f"{self.path}/{name}", shape, dtype, shard_shape)
+        return replace(array.with_sharding(), mantissa_bits=mantissa_bits)
 
     def create_tiled_array(
         self, name: str, shape: tuple[int, int], chunks: tuple[int, int]
     ) -> StoreArray:
-        """The same for floats that are read in whole chunks, and would not compress."""
+        """Return a new uncompressed float32 matrix, for values that are read in whole chunks."""
         return StoreArray(self.folder, f"{self.path}/{name}", shape, "float32", chunks)
 
     def discard(self, *arrays: StoreArray) -> None:
-        """Free the space of arrays that only finished, journalled stages read and write."""
-        # A worker that was given up for lost may still be writing; `publish` tries again.
+        """Delete temporary arrays early. Every stage that uses them must be in the journal."""
+        calls = [(array.path,) for array in arrays]
+        # A worker that was presumed dead may still be writing. `publish` tries again.
         with suppress(LcmdError):
-            thread_map(
-                self.folder.delete_prefix,
-                zip(array.path for array in arrays),
-                self.folder.is_remote,
-            )
+            thread_map(self.folder.delete_prefix, calls, self.folder.is_remote)
 
     def open_journal(self, stage: str) -> Journal:
-        """A second stage of one name would take the first one's results for its own."""
-        if stage in self._stages:
+        """Return a stage's journal. Names must be unique, or stages would mix up their results."""
+        if stage in self._journalled_stages:
             raise AssertionError(f"{self.path}: two stages keep the journal {stage}")
-        self._stages.add(stage)
-        return Journal(self.folder, f"{self.path}/{_JOURNAL}/{stage}", self._resumed)
+        self._journalled_stages.add(stage)
+        return Journal(self.folder, f"{self.path}/{_JOURNAL_FOLDER}/{stage}", self._resumed)
 
     def abandon(self) -> None:
-        """For a run that has nothing to publish, and nothing to resume."""
+        """Delete a run that has nothing to publish and nothing to resume."""
         with suppress(LcmdError):
             _delete_run(self.folder, self.path)
-
-    def _secure(self, parts: list[StoreArray]) -> None:
-        """See that the run's own arrays are whole, and on the disk before any record names them."""
-        folder, needed = self.folder, list_array_files(parts)
-        paths = {part.path: part for part in parts}
-        thread_map(StoreArray.write_metadata, zip(paths.values()), folder.is_remote)
-        listed = zip(
-            paths, thread_map(folder.list_names, zip(paths), folder.is_remote), strict=True
-        )
-        present = {f"{path}/{name}" for path, names in listed for name in names}
-        for key in sorted(needed.keys() - present):
-            raise CorruptStoreError(f"{folder.url}/{key}: the chunk is missing")
-        # After a power cut the journal can be ahead of the chunks.
-        for key, fault in find_corrupt_files(needed) if self._resumed and folder.local_path else ():
-            raise CorruptStoreError(f"{folder.url}/{key}: {fault}")
-        folder.delete_files(*filter(is_temporary_file, present))
-        groups = ["data", self.path]
-        folder.fsync([*needed, *paths, *groups, *(f"{group}/zarr.json" for group in groups)])
 
     def publish(
         self,
@@ -166,90 +172,137 @@ class Draft:
         tables: Mapping[str, TableLike],
         restored: int | None = None,
     ) -> Generation:
-        """`restored` is the number of the generation that this one repeats."""
-        whole = {name: StoreTable.stack(table) for name, table in tables.items()}
-        parts = [part for table in whole.values() for part in table.parts]
-        self._secure([part for part in parts if part.path.startswith(f"{self.path}/")])
-        stamp: schema.GenerationRecord = {
+        """Publish `record` and `tables` as the newest generation, and delete the run's other files.
+
+        `restored` is the number of the generation that a rollback repeats.
+        """
+        stacked = {name: StoreTable.stack(table) for name, table in tables.items()}
+        parts = [part for table in stacked.values() for part in table.parts]
+        self._finalise_arrays([part for part in parts if self.owns(part.path)])
+        completion: schema.GenerationRecord = {
             "completed": datetime.now(UTC).isoformat(timespec="seconds"),
             "written_by": version("lcmd-dask"),
             "restored": restored,
-            "spared": self._spared,
-            "tables": {name: table.to_layout() for name, table in whole.items()},
+            "spared": self._spared_runs,
+            "tables": {name: table.to_layout() for name, table in stacked.items()},
         }
         self._confirm_lock()
         raise_format_version(self.folder)
-        generation = publish_record(self.folder, self.number, record | stamp)
-        _tidy(self.folder, self.number, [self.path, *self._other_runs])
+        generation = publish_record(self.folder, self.number, record | completion)
+        _clean_up(self.folder, self.number, [self.path, *self._other_runs])
         return generation
 
+    def owns(self, key: str) -> bool:
+        """Return whether a file or an array belongs to this run, and not to an earlier one."""
+        return key.startswith(f"{self.path}/")
 
-def _delete_run(folder: Folder, run: str) -> None:
-    """The journal goes first, so that it never speaks of chunks that are gone."""
-    folder.delete_prefix(f"{run}/{_JOURNAL}")
-    folder.delete_prefix(run)
+    def _finalise_arrays(self, parts: list[StoreArray]) -> None:
+        """Write the metadata of the run's arrays, check that they are complete, and flush them."""
+        folder = self.folder
+        needed = list_array_files(parts)
+        arrays = {part.path: part for part in parts}
+        thread_map(StoreArray.write_metadata, zip(arrays.values()), folder.is_remote)
+
+        listings = thread_map(folder.list_names, zip(arrays), folder.is_remote)
+        present = {
+            f"{path}/{name}" for path, names in zip(arrays, listings, strict=True) for name in names
+        }
+        missing = needed.keys() - present
+        if missing:
+            key = min(missing)
+            raise CorruptStoreError(f"{folder.url}/{key}: the chunk is missing", key)
+        # After a power cut, the journal may list tasks whose chunks never reached the disk.
+        if self._resumed and folder.local_path:
+            corrupt = find_corrupt_files(needed)
+            if corrupt:
+                key, fault = corrupt[0]
+                raise CorruptStoreError(f"{folder.url}/{key}: {fault}", key)
+
+        folder.delete_files(*filter(is_temporary_file, present))
+        groups = ["data", self.path]
+        folder.fsync([*needed, *arrays, *groups, *(f"{group}/zarr.json" for group in groups)])
 
 
-def _tidy(folder: Folder, number: int, earlier_runs: Iterable[str] = ()) -> None:
-    """Delete what the runs for a published generation left, and it neither names nor spares.
+@contextmanager
+def open_draft(
+    folder: Folder, identity: Any, after: int, *, keep_unfinished: bool = False
+) -> Iterator[Draft]:
+    """Lock the store, which is created if need be, and yield a draft of its next generation.
 
-    That is safe even without the lock: a later generation shares only what this one names, and
-    resumes only what it spares.
+    Parameters
+    ----------
+    identity
+        Everything that the result depends on, as JSON values. An interrupted run with the same
+        identity is resumed.
+    after
+        The generation that was the newest when the job began, or 0 for none. `BusyError` is raised
+        if it is no longer the newest.
+    keep_unfinished
+        Whether to spare other interrupted runs. Otherwise they are deleted.
     """
-    try:
-        generation = Generation.read(folder, number)
-        used = {part.path for part in generation.arrays()}
-        own = {run for run, its_number in list_runs(folder).items() if its_number == number}
-        for run in sorted({*own, *earlier_runs} - {*generation.record["spared"]}):
-            paths = {f"{run}/{name}" for name in folder.list_names(run) if "zarr.json" not in name}
-            if paths & used:
-                thread_map(folder.delete_prefix, zip(sorted(paths - used)), folder.is_remote)
-                _remove_strays(folder, run)
-            else:
-                _delete_run(folder, run)
-        for group in ("", "data", "generations", generation_path(number)):
-            _remove_strays(folder, group)
-        # Last, when a full disk has room again.
-        write_receipt(folder, number)
-    except LcmdError as error:
-        log.warning(f"some unused files are left for `lcmd prune`: {error}")
+    create_store(folder)
+    with writer_lock(folder) as confirm_lock:
+        require_newest(folder, after)
+        if after:
+            # The previous writer may have been killed between publishing and cleaning up.
+            _clean_up(folder, after)
+        draft = _start_run(folder, identity, after, keep_unfinished, confirm_lock)
+        try:
+            yield draft
+        except CorruptStoreError as error:
+            if not draft.owns(error.key):
+                raise
+            # If another writer took over the lease and deleted this run, report that instead.
+            confirm_lock()
+            folder.delete_prefix(f"{draft.path}/{_JOURNAL_FOLDER}")
+            message = f"{error}; nothing was published, and a rerun starts over"
+            raise TransientError(message) from error
 
 
-def _remove_strays(folder: Folder, group: str) -> None:
-    # A write to a bucket needs no temporary file.
-    names = folder.list_names(group) if folder.local_path else []
-    strays = [
-        name for name in names if is_temporary_file(name) and not name.startswith(PROBE_PREFIX)
-    ]
-    folder.delete_files(*(f"{group}/{name}".lstrip("/") for name in strays))
+def _start_run(
+    folder: Folder, identity: Any, after: int, keep_unfinished: bool, confirm_lock: LockCheck
+) -> Draft:
+    """Resume the interrupted run that has this identity, or else create a folder for a new run."""
+    text = json.dumps([version("lcmd-dask"), kernels_digest(), identity], sort_keys=True)
+    digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+    unfinished = list_unfinished_runs(folder, after)
+    resumable = [run for run in unfinished if run.endswith(digest)]
+    path = max(resumable, default=f"data/{after + 1:06d}-{digest}")
+    other_runs = unfinished - {path}
+    spared_runs = {run for run in other_runs if keep_unfinished and has_journal(folder, run)}
 
-
-def has_journal(folder: Folder, run: str) -> bool:
-    return _JOURNAL in folder.list_names(run)
-
-
-def list_unfinished_runs(folder: Folder, newest: int) -> set[str]:
-    """The interrupted runs: those for a later generation, and those that the newest has spared."""
-    spared: list[str] = []
-    with suppress(CorruptStoreError):
-        spared = Generation.read(folder, newest).record["spared"] if newest else []
-    return {run for run, number in list_runs(folder).items() if number > newest or run in spared}
-
-
-def count_unfinished_bytes(folder: Folder) -> int:
-    """The space that interrupted runs take, which the next run will use or free."""
-    unfinished = list_unfinished_runs(folder, newest_generation_number(folder))
-    return sum(file.size for run in unfinished for file in folder.list_files(run))
+    # In a bucket, the lease may have been taken from a writer that only stalled. Its data must stay
+    # until we have published, because until then it could still publish this generation itself.
+    if folder.local_path:
+        for run in other_runs - spared_runs:
+            _delete_run(folder, run)
+    write_zarr_group(folder, "data")
+    write_zarr_group(folder, path)
+    return Draft(
+        folder,
+        after + 1,
+        path,
+        _resumed=bool(resumable),
+        _other_runs=sorted(other_runs),
+        _spared_runs=sorted(spared_runs),
+        _confirm_lock=confirm_lock,
+    )
 
 
 def require_newest(folder: Folder, number: int) -> None:
-    if (newest := newest_generation_number(folder)) != number:
+    """Raise `BusyError` unless generation `number` is still the store's newest."""
+    newest = newest_generation_number(folder)
+    if newest != number:
         raise BusyError(f"{folder.url}: another job has just published generation {newest}")
 
 
 @contextmanager
 def detect_concurrent_prune(base: Generation) -> Iterator[None]:
-    """For a writer that reads without the lock: a rival may publish, and then prune, meanwhile."""
+    """Report missing chunks as `BusyError` if another job has published since `base`.
+
+    This is for a writer that reads `base` before it takes the lock. A rival may meanwhile publish a
+    generation and prune the old one, which is not damage.
+    """
     try:
         yield
     except CorruptStoreError:
@@ -257,47 +310,64 @@ def detect_concurrent_prune(base: Generation) -> Iterator[None]:
         raise
 
 
-@contextmanager
-def open_draft(
-    folder: Folder, identity: Any, after: int, *, keep_unfinished: bool = False
-) -> Iterator[Draft]:
-    """Lock the store, which is created if need be, and begin its next generation.
+def has_journal(folder: Folder, run: str) -> bool:
+    """Return whether a run has saved the results of any tasks, from which it could resume."""
+    return _JOURNAL_FOLDER in folder.list_names(run)
 
-    `after` is the generation that was the newest when the run began, or 0, and must still be.
-    `identity` is all that the result depends on, as JSON. An interrupted run with the same
-    identity is continued. Any other is cleared away, unless the draft is `sparing`, as one that
-    makes no index is.
+
+def list_unfinished_runs(folder: Folder, newest: int) -> set[str]:
+    """Return the interrupted runs: those for a generation after `newest`, and those it spared."""
+    spared: list[str] = []
+    if newest:
+        with suppress(CorruptStoreError):
+            spared = Generation.read(folder, newest).record["spared"]
+    return {run for run, number in list_runs(folder).items() if number > newest or run in spared}
+
+
+def count_unfinished_bytes(folder: Folder) -> int:
+    """Return the space that interrupted runs take, which the next run will reuse or free."""
+    unfinished = list_unfinished_runs(folder, newest_generation_number(folder))
+    return sum(file.size for run in unfinished for file in folder.list_files(run))
+
+
+def _clean_up(folder: Folder, number: int, other_runs: Iterable[str] = ()) -> None:
+    """Delete what a published generation does not need, and write its receipt.
+
+    This covers `other_runs` and all runs that set out to publish that generation. It is safe even
+    without the lock, because a later generation shares only the arrays that this one names, and
+    resumes only the runs that it spares. A failure only warns.
     """
-    create_store(folder)
-    with writer_lock(folder) as confirm_lock:
-        require_newest(folder, after)
-        if after:
-            _tidy(folder, after)
-        text = json.dumps([version("lcmd-dask"), kernels_digest(), identity], sort_keys=True)
-        digest = hashlib.sha256(text.encode()).hexdigest()[:12]
-        others = list_unfinished_runs(folder, after)
-        path = max(
-            (run for run in others if run.endswith(digest)),
-            default=f"data/{after + 1:06d}-{digest}",
-        )
-        resumed, others = path in others, others - {path}
-        spared = {run for run in others if keep_unfinished and has_journal(folder, run)}
-        draft = Draft(
-            folder, after + 1, path, resumed, sorted(spared), sorted(others), confirm_lock
-        )
-        # A lease may have been taken from a writer that only stalled. Its data must stay until
-        # `publish` has taken the number from it.
-        for run in others - spared if folder.local_path else ():
-            _delete_run(folder, run)
-        write_zarr_group(folder, "data")
-        write_zarr_group(folder, draft.path)
-        try:
-            yield draft
-        except CorruptStoreError as error:
-            if draft.path not in str(error):
-                raise
-            # Whoever took a lease over has deleted this run, and that is the thing to report.
-            confirm_lock()
-            folder.delete_prefix(f"{draft.path}/{_JOURNAL}")
-            message = f"{error}; nothing was published, and a rerun starts over"
-            raise TransientError(message) from error
+    try:
+        generation = Generation.read(folder, number)
+        used_arrays = {part.path for part in generation.arrays()}
+        runs = {run for run, target in list_runs(folder).items() if target == number}
+        runs.update(other_runs)
+        for run in sorted(runs - set(generation.record["spared"])):
+            paths = {f"{run}/{name}" for name in folder.list_names(run) if "zarr.json" not in name}
+            if paths & used_arrays:
+                thread_map(folder.delete_prefix, zip(sorted(paths - used_arrays)), folder.is_remote)
+                _delete_temporary_files(folder, run)
+            else:
+                _delete_run(folder, run)
+        for group in ("", "data", "generations", generation_path(number)):
+            _delete_temporary_files(folder, group)
+        # This comes last, when a full disk has room again.
+        write_receipt(folder, number)
+    except LcmdError as error:
+        log.warning(f"some unused files are left for `lcmd prune`: {error}")
+
+
+def _delete_run(folder: Folder, run: str) -> None:
+    """Delete a run's folder. The journal goes first, so that it never vouches for lost chunks."""
+    folder.delete_prefix(f"{run}/{_JOURNAL_FOLDER}")
+    folder.delete_prefix(run)
+
+
+def _delete_temporary_files(folder: Folder, group: str) -> None:
+    """Delete what killed writes have left directly in a group. A bucket has no such files."""
+    names = folder.list_names(group) if folder.local_path else []
+    # Another job may be writing a probe file now, as that needs no lock.
+    leftovers = [
+        name for name in names if is_temporary_file(name) and not name.startswith(PROBE_PREFIX)
+    ]
+    folder.delete_files(*(f"{group}/{name}".lstrip("/") for name in leftovers))

@@ -1,10 +1,13 @@
-"""Decoded chunks, which a worker keeps from task to task: nearby blocks share most of a halo.
+"""The caches that a worker keeps from task to task, and its background writes to a bucket.
 
-Pages of a bucket's objects, which a worker keeps on its own disk from task to task.
+A task processes one block of rows, and also reads the block's *halo*: the rows that its lists refer
+to. Nearby blocks share most of their halos, so each worker process has two LRU caches:
 
-How a task reads through its worker's caches, and has its writes to a bucket sent behind it.
+- `ChunkCache` holds decoded chunks in memory.
+- `PageCache` holds *pages*, which are fixed-size pieces of a bucket's objects, on the local disk.
 
-Outside a task, these are plain reads and writes.
+The executor runs each task inside `task_io_scope`, and `StoreArray` reads and writes through the
+functions that follow it. Outside such a scope, they are plain reads and writes with no cache.
 """
 
 import os
@@ -16,6 +19,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import chain
+from math import ceil
 from typing import IO, Any
 
 import numpy as np
@@ -24,276 +29,332 @@ from lcmd_dask.filesystem import Folder, thread_map
 from lcmd_dask.ranges import merge_ranges, split_batches
 from lcmd_dask.tuning import TUNING
 
-# A chunk that gives a block only a few rows is far from it, and the next will hardly need it.
-_WORTHWHILE_SHARE = 1 / 8
-
+# The unit in which tasks fetch a bucket's objects and cache them.
 PAGE_BYTES = 256 << 10
+# The Dask setting for the size of each worker's page cache.
 PAGE_CACHE_CONFIG_KEY = "lcmd.cache"
-
-# Bytes that take about as long to fetch as to ask for.
-_GAP_IN_A_BUCKET = 64 << 10
-_WRITES_AT_ONCE = 8
-# So many tasks of a worker may wait for their writes, each for so many bytes, while others run.
-_TASKS_ASIDE, _BYTES_ASIDE = 4, 8 << 20
-_places_aside = threading.Semaphore(_TASKS_ASIDE)
-_may_wait = ContextVar("may_wait", default=True)
-
-
-def is_worth_caching(shares: np.ndarray, table_bytes: int) -> np.ndarray:
-    """Marks the chunks to keep, by the share of each one's rows that is wanted."""
-    return (shares >= _WORTHWHILE_SHARE) | (2 * table_bytes <= TUNING.chunk_cache_bytes)
+# A chunk is cached if a read needs this share of its rows. One that gives a block only a few rows
+# lies far from it, so the next block is unlikely to need it.
+_MIN_SHARE_TO_CACHE = 1 / 8
+# Ranges this close are fetched from a bucket together, as the gap costs about as much as a request.
+_MAX_GAP_BYTES = 64 << 10
+# Uploads that one task may have in flight.
+_MAX_UPLOADS_PER_TASK = 8
+# A task that only waits for its uploads can let the worker start another. These limit the number of
+# such tasks on a worker, and the unsent bytes that each of them holds.
+_MAX_WAITING_TASKS = 4
+_MAX_WAITING_BYTES = 8 << 20
 
 
 class ChunkCache:
-    """The chunks that were used last. They are shared, so none may be written to."""
+    """A thread-safe LRU cache of decoded chunks. The arrays are shared, so do not alter them."""
 
     def __init__(self) -> None:
-        self._turn, self._bytes = threading.Lock(), 0
+        self._lock = threading.Lock()
         self._chunks = OrderedDict[Hashable, np.ndarray]()
+        self._bytes = 0
 
     def get(self, keys: Iterable[Hashable]) -> list[np.ndarray | None]:
-        found = []
-        with self._turn:
+        """Return the chunk for each key, or None where it is not cached."""
+        chunks = []
+        with self._lock:
             for key in keys:
-                if (chunk := self._chunks.get(key)) is not None:
+                chunk = self._chunks.get(key)
+                if chunk is not None:
                     self._chunks.move_to_end(key)
-                found.append(chunk)
-        return found
+                chunks.append(chunk)
+        return chunks
 
     def put(self, key: Hashable, chunk: np.ndarray) -> None:
-        # The size of text is not known.
+        """Add a chunk, unless it is text, whose size in memory is unknown."""
         if chunk.dtype.hasobject:
             return
-        with self._turn:
-            self._bytes += chunk.nbytes * (self._chunks.setdefault(key, chunk) is chunk)
+        with self._lock:
+            if key not in self._chunks:
+                self._chunks[key] = chunk
+                self._bytes += chunk.nbytes
             while self._bytes > TUNING.chunk_cache_bytes:
-                self._bytes -= self._chunks.popitem(last=False)[1].nbytes
+                _, evicted = self._chunks.popitem(last=False)
+                self._bytes -= evicted.nbytes
 
     def close(self) -> None:
-        with self._turn:
+        """Free the memory. The cache can still be used afterwards."""
+        with self._lock:
             self._chunks.clear()
             self._bytes = 0
 
 
 class PageCache:
-    """The pages that were used last, in a file without a name, which no kill can leave behind."""
+    """A thread-safe LRU cache of pages, in a file without a name, which no crash leaves behind."""
 
     def __init__(self) -> None:
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._file: IO[bytes] | None = None
-        # Each page's place in the file, and its length.
-        self._places = OrderedDict[Hashable, tuple[int, int]]()
-        self._room = 0
-
-    def close(self) -> None:
-        with self._turn:
-            if self._file:
-                self._file.close()
-            self._file = None
-            self._places.clear()
+        # Each page's offset in the file, and its length.
+        self._extents = OrderedDict[Hashable, tuple[int, int]]()
+        self._max_pages = 0
 
     def _open(self) -> IO[bytes]:
+        """Read the cache's size from Dask's settings, and create its file."""
         import dask.config
         from dask.utils import parse_bytes
 
-        self._room = parse_bytes(dask.config.get(PAGE_CACHE_CONFIG_KEY, "2GiB")) // PAGE_BYTES
+        self._max_pages = parse_bytes(dask.config.get(PAGE_CACHE_CONFIG_KEY, "2GiB")) // PAGE_BYTES
         return tempfile.TemporaryFile(dir=dask.config.get("temporary-directory", None))
 
     def get(self, page: Hashable, part: range) -> bytes | None:
-        with self._turn:
-            if not self._file or page not in self._places:
+        """Return a range of a page's bytes, cut off at its end, or None if it is not cached."""
+        with self._lock:
+            if not self._file or page not in self._extents:
                 return None
-            self._places.move_to_end(page)
-            place, length = self._places[page]
-            return os.pread(
-                self._file.fileno(), len(range(length)[part.start : part.stop]), place + part.start
-            )
+            self._extents.move_to_end(page)
+            offset, length = self._extents[page]
+            n_bytes = len(range(length)[part.start : part.stop])
+            return os.pread(self._file.fileno(), n_bytes, offset + part.start)
 
     def put(self, page: Hashable, data: Any) -> None:
-        """A disk that is full or read-only makes the cache smaller, and is no error."""
-        with self._turn, suppress(OSError):
+        """Add or replace a page. A full or read-only disk shrinks the cache, and is no error."""
+        with self._lock, suppress(OSError):
             self._file = self._file or self._open()
-            if page in self._places:
-                place, _ = self._places.pop(page)
-            elif len(self._places) < self._room:
-                place = len(self._places) * PAGE_BYTES
-            elif self._places:
-                _, (place, _) = self._places.popitem(last=False)
+            if page in self._extents:
+                offset, _ = self._extents.pop(page)
+            elif len(self._extents) < self._max_pages:
+                offset = len(self._extents) * PAGE_BYTES
+            elif self._extents:
+                _, (offset, _) = self._extents.popitem(last=False)
             else:
                 return
-            room, self._room = self._room, len(self._places)
-            if os.pwrite(self._file.fileno(), data, place) == len(data):
-                self._places[page], self._room = (place, len(data)), room
+            # Shrink the cache to the pages that it has, and undo that only if the write succeeds.
+            max_pages = self._max_pages
+            self._max_pages = len(self._extents)
+            if os.pwrite(self._file.fileno(), data, offset) == len(data):
+                self._extents[page] = (offset, len(data))
+                self._max_pages = max_pages
+
+    def close(self) -> None:
+        """Free the disk space. The cache can still be used afterwards."""
+        with self._lock:
+            if self._file:
+                self._file.close()
+            self._file = None
+            self._extents.clear()
 
 
-_pages, _chunks = PageCache(), ChunkCache()
+_page_cache = PageCache()
+_chunk_cache = ChunkCache()
 
 
 def _free_caches() -> None:
-    _pages.close()
-    _chunks.close()
+    _page_cache.close()
+    _chunk_cache.close()
 
 
 class _IdleTimer:
-    """Gives the caches' space back when no task has run for a while."""
+    """A context that every task enters. It frees the caches when no task has run for a while."""
 
     def __init__(self) -> None:
-        self._turn, self._running = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._n_running = 0
         self._timer: threading.Timer | None = None
 
     def __enter__(self) -> None:
-        with self._turn:
-            self._running += 1
+        with self._lock:
+            self._n_running += 1
             if self._timer:
                 self._timer.cancel()
 
     def __exit__(self, *_: object) -> None:
-        with self._turn:
-            self._running -= 1
-            if not self._running:
+        with self._lock:
+            self._n_running -= 1
+            if not self._n_running:
                 self._timer = threading.Timer(TUNING.cache_idle_seconds, _free_caches)
                 self._timer.daemon = True
                 self._timer.start()
 
 
-_using_caches = _IdleTimer()
-
-
 @dataclass
-class _Task:
-    run: str
-    pool: ThreadPoolExecutor
-    # With the size of each.
-    writes: list[tuple[Future, int]] = field(default_factory=list)
+class _TaskState:
+    """The run that a task belongs to, and its background uploads with the size of each."""
+
+    run_id: str
+    upload_pool: ThreadPoolExecutor
+    uploads: list[tuple[Future, int]] = field(default_factory=list)
 
 
-_task: ContextVar[_Task | None] = ContextVar("task", default=None)
+class _CacheMissError(Exception):
+    """A read that was limited to the page cache would need a request to the bucket."""
 
 
-class _NotAtHandError(Exception):
-    """A read would have to ask the bucket."""
+_using_caches = _IdleTimer()
+_waiting_task_slots = threading.Semaphore(_MAX_WAITING_TASKS)
+_current_task: ContextVar[_TaskState | None] = ContextVar("current_task", default=None)
+# While this is set, a miss in the page cache raises `_CacheMissError`.
+_cache_only = ContextVar("cache_only", default=False)
 
 
 @contextmanager
-def task_io_scope(run: str, step_aside: Callable[[], None] | None = None) -> Iterator[None]:
-    """Ends when all that was written has arrived. Only tasks of one `run` share what is cached.
+def task_io_scope(run_id: str, release_thread: Callable[[], None] | None = None) -> Iterator[None]:
+    """Turn on caching and background uploads for one task, and wait for its uploads at the end.
 
-    A task must not read what it has written. `step_aside` lets the next begin meanwhile.
+    Only tasks with the same `run_id` share cached data. A task must not read what it has written,
+    as that may not have arrived. `release_thread` is called if the worker may start another task
+    while this one waits.
     """
     with _using_caches, ExitStack() as stack:
-        pool = stack.enter_context(ThreadPoolExecutor(_WRITES_AT_ONCE))
-        token = _task.set(task := _Task(run, pool))
+        task = _TaskState(run_id, stack.enter_context(ThreadPoolExecutor(_MAX_UPLOADS_PER_TASK)))
+        token = _current_task.set(task)
         try:
             yield
         finally:
-            _task.reset(token)
-        unsent = sum(size for write, size in task.writes if not write.done())
-        if step_aside and 0 < unsent <= _BYTES_ASIDE and _places_aside.acquire(blocking=False):
-            stack.callback(_places_aside.release)
-            step_aside()
-        for write, _ in task.writes:
-            write.result()
+            _current_task.reset(token)
+        unsent_bytes = sum(size for upload, size in task.uploads if not upload.done())
+        if (
+            release_thread
+            and 0 < unsent_bytes <= _MAX_WAITING_BYTES
+            and _waiting_task_slots.acquire(blocking=False)
+        ):
+            stack.callback(_waiting_task_slots.release)
+            release_thread()
+        for upload, _ in task.uploads:
+            upload.result()
 
 
 def write_behind(folder: Folder, key: str, data: bytes) -> None:
-    if not (folder.is_remote and (task := _task.get())):
+    """Write a file. A task's write to a bucket goes on in the background, and is cached."""
+    task = _current_task.get()
+    if not task or not folder.is_remote:
         folder.put(key, data)
         return
-    if len(task.writes) == _WRITES_AT_ONCE:
-        task.writes.pop(0)[0].result()
-    task.writes.append((task.pool.submit(folder.put, key, data), len(data)))
+    if len(task.uploads) == _MAX_UPLOADS_PER_TASK:
+        oldest, _ = task.uploads.pop(0)
+        oldest.result()
+    task.uploads.append((task.upload_pool.submit(folder.put, key, data), len(data)))
     for number, page in enumerate(split_batches(memoryview(data), PAGE_BYTES)):
-        _pages.put((task.run, folder.url, key, number), page)
-
-
-def _through_pages(
-    run: str, folder: Folder, key: str, spans: list[range], ahead: int
-) -> list[memoryview]:
-    wanted = [
-        [
-            (
-                number,
-                range(max(span.start - number * PAGE_BYTES, 0), span.stop - number * PAGE_BYTES),
-            )
-            for number in range(span.start // PAGE_BYTES, -(-span.stop // PAGE_BYTES))
-        ]
-        for span in spans
-    ]
-    found: dict[tuple[int, range], bytes | memoryview] = {}
-    missing = set[int]()
-    for number, part in (piece for pieces in wanted for piece in pieces):
-        if (kept := _pages.get((run, folder.url, key, number), part)) is None:
-            missing.add(number)
-        else:
-            found[number, part] = kept
-    if missing and not _may_wait.get():
-        raise _NotAtHandError
-    if 0 in missing:
-        missing.update(range(-(-ahead // PAGE_BYTES)))
-    runs = merge_ranges(
-        range(number * PAGE_BYTES, (number + 1) * PAGE_BYTES) for number in sorted(missing)
-    )
-    fetched = {
-        span.start // PAGE_BYTES + number: page
-        for span, data in zip(runs, folder.get_spans(key, runs), strict=True)
-        for number, page in enumerate(split_batches(data, PAGE_BYTES))
-    }
-    for number, page in fetched.items():
-        _pages.put((run, folder.url, key, number), page)
-    return [
-        memoryview(
-            b"".join(
-                found.get((number, part)) or fetched.get(number, b"")[part.start : part.stop]
-                for number, part in pieces
-            )
-        )
-        for pieces in wanted
-    ]
+        _page_cache.put((task.run_id, folder.url, key, number), page)
 
 
 def read_byte_ranges(
-    folder: Folder, key: str, ascending: Sequence[range], ahead: int = 0
+    folder: Folder, key: str, spans: Sequence[range], prefetch_bytes: int = 0
 ) -> list[memoryview]:
-    """The bytes of each span. One that passes the end of the file is short.
+    """Read ascending byte ranges of a file. A range is cut short at the end of the file.
 
-    A task that has to ask a bucket for the start of the file asks for `ahead` bytes of it.
+    If a task has to fetch the start of the file from a bucket, it fetches the first
+    `prefetch_bytes` into the page cache with the same request.
     """
-    task = _task.get() if folder.is_remote else None
-    runs = merge_ranges(ascending, _GAP_IN_A_BUCKET if folder.is_remote else 0)
-    data = (
-        _through_pages(task.run, folder, key, runs, ahead) if task else folder.get_spans(key, runs)
+    merged = merge_ranges(spans, _MAX_GAP_BYTES if folder.is_remote else 0)
+    task = _current_task.get()
+    if task and folder.is_remote:
+        buffers = _read_through_page_cache(task.run_id, folder, key, merged, prefetch_bytes)
+    else:
+        buffers = folder.get_spans(key, merged)
+
+    results = []
+    number = 0
+    for span in spans:
+        if span.stop > merged[number].stop:
+            number += 1
+        start = span.start - merged[number].start
+        results.append(buffers[number][start : start + len(span)])
+    return results
+
+
+def _split_into_pages(span: range) -> list[tuple[int, range]]:
+    """Return the number of each page that a byte range touches, and the range within that page.
+
+    A range within a page may extend past the page's end.
+    """
+    pieces = []
+    for number in range(span.start // PAGE_BYTES, ceil(span.stop / PAGE_BYTES)):
+        page_start = number * PAGE_BYTES
+        pieces.append((number, range(max(span.start - page_start, 0), span.stop - page_start)))
+    return pieces
+
+
+def _fetch_pages(
+    run_id: str, folder: Folder, key: str, numbers: Iterable[int]
+) -> dict[int, memoryview]:
+    """Fetch the numbered pages of an object and cache them. Adjacent pages share a request."""
+    spans = merge_ranges(
+        range(number * PAGE_BYTES, (number + 1) * PAGE_BYTES) for number in sorted(numbers)
     )
-    found, number = [], 0
-    for span in ascending:
-        number += span.stop > runs[number].stop
-        start = span.start - runs[number].start
-        found.append(data[number][start : start + len(span)])
-    return found
+    pages = {}
+    for span, data in zip(spans, folder.get_spans(key, spans), strict=True):
+        for number, page in enumerate(split_batches(data, PAGE_BYTES), span.start // PAGE_BYTES):
+            pages[number] = page
+            _page_cache.put((run_id, folder.url, key, number), page)
+    return pages
 
 
-def get_cached_chunks(folder: Folder, path: str, numbers: Sequence[int]) -> list[np.ndarray | None]:
-    """What the worker has of an array, for each of the numbers that it was kept under."""
-    if not (task := _task.get()):
-        return [None] * len(numbers)
-    name = f"{task.run} {folder.url}/{path}"
-    return _chunks.get([(name, number) for number in numbers])
+def _read_through_page_cache(
+    run_id: str, folder: Folder, key: str, spans: list[range], prefetch_bytes: int
+) -> list[memoryview]:
+    """Assemble byte ranges of an object from cached pages, and fetch the pages that are missing."""
+    pieces_by_span = [_split_into_pages(span) for span in spans]
+    cached: dict[tuple[int, range], bytes] = {}
+    missing = set[int]()
+    for number, part in chain.from_iterable(pieces_by_span):
+        data = _page_cache.get((run_id, folder.url, key, number), part)
+        if data is None:
+            missing.add(number)
+        else:
+            cached[number, part] = data
+    if missing and _cache_only.get():
+        raise _CacheMissError
+    if 0 in missing:
+        missing.update(range(ceil(prefetch_bytes / PAGE_BYTES)))
+    fetched = _fetch_pages(run_id, folder, key, missing)
 
+    def piece_bytes(number: int, part: range) -> bytes | memoryview:
+        # A page beyond the end of the object is neither cached nor fetched.
+        return cached.get((number, part)) or fetched.get(number, b"")[part.start : part.stop]
 
-def cache_chunk(folder: Folder, path: str, number: int, values: np.ndarray) -> None:
-    if task := _task.get():
-        _chunks.put((f"{task.run} {folder.url}/{path}", number), values)
+    return [
+        memoryview(b"".join(piece_bytes(number, part) for number, part in pieces))
+        for pieces in pieces_by_span
+    ]
 
 
 def read_shards(folder: Folder, read: Callable[..., None], calls: Iterable[tuple]) -> None:
-    """`read(*call)` for each call. Only those that must wait for a bucket are worth a thread."""
-    if folder.is_remote and _task.get():
-        token, tried, calls = _may_wait.set(False), calls, []
-        try:
-            for call in tried:
-                try:
-                    read(*call)
-                except _NotAtHandError:
-                    calls.append(call)
-        finally:
-            _may_wait.reset(token)
+    """Run `read(*call)` for each call, on threads only for the calls that wait for a bucket."""
+    if folder.is_remote and _current_task.get():
+        calls = _try_from_page_cache(read, calls)
     thread_map(read, calls, folder.is_remote)
+
+
+def _try_from_page_cache(read: Callable[..., None], calls: Iterable[tuple]) -> list[tuple]:
+    """Run the reads that the page cache can serve, and return the calls that need the bucket."""
+    remaining = []
+    token = _cache_only.set(True)
+    try:
+        for call in calls:
+            try:
+                read(*call)
+            except _CacheMissError:
+                remaining.append(call)
+    finally:
+        _cache_only.reset(token)
+    return remaining
+
+
+def is_worth_caching(shares: np.ndarray, array_bytes: int) -> np.ndarray:
+    """Return a mask of the chunks to cache, given the share of each one's rows that a read needs.
+
+    Every chunk is cached if the whole array fits in half of the cache.
+    """
+    return (shares >= _MIN_SHARE_TO_CACHE) | (2 * array_bytes <= TUNING.chunk_cache_bytes)
+
+
+def get_cached_chunks(folder: Folder, path: str, numbers: Sequence[int]) -> list[np.ndarray | None]:
+    """Return the numbered chunks of the array at `path`, with None for each that is not cached."""
+    task = _current_task.get()
+    if not task:
+        return [None] * len(numbers)
+    array_name = f"{task.run_id} {folder.url}/{path}"
+    return _chunk_cache.get([(array_name, number) for number in numbers])
+
+
+def cache_chunk(folder: Folder, path: str, number: int, values: np.ndarray) -> None:
+    """Cache a decoded chunk of the array at `path`, if this is called from a task."""
+    task = _current_task.get()
+    if task:
+        _chunk_cache.put((f"{task.run_id} {folder.url}/{path}", number), values)

@@ -13,7 +13,7 @@ from obstore.store import S3Store
 import lcmd_dask
 from lcmd_dask import Index, LcmdError
 from lcmd_dask.errors import TransientError
-from lcmd_dask.filesystem import Folder
+from lcmd_dask.filesystem import AccessDeniedError, Folder
 from tests.support.internals import snapshot_of
 from tests.support.stores import GROWN, X, assert_same_tables, at_stage, save, save_images, tables
 
@@ -191,3 +191,10 @@ def test_wrong_credentials_skip_no_image(s3, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
     with pytest.raises(LcmdError, match="SignatureDoesNotMatch"):
         lcmd_dask.index(tmp_path / "list.csv", tmp_path / "store", measures="colour")
+
+
+def test_a_refusal_has_the_servers_code(s3, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
+    with pytest.raises(AccessDeniedError) as refused:
+        Folder.at(s3).get("a.npy")
+    assert refused.value.code == "SignatureDoesNotMatch"

@@ -22,7 +22,7 @@ VALUES = np.random.default_rng(0).random((8192, 64), np.float32)
 @pytest.mark.parametrize("room", [0, 3 * PAGE_BYTES, 100 * PAGE_BYTES])
 def test_a_cache_of_any_size_reads_what_was_written(s3, monkeypatch, tune, room):
     tune(chunk_cache_bytes=room // 10)
-    monkeypatch.setattr(worker_cache, "_pages", pages := PageCache())
+    monkeypatch.setattr(worker_cache, "_page_cache", pages := PageCache())
     array = StoreArray(Folder.at(s3), "a", VALUES.shape, "float32", (4096, 64)).with_sharding()
     with dask.config.set({PAGE_CACHE_CONFIG_KEY: room}):
         with worker_cache.task_io_scope("one"):
@@ -88,7 +88,7 @@ def counted(tmp_path, monkeypatch):
     array.write(0, VALUES)
     calls, decode = [], codecs.decode_chunk
     monkeypatch.setattr(codecs, "decode_chunk", lambda *given: calls.append(decode(*given)))
-    monkeypatch.setattr(worker_cache, "_chunks", worker_cache.ChunkCache())
+    monkeypatch.setattr(worker_cache, "_chunk_cache", worker_cache.ChunkCache())
     return array, calls
 
 

@@ -32,7 +32,7 @@ def test_every_table_and_key_is_declared(snapshots):
         for name, table in snapshot.tables.items():
             assert table.dtype == schema.table_spec(name).dtype
             if schema.table_spec(name).holds_rows:
-                assert table.read().max() < snapshot.rows
+                assert table.read().max() < snapshot.n_rows
 
 
 def test_two_stages_cannot_share_a_journal(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import lcmd_dask
 from lcmd_dask import Index, LcmdError
 from lcmd_dask.filesystem import Folder
 from lcmd_dask.store import StoreArray, StoreTable
+from lcmd_dask.store.array import CorruptStoreError
 from lcmd_dask.store.generations import FORMAT_VERSION
 from tests.support.internals import snapshot_of
 from tests.support.samples import blobs, files_under
@@ -155,3 +157,11 @@ def test_the_manuals_examples_build_and_read_a_store(tmp_path, monkeypatch):
     exec(example("store.md"), names)
     expected = dict(zip(index.ids, index.ids[index.ranks()[0]].tolist(), strict=True))
     assert names["lists"] == expected
+
+
+def test_the_key_of_a_missing_chunk_survives_the_trip_from_a_worker(tmp_path):
+    array = StoreArray(Folder.at(tmp_path), "a", (4,), "int32", (4,)).with_sharding()
+    with pytest.raises(CorruptStoreError) as raised:
+        array.read()
+    error = pickle.loads(pickle.dumps(raised.value))
+    assert (error.key, str(error)) == ("a/c.0", str(raised.value))
