@@ -47,7 +47,8 @@ def with_version(folder, package, version):
     """An environment in which an installed package claims to be another release."""
     (metadata := folder / f"{package.replace('-', '_')}-{version}.dist-info").mkdir()
     (metadata / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
-    return os.environ | {"PYTHONPATH": str(folder)}
+    paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def test_the_command_gives_what_threads_give(standing, client, expected, tmp_path, lcmd):
