@@ -1,4 +1,10 @@
-"""Diffused vectors: the mean of the whitened vectors that an item's walk visits."""
+"""Diffused vectors: embeddings that carry the re-ranking, for other search engines and for ELSC.
+
+An item's walk is a unit vector of weights over the items that diffusion from it reaches. Its
+diffused vector is Σⱼ walkⱼ² (yⱼ − mean), scaled to unit length, where yⱼ is item j's vector under
+the learnt metric (its whitened vector). These vectors are not stored. They are computed from the
+features and the walks when they are needed.
+"""
 
 from functools import partial
 
@@ -12,12 +18,15 @@ from lcmd_dask.ranges import split_batches, split_slices
 from lcmd_dask.runtime.blocks import iter_halo_batches
 from lcmd_dask.store import CachedTable, Snapshot, schema
 
-_ROWS_FOR_MEAN = 1024
-_ROWS_IN_CACHE = 512
-_READ_BYTES = 8 << 20
+# The mean is estimated from this many items, which are read this many bytes at a time.
+_MEAN_SAMPLE_SIZE = 1024
+_BYTES_PER_READ = 8 << 20
+# Whitening this many rows at a time keeps the temporaries in the processor's cache.
+_ROWS_PER_BATCH = 512
 
 
 def no_embeddings_reason(snapshot: Snapshot) -> str | None:
+    """Return why a store has no diffused vectors, or None if it has them."""
     if not snapshot.has_features:
         return "it was made from distances or neighbour lists, which hold no vectors"
     if snapshot.fused_metric.is_expensive:
@@ -27,31 +36,39 @@ def no_embeddings_reason(snapshot: Snapshot) -> str | None:
     return None
 
 
-def _points(snapshot: Snapshot, features: np.ndarray) -> np.ndarray:
+def mean_whitened_vector(snapshot: Snapshot) -> np.ndarray:
+    """Estimate the mean whitened vector, from rows of the last build so that updates keep it."""
+    features = snapshot[schema.FEATURES]
+    sample = sample_rows(snapshot.plan.count, _MEAN_SAMPLE_SIZE, snapshot.settings.seed)
+    batches = split_batches(sample, max(_BYTES_PER_READ // features.row_bytes, 1))
+    total = sum(_whiten(snapshot, features.take(rows)).sum(axis=0, dtype=float) for rows in batches)
+    return np.asarray(total / len(sample), np.float32)
+
+
+def _whiten(snapshot: Snapshot, features: np.ndarray) -> np.ndarray:
+    """Return the whitened vectors of all measures side by side, each scaled by √weight."""
     metric = snapshot.whitened_metric
     return metric.fused.embed(metric.whiten(features))
 
 
-def _centred(snapshot: Snapshot, mean: np.ndarray, features: np.ndarray) -> np.ndarray:
-    points = np.empty((len(features), len(mean)), np.float32)
-    for part in split_slices(len(features), _ROWS_IN_CACHE):
-        np.subtract(_points(snapshot, features[part]), mean, out=points[part])
-    return points
-
-
-def mean_whitened_vector(snapshot: Snapshot) -> np.ndarray:
-    """Of rows of the last build, so that an update moves no vector."""
-    features = snapshot[schema.FEATURES]
-    sample = sample_rows(snapshot.plan.count, _ROWS_FOR_MEAN, snapshot.settings.seed)
-    batches = split_batches(sample, max(_READ_BYTES // features.row_bytes, 1))
-    total = sum(_points(snapshot, features.take(b)).sum(axis=0, dtype=float) for b in batches)
-    return np.asarray(total / len(sample), np.float32)
+def _whiten_and_centre(snapshot: Snapshot, mean: np.ndarray, features: np.ndarray) -> np.ndarray:
+    vectors = np.empty((len(features), len(mean)), np.float32)
+    for part in split_slices(len(features), _ROWS_PER_BATCH):
+        np.subtract(_whiten(snapshot, features[part]), mean, out=vectors[part])
+    return vectors
 
 
 class DiffusionEmbedder:
-    """Holds up to `budget` bytes of the items' vectors. A `mean` spares reading `mean_whitened_vector`.
+    """A maker of diffused vectors, each of `width` values, for one store.
 
-    It whitens whole chunks for later calls, unless it is used only `once`.
+    Parameters
+    ----------
+    budget : int
+        The bytes of whitened vectors that it may hold.
+    mean : ndarray, optional
+        The result of `mean_whitened_vector`, if it is already known.
+    single_use : bool
+        Whiten only the rows that a call needs. By default, whole chunks are whitened and cached.
     """
 
     def __init__(
@@ -61,26 +78,30 @@ class DiffusionEmbedder:
         mean: np.ndarray | None = None,
         single_use: bool = False,
     ) -> None:
-        if reason := no_embeddings_reason(snapshot):
+        reason = no_embeddings_reason(snapshot)
+        if reason:
             raise LcmdError(f"{snapshot.folder.url}: has no diffused vectors, because {reason}")
-        self._snapshot, features = snapshot, snapshot[schema.FEATURES]
-        mean = mean_whitened_vector(snapshot) if mean is None else mean
+        if mean is None:
+            mean = mean_whitened_vector(snapshot)
+        features = snapshot[schema.FEATURES]
         self.width = len(mean)
-        self._kept = CachedTable(
-            features, 0 if single_use else budget, partial(_centred, snapshot, mean)
+        self._snapshot = snapshot
+        self._vectors = CachedTable(
+            features, 0 if single_use else budget, partial(_whiten_and_centre, snapshot, mean)
         )
-        self._most_rows = budget // max(mean.nbytes, features.row_bytes)
-
-    def embed_walks(self, visited: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """Unit rows, of shape (walks, width)."""
-        sums = np.empty((len(visited), self.width), np.float32)
-        for part, halo, slots in iter_halo_batches(visited, self._most_rows, 1):
-            kept, places = self._kept.locate(halo)
-            sums[part] = weighted_sums(places[slots], weights[part] ** 2, kept)
-            del kept
-        # Only a walk that ends on the mean, as among equal items, has no direction.
-        sums[~sums.any(axis=1), 0] = 1
-        return l2_normalise(sums)
+        self._max_rows = budget // max(mean.nbytes, features.row_bytes)
 
     def embed_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Return the diffused vectors of items of the store."""
         return self.embed_walks(*self._snapshot.lists(schema.WALKS).take(rows))
+
+    def embed_walks(self, visited: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return the diffused vectors of walks, given as visited rows and their weights."""
+        sums = np.empty((len(visited), self.width), np.float32)
+        for part, needed_rows, slots in iter_halo_batches(visited, self._max_rows, 1):
+            vectors, positions = self._vectors.locate(needed_rows)
+            sums[part] = weighted_sums(positions[slots], weights[part] ** 2, vectors)
+            del vectors
+        # A walk that averages to the mean, as it does among equal items, gets any direction.
+        sums[~sums.any(axis=1), 0] = 1
+        return l2_normalise(sums)

@@ -1,43 +1,72 @@
-"""From the ingested inputs to neighbour lists: by n × n matrices, by cells, or as given."""
+"""List each item's nearest neighbours, which both presets of LCMD start from.
+
+A measure is one source of distances between the items. This module fits the measures' scales and
+weights (weights.py), and finds the neighbours under their weighted sum, the joint distance. It does
+so in one of three ways:
+
+- from n × n matrices, for small collections and for inputs that are matrices;
+- by an approximate search among nearby cells (groups of similar items), for large collections;
+- by importing the neighbour lists that the user gave.
+
+The `paper` preset also needs each measure's own neighbours, and asks the result for them.
+"""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
 from lcmd_dask.lcmd.weights import fit_measures
 from lcmd_dask.measures.fusion import FusedMetric, isolate_measure
-from lcmd_dask.neighbours import exact
 from lcmd_dask.neighbours.approximate import IvfIndex, find_neighbours
-from lcmd_dask.neighbours.exact import FusedMatrix
-from lcmd_dask.neighbours.imported import import_neighbour_lists
-from lcmd_dask.neighbours.items import (
-    IngestedItems,
-    IngestedMeasure,
-    align_features,
-    write_in_input_order,
+from lcmd_dask.neighbours.exact import (
+    FusedMatrix,
+    compute_distance_matrix,
+    find_matrix_neighbours,
+    symmetrise_matrix,
 )
+from lcmd_dask.neighbours.imported import import_neighbour_lists
+from lcmd_dask.neighbours.items import IngestedItems, align_features, write_in_input_order
 from lcmd_dask.neighbours.ivf import search_effort
 from lcmd_dask.neighbours.order import arrange_in_cells
 from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.settings import Plan
 from lcmd_dask.store import ListTable, Snapshot, StoreArray, TableLike, schema
 
-_NEAREST_SHOWN = 24
+# How many of each measure's own nearest items are stored, for the HTML report to show.
+_REPORTED_NEIGHBOURS = 24
 
 
 @dataclass(frozen=True)
 class MeasureNeighbours:
-    """One measure's neighbours and its `largest` distance, in units of its scale."""
+    """The neighbours under one measure. Distances are in units of the measure's scale.
+
+    Attributes
+    ----------
+    distances : FusedMatrix, IvfIndex or None
+        A source of the distance between any two items. Imported lists have none.
+    max_distance : float
+        The largest distance that was seen.
+    """
 
     lists: ListTable
     distances: FusedMatrix | IvfIndex | None
     max_distance: float
 
+    @property
+    def matrix(self) -> FusedMatrix | None:
+        """The n × n distances, if they were computed."""
+        return self.distances if isinstance(self.distances, FusedMatrix) else None
+
 
 @dataclass(frozen=True)
 class KnnGraph:
-    """`snapshot` has the fitted measures and the fused neighbours, of shape (n, width).
+    """The result of the neighbour search.
 
-    `search_alone` finds those of one measure, by its number.
+    Attributes
+    ----------
+    snapshot : Snapshot
+        Holds the fitted measures, and the neighbour lists under the joint distance.
+    search_measure : callable
+        Finds the neighbours under one measure alone, given its index in `snapshot.measures`.
     """
 
     snapshot: Snapshot
@@ -47,85 +76,115 @@ class KnnGraph:
 def build_knn_graph(
     context: BuildContext, items: IngestedItems, plan: Plan, learn: bool
 ) -> KnnGraph:
-    """Fit the measures, as `fit_measures` does, and list each item's nearest under their sum."""
+    """Fit the measures, and list each item's `plan.width` nearest under the joint distance.
+
+    With `learn`, the weights are learnt from the data, unless the user gave them.
+    """
     if plan.dense:
-        return _from_matrices(context, items, plan, learn)
-    if (first := items.inputs[0]).measure.has_features:
-        return _from_cells(context, items, plan, learn)
-    assert isinstance(first.array, StoreArray)
-    snapshot, scale = import_neighbour_lists(context, first.array, items.columns, plan.width)
-    snapshot = snapshot.with_changes(
-        measures=[asdict(replace(first.measure, scale=scale))], search={}
-    )
-    lists = snapshot.lists(schema.NEIGHBOURS)
-    return KnnGraph(snapshot, lambda _: MeasureNeighbours(lists, None, 0))
+        return _search_matrices(context, items, plan, learn)
+    if items.inputs[0].measure.has_features:
+        return _search_cells(context, items, plan, learn)
+    return _import_lists(context, items, plan)
 
 
-def _from_matrices(
+def _search_matrices(
     context: BuildContext, items: IngestedItems, plan: Plan, learn: bool
 ) -> KnnGraph:
-    """Compare all pairs. The rows stay in input order."""
-    inputs, fused = items.inputs, FusedMetric(tuple(each.measure for each in items.inputs))
-    described = [each for each in inputs if not each.measure.is_matrix]
-    aligned = align_features(context, described) if described else None
+    """Compare all pairs of items. The rows stay in input order."""
+    with_features = [source for source in items.inputs if not source.measure.is_matrix]
+    aligned = align_features(context, with_features) if with_features else None
     tables: dict[str, TableLike] = {**write_in_input_order(context, items.columns, aligned)}
+    matrices, max_distances = _compute_matrices(context, items, tables)
+    measures, _ = fit_measures(context, [s.measure for s in items.inputs], matrices, learn)
 
-    def matrix(number: int, given: IngestedMeasure) -> tuple[StoreArray, float]:
-        name = f"matrix-{number}"
-        if given.measure.has_features:
-            return exact.compute_distance_matrix(
-                context, name, fused, given.measure, tables[schema.FEATURES]
-            )
-        assert isinstance(given.array, StoreArray)
-        return exact.symmetrise_matrix(context, name, given.array)
-
-    arrays, largest = zip(*map(matrix, range(len(inputs)), inputs), strict=True)
-    measures, _ = fit_measures(context, fused.measures, arrays, learn)
-    copy = context.create_square_matrix(schema.DISTANCE) if plan.mode == "exact" else None
-    lists = exact.find_matrix_neighbours(
-        context, "fused", FusedMatrix(measures, arrays), plan.width, copy
+    joint_matrix = context.create_square_matrix(schema.DISTANCE) if plan.mode == "exact" else None
+    joint_lists = find_matrix_neighbours(
+        context, "fused", FusedMatrix(measures, matrices), plan.width, joint_matrix
     )
-    tables |= lists.as_tables(schema.NEIGHBOURS) | ({schema.DISTANCE: copy} if copy else {})
-    singles = [FusedMatrix(isolate_measure(measures, measure), arrays) for measure in measures]
-    # The report could not work these out without the matrices.
-    for n, single in enumerate(singles if len(singles) > 1 else ()):
-        shown = exact.find_matrix_neighbours(
-            context, f"nearest-{n}", single, min(_NEAREST_SHOWN, context.n_rows - 1)
-        )
-        tables[schema.MEASURE_NEIGHBOURS.format(n)] = shown.rows
+    tables |= joint_lists.as_tables(schema.NEIGHBOURS)
+    if joint_matrix is not None:
+        tables[schema.DISTANCE] = joint_matrix
+
+    isolated = [FusedMatrix(isolate_measure(measures, measure), matrices) for measure in measures]
+    if len(measures) > 1:
+        # The report could not work these out later, because the matrices are not kept.
+        width = min(_REPORTED_NEIGHBOURS, context.n_rows - 1)
+        for number, matrix in enumerate(isolated):
+            nearest = find_matrix_neighbours(context, f"nearest-{number}", matrix, width)
+            tables[schema.MEASURE_NEIGHBOURS.format(number)] = nearest.rows
     snapshot = context.empty_snapshot.with_changes(
         tables, measures=list(map(asdict, measures)), search={}
     )
 
-    def search_alone(n: int) -> MeasureNeighbours:
-        own = lists
+    def search_measure(number: int) -> MeasureNeighbours:
+        matrix = isolated[number]
+        lists = joint_lists
         if len(snapshot.fused_metric.active_measures) > 1:
-            own = exact.find_matrix_neighbours(context, f"measure-{n}", singles[n], plan.width)
-        return MeasureNeighbours(own, singles[n], largest[n] / measures[n].scale)
+            lists = find_matrix_neighbours(context, f"measure-{number}", matrix, plan.width)
+        return MeasureNeighbours(lists, matrix, max_distances[number] / measures[number].scale)
 
-    return KnnGraph(snapshot, search_alone)
+    return KnnGraph(snapshot, search_measure)
 
 
-def _from_cells(context: BuildContext, items: IngestedItems, plan: Plan, learn: bool) -> KnnGraph:
-    """Compare each item with the items of nearby cells. The rows end up in cell order."""
-    aligned, given = align_features(context, items.inputs), [each.measure for each in items.inputs]
-    measures, sampled = fit_measures(context, given, aligned, learn)
+def _compute_matrices(
+    context: BuildContext, items: IngestedItems, tables: dict[str, TableLike]
+) -> tuple[tuple[StoreArray, ...], tuple[float, ...]]:
+    """Return each measure's symmetric n × n distance matrix, and the largest entry of each."""
+    metric = FusedMetric(tuple(source.measure for source in items.inputs))
+    results = []
+    for number, source in enumerate(items.inputs):
+        name = f"matrix-{number}"
+        if source.measure.has_features:
+            features = tables[schema.FEATURES]
+            results.append(compute_distance_matrix(context, name, metric, source.measure, features))
+        else:
+            assert isinstance(source.array, StoreArray)
+            results.append(symmetrise_matrix(context, name, source.array))
+    matrices, max_distances = zip(*results, strict=True)
+    return matrices, max_distances
+
+
+def _search_cells(context: BuildContext, items: IngestedItems, plan: Plan, learn: bool) -> KnnGraph:
+    """Compare each item with the items of nearby cells. The rows end up sorted by cell."""
+    aligned = align_features(context, items.inputs)
+    unfitted = [source.measure for source in items.inputs]
+    measures, sample_max_distances = fit_measures(context, unfitted, aligned, learn)
     tables = arrange_in_cells(context, FusedMetric(measures), aligned, items.columns)
-    cells = len(tables[schema.CELL_SIZES])
-    every_cell = search_effort(cells, cells)
+
+    # The index starts by probing every cell. `find_neighbours` works out how few are enough.
+    n_cells = len(tables[schema.CELL_SIZES])
     snapshot = context.empty_snapshot.with_changes(
-        tables, measures=list(map(asdict, measures)), search=every_cell
+        tables, measures=list(map(asdict, measures)), search=search_effort(n_cells, n_cells)
     )
     index = IvfIndex(snapshot, context.halo_bytes)
-    lists = context.create_lists(schema.NEIGHBOURS, plan.width)
-    search, largest = find_neighbours(context, "fused", index, lists, plan.n_neighbours)
+    joint_lists = context.create_lists(schema.NEIGHBOURS, plan.width)
+    search, joint_max_distance = find_neighbours(
+        context, "fused", index, joint_lists, plan.n_neighbours
+    )
 
-    def search_alone(n: int) -> MeasureNeighbours:
-        single, own, farthest = replace(index, measure_index=n), lists, largest
+    def search_measure(number: int) -> MeasureNeighbours:
+        measure_index = replace(index, measure_index=number)
+        lists = joint_lists
+        max_distance = joint_max_distance
         if len(snapshot.fused_metric.active_measures) > 1:
-            own = context.create_lists(f"measure-{n}", plan.width)
-            _, farthest = find_neighbours(context, f"measure-{n}", single, own, plan.n_neighbours)
-        return MeasureNeighbours(own, single, max(farthest, sampled[n]))
+            name = f"measure-{number}"
+            lists = context.create_lists(name, plan.width)
+            _, max_distance = find_neighbours(
+                context, name, measure_index, lists, plan.n_neighbours
+            )
+        max_distance = max(max_distance, sample_max_distances[number])
+        return MeasureNeighbours(lists, measure_index, max_distance)
 
-    found = snapshot.with_changes(lists.as_tables(schema.NEIGHBOURS), search=search)
-    return KnnGraph(found, search_alone)
+    searched = snapshot.with_changes(joint_lists.as_tables(schema.NEIGHBOURS), search=search)
+    return KnnGraph(searched, search_measure)
+
+
+def _import_lists(context: BuildContext, items: IngestedItems, plan: Plan) -> KnnGraph:
+    """Use the neighbour lists that are the only input."""
+    source = items.inputs[0]
+    assert isinstance(source.array, StoreArray)
+    snapshot, scale = import_neighbour_lists(context, source.array, items.columns, plan.width)
+    measure = replace(source.measure, scale=scale)
+    snapshot = snapshot.with_changes(measures=[asdict(measure)], search={})
+    neighbours = MeasureNeighbours(snapshot.lists(schema.NEIGHBOURS), None, 0)
+    return KnnGraph(snapshot, lambda _: neighbours)

@@ -1,4 +1,9 @@
-"""All that differs between the presets, behind one interface."""
+"""The interface that the two variants of LCMD share, and the choice between them.
+
+A preset is a variant of the method: `paper` is LCMD as published, and `auto` is the default.
+Planning, builds, updates and queries call a preset through this interface, so they need not know
+which one a store uses.
+"""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -13,25 +18,32 @@ from lcmd_dask.store import ListTable, Snapshot
 
 
 class Preset(Protocol):
+    """A variant of LCMD."""
+
     def count_mixture_terms(self, settings: Settings, measures: int) -> int:
-        """How many sets of lists it mixes, which the plan must make room for."""
+        """Return how many affinities a build mixes, each of which needs its own neighbour lists."""
 
     def accepts_neighbour_lists(self, settings: Settings) -> bool:
-        """Whether neighbour lists are enough for it, without the distances among their items."""
+        """Return whether imported neighbour lists, which lack most distances, suffice as input."""
 
     def build(self, context: BuildContext, items: IngestedItems, plan: Plan) -> Snapshot:
-        """Steps 1 to 4: the ranks, of shape (n, plan.width), and all that they were made from."""
+        """Run the whole method on the ingested items.
+
+        The result holds the ranked lists, of shape (n, plan.width), and every table that queries
+        and updates will need.
+        """
 
     def make_scorer(self, snapshot: Snapshot, budget: int) -> Scorer:
-        """For queries and new items. It may keep about `budget` bytes."""
+        """Return a scorer for queries and new items, which caches about `budget` bytes."""
 
     @property
     def insert(
         self,
     ) -> Callable[[BuildContext, Snapshot, ListTable], tuple[Snapshot, ListTable]] | None:
-        """Extends its own tables to the last rows, given their neighbours; None if it cannot.
+        """The function that adds new items to the preset's tables, or None if updates rebuild.
 
-        Also returns those rows' `Found.effective`.
+        It takes the neighbour lists of the new items, which are the snapshot's last rows. It
+        returns the extended snapshot, and their `Neighbours.by_graph_distance` as a table.
         """
 
 
@@ -39,4 +51,5 @@ _PRESETS: dict[str, Preset] = {"auto": AutoPreset(), "paper": PaperPreset()}
 
 
 def get_preset(settings: Settings) -> Preset:
+    """Return the preset that the settings name."""
     return _PRESETS[settings.preset]

@@ -1,4 +1,9 @@
-"""The reverse distance: the mean of the ranks that two items have in each other's lists."""
+"""The reverse distance of LCMD (Luo et al., 2012): the mean of two items' ranks for each other.
+
+It is the optional `reverse` setting. It helps against hubs, the items that are near many others
+but rank most of them low. `paper` mixes it in as a second measure. `auto` keeps its one distance,
+and stretches that by up to a quarter where the reverse distance is large.
+"""
 
 import numpy as np
 
@@ -8,84 +13,111 @@ from lcmd_dask.neighbours.exact import FusedMatrix, symmetrise_matrix
 from lcmd_dask.runtime.blocks import BuildContext, iter_halo_batches
 from lcmd_dask.store import ListTable, StoreArray
 
-_FARTHEST_RANK = 100
-_REVERSE_STRETCH = 0.25
+# `auto` lengthens a distance by this share if the mean rank is _FULL_STRETCH_RANK or more.
+_MAX_STRETCH = 0.25
+_FULL_STRETCH_RANK = 100
 
 
 @kernel
-def find_reverse_ranks(own: np.ndarray, slots: np.ndarray, lists: np.ndarray) -> np.ndarray:
-    """Where item own[i] stands in lists[slots[i, j]]; the lists' width where it is absent."""
-    places = np.empty(slots.shape, np.int32)
+def find_reverse_ranks(items: np.ndarray, slots: np.ndarray, lists: np.ndarray) -> np.ndarray:
+    """Return the position of each item in its neighbours' lists, or their width if it is absent.
+
+    `items` has shape (n,). `slots` and the result have shape (n, k), and lists[slots[i, j]] is the
+    list of item i's neighbour j. Positions count from 0.
+    """
+    positions = np.empty(slots.shape, np.int32)
     width = np.int32(lists.shape[1])
-    for i in range(len(own)):
-        item = np.int32(own[i])
+    for i in range(len(items)):
+        item = np.int32(items[i])
         for j in range(slots.shape[1]):
-            theirs, place = lists[slots[i, j]], width
-            for p in range(len(theirs)):
-                place = min(place, np.int32(p) if theirs[p] == item else width)
-            places[i, j] = place
-    return places
+            neighbour_list = lists[slots[i, j]]
+            position = width
+            # A minimum over the whole list vectorises, where an early exit would not.
+            for p in range(len(neighbour_list)):
+                position = min(position, np.int32(p) if neighbour_list[p] == item else width)
+            positions[i, j] = position
+    return positions
+
+
+def mean_mutual_ranks(reverse_positions: np.ndarray) -> np.ndarray:
+    """Return the reverse distance from each item to its neighbours, with ranks counted from 1.
+
+    `reverse_positions` has shape (n, k), and holds the item's position in each neighbour's list.
+    """
+    positions = np.arange(reverse_positions.shape[1], dtype=np.float32)
+    return (reverse_positions.astype(np.float32, copy=False) + positions) / 2 + 1
 
 
 def stretch_by_reverse_rank(distances: np.ndarray, mutual_ranks: np.ndarray) -> np.ndarray:
-    """Stretch the distances to hubs, whose own lists put the query far down."""
-    return distances * (1 + _REVERSE_STRETCH * np.minimum(mutual_ranks / _FARTHEST_RANK, 1))
-
-
-def _mutual_ranks(lists: ListTable, halo_bytes: int, rows: range, listed: np.ndarray) -> np.ndarray:
-    """The reverse distance to each listed item. Absence from a list counts as just beyond it."""
-    places = np.empty(listed.shape, np.float32)
-    for part, halo, slots in iter_halo_batches(listed, halo_bytes // lists.rows.row_bytes):
-        places[part] = find_reverse_ranks(np.asarray(rows[part]), slots, lists.rows.take(halo))
-    return (places + np.arange(listed.shape[1], dtype=np.float32)) / 2 + 1
-
-
-def _reverse_block(
-    lists: ListTable, stretch: bool, halo_bytes: int, out: ListTable, rows: range
-) -> None:
-    listed, distances = lists.read(rows)
-    ranks = _mutual_ranks(lists, halo_bytes, rows, listed)
-    values = stretch_by_reverse_rank(distances, ranks) if stretch else ranks
-    out.write(rows.start, *sort_by_distance(listed, values))
+    """Lengthen the distances between items that rank each other low."""
+    return distances * (1 + _MAX_STRETCH * np.minimum(mutual_ranks / _FULL_STRETCH_RANK, 1))
 
 
 def build_reverse_lists(
     context: BuildContext, name: str, lists: ListTable, stretch: bool
 ) -> ListTable:
-    """The same lists by the reverse distance, or by their own as it would `stretch` them."""
-    out, halo_bytes = context.create_lists(name, lists.width), context.halo_bytes
-    context.map_blocks("reverse", _reverse_block, lists, stretch, halo_bytes, out, part=name)
+    """Sort the neighbour lists again, by the reverse distance.
+
+    With `stretch`, sort them by their own distances as `stretch_by_reverse_rank` lengthens them.
+    An item that is absent from a neighbour's list counts as just beyond its end.
+    """
+    out = context.create_lists(name, lists.width)
+    context.map_blocks(
+        "reverse", _write_reverse_lists, lists, stretch, context.halo_bytes, out, part=name
+    )
     return out
 
 
-def _nearest_first(distances: FusedMatrix, rows: range) -> np.ndarray:
-    """Every item, for each of the rows, which itself leads."""
-    band = distances.read(rows)
-    band[np.arange(len(rows)), rows] = -1
-    return np.argsort(band, axis=1, kind="stable")
+def _write_reverse_lists(
+    lists: ListTable, stretch: bool, halo_bytes: int, out: ListTable, rows: range
+) -> None:
+    neighbours, distances = lists.read(rows)
+    ranks = mean_mutual_ranks(_read_reverse_positions(lists, halo_bytes, rows, neighbours))
+    values = stretch_by_reverse_rank(distances, ranks) if stretch else ranks
+    out.write(rows.start, *sort_by_distance(neighbours, values))
 
 
-def _rank_block(distances: FusedMatrix, out: StoreArray, rows: range) -> None:
-    order = _nearest_first(distances, rows)
-    ranks = np.empty(order.shape, np.float32)
-    np.put_along_axis(ranks, order, np.arange(order.shape[1], dtype=np.float32), axis=1)
-    out.write(rows.start, ranks)
-
-
-def _list_block(distances: FusedMatrix, reverse: StoreArray, out: ListTable, rows: range) -> None:
-    # Mean ranks often tie, and the distance itself then decides.
-    others = _nearest_first(distances, rows)[:, 1:]
-    ranks = np.take_along_axis(reverse.read(rows), others, axis=1)
-    out.write(rows.start, *sort_by_distance(others, ranks, out.width))
+def _read_reverse_positions(
+    lists: ListTable, halo_bytes: int, rows: range, neighbours: np.ndarray
+) -> np.ndarray:
+    """Find each row in its neighbours' lists, which are read `halo_bytes` at a time."""
+    positions = np.empty(neighbours.shape, np.float32)
+    for part, halo, slots in iter_halo_batches(neighbours, halo_bytes // lists.rows.row_bytes):
+        positions[part] = find_reverse_ranks(np.asarray(rows[part]), slots, lists.rows.take(halo))
+    return positions
 
 
 def build_reverse_matrix(
     context: BuildContext, name: str, distances: FusedMatrix, width: int
 ) -> tuple[StoreArray, ListTable]:
-    """The whole reverse distance, of shape (n, n), and its lists, of shape (n, width)."""
+    """Build the reverse distance of all pairs, and the lists of the `width` nearest under it."""
     ranks = context.create_square_matrix(f"{name}_ranks")
-    context.map_blocks("reverse", _rank_block, distances, ranks, part=f"{name}_ranks")
+    context.map_blocks("reverse", _write_rank_rows, distances, ranks, part=f"{name}_ranks")
     reverse, _ = symmetrise_matrix(context, name, ranks)
     lists = context.create_lists(name, width)
-    context.map_blocks("reverse", _list_block, distances, reverse, lists, part=name)
+    context.map_blocks("reverse", _write_nearest_by_rank, distances, reverse, lists, part=name)
     return reverse, lists
+
+
+def _argsort_rows(distances: FusedMatrix, rows: range) -> np.ndarray:
+    """Return all items in order of their distance from each row. The row itself comes first."""
+    block = distances.read(rows)
+    block[np.arange(len(rows)), rows] = -1
+    return np.argsort(block, axis=1, kind="stable")
+
+
+def _write_rank_rows(distances: FusedMatrix, out: StoreArray, rows: range) -> None:
+    """Write the rank that each of the rows gives to every item."""
+    order = _argsort_rows(distances, rows)
+    ranks = np.empty(order.shape, np.float32)
+    np.put_along_axis(ranks, order, np.arange(order.shape[1], dtype=np.float32), axis=1)
+    out.write(rows.start, ranks)
+
+
+def _write_nearest_by_rank(
+    distances: FusedMatrix, reverse: StoreArray, out: ListTable, rows: range
+) -> None:
+    """Write each row's nearest by reverse distance. The original distance breaks the many ties."""
+    others = _argsort_rows(distances, rows)[:, 1:]
+    ranks = np.take_along_axis(reverse.read(rows), others, axis=1)
+    out.write(rows.start, *sort_by_distance(others, ranks, out.width))

@@ -1,13 +1,25 @@
-"""Learn how much each measure counts, without labels.
+"""Fit each measure's scale and weight, without labels, from a sample of the items.
 
-1. Copies of a measure share one weight.
-2. Measures that agree with each other form a group, and only the best group is kept.
-3. Within it, a measure counts for more the better the others rank its neighbours.
-4. The others give way to a strong leader where they blur its clusters.
+A measure is one source of distances between the items. The joint distance is the sum of
+weight × distance / scale over the measures, where a scale is the measure's typical distance. The
+`paper` preset weighs all measures equally. The `auto` preset learns the weights, so that one weak
+measure cannot ruin the result:
 
-Each measure's scale and weight, from a seeded sample of the items.
+1. Measures that are copies of each other share one weight.
+2. Two measures agree if each ranks the other's nearest neighbours clearly better than chance.
+3. Only the best group of agreeing measures is kept.
+4. Within it, a measure weighs more the better the others rank its neighbours.
+5. If a trusted measure separates clusters, the others are reduced until they no longer blur them.
+
+A sample of many small classes may hold no two items that are alike, so that even good measures
+seem to disagree. Step 2 then searches the whole collection for the nearest items of some sampled
+items, called seeds. It reads the collection in bands: a band holds each measure's distances from
+the seeds to one block of items.
+
+`fit_measures` runs all this as a stage of a build. `learn_measure_weights` is the method itself.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,104 +38,584 @@ from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.store import StoreArray
 from lcmd_dask.tuning import TUNING
 
-SEED_ITEMS = slice(
-    None, None, 4
-)  # the sample's items whose nearest in the collection may be sought
+# Smaller samples, for expensive metrics such as shapes, and for a lone measure, whose robust scale
+# changes no ranking.
+_EXPENSIVE_SAMPLE_SIZE = 400
+_LONE_MEASURE_SAMPLE_SIZE = 512
+# The rows from which the spread of a measure's embedding is estimated.
+_SPREAD_SAMPLE_SIZE = 256
+_MATRIX_ROWS_PER_READ = 256
+# Every fourth item of the sample is a seed.
+_SEEDS = slice(None, None, 4)
+_MAX_BAND_TASKS = 128
 
-_NEIGHBOURS = 20  # the nearer half of them are judged by other measures, and walked along
-_FEWEST_TO_WEIGH = 20
-_FEWEST_TO_DROP = 200  # on fewer items, noise can look as structured as real data
-_PROBES = 128  # items that stand in for all when ranks and walks are estimated
+# With fewer items, the weights are equal.
+_MIN_ITEMS_TO_WEIGH = 20
+# With fewer items, noise can look as structured as real data, so steps 2, 3 and 5 are skipped.
+_MIN_ITEMS_TO_DROP = 200
+# The length of the neighbour lists within the sample.
+_NEIGHBOURS = 20
+# Ranks and walks are estimated on about this many items, the probes.
+_PROBES = 128
+# Two measures are copies if their lists overlap by more than this.
 _COPY_OVERLAP = 0.95
 # Ranks run from 0 to 1. Chance is 0.5, and a measure that is right for a fifth of the items gets
-# 0.48. Real measures reach 0.33, even with two items a class.
-_AGREEING_RANK = 0.43
-_RANK_FLOOR = 0.05  # differences among ranks this good mean nothing
+# 0.48. Real measures reach 0.33, even with two items in a class.
+_MAX_AGREEING_RANK = 0.43
+# Added to a mean rank, because differences among ranks this good mean nothing.
+_RANK_FLOOR = 0.05
+# A cluster is a group that a random walk of this many steps does not leave.
 _WALK_STEPS = 32
-_STRONG_CLUSTERS = 3.0
-_RETREATS = (1.0, 0.5, 0.25, 0.1, 0.001)  # never 0: an item may lack the leader
-_TOLERANCE = 0.03  # estimates on the same items that differ by less are equal
-_LEADER_TOLERANCE = 0.25  # cluster counts of different measures are rougher
+# A measure is protected in step 5 if it separates this many clusters, and if its distrust is
+# within this factor of the lowest.
+_MIN_LEADER_CLUSTERS = 3.0
+_MAX_LEADER_DISTRUST = 1.1
+# The factors that step 5 tries on the other weights. None is 0, as an item may lack the leader.
+_SHRINK_FACTORS = (1.0, 0.5, 0.25, 0.1, 0.001)
+# Estimates on the same items that differ by less than this share count as equal. The cluster
+# counts of different measures are rougher.
+_TOLERANCE = 0.03
+_LEADER_TOLERANCE = 0.25
 
-DistanceBands = Iterable[Sequence[np.ndarray]]
+# In each band, every measure has an array of shape (seeds, items of the block).
+_Bands = Iterable[Sequence[np.ndarray]]
 
-_COSTLY_SAMPLE = 400
-_LONE_SAMPLE = 512
-_ROWS_FOR_SPREAD = 256
-_BAND_TASKS = 128
+
+# The stage of a build
+
+
+def fit_measures(
+    context: BuildContext,
+    measures: Sequence[Measure],
+    data: AlignedFeatures | Sequence[StoreArray],
+    learn: bool,
+) -> tuple[tuple[Measure, ...], list[float]]:
+    """Return the measures with their scales, spreads and weights set.
+
+    Also return each measure's largest distance in the sample, in units of its scale.
+
+    Parameters
+    ----------
+    data : AlignedFeatures or sequence of StoreArray
+        The items' features, or an n × n distance matrix for each measure.
+    learn : bool
+        Whether scales ignore outliers, and weights are learnt unless the user gave them. Otherwise
+        both are as in the paper.
+    """
+    user_weights = context.settings.weights
+    is_lone = len(measures) == 1
+    size = _LONE_MEASURE_SAMPLE_SIZE if learn and is_lone else TUNING.fusion_sample_size
+    is_expensive = False
+    sample: _Sample
+    if isinstance(data, AlignedFeatures):
+        metric = FusedMetric(tuple(measures))
+        is_expensive = metric.is_expensive
+        if is_expensive:
+            size = min(size, _EXPENSIVE_SAMPLE_SIZE)
+        size = min(size, MAX_FIT_SAMPLE_BYTES // (4 * data.shape[1]))
+        sample = _FeatureSample(
+            metric, data, sample_rows(context.n_rows, size, context.settings.seed)
+        )
+    else:
+        sample = _MatrixSample(data, sample_rows(context.n_rows, size, context.settings.seed))
+
+    # Fit without bands first, because reading them takes a pass over the whole collection.
+    learn_weights = learn and not user_weights and not is_lone
+    fit = partial(_fit_sample, sample, learn, learn_weights)
+    (result,) = context.map("fit", fit, [()])
+    if result["needs_bands"] and context.n_rows > size and not is_expensive:
+        band = _search_collection(context, sample, len(measures))
+        (result,) = context.map("fit", fit, [[band]], "again")
+
+    weights = np.array(result["weights"] or [user_weights.get(m.name, 1.0) for m in measures])
+    fitted = tuple(
+        replace(measure, scale=scale, spread=spread, weight=float(weight))
+        for measure, scale, spread, weight in zip(
+            measures, result["scales"], result["spreads"], weights / weights.sum(), strict=True
+        )
+    )
+    return fitted, np.divide(result["largest"], result["scales"]).tolist()
+
+
+@dataclass(frozen=True)
+class _MatrixSample:
+    """Some `rows` of a collection that has a distance matrix for each measure."""
+
+    matrices: Sequence[StoreArray]
+    rows: np.ndarray
+
+    def distances_and_spreads(self) -> tuple[list[np.ndarray], list[float]]:
+        """Return each measure's distances among the sample. A matrix has no spread, so 1."""
+        batches = split_batches(self.rows, _MATRIX_ROWS_PER_READ)
+        distances = [
+            np.vstack([matrix.take(batch)[:, self.rows] for batch in batches])
+            for matrix in self.matrices
+        ]
+        return distances, [1.0] * len(distances)
+
+    def iter_bands(self, rows: range) -> _Bands:
+        """Yield the distances from the seeds to `rows`."""
+        # The matrices are symmetric, and a block of rows is cheaper to read than one of columns.
+        for block in split_range(rows, _MATRIX_ROWS_PER_READ):
+            yield [matrix.read(block)[:, self.rows[_SEEDS]].T for matrix in self.matrices]
+
+
+@dataclass(frozen=True)
+class _FeatureSample:
+    """Some `rows` of a collection whose distances are computed from features."""
+
+    metric: FusedMetric
+    features: AlignedFeatures
+    rows: np.ndarray
+
+    def distances_and_spreads(self) -> tuple[list[np.ndarray], list[float]]:
+        """Return each measure's distances among the sample, and its spread.
+
+        A spread is the typical Euclidean distance in the embedding that the cell search uses.
+        """
+        features = self.features.take(self.rows)
+        distances = self._distances(features, features)
+        subsample = features[:: math.ceil(len(features) / _SPREAD_SAMPLE_SIZE)]
+        spreads = []
+        for measure in self.metric.measures:
+            points = self.metric.embed_measure(measure, subsample)
+            spreads.append(typical_distance(EUCLIDEAN_METRIC.pairwise_distances(points, points)))
+        return distances, spreads
+
+    def iter_bands(self, rows: range) -> _Bands:
+        """Yield the distances from the seeds to `rows`."""
+        seeds = self.features.take(self.rows[_SEEDS])
+        for block in split_range(rows, len(seeds)):
+            yield self._distances(seeds, self.features.read(block))
+
+    def _distances(self, a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
+        return [self.metric.measure_pairwise_distances(m, a, b) for m in self.metric.measures]
+
+
+_Sample = _MatrixSample | _FeatureSample
+
+
+def _fit_sample(
+    sample: _Sample, robust: bool, learn_weights: bool, bands: _Bands
+) -> dict[str, Any]:
+    """Return the constants of all measures, and whether learning the weights asked for bands."""
+    distances, spreads = sample.distances_and_spreads()
+    needs_bands = False
+
+    def watch_bands() -> _Bands:
+        nonlocal needs_bands
+        needs_bands = True
+        yield from bands
+
+    scales = [typical_distance(matrix, robust=robust) for matrix in distances]
+    max_distances = [float(np.nan_to_num(matrix).max()) for matrix in distances]
+    weights = learn_measure_weights(distances, watch_bands()).tolist() if learn_weights else []
+    return {
+        "scales": scales,
+        "largest": max_distances,
+        "weights": weights,
+        "spreads": spreads,
+        "needs_bands": needs_bands,
+    }
+
+
+def _search_collection(context: BuildContext, sample: _Sample, n_measures: int) -> np.ndarray:
+    """Search the whole collection in parallel, and return the band of the seeds' nearest items."""
+    rows_per_task = max(math.ceil(context.n_rows / _MAX_BAND_TASKS), 2 * context.block_size)
+    tasks = split_range(context.n_rows, rows_per_task)
+    bands = context.map("fit", partial(_search_rows, sample, n_measures), tasks, "bands")
+    return _nearest_band(bands, n_measures, len(sample.rows[_SEEDS]))
+
+
+def _search_rows(sample: _Sample, n_measures: int, rows: range) -> list[Any]:
+    """Return the band of the seeds' nearest among `rows`, as lists that a journal can save."""
+    return _nearest_band(sample.iter_bands(rows), n_measures, len(sample.rows[_SEEDS])).tolist()
+
+
+def _nearest_band(bands: _Bands, n_measures: int, n_seeds: int) -> np.ndarray:
+    """Reduce bands to one, whose column a is each seed's nearest item under measure a.
+
+    The result has shape (measures, seeds, measures), and is NaN where no item was found. Items at
+    distance zero, such as the seed itself, do not count.
+    """
+    nearest = np.full((n_measures, n_seeds, n_measures), np.nan, np.float32)
+    for band in map(np.array, bands):
+        for a, distances in enumerate(band):
+            columns = np.where(distances > 0, distances, np.inf).argmin(axis=1)
+            candidates = band[:, np.arange(n_seeds), columns]
+            # The negation also holds where nothing has been found yet, which is NaN.
+            is_nearer = (candidates[a] > 0) & ~(candidates[a] >= nearest[a, :, a])
+            nearest[:, is_nearer, a] = candidates[:, is_nearer]
+    return nearest
+
+
+# The method
+
+
+def learn_measure_weights(samples: Sequence[np.ndarray], bands: _Bands = ()) -> np.ndarray:
+    """Return a weight for each measure. The weights sum to 1.
+
+    Of two equally good measures that contradict each other, the first is kept, because nothing can
+    tell which one is right.
+
+    Parameters
+    ----------
+    samples : sequence of ndarray of shape (m, m)
+        Each measure's distances among the same items. An item's row and column are NaN under a
+        measure that it lacks.
+    bands : iterable
+        The distances from the seeds to the whole collection. They are read only if the measures
+        seem to disagree on the sample.
+    """
+    equal_weights = np.full(len(samples), 1 / len(samples))
+    distances = _drop_repeated_items(samples)
+    n_items = len(distances[0])
+    if n_items < _MIN_ITEMS_TO_WEIGH:
+        return equal_weights
+    views, copies = _merge_copies(distances)
+    if not views:
+        return equal_weights
+
+    chosen = np.arange(len(views))
+    if n_items >= _MIN_ITEMS_TO_DROP:
+        ranks = _cross_ranks(views, [view.neighbours[:, :1] for view in views])
+        # The negation makes measures agree if they have no items in common, so their rank is NaN.
+        agree = ~(ranks + ranks.T > 2 * _MAX_AGREEING_RANK)
+        if not _connected_groups(agree).all():
+            originals = [numbers[0] for numbers in copies]
+            ranks = _cross_ranks_in_collection(samples, bands)[np.ix_(originals, originals)]
+            agree |= ranks + ranks.T < 2 * _MAX_AGREEING_RANK
+        chosen = _best_group(views, _connected_groups(agree))
+
+    weights = np.zeros(len(samples))
+    for index, weight in zip(chosen, _weigh_group([views[i] for i in chosen]), strict=True):
+        weights[copies[index]] = weight / len(copies[index])
+    return weights / weights.sum()
+
+
+def _drop_repeated_items(samples: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Drop the repeats of earlier items, on which even noise agrees with a real measure."""
+    # Only earlier items can make an item a repeat, so the upper triangle counts as different.
+    differs = np.triu(np.ones(samples[0].shape, bool))
+    coincides = np.zeros_like(differs)
+    for distances in samples:
+        differs |= distances > 0
+        coincides |= distances == 0
+    distinct = np.flatnonzero((differs | ~coincides).all(axis=1))
+    if len(distinct) < len(differs):
+        samples = [distances.take(distinct, 0).take(distinct, 1) for distances in samples]
+    return [np.ascontiguousarray(distances, np.float32) for distances in samples]
+
+
+@dataclass(frozen=True)
+class _View:
+    """The sample of m items, as one measure sees it.
+
+    Attributes
+    ----------
+    distances : ndarray of shape (m, m)
+    neighbours : ndarray of shape (m, k)
+        Each item's nearest, padded with −1.
+    probe_distances : ndarray of shape (m, probes)
+        Each item's distances to a few others, against which any distance from it can be ranked.
+    scale, variation : float
+        The mean of the distances, and their coefficient of variation.
+    """
+
+    distances: np.ndarray
+    neighbours: np.ndarray
+    probe_distances: np.ndarray
+    scale: float
+    variation: float
+
+    @classmethod
+    def from_distances(cls, distances: np.ndarray) -> "_View | None":
+        """Return the view, or None for a measure that tells no two items apart."""
+        probe_distances = _probe_distances(distances)
+        values = probe_distances[np.isfinite(probe_distances)].clip(0).astype(np.float64)
+        if not values.size or values.min() == values.max():
+            return None
+        values = _ordinary(values)
+        scale = values.mean()
+        neighbours = _nearest_neighbours(distances, min(_NEIGHBOURS, len(distances) // 5))
+        return cls(distances, neighbours, probe_distances, scale, values.std() / scale)
+
+    @property
+    def close_neighbours(self) -> np.ndarray:
+        """The nearer half of each list, which other measures judge and walks follow."""
+        return self.neighbours[:, : self.neighbours.shape[1] // 2].copy()
+
+    def mean_rank(self, lists: np.ndarray) -> float:
+        """Return the mean rank, from 0 to 1, that this measure gives to another's neighbours."""
+        distances = np.where(lists < 0, np.nan, np.take_along_axis(self.distances, lists, axis=1))
+        return _mean_rank(distances, self.probe_distances)
+
+
+def _probe_distances(distances: np.ndarray) -> np.ndarray:
+    """Return each item's distances to the probes. A probe's distance to itself is NaN."""
+    has_measure = np.flatnonzero(~np.isnan(np.diagonal(distances)))
+    probes = has_measure[:: max(1, len(has_measure) // _PROBES)]
+    probe_distances = np.ascontiguousarray(distances[:, probes], np.float32)
+    probe_distances[probes, np.arange(len(probes))] = np.nan
+    return probe_distances
 
 
 @kernel
-def _nearest(distance: np.ndarray, count: int) -> np.ndarray:
-    """Each row's nearest others, padded with -1. A symmetric hash breaks ties: no false hubs."""
-    ids = np.full((len(distance), count), -1, np.int64)
+def _nearest_neighbours(distances: np.ndarray, count: int) -> np.ndarray:
+    """Return each item's `count` nearest others, padded with −1, from an m × m matrix.
+
+    A symmetric hash of the pair breaks ties, because row order would turn the first rows into hubs.
+    """
+    neighbours = np.full((len(distances), count), -1, np.int64)
     keys = np.empty(count)
-    for i in range(len(distance)):
+    for i in range(len(distances)):
         keys[:] = np.inf
-        for j in range(len(distance)):
-            if j == i or not distance[i, j] <= keys[-1]:
+        for j in range(len(distances)):
+            if j == i or not distances[i, j] <= keys[-1]:
                 continue
-            toss = ((i + 1) * (j + 1) * 2654435761) % 1048573 / 1048573
-            key = distance[i, j] + (abs(distance[i, j]) + 1e-40) * 1e-9 * toss
+            jitter = ((i + 1) * (j + 1) * 2654435761) % 1048573 / 1048573
+            key = distances[i, j] + (abs(distances[i, j]) + 1e-40) * 1e-9 * jitter
             if key < keys[-1]:
-                place = count - 1
-                while place and keys[place - 1] > key:
-                    keys[place], ids[i, place] = keys[place - 1], ids[i, place - 1]
-                    place -= 1
-                keys[place], ids[i, place] = key, j
-    return ids
+                position = count - 1
+                while position and keys[position - 1] > key:
+                    keys[position] = keys[position - 1]
+                    neighbours[i, position] = neighbours[i, position - 1]
+                    position -= 1
+                keys[position] = key
+                neighbours[i, position] = j
+    return neighbours
+
+
+def _nearly_best(values: np.ndarray, tolerance: float = _TOLERANCE) -> np.ndarray:
+    """Mark the values that are within a share `tolerance` of the largest."""
+    return values >= (1 - tolerance) * values.max()
+
+
+# Step 1: copies
+
+
+def _merge_copies(samples: list[np.ndarray]) -> tuple[list[_View], list[list[int]]]:
+    """Return a view of each distinct measure, and the indices of the measures that it stands for.
+
+    A constant measure has no view, and so gets no weight.
+    """
+    views: list[_View] = []
+    copies: list[list[int]] = []
+    for index, view in enumerate(map(_View.from_distances, samples)):
+        if view is None:
+            continue
+        original = next((n for n, other in enumerate(views) if _is_copy(view, other)), None)
+        if original is None:
+            views.append(view)
+            copies.append([index])
+        else:
+            copies[original].append(index)
+    return views, copies
+
+
+def _is_copy(a: _View, b: _View) -> bool:
+    is_listed = (a.neighbours >= 0) | (b.neighbours >= 0)
+    is_shared = (a.neighbours[:, :, None] == b.neighbours[:, None, :]).any(axis=2)
+    return bool(is_shared[is_listed].mean() > _COPY_OVERLAP)
+
+
+# Step 2: agreement
+
+
+def _cross_ranks(views: list[_View], lists: list[np.ndarray]) -> np.ndarray:
+    """Return, at [a, b], the mean rank that measure b gives to lists[a]. The diagonal is NaN."""
+    ranks = np.array([[view.mean_rank(neighbours) for view in views] for neighbours in lists])
+    np.fill_diagonal(ranks, np.nan)
+    return ranks
+
+
+def _cross_ranks_in_collection(samples: Sequence[np.ndarray], bands: _Bands) -> np.ndarray:
+    """Return, at [a, b], the mean rank that measure b gives to the seeds' nearest under a."""
+    probe_distances = [_probe_distances(sample)[_SEEDS].copy() for sample in samples]
+    n_measures = len(samples)
+    nearest = _nearest_band(bands, n_measures, len(probe_distances[0]))
+    ranks = np.empty((n_measures, n_measures))
+    for a, b in np.ndindex(ranks.shape):
+        ranks[a, b] = _mean_rank(nearest[b, :, a : a + 1].copy(), probe_distances[b])
+    return ranks
 
 
 @kernel
-def _mean_rank(found: np.ndarray, probes: np.ndarray) -> float:
-    """Where the distances found[i] stand among probes[i], from 0 to 1; NaN if none is known."""
-    total, pairs = 0.0, 0
-    for i in range(len(found)):
-        row = probes[i]
-        known = row.size - np.isnan(row).sum()
-        for own in found[i]:
-            if not known or np.isnan(own):
+def _mean_rank(distances: np.ndarray, probe_distances: np.ndarray) -> float:
+    """Return the mean share of probe_distances[i] that lie below each of distances[i].
+
+    The arrays have shapes (m, k) and (m, probes). A tie counts half, and NaN is skipped. The result
+    is NaN if nothing can be compared.
+    """
+    total = 0.0
+    n_ranked = 0
+    for i in range(len(distances)):
+        probes = probe_distances[i]
+        n_known = probes.size - np.isnan(probes).sum()
+        for distance in distances[i]:
+            if not n_known or np.isnan(distance):
                 continue
             halves = np.float32(0)
-            for probe in range(row.size):
-                halves += np.float32(row[probe] < own) + np.float32(row[probe] <= own)
-            total += halves / (2 * known)
-            pairs += 1
-    return total / pairs if pairs else np.nan
+            for j in range(probes.size):
+                halves += np.float32(probes[j] < distance) + np.float32(probes[j] <= distance)
+            total += halves / (2 * n_known)
+            n_ranked += 1
+    return total / n_ranked if n_ranked else np.nan
+
+
+# Step 3: the best group
+
+
+def _connected_groups(agree: np.ndarray) -> np.ndarray:
+    """Return a matrix whose row a marks the measures that agree with a, directly or via others."""
+    return np.linalg.matrix_power(agree, len(agree))
+
+
+def _best_group(views: list[_View], groups: np.ndarray) -> np.ndarray:
+    """Return the measures of the largest group. Ties go to the least noisy, then to the first."""
+    count = int(np.clip(len(views[0].neighbours) // 40, 5, _NEIGHBOURS))
+    statistics = [_reciprocity_and_closure(view.neighbours[:, :count].copy()) for view in views]
+    reciprocity, closure = np.array(statistics).T
+    # Noise of few dimensions has a ratio under 1, and noise of many a closure under 0.25.
+    # The real measures that were tried reach 1.02 and 0.3.
+    ratio = closure / np.maximum(reciprocity, 1e-3) ** 2
+    structure = np.minimum(ratio, 1.15) * np.minimum(closure / 0.3, 1)
+    group_sizes = groups.sum(axis=1)
+    is_eligible = group_sizes == group_sizes.max()
+    is_eligible &= _nearly_best(structure * is_eligible)
+    is_eligible &= _nearly_best(closure * is_eligible)
+    return np.flatnonzero(groups[is_eligible.argmax()])
 
 
 @kernel
-def _closure(ids: np.ndarray) -> tuple[float, float]:
-    """The share of edges that are returned, and of two-step paths that end no farther away."""
-    listed_by = np.full(len(ids) + 1, -1)
-    edges = returned = closed = 0
-    for i in range(len(ids)):
-        neighbours = ids[i][ids[i] >= 0]
-        listed_by[neighbours] = i
-        for j in neighbours:
-            edges += 1
-            for onward in ids[j]:
-                returned += onward == i
-                closed += listed_by[onward] == i
-    return returned / max(edges, 1), (closed + returned) / max(edges * ids.shape[1], 1)
+def _reciprocity_and_closure(neighbours: np.ndarray) -> tuple[float, float]:
+    """Return two statistics of the graph whose lists are `neighbours`, of shape (m, k).
+
+    Reciprocity is the share of edges that are returned. Closure is the share of two-step paths that
+    end at their start or at one of its neighbours.
+    """
+    # The extra entry is for the padding, −1.
+    listed_by = np.full(len(neighbours) + 1, -1)
+    n_edges = n_returned = n_closed = 0
+    for i in range(len(neighbours)):
+        targets = neighbours[i][neighbours[i] >= 0]
+        listed_by[targets] = i
+        for j in targets:
+            n_edges += 1
+            for end in neighbours[j]:
+                n_returned += end == i
+                n_closed += listed_by[end] == i
+    n_paths = n_edges * neighbours.shape[1]
+    return n_returned / max(n_edges, 1), (n_closed + n_returned) / max(n_paths, 1)
+
+
+# Step 4: trust
+
+
+def _weigh_group(views: list[_View]) -> np.ndarray:
+    """Return weights, not yet normalised, for distinct measures that agree with each other."""
+    distrust = _distrust(views)
+    # A measure whose distances vary widely would otherwise decide the sum alone.
+    weights = 1 / (distrust * np.sqrt(np.maximum([view.variation for view in views], 0.01)))
+    if len(views) > 1 and len(views[0].neighbours) >= _MIN_ITEMS_TO_DROP:
+        return _protect_leader(views, distrust, weights)
+    return weights
+
+
+def _distrust(views: list[_View]) -> np.ndarray:
+    """Return the mean rank that the other measures give to each one's neighbours, plus a floor.
+
+    A measure that no other can judge gets the rank of chance.
+    """
+    ranks = _cross_ranks(views, [view.close_neighbours for view in views])
+    n_judges = (~np.isnan(ranks)).sum(axis=1)
+    mean_ranks = np.nansum(ranks, axis=1) / np.maximum(n_judges, 1)
+    return np.where(n_judges > 0, mean_ranks, 0.5) + _RANK_FLOOR
+
+
+# Step 5: a strong leader
+
+
+def _protect_leader(views: list[_View], distrust: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Shrink the other weights just enough to keep the clusters of a strong measure apart."""
+    # Only a trusted measure may lead: a poor one of few dimensions also splits into many groups.
+    trusted = np.flatnonzero(distrust <= _MAX_LEADER_DISTRUST * distrust.min())
+    cluster_counts = np.array([_count_clusters(views[i].close_neighbours) for i in trusted])
+    if cluster_counts.max() < _MIN_LEADER_CLUSTERS:
+        return weights
+    leader_index = trusted[_nearly_best(cluster_counts, _LEADER_TOLERANCE).argmax()]
+    leader = views[leader_index]
+    is_follower = np.arange(len(views)) != leader_index
+
+    # Mix the other measures into one distance, the rest.
+    first, *others = np.flatnonzero(is_follower)
+    rest = views[first].distances
+    rest_scale = views[first].scale
+    rest_weight = weights[first]
+    for i in others:
+        rest_weight += weights[i]
+        share = weights[i] / rest_weight
+        rest = _mix_distances(rest, views[i].distances, rest_scale, views[i].scale, share)
+        rest_scale = 1.0
+
+    joint_counts = []
+    for factor in _SHRINK_FACTORS:
+        share = factor * rest_weight / (factor * rest_weight + weights[leader_index])
+        joint = _mix_distances(leader.distances, rest, leader.scale, rest_scale, share)
+        neighbours = _nearest_neighbours(joint, leader.close_neighbours.shape[1])
+        joint_counts.append(_count_clusters(neighbours))
+    mildest_factor = _SHRINK_FACTORS[_nearly_best(np.array(joint_counts)).argmax()]
+    return weights * np.where(is_follower, mildest_factor, 1)
 
 
 @kernel
-def _cluster_count(ids: np.ndarray) -> float:
-    """About how many groups a long walk cannot leave: the trace of a high power of the graph."""
-    degrees = np.zeros(len(ids), np.float32)
-    for i in range(len(ids)):
-        for j in ids[i][ids[i] >= 0]:
+def _mix_distances(
+    a: np.ndarray, b: np.ndarray, a_scale: float, b_scale: float, b_share: float
+) -> np.ndarray:
+    """Return (1 − b_share) a / a_scale + b_share b / b_scale, for two m × m matrices.
+
+    Where one is NaN, the other counts in full.
+    """
+    mixed = np.empty_like(a)
+    a_factor = np.float32(1 / a_scale)
+    b_factor = np.float32(1 / b_scale)
+    share = np.float32(b_share)
+    for i in range(len(a)):
+        for j in range(len(a)):
+            x = a[i, j] * a_factor
+            y = b[i, j] * b_factor
+            if np.isnan(x):
+                value = y
+            elif np.isnan(y):
+                value = x
+            else:
+                value = x + share * (y - x)
+            mixed[i, j] = value
+    return mixed
+
+
+@kernel
+def _count_clusters(neighbours: np.ndarray) -> float:
+    """Estimate how many groups a long random walk cannot leave, given lists of shape (m, k).
+
+    Each such group gives the normalised adjacency matrix an eigenvalue near 1, so the count is the
+    trace of a high power of that matrix. It is estimated from walks that start at the probes.
+    """
+    n_items = len(neighbours)
+    degrees = np.zeros(n_items, np.float32)
+    for i in range(n_items):
+        for j in neighbours[i][neighbours[i] >= 0]:
             degrees[i] += 1
             degrees[j] += 1
-    starts = np.flatnonzero(degrees)[:: -(-len(ids) // _PROBES)]
-    walks = np.zeros((len(ids), len(starts)), np.float32)
+    items_per_probe = (n_items + _PROBES - 1) // _PROBES
+    starts = np.flatnonzero(degrees)[::items_per_probe]
+    walks = np.zeros((n_items, len(starts)), np.float32)
     for column, start in enumerate(starts):
         walks[start, column] = 1
     for _ in range(_WALK_STEPS):
         moved = np.zeros_like(walks)
-        for i in range(len(ids)):
-            for j in ids[i]:
+        for i in range(n_items):
+            for j in neighbours[i]:
                 if j < 0:
                     break
                 weight = np.float32(1) / np.sqrt(degrees[i] * degrees[j])
@@ -133,332 +625,3 @@ def _cluster_count(ids: np.ndarray) -> float:
                     moved[j, column] += weight * walks[i, column]
         walks = moved
     return (walks * walks).sum() * np.count_nonzero(degrees) / max(len(starts), 1)
-
-
-@dataclass(frozen=True)
-class _View:
-    """What is known of one measure."""
-
-    distance: np.ndarray
-    ids: np.ndarray
-    probes: np.ndarray
-    scale: float
-    contrast: float
-
-    @property
-    def near(self) -> np.ndarray:
-        return self.ids[:, : self.ids.shape[1] // 2].copy()
-
-    def distances_to(self, ids: np.ndarray) -> np.ndarray:
-        return np.where(ids < 0, np.nan, np.take_along_axis(self.distance, ids, axis=1))
-
-
-def _probes(distance: np.ndarray) -> np.ndarray:
-    """Each item's distances to a few others."""
-    present = np.flatnonzero(~np.isnan(np.diagonal(distance)))
-    columns = present[:: max(1, len(present) // _PROBES)]
-    probes = np.ascontiguousarray(distance[:, columns], np.float32)
-    probes[columns, np.arange(len(columns))] = np.nan
-    return probes
-
-
-def _view(distance: np.ndarray) -> _View | None:
-    """None for a measure that tells no two items apart."""
-    probes = _probes(distance)
-    values = probes[np.isfinite(probes)].clip(0).astype(np.float64)
-    if not values.size or values.min() == values.max():
-        return None
-    values = _ordinary(values)
-    ids = _nearest(distance, min(_NEIGHBOURS, len(distance) // 5))
-    return _View(distance, ids, probes, values.mean(), values.std() / values.mean())
-
-
-def _distinct_items(distances: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Without repeated items, on which even noise would agree with a real measure."""
-    apart = np.triu(np.ones(distances[0].shape, bool))
-    shared = np.zeros_like(apart)
-    for distance in distances:
-        apart |= distance > 0
-        shared |= distance == 0
-    keep = np.flatnonzero((apart | ~shared).all(axis=1))
-    whole = len(keep) == len(apart)
-    return [
-        np.ascontiguousarray(
-            distance if whole else distance.take(keep, 0).take(keep, 1), np.float32
-        )
-        for distance in distances
-    ]
-
-
-def _is_copy(a: _View, b: _View) -> bool:
-    listed = (a.ids >= 0) | (b.ids >= 0)
-    shared = (a.ids[:, :, None] == b.ids[:, None, :]).any(axis=2)
-    return bool(shared[listed].mean() > _COPY_OVERLAP)
-
-
-def _ranks(views: list[_View], lists: list[np.ndarray]) -> np.ndarray:
-    """At [a, b], the mean rank that measure b gives to the neighbours lists[a]."""
-    ranks = np.array([[_mean_rank(b.distances_to(ids), b.probes) for b in views] for ids in lists])
-    np.fill_diagonal(ranks, np.nan)
-    return ranks
-
-
-def reduce_bands_to_nearest(bands: DistanceBands, measures: int, seeds: int) -> np.ndarray:
-    """One band that stands for all: its column a is each seed's nearest item under measure a."""
-    found = np.full((measures, seeds, measures), np.nan, np.float32)
-    for band in map(np.array, bands):
-        for a, own in enumerate(band):
-            distances = band[:, np.arange(seeds), np.where(own > 0, own, np.inf).argmin(axis=1)]
-            nearer = (distances[a] > 0) & ~(distances[a] >= found[a, :, a])
-            found[:, nearer, a] = distances[:, nearer]
-    return found
-
-
-def _ranks_in_collection(samples: Sequence[np.ndarray], bands: DistanceBands) -> np.ndarray:
-    """At [a, b], the mean rank that measure b gives to the seeds' nearest items under a."""
-    probes = [_probes(sample)[SEED_ITEMS].copy() for sample in samples]
-    nearest = reduce_bands_to_nearest(bands, len(samples), len(probes[0]))
-    found = np.ascontiguousarray(nearest.transpose(2, 0, 1))[..., None]
-    return np.array(
-        [[_mean_rank(*pair) for pair in zip(row, probes, strict=True)] for row in found]
-    )
-
-
-def _groups(agreeing: np.ndarray) -> np.ndarray:
-    """Row a marks the measures that agree with a, directly or through others."""
-    return np.linalg.matrix_power(agreeing, len(agreeing))
-
-
-def _nearly_best(values: np.ndarray, tolerance: float = _TOLERANCE) -> np.ndarray:
-    return values >= (1 - tolerance) * values.max()
-
-
-def _best_group(views: list[_View], groups: np.ndarray) -> np.ndarray:
-    """The largest group that agrees, then the least like noise, then the first given."""
-    count = int(np.clip(len(views[0].ids) // 40, 5, _NEIGHBOURS))
-    returned, closed = np.array([_closure(view.ids[:, :count].copy()) for view in views]).T
-    # Noise of few dimensions has a ratio under 1, and noise of many a closure under 0.25.
-    # The real measures that were tried reach 1.02 and 0.3.
-    ratio = closed / np.maximum(returned, 1e-3) ** 2
-    structure = np.minimum(ratio, 1.15) * np.minimum(closed / 0.3, 1)
-    eligible = groups.sum(axis=1) == groups.sum(axis=1).max()
-    eligible &= _nearly_best(structure * eligible)
-    eligible &= _nearly_best(closed * eligible)
-    return np.flatnonzero(groups[eligible.argmax()])
-
-
-@kernel
-def _mix(a: np.ndarray, b: np.ndarray, a_scale: float, b_scale: float, share: float) -> np.ndarray:
-    """`share` of b and the rest of a, each over its scale; either alone where the other is NaN."""
-    mixed = np.empty_like(a)
-    a_unit, b_unit, part = np.float32(1 / a_scale), np.float32(1 / b_scale), np.float32(share)
-    for i in range(len(a)):
-        for j in range(len(a)):
-            x, y = a[i, j] * a_unit, b[i, j] * b_unit
-            mixed[i, j] = y if np.isnan(x) else x if np.isnan(y) else x + part * (y - x)
-    return mixed
-
-
-def _distrust(views: list[_View]) -> np.ndarray:
-    """How far down the other measures put each one's neighbours; as if by chance if none can."""
-    ranks = _ranks(views, [view.near for view in views])
-    judges = (~np.isnan(ranks)).sum(axis=1)
-    mean = np.nansum(ranks, axis=1) / np.maximum(judges, 1)
-    return np.where(judges > 0, mean, 0.5) + _RANK_FLOOR
-
-
-def _give_way(views: list[_View], distrust: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Shrink the others' weights as little as keeps a strong leader's clusters apart."""
-    # Only a trusted measure may lead: a poor one of few dimensions also splits into many groups.
-    trusted = np.flatnonzero(distrust <= 1.1 * distrust.min())
-    alone = np.array([_cluster_count(views[index].near) for index in trusted])
-    if alone.max() < _STRONG_CLUSTERS:
-        return weights
-    leader = trusted[_nearly_best(alone, _LEADER_TOLERANCE).argmax()]
-    follows = np.arange(len(views)) != leader
-    first, *others = np.flatnonzero(follows)
-    rest, scale, weight = views[first].distance, views[first].scale, weights[first]
-    for index in others:
-        weight += weights[index]
-        view = views[index]
-        rest, scale = _mix(rest, view.distance, scale, view.scale, weights[index] / weight), 1.0
-    lead, clusters = views[leader], []
-    for retreat in _RETREATS:
-        share = retreat * weight / (retreat * weight + weights[leader])
-        joint = _mix(lead.distance, rest, lead.scale, scale, share)
-        clusters.append(_cluster_count(_nearest(joint, lead.near.shape[1])))
-    return weights * np.where(follows, _RETREATS[_nearly_best(np.array(clusters)).argmax()], 1)
-
-
-def _weigh(views: list[_View]) -> np.ndarray:
-    """Weights, of any sum, for measures that agree and are not copies of each other."""
-    distrust = _distrust(views)
-    # A measure whose distances vary widely would otherwise decide the sum alone.
-    weights = 1 / (distrust * np.sqrt(np.maximum([view.contrast for view in views], 0.01)))
-    enough = len(views) > 1 and len(views[0].ids) >= _FEWEST_TO_DROP
-    return _give_way(views, distrust, weights) if enough else weights
-
-
-def _without_copies(distances: list[np.ndarray]) -> tuple[list[_View], list[list[int]]]:
-    """The distinct measures, and the numbers of the given ones that each stands for."""
-    views: list[_View] = []
-    owners: list[list[int]] = []
-    for index, view in enumerate(map(_view, distances)):
-        if view is None:
-            continue
-        same = next((n for n, other in enumerate(views) if _is_copy(view, other)), None)
-        if same is None:
-            views.append(view)
-            owners.append([index])
-        else:
-            owners[same].append(index)
-    return views, owners
-
-
-def learn_measure_weights(samples: Sequence[np.ndarray], bands: DistanceBands = ()) -> np.ndarray:
-    """Weights that sum to 1, from each measure's m × m distances on the same sample of items.
-
-    An item's row and column are NaN under a measure that it lacks. Of two equally good measures
-    that contradict each other, the first is kept: nothing can tell which one is right.
-
-    A sample of many small classes holds no two items that are alike, so that even good measures
-    seem to disagree. Only then is `bands` read: for each block of the whole collection, every
-    measure's distances to it from the sample's SEEDS.
-    """
-    equal = np.full(len(samples), 1 / len(samples))
-    distances = _distinct_items(samples)
-    if len(distances[0]) < _FEWEST_TO_WEIGH:
-        return equal
-    views, owners = _without_copies(distances)
-    if not views:
-        return equal
-    kept = np.arange(len(views))
-    if len(distances[0]) >= _FEWEST_TO_DROP:
-        ranks = _ranks(views, [view.ids[:, :1] for view in views])
-        agreeing = ~(ranks + ranks.T > 2 * _AGREEING_RANK)  # with no items in common, too
-        if not _groups(agreeing).all():
-            firsts = [copies[0] for copies in owners]
-            ranks = _ranks_in_collection(samples, bands)[np.ix_(firsts, firsts)]
-            agreeing |= ranks + ranks.T < 2 * _AGREEING_RANK
-        kept = _best_group(views, _groups(agreeing))
-    weights = np.zeros(len(samples))
-    for index, weight in zip(kept, _weigh([views[index] for index in kept]), strict=True):
-        weights[owners[index]] = weight / len(owners[index])
-    return weights / weights.sum()
-
-
-@dataclass(frozen=True)
-class _OfMatrices:
-    matrices: Sequence[StoreArray]
-    sample: np.ndarray
-
-    def distances(self) -> tuple[list[np.ndarray], list[float]]:
-        """The distances among the sample under each measure, and each embedding's spread."""
-        some = split_batches(self.sample, 256)
-        found = [
-            np.vstack([each.take(rows)[:, self.sample] for rows in some]) for each in self.matrices
-        ]
-        return found, [1.0] * len(found)
-
-    def bands(self, rows: range) -> DistanceBands:
-        # The matrices are symmetric, and a block of rows is cheaper to read than one of columns.
-        for span in split_range(rows, 256):
-            yield [matrix.read(span)[:, self.sample[SEED_ITEMS]].T for matrix in self.matrices]
-
-
-@dataclass(frozen=True)
-class _OfFeatures:
-    fused: FusedMetric
-    aligned: AlignedFeatures
-    sample: np.ndarray
-
-    def distances(self) -> tuple[list[np.ndarray], list[float]]:
-        fused, features = self.fused, self.aligned.take(self.sample)
-        few = features[:: -(-len(features) // _ROWS_FOR_SPREAD)]
-        embeddings = (fused.embed_measure(measure, few) for measure in fused.measures)
-        return (
-            [
-                fused.measure_pairwise_distances(measure, features, features)
-                for measure in fused.measures
-            ],
-            [
-                typical_distance(EUCLIDEAN_METRIC.pairwise_distances(points, points))
-                for points in embeddings
-            ],
-        )
-
-    def bands(self, rows: range) -> DistanceBands:
-        seeds = self.aligned.take(self.sample[SEED_ITEMS])
-        for block in map(self.aligned.read, split_range(rows, len(seeds))):
-            yield [
-                self.fused.measure_pairwise_distances(measure, seeds, block)
-                for measure in self.fused.measures
-            ]
-
-
-_Sampled = _OfMatrices | _OfFeatures
-
-
-def _nearest_band(sampled: _Sampled, measures: int, rows: range) -> list[Any]:
-    return reduce_bands_to_nearest(
-        sampled.bands(rows), measures, len(sampled.sample[SEED_ITEMS])
-    ).tolist()
-
-
-def _constants(
-    sampled: _Sampled, robust: bool, learn: bool, bands: DistanceBands
-) -> dict[str, Any]:
-    (distances, spreads), asked = sampled.distances(), []
-
-    def noting() -> DistanceBands:
-        asked.append(True)
-        yield from bands
-
-    return {
-        "scales": [typical_distance(each, robust=robust) for each in distances],
-        "largest": [float(np.nan_to_num(each).max()) for each in distances],
-        "weights": learn_measure_weights(distances, noting()).tolist() if learn else [],
-        "spreads": spreads,
-        "needs_bands": bool(asked),
-    }
-
-
-def fit_measures(
-    context: BuildContext,
-    measures: Sequence[Measure],
-    rows: AlignedFeatures | Sequence[StoreArray],
-    learn: bool,
-) -> tuple[tuple[Measure, ...], list[float]]:
-    """The fitted measures, and the largest distance seen under each, over its scale.
-
-    `rows` are the features, or a matrix for each measure. With `learn`, scales are robust and
-    weights that are not given are learnt; otherwise both are as in the paper.
-    """
-    given, lone, count = context.settings.weights, len(measures) == 1, context.n_rows
-    # The robust scale of a lone measure changes no ranking.
-    size = _LONE_SAMPLE if learn and lone else TUNING.fusion_sample_size
-    seed = context.settings.seed
-    sampled: _Sampled
-    if isinstance(rows, AlignedFeatures):
-        costly = (fused := FusedMetric(tuple(measures))).is_expensive
-        size = min(
-            size, _COSTLY_SAMPLE if costly else size, MAX_FIT_SAMPLE_BYTES // (4 * rows.shape[1])
-        )
-        sampled = _OfFeatures(fused, rows, sample_rows(count, size, seed))
-    else:
-        costly, sampled = False, _OfMatrices(rows, sample_rows(count, size, seed))
-    fit = partial(_constants, sampled, learn, learn and not (given or lone))
-    (found,) = context.map("fit", fit, [()])
-    if found["needs_bands"] and count > size and not costly:
-        runs = split_range(count, max(-(-count // _BAND_TASKS), 2 * context.block_size))
-        bands = context.map("fit", partial(_nearest_band, sampled, len(measures)), runs, "bands")
-        nearest = reduce_bands_to_nearest(bands, len(measures), len(sampled.sample[SEED_ITEMS]))
-        (found,) = context.map("fit", fit, [[nearest]], "again")
-    weights = np.array(found["weights"] or [given.get(m.name, 1.0) for m in measures])
-    fitted = tuple(
-        replace(measure, scale=scale, spread=spread, weight=float(weight))
-        for measure, scale, spread, weight in zip(
-            measures, found["scales"], found["spreads"], weights / weights.sum(), strict=True
-        )
-    )
-    return fitted, np.divide(found["largest"], found["scales"]).tolist()

@@ -173,7 +173,7 @@ def test_the_command_writes_items_and_vectors(lcmd, tmp_path):
 
 @pytest.mark.parametrize(
     "inputs, options, cause",
-    [(cdist(X, X), {}, "from distances"), (X, {"preset": "paper"}, "paper keeps no walks")],
+    [(cdist(X, X), {}, "from distances"), (X, {"preset": "paper"}, "paper'` keeps no walks")],
 )
 def test_a_store_without_vectors_says_why(build, inputs, options, cause):
     index = build(inputs, **options)
