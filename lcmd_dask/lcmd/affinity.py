@@ -1,9 +1,15 @@
-"""Gaussian affinities, and the transition matrices made of them.
+"""Turn distances into affinities: step 2 of LCMD (Luo et al., 2012), for both presets.
 
-The formulas of the `auto` preset: edges from neighbour lists, and walks as unit vectors.
+An affinity is a weight that falls with distance. Both presets adapt its width to the density
+around the two items, which they measure by the mean distance to an item's nearest neighbours.
 
-The graph that the `auto` preset walks on, from a block's lists and those one hop away.
+- `paper` calls that mean the item's radius, and uses a Gaussian. mixing.py adds the affinities of
+  the measures and normalises the rows.
+- `auto` calls it the item's scale. It has one joint distance, so this module gives its finished
+  graph: the edges of each item, with weights that sum to 1.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,45 +17,72 @@ from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.lcmd.parameters import WalkParams
 from lcmd_dask.lcmd.reverse_distance import find_reverse_ranks
 from lcmd_dask.lcmd.san import NeighbourhoodSizes
-from lcmd_dask.runtime.blocks import gather_values, iter_halo_batches
-from lcmd_dask.store import ListTable, TableLike
+from lcmd_dask.runtime.blocks import BuildContext, gather_values, iter_halo_batches
+from lcmd_dask.store import ListTable, StoreArray, TableLike
 
-# Stands in for a zero width: copies then have affinity 1, and all else next to none.
-_NARROWEST = 1e-30
+# Replaces a Gaussian width of zero. Copies then have affinity 1, and all other items almost 0.
+_MIN_WIDTH = 1e-30
+# A scale from fewer neighbours is noisy, and one from more reaches past small classes.
 _SCALE_NEIGHBOURS = 20
-_SMALLEST_RATIO = np.float32(1e-3)
-# A near copy would trap the walk, so below this ratio it weighs as an ordinary neighbour.
+# An edge to a near copy would take nearly all of its row's weight and trap the walk, so a distance
+# ratio below this counts as 1.
 _COPY_RATIO = 1 / 3
-# Keeps an outlier's edges above zero in float32.
-_LARGEST_EXPONENT = 60
-# Hubs and outliers make the edges that are not returned.
+# The factor on an edge that its target does not return. Edges to hubs are seldom returned, but
+# cutting such edges altogether would strand outliers.
 _ONE_WAY_SHARE = np.float32(0.3)
-_NEGLIGIBLE_EDGE = 1e-7
+# Keeps an outlier's edge weights above zero in float32.
+_MAX_EXPONENT = 60
+# Smaller shares of a row are set to zero.
+_NEGLIGIBLE_SHARE = 1e-7
+# Caps a distance ratio where both scales are zero, as they are among copies.
+_MIN_SCALE_PER_DISTANCE = np.float32(1e-3)
+
+
+# The `paper` preset
+
+
+def compute_radii(context: BuildContext, name: str, lists: ListTable, count: int) -> StoreArray:
+    """Compute each item's radius: its mean distance to its `count` nearest (k̄ in the paper)."""
+    radii = context.create_array(f"{name}_radii", None, "float32")
+    context.map_blocks("graph", _write_radii, lists, count, radii, part=name)
+    return radii
+
+
+def _write_radii(lists: ListTable, count: int, out: StoreArray, rows: range) -> None:
+    out.write(rows.start, lists.values.read(rows)[:, :count].mean(axis=1, dtype=np.float64))
 
 
 def log_affinity(
-    distances: np.ndarray, own_radii: np.ndarray, their_radii: np.ndarray, alpha: float
+    distances: np.ndarray, radii: np.ndarray, neighbour_radii: np.ndarray, alpha: float
 ) -> np.ndarray:
-    """−d²/σ², with σ = α · the mean of the two radii. In float64, which cannot overflow here."""
-    exponents = np.add(own_radii[:, None], their_radii, dtype=np.float64)
+    """Return log wᵢⱼ = −dᵢⱼ²/σᵢⱼ², where σᵢⱼ is α times the mean of the two items' radii.
+
+    `distances` has shape (n, k), `radii` (n,), and `neighbour_radii` (n, k) or (k,). The result is
+    float64, in which it cannot overflow.
+    """
+    exponents = np.add(radii[:, None], neighbour_radii, dtype=np.float64)
     exponents *= alpha / 2
-    np.maximum(exponents, _NARROWEST, out=exponents)
+    np.maximum(exponents, _MIN_WIDTH, out=exponents)
     np.divide(distances, exponents, out=exponents)
     np.square(exponents, out=exponents)
     return np.negative(exponents, out=exponents)
 
 
-def softmax_rows(logarithms: np.ndarray) -> np.ndarray:
-    """exp of each row, scaled to sum to 1. An outlier's row does not underflow to nothing."""
-    weights = np.exp(logarithms - logarithms.max(axis=1, keepdims=True))
+def softmax_rows(log_weights: np.ndarray) -> np.ndarray:
+    """Exponentiate each row and scale it to sum to 1. An outlier's row does not underflow."""
+    weights = np.exp(log_weights - log_weights.max(axis=1, keepdims=True))
     weights /= weights.sum(axis=1, keepdims=True)
     return weights.astype(np.float32)
 
 
+# The `auto` preset
+
+
 @kernel
 def local_scales(distances: np.ndarray) -> np.ndarray:
-    """The usual distance from each item to its neighbours."""
-    scales, count = np.empty(len(distances), np.float32), min(distances.shape[1], _SCALE_NEIGHBOURS)
+    """Return each item's scale, the mean of its first 20 `distances`, which have shape (n, k)."""
+    scales = np.empty(len(distances), np.float32)
+    count = min(distances.shape[1], _SCALE_NEIGHBOURS)
     for i in range(len(distances)):
         total = 0.0
         for j in range(count):
@@ -60,63 +93,101 @@ def local_scales(distances: np.ndarray) -> np.ndarray:
 
 @kernel
 def distance_ratios(
-    distances: np.ndarray, own_scales: np.ndarray, their_scales: np.ndarray
+    distances: np.ndarray, scales: np.ndarray, neighbour_scales: np.ndarray
 ) -> np.ndarray:
-    """Each distance over the mean of the scales at its two ends; 0 for a copy.
+    """Return rᵢⱼ = dᵢⱼ / ((sᵢ + sⱼ) / 2), each distance over the mean scale at its two ends.
 
-    The distances are cut to the shape of `their_scales`.
+    `scales` has shape (n,). `neighbour_scales` and the result have shape (n, k), and any further
+    columns of `distances` are ignored. A copy has ratio 0.
     """
-    ratios = np.empty(their_scales.shape, np.float32)
+    ratios = np.empty(neighbour_scales.shape, np.float32)
     for i in range(len(ratios)):
-        for j in range(their_scales.shape[1]):
-            usual, distance = (own_scales[i] + their_scales[i, j]) / np.float32(2), distances[i, j]
-            ratios[i, j] = distance / max(usual, distance * _SMALLEST_RATIO, np.float32(1e-35))
+        for j in range(neighbour_scales.shape[1]):
+            scale = (scales[i] + neighbour_scales[i, j]) / np.float32(2)
+            distance = distances[i, j]
+            floor = distance * _MIN_SCALE_PER_DISTANCE
+            ratios[i, j] = distance / max(scale, floor, np.float32(1e-35))
     return ratios
-
-
-@kernel
-def edge_weights_kernel(
-    ratios: np.ndarray, sizes: np.ndarray, returned: np.ndarray, constants: tuple[float, ...]
-) -> tuple[np.ndarray, np.ndarray]:
-    alpha, leak, copy_ratio, one_way = constants
-    shares, degrees = np.zeros(returned.shape, np.float32), np.empty(len(ratios), np.float32)
-    weights, even = np.empty(returned.shape[1]), np.empty(returned.shape[1])
-    for i in range(len(ratios)):
-        size, degree, spread = min(sizes[i], len(weights)), 0.0, 0.0
-        for j in range(size):
-            width = (1 if ratios[i, j] < copy_ratio else ratios[i, j]) / alpha
-            even[j] = 1 if returned[i, j] else one_way
-            weights[j] = even[j] * np.exp(-min(width * width * width, _LARGEST_EXPONENT))
-            degree, spread = degree + weights[j], spread + even[j]
-        for j in range(size):
-            share = weights[j] / degree * (1 - leak) + even[j] * (leak / spread)
-            shares[i, j] = share * (share >= _NEGLIGIBLE_EDGE)
-        degrees[i] = degree
-    return shares, degrees
-
-
-def edge_weight_constants(alpha: float, leak: float) -> tuple[float, ...]:
-    return float(alpha), float(leak), float(_COPY_RATIO), float(_ONE_WAY_SHARE)
-
-
-def compute_edge_weights(
-    ratios: np.ndarray, sizes: np.ndarray, returned: np.ndarray, alpha: float, leak: float = 0
-) -> tuple[np.ndarray, np.ndarray]:
-    """The weights of each row's first `sizes` edges, scaled to sum to 1, and their sum before.
-
-    The ratios are cut to the shape of `returned`.
-    """
-    constants = edge_weight_constants(alpha, leak)
-    return edge_weights_kernel(ratios, sizes.astype(np.int32, copy=False), returned, constants)
 
 
 def read_distance_ratios(
     lists: ListTable, scales: TableLike, rows: range, width: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The first `width` neighbours of each row, and the ratios of their distances."""
-    listed, distances = lists.read(rows)
-    listed = listed[:, :width]
-    return listed, distance_ratios(distances, scales.read(rows), gather_values(scales, listed))
+    """Read the first `width` neighbours of each row, and return them with their distance ratios."""
+    neighbours, distances = lists.read(rows)
+    neighbours = neighbours[:, :width]
+    ratios = distance_ratios(distances, scales.read(rows), gather_values(scales, neighbours))
+    return neighbours, ratios
+
+
+class EdgeParams(NamedTuple):
+    """The constants of `edge_weights_kernel`. As arguments, benchmarks can vary them."""
+
+    alpha: float
+    leak: float
+    copy_ratio: float
+    one_way_share: float
+
+
+def edge_params(alpha: float, leak: float) -> EdgeParams:
+    """Return the constants as Python floats, so that the kernel is compiled only once."""
+    return EdgeParams(float(alpha), float(leak), float(_COPY_RATIO), float(_ONE_WAY_SHARE))
+
+
+@kernel
+def edge_weights_kernel(
+    ratios: np.ndarray, sizes: np.ndarray, is_mutual: np.ndarray, params: EdgeParams
+) -> tuple[np.ndarray, np.ndarray]:
+    """Do the work of `compute_edge_weights`, in a form that other kernels can call."""
+    alpha, leak, copy_ratio, one_way_share = params
+    shares = np.zeros(is_mutual.shape, np.float32)
+    degrees = np.empty(len(ratios), np.float32)
+    weights = np.empty(is_mutual.shape[1])
+    factors = np.empty(is_mutual.shape[1])
+    for i in range(len(ratios)):
+        size = min(sizes[i], len(weights))
+        degree = 0.0
+        factor_sum = 0.0
+        for j in range(size):
+            scaled = (1 if ratios[i, j] < copy_ratio else ratios[i, j]) / alpha
+            factors[j] = 1 if is_mutual[i, j] else one_way_share
+            # The cube keeps the weight flat among the very nearest items, and steep after them.
+            weights[j] = factors[j] * np.exp(-min(scaled * scaled * scaled, _MAX_EXPONENT))
+            degree += weights[j]
+            factor_sum += factors[j]
+        for j in range(size):
+            share = weights[j] / degree * (1 - leak) + factors[j] * (leak / factor_sum)
+            shares[i, j] = share * (share >= _NEGLIGIBLE_SHARE)
+        degrees[i] = degree
+    return shares, degrees
+
+
+def compute_edge_weights(
+    ratios: np.ndarray, sizes: np.ndarray, is_mutual: np.ndarray, alpha: float, leak: float = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Compute rows of the transition matrix K, and the items' degrees.
+
+    An edge weighs wᵢⱼ = fᵢⱼ exp(−(rᵢⱼ/α)³), where f is 1 for a mutual edge and 0.3 otherwise. Then
+    Kᵢⱼ = (1 − leak) wᵢⱼ / Σⱼ wᵢⱼ + leak fᵢⱼ / Σⱼ fᵢⱼ.
+
+    Parameters
+    ----------
+    ratios : ndarray of shape (n, k) or wider
+        The distance ratios r to each item's nearest neighbours.
+    sizes : ndarray of shape (n,)
+        How many of those neighbours each item has an edge to.
+    is_mutual : ndarray of shape (n, k)
+        Whether the neighbour has an edge back to the item.
+
+    Returns
+    -------
+    shares : ndarray of shape (n, k)
+        The rows of K, each of which sums to 1.
+    degrees : ndarray of shape (n,)
+        The sums Σⱼ wᵢⱼ.
+    """
+    sizes = sizes.astype(np.int32, copy=False)
+    return edge_weights_kernel(ratios, sizes, is_mutual, edge_params(alpha, leak))
 
 
 def compute_graph_block(
@@ -127,13 +198,18 @@ def compute_graph_block(
     halo_bytes: int,
     rows: range,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For the paper's step 2: edges and weights, of shape (rows, most_edges), and degrees."""
-    listed, ratios = read_distance_ratios(lists, scales, rows, params.max_edges)
-    returned = np.empty(listed.shape, bool)
-    for part, halo, slots in iter_halo_batches(listed, halo_bytes // lists.row_bytes):
-        theirs = np.ascontiguousarray(lists.rows.take(halo)[:, : params.max_edges])
-        places = find_reverse_ranks(np.asarray(rows[part]), slots, theirs)
-        returned[part] = places < sizes.take(halo)[slots]
-    return listed, *compute_edge_weights(
-        ratios, sizes.take(np.asarray(rows)), returned, params.alpha, params.leak
+    """Return a block's edges and their weights, of shape (rows, max_edges), and its degrees.
+
+    Finding the mutual edges needs the lists of the block's neighbours (its halo), which are read
+    `halo_bytes` at a time.
+    """
+    edges, ratios = read_distance_ratios(lists, scales, rows, params.max_edges)
+    is_mutual = np.empty(edges.shape, bool)
+    for part, halo, slots in iter_halo_batches(edges, halo_bytes // lists.row_bytes):
+        halo_edges = np.ascontiguousarray(lists.rows.take(halo)[:, : params.max_edges])
+        reverse_ranks = find_reverse_ranks(np.asarray(rows[part]), slots, halo_edges)
+        is_mutual[part] = reverse_ranks < sizes.take(halo)[slots]
+    shares, degrees = compute_edge_weights(
+        ratios, sizes.take(np.asarray(rows)), is_mutual, params.alpha, params.leak
     )
+    return edges, shares, degrees

@@ -1,33 +1,34 @@
-"""The `auto` preset: summed walks on the fused neighbour lists, compared with each other."""
+"""The `auto` preset: the default variant of LCMD, which needs no tuning.
+
+It keeps the outline of Luo et al. (2012), but mixes the measures first, and so builds one graph.
+The steps are numbered as in docs/method.md:
+
+1. The measures' distances are added with learnt weights, and each item lists its nearest
+   (weights.py, knn_graph.py).
+2. A metric is learnt from these lists, and sorts them again (whitening.py).
+3. Each distance is divided by the usual distance at its two ends (affinity.py).
+4. SAN chooses the size of each neighbourhood (san.py).
+5. The edges within the neighbourhoods are weighted (affinity.py).
+6. Diffusing from an item gives its walk: a sparse unit vector over the items (diffusion.py).
+7. The score of two items is the cosine of their walks (scores.py).
+8. The items nearest in the input are kept on the first page of each list (ranking.py).
+
+The walks are stored, so a query or a new item needs only the walks of its neighbours.
+"""
 
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from lcmd_dask.kernels.topk import take_along_rows
-from lcmd_dask.lcmd.affinity import (
-    compute_graph_block,
-    local_scales,
-    read_distance_ratios,
-)
-from lcmd_dask.lcmd.diffusion import ENTRIES_PER_WALK, compute_block_walks
+from lcmd_dask.lcmd.affinity import compute_graph_block, local_scales, read_distance_ratios
+from lcmd_dask.lcmd.diffusion import ENTRIES_PER_WALK, blend_new_walks, compute_block_walks
 from lcmd_dask.lcmd.knn_graph import build_knn_graph
 from lcmd_dask.lcmd.parameters import WalkParams, walk_constants
 from lcmd_dask.lcmd.ranking import RankWriter
 from lcmd_dask.lcmd.reverse_distance import build_reverse_lists
-from lcmd_dask.lcmd.san import (
-    NeighbourhoodSizes,
-    compute_block_san_sizes,
-    compute_neighbourhood_sizes,
-)
-from lcmd_dask.lcmd.scores import (
-    Neighbours,
-    Scorer,
-    WalkScorer,
-    blend_new_walks,
-    iter_cosine_panels,
-)
+from lcmd_dask.lcmd.san import NeighbourhoodSizes, compute_auto_sizes
+from lcmd_dask.lcmd.scores import Neighbours, Scorer, WalkScorer, iter_cosine_panels
 from lcmd_dask.lcmd.whitening import learn_metric, sort_lists_by_learnt_metric
 from lcmd_dask.neighbours.items import IngestedItems
 from lcmd_dask.neighbours.order import reorder_if_needed
@@ -35,12 +36,95 @@ from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.settings import Plan, Settings
 from lcmd_dask.store import ListTable, Snapshot, StoreArray, TableLike, schema
 
-_ROWS_A_WALK_TASK = 8192
+# New items shape each other's walks only within one task, so an update uses large tasks for them.
+_NEW_WALKS_PER_TASK = 8192
+
+
+class AutoPreset:
+    """The default variant of LCMD. It implements `presets.Preset`."""
+
+    def count_mixture_terms(self, settings: Settings, measures: int) -> int:
+        return 0
+
+    def accepts_neighbour_lists(self, settings: Settings) -> bool:
+        return True
+
+    def build(self, context: BuildContext, items: IngestedItems, plan: Plan) -> Snapshot:
+        # Step 1: neighbours under the joint distance.
+        knn = build_knn_graph(context, items, plan, learn=True)
+        snapshot = reorder_if_needed(context, knn.snapshot, plan)
+        snapshot = snapshot.with_changes(settings=asdict(context.settings), plan=asdict(plan))
+        snapshot = snapshot.with_changes(**walk_constants())
+
+        # Step 2: the learnt metric.
+        snapshot = learn_metric(context, snapshot)
+        params = WalkParams.from_snapshot(snapshot)
+        ranker = RankWriter.create(context, snapshot, plan, params.anchor)
+        lists = snapshot.lists(schema.NEIGHBOURS)
+        if snapshot.record["whitened"]:
+            lists = sort_lists_by_learnt_metric(context, snapshot, params.list_length)
+        if context.settings.reverse:
+            lists = build_reverse_lists(context, "reverse", lists, stretch=True)
+
+        # Steps 3 to 5: neighbourhood sizes, local scales and the graph.
+        stages = _Stages.create(context, lists, snapshot)
+        sizes = compute_auto_sizes(context, lists, params)
+        affinity = context.create_square_matrix(schema.AFFINITY) if plan.mode == "exact" else None
+        context.map_blocks("graph", stages.write_scales, part="scales")
+        context.map_blocks("graph", stages.write_graph, sizes, affinity)
+
+        # Step 6: the walks.
+        context.map_blocks("walks", stages.write_walks, plan.candidates)
+
+        # Steps 7 and 8: scores and ranked lists.
+        context.map_blocks("scores", stages.write_ranks, ranker, plan.candidates >= plan.count)
+
+        other_tables = {
+            schema.SCALES: stages.scales,
+            schema.SAN_SIZES: sizes.table,
+            schema.AFFINITY: affinity,
+        }
+        snapshot = snapshot.with_changes(neighbourhoods={"joint": sizes.summary()})
+        return snapshot.with_changes(stages.tables, ranker.tables, other_tables)
+
+    def make_scorer(self, snapshot: Snapshot, budget: int) -> Scorer:
+        return WalkScorer(snapshot, budget)
+
+    def insert(
+        self, context: BuildContext, snapshot: Snapshot, neighbours: ListTable
+    ) -> tuple[Snapshot, ListTable]:
+        stages = _Stages.create(context, neighbours, snapshot)
+        width = neighbours.width
+        if snapshot.record["whitened"]:
+            width = min(width, stages.params.list_length)
+        by_graph_distance = context.create_lists("effective", width)
+        context.map_blocks("graph", stages.insert_scales, snapshot, by_graph_distance)
+        snapshot = snapshot.with_appended({schema.SCALES: stages.scales})
+
+        walk_context = replace(context, block_size=_NEW_WALKS_PER_TASK)
+        walk_context.map_blocks("walks", stages.insert_walks, snapshot, by_graph_distance)
+
+        # SAN does not run on new items. A size of 0 stands for the mean size.
+        sizes = context.write_array(schema.SAN_SIZES, np.zeros(context.n_rows))
+        snapshot = snapshot.with_appended(stages.tables | {schema.SAN_SIZES: sizes})
+        return snapshot, by_graph_distance
 
 
 @dataclass(frozen=True)
 class _Stages:
-    """What the tasks read and write. Each method is one stage's task, in a build or an update."""
+    """The tasks of a build or an update, with the tables that they read and write.
+
+    Each `write_` method is a task of a build, and each `insert_` method a task of an update. All
+    process one block of `rows`. In an update, the tables hold only the new items, and `rows`
+    counts from the first of those.
+
+    Attributes
+    ----------
+    halo_bytes : int
+        The memory that a task may use for rows outside its block.
+    lists : ListTable
+        The neighbour lists that the graph is made from. The other tables are outputs.
+    """
 
     params: WalkParams
     halo_bytes: int
@@ -52,118 +136,85 @@ class _Stages:
 
     @classmethod
     def create(cls, context: BuildContext, lists: ListTable, snapshot: Snapshot) -> "_Stages":
-        params, plan = WalkParams.from_snapshot(snapshot), snapshot.plan
-        scales, degrees = context.create_array(schema.SCALES), context.create_array(schema.DEGREES)
-        graph = context.create_lists(schema.GRAPH, params.max_edges)
-        walks = context.create_lists(schema.WALKS, min(ENTRIES_PER_WALK, plan.count))
-        return cls(params, context.halo_bytes, lists, scales, graph, degrees, walks)
+        """Create the empty output tables."""
+        params = WalkParams.from_snapshot(snapshot)
+        return cls(
+            params=params,
+            halo_bytes=context.halo_bytes,
+            lists=lists,
+            scales=context.create_array(schema.SCALES),
+            degrees=context.create_array(schema.DEGREES),
+            graph=context.create_lists(schema.GRAPH, params.max_edges),
+            walks=context.create_lists(schema.WALKS, min(ENTRIES_PER_WALK, snapshot.plan.count)),
+        )
 
     @property
     def tables(self) -> dict[str, TableLike]:
+        """The graph, the walks and the degrees, by their names in the store."""
         lists = self.graph.as_tables(schema.GRAPH) | self.walks.as_tables(schema.WALKS)
         return lists | {schema.DEGREES: self.degrees}
 
     def write_scales(self, rows: range) -> None:
+        """Write each item's usual distance to its neighbours."""
         self.scales.write(rows.start, local_scales(self.lists.values.read(rows)))
 
     def write_graph(
         self, sizes: NeighbourhoodSizes, affinity: StoreArray | None, rows: range
     ) -> None:
-        given = (self.lists, self.scales, sizes, self.params, self.halo_bytes)
-        listed, weights, degrees = compute_graph_block(*given, rows)
-        self.graph.write(rows.start, listed, weights)
-        self.degrees.write(rows.start, degrees)
-        if affinity:
-            band = np.zeros((len(rows), len(affinity)), np.float32)
-            np.put_along_axis(band, listed, weights, axis=1)
-            affinity.write(rows.start, band)
-
-    def write_walks(self, limit: int, rows: range) -> None:
-        sizes = (self.params.steps, self.walks.width, limit, self.halo_bytes)
-        self.walks.write(rows.start, *compute_block_walks(self.graph, self.degrees, *sizes, rows))
-
-    def write_ranks(self, ranker: RankWriter, everything: bool, rows: range) -> None:
-        near, ratios = read_distance_ratios(self.lists, self.scales, rows, self.lists.width)
-        listed = np.hstack([near, ranker.neighbours.rows.read(rows)[:, near.shape[1] :]])
-        ratios = ratios[:, : self.params.list_length]
-        ranker.write(
-            rows, iter_cosine_panels(self.walks, listed, ratios, everything, self.halo_bytes, rows)
+        """Write edges and degrees. Copy the edges to the dense `affinity` matrix, if given."""
+        edges, weights, degrees = compute_graph_block(
+            self.lists, self.scales, sizes, self.params, self.halo_bytes, rows
         )
+        self.graph.write(rows.start, edges, weights)
+        self.degrees.write(rows.start, degrees)
+        if affinity is not None:
+            dense_rows = np.zeros((len(rows), len(affinity)), np.float32)
+            np.put_along_axis(dense_rows, edges, weights, axis=1)
+            affinity.write(rows.start, dense_rows)
 
-    def insert_scales(self, snapshot: Snapshot, effective: ListTable, rows: range) -> None:
-        """`rows` are counted from the first new one."""
-        own = np.asarray(rows) + (snapshot.n_rows - len(self.scales))
-        found = Neighbours(*self.lists.read(rows), own_rows=own)
-        order, distances = WalkScorer(snapshot, self.halo_bytes).sort_by_graph_distance(found)
-        effective.write(rows.start, order, distances)
+    def write_walks(self, max_candidates: int, rows: range) -> None:
+        """Write the walks, each of which diffuses over at most `max_candidates` items."""
+        visited, weights = compute_block_walks(
+            self.graph,
+            self.degrees,
+            self.params.steps,
+            self.walks.width,
+            max_candidates,
+            self.halo_bytes,
+            rows,
+        )
+        self.walks.write(rows.start, visited, weights)
+
+    def write_ranks(self, ranker: RankWriter, score_all: bool, rows: range) -> None:
+        """Write the ranked lists. With `score_all`, every item is scored and not just near ones."""
+        nearest, ratios = read_distance_ratios(self.lists, self.scales, rows, self.lists.width)
+        # The learnt metric sorts only the head of each neighbour list. The tail is scored too.
+        neighbours = np.hstack([nearest, ranker.neighbours.rows.read(rows)[:, nearest.shape[1] :]])
+        ratios = ratios[:, : self.params.list_length]
+        panels = iter_cosine_panels(
+            self.walks, neighbours, ratios, score_all, self.halo_bytes, rows
+        )
+        ranker.write(rows, panels)
+
+    def insert_scales(self, snapshot: Snapshot, by_graph_distance: ListTable, rows: range) -> None:
+        """Write the order of new items' neighbours by graph distance, and the items' scales."""
+        first_new_row = snapshot.n_rows - len(self.scales)
+        neighbours = Neighbours(*self.lists.read(rows), own_rows=np.asarray(rows) + first_new_row)
+        order, distances = WalkScorer(snapshot, self.halo_bytes).sort_by_graph_distance(neighbours)
+        by_graph_distance.write(rows.start, order, distances)
         self.scales.write(rows.start, local_scales(distances))
 
-    def insert_walks(self, snapshot: Snapshot, effective: ListTable, rows: range) -> None:
-        scorer, old = WalkScorer(snapshot, self.halo_bytes), snapshot.lists(schema.WALKS)
-        order, distances = effective.read(rows)
-        listed = take_along_rows(self.lists.rows.read(rows), order)
-        shares, degrees = scorer.compute_edge_weights(scorer.compute_ratios(listed, distances))
-        listed = np.ascontiguousarray(listed[:, : self.graph.width])
-        self.graph.write(rows.start, listed, shares)
+    def insert_walks(self, snapshot: Snapshot, by_graph_distance: ListTable, rows: range) -> None:
+        """Write new items' edges and degrees, and blend their walks from their neighbours'."""
+        scorer = WalkScorer(snapshot, self.halo_bytes)
+        order, distances = by_graph_distance.read(rows)
+        edges = take_along_rows(self.lists.rows.read(rows), order)
+        shares, degrees = scorer.weigh_edges(scorer.compute_ratios(edges, distances))
+        edges = np.ascontiguousarray(edges[:, : self.graph.width])
+        self.graph.write(rows.start, edges, shares)
         self.degrees.write(rows.start, degrees)
-        own = range(len(old.rows), snapshot.n_rows)[rows.start : rows.stop]
-        walks = blend_new_walks(old, own, listed, shares, self.halo_bytes)
-        self.walks.write(rows.start, *walks)
 
-
-class AutoPreset:
-    def count_mixture_terms(self, settings: Settings, measures: int) -> int:
-        return 0
-
-    def accepts_neighbour_lists(self, settings: Settings) -> bool:
-        return True
-
-    def build(self, context: BuildContext, items: IngestedItems, plan: Plan) -> Snapshot:
-        """The paper's step 3 comes first: the measures' distances are fused, and make one graph.
-
-        That is made from the neighbour lists under a metric that is learnt from them.
-        """
-        knn = build_knn_graph(context, items, plan, learn=True)
-        snapshot = reorder_if_needed(context, knn.snapshot, plan)
-        snapshot = snapshot.with_changes(settings=asdict(context.settings), plan=asdict(plan))
-        snapshot = snapshot.with_changes(**walk_constants())
-        snapshot = learn_metric(context, snapshot)
-        ranker = RankWriter.create(
-            context, snapshot, plan, (params := WalkParams.from_snapshot(snapshot)).adjust_scores
-        )
-        lists = ranker.neighbours
-        if snapshot.record["whitened"]:
-            lists = sort_lists_by_learnt_metric(context, snapshot, params.list_length)
-        if context.settings.reverse:
-            lists = build_reverse_lists(context, "reverse", lists, stretch=True)
-        stages = _Stages.create(context, lists, snapshot)
-        size_of = partial(compute_block_san_sizes, lists, stages.params, context.halo_bytes)
-        sizes = compute_neighbourhood_sizes(context, schema.SAN_SIZES, "joint distance", size_of)
-        affinity = context.create_square_matrix(schema.AFFINITY) if ranker.diffused else None
-        context.map_blocks("graph", stages.write_scales, part="scales")
-        context.map_blocks("graph", stages.write_graph, sizes, affinity)
-        context.map_blocks("walks", stages.write_walks, plan.candidates)
-        context.map_blocks("scores", stages.write_ranks, ranker, plan.candidates >= plan.count)
-        more = {
-            schema.SCALES: stages.scales,
-            schema.SAN_SIZES: sizes.table,
-            schema.AFFINITY: affinity,
-        }
-        snapshot = snapshot.with_changes(neighbourhoods={"joint": sizes.summary()})
-        return snapshot.with_changes(stages.tables, ranker.tables, more)
-
-    def make_scorer(self, snapshot: Snapshot, budget: int) -> Scorer:
-        return WalkScorer(snapshot, budget)
-
-    def insert(
-        self, context: BuildContext, snapshot: Snapshot, neighbours: ListTable
-    ) -> tuple[Snapshot, ListTable]:
-        stages = _Stages.create(context, neighbours, snapshot)
-        width = stages.params.list_length if snapshot.record["whitened"] else neighbours.width
-        effective = context.create_lists("effective", min(width, neighbours.width))
-        context.map_blocks("graph", stages.insert_scales, snapshot, effective)
-        snapshot = snapshot.with_appended({schema.SCALES: stages.scales})
-        wide = replace(context, block_size=_ROWS_A_WALK_TASK)
-        wide.map_blocks("walks", stages.insert_walks, snapshot, effective)
-        sizes = context.write_array(schema.SAN_SIZES, np.zeros(context.n_rows))
-        return snapshot.with_appended(stages.tables | {schema.SAN_SIZES: sizes}), effective
+        old_walks = snapshot.lists(schema.WALKS)
+        new_rows = range(len(old_walks.rows), snapshot.n_rows)[rows.start : rows.stop]
+        visited, weights = blend_new_walks(old_walks, new_rows, edges, shares, self.halo_bytes)
+        self.walks.write(rows.start, visited, weights)

@@ -1,15 +1,19 @@
-"""Grow the set of candidates that a group of nearby queries shares.
+"""Spread similarity along the graph: step 4 of LCMD (Luo et al., 2012), for both presets.
 
-The submatrices on which groups of nearby queries diffuse.
+The graph is a sparse transition matrix K, whose rows sum to 1.
 
-S = Kᵗ P (Kᵗ)ᵀ, by sparse products only.
+- `paper` computes S = Kᵗ P (Kᵗ)ᵀ from the affinity matrix P. Row q of S holds the scores for q.
+- `auto` computes each item's walk: the sum of a random walk's steps from the item, cut to its
+  largest entries and made a unit vector. scores.py then compares the walks.
 
-Walks over shared candidates, and the cosines between them.
+Items are processed LANES (64) at a time, as the columns of a dense array called a panel, so that
+sparse products use SIMD. The store keeps similar items in adjacent rows. In a large collection,
+such a group therefore diffuses over one shared set of candidates, the items to which most of its
+weight flows, and not over the whole graph.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -26,194 +30,222 @@ from lcmd_dask.kernels.sparse import (
     sum_walk_steps,
     transpose_csr,
 )
+from lcmd_dask.kernels.sparse_rows import blend_lists
 from lcmd_dask.kernels.topk import descending_key, key_index, partition_smallest, top_k_per_column
 from lcmd_dask.lcmd.ranking import RankWriter, ScorePanel
-from lcmd_dask.ranges import split_range
-from lcmd_dask.runtime.blocks import BuildContext
+from lcmd_dask.ranges import split_range, split_slices
+from lcmd_dask.runtime.blocks import BuildContext, iter_halo_batches
 from lcmd_dask.store import CachedListTable, CachedTable, ListTable, StoreArray, TableLike
 
-_ROWS_AHEAD = 8
-
-_GROWTH_ROUNDS = 5
-
+# A stored walk keeps this many items (1 KiB). The tail of a longer one is mostly other classes.
 ENTRIES_PER_WALK = 128
+# Keeps the division by √degree from promoting outliers, whose degree is near zero.
 _DEGREE_FLOOR = np.float32(0.03)
+# The share of a new item's walk that stays on the item itself. Old walks never visit it, so with
+# a much larger share, new items would be too rare in old lists.
+_START_SHARE = np.float32(0.015)
+# New items that are each other's neighbours pass their walks on this many times.
+_BLENDING_ROUNDS = 12
+
+# A group's candidates lie within this many edges of it.
+_EXPANSION_ROUNDS = 5
+# How many rows ahead the edges are prefetched.
+_PREFETCH_DISTANCE = 8
 
 
-@kernel
-def expand_candidates(
-    members: np.ndarray,
-    mass: np.ndarray,
-    queries: int,
-    slots: np.ndarray,
-    edge_rows: np.ndarray,
-    edge_weights: np.ndarray,
-    limit: int,
-    keys: np.ndarray,
-    sums: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Add to each item the mass that flows to it in one step, and keep the `limit` heaviest.
-
-    The first `queries` members stay first. `slots` says where each member's edges are.
-    `keys` and `sums` are a hash table with room for all that is reached, and are left empty.
-    """
-    width = edge_rows.shape[1]
-    used = np.empty(len(members) * (width + 1) + 1, np.uint32)
-    for i in range(len(members)):
-        used[i] = claim_slot(keys, members[i])
-        sums[used[i]] = mass[i]
-    count = np.uint64(len(members))
-    for i in range(len(members)):
-        ahead = slots[min(i + _ROWS_AHEAD, len(members) - 1)]
-        for e in (0, width - 1):
-            prefetch(edge_rows, ahead, e)
-            prefetch(edge_weights, ahead, e)
-        targets, weights, own = edge_rows[slots[i]], edge_weights[slots[i]], mass[i]
-        for e in range(width):
-            slot = claim_slot(keys, targets[e])
-            before = sums[slot]
-            # The floor keeps a reached item from looking unreached when its mass underflows.
-            sums[slot] = before + max(own * weights[e], np.float32(1e-30))
-            used[count] = slot
-            count += np.uint64(before == 0)
-
-    total = np.int64(count)
-    reached, masses = np.empty(total, np.int32), np.empty(total, np.float32)
-    for i in range(total):
-        slot = used[i]
-        reached[i], masses[i], keys[slot], sums[slot] = keys[slot] - 1, sums[slot], 0, 0
-    if total <= limit:
-        return reached, masses
-    bits = masses.view(np.uint32)
-    order = np.empty(total, np.uint64)
-    for i in range(total):
-        order[i] = np.uint64(i) if i < queries else descending_key(bits[i], i)
-    partition_smallest(order, total, limit)
-    kept = np.zeros(total, np.bool_)
-    for key in order[:limit]:
-        kept[key_index(key)] = True
-    return reached[kept], masses[kept]
+# Candidates, for both presets
 
 
 @dataclass(frozen=True)
 class CandidateGroup:
-    """Queries, their candidates, and each matrix cut to those candidates."""
+    """Up to LANES consecutive items, and the part of the graph that they diffuse over.
+
+    Attributes
+    ----------
+    queries : range
+        The rows of the group's items.
+    candidates : ndarray
+        The rows of the items that the group may reach, its own included.
+    query_positions : ndarray
+        The position of each query in `candidates`.
+    submatrices : list of CsrMatrix
+        Each of the given matrices, cut to the rows and columns of the candidates.
+    degrees : ndarray or None
+        The candidates' degrees, if they were asked for.
+    """
 
     queries: range
     candidates: np.ndarray
     query_positions: np.ndarray
     submatrices: list[CsrMatrix]
-    values: np.ndarray
-
-
-def lists_to_csr(matrix: ListTable) -> CsrMatrix:
-    count = len(matrix.rows)
-    everything = np.arange(count, dtype=np.int32)
-    return extract_submatrix(RowHashMap(everything), everything, *matrix.read(range(count)))
-
-
-def _grow(
-    graph: CachedListTable, group: range, limit: int, table: tuple[np.ndarray, np.ndarray]
-) -> np.ndarray:
-    members, mass = np.asarray(group, np.int32), np.ones(len(group), np.float32)
-    for _ in range(_GROWTH_ROUNDS):
-        members, mass = expand_candidates(
-            members, mass, len(group), *graph.locate(members), limit, *table
-        )
-    return members
+    degrees: np.ndarray | None
 
 
 def iter_candidate_groups(
     matrices: list[ListTable],
     rows: range,
-    limit: int,
+    max_candidates: int,
     halo_bytes: int,
-    table: TableLike | None = None,
+    degrees: TableLike | None = None,
 ) -> Iterator[CandidateGroup]:
-    """Groups of LANES rows, each with up to `limit` candidates grown along the first matrix.
+    """Split `rows` into groups, and find each group's candidates along the first matrix.
 
-    A group's `values` are its candidates' entries in `table`.
+    Up to `halo_bytes` of the matrices are cached, because consecutive groups read the same rows.
     """
-    count = len(matrices[0].rows)
-    places, groups = RowHashMap(), split_range(rows, LANES)
-    if limit >= count:
-        everything = np.arange(count, dtype=np.int32)
-        whole = [lists_to_csr(matrix) for matrix in matrices]
-        values = table.read() if table else everything
-        yield from (
-            CandidateGroup(group, everything, np.asarray(group), whole, values) for group in groups
-        )
+    n_rows = len(matrices[0].rows)
+    groups = split_range(rows, LANES)
+    if max_candidates >= n_rows:
+        all_rows = np.arange(n_rows, dtype=np.int32)
+        whole_matrices = [_read_csr(matrix) for matrix in matrices]
+        all_degrees = None if degrees is None else degrees.read()
+        for group in groups:
+            yield CandidateGroup(group, all_rows, np.asarray(group), whole_matrices, all_degrees)
         return
-    keys = new_hash_keys(2 * limit * (matrices[0].width + 1))
-    sums, row_bytes = np.zeros(len(keys), np.float32), sum(matrix.row_bytes for matrix in matrices)
-    around = [
+
+    hash_keys = new_hash_keys(2 * max_candidates * (matrices[0].width + 1))
+    hash_sums = np.zeros(len(hash_keys), np.float32)
+    positions = RowHashMap()
+    row_bytes = sum(matrix.row_bytes for matrix in matrices)
+    caches = [
         CachedListTable(matrix, halo_bytes * matrix.row_bytes // row_bytes) for matrix in matrices
     ]
-    entries = CachedTable(table, halo_bytes // 16) if table else None
+    degree_cache = None if degrees is None else CachedTable(degrees, halo_bytes // 16)
     for group in groups:
-        members = _grow(around[0], group, limit, (keys, sums))
-        places.assign(members)
-        cut = [extract_submatrix(places, *matrix.locate(members)) for matrix in around]
-        values = entries.take(members) if entries else members
-        yield CandidateGroup(group, members, np.arange(len(group)), cut, values)
+        candidates = np.asarray(group, np.int32)
+        masses = np.ones(len(group), np.float32)
+        for _ in range(_EXPANSION_ROUNDS):
+            candidates, masses = expand_candidates(
+                candidates,
+                masses,
+                len(group),
+                *caches[0].locate(candidates),
+                max_candidates,
+                hash_keys,
+                hash_sums,
+            )
+        positions.assign(candidates)
+        submatrices = [extract_submatrix(positions, *cache.locate(candidates)) for cache in caches]
+        group_degrees = None if degree_cache is None else degree_cache.take(candidates)
+        yield CandidateGroup(group, candidates, np.arange(len(group)), submatrices, group_degrees)
 
 
-def _powers(
-    graph: CsrMatrix, columns: np.ndarray, steps: int
-) -> Iterator[tuple[slice, np.ndarray]]:
-    """Kᵗ times the columns, a panel at a time."""
-    for span in split_range(columns.shape[1], LANES):
-        part, panel = slice(span.start, span.stop), new_panel(len(columns))
-        panel[:, : len(span)] = columns[:, part]
-        yield part, apply_matrix_power(graph, panel, steps)
+def _read_csr(matrix: ListTable) -> CsrMatrix:
+    """Read a whole table of lists as a sparse matrix."""
+    n_rows = len(matrix.rows)
+    all_rows = np.arange(n_rows, dtype=np.int32)
+    return extract_submatrix(RowHashMap(all_rows), all_rows, *matrix.read(range(n_rows)))
 
 
-def _left_block(
-    graph: ListTable, affinity: StoreArray, steps: int, out: StoreArray, block: range
-) -> None:
-    columns = affinity.read(None, block)
-    for part, panel in _powers(lists_to_csr(graph), columns, steps):
-        columns[:, part] = panel[:, : part.stop - part.start]
-    out.write(0, columns, block.start)
+@kernel
+def expand_candidates(
+    candidates: np.ndarray,
+    masses: np.ndarray,
+    n_queries: int,
+    slots: np.ndarray,
+    edge_rows: np.ndarray,
+    edge_weights: np.ndarray,
+    max_candidates: int,
+    hash_keys: np.ndarray,
+    hash_sums: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Take one step m ← m + mK, and return the items with the most mass m, and their masses.
+
+    Parameters
+    ----------
+    candidates, masses : ndarray of shape (c,)
+        The items that have mass so far. The first `n_queries` are always kept, and stay first.
+    slots : ndarray of shape (c,)
+        The index of each candidate's row of K in `edge_rows` and `edge_weights`.
+    hash_keys, hash_sums : ndarray
+        An empty hash table with room for every item that is reached. It is left empty.
+    """
+    width = edge_rows.shape[1]
+    used_slots = np.empty(len(candidates) * (width + 1) + 1, np.uint32)
+    for i in range(len(candidates)):
+        used_slots[i] = claim_slot(hash_keys, candidates[i])
+        hash_sums[used_slots[i]] = masses[i]
+    n_used = np.uint64(len(candidates))
+    for i in range(len(candidates)):
+        ahead = slots[min(i + _PREFETCH_DISTANCE, len(candidates) - 1)]
+        for edge in (0, width - 1):
+            prefetch(edge_rows, ahead, edge)
+            prefetch(edge_weights, ahead, edge)
+        targets = edge_rows[slots[i]]
+        weights = edge_weights[slots[i]]
+        mass = masses[i]
+        for edge in range(width):
+            slot = claim_slot(hash_keys, targets[edge])
+            before = hash_sums[slot]
+            # The floor keeps a reached item from looking unreached when its mass underflows.
+            hash_sums[slot] = before + max(mass * weights[edge], np.float32(1e-30))
+            # Append the slot if it is new, without a branch.
+            used_slots[n_used] = slot
+            n_used += np.uint64(before == 0)
+
+    n_reached = np.int64(n_used)
+    reached = np.empty(n_reached, np.int32)
+    new_masses = np.empty(n_reached, np.float32)
+    for i in range(n_reached):
+        slot = used_slots[i]
+        reached[i] = hash_keys[slot] - 1
+        new_masses[i] = hash_sums[slot]
+        hash_keys[slot] = 0
+        hash_sums[slot] = 0
+    if n_reached <= max_candidates:
+        return reached, new_masses
+
+    mass_bits = new_masses.view(np.uint32)
+    sort_keys = np.empty(n_reached, np.uint64)
+    for i in range(n_reached):
+        sort_keys[i] = np.uint64(i) if i < n_queries else descending_key(mass_bits[i], i)
+    partition_smallest(sort_keys, n_reached, max_candidates)
+    is_kept = np.zeros(n_reached, np.bool_)
+    for key in sort_keys[:max_candidates]:
+        is_kept[key_index(key)] = True
+    return reached[is_kept], new_masses[is_kept]
 
 
-def _right_block(
-    graph: ListTable, left: StoreArray, steps: int, ranker: RankWriter, rows: range
-) -> None:
-    everything = np.arange(len(left), dtype=np.int32)
-    panels = _powers(lists_to_csr(graph), left.read(rows).T, steps)
-    ranker.write(rows, ((rows[part], everything, panel) for part, panel in panels))
+# The `paper` preset
 
 
 def diffuse_exact(
     context: BuildContext, graph: ListTable, affinity: StoreArray, steps: int, ranker: RankWriter
 ) -> None:
-    """Step 4 on (n, n): Kᵗ P by blocks of columns, then that times (Kᵗ)ᵀ by blocks of rows."""
+    """Compute all of S = Kᵗ P (Kᵗ)ᵀ by sparse products, and pass its rows to `ranker`.
+
+    One stage computes Kᵗ P by blocks of columns. A second multiplies that by (Kᵗ)ᵀ, by blocks of
+    rows.
+    """
     left = context.create_square_matrix("left_product")
-    context.map_blocks("diffusion", _left_block, graph, affinity, steps, left, part="left")
-    context.map_blocks("diffusion", _right_block, graph, left, steps, ranker, part="right")
+    context.map_blocks("diffusion", _write_left_product, graph, affinity, steps, left, part="left")
+    context.map_blocks("diffusion", _rank_right_product, graph, left, steps, ranker, part="right")
 
 
-def _candidate_block(
-    matrices: list[ListTable],
-    steps: int,
-    limit: int,
-    halo_bytes: int,
-    ranker: RankWriter,
-    rows: range,
+def _iter_power_panels(
+    graph: CsrMatrix, columns: np.ndarray, steps: int
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield slices of `columns`, each with a panel that holds Kᵗ times those columns."""
+    for part in split_slices(columns.shape[1], LANES):
+        panel = new_panel(len(columns))
+        panel[:, : part.stop - part.start] = columns[:, part]
+        yield part, apply_matrix_power(graph, panel, steps)
+
+
+def _write_left_product(
+    graph: ListTable, affinity: StoreArray, steps: int, out: StoreArray, block: range
 ) -> None:
-    def scored() -> Iterator[ScorePanel]:
-        for group in iter_candidate_groups(matrices, rows, limit, halo_bytes):
-            graph, affinity = group.submatrices
-            walks = apply_matrix_power(
-                transpose_csr(graph),
-                one_hot_panel(len(group.candidates), group.query_positions),
-                steps,
-            )
-            panel = apply_matrix_power(graph, multiply_panel(transpose_csr(affinity), walks), steps)
-            yield group.queries, group.candidates, panel
+    columns = affinity.read(None, block)
+    for part, panel in _iter_power_panels(_read_csr(graph), columns, steps):
+        columns[:, part] = panel[:, : part.stop - part.start]
+    out.write(0, columns, block.start)
 
-    ranker.write(rows, scored())
+
+def _rank_right_product(
+    graph: ListTable, left: StoreArray, steps: int, ranker: RankWriter, rows: range
+) -> None:
+    all_rows = np.arange(len(left), dtype=np.int32)
+    panels = _iter_power_panels(_read_csr(graph), left.read(rows).T, steps)
+    ranker.write(rows, (ScorePanel(rows[part], all_rows, panel) for part, panel in panels))
 
 
 def diffuse_on_candidates(
@@ -221,41 +253,98 @@ def diffuse_on_candidates(
     graph: ListTable,
     affinity: ListTable,
     steps: int,
-    limit: int,
+    max_candidates: int,
     ranker: RankWriter,
 ) -> None:
-    """Step 4 on submatrices of shape (limit, limit).
+    """Compute each row of S on its group's candidates only, and pass the rows to `ranker`."""
+    matrices = [graph, affinity]
+    context.map_blocks(
+        "diffusion", _rank_groups, matrices, steps, max_candidates, context.halo_bytes, ranker
+    )
 
-    Row q of S is (e_q Kᵗ) P (Kᵗ)ᵀ: out along the graph, one step of P, and back.
+
+def _rank_groups(
+    matrices: list[ListTable],
+    steps: int,
+    max_candidates: int,
+    halo_bytes: int,
+    ranker: RankWriter,
+    rows: range,
+) -> None:
+    groups = iter_candidate_groups(matrices, rows, max_candidates, halo_bytes)
+    ranker.write(rows, (_diffuse_group(group, steps) for group in groups))
+
+
+def _diffuse_group(group: CandidateGroup, steps: int) -> ScorePanel:
+    """Compute row q of S as (e_q Kᵗ) P (Kᵗ)ᵀ: out along the graph, one step of P, and back."""
+    graph, affinity = group.submatrices
+    panel = one_hot_panel(len(group.candidates), group.query_positions)
+    panel = apply_matrix_power(transpose_csr(graph), panel, steps)
+    panel = multiply_panel(transpose_csr(affinity), panel)
+    return ScorePanel(group.queries, group.candidates, apply_matrix_power(graph, panel, steps))
+
+
+# The `auto` preset
+
+
+def compute_block_walks(
+    graph: ListTable,
+    degrees: TableLike,
+    steps: int,
+    entries: int,
+    max_candidates: int,
+    halo_bytes: int,
+    rows: range,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the walks of a block: the rows that each visits most, and their weights.
+
+    Both arrays have shape (rows, entries). A walk that reaches fewer items is padded with its own
+    row, at weight zero.
     """
-    block = partial(_candidate_block, [graph, affinity], steps, limit, context.halo_bytes, ranker)
-    context.map_blocks("diffusion", block)
+    visited = np.repeat(np.asarray(rows, np.int32)[:, None], entries, axis=1)
+    weights = np.zeros(visited.shape, np.float32)
+    for group in iter_candidate_groups([graph], rows, max_candidates, halo_bytes, degrees):
+        part = slice(group.queries.start - rows.start, group.queries.stop - rows.start)
+        width = min(entries, len(group.candidates))
+        visited[part, :width], weights[part, :width] = _compute_group_walks(group, steps, width)
+    return visited, weights
+
+
+def _compute_group_walks(
+    group: CandidateGroup, steps: int, entries: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows that each of a group's walks visits most, and their weights.
+
+    The steps have momentum, so a walk's reach grows in proportion to their number and not to its
+    square root.
+    """
+    assert group.degrees is not None
+    visits = sum_walk_steps(transpose_csr(group.submatrices[0]), group.query_positions, steps)
+    # Well-connected items collect visits from everywhere, which says little about the start.
+    factors = 1 / np.sqrt(group.degrees + _DEGREE_FLOOR)
+    positions, masses = _most_visited(visits, factors, len(group.queries), entries)
+    return group.candidates.take(positions), sqrt_normalise(masses)
 
 
 @kernel
 def _most_visited(
-    visits: np.ndarray, factors: np.ndarray, queries: int, entries: int
+    visits: np.ndarray, factors: np.ndarray, n_queries: int, entries: int
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Scale a panel's rows by `factors`, and return each column's largest entries and their rows.
+
+    Momentum can make visits negative. Those count as zero. The panel is modified.
+    """
     for i in range(len(visits)):
-        row, factor = visits[i], factors[i]
+        row = visits[i]
+        factor = factors[i]
         for lane in range(len(row)):
             row[lane] = max(row[lane], np.float32(0)) * factor
-    return top_k_per_column(visits, queries, entries)
-
-
-def compute_walk_vectors(
-    graph: CsrMatrix, starts: np.ndarray, degrees: np.ndarray, steps: int, entries: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The walk from each start as `entries` places and weights: a vector of unit length."""
-    visits = sum_walk_steps(transpose_csr(graph), starts, steps)
-    # Well-connected items collect visits from everywhere, which says little about the start.
-    factors = 1 / np.sqrt(degrees + _DEGREE_FLOOR)
-    places, masses = _most_visited(visits, factors, len(starts), entries)
-    return places, sqrt_normalise(masses)
+    return top_k_per_column(visits, n_queries, entries)
 
 
 @kernel
 def sqrt_normalise(masses: np.ndarray) -> np.ndarray:
+    """Scale each row to sum to 1 and take square roots, which makes it a unit vector."""
     roots = np.empty(masses.shape, np.float32)
     for i in range(len(masses)):
         total = max(array_sum(masses[i]), np.float32(1e-35))
@@ -264,27 +353,44 @@ def sqrt_normalise(masses: np.ndarray) -> np.ndarray:
     return roots
 
 
-def compute_block_walks(
-    graph: ListTable,
-    degrees: TableLike,
-    steps: int,
-    entries: int,
-    limit: int,
-    halo_bytes: int,
-    rows: range,
+def blend_new_walks(
+    old_walks: ListTable, new_rows: range, edges: np.ndarray, shares: np.ndarray, halo_bytes: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For the paper's step 4, first half: each row's summed walk on up to `limit` candidates.
+    """Return the walks of items that an update adds, without diffusing over the graph again.
 
-    Returns the rows that it visits most and their weights, of shape (rows, entries).
+    A new item's masses (its squared weights) are a small share on the item itself, plus the mean
+    of its neighbours' masses. The old walks stay fixed. New items may be each other's neighbours,
+    so the equation is iterated. Edges to new items outside `new_rows` are ignored.
+
+    `edges` and their weights, the `shares`, have shape (len(new_rows), k).
     """
-    # A walk that reaches fewer items is filled up with its own row, at weight zero.
-    visited = np.repeat(np.asarray(rows, np.int32)[:, None], entries, axis=1)
-    weights = np.zeros(visited.shape, np.float32)
-    for group in iter_candidate_groups([graph], rows, limit, halo_bytes, degrees):
-        part = slice(group.queries.start - rows.start, group.queries.stop - rows.start)
-        reached = min(entries, len(group.candidates))
-        places, weights[part, :reached] = compute_walk_vectors(
-            group.submatrices[0], group.query_positions, group.values, steps, reached
+    n_old = len(old_walks.rows)
+    n_new = len(new_rows)
+    shares = shares * (1 - _START_SHARE)
+
+    # The fixed part: the item itself in column 0, then the blend of its old neighbours. An edge to
+    # a new item gets no weight here, and is pointed at any old row.
+    is_old = edges < n_old
+    old_edges = np.where(is_old, edges, edges.min()) % n_old
+    old_shares = shares * is_old
+    visited = np.repeat(np.asarray(new_rows, np.int32)[:, None], old_walks.width, axis=1)
+    masses = np.full(visited.shape, _START_SHARE)
+    n_blended = old_walks.width - 1
+    for part, halo, slots in iter_halo_batches(old_edges, halo_bytes // old_walks.row_bytes):
+        visited[part, 1:], masses[part, 1:] = blend_lists(
+            slots.astype(np.int64), old_shares[part], *old_walks.take(halo), True, n_blended
         )
-        visited[part, :reached] = group.candidates.take(places)
-    return visited, weights
+
+    # Stack the current estimates below the fixed parts. Each round blends an item's fixed part, at
+    # weight 1, with the estimates of its new neighbours.
+    visited = np.vstack([visited, visited])
+    masses = np.vstack([masses, masses])
+    is_new = (edges >= new_rows.start) & (edges < new_rows.stop)
+    slots = np.column_stack([range(n_new), np.where(is_new, edges - new_rows.start + n_new, 0)])
+    shares = np.column_stack([np.ones(n_new, np.float32), shares * is_new])
+    linked = np.flatnonzero(is_new.any(axis=1))
+    for _ in range(_BLENDING_ROUNDS):
+        visited[n_new + linked], masses[n_new + linked] = blend_lists(
+            slots[linked], shares[linked], visited, masses, False, old_walks.width
+        )
+    return visited[n_new:], sqrt_normalise(masses[n_new:])

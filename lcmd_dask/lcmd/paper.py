@@ -1,81 +1,134 @@
-"""The `paper` preset: LCMD as it was published."""
+"""The `paper` preset: LCMD as published by Luo, Shen, Zhang and van den Hengel (2012).
 
-import numpy as np
+A measure is one source of distances between the items. The method has four steps:
 
-from lcmd_dask.kernels.sparse_rows import look_up_values
-from lcmd_dask.lcmd import diffusion, mixing
-from lcmd_dask.lcmd.affinity import log_affinity, softmax_rows
-from lcmd_dask.lcmd.knn_graph import build_knn_graph
+1. SAN chooses the size of each item's neighbourhood, under each measure (san.py).
+2. Each measure's distances become Gaussian affinities (affinity.py).
+3. The affinities are mixed into a matrix P, and a matrix K that is cut to the neighbourhoods
+   (mixing.py).
+4. Starting from S = P, diffusion repeats S ← K S Kᵀ. Row q of S ranks the items for q
+   (diffusion.py).
+"""
+
+from lcmd_dask.lcmd.affinity import compute_radii
+from lcmd_dask.lcmd.diffusion import diffuse_exact, diffuse_on_candidates
+from lcmd_dask.lcmd.knn_graph import MeasureNeighbours, build_knn_graph
+from lcmd_dask.lcmd.mixing import (
+    MixtureTerm,
+    build_dense_affinity,
+    build_sparse_affinity,
+    build_transition_graph,
+)
+from lcmd_dask.lcmd.parameters import PaperParams
 from lcmd_dask.lcmd.ranking import RankWriter
-from lcmd_dask.lcmd.scores import CandidateScores, Neighbours, Scorer
+from lcmd_dask.lcmd.reverse_distance import build_reverse_lists, build_reverse_matrix
+from lcmd_dask.lcmd.san import compute_paper_sizes
+from lcmd_dask.lcmd.scores import RankedListScorer, Scorer
+from lcmd_dask.measures.measure import Measure
 from lcmd_dask.neighbours.items import IngestedItems
 from lcmd_dask.neighbours.order import reorder_if_needed
 from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.settings import Plan, Settings
 from lcmd_dask.store import Snapshot, schema
 
-_ALPHA = 1 / 3
-_STEPS = 15
-
 
 class PaperPreset:
+    """LCMD as published. It implements `presets.Preset`."""
+
+    # Nothing that this preset stores can be extended, so every update rebuilds.
     insert = None
 
     def count_mixture_terms(self, settings: Settings, measures: int) -> int:
-        return measures * (1 + settings.reverse)
+        return 2 * measures if settings.reverse else measures
 
     def accepts_neighbour_lists(self, settings: Settings) -> bool:
+        # SAN needs all distances among an item's neighbours, but a fixed size replaces SAN.
         return bool(settings.neighbours)
 
     def build(self, context: BuildContext, items: IngestedItems, plan: Plan) -> Snapshot:
-        knn, settings = build_knn_graph(context, items, plan, learn=False), context.settings
-        alpha = settings.alpha or _ALPHA
-        steps = _STEPS if settings.steps is None else settings.steps
-        terms, sizes = [], {}
+        params = PaperParams.from_settings(context.settings)
+        knn = build_knn_graph(context, items, plan, learn=False)
+
+        # Steps 1 and 2, for each measure.
+        terms: list[MixtureTerm] = []
+        summaries = {}
         for number, measure in enumerate(knn.snapshot.measures):
             if measure.weight:
-                terms += mixing.build_mixture_terms(
-                    context, f"term-{number}", measure, knn.search_measure(number)
-                )
-                sizes[measure.name] = terms[-1].sizes.summary()
-        graph = mixing.build_transition_graph(context, terms, alpha)
-        snapshot = knn.snapshot.with_changes(graph.as_tables(schema.GRAPH), neighbourhoods=sizes)
-        # The paper learns no metric.
-        snapshot = snapshot.with_changes(whitened={}, quantised=False)
-        if plan.mode == "exact":
-            whole = mixing.build_dense_affinity(context, terms, alpha)
-            ranker = RankWriter.create(context, snapshot, plan)
-            diffusion.diffuse_exact(context, graph, whole, steps, ranker)
-            return snapshot.with_changes(ranker.tables, {schema.AFFINITY: whole})
-        listed = mixing.build_sparse_affinity(context, terms, alpha).as_tables(
-            schema.LISTED_AFFINITY
+                neighbours = knn.search_measure(number)
+                terms += _build_terms(context, f"term-{number}", measure, neighbours, params)
+                summaries[measure.name] = terms[-1].sizes.summary()
+
+        # Step 3, for K.
+        graph = build_transition_graph(context, terms, params.alpha)
+        snapshot = knn.snapshot.with_changes(
+            graph.as_tables(schema.GRAPH), neighbourhoods=summaries, whitened={}, quantised=False
         )
-        snapshot = reorder_if_needed(context, snapshot.with_changes(listed), plan)
-        graph, affinity = (snapshot.lists(n) for n in (schema.GRAPH, schema.LISTED_AFFINITY))
-        ranker = RankWriter.create(context, snapshot, plan)
-        diffusion.diffuse_on_candidates(context, graph, affinity, steps, plan.candidates, ranker)
-        return snapshot.without_tables(lambda name: name in listed).with_changes(ranker.tables)
+
+        # Step 3 for P, and step 4.
+        if plan.mode == "exact":
+            return _rank_all_pairs(context, snapshot, plan, terms, params)
+        return _rank_candidates(context, snapshot, plan, terms, params)
 
     def make_scorer(self, snapshot: Snapshot, budget: int) -> Scorer:
         return RankedListScorer(snapshot, budget)
 
 
-class RankedListScorer(Scorer):
-    """One more step of the diffusion, from the item's neighbours."""
+def _build_terms(
+    context: BuildContext,
+    name: str,
+    measure: Measure,
+    neighbours: MeasureNeighbours,
+    params: PaperParams,
+) -> list[MixtureTerm]:
+    """Return a measure's term of the mixture, and that of its reverse distance if it is on."""
+    lists = neighbours.lists
+    matrix = neighbours.matrix
+    sizes = compute_paper_sizes(context, f"{name}_sizes", measure.name, neighbours, params)
+    radii = compute_radii(context, name, lists, sizes.mean)
+    term = MixtureTerm(measure.weight, lists, sizes, radii, matrix)
+    if not context.settings.reverse:
+        return [term]
 
-    def __init__(self, snapshot: Snapshot, budget: int) -> None:
-        super().__init__(snapshot, budget, schema.RANKS)
-        self._size, self._alpha = snapshot.mean_san_size, snapshot.settings.alpha or _ALPHA
+    # The reverse distance shares the measure's weight and neighbourhood sizes.
+    name = f"{name}_reverse"
+    reverse_matrix = None
+    if matrix is None:
+        lists = build_reverse_lists(context, name, lists, stretch=False)
+    else:
+        reverse_matrix, lists = build_reverse_matrix(context, name, matrix, lists.width)
+    radii = compute_radii(context, name, lists, sizes.mean)
+    return [term, MixtureTerm(measure.weight, lists, sizes, radii, reverse_matrix)]
 
-    def score(self, found: Neighbours) -> CandidateScores:
-        near, near_distances = found.rows[:, : self._size], found.distances[:, : self._size]
-        radii = near_distances.mean(axis=1)
-        theirs = np.broadcast_to(radii[:, None], near.shape)
-        shares = softmax_rows(log_affinity(near_distances, radii, theirs, self._alpha))
-        reached, sums = self._blend(near, shares, False, 2 * found.rows.shape[1])
-        rows, counted = self._candidates(found, reached)
-        # A list leaves out its own item, whose score is about that of the list's first.
-        slots, _, values = self._lists.locate(near)
-        sums = np.hstack([sums, shares * values[slots, 0]], dtype=np.float32)
-        scores = look_up_values(np.hstack([reached, near]), sums, rows) * counted
-        return CandidateScores(rows, scores, found.eligible[1] == 0)
+
+def _rank_all_pairs(
+    context: BuildContext,
+    snapshot: Snapshot,
+    plan: Plan,
+    terms: list[MixtureTerm],
+    params: PaperParams,
+) -> Snapshot:
+    """Mix P as an n × n matrix, and diffuse it over the whole graph."""
+    affinity = build_dense_affinity(context, terms, params.alpha)
+    ranker = RankWriter.create(context, snapshot, plan)
+    diffuse_exact(context, snapshot.lists(schema.GRAPH), affinity, params.steps, ranker)
+    return snapshot.with_changes(ranker.tables, {schema.AFFINITY: affinity})
+
+
+def _rank_candidates(
+    context: BuildContext,
+    snapshot: Snapshot,
+    plan: Plan,
+    terms: list[MixtureTerm],
+    params: PaperParams,
+) -> Snapshot:
+    """Mix P on the neighbour lists only, and diffuse each item over the items near it."""
+    affinity = build_sparse_affinity(context, terms, params.alpha)
+    # P joins the snapshot only so that its rows are reordered along with the other tables.
+    affinity_tables = affinity.as_tables(schema.LISTED_AFFINITY)
+    snapshot = reorder_if_needed(context, snapshot.with_changes(affinity_tables), plan)
+    graph = snapshot.lists(schema.GRAPH)
+    affinity = snapshot.lists(schema.LISTED_AFFINITY)
+    ranker = RankWriter.create(context, snapshot, plan)
+    diffuse_on_candidates(context, graph, affinity, params.steps, plan.candidates, ranker)
+    snapshot = snapshot.without_tables(lambda name: name in affinity_tables)
+    return snapshot.with_changes(ranker.tables)

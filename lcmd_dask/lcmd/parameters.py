@@ -1,29 +1,63 @@
-"""The parameters of the `auto` preset: its constants, and the settings that override them."""
+"""The parameters of LCMD's two presets: their defaults, overridden by the user's settings.
+
+`PaperParams` has the values of the publication. `WalkParams` has those of the `auto` preset, which
+ranks items by comparing their walks (the results of diffusing from each item). A constant that
+only one step uses is in that step's module.
+"""
 
 from dataclasses import dataclass
 
-from lcmd_dask.lcmd.ranking import (
-    ScoreAdjustment,
-    promote_input_neighbours,
-    score_by_input_distance,
-)
+from lcmd_dask.lcmd.ranking import FIRST_PAGE_ANCHOR, INPUT_DISTANCE_ANCHOR, NO_ANCHOR
+from lcmd_dask.settings import Settings
 from lcmd_dask.store import Snapshot, schema
 
+# The values in Luo et al. (2012).
+_PAPER_INITIAL_NEIGHBOURS = 100
+_PAPER_ALPHA = 1 / 3
+_PAPER_STEPS = 15
+
+# The rest are for `auto`. Lists this long hold most distances among an item's 24 nearest.
 _LIST_LENGTH = 100
-_SAN_NEIGHBOURS = 24
-_MOST_EDGES = 20
+# Just above the largest neighbourhood, because SAN's cost grows with the square of this.
+_INITIAL_NEIGHBOURS = 24
+# Farther edges weigh almost nothing, and each costs time in every step of a walk.
+_MAX_EDGES = 20
 _STEPS = 24
 _ALPHA = 0.52
-# The share of a row's weight that is spread evenly over its edges, so that no clique traps a walk.
+# Without a leak, a walk stays among a few very similar items. A larger one blurs chains.
 _LEAK = 0.02
 # A query's walk is not stored, so it can have this many times the entries of a stored one.
 _QUERY_FACTOR = 2
-# The rules that keep scores close to the order of the input's distances, by their saved names.
-_ANCHORS: dict[str | None, ScoreAdjustment | None] = {
-    "first_page": promote_input_neighbours,
-    "nudge": score_by_input_distance,
-    None: None,
-}
+# The anchor rules of ranking.py, by the names that stores save.
+_ANCHORS = {"first_page": FIRST_PAGE_ANCHOR, "nudge": INPUT_DISTANCE_ANCHOR, None: NO_ANCHOR}
+
+
+@dataclass(frozen=True)
+class PaperParams:
+    """The parameters of the `paper` preset.
+
+    Attributes
+    ----------
+    initial_neighbours : int
+        The number of nearest items among which SAN chooses a neighbourhood.
+    alpha : float
+        The width of the Gaussian affinity, as a share of the usual distance to a neighbour.
+    steps : int
+        The number of diffusion steps.
+    """
+
+    initial_neighbours: int
+    alpha: float
+    steps: int
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> "PaperParams":
+        """Return the user's settings, with the paper's values for those not given."""
+        return cls(
+            initial_neighbours=settings.initial_neighbours or _PAPER_INITIAL_NEIGHBOURS,
+            alpha=settings.alpha or _PAPER_ALPHA,
+            steps=_PAPER_STEPS if settings.steps is None else settings.steps,
+        )
 
 
 def walk_constants() -> schema.GenerationRecord:
@@ -33,7 +67,29 @@ def walk_constants() -> schema.GenerationRecord:
 
 @dataclass(frozen=True)
 class WalkParams:
-    """`length` is how much of a neighbour list is used, whatever `top` keeps."""
+    """The parameters of the `auto` preset for one store.
+
+    Attributes
+    ----------
+    list_length : int
+        How many entries of a neighbour list the method uses, however many the store keeps.
+    initial_neighbours : int
+        The number of nearest items among which SAN chooses a neighbourhood.
+    rank_threshold : int
+        SAN is confident only if the dominant set has a member of this rank or better.
+    max_edges : int
+        The size of the largest neighbourhood.
+    alpha : float
+        The width of the affinity, as a share of the usual distance to a neighbour.
+    steps : int
+        The number of steps in a walk.
+    leak : float
+        The share of a row's weight that is spread over its edges regardless of their length.
+    query_walk_factor : int
+        The number of entries in a query's walk, as a multiple of that in a stored walk.
+    anchor : int
+        The rule of `ranking.anchor_scores` that keeps the ranking close to the input's order.
+    """
 
     list_length: int
     initial_neighbours: int
@@ -43,23 +99,25 @@ class WalkParams:
     steps: int
     leak: float
     query_walk_factor: int
-    adjust_scores: ScoreAdjustment | None
+    anchor: int
 
     @classmethod
     def from_snapshot(cls, snapshot: Snapshot) -> "WalkParams":
-        settings, list_width = snapshot.settings, snapshot.plan.width
-        initial = settings.initial_neighbours or _SAN_NEIGHBOURS
-        most_edges = settings.neighbours or max(
-            _MOST_EDGES, initial * _MOST_EDGES // _SAN_NEIGHBOURS
-        )
+        """Return a store's parameters. No count of neighbours exceeds the width of its lists."""
+        settings = snapshot.settings
+        list_width = snapshot.plan.width
+        initial = settings.initial_neighbours or _INITIAL_NEIGHBOURS
+        # If SAN examines more neighbours, the largest neighbourhood grows in proportion.
+        scaled_max_edges = max(_MAX_EDGES, initial * _MAX_EDGES // _INITIAL_NEIGHBOURS)
+        max_edges = settings.neighbours or scaled_max_edges
         return cls(
-            list_length=min(max(_LIST_LENGTH, initial, most_edges), list_width),
+            list_length=min(max(_LIST_LENGTH, initial, max_edges), list_width),
             initial_neighbours=min(initial, list_width),
             rank_threshold=settings.rank_threshold,
-            max_edges=min(most_edges, list_width),
+            max_edges=min(max_edges, list_width),
             alpha=settings.alpha or _ALPHA,
             steps=_STEPS if settings.steps is None else settings.steps,
             leak=snapshot.record["leak"],
             query_walk_factor=snapshot.record["query_factor"],
-            adjust_scores=_ANCHORS[snapshot.record["anchor"]],
+            anchor=_ANCHORS[snapshot.record["anchor"]],
         )

@@ -1,6 +1,17 @@
-"""Self-adaptive neighbourhoods: each row's dominant set (Luo, Shen, Zhang, van den Hengel 2012).
+"""Self-adaptive neighbourhoods (SAN): step 1 of LCMD (Luo et al., 2012), for both presets.
 
-Neighbourhood sizes: what both presets do with SAN's answers.
+SAN chooses how many neighbours each item links to in the graph. It finds the dominant set (Pavan
+and Pelillo) among the item and its nearest neighbours, which is their most coherent group. That is
+the support of the vector z on the simplex that maximises zᵀBz, for the payoff matrix
+Bₐᵦ = √uₐ Aₐᵦ √uᵦ with a zero diagonal. Here A = d_max − D is a similarity, and u is the item's own
+row of A.
+
+An item is confident if the set contains the item itself and one of its very nearest. Its
+neighbourhood then reaches the set's farthest member. All other items take k̄, the mean size of the
+confident neighbourhoods.
+
+`paper` finds z by replicator dynamics on the true distances. `auto` takes a few steps of projected
+gradient ascent on the distances that the neighbour lists already hold.
 """
 
 import logging
@@ -13,134 +24,301 @@ import numpy as np
 from lcmd_dask.kernels.hashtable import claim_slot, find_slot, new_hash_keys
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.simd import LANES, array_sum, simd_add_scaled, simd_store_scaled, simd_zero
-from lcmd_dask.lcmd.parameters import WalkParams
+from lcmd_dask.lcmd.knn_graph import MeasureNeighbours
+from lcmd_dask.lcmd.parameters import PaperParams, WalkParams
 from lcmd_dask.ranges import split_range
 from lcmd_dask.runtime.blocks import BuildContext, iter_halo_batches
-from lcmd_dask.store import ListTable, StoreArray, TableLike
-
-_CONVERGED = 1e-5
-_MOST_STEPS = 10_000
-_MEMBER = 1e-4
-# A share this small no longer moves the others, so its row and column are dropped.
-_EXTINCT = 1e-10
-_STEPS_BETWEEN_DROPS = 16
-_DROPS_AT_ONCE = 4
-_GRADIENT_STEPS = 16
-_SLOTS_A_MEMBER = 128
+from lcmd_dask.store import ListTable, StoreArray, TableLike, schema
 
 log = logging.getLogger(__name__)
 
-_UNSURE_SIZE = 10
-# A dominant set is only the core of a neighbourhood.
+# An item belongs to the dominant set if its share of z exceeds this.
+_MEMBER_SHARE = 1e-4
+# k̄, if no item is confident.
+_DEFAULT_SIZE = 10
+
+# Replicator dynamics stop when z moves by less than this in L1, or after the maximum of steps.
+_TOLERANCE = 1e-5
+_MAX_REPLICATOR_STEPS = 10_000
+# A share this small no longer moves the others, so its row and column can be dropped. Dropping
+# repacks the matrix, so it is done only now and then, and for several items at once.
+_EXTINCT_SHARE = 1e-10
+_STEPS_BETWEEN_DROPS = 16
+_MIN_DROPPED = 4
+# Every task passes over a whole distance matrix, so large matrices get fewer and larger tasks: one
+# more block for every 5,000 items, while the task's local matrices fit in 48 MiB.
+_ITEMS_PER_EXTRA_BLOCK = 5000
+_MAX_LOCAL_MATRIX_BYTES = 48 << 20
+
+_GRADIENT_STEPS = 16
+# A dominant set is only the core of a neighbourhood. `auto` adds this many further neighbours, so
+# that a tight group has edges that lead out of it.
 _SIZE_MARGIN = 14
+# Keeps the hash table so sparse that lookups seldom collide.
+_HASH_SLOTS_PER_MEMBER = 128
 
 
-@kernel
-def _lay_out(local: np.ndarray, alive: np.ndarray, unit: float, panels: np.ndarray) -> float:
-    """Write the distances among the living, less their mean, as panels; return the mean.
+# Both presets
 
-    With the mean set aside, float32 products are as good as float64 ones of the whole payoff.
+
+@dataclass(frozen=True)
+class NeighbourhoodSizes:
+    """The size of every item's neighbourhood.
+
+    Attributes
+    ----------
+    table : TableLike
+        Each item's size, or 0 if the item is not confident.
+    mean : int
+        k̄, the size that the items which are not confident fall back on.
+    maximum : int
+        The largest size.
+    fallback_share : float
+        The share of the items that are not confident.
     """
-    count, usual = len(alive), 0.0
-    for a in alive:
-        usual += min(local[alive[0], a] / unit, 1.0) / count
-    for a in range(count):
-        distances = local[alive[a]]
-        for b in range(count):
-            panels[b // LANES * count + a, b % LANES] = min(distances[alive[b]] / unit, 1.0) - usual
-        panels[a // LANES * count + a, a % LANES] = 0
-    return usual
+
+    table: TableLike
+    mean: int
+    maximum: int
+    fallback_share: float
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """Return the sizes of some rows, with k̄ for those that are not confident."""
+        sizes = self.table.take(rows)
+        return np.where(sizes > 0, sizes, self.mean)
+
+    def summary(self) -> dict[str, float]:
+        """Return the statistics that a store saves."""
+        return {"mean_size": self.mean, "fallback_share": self.fallback_share}
+
+
+def _compute_sizes(
+    context: BuildContext,
+    table_name: str,
+    measure_name: str,
+    block_sizes: Callable[[range], np.ndarray],
+    blocks_per_task: int = 1,
+) -> NeighbourhoodSizes:
+    """Write `block_sizes(rows)` for all rows, unless the settings fix the size, and find k̄."""
+    n_rows = context.n_rows
+    if context.settings.neighbours:
+        block_sizes = partial(_fixed_sizes, min(context.settings.neighbours, n_rows - 1))
+    table = context.create_array(table_name, None, "int32")
+    tasks = split_range(n_rows, context.block_size * blocks_per_task)
+    results = context.map("san", partial(_write_sizes, block_sizes, table), tasks, table_name)
+    confident_counts, size_sums, size_maxima = zip(*results, strict=True)
+
+    n_confident = sum(confident_counts)
+    fallback_share = 1 - n_confident / n_rows
+    if n_confident:
+        mean = int(sum(size_sums) / n_confident + 0.5)
+        log.debug(
+            f"{measure_name}: k̄ = {mean}, and {fallback_share:.1%} of the rows fell back on it"
+        )
+    else:
+        mean = min(_DEFAULT_SIZE, n_rows - 1)
+        log.warning(
+            f"{measure_name}: no row has a confident neighbourhood, so all take {mean} neighbours"
+        )
+    return NeighbourhoodSizes(table, mean, max(*size_maxima, mean), fallback_share)
+
+
+def _fixed_sizes(size: int, rows: range) -> np.ndarray:
+    return np.full(len(rows), size)
+
+
+def _write_sizes(
+    block_sizes: Callable[[range], np.ndarray], out: StoreArray, rows: range
+) -> list[int]:
+    """Write a block's sizes. Return the number of confident rows, the sum and the maximum."""
+    sizes = block_sizes(rows)
+    out.write(rows.start, sizes)
+    return [int(np.count_nonzero(sizes)), int(sizes.sum()), int(sizes.max())]
 
 
 @kernel
-def _replicate(local: np.ndarray, largest: float, panels: np.ndarray) -> np.ndarray:
-    """Run the replicator dynamics to rest, on the payoff √u_a (largest − local_ab) √u_b."""
-    count = len(local)
-    final = np.zeros(count)
-    shares = np.maximum(largest - local[0].astype(np.float64), 0)
-    if not shares.sum() > 0:
-        return final
-    shares /= shares.sum()
-    alive, roots, gains = np.arange(count), np.sqrt(shares), np.empty(count)
-    products = np.empty((-(-count // LANES), LANES), np.float32)
-    flat, scaled = products.reshape(-1), np.empty(count, np.float32)
-    level = 1 - _lay_out(local, alive, largest, panels)
-    for step in range(1, _MOST_STEPS + 1):
-        total = 0.0
-        for a in range(count):
-            gains[a] = roots[a] * shares[a]
-            scaled[a] = gains[a]
-            total += gains[a]
-        for part in range(-(-count // LANES)):
-            product = simd_zero()
-            for a in range(count):
-                product = simd_add_scaled(product, scaled[a], panels, part * count + a)
-            simd_store_scaled(products, part, 1, product)
-        mean = 0.0
-        for a in range(count):
-            gains[a] *= max(level * (total - gains[a]) - flat[a], 0.0)
-            mean += gains[a]
-        if not mean > 0:
-            return final
-        change = 0.0
-        for a in range(count):
-            share = gains[a] / mean
-            change += abs(share - shares[a])
-            shares[a] = share
-        if change < _CONVERGED:
-            break
-        if step % _STEPS_BETWEEN_DROPS == 0:
-            living = 0
-            for a in range(count):
-                living += shares[a] >= _EXTINCT
-            if living <= count - _DROPS_AT_ONCE:
-                kept = shares >= _EXTINCT
-                alive, shares, roots, count = alive[kept], shares[kept], roots[kept], living
-                level = 1 - _lay_out(local, alive, largest, panels)
-    final[alive] = shares
-    return final
+def _dominant_set_size(shares: np.ndarray, rank_threshold: int) -> int:
+    """Return the rank of the dominant set's farthest member, or 0 if the item is not confident.
 
-
-@kernel
-def dominant_set_size(shares: np.ndarray, rank_threshold: int) -> int:
-    """The rank of the dominant set's farthest member, or 0 where the row is not confident."""
+    `shares` is z, for the item itself and then its neighbours in order of rank.
+    """
     nearest = farthest = 0
     for rank in range(1, len(shares)):
-        if shares[rank] > _MEMBER:
-            nearest, farthest = nearest or rank, rank
-    return farthest if shares[0] > _MEMBER and nearest <= rank_threshold else 0
+        if shares[rank] > _MEMBER_SHARE:
+            farthest = rank
+            if not nearest:
+                nearest = rank
+    is_confident = shares[0] > _MEMBER_SHARE and nearest <= rank_threshold
+    return farthest if is_confident else 0
 
 
-@kernel
-def san_sizes_from_matrices(local: np.ndarray, largest: float, rank_threshold: int) -> np.ndarray:
-    """Each row's neighbourhood size, or 0.
+# The `paper` preset
 
-    local[i] holds the distances among item i and its nearest items, in order of rank.
-    `largest` is the largest distance of the whole measure.
-    """
-    sizes = np.zeros(len(local), np.int32)
-    count = local.shape[1]
-    panels = np.zeros((-(-count // LANES) * count, LANES), np.float32)
-    for i in range(len(local)):
-        sizes[i] = dominant_set_size(_replicate(local[i], largest, panels), rank_threshold)
+
+def compute_paper_sizes(
+    context: BuildContext,
+    table_name: str,
+    measure_name: str,
+    neighbours: MeasureNeighbours,
+    params: PaperParams,
+) -> NeighbourhoodSizes:
+    """Run SAN as published on one measure."""
+    initial = params.initial_neighbours
+    blocks_per_task = 1
+    if neighbours.matrix is not None:
+        block_bytes = 4 * context.block_size * (initial + 1) ** 2
+        wanted_blocks = context.n_rows // _ITEMS_PER_EXTRA_BLOCK
+        blocks_per_task = max(min(wanted_blocks, _MAX_LOCAL_MATRIX_BYTES // block_bytes), 1)
+    block_sizes = partial(_paper_block_sizes, neighbours, initial, context.settings.rank_threshold)
+    return _compute_sizes(context, table_name, measure_name, block_sizes, blocks_per_task)
+
+
+def _paper_block_sizes(
+    neighbours: MeasureNeighbours, initial: int, rank_threshold: int, rows: range
+) -> np.ndarray:
+    """Return a block's sizes, from all distances among each item and its `initial` nearest."""
+    assert neighbours.distances
+    members = np.column_stack([rows, neighbours.lists.rows.read(rows)[:, :initial]])
+    sizes = np.empty(len(rows), np.int32)
+    for part, matrices in neighbours.distances.iter_local_distances(members):
+        sizes[part] = san_sizes_from_matrices(matrices, neighbours.max_distance, rank_threshold)
     return sizes
 
 
 @kernel
-def _onto_simplex(point: np.ndarray) -> None:
-    """Replace the point by the nearest one that is not negative and sums to 1 (Michelot 1986)."""
-    shift, count = -np.inf, 0
-    for _ in range(len(point)):
-        total, above = 0.0, 0
-        for a in range(len(point)):
-            inside = point[a] > shift
-            total += point[a] if inside else 0.0
-            above += inside
-        if above == count:
+def san_sizes_from_matrices(
+    matrices: np.ndarray, max_distance: float, rank_threshold: int
+) -> np.ndarray:
+    """Return each item's neighbourhood size, or 0 if it is not confident.
+
+    `matrices` has shape (n, k + 1, k + 1), and holds the distances among each item and its k
+    nearest, in order of rank. `max_distance` is d_max, the largest distance of the whole measure.
+    """
+    sizes = np.zeros(len(matrices), np.int32)
+    count = matrices.shape[1]
+    panels = np.zeros((_panel_count(count) * count, LANES), np.float32)
+    for i in range(len(matrices)):
+        shares = _replicator_dynamics(matrices[i], max_distance, panels)
+        sizes[i] = _dominant_set_size(shares, rank_threshold)
+    return sizes
+
+
+@kernel
+def _panel_count(columns: int) -> int:
+    """Return how many panels a matrix needs. A panel is a strip of LANES columns, for SIMD."""
+    return (columns + LANES - 1) // LANES
+
+
+@kernel
+def _pack_distances(
+    distances: np.ndarray, alive: np.ndarray, max_distance: float, panels: np.ndarray
+) -> float:
+    """Write D / d_max − offset for the `alive` items to `panels`, and return the offset.
+
+    The offset is the mean of the first row. With it taken out, products in float32 are as accurate
+    as products of the whole payoff in float64.
+    """
+    count = len(alive)
+    offset = 0.0
+    for a in alive:
+        offset += min(distances[alive[0], a] / max_distance, 1.0) / count
+    for a in range(count):
+        row = distances[alive[a]]
+        for b in range(count):
+            scaled = min(row[alive[b]] / max_distance, 1.0)
+            panels[b // LANES * count + a, b % LANES] = scaled - offset
+        panels[a // LANES * count + a, a % LANES] = 0
+    return offset
+
+
+@kernel
+def _replicator_dynamics(
+    distances: np.ndarray, max_distance: float, panels: np.ndarray
+) -> np.ndarray:
+    """Repeat z ← z ∘ Bz / zᵀBz from z = u until it converges, and return z.
+
+    `distances` has shape (k + 1, k + 1), and `panels` is scratch space. The result is all zeros if
+    there is no payoff to gain.
+    """
+    count = len(distances)
+    result = np.zeros(count)
+    shares = np.maximum(max_distance - distances[0].astype(np.float64), 0)
+    if not shares.sum() > 0:
+        return result
+    shares /= shares.sum()
+    alive = np.arange(count)
+    roots = np.sqrt(shares)
+    gains = np.empty(count)
+    gains32 = np.empty(count, np.float32)
+    products = np.empty((_panel_count(count), LANES), np.float32)
+    flat_products = products.reshape(-1)
+    # Off the diagonal, A / d_max is this baseline minus the packed distances.
+    baseline = 1 - _pack_distances(distances, alive, max_distance, panels)
+    for step in range(1, _MAX_REPLICATOR_STEPS + 1):
+        # Multiply the packed distances by √u ∘ z.
+        total = 0.0
+        for a in range(count):
+            gains[a] = roots[a] * shares[a]
+            gains32[a] = gains[a]
+            total += gains[a]
+        for panel in range(_panel_count(count)):
+            product = simd_zero()
+            for a in range(count):
+                product = simd_add_scaled(product, gains32[a], panels, panel * count + a)
+            simd_store_scaled(products, panel, 1, product)
+
+        # The gains become z ∘ Bz, whose sum is zᵀBz.
+        mean_payoff = 0.0
+        for a in range(count):
+            gains[a] *= max(baseline * (total - gains[a]) - flat_products[a], 0.0)
+            mean_payoff += gains[a]
+        if not mean_payoff > 0:
+            return result
+        change = 0.0
+        for a in range(count):
+            share = gains[a] / mean_payoff
+            change += abs(share - shares[a])
+            shares[a] = share
+        if change < _TOLERANCE:
             break
-        shift, count = (total - 1) / above, above
-    for a in range(len(point)):
-        point[a] = max(point[a] - shift, 0.0)
+
+        if step % _STEPS_BETWEEN_DROPS == 0:
+            n_alive = 0
+            for a in range(count):
+                n_alive += shares[a] >= _EXTINCT_SHARE
+            if n_alive <= count - _MIN_DROPPED:
+                survives = shares >= _EXTINCT_SHARE
+                alive = alive[survives]
+                shares = shares[survives]
+                roots = roots[survives]
+                count = n_alive
+                baseline = 1 - _pack_distances(distances, alive, max_distance, panels)
+    result[alive] = shares
+    return result
+
+
+# The `auto` preset
+
+
+def compute_auto_sizes(
+    context: BuildContext, lists: ListTable, params: WalkParams
+) -> NeighbourhoodSizes:
+    """Run the cheaper variant of SAN, which needs only the neighbour lists."""
+    block_sizes = partial(_auto_block_sizes, lists, params, context.halo_bytes)
+    return _compute_sizes(context, schema.SAN_SIZES, "joint distance", block_sizes)
+
+
+def _auto_block_sizes(
+    lists: ListTable, params: WalkParams, halo_bytes: int, rows: range
+) -> np.ndarray:
+    """Return a block's sizes, reading its neighbours' lists (its halo) `halo_bytes` at a time."""
+    members = np.column_stack([rows, lists.rows.read(rows)[:, : params.initial_neighbours]])
+    core_sizes = np.empty(len(rows), np.int32)
+    for part, halo, slots in iter_halo_batches(members, halo_bytes // lists.row_bytes):
+        core_sizes[part] = san_sizes_from_lists(
+            members[part], slots, *lists.take(halo), params.list_length, params.rank_threshold
+        )
+    return np.where(core_sizes > 0, np.minimum(core_sizes + _SIZE_MARGIN, params.max_edges), 0)
 
 
 @kernel
@@ -152,120 +330,98 @@ def san_sizes_from_lists(
     length: int,
     rank_threshold: int,
 ) -> np.ndarray:
-    """As `san_sizes_from_matrices`, from neighbour lists alone and by a few steps of projected gradient.
+    """Return the rank of each dominant set's farthest member, or 0 if the item is not confident.
 
-    members[i] is an item and its nearest, and slots[i] says where their
-    lists are, of which the first `length` entries are used. A pair that is in neither list is
-    put at the end of the longer one. The largest distance is that within the members, so an
-    outlier elsewhere changes nothing.
+    The set is found by repeating z ← the projection of z + Bz onto the simplex. A pair that is in
+    neither item's list is put at the end of the list that reaches farther, so that no distance has
+    to be computed. d_max is the largest distance among the members, so that one outlier cannot
+    change every size.
+
+    Parameters
+    ----------
+    members : ndarray of shape (n, k + 1)
+        Each item, followed by its k nearest.
+    slots : ndarray of shape (n, k + 1)
+        The index of each member's own list in `list_rows` and `list_distances`.
+    length : int
+        How many entries of each list are used.
     """
-    side = members.shape[1]
+    count = members.shape[1]
     sizes = np.zeros(len(members), np.int32)
-    keys, used = new_hash_keys(_SLOTS_A_MEMBER * side), np.empty(side, np.uint64)
+    # A hash table from a member's row to its column in `known`. Any other row gets column 0, which
+    # is never read. That saves a branch.
+    keys = new_hash_keys(_HASH_SLOTS_PER_MEMBER * count)
     columns = np.zeros(len(keys), np.uint16)
-    # Column 0 takes the entries of items that are not members, which saves a branch.
-    listed = np.empty((side, side + 1), np.float32)
-    payoff, ends = np.empty((side, side)), np.empty(side, np.float32)
-    shares, moved, roots = np.empty(side), np.empty(side), np.empty(side)
+    used_slots = np.empty(count, np.uint64)
+    known = np.empty((count, count + 1), np.float32)
+    list_ends = np.empty(count, np.float32)
+    payoff = np.empty((count, count))
+    shares = np.empty(count)
+    next_shares = np.empty(count)
+    roots = np.empty(count)
     for i in range(len(members)):
-        for a in range(side):
-            used[a] = claim_slot(keys, members[i, a])
-            columns[used[a]] = a + 1
-            ends[a] = list_distances[slots[i, a], length - 1]
-        for a in range(side):
-            row, rows, distances = listed[a], list_rows[slots[i, a]], list_distances[slots[i, a]]
-            for b in range(side):
-                row[b + 1] = max(ends[a], ends[b])
-            for e in range(length):
-                row[columns[find_slot(keys, rows[e])]] = distances[e]
-            row[a + 1] = 0
-        largest = 1e-300
-        for a in range(side):
-            keys[used[a]] = columns[used[a]] = 0
-            for b in range(side):
-                payoff[a, b] = min(listed[a, b + 1], listed[b, a + 1])
-                largest = max(largest, payoff[a, b])
-        for a in range(side):
-            shares[a] = max(1 - payoff[0, a] / largest, 0.0)
+        # Gather the distances among the members from their lists.
+        for a in range(count):
+            used_slots[a] = claim_slot(keys, members[i, a])
+            columns[used_slots[a]] = a + 1
+            list_ends[a] = list_distances[slots[i, a], length - 1]
+        for a in range(count):
+            known_row = known[a]
+            neighbours = list_rows[slots[i, a]]
+            distances = list_distances[slots[i, a]]
+            for b in range(count):
+                known_row[b + 1] = max(list_ends[a], list_ends[b])
+            for entry in range(length):
+                known_row[columns[find_slot(keys, neighbours[entry])]] = distances[entry]
+            known_row[a + 1] = 0
+
+        # Make them symmetric, and empty the hash table for the next item.
+        max_distance = 1e-300
+        for a in range(count):
+            keys[used_slots[a]] = columns[used_slots[a]] = 0
+            for b in range(count):
+                payoff[a, b] = min(known[a, b + 1], known[b, a + 1])
+                max_distance = max(max_distance, payoff[a, b])
+
+        # Turn them into the payoff matrix B.
+        for a in range(count):
+            shares[a] = max(1 - payoff[0, a] / max_distance, 0.0)
             roots[a] = np.sqrt(shares[a])
-        for a in range(side):
-            for b in range(side):
-                payoff[a, b] = (1 - payoff[a, b] / largest) * roots[a] * roots[b]
+        for a in range(count):
+            for b in range(count):
+                payoff[a, b] = (1 - payoff[a, b] / max_distance) * roots[a] * roots[b]
             payoff[a, a] = 0
+
+        # Climb from z = u.
         shares /= array_sum(shares)
         for _ in range(_GRADIENT_STEPS):
-            for a in range(side):
-                gains, total = payoff[a], shares[a]
-                for b in range(side):
-                    total += gains[b] * shares[b]
-                moved[a] = total
-            _onto_simplex(moved)
-            shares, moved = moved, shares
-        sizes[i] = dominant_set_size(shares, rank_threshold)
+            for a in range(count):
+                payoff_row = payoff[a]
+                total = shares[a]
+                for b in range(count):
+                    total += payoff_row[b] * shares[b]
+                next_shares[a] = total
+            _project_onto_simplex(next_shares)
+            shares, next_shares = next_shares, shares
+        sizes[i] = _dominant_set_size(shares, rank_threshold)
     return sizes
 
 
-@dataclass(frozen=True)
-class NeighbourhoodSizes:
-    """Each row's size as SAN found it, with 0 for a row that falls back on the `mean`, k̄."""
-
-    table: TableLike
-    mean: int
-    maximum: int
-    fallback_share: float
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        found = self.table.take(rows)
-        return np.where(found > 0, found, self.mean)
-
-    def summary(self) -> dict[str, float]:
-        return {"mean_size": self.mean, "fallback_share": self.fallback_share}
-
-
-def _size_block(size_of: Callable[[range], np.ndarray], out: StoreArray, rows: range) -> list[int]:
-    sizes = size_of(rows)
-    out.write(rows.start, sizes)
-    return [int(np.count_nonzero(sizes)), int(sizes.sum()), int(sizes.max())]
-
-
-def _fixed(size: int, rows: range) -> np.ndarray:
-    return np.full(len(rows), size)
-
-
-def compute_neighbourhood_sizes(
-    context: BuildContext,
-    name: str,
-    label: str,
-    size_of: Callable[[range], np.ndarray],
-    blocks_a_task: int = 1,
-) -> NeighbourhoodSizes:
-    """Step 1: a size for each item, shape (n,), by `size_of` each block, unless it is fixed."""
-    if fixed := context.settings.neighbours:
-        size_of = partial(_fixed, min(fixed, context.n_rows - 1))
-    out = context.create_array(name, None, "int32")
-    tasks = split_range(context.n_rows, context.block_size * blocks_a_task)
-    counts = np.array(context.map("san", partial(_size_block, size_of, out), tasks, name))
-    confident, total, _ = counts.sum(axis=0)
-    mean = int(total / confident + 0.5) if confident else min(_UNSURE_SIZE, context.n_rows - 1)
-    longest = max(int(counts[:, 2].max()), mean)
-    sizes = NeighbourhoodSizes(out, mean, longest, float(1 - confident / context.n_rows))
-    if confident:
-        log.debug(
-            f"{label}: k̄ = {mean}, and {sizes.fallback_share:.1%} of the rows fell back on it"
-        )
-    else:
-        log.warning(f"{label}: no row has a confident neighbourhood, so all take {mean} neighbours")
-    return sizes
-
-
-def compute_block_san_sizes(
-    lists: ListTable, params: WalkParams, halo_bytes: int, rows: range
-) -> np.ndarray:
-    """The paper's step 1 on the lists alone: shape (rows,), with 0 where SAN is not confident."""
-    members = np.column_stack([rows, lists.rows.read(rows)[:, : params.initial_neighbours]])
-    ranks = np.empty(len(rows), np.int32)
-    for part, halo, slots in iter_halo_batches(members, halo_bytes // lists.row_bytes):
-        ranks[part] = san_sizes_from_lists(
-            members[part], slots, *lists.take(halo), params.list_length, params.rank_threshold
-        )
-    return np.where(ranks > 0, np.minimum(ranks + _SIZE_MARGIN, params.max_edges), 0)
+@kernel
+def _project_onto_simplex(point: np.ndarray) -> None:
+    """Replace a point by the nearest one that is not negative and sums to 1 (Michelot, 1986)."""
+    shift = -np.inf
+    previous_count = 0
+    for _ in range(len(point)):
+        total = 0.0
+        count = 0
+        for a in range(len(point)):
+            is_above = point[a] > shift
+            total += point[a] if is_above else 0.0
+            count += is_above
+        if count == previous_count:
+            break
+        shift = (total - 1) / count
+        previous_count = count
+    for a in range(len(point)):
+        point[a] = max(point[a] - shift, 0.0)

@@ -1,18 +1,31 @@
-"""Rank for items outside the graph, by blending what is stored for their neighbours.
+"""Score items for a query, in a build and afterwards.
 
-Every array has a row for each item, and no row affects another.
+Under `auto`, every item has a stored walk: a sparse unit vector over the items that diffusion from
+it reaches. The score of an item is the cosine of its walk with the query's, boosted if the two are
+unusually close. A build scores whole blocks of items by sparse products (`iter_cosine_panels`).
 
-Walks for items outside the graph: an item's walk is the mean of its neighbours' walks.
+After the build, queries, lookups and updates go through a `Scorer`, which starts from the query's
+nearest items. The scorer of `auto` is three kernels, split where it must read more walks:
+
+1. `_blend_query_walks` averages the walks of the query's neighbours into a walk of its own.
+2. `_list_candidates` lists the items to score: the neighbours, and those that this walk visits.
+3. `_score_candidates` takes the cosines, and boosts and anchors them as a build does.
+
+`WalkScorer` loads rows from the store between these calls. `rank_from_cache` makes the same calls
+without leaving compiled code, if the rows are in memory. Under `paper`, `RankedListScorer` averages
+the neighbours' ranked lists instead.
+
+A scorer's arrays have a row for each of q queries, and no query affects another's scores.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from lcmd_dask.kernels.hashtable import CacheView, RowHashMap
+from lcmd_dask.kernels.hashtable import CacheView, RowHashMap, locate_cached_rows
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.simd import LANES
 from lcmd_dask.kernels.sparse import multiply_submatrix, scatter_to_panel
@@ -22,93 +35,116 @@ from lcmd_dask.kernels.sparse_rows import (
     mark_first_occurrences,
     sparse_dot_products,
 )
-from lcmd_dask.kernels.topk import put_along_rows, sort_ascending, take_along_rows, top_k_descending
+from lcmd_dask.kernels.topk import sort_ascending, take_along_rows
 from lcmd_dask.lcmd.affinity import (
-    _SMALLEST_RATIO,
-    compute_edge_weights,
+    EdgeParams,
     distance_ratios,
-    edge_weight_constants,
+    edge_params,
+    edge_weights_kernel,
     local_scales,
+    log_affinity,
+    softmax_rows,
 )
 from lcmd_dask.lcmd.diffusion import sqrt_normalise
-from lcmd_dask.lcmd.parameters import WalkParams
+from lcmd_dask.lcmd.parameters import PaperParams, WalkParams
 from lcmd_dask.lcmd.ranking import (
-    MAX_INPUT_NEIGHBOUR_RANKS,
+    NO_ANCHOR,
     ScorePanel,
-    promote_input_neighbours,
+    anchor_scores,
+    promote_copies,
     rank_by_score,
+    sort_short_rows,
 )
-from lcmd_dask.lcmd.reverse_distance import stretch_by_reverse_rank
-from lcmd_dask.lcmd.whitening import compute_whitened_distances
+from lcmd_dask.lcmd.reverse_distance import mean_mutual_ranks, stretch_by_reverse_rank
+from lcmd_dask.lcmd.whitening import compute_whitened_distances, whitened_row_bytes
 from lcmd_dask.ranges import split_slices
 from lcmd_dask.runtime.blocks import iter_halo_batches
 from lcmd_dask.store import CachedListTable, CachedTable, ListTable, Snapshot, schema
 
-_LISTED_AT_ONCE = 1 << 13
+# Caps the boost, which is 1 / ratio, for copies and near copies.
+_MIN_BOOSTED_RATIO = np.float32(1e-3)
+# The neighbours, over all queries, that are scored in one call. Each needs its walk in memory.
+_NEIGHBOURS_PER_BATCH = 1 << 13
+# Tells `_list_candidates` that every row may be ranked.
+_NO_MASK = np.empty(0, bool)
 
-# The part of a walk that stays at its start. Old walks never visit it, so with much more, new
-# items would be too rare in old lists.
-_OWN_SHARE = np.float32(0.015)
-# New items that are each other's neighbours pass their walks on this many times.
-_ROUNDS = 12
-_NOTHING = (np.empty(0, np.int32), 1, np.zeros(1, np.int64)), np.empty((0, 0), np.float32)
+
+# The boost, which builds and queries share
 
 
 @kernel
 def closeness_boosts(ratios: np.ndarray) -> np.ndarray:
-    """Walks cannot tell apart the very nearest items, so unusually close ones are raised."""
-    return np.float32(1) / np.minimum(np.maximum(ratios, _SMALLEST_RATIO), np.float32(1))
+    """Return 1 / r for the distance ratios r below 1, and 1 for the others.
+
+    The very nearest items all have similar walks, so their distances must tell them apart.
+    """
+    return np.float32(1) / np.minimum(np.maximum(ratios, _MIN_BOOSTED_RATIO), np.float32(1))
 
 
 @kernel
-def apply_boosts(panel: np.ndarray, places: np.ndarray, boosts: np.ndarray) -> None:
-    """Multiply column i by boosts[i], at places[i]."""
-    for lane in range(len(boosts)):
+def _apply_boosts(scores: np.ndarray, columns: np.ndarray, boosts: np.ndarray) -> None:
+    """Multiply scores[i, columns[i, j]] by boosts[i, j]. Any further `columns` are ignored."""
+    for i in range(len(boosts)):
         for j in range(boosts.shape[1]):
-            panel[places[lane, j], lane] *= boosts[lane, j]
+            scores[i, columns[i, j]] *= boosts[i, j]
+
+
+# Scoring in a build
 
 
 def iter_cosine_panels(
     walks: ListTable,
-    listed: np.ndarray,
+    neighbours: np.ndarray,
     ratios: np.ndarray,
-    everything: bool,
+    score_all: bool,
     halo_bytes: int,
     rows: range,
 ) -> Iterator[ScorePanel]:
-    """For the paper's step 4, second half: panels of shape (scored items, LANES).
+    """Yield the boosted cosines for a block of items, LANES items at a time.
 
-    Scores what a group's walks visit and its lists name, or else `everything`.
+    Parameters
+    ----------
+    neighbours : ndarray of shape (rows, k)
+        Each item's nearest.
+    ratios : ndarray of shape (rows, k) or narrower
+        The distance ratios of the first of those.
+    score_all : bool
+        Whether to score every item. Otherwise a panel scores its items' neighbours, and the items
+        that their walks visit.
+    halo_bytes : int
+        The memory for the walks of the scored items (the block's halo).
     """
     visited, weights = walks.read(rows)
-    boosts, support, scored = closeness_boosts(ratios), RowHashMap(), RowHashMap()
-    wanted = np.column_stack([np.asarray(rows, np.int32), listed, visited])
-    batches = (
-        [(slice(0, len(rows)), np.arange(len(walks.rows), dtype=np.int32), wanted)]
-        if everything
-        else iter_halo_batches(wanted, halo_bytes // walks.row_bytes)
-    )
+    boosts = closeness_boosts(ratios)
+    needed = np.column_stack([np.asarray(rows, np.int32), neighbours, visited])
+    if score_all:
+        all_rows = np.arange(len(walks.rows), dtype=np.int32)
+        batches = iter([(slice(0, len(rows)), all_rows, needed)])
+    else:
+        batches = iter_halo_batches(needed, halo_bytes // walks.row_bytes)
+    # The items that a panel's walks visit, and the halo slots of the items that it scores.
+    support = RowHashMap()
+    scored = RowHashMap()
     for batch, halo, slots in batches:
-        theirs = walks.take(halo)
-        for within in split_slices(len(slots), LANES):
-            part = slice(batch.start + within.start, batch.start + within.stop)
-            entries = support.assign(visited[part])
-            own = scatter_to_panel(len(support.members), entries, weights[part])
-            places = slots[within] if everything else scored.assign(slots[within])
-            members = halo if everything else scored.members
-            panel = multiply_submatrix(support, members, *theirs, own)
-            apply_boosts(panel, places[:, 1:], boosts[part])
-            yield rows[part], halo.take(members), panel
-        del theirs
+        halo_walks = walks.take(halo)
+        for group in split_slices(len(slots), LANES):
+            part = slice(batch.start + group.start, batch.start + group.stop)
+            support_positions = support.assign(visited[part])
+            dense_walks = scatter_to_panel(len(support.members), support_positions, weights[part])
+            positions = slots[group] if score_all else scored.assign(slots[group])
+            scored_slots = halo if score_all else scored.members
+            panel = multiply_submatrix(support, scored_slots, *halo_walks, dense_walks)
+            # Column 0 of `needed` is the item itself, and its neighbours follow.
+            _apply_boosts(panel.T, positions[:, 1:], boosts[part])
+            yield ScorePanel(rows[part], halo.take(scored_slots), panel)
+        del halo_walks
 
 
-def scoring_batches(count: int, width: int) -> list[slice]:
-    """Runs of items whose lists of `width` are few enough to score together."""
-    return split_slices(count, max(_LISTED_AT_ONCE // width, 1))
+# What a scorer takes and returns
 
 
 class FilteredNeighbours(NamedTuple):
-    """The nearest of the rows that have `marks`, which are all that may be ranked."""
+    """Each query's nearest among the rows that pass a filter. `mask` marks all rows that pass."""
 
     rows: np.ndarray
     distances: np.ndarray
@@ -116,9 +152,22 @@ class FilteredNeighbours(NamedTuple):
 
 
 class Neighbours(NamedTuple):
-    """Neighbours, of shape (q, width), of queries with `features` or of items with `own_rows`.
+    """The nearest items of some queries under the input's distance, and what else scoring needs.
 
-    `effective` is what `WalkScorer.effective` gives for them, where that is already known.
+    Attributes
+    ----------
+    rows, distances : ndarray of shape (q, k)
+        The nearest items, nearest first, whether or not they pass the filter.
+    features : ndarray, optional
+        The queries' vectors.
+    own_rows : ndarray of shape (q,), optional
+        The queries' rows, if they are items of the store.
+    by_graph_distance : tuple of ndarray, optional
+        The result of `WalkScorer.sort_by_graph_distance`, if it is already known.
+    filtered : FilteredNeighbours, optional
+        Restricts the items that may be ranked. A filter does not change the query's walk.
+    is_text : bool
+        Whether the queries are text, and the items images.
     """
 
     rows: np.ndarray
@@ -129,30 +178,44 @@ class Neighbours(NamedTuple):
     filtered: FilteredNeighbours | None = None
     is_text: bool = False
 
-    def select(self, chosen: np.ndarray | slice) -> "Neighbours":
-        def cut(values: Any) -> Any:
-            return None if values is None else values[chosen]
-
-        effective = self.by_graph_distance and (
-            cut(self.by_graph_distance[0]),
-            cut(self.by_graph_distance[1]),
+    def select(self, queries: np.ndarray | slice) -> "Neighbours":
+        """Return the same for a subset of the queries."""
+        by_graph_distance = None
+        if self.by_graph_distance is not None:
+            order, distances = self.by_graph_distance
+            by_graph_distance = order[queries], distances[queries]
+        filtered = None
+        if self.filtered is not None:
+            rows, distances, mask = self.filtered
+            filtered = FilteredNeighbours(rows[queries], distances[queries], mask)
+        return Neighbours(
+            rows=self.rows[queries],
+            distances=self.distances[queries],
+            features=None if self.features is None else self.features[queries],
+            own_rows=None if self.own_rows is None else self.own_rows[queries],
+            by_graph_distance=by_graph_distance,
+            filtered=filtered,
+            is_text=self.is_text,
         )
-        among = self.filtered and FilteredNeighbours(
-            cut(self.filtered[0]), cut(self.filtered[1]), self.filtered.mask
-        )
-        listed, distances, features, own_rows = map(cut, self[:4])
-        return Neighbours(listed, distances, features, own_rows, effective, among, self.is_text)
 
     @property
     def eligible(self) -> tuple[np.ndarray, np.ndarray]:
         """The nearest rows that may be ranked, and their distances."""
-        return (self.filtered or self)[:2]
+        if self.filtered is None:
+            return self.rows, self.distances
+        return self.filtered.rows, self.filtered.distances
 
 
 class CandidateScores(NamedTuple):
-    """The scored rows, led by the neighbours; `copies` marks those at distance zero.
+    """The items that were scored for some queries, not yet sorted.
 
-    A row that is repeated or removed, or is the item itself, comes after them and scores 0.
+    Attributes
+    ----------
+    rows, values : ndarray of shape (q, m)
+        The items and their scores. The first k columns are the nearest eligible items. A later
+        entry scores 0 if it is a repeat, is not eligible, or is the query itself.
+    is_copy : ndarray of shape (q, k)
+        Marks the nearest items that are at distance zero.
     """
 
     rows: np.ndarray
@@ -160,180 +223,400 @@ class CandidateScores(NamedTuple):
     is_copy: np.ndarray
 
     def top_k(self, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return each query's best `width` rows and their scores, best first."""
         return rank_by_score(self.rows, self.values, self.is_copy[:, :width])
 
 
+def scoring_batches(count: int, width: int) -> list[slice]:
+    """Split `count` queries, each with `width` neighbours, into batches to score together."""
+    return split_slices(count, max(_NEIGHBOURS_PER_BATCH // width, 1))
+
+
+# The compiled scorer
+
+
+class QueryParams(NamedTuple):
+    """The parameters of the compiled scorer.
+
+    Attributes
+    ----------
+    n_edges : int
+        The size of a query's neighbourhood. SAN does not run on queries, so this is the mean size.
+    max_edges : int
+        The width of the store's graph.
+    walk_entries : int
+        The number of items that a query's walk keeps.
+    anchor : int
+        The rule for `ranking.anchor_scores`.
+    """
+
+    n_edges: int
+    max_edges: int
+    walk_entries: int
+    anchor: int
+    edge: EdgeParams
+
+
+class _LoadedWalks(NamedTuple):
+    """Stored walks in memory. The walk of item (i, j) is at index slots[i, j] of the others."""
+
+    slots: np.ndarray
+    visited: np.ndarray
+    weights: np.ndarray
+
+
+@kernel
+def _weigh_query_edges(ratios: np.ndarray, params: QueryParams) -> tuple[np.ndarray, np.ndarray]:
+    """Return the edge weights and degrees of items outside the graph. All edges count as mutual."""
+    sizes = np.full(len(ratios), params.n_edges, np.int32)
+    is_mutual = np.ones((len(ratios), min(params.max_edges, ratios.shape[1])), np.bool_)
+    return edge_weights_kernel(ratios, sizes, is_mutual, params.edge)
+
+
+@kernel
+def _blend_query_walks(
+    ratios: np.ndarray, neighbour_walks: _LoadedWalks, params: QueryParams
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each query's walk, √(Σⱼ Kⱼ walkⱼ²) over its edges j, cut short and normalised.
+
+    `ratios` are the distance ratios of the neighbours whose walks are given. The result is the
+    visited rows and their weights, heaviest first, each of shape (q, walk_entries).
+    """
+    shares, _ = _weigh_query_edges(ratios, params)
+    slots, stored_rows, stored_weights = neighbour_walks
+    entries = params.walk_entries
+    visited, masses = blend_lists(slots, shares, stored_rows, stored_weights, True, entries)
+    order, masses = sort_short_rows(masses, entries, True)
+    return take_along_rows(visited, order), sqrt_normalise(masses)
+
+
+@kernel
+def _list_candidates(
+    nearest: np.ndarray, reached: np.ndarray, mask: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Join the `nearest` and the `reached` rows side by side, and mark the valid ones.
+
+    A row is valid at its first occurrence, if `mask` marks it or is empty.
+    """
+    width = nearest.shape[1]
+    rows = np.empty((len(nearest), width + reached.shape[1]), np.int32)
+    for i in range(len(rows)):
+        for j in range(width):
+            rows[i, j] = nearest[i, j]
+        for j in range(reached.shape[1]):
+            rows[i, width + j] = reached[i, j]
+    is_valid = mark_first_occurrences(rows)
+    if len(mask):
+        for i in range(len(rows)):
+            for j in range(rows.shape[1]):
+                is_valid[i, j] &= mask[rows[i, j]]
+    return rows, is_valid
+
+
+@kernel
+def _score_candidates(
+    query_walks: tuple[np.ndarray, np.ndarray],
+    candidate_walks: _LoadedWalks,
+    is_valid: np.ndarray,
+    boost_columns: np.ndarray,
+    boosts: np.ndarray,
+    distances: np.ndarray,
+    anchor: int,
+) -> np.ndarray:
+    """Return the boosted and anchored cosines of the queries' walks with their candidates' walks.
+
+    `is_valid` and the result have shape (q, m), and a candidate that is not valid scores 0. The
+    `boosts` apply to the candidates in `boost_columns`. `distances` are the input's distances to
+    the leading candidates.
+    """
+    visited, weights = query_walks
+    slots, stored_rows, stored_weights = candidate_walks
+    scores = sparse_dot_products(visited, weights, is_valid, slots, stored_rows, stored_weights)
+    _apply_boosts(scores, boost_columns, boosts)
+    anchor_scores(scores, distances, anchor)
+    return scores
+
+
+class ScorerCache(NamedTuple):
+    """What a `WalkScorer` has in memory, for `rank_from_cache`. It follows later loads.
+
+    `walk_weights` has the same layout as the array in `walk_rows`. `is_live` marks the rows that
+    have not been removed, and is empty if none has.
+    """
+
+    scales: CacheView
+    walk_rows: CacheView
+    walk_weights: np.ndarray
+    is_live: np.ndarray
+    params: QueryParams
+
+
+@kernel
+def _find_cached_walks(cache: ScorerCache, rows: np.ndarray) -> tuple[_LoadedWalks, bool]:
+    """Return the walks of one query's `rows`, and whether all are in memory."""
+    directory, visited = cache.walk_rows
+    slots, is_complete = locate_cached_rows(rows, directory)
+    return _LoadedWalks(slots.reshape(1, -1), visited, cache.walk_weights), is_complete
+
+
+@kernel
+def rank_from_cache(
+    nearest: np.ndarray,
+    distances: np.ndarray,
+    graph_distances: np.ndarray,
+    cache: ScorerCache,
+    top: int,
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Rank one query without a filter, as `WalkScorer.score(...).top_k(top)` would.
+
+    `nearest` and their `distances` have shape (1, k), where k is at most the scorer's
+    `max_direct_width`. `graph_distances` are the distances to the first of them under the learnt
+    metric. Return the best rows, their scores, and True. If a row that is needed is not in memory,
+    return False, with arrays that mean nothing.
+    """
+    params = cache.params
+    order, graph_distances = sort_short_rows(graph_distances, graph_distances.shape[1], False)
+    edges = take_along_rows(nearest, order)[0]
+    scale_directory, scales = cache.scales
+    scale_slots, has_scales = locate_cached_rows(edges, scale_directory)
+    neighbour_walks, has_walks = _find_cached_walks(cache, edges[: params.max_edges])
+    if not (has_scales and has_walks):
+        return nearest, distances, False
+    neighbour_scales = scales[scale_slots].reshape(1, -1)
+    ratios = distance_ratios(graph_distances, local_scales(graph_distances), neighbour_scales)
+    visited, weights = _blend_query_walks(ratios, neighbour_walks, params)
+
+    stored_entries = cache.walk_weights.shape[1]
+    rows, is_valid = _list_candidates(nearest, visited[:, :stored_entries], cache.is_live)
+    candidate_walks, has_walks = _find_cached_walks(cache, rows[0])
+    if not has_walks:
+        return nearest, distances, False
+    boosts = closeness_boosts(ratios)
+    scores = _score_candidates(
+        (visited, weights), candidate_walks, is_valid, order, boosts, distances, params.anchor
+    )
+
+    promote_copies(scores, (distances[0, :top] == 0).reshape(1, -1))
+    best_columns, best_scores = sort_short_rows(scores, top, True)
+    return take_along_rows(rows, best_columns), best_scores, True
+
+
+# The scorers of the two presets
+
+
 class Scorer(ABC):
-    """Holds up to `budget` bytes of the lists that it blends."""
+    """A scorer of queries, which blends the lists that the store keeps for their neighbours.
+
+    It caches up to `budget` bytes of the lists called `names`. It is not thread-safe.
+    """
 
     def __init__(self, snapshot: Snapshot, budget: int, names: schema.ListTableNames) -> None:
-        self._is_live = snapshot.is_live
+        self._snapshot = snapshot
         self._lists = CachedListTable(snapshot.lists(names), budget)
 
     @abstractmethod
-    def score(self, found: Neighbours) -> CandidateScores:
-        """For the items' neighbours, and for all that is reached from those."""
+    def score(self, neighbours: Neighbours) -> CandidateScores:
+        """Score each query's nearest eligible items, and the items that its neighbours lead to."""
 
     def _blend(
-        self, rows: np.ndarray, shares: np.ndarray, squared: bool, width: int
+        self, rows: np.ndarray, shares: np.ndarray, width: int
     ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the `width` largest entries of Σⱼ shares[i, j] × the stored list of rows[i, j]."""
         slots, items, values = self._lists.locate(rows)
-        return blend_lists(slots, shares, items, values, squared, width)
+        return blend_lists(slots, shares, items, values, False, width)
 
-    def _candidates(self, found: Neighbours, reached: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rows to score, and which of them count."""
-        rows = np.concatenate([found.eligible[0], reached], axis=1)
-        counted = mark_first_occurrences(rows)
-        counted &= found.filtered.mask[rows] if found.filtered else self._is_live(rows)
-        if found.own_rows is not None:
-            counted &= rows != found.own_rows[:, None]
-        return rows, counted
-
-
-def whitened_row_bytes(snapshot: Snapshot) -> int:
-    """Of one item's vectors under the learnt metric."""
-    learnt = snapshot.record["whitened"]
-    return (
-        4 * sum(measure.width for measure in snapshot.whitened_metric.fused.measures)
-        if learnt
-        else 0
-    )
+    def _candidates(
+        self, neighbours: Neighbours, reached: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows to score, and a mask that drops repeated and ineligible rows."""
+        if neighbours.filtered is None:
+            # A task may not hold a mask of all rows, so removed rows are looked up instead.
+            rows, is_valid = _list_candidates(neighbours.rows, reached, _NO_MASK)
+            is_valid &= self._snapshot.is_live(rows)
+        else:
+            nearest, _, mask = neighbours.filtered
+            rows, is_valid = _list_candidates(nearest, reached, mask)
+        if neighbours.own_rows is not None:
+            is_valid &= rows != neighbours.own_rows[:, None]
+        return rows, is_valid
 
 
 class WalkScorer(Scorer):
-    """An item outside the graph has a neighbourhood of the mean size."""
+    """The scorer of `auto`. It loads the rows that the compiled scorer needs, and calls that.
+
+    Attributes
+    ----------
+    max_direct_width : int
+        Up to this many neighbours, only they and the items that the query's walk visits are scored.
+    """
 
     def __init__(self, snapshot: Snapshot, budget: int) -> None:
-        # As many rows of both.
-        walk, whitened = snapshot.lists(schema.WALKS).row_bytes, whitened_row_bytes(snapshot)
-        super().__init__(snapshot, budget * walk // (walk + whitened), schema.WALKS)
-        self._whitened_budget = budget * whitened // (walk + whitened)
-        self._params = WalkParams.from_snapshot(snapshot)
-        self._size, self._reverse = min(snapshot.mean_san_size, self._params.max_edges), None
+        # Split the budget so that as many walks are cached as whitened vectors.
+        walk_bytes = snapshot.lists(schema.WALKS).row_bytes
+        vector_bytes = whitened_row_bytes(snapshot)
+        super().__init__(snapshot, budget * walk_bytes // (walk_bytes + vector_bytes), schema.WALKS)
+        self._budget = budget
+        self._whitened_budget = budget * vector_bytes // (walk_bytes + vector_bytes)
         self._scales = CachedTable(snapshot[schema.SCALES], budget // 8)
-        self._snapshot, self._budget = snapshot, budget
+        self._neighbour_distances = None
         if snapshot.settings.reverse:
-            self._reverse = CachedTable(snapshot[schema.NEIGHBOURS.values], budget // 2)
+            self._neighbour_distances = CachedTable(snapshot[schema.NEIGHBOURS.values], budget // 2)
+
+        self._params = params = WalkParams.from_snapshot(snapshot)
+        self._query_params = QueryParams(
+            n_edges=min(snapshot.mean_san_size, params.max_edges),
+            max_edges=params.max_edges,
+            walk_entries=params.query_walk_factor * self._lists.width,
+            anchor=params.anchor,
+            edge=edge_params(params.alpha, params.leak),
+        )
+        self.max_direct_width = 2 * self._lists.width
 
     @cached_property
-    def _whitened(self) -> CachedTable:
+    def whitened_vectors(self) -> CachedTable:
+        """The cache of the items' vectors under the learnt metric."""
+        whiten = self._snapshot.whitened_metric.whiten
+        return CachedTable(self._snapshot[schema.FEATURES], self._whitened_budget, whiten)
+
+    def kernel_cache(self) -> ScorerCache:
+        """Return a view of this scorer's caches, for `rank_from_cache`."""
         snapshot = self._snapshot
-        return CachedTable(
-            snapshot[schema.FEATURES], self._whitened_budget, snapshot.whitened_metric.whiten
+        _, walk_weights = self._lists.kernel_view(1)
+        return ScorerCache(
+            scales=self._scales.kernel_view(),
+            walk_rows=self._lists.kernel_view(),
+            walk_weights=walk_weights,
+            is_live=snapshot.live_mask() if len(snapshot.removed_rows) else _NO_MASK,
+            params=self._query_params,
         )
 
-    def fast_path_arguments(self) -> tuple[CacheView, tuple, tuple] | None:
-        """The whitened rows, the other tables and the constants, if `answer` ranks as this does."""
-        params, lists = self._params, self._lists
-        if self._reverse or params.adjust_scores is not promote_input_neighbours:
-            return None
-        sizes = self._size, params.max_edges, params.query_walk_factor * lists.width
-        walking = (
-            *sizes,
-            edge_weight_constants(params.alpha, params.leak),
-            np.array(MAX_INPUT_NEIGHBOUR_RANKS),
-        )
-        learnt = self._whitened.kernel_view() if self._snapshot.record["whitened"] else _NOTHING
-        return (
-            learnt,
-            (self._scales.kernel_view(), lists.kernel_view(), lists.kernel_view(1)[1]),
-            walking,
-        )
+    def score(self, neighbours: Neighbours) -> CandidateScores:
+        nearest, distances = neighbours.eligible
+        order, edges, ratios = self._find_edges(neighbours)
+        visited, weights = self._load_walks(neighbours, edges, ratios)
 
-    def _learnt(self, found: Neighbours, listed: np.ndarray) -> np.ndarray:
-        """Queries keep coming, so for them whole chunks are whitened and kept."""
-        if found.features is None:
-            assert found.own_rows is not None
-            return compute_whitened_distances(self._snapshot, found.own_rows, listed, self._budget)
-        metric = self._snapshot.whitened_metric
-        kept, slots = metric.fused.compact_rows(*self._whitened.locate(listed))
-        return metric.neighbour_distances(metric.whiten(found.features), kept, slots)
+        reached = visited[:, : self._lists.width]
+        n_indirect = nearest.shape[1] - self.max_direct_width
+        if n_indirect > 0 and self._params.anchor != NO_ANCHOR:
+            # A long list also has room for items whose walks only overlap the query's. Stores of
+            # format 1, the only ones without an anchor, did not list those.
+            indirect, _ = self._blend(visited, weights, n_indirect)
+            reached = np.hstack([reached, indirect])
+        rows, is_valid = self._candidates(neighbours, reached)
 
-    def sort_by_graph_distance(self, found: Neighbours) -> tuple[np.ndarray, np.ndarray]:
-        """The lists' columns in order of the distance that the graph was made from, and that."""
-        listed, distances, own = found.rows, found.distances, found.distances
+        boost_columns = order
+        boosts = closeness_boosts(ratios)
+        if neighbours.filtered is not None:
+            # Other items lead the candidates. One that is not a neighbour looks up 0, so gets 1.
+            boosted_rows = np.ascontiguousarray(edges[:, : boosts.shape[1]])
+            boosts = look_up_values(boosted_rows, boosts - 1, nearest) + 1
+            boost_columns = np.tile(np.arange(nearest.shape[1], dtype=np.int32), (len(rows), 1))
+
+        candidate_walks = _LoadedWalks(*self._lists.locate(rows))
+        anchor = self._params.anchor
+        scores = _score_candidates(
+            (visited, weights), candidate_walks, is_valid, boost_columns, boosts, distances, anchor
+        )
+        return CandidateScores(rows, scores, distances == 0)
+
+    def compute_walks(self, neighbours: Neighbours) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows that each query's walk visits, and their weights."""
+        _, edges, ratios = self._find_edges(neighbours)
+        return self._load_walks(neighbours, edges, ratios)
+
+    def sort_by_graph_distance(self, neighbours: Neighbours) -> tuple[np.ndarray, np.ndarray]:
+        """Return the neighbours' columns in order of graph distance, and those distances.
+
+        The graph distance is the one that the store's graph was built from: the learnt metric if
+        there is one, stretched by the reverse distance if that is on. The learnt metric sorts only
+        the first `list_length` neighbours.
+        """
+        rows = neighbours.rows
+        distances = neighbours.distances
         # Text lies far from all images, so what was learnt from their differences only misleads.
-        if self._snapshot.record["whitened"] and not found.is_text:
-            own = self._learnt(found, listed := listed[:, : self._params.list_length])
-        if self._reverse:
-            pairs = zip(map(self._reverse.take, listed), distances[:, : own.shape[1]], strict=True)
-            places = np.stack([(theirs < given[:, None]).sum(axis=1) for theirs, given in pairs])
-            ranks = (places + np.arange(listed.shape[1])).astype(np.float32) / 2 + 1
-            own = stretch_by_reverse_rank(own, ranks)
-        return sort_ascending(own)
+        if self._snapshot.record["whitened"] and not neighbours.is_text:
+            rows = rows[:, : self._params.list_length]
+            distances = self._whitened_distances(neighbours, rows)
+        if self._neighbour_distances is not None:
+            # The position that each query would take in its neighbours' own lists.
+            positions = np.empty(rows.shape, np.float32)
+            for i, query_distances in enumerate(neighbours.distances[:, : rows.shape[1]]):
+                is_nearer = self._neighbour_distances.take(rows[i]) < query_distances[:, None]
+                positions[i] = is_nearer.sum(axis=1)
+            distances = stretch_by_reverse_rank(distances, mean_mutual_ranks(positions))
+        return sort_ascending(distances)
 
     def compute_ratios(
-        self, listed: np.ndarray, distances: np.ndarray, of_text: bool = False
+        self, rows: np.ndarray, distances: np.ndarray, of_text: bool = False
     ) -> np.ndarray:
-        """For text, only its own scale counts."""
-        own, listed = local_scales(distances), listed[:, : self._params.list_length]
-        theirs = own[:, None].repeat(listed.shape[1], 1) if of_text else self._scales.take(listed)
-        return distance_ratios(distances, own, theirs)
+        """Return the distance ratios to the first `list_length` of the sorted neighbours `rows`.
 
-    def compute_edge_weights(self, ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The weights of the first edges of each row, and their degree."""
-        params, sizes = self._params, np.full(len(ratios), self._size, np.int32)
-        returned = np.ones((len(ratios), min(params.max_edges, ratios.shape[1])), bool)
-        return compute_edge_weights(ratios, sizes, returned, params.alpha, params.leak)
+        Text lies far from all images, so a text query's own scale stands in for theirs.
+        """
+        rows = rows[:, : self._params.list_length]
+        scales = local_scales(distances)
+        if of_text:
+            return distance_ratios(distances, scales, scales[:, None].repeat(rows.shape[1], 1))
+        return distance_ratios(distances, scales, self._scales.take(rows))
 
-    def compute_walks(self, found: Neighbours) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows that each item's walk visits and their weights; and its neighbours' boosts."""
-        listed, own_rows = found.rows, found.own_rows
-        order, distances = found.by_graph_distance or self.sort_by_graph_distance(found)
-        near = take_along_rows(listed, order)
-        ratios = self.compute_ratios(near, distances, found.is_text)
-        boosts = np.ones(listed.shape, np.float32)
-        put_along_rows(boosts, order, closeness_boosts(ratios))
-        if own_rows is not None:
-            slots, items, values = self._lists.locate(own_rows)
-            return items[slots], values[slots], boosts
-        shares, _ = self.compute_edge_weights(ratios)
-        entries = self._params.query_walk_factor * self._lists.width
-        visited, masses = self._blend(near[:, : shares.shape[1]], shares, True, entries)
-        order, masses = top_k_descending(masses, entries)
-        return take_along_rows(visited, order), sqrt_normalise(masses), boosts
+    def weigh_edges(self, ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the edge weights, of shape (q, max_edges), and the degrees of new items."""
+        return _weigh_query_edges(ratios, self._query_params)
 
-    def score(self, found: Neighbours) -> CandidateScores:
-        visited, weights, boosts = self.compute_walks(found)
-        reached = visited[:, : self._lists.width]
-        more = found.eligible[0].shape[1] - 2 * self._lists.width
-        if more > 0 and self._params.adjust_scores:
-            # A long list has room for the items whose walks only meet this one.
-            reached = np.hstack([reached, self._blend(visited, weights, False, more)[0]])
-        rows, counted = self._candidates(found, reached)
-        cosines = sparse_dot_products(visited, weights, counted, *self._lists.locate(rows))
-        leading, distances = found.eligible
-        if found.filtered:
-            boosts = look_up_values(found.rows, boosts - 1, leading) + 1
-        cosines[:, : boosts.shape[1]] *= boosts
-        if self._params.adjust_scores:
-            self._params.adjust_scores(cosines, distances)
-        return CandidateScores(rows, cosines, distances == 0)
+    def _whitened_distances(self, neighbours: Neighbours, rows: np.ndarray) -> np.ndarray:
+        """Return the distances from each query to its `rows`, under the learnt metric."""
+        if neighbours.features is None:
+            assert neighbours.own_rows is not None
+            return compute_whitened_distances(
+                self._snapshot, neighbours.own_rows, rows, self._budget
+            )
+        # More queries are likely to follow, so whole chunks are whitened and cached.
+        metric = self._snapshot.whitened_metric
+        vectors, slots = metric.fused.compact_rows(*self.whitened_vectors.locate(rows))
+        return metric.neighbour_distances(metric.whiten(neighbours.features), vectors, slots)
+
+    def _find_edges(self, neighbours: Neighbours) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the neighbours' columns, rows and distance ratios, in order of graph distance."""
+        order, distances = neighbours.by_graph_distance or self.sort_by_graph_distance(neighbours)
+        edges = take_along_rows(neighbours.rows, order)
+        return order, edges, self.compute_ratios(edges, distances, neighbours.is_text)
+
+    def _load_walks(
+        self, neighbours: Neighbours, edges: np.ndarray, ratios: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the stored walks of items of the store, or blend walks for other queries."""
+        if neighbours.own_rows is not None:
+            slots, visited, weights = self._lists.locate(neighbours.own_rows)
+            return visited[slots], weights[slots]
+        neighbour_walks = _LoadedWalks(*self._lists.locate(edges[:, : self._params.max_edges]))
+        return _blend_query_walks(ratios, neighbour_walks, self._query_params)
 
 
-def blend_new_walks(
-    old: ListTable, own: range, listed: np.ndarray, shares: np.ndarray, budget: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """walk = own share + Σ share · neighbour's walk, with the `old` walks held still.
+class RankedListScorer(Scorer):
+    """The scorer of `paper`. It takes one more step of the diffusion, from the query.
 
-    For the rows `own`, whose edges have shape (len(own), edges).
+    The query's scores are the mean of the ranked lists of its k̄ nearest items, weighted by their
+    Gaussian affinities.
     """
-    first, shares = len(old.rows), shares * (1 - _OWN_SHARE)
-    is_old = listed < first
-    wanted, old_shares = np.where(is_old, listed, listed.min()) % first, shares * is_old
-    visited = np.repeat(np.asarray(own, np.int32)[:, None], old.width, axis=1)
-    masses = np.full(visited.shape, _OWN_SHARE)
-    for part, halo, slots in iter_halo_batches(wanted, budget // old.row_bytes):
-        visited[part, 1:], masses[part, 1:] = blend_lists(
-            slots.astype(np.int64), old_shares[part], *old.take(halo), True, old.width - 1
-        )
-    inside = (listed >= own.start) & (listed < own.stop)
-    slots = np.column_stack([range(len(own)), (listed - own.start + len(own)) * inside])
-    shares = np.column_stack([np.ones(len(own), np.float32), shares * inside])
-    visited, masses = np.vstack([visited, visited]), np.vstack([masses, masses])
-    linked = np.flatnonzero(inside.any(axis=1))
-    for _ in range(_ROUNDS):
-        visited[len(own) + linked], masses[len(own) + linked] = blend_lists(
-            slots[linked], shares[linked], visited, masses, False, old.width
-        )
-    return visited[len(own) :], sqrt_normalise(masses[len(own) :])
+
+    def __init__(self, snapshot: Snapshot, budget: int) -> None:
+        super().__init__(snapshot, budget, schema.RANKS)
+        self._n_edges = snapshot.mean_san_size
+        self._alpha = PaperParams.from_settings(snapshot.settings).alpha
+
+    def score(self, neighbours: Neighbours) -> CandidateScores:
+        edges = neighbours.rows[:, : self._n_edges]
+        edge_distances = neighbours.distances[:, : self._n_edges]
+        # The neighbours' radii are not stored, so the query's own stands in for them.
+        radii = edge_distances.mean(axis=1)
+        neighbour_radii = np.broadcast_to(radii[:, None], edges.shape)
+        shares = softmax_rows(log_affinity(edge_distances, radii, neighbour_radii, self._alpha))
+        reached, sums = self._blend(edges, shares, 2 * neighbours.rows.shape[1])
+        rows, is_valid = self._candidates(neighbours, reached)
+
+        # A list leaves out its own item, whose score is about that of the list's first entry.
+        slots, _, list_scores = self._lists.locate(edges)
+        sums = np.hstack([sums, shares * list_scores[slots, 0]], dtype=np.float32)
+        scores = look_up_values(np.hstack([reached, edges]), sums, rows) * is_valid
+        _, distances = neighbours.eligible
+        return CandidateScores(rows, scores, distances == 0)

@@ -1,6 +1,14 @@
-"""Rank for queries and items, with the chunks that earlier ones have read.
+"""Answer queries on one version of a store: new vectors, lookups of items, and recommendations.
 
-One list for several examples: each is a source of the diffusion, or if unwanted a sink.
+A `Searcher` finds a query's nearest items, and the store's preset scores those and the items that
+they lead to (lcmd/scores.py). It runs in the calling process, and caches the chunks that it reads.
+An answer never depends on the cache, or on the other queries of its batch. The commonest queries
+take the compiled path of single_query.py, once their rows are cached.
+
+A filter does not change how a query diffuses. A second search lists the nearest items that pass,
+and only items that pass are scored.
+
+Items are row numbers here. The API maps them to ids.
 """
 
 import threading
@@ -20,34 +28,47 @@ from lcmd_dask.lcmd.scores import (
     Scorer,
     WalkScorer,
     scoring_batches,
-    whitened_row_bytes,
 )
+from lcmd_dask.lcmd.whitening import whitened_row_bytes
 from lcmd_dask.limits import MIB, host_memory
 from lcmd_dask.neighbours.imported import HitSearch
 from lcmd_dask.neighbours.search import FeatureSearch, QueryBatch, RowFilter, RowsAndValues
 from lcmd_dask.pipeline.query_input import QueryStream
-from lcmd_dask.pipeline.single_query import MAX_FAST_PATH_WIDTH, FastPath
+from lcmd_dask.pipeline.single_query import FastPath
 from lcmd_dask.ranges import split_batches
 from lcmd_dask.settings import stored_list_width
 from lcmd_dask.store import Snapshot, schema
 
-_FEWEST_BYTES, _BYTES_AN_ITEM = 224 * MIB, 2200
-_WALK_BYTES, _SPARE_ROWS = 1024, 1024
-_LISTED_A_BLOCK, _BLOCK_BYTES = 1 << 17, 8 * MIB
+# The default cache. Per item, this holds all that queries read of a store of narrow vectors.
+_MIN_CACHE_BYTES = 224 * MIB
+_CACHE_BYTES_PER_ITEM = 2200
+# The size of one item's stored walk.
+_WALK_BYTES = 1024
+# Caches hold whole chunks, so holding every row takes room for a few more.
+_SPARE_CACHE_ROWS = 1024
+# Limits on a block of queries: the entries of all its lists, and the bytes of its vectors.
+_LIST_ENTRIES_PER_BLOCK = 1 << 17
+_FEATURE_BYTES_PER_BLOCK = 8 * MIB
 
-# A source's weight is halved at this rank. Otherwise one in a tight group would fill the list.
-_HALF_RANK = 20
-# Scores count in full down to this rank. The very best may be a copy's, and dwarf the rest.
-_FULL_RANK = 5
-# Keeps the order of items that only their distance ranks.
-_FLOOR = 1e-6
-_SHORTEST = 100
-# A sink's list is so many times longer, to cover what the sources reach of its kind.
-_SINK_REACH = 4
+# In a recommendation, the weight of a liked example's match is halved at this rank. Otherwise an
+# example in a tight group, whose scores are all high, would fill the list.
+_HALF_WEIGHT_RANK = 20
+# Matches count in full down to this rank. The very best score may be a copy's, and dwarf the rest.
+_FULL_WEIGHT_RANK = 5
+# Keeps the order of the matches that score zero, which only their distance ranks.
+_MIN_WEIGHT = 1e-6
+_MIN_EXAMPLE_LIST_LENGTH = 100
+# An unliked example's list is this many times longer, so that it covers the items of its kind
+# that the liked examples reach.
+_UNLIKED_LENGTH_FACTOR = 4
 
 
 class RankedLists(NamedTuple):
-    """A list for each query. Row −1 ends one that is shorter than the others."""
+    """The answers to some queries, as arrays of shape (queries, top), best first.
+
+    `distances` are those of the input. A list that is shorter than the others is padded with row
+    −1 and NaN.
+    """
 
     rows: np.ndarray
     scores: np.ndarray
@@ -55,212 +76,252 @@ class RankedLists(NamedTuple):
 
     @classmethod
     def allocate(cls, count: int, top: int) -> "RankedLists":
-        """To be written to."""
+        """Return uninitialised lists."""
         return cls(np.empty((count, top), np.int32), *np.empty((2, count, top), np.float32))
 
     @classmethod
     def empty(cls, count: int, top: int) -> "RankedLists":
-        values = np.full((2, count, top), np.nan, np.float32)
-        return cls(np.full((count, top), -1, np.int32), *values)
+        """Return lists that hold only padding."""
+        scores, distances = np.full((2, count, top), np.nan, np.float32)
+        return cls(np.full((count, top), -1, np.int32), scores, distances)
 
 
-def default_cache_bytes(snapshot: Snapshot) -> int:
-    """Enough for all that queries read of a store of narrow vectors, if the machine has it."""
-    if (wanted := _BYTES_AN_ITEM * snapshot.n_rows) <= _FEWEST_BYTES:
-        return _FEWEST_BYTES
-    return max(min(wanted, host_memory() // 4), _FEWEST_BYTES)
+def _default_cache_bytes(snapshot: Snapshot) -> int:
+    """Return a cache size that grows with the store, up to a quarter of the machine's memory."""
+    wanted = _CACHE_BYTES_PER_ITEM * snapshot.n_rows
+    if wanted <= _MIN_CACHE_BYTES:
+        return _MIN_CACHE_BYTES
+    return max(min(wanted, host_memory() // 4), _MIN_CACHE_BYTES)
 
 
 class Searcher:
-    """Keeps up to `budget` bytes of chunks. Threads may share it, and then take turns."""
+    """A ranker of queries on one snapshot, which caches up to `budget` bytes of its chunks.
+
+    It is thread-safe, but answers one call at a time. In its methods, `top` is the length of the
+    lists, and `row_filter` restricts the items in them.
+    """
 
     def __init__(self, snapshot: Snapshot, budget: int | None = None) -> None:
-        self.snapshot, self._turn = snapshot, threading.Lock()
-        self.budget = budget or default_cache_bytes(snapshot)
-        described = 4 * sum(measure.width for measure in snapshot.measures if measure.has_features)
-        self._row_bytes = described or _WALK_BYTES
-        self._warm = False
+        self.snapshot = snapshot
+        self.budget = budget or _default_cache_bytes(snapshot)
+        self._lock = threading.Lock()
+        self._has_answered = False
+        # What the search reads for an item. Without features it reads a list, about a walk's size.
+        n_features = sum(measure.width for measure in snapshot.measures if measure.has_features)
+        self._search_row_bytes = 4 * n_features if n_features else _WALK_BYTES
 
     @cached_property
-    def _budgets(self) -> tuple[int, int]:
-        """For the search and for the scorer, so that both keep as many rows.
+    def _scorer_budget(self) -> int:
+        """The scorer's part of the budget, with which it caches as many rows as the search does.
 
-        Whitening a row costs far more than reading it, so the scorer may take half to keep all.
+        Whitening a row costs far more than reading it, so the scorer may take up to half of the
+        budget in order to cache every row.
         """
-        searched, scored = self._row_bytes, _WALK_BYTES + whitened_row_bytes(self.snapshot)
-        whole = min(scored * (self.snapshot.n_rows + _SPARE_ROWS), self.budget // 2)
-        share = max(self.budget * scored // (searched + scored), whole)
-        return self.budget - share, share
+        row_bytes = _WALK_BYTES + whitened_row_bytes(self.snapshot)
+        for_equal_rows = self.budget * row_bytes // (self._search_row_bytes + row_bytes)
+        for_all_rows = row_bytes * (self.snapshot.n_rows + _SPARE_CACHE_ROWS)
+        return max(for_equal_rows, min(for_all_rows, self.budget // 2))
 
     @cached_property
-    def _by_features(self) -> FeatureSearch:
-        return FeatureSearch(self.snapshot, self._budgets[0])
+    def _feature_search(self) -> FeatureSearch:
+        return FeatureSearch(self.snapshot, self.budget - self._scorer_budget)
 
     @cached_property
-    def _by_hits(self) -> HitSearch:
-        return HitSearch(self.snapshot, self._budgets[0])
+    def _hit_search(self) -> HitSearch:
+        """The search for queries that come as lists of their nearest items, called hits."""
+        return HitSearch(self.snapshot, self.budget - self._scorer_budget)
 
     @cached_property
     def _scorer(self) -> Scorer:
-        return get_preset(self.snapshot.settings).make_scorer(self.snapshot, self._budgets[1])
+        return get_preset(self.snapshot.settings).make_scorer(self.snapshot, self._scorer_budget)
 
     @cached_property
-    def _shortcut(self) -> FastPath | None:
-        return FastPath.create_if_supported(self.snapshot, self._by_features, self._scorer)
+    def _fast_path(self) -> FastPath | None:
+        return FastPath.create_if_supported(self.snapshot, self._feature_search, self._scorer)
 
     @cached_property
     def embedder(self) -> DiffusionEmbedder:
+        """The maker of diffused vectors, which has a cache of its own."""
         return DiffusionEmbedder(self.snapshot, self.budget // 2)
 
-    def _search(self, points: QueryBatch) -> FeatureSearch | HitSearch:
-        return self._by_hits if points.hits else self._by_features
-
     def block_size(self, top: int) -> int:
-        """How many queries to rank for at once."""
-        return _LISTED_A_BLOCK // max(top, self.snapshot.plan.width) + 1
+        """Return how many queries should be ranked in one call."""
+        return _LIST_ENTRIES_PER_BLOCK // max(top, self.snapshot.plan.width) + 1
+
+    def count_available(self, top: int, row_filter: RowFilter | None) -> int:
+        """Return `top`, or the number of items that pass the filter if that is smaller."""
+        return min(top, self.snapshot.n_items if row_filter is None else len(row_filter.rows))
 
     def queries_from_rows(self, rows: np.ndarray) -> QueryBatch:
-        with self._turn:
-            return (
-                self._by_features if self.snapshot.has_features else self._by_hits
-            ).queries_from_rows(rows)
+        """Return items of the store as queries."""
+        with self._lock:
+            search = self._feature_search if self.snapshot.has_features else self._hit_search
+            return search.queries_from_rows(rows)
 
-    def _found(self, points: QueryBatch, top: int, passing: RowFilter | None) -> Neighbours:
-        snapshot, search, own = self.snapshot, self._search(points), points.own_rows
-        shown, others = snapshot.plan.n_neighbours, snapshot.n_items - (own is not None)
-        among, wanted = None, max(top, shown)
-        if passing:
-            count = len(passing.rows) - (own is not None and bool(passing.mask[own[0]]))
-            nearest = search.nearest(points, stored_list_width(wanted, count), passing)
-            among, wanted = FilteredNeighbours(*nearest, passing.mask), shown
-        nearest = search.nearest(points, stored_list_width(wanted, others))
-        return Neighbours(*nearest, points.features, own, filtered=among, is_text=points.is_text)
+    def distances(self, queries: QueryBatch, rows: np.ndarray) -> np.ndarray:
+        """Return the input's distance from query i to each of rows[i]."""
+        with self._lock:
+            return self._search_for(queries).distances(queries, rows)
 
-    def _scored(
-        self, points: QueryBatch, top: int, passing: RowFilter | None
-    ) -> tuple[RowsAndValues, RowsAndValues]:
-        """The best rows with their scores, and the nearest with their distances."""
-        found = self._found(points, top, passing)
-        count, width = found.eligible[0].shape
-        if count == 1:
-            return self._scorer.score(found).top_k(top), found.eligible
-        rows, scores = np.empty((count, top), np.int32), np.empty((count, top), np.float32)
-        # Queries that lie together read the same walks.
-        order = np.argsort(found.rows[:, 0], kind="stable")
-        for batch in scoring_batches(count, width):
-            rows[order[batch]], scores[order[batch]] = self._scorer.score(
-                found.select(order[batch])
-            ).top_k(top)
-        return (rows, scores), found.eligible
-
-    def _step_by_step(self, points: QueryBatch, top: int, passing: RowFilter | None) -> RankedLists:
-        (rows, scores), nearest = self._scored(points, top, passing)
-        return RankedLists(rows, scores, self._search(points).distances(points, rows, nearest))
-
-    def count_available(self, top: int, passing: RowFilter | None) -> int:
-        return min(top, self.snapshot.n_items if passing is None else len(passing.rows))
-
-    def rank_queries(self, points: QueryBatch, top: int, passing: RowFilter | None) -> RankedLists:
-        """Lists of `top`, or of all that pass."""
-        if not (top := self.count_available(top, passing)):
-            return RankedLists.empty(len(points.features), 0)
-        with self._turn:
-            # The first query has everything to read, so it is spared loading the kernel.
-            warm, self._warm, snapshot = self._warm, True, self.snapshot
+    def rank_queries(
+        self, queries: QueryBatch, top: int, row_filter: RowFilter | None
+    ) -> RankedLists:
+        """Rank the items for queries from outside the store."""
+        top = self.count_available(top, row_filter)
+        if not top:
+            return RankedLists.empty(len(queries.features), 0)
+        with self._lock:
+            # The first query finds nothing cached, so it is spared loading the fast path's kernel.
+            is_warm = self._has_answered
+            self._has_answered = True
+            is_plain = not (row_filter or queries.hits or queries.is_text)
+            fast_path = self._fast_path if is_warm and is_plain else None
+            snapshot = self.snapshot
             width = stored_list_width(max(top, snapshot.plan.n_neighbours), snapshot.n_items)
-            usual = not (passing or points.hits or points.is_text) and width <= MAX_FAST_PATH_WIDTH
-            if not (usual and warm and self._shortcut):
-                return self._step_by_step(points, top, passing)
-            ranked = RankedLists.allocate(len(points.features), top)
-            if not self._shortcut.answer(points.features, width, ranked):
-                left = ranked.rows[:, 0] < 0
-                found = self._step_by_step(points.select(left), top, None)
-                for out, values in zip(ranked, found, strict=True):
-                    out[left] = values
+            if fast_path is None or width > fast_path.max_width:
+                return self._rank_by_general_path(queries, top, row_filter)
+
+            ranked = RankedLists.allocate(len(queries.features), top)
+            if not fast_path.answer(queries.features, width, ranked):
+                unanswered = ranked.rows[:, 0] < 0
+                answers = self._rank_by_general_path(queries.select(unanswered), top, None)
+                for out, values in zip(ranked, answers, strict=True):
+                    out[unanswered] = values
             return ranked
 
-    def _lengthened(self, points: QueryBatch, top: int, passing: RowFilter | None) -> RowsAndValues:
-        """What passes of the stored lists, and after that what a search adds."""
-        own = points.own_rows
-        assert own is not None
-        rows, scores = self.snapshot.lists(schema.RANKS).take(own)
-        wanted = (rows != own[:, None]) & (passing is None or passing.mask[rows])
-        if (short := wanted.sum(axis=1) < top).any():
-            more = np.zeros((len(own), top), np.int32), np.zeros((len(own), top), np.float32)
-            more[0][short], more[1][short] = self._scored(points.select(short), top, passing)[0]
-            rows, scores = np.hstack([rows, more[0]]), np.hstack([scores, more[1]])
-            wanted = np.hstack([wanted, np.ones(more[0].shape, bool)]) & mark_first_occurrences(
-                rows
-            )
-        places = first_true_columns(wanted, top)
-        return take_along_rows(rows, places), np.minimum.accumulate(
-            take_along_rows(scores, places), axis=1
-        )
-
     def rank_items(
-        self, own: np.ndarray, top: int, passing: RowFilter | None, with_distances: bool = True
+        self, rows: np.ndarray, top: int, row_filter: RowFilter | None, with_distances: bool = True
     ) -> RankedLists:
-        """The same for rows of the store. No item is in its own list.
+        """Rank the items for some `rows` of the store. No item is in its own list.
 
-        Unless they are `measured`, the distances are left as NaN.
+        Without `with_distances`, the distances are left as NaN.
         """
-        snapshot = self.snapshot
-        passes = np.ones(len(own), bool) if passing is None else passing.mask[own]
-        count = self.count_available(snapshot.n_items, passing)
-        ranked = RankedLists.empty(len(own), min(top, count - (passing is None)))
-        order, size = (
-            np.argsort(own),
-            min(self.block_size(top), _BLOCK_BYTES // self._row_bytes + 1),
-        )
-        for group, length in ((passes, min(top, count - 1)), (~passes, min(top, count))):
-            for batch in split_batches(order[group[order]], size) if length else ():
-                points, known = self.queries_from_rows(own[batch]), None
-                if snapshot.fused_metric.is_expensive:
-                    known = snapshot.lists(schema.NEIGHBOURS).take(own[batch])
-                with self._turn:
-                    found = [*self._lengthened(points, length, passing)]
+        n_passing = self.count_available(self.snapshot.n_items, row_filter)
+        # An item that passes the filter itself has one item fewer to list.
+        if row_filter is None:
+            passes = np.ones(len(rows), bool)
+            ranked = RankedLists.empty(len(rows), min(top, n_passing - 1))
+        else:
+            passes = row_filter.mask[rows]
+            ranked = RankedLists.empty(len(rows), min(top, n_passing))
+
+        store_order = np.argsort(rows)
+        max_vectors = _FEATURE_BYTES_PER_BLOCK // self._search_row_bytes + 1
+        batch_size = min(self.block_size(top), max_vectors)
+        for in_group, n_listable in ((passes, n_passing - 1), (~passes, n_passing)):
+            length = min(top, n_listable)
+            if not length:
+                continue
+            for batch in split_batches(store_order[in_group[store_order]], batch_size):
+                queries = self.queries_from_rows(rows[batch])
+                # An expensive metric reuses the distances that the store already has.
+                known = None
+                if self.snapshot.fused_metric.is_expensive:
+                    known = self.snapshot.lists(schema.NEIGHBOURS).take(rows[batch])
+                with self._lock:
+                    best_rows, scores = self._extend_stored_lists(queries, length, row_filter)
+                    ranked.rows[batch, :length] = best_rows
+                    ranked.scores[batch, :length] = scores
                     if with_distances:
-                        found.append(self._search(points).distances(points, found[0], known))
-                for out, values in zip(ranked, found, strict=False):
-                    out[batch, :length] = values
+                        distances = self._search_for(queries).distances(queries, best_rows, known)
+                        ranked.distances[batch, :length] = distances
         return ranked
 
-    def rank(self, points: QueryBatch, top: int, passing: RowFilter | None) -> RankedLists:
-        if points.own_rows is None:
-            return self.rank_queries(points, top, passing)
-        return self.rank_items(points.own_rows, top, passing, with_distances=False)
-
-    def distances(self, points: QueryBatch, rows: np.ndarray) -> np.ndarray:
-        with self._turn:
-            return self._search(points).distances(points, rows)
-
-    def embed(self, queries: QueryStream) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Blocks of the usable queries' ids and diffused vectors."""
-        diffused, scorer = self.embedder, self._scorer
+    def embed(self, stream: QueryStream) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the ids and diffused vectors of the usable queries, a block at a time."""
+        embedder = self.embedder
+        scorer = self._scorer
         assert isinstance(scorer, WalkScorer)
-        for ids, points in queries.blocks(self.block_size(0)):
-            with self._turn:
-                found = self._found(points, 0, None)
-                walks = (
-                    scorer.compute_walks(found.select(b))[:2]
-                    for b in scoring_batches(*found.rows.shape)
+        for ids, queries in stream.blocks(self.block_size(0)):
+            with self._lock:
+                neighbours = self._find_neighbours(queries, 0, None)
+                batches = map(neighbours.select, scoring_batches(*neighbours.rows.shape))
+                vectors = np.vstack(
+                    [embedder.embed_walks(*scorer.compute_walks(batch)) for batch in batches]
                 )
-                vectors = np.vstack([diffused.embed_walks(*each) for each in walks])
             yield ids, vectors
 
+    # The caller of each of the following methods holds the lock.
 
-def _shares(
-    searcher: Searcher, examples: Sequence[QueryBatch], top: int, passing: RowFilter | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each entry of each example's list: its row, its share of a full score, and its rank."""
-    found = [(np.empty(0, np.int32), np.empty(0), np.empty(0, int))]
-    for points in examples:
-        rows, scores, _ = searcher.rank(points, top, passing)
-        full = np.fmin.reduce(scores[:, :_FULL_RANK], axis=1, keepdims=True, initial=np.inf)
-        shares = _FLOOR + np.minimum(scores, full) / np.maximum(full, np.float32(1e-35))
-        found.append((rows[rows >= 0], shares[rows >= 0], (rows >= 0).nonzero()[1]))
-    rows, shares, ranks = map(np.concatenate, zip(*found, strict=True))
-    return rows, shares, ranks
+    def _search_for(self, queries: QueryBatch) -> FeatureSearch | HitSearch:
+        return self._hit_search if queries.hits else self._feature_search
+
+    def _find_neighbours(
+        self, queries: QueryBatch, top: int, row_filter: RowFilter | None
+    ) -> Neighbours:
+        """Search for each query's nearest items, and for its nearest that pass the filter.
+
+        Queries that are items of the store must all pass the filter, or all fail it.
+        """
+        search = self._search_for(queries)
+        own_rows = queries.own_rows
+        n_neighbours = self.snapshot.plan.n_neighbours
+        n_wanted = max(top, n_neighbours)
+        filtered = None
+        if row_filter is not None:
+            n_passing = len(row_filter.rows)
+            if own_rows is not None and row_filter.mask[own_rows[0]]:
+                n_passing -= 1
+            nearest = search.nearest(queries, stored_list_width(n_wanted, n_passing), row_filter)
+            filtered = FilteredNeighbours(*nearest, row_filter.mask)
+            # The unfiltered neighbours then only start the diffusion.
+            n_wanted = n_neighbours
+        n_others = self.snapshot.n_items if own_rows is None else self.snapshot.n_items - 1
+        rows, distances = search.nearest(queries, stored_list_width(n_wanted, n_others))
+        return Neighbours(
+            rows, distances, queries.features, own_rows, filtered=filtered, is_text=queries.is_text
+        )
+
+    def _best_scores(self, neighbours: Neighbours, top: int) -> RowsAndValues:
+        """Score the queries in batches, and return the best rows of each and their scores."""
+        nearest, _ = neighbours.eligible
+        n_queries, width = nearest.shape
+        if n_queries == 1:
+            return self._scorer.score(neighbours).top_k(top)
+        rows = np.empty((n_queries, top), np.int32)
+        scores = np.empty((n_queries, top), np.float32)
+        # Batch the queries by their nearest item, because near ones read the same walks.
+        order = np.argsort(neighbours.rows[:, 0], kind="stable")
+        for part in scoring_batches(n_queries, width):
+            batch = order[part]
+            rows[batch], scores[batch] = self._scorer.score(neighbours.select(batch)).top_k(top)
+        return rows, scores
+
+    def _rank_by_general_path(
+        self, queries: QueryBatch, top: int, row_filter: RowFilter | None
+    ) -> RankedLists:
+        """Search, score and measure the queries in separate steps, reading what each needs."""
+        neighbours = self._find_neighbours(queries, top, row_filter)
+        rows, scores = self._best_scores(neighbours, top)
+        distances = self._search_for(queries).distances(queries, rows, neighbours.eligible)
+        return RankedLists(rows, scores, distances)
+
+    def _extend_stored_lists(
+        self, queries: QueryBatch, top: int, row_filter: RowFilter | None
+    ) -> RowsAndValues:
+        """Return the items' stored lists after filtering, extended by a search where too short."""
+        own_rows = queries.own_rows
+        assert own_rows is not None
+        rows, scores = self.snapshot.lists(schema.RANKS).take(own_rows)
+        # A stored list is padded with its own item.
+        is_usable = rows != own_rows[:, None]
+        if row_filter is not None:
+            is_usable &= row_filter.mask[rows]
+        is_short = is_usable.sum(axis=1) < top
+        if is_short.any():
+            new_rows = np.zeros((len(rows), top), np.int32)
+            new_scores = np.zeros((len(rows), top), np.float32)
+            new_rows[is_short], new_scores[is_short] = self._best_scores(
+                self._find_neighbours(queries.select(is_short), top, row_filter), top
+            )
+            rows = np.hstack([rows, new_rows])
+            scores = np.hstack([scores, new_scores])
+            is_usable = np.hstack([is_usable, np.ones(new_rows.shape, bool)])
+            is_usable &= mark_first_occurrences(rows)
+        columns = first_true_columns(is_usable, top)
+        # A new entry may score higher than a stored one, but a list's scores must never rise.
+        scores = np.minimum.accumulate(take_along_rows(scores, columns), axis=1)
+        return take_along_rows(rows, columns), scores
 
 
 def recommend_from_examples(
@@ -268,22 +329,59 @@ def recommend_from_examples(
     like: Sequence[QueryBatch],
     unlike: Sequence[QueryBatch],
     top: int,
-    passing: RowFilter | None,
+    row_filter: RowFilter | None,
 ) -> RankedLists:
-    """The examples themselves are left out. A distance is to the nearest one that is liked."""
-    own = [points.own_rows for points in (*like, *unlike) if points.own_rows is not None]
-    length = max(top + sum(map(len, own)), _SHORTEST) * (1 + bool(unlike))
-    rows, shares, ranks = _shares(searcher, like, length, passing)
-    sunk, losses, _ = _shares(searcher, unlike, _SINK_REACH * length, passing)
-    reached, places = np.unique(np.concatenate([rows, sunk]), return_inverse=True)
-    totals = np.bincount(places, np.concatenate([shares / (1 + ranks / _HALF_RANK), -losses]))
-    wanted = np.isin(reached, rows) & ~np.isin(reached, np.concatenate([rows[:0], *own]))
-    best = np.flatnonzero(wanted)[np.argsort(-totals[wanted], kind="stable")[:top]]
+    """Return one list of the items that resemble the liked examples and not the unliked ones.
+
+    An item's score is the sum of its weights in the liked examples' lists, minus its weights in
+    the unliked examples' lists. The examples themselves are left out. An item's distance is that
+    to the nearest liked example.
+    """
+    example_rows = [batch.own_rows for batch in (*like, *unlike) if batch.own_rows is not None]
+    length = max(top + sum(map(len, example_rows)), _MIN_EXAMPLE_LIST_LENGTH)
+    if unlike:
+        length *= 2
+    liked_rows, gains, ranks = _weigh_matches(searcher, like, length, row_filter)
+    unliked_length = _UNLIKED_LENGTH_FACTOR * length
+    unliked_rows, losses, _ = _weigh_matches(searcher, unlike, unliked_length, row_filter)
+    gains = gains / (1 + ranks / _HALF_WEIGHT_RANK)
+
+    rows, positions = np.unique(np.concatenate([liked_rows, unliked_rows]), return_inverse=True)
+    totals = np.bincount(positions, np.concatenate([gains, -losses]))
+    is_eligible = np.isin(rows, liked_rows)
+    if example_rows:
+        is_eligible &= ~np.isin(rows, np.concatenate(example_rows))
+    best = np.flatnonzero(is_eligible)[np.argsort(-totals[is_eligible], kind="stable")[:top]]
     if not len(best):
         return RankedLists.empty(1, 0)
+
     distances = [
-        searcher.distances(points, np.tile(reached[best], (len(points.features), 1)))
-        for points in like
+        searcher.distances(batch, np.tile(rows[best], (len(batch.features), 1))) for batch in like
     ]
     nearest = np.fmin.reduce(np.vstack(distances))
-    return RankedLists(reached[None, best], totals[None, best].astype(np.float32), nearest[None])
+    return RankedLists(rows[None, best], totals[None, best].astype(np.float32), nearest[None])
+
+
+def _weigh_matches(
+    searcher: Searcher, examples: Sequence[QueryBatch], top: int, row_filter: RowFilter | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the row, weight and rank of every match of every example, as three flat arrays.
+
+    An example's first five matches weigh 1, and later ones weigh in proportion to their scores.
+    """
+    all_rows = [np.empty(0, np.int32)]
+    all_weights = [np.empty(0)]
+    all_ranks = [np.empty(0, int)]
+    for batch in examples:
+        if batch.own_rows is None:
+            ranked = searcher.rank_queries(batch, top, row_filter)
+        else:
+            ranked = searcher.rank_items(batch.own_rows, top, row_filter, with_distances=False)
+        leading_scores = ranked.scores[:, :_FULL_WEIGHT_RANK]
+        full_score = np.fmin.reduce(leading_scores, axis=1, keepdims=True, initial=np.inf)
+        weights = np.minimum(ranked.scores, full_score) / np.maximum(full_score, np.float32(1e-35))
+        is_match = ranked.rows >= 0
+        all_rows.append(ranked.rows[is_match])
+        all_weights.append(_MIN_WEIGHT + weights[is_match])
+        all_ranks.append(is_match.nonzero()[1])
+    return np.concatenate(all_rows), np.concatenate(all_weights), np.concatenate(all_ranks)

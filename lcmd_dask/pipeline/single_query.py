@@ -1,11 +1,19 @@
-"""A whole query in one call: the steps of `FeatureSearch` and `WalkScorer`, on rows in memory.
+"""The fast path for the commonest queries: search and scoring in one compiled call.
 
-Between those steps Python takes four times as long as they do. A table is given as `Cached.held`
-gives it. Tuples are plain, because numba is slow to recognise named ones.
+The general path in query.py returns to Python between its steps, and for a lone query that takes
+four times as long as the steps themselves. This module runs the same steps in one kernel: it scans
+the cells nearest to the query (groups of similar items), measures the nearest items under the
+learnt metric, and calls the compiled scorer of lcmd/scores.py.
 
-The commonest queries in one kernel: vectors of one measure, under `auto`, without a filter.
+It serves stores with one measure of vectors under the `auto` preset, and queries without a filter.
+It never reads from the store. It uses the rows that the general path has cached, and hands back
+any query that needs others. The two paths must give the same answers, to the bit.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numba
 import numpy as np
 
 from lcmd_dask.kernels.distances import EUCLIDEAN, PREFETCH_ROWS, paired_distances, row_distance
@@ -13,206 +21,275 @@ from lcmd_dask.kernels.hashtable import CacheView, locate_cached_rows
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.projection import apply_whitening
 from lcmd_dask.kernels.simd import prefetch
-from lcmd_dask.kernels.sparse_rows import blend_lists, mark_first_occurrences, sparse_dot_products
 from lcmd_dask.kernels.topk import (
     MAX_SORT_KEY,
     ascending_key,
-    pack_keys,
     partition_smallest,
     sort_and_unpack_keys,
-    take_along_rows,
 )
-from lcmd_dask.lcmd.affinity import distance_ratios, edge_weights_kernel, local_scales
-from lcmd_dask.lcmd.diffusion import ENTRIES_PER_WALK, sqrt_normalise
 from lcmd_dask.lcmd.parameters import WalkParams
-from lcmd_dask.lcmd.ranking import promote_copies, promote_to_ranks
-from lcmd_dask.lcmd.scores import Scorer, WalkScorer, closeness_boosts
+from lcmd_dask.lcmd.scores import Scorer, ScorerCache, WalkScorer, rank_from_cache
 from lcmd_dask.measures.fusion import MAX_UNSKETCHED_WIDTH
 from lcmd_dask.measures.metrics import VECTOR_METRICS
-from lcmd_dask.neighbours.ivf import IvfCells, ScanRanges
+from lcmd_dask.neighbours.ivf import ScanRanges
 from lcmd_dask.neighbours.search import FeatureSearch
 from lcmd_dask.store import Snapshot
 
-_Pair = tuple[np.ndarray, np.ndarray]
-
-# Beyond this, `WalkScorer` scores more items.
-MAX_FAST_PATH_WIDTH = 2 * ENTRIES_PER_WALK
-_NO_RUNS = ScanRanges(np.empty((0, 3), np.int64))
-_NO_WHITENING = np.empty((0, 0, 0), np.float32), 0, False
-
-
-@kernel
-def _scan(
-    points: np.ndarray,
-    query: int,
-    metric: tuple,
-    scanned: tuple,
-    table: CacheView,
-    keys: np.ndarray,
-) -> int:
-    """Put the keys of the nearest third in front. Returns how many rows it saw; 0 if one is out."""
-    (kind, factor), (built, added, members, live) = metric, scanned
-    (slots, height, used), kept = table
-    wanted, seen, count, bound = len(keys) // 3, 0, np.uint64(0), MAX_SORT_KEY
-    low = high = offset = np.int64(0)
-    for listed, runs in enumerate((built, added)):
-        for run in range(np.searchsorted(runs[:, 0], query), len(runs)):
-            if runs[run, 0] != query:
-                break
-            for place in range(runs[run, 1], runs[run, 2]):
-                row = np.int64(members[place] if listed else place)
-                if not low <= row < high:
-                    band = row // height
-                    if not slots[band]:
-                        return 0
-                    low, high, used[slots[band]] = band * height, (band + 1) * height, used[0]
-                    offset = (slots[band] - 1) * height - low
-                for column in range(0, min(kept.shape[1], 256), 16):
-                    prefetch(kept, row + offset + PREFETCH_ROWS, column)
-                if not len(live) or live[np.uint64(row)]:
-                    gap = np.float32(row_distance(kind, points, query, kept, row + offset) * factor)
-                    keys[count] = key = ascending_key(gap.view(np.uint32), row)
-                    seen, count = seen + 1, count + np.uint64(key < bound)
-                    if count == len(keys):
-                        partition_smallest(keys, len(keys), wanted)
-                        count, bound = np.uint64(wanted), keys[wanted - 1]
-    if count > wanted:
-        partition_smallest(keys, np.int64(count), wanted)
-    return seen
+# A scan collects this many times the keys that it wants, before it discards the farther ones.
+_KEY_BUFFER_FACTOR = 3
+# Prefetch up to this many values of a row, a cache line at a time.
+_MAX_PREFETCHED_VALUES = 256
+_VALUES_PER_CACHE_LINE = 16
+# Stands in for the rows that updates have added, in a store that has none.
+_NO_ADDED_ROWS = ScanRanges(np.empty((0, 3), np.int64))
 
 
-@kernel
-def _measure(
-    points: np.ndarray, query: int, metric: tuple, table: CacheView, rows: np.ndarray
-) -> tuple[np.ndarray, bool]:
-    places, whole = locate_cached_rows(rows, table[0])
-    if not whole:
-        return np.empty((1, 0), np.float32), False
-    found = paired_distances(metric[0], points, table[1], np.full(len(rows), query), places)
-    found *= metric[1]
-    return found.reshape(1, -1), True
+class _Vectors(NamedTuple):
+    """Cached vectors, whose distance is `factor` times the `row_distance` of this `kind`."""
+
+    cache: CacheView
+    kind: int
+    factor: np.float32
 
 
-@kernel
-def _in_order(values: np.ndarray, count: int, falling: bool) -> _Pair:
-    return sort_and_unpack_keys(pack_keys(values, falling)[0], count, falling)
+class _Whitening(NamedTuple):
+    """The learnt metric, as the arguments of `apply_whitening`. Without one, `width` is 0."""
+
+    panels: np.ndarray
+    width: int
+    unit_length: bool
 
 
-@kernel
-def _score(
-    nearest: _Pair, effective: _Pair, live: np.ndarray, tables: tuple, walking: tuple, top: int
-) -> tuple[np.ndarray, np.ndarray, bool]:
-    """As `WalkScorer.scores` and `Scores.best`; and whether all that they read was there."""
-    (listed, distances), (order, learnt), (scales, walks, values) = nearest, effective, tables
-    size, most_edges, entries, constants, first_page = walking
-    near, items = take_along_rows(listed, order), walks[1]
-    places, whole = locate_cached_rows(near[0], scales[0])
-    starts, known = locate_cached_rows(near[0, :most_edges], walks[0])
-    if not (whole and known):
-        return listed, distances, False
-    ratios = distance_ratios(learnt, local_scales(learnt), scales[1][places].reshape(1, -1))
-    returned = np.ones((1, len(starts)), np.bool_)
-    shares, _ = edge_weights_kernel(ratios, np.full(1, size, np.int32), returned, constants)
-    visited, masses = blend_lists(starts.reshape(1, -1), shares, items, values, True, entries)
-    heaviest, masses = _in_order(masses, entries, True)
-    visited = take_along_rows(visited, heaviest)
-    rows = np.concatenate((listed[0], visited[0, : items.shape[1]])).reshape(1, -1)
-    counted = mark_first_occurrences(rows)
-    for column in range(rows.shape[1] if len(live) else 0):
-        counted[0, column] &= live[rows[0, column]]
-    places, whole = locate_cached_rows(rows[0], walks[0])
-    if not whole:
-        return listed, distances, False
-    places = places.reshape(1, -1)
-    scores = sparse_dot_products(visited, sqrt_normalise(masses), counted, places, items, values)
-    for column, boost in enumerate(closeness_boosts(ratios)[0]):
-        scores[0, order[0, column]] *= boost
-    promote_to_ranks(scores, first_page)
-    promote_copies(scores, (distances[0, :top] == 0).reshape(1, -1))
-    best, scores = _in_order(scores, top, True)
-    return take_along_rows(rows, best), scores, True
+class _CachedStore(NamedTuple):
+    """All that the kernel knows of a store.
 
-
-@kernel
-def answer_from_cache(
-    features: np.ndarray,
-    whitening: tuple,
-    metrics: tuple,
-    scanned: tuple,
-    tables: tuple,
-    walking: tuple,
-    widths: tuple[int, int],
-    out: tuple[np.ndarray, np.ndarray, np.ndarray],
-) -> int:
-    """Write each query's rows, scores and distances. Returns how many are left with row −1.
-
-    The first two `tables`, and the `metrics`, each a kind and a factor, are of features and of
-    whitened rows. `whitening` may have no panels. `scanned` is the runs of built rows and of
-    added ones, query by query; the added rows; and marks for the live rows, if any are not.
-    `widths` are those of the nearest, and of the part of them that the graph would use.
+    The learnt metric compares the `whitened` vectors of a query's first `list_length` neighbours.
     """
-    (width, length), (rows, scores, distances) = widths, out
-    keys, left, firsts = np.empty(3 * width, np.uint64), len(features), scanned[0][:, 1]
-    rows[:, 0] = -1
-    # Queries that lie together read the same rows.
-    for query in np.argsort(firsts[:: len(firsts) // len(features)].copy()):
-        if _scan(features, query, metrics[0], scanned, tables[0], keys) <= width:
-            continue
-        nearest = listed, own = sort_and_unpack_keys(keys[:width], width, False)
-        own, whole = own[0, :length].reshape(1, -1), True
-        if len(whitening[0]):
-            whitened = apply_whitening(features[query : query + 1], *whitening)
-            own, whole = _measure(whitened, 0, metrics[1], tables[1], listed[0, :length])
-        if whole:
-            effective, top = _in_order(own, length, False), rows.shape[1]
-            best, found, whole = _score(nearest, effective, scanned[3], tables[2], walking, top)
-            if whole:
-                own, whole = _measure(features, query, metrics[0], tables[0], best[0])
-        if whole:
-            for j in range(rows.shape[1]):
-                rows[query, j], scores[query, j] = best[0, j], found[0, j]
-                distances[query, j] = own[0, j]
-            left -= 1
-    return left
+
+    features: _Vectors
+    whitened: _Vectors
+    whitening: _Whitening
+    list_length: int
+    scorer: ScorerCache
 
 
 class FastPath:
-    """Gives what the search and the scorer give, to the bit, but only from what they have read."""
+    """The compiled path for one store. It shares the caches of `search` and `scorer`.
 
-    def __init__(self, snapshot: Snapshot, cells: IvfCells, tables: tuple, walking: tuple) -> None:
-        self._cells, self._tables, self._walking = cells, tables, walking
-        self._fused, self._length = (
-            snapshot.fused_metric,
-            WalkParams.from_snapshot(snapshot).list_length,
+    Attributes
+    ----------
+    max_width : int
+        The most neighbours for which it scores the same items as the general path.
+    """
+
+    def __init__(self, snapshot: Snapshot, search: FeatureSearch, scorer: WalkScorer) -> None:
+        assert search.cells is not None
+        self._cells = search.cells
+        self._metric = snapshot.fused_metric
+        self._compiled: Callable[..., bool] | None = None
+        self.max_width = scorer.max_direct_width
+
+        (measure,) = self._metric.measures
+        features = _Vectors(
+            search.features.kernel_view(),
+            VECTOR_METRICS[measure.metric].kind,
+            np.float32(measure.weight / measure.scale),
         )
-        self._live = snapshot.live_mask() if len(snapshot.removed_rows) else np.empty(0, bool)
-        own = learnt = self._fused.measures[0]
-        self._whitening = _NO_WHITENING
+        whitened = features
+        whitening = _Whitening(np.empty((0, 0, 0), np.float32), 0, False)
         if snapshot.record["whitened"]:
-            self._whitening = snapshot.whitened_metric.whitenings[own.name].kernel_arguments
-            learnt = snapshot.whitened_metric.fused.measures[0]
-        self._metrics = (
-            (VECTOR_METRICS[own.metric].kind, np.float32(own.weight / own.scale)),
-            (EUCLIDEAN, np.float32(learnt.weight / learnt.scale)),
+            (learnt,) = snapshot.whitened_metric.fused.measures
+            factor = np.float32(learnt.weight / learnt.scale)
+            whitened = _Vectors(scorer.whitened_vectors.kernel_view(), EUCLIDEAN, factor)
+            whitening = _Whitening(
+                *snapshot.whitened_metric.whitenings[measure.name].kernel_arguments
+            )
+        list_length = WalkParams.from_snapshot(snapshot).list_length
+        self._store = _CachedStore(
+            features, whitened, whitening, list_length, scorer.kernel_cache()
         )
 
     @classmethod
     def create_if_supported(
         cls, snapshot: Snapshot, search: FeatureSearch, scorer: Scorer
     ) -> "FastPath | None":
-        first, *others = snapshot.measures
-        plain = first.metric in VECTOR_METRICS and first.width <= MAX_UNSKETCHED_WIDTH
-        if others or not plain or search.cells is None:
+        """Return the fast path, or None if the store needs the general one for all queries."""
+        if not isinstance(scorer, WalkScorer) or snapshot.settings.reverse:
             return None
-        if not (isinstance(scorer, WalkScorer) and (compiled := scorer.fast_path_arguments())):
+        if len(snapshot.measures) > 1 or search.cells is None:
             return None
-        learnt, tables, walking = compiled
-        return cls(snapshot, search.cells, (search.features.kernel_view(), learnt, tables), walking)
+        (measure,) = snapshot.measures
+        if measure.metric not in VECTOR_METRICS or measure.width > MAX_UNSKETCHED_WIDTH:
+            return None
+        return cls(snapshot, search, scorer)
 
     def answer(self, features: np.ndarray, width: int, out: tuple[np.ndarray, ...]) -> bool:
-        """Write rows, scores and distances. False if it left some lists, which begin with −1."""
-        queries, embedded = np.arange(len(features)), self._fused.embed(features)
-        built, added, *_ = *self._cells.plan_scan(embedded, queries, 1), _NO_RUNS
-        scanned, widths = (built.ranges, *added, self._live), (width, min(width, self._length))
-        given = self._metrics, scanned, self._tables, self._walking, widths
-        return not answer_from_cache(features, self._whitening, *given, tuple(out))
+        """Rank the queries from their `width` nearest items, and return whether all were answered.
+
+        `out` must come from `RankedLists.allocate`, and receives the rows, scores and distances.
+        The list of a query that was not answered begins with row −1.
+        """
+        queries = np.arange(len(features))
+        scans = self._cells.plan_scan(self._metric.embed(features), queries, 1)
+        built = scans[0]
+        added = scans[1] if len(scans) > 1 else _NO_ADDED_ROWS
+        arguments = (
+            np.ascontiguousarray(features, np.float32),
+            np.ascontiguousarray(built.ranges, np.int64),
+            np.ascontiguousarray(added.ranges, np.int64),
+            np.ascontiguousarray(added.members, np.int32),
+            self._store,
+            int(width),
+            *out,
+        )
+        # Numba would spend 5% of a lone query on recognising the named tuples, so the machine code
+        # is looked up once. It checks no types, which is why they are fixed above.
+        if self._compiled is None:
+            signature = tuple(map(numba.typeof, arguments))
+            self._compiled = _answer_from_cache.compile(signature)  # type: ignore[attr-defined]
+        return self._compiled(*arguments)
+
+
+@kernel
+def _answer_from_cache(
+    features: np.ndarray,
+    built_ranges: np.ndarray,
+    added_ranges: np.ndarray,
+    added_rows: np.ndarray,
+    store: _CachedStore,
+    width: int,
+    out_rows: np.ndarray,
+    out_scores: np.ndarray,
+    out_distances: np.ndarray,
+) -> bool:
+    """Do the work of `FastPath.answer`. The ranges to scan are described in `_scan_cells`."""
+    panels, whitened_width, unit_length = store.whitening
+    is_live = store.scorer.is_live
+    top = out_rows.shape[1]
+    length = min(width, store.list_length)
+    keys = np.empty(_KEY_BUFFER_FACTOR * width, np.uint64)
+    out_rows[:, 0] = -1
+    n_answered = 0
+    # Take the queries in the order of their first cells, because near ones read the same rows.
+    ranges_per_query = len(built_ranges) // len(features)
+    for query in np.argsort(built_ranges[::ranges_per_query, 1].copy()):
+        n_scanned = _scan_cells(
+            features, query, built_ranges, added_ranges, added_rows, store.features, is_live, keys
+        )
+        if n_scanned <= width:
+            continue
+        nearest, distances = sort_and_unpack_keys(keys[:width], width, False)
+
+        graph_distances = distances[0, :length].reshape(1, -1)
+        if whitened_width:
+            whitened = apply_whitening(
+                features[query : query + 1], panels, whitened_width, unit_length
+            )
+            graph_distances, is_cached = _cached_distances(
+                whitened, 0, store.whitened, nearest[0, :length]
+            )
+            if not is_cached:
+                continue
+
+        rows, scores, is_cached = rank_from_cache(
+            nearest, distances, graph_distances, store.scorer, top
+        )
+        if not is_cached:
+            continue
+        distances, is_cached = _cached_distances(features, query, store.features, rows[0])
+        if not is_cached:
+            continue
+        for j in range(top):
+            out_rows[query, j] = rows[0, j]
+            out_scores[query, j] = scores[0, j]
+            out_distances[query, j] = distances[0, j]
+        n_answered += 1
+    return n_answered == len(features)
+
+
+@kernel
+def _scan_cells(
+    features: np.ndarray,
+    query: int,
+    built_ranges: np.ndarray,
+    added_ranges: np.ndarray,
+    added_rows: np.ndarray,
+    vectors: _Vectors,
+    is_live: np.ndarray,
+    keys: np.ndarray,
+) -> int:
+    """Compare a query with its cells' rows, and put the nearest in the first third of `keys`.
+
+    Return the number of rows that were compared, or 0 if one of them is not in memory.
+
+    Parameters
+    ----------
+    built_ranges : ndarray of shape (ranges, 3)
+        A query, a start and a stop for each run of rows from the last build, sorted by query.
+    added_ranges : ndarray of shape (ranges, 3)
+        The same for the rows that updates have added, as runs of positions in `added_rows`.
+    is_live : ndarray
+        Marks the rows that have not been removed. It is empty if none has.
+    keys : ndarray of uint64
+        Receives sort keys, each of which packs a distance and a row.
+    """
+    cache, kind, factor = vectors
+    (chunk_slots, chunk_height, last_used), cached_rows = cache
+    n_wanted = len(keys) // _KEY_BUFFER_FACTOR
+    n_scanned = 0
+    n_keys = np.uint64(0)
+    key_bound = MAX_SORT_KEY
+    # The current chunk holds the rows from `chunk_start` to `chunk_stop`, at `row + offset`.
+    chunk_start = chunk_stop = offset = np.int64(0)
+    n_prefetched = min(cached_rows.shape[1], _MAX_PREFETCHED_VALUES)
+    for is_added, ranges in enumerate((built_ranges, added_ranges)):
+        for run in range(np.searchsorted(ranges[:, 0], query), len(ranges)):
+            if ranges[run, 0] != query:
+                break
+            for position in range(ranges[run, 1], ranges[run, 2]):
+                row = np.int64(added_rows[position] if is_added else position)
+                if not chunk_start <= row < chunk_stop:
+                    chunk = row // chunk_height
+                    slot = chunk_slots[chunk]
+                    if not slot:
+                        return 0
+                    # Entry 0 is the cache's clock. Stamping the slot delays its eviction.
+                    last_used[slot] = last_used[0]
+                    chunk_start = chunk * chunk_height
+                    chunk_stop = chunk_start + chunk_height
+                    offset = (slot - 1) * chunk_height - chunk_start
+                for column in range(0, n_prefetched, _VALUES_PER_CACHE_LINE):
+                    prefetch(cached_rows, row + offset + PREFETCH_ROWS, column)
+                if not len(is_live) or is_live[np.uint64(row)]:
+                    unscaled = row_distance(kind, features, query, cached_rows, row + offset)
+                    distance = np.float32(unscaled * factor)
+                    key = ascending_key(distance.view(np.uint32), row)
+                    # Append the key if it is within the bound, without a branch.
+                    keys[n_keys] = key
+                    n_keys += np.uint64(key < key_bound)
+                    n_scanned += 1
+                    if n_keys == len(keys):
+                        partition_smallest(keys, len(keys), n_wanted)
+                        n_keys = np.uint64(n_wanted)
+                        key_bound = keys[n_wanted - 1]
+    if n_keys > n_wanted:
+        partition_smallest(keys, np.int64(n_keys), n_wanted)
+    return n_scanned
+
+
+@kernel
+def _cached_distances(
+    points: np.ndarray, query: int, vectors: _Vectors, rows: np.ndarray
+) -> tuple[np.ndarray, bool]:
+    """Return the distances from points[query] to `rows`, and whether all rows are in memory.
+
+    The distances have shape (1, len(rows)).
+    """
+    directory, cached_rows = vectors.cache
+    slots, is_cached = locate_cached_rows(rows, directory)
+    if not is_cached:
+        return np.empty((1, 0), np.float32), False
+    queries = np.full(len(rows), query)
+    distances = paired_distances(vectors.kind, points, cached_rows, queries, slots)
+    distances *= vectors.factor
+    return distances.reshape(1, -1), True

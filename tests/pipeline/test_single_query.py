@@ -16,24 +16,35 @@ from tests.support.samples import blobs
 X = abs(blobs(7000, 40, spread=3)[0])
 
 
-@pytest.mark.parametrize("metric", ["euclidean", "cosine", "cityblock"])
+def assert_both_paths_agree(snapshot, tops):
+    # Unseen items, copies, and one far from everything.
+    queries = np.vstack([X[-150:], X[:20], X[:1] * 50])
+    points, searcher = QueryBatch(snapshot.measures[0].to_features(queries)), Searcher(snapshot)
+    counts = record_general_calls(searcher)
+    for top in tops:
+        expected = Searcher(snapshot).rank_queries(points, top, None)
+        searcher.rank_queries(points, top, None)
+        counts.clear()
+        np.testing.assert_equal(searcher.rank_queries(points, top, None), expected)
+        assert not counts
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "correlation", "cityblock", "chi2"])
 @pytest.mark.parametrize("added", [0, 60, 1000])
 def test_both_paths_give_the_same_bits(tmp_path, metric, added):
     lcmd_dask.index(X[:5800], store := tmp_path / "store", metric=metric)
     if added:
         lcmd_dask.update(store, add=X[5800 : 5800 + added], remove=range(100, 200), patch=True)
     snapshot = snapshot_of(Index(store))
-    assert bool(snapshot.record["whitened"]) == (metric != "cityblock")
-    # Unseen items, copies, and one far from everything.
-    queries = np.vstack([X[-150:], X[:20], X[:1] * 50])
-    points, searcher = QueryBatch(snapshot.measures[0].to_features(queries)), Searcher(snapshot)
-    counts = record_general_calls(searcher)
-    for top in (100, 3, 170):
-        expected = Searcher(snapshot).rank_queries(points, top, None)
-        searcher.rank_queries(points, top, None)
-        counts.clear()
-        np.testing.assert_equal(searcher.rank_queries(points, top, None), expected)
-        assert not counts
+    assert bool(snapshot.record["whitened"]) == (metric not in ("cityblock", "chi2"))
+    assert_both_paths_agree(snapshot, tops=(100, 3, 170))
+
+
+def test_both_paths_follow_the_rules_of_quantised_and_old_stores(build):
+    snapshot = snapshot_of(build(X[:5800]))
+    assert_both_paths_agree(snapshot.with_changes(anchor="nudge"), tops=(100, 3))
+    format_1 = snapshot.with_changes(anchor=None, leak=0, query_factor=1)
+    assert_both_paths_agree(format_1, tops=(100, 3))
 
 
 @pytest.mark.parametrize("budget", [1 << 18, 1 << 22, 1 << 28])

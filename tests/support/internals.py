@@ -32,13 +32,13 @@ def snapshot_of(index: Index) -> Snapshot:
 def record_general_calls(searcher: Searcher) -> list[int]:
     """Return a list that gains the number of queries in each later call of the general path."""
     counts: list[int] = []
-    general = searcher._step_by_step
+    general = searcher._rank_by_general_path
 
-    def counting(points: QueryBatch, *others: Any) -> Any:
-        counts.append(len(points.features))
-        return general(points, *others)
+    def counting(queries: QueryBatch, *others: Any) -> Any:
+        counts.append(len(queries.features))
+        return general(queries, *others)
 
-    searcher._step_by_step = counting  # type: ignore[method-assign, assignment]
+    searcher._rank_by_general_path = counting  # type: ignore[method-assign, assignment]
     return counts
 
 
