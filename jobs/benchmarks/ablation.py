@@ -1,6 +1,7 @@
 """Index the real sets with one part of the `auto` preset switched off or changed at a time."""
 
 import argparse
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from quality_sets import (
 )
 
 from lcmd_dask.kernels.sparse import CsrMatrix, multiply_panel, one_hot_panel
+from lcmd_dask.lcmd.ranking import NO_ANCHOR
 
 # Some parts matter only on kinds of data that the real sets lack.
 HARD_SETS = ("200-d blobs with hubs", "digits with near copies")
@@ -54,8 +56,9 @@ class Variant:
             return reranked(embeddings(name), **self.options)
 
 
-def plain_walks(square: CsrMatrix, places: np.ndarray, steps: int) -> np.ndarray:
-    total = start = one_hot_panel(len(square.indptr) - 1, places)
+def plain_walks(square: CsrMatrix, starts: np.ndarray, steps: int) -> np.ndarray:
+    """Sum the steps of a random walk without momentum."""
+    total = start = one_hot_panel(len(square.indptr) - 1, starts)
     for _ in range(steps):
         total = multiply_panel(square, total)
         total += start
@@ -73,11 +76,11 @@ def patched(name: str, stand_in: Any) -> Variant:
 VARIANTS = {
     "nothing": Variant(),
     "learnt weights": patched(
-        "lcmd.weights.learn_measure_weights", lambda each, _: np.ones(len(each))
+        "lcmd.weights.learn_measure_weights", lambda samples, _: np.ones(len(samples))
     ),
     "the learnt metric": patched("lcmd.whitening.select_whitenable_measures", lambda _: []),
     "the leak": patched("lcmd.parameters._LEAK", 0),
-    "the first page": patched("lcmd.ranking.MAX_INPUT_NEIGHBOUR_RANKS", ()),
+    "the first page": patched("lcmd.parameters._ANCHORS", defaultdict(lambda: NO_ANCHOR)),
     **{f"SAN ({k} neighbours for all)": Variant({"neighbours": k}) for k in (10, 20, 40)},
     "SAN (the densest 20 of 30)": patched("lcmd.auto.compute_graph_block", k_dense_rows),
     "nothing, and SAN sets the scale": patched("lcmd.auto._Stages.write_scales", scales_by_san),

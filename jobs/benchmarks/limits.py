@@ -13,12 +13,12 @@ import numpy as np
 import psutil
 from commands import STORE
 from datasets import moved_fashion
-from lcmd_dask.lcmd.parameters import WalkParams
 from threadpoolctl import threadpool_limits
 
 import lcmd_dask
 from lcmd_dask.filesystem import Folder
 from lcmd_dask.lcmd.diffusion import ENTRIES_PER_WALK, iter_candidate_groups
+from lcmd_dask.lcmd.parameters import WalkParams
 from lcmd_dask.neighbours.ivf import ROWS_PER_CELL
 from lcmd_dask.runtime.executor import progress_log
 from lcmd_dask.store import Snapshot, schema
@@ -64,11 +64,11 @@ class Meter(logging.Handler):
 
 def inner_loops(snapshot):
     """For one item: each stage's FLOP, and the bytes that it gathers from cache."""
-    plan = snapshot.record["plan"]
+    plan = snapshot.plan
     params = WalkParams.from_snapshot(snapshot)
-    some = range(COUNT // 2, COUNT // 2 + plan["block"])
+    some = range(COUNT // 2, COUNT // 2 + plan.block)
     graph = [snapshot.lists(schema.GRAPH)]
-    groups = iter_candidate_groups(graph, some, plan["candidates"], plan["halo_bytes"])
+    groups = iter_candidate_groups(graph, some, plan.candidates, plan.halo_bytes)
     edges = np.mean([len(group.submatrices[0].data) for group in groups])
     return {
         "neighbours": (2 * WIDTH * ROWS_PER_CELL * snapshot.record["search"]["probes"], 0),

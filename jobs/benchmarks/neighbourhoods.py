@@ -1,12 +1,15 @@
-"""Stand-ins that give each item's neighbourhood more say than `auto` does, for the ablation."""
+"""Stand-ins that give each item's neighbourhood more say than `auto` does, for the ablation.
+
+`stages` is the `_Stages` of lcmd/auto.py, whose methods two of them replace.
+"""
 
 from typing import Any
 
 import numpy as np
-from lcmd_dask.lcmd.parameters import WalkParams
 
 from lcmd_dask.lcmd.affinity import compute_edge_weights, distance_ratios
 from lcmd_dask.lcmd.diffusion import compute_block_walks
+from lcmd_dask.lcmd.parameters import WalkParams
 from lcmd_dask.lcmd.san import san_sizes_from_lists
 from lcmd_dask.store import ListTable, TableLike
 
@@ -19,7 +22,7 @@ def _reaches(stages: Any, rows: range) -> np.ndarray:
     members = np.column_stack([rows, lists.rows.read(rows)[:, : params.initial_neighbours]])
     everything = lists.read(range(len(lists.rows)))
     ranks = san_sizes_from_lists(
-        members, members, *everything, params.length, params.rank_threshold
+        members, members, *everything, params.list_length, params.rank_threshold
     )
     return np.where(ranks > 0, ranks, int(np.median(ranks[ranks > 0])))
 
@@ -47,7 +50,8 @@ def k_dense_rows(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Edges to the densest k of an item's 30 nearest (Liu, Yang, Latecki, Yan 2012), by peeling."""
     listed, distances = lists.read(range(len(lists.rows)))
-    ratios = distance_ratios(distances, own := scales.read(), own[listed])
+    all_scales = scales.read()
+    ratios = distance_ratios(distances, all_scales, all_scales[listed])
     affinity = np.zeros((len(listed),) * 2, np.float32)
     np.put_along_axis(affinity, listed, np.exp(-(ratios**2)), axis=1)
     block = np.arange(rows.start, rows.stop)
