@@ -19,7 +19,7 @@ from lcmd_dask.settings import Plan
 if TYPE_CHECKING:
     from lcmd_dask.api.cluster import cluster
     from lcmd_dask.api.cluster_result import Clustering
-    from lcmd_dask.api.estimators import ELSC, Dictionary
+    from lcmd_dask.api.estimators import ELSC
     from lcmd_dask.api.index import Index
     from lcmd_dask.api.indexing import compact, dry_run, index, update
     from lcmd_dask.api.maintenance import generations, prune, rollback, verify
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from lcmd_dask.api.nightly import run
     from lcmd_dask.api.query_evaluation import evaluate_queries
     from lcmd_dask.api.rerank import rerank, rerank_distances
+    from lcmd_dask.api.visual_dictionary import Dictionary
 
 __all__ = [
     "ELSC",
@@ -58,7 +59,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "cluster": ("cluster",),
     "cluster_result": ("Clustering",),
-    "estimators": ("ELSC", "Dictionary"),
+    "estimators": ("ELSC",),
     "index": ("Index",),
     "indexing": ("compact", "dry_run", "index", "update"),
     "maintenance": ("generations", "prune", "rollback", "verify"),
@@ -66,6 +67,7 @@ _NAMES_BY_MODULE = {
     "nightly": ("run",),
     "query_evaluation": ("evaluate_queries",),
     "rerank": ("rerank", "rerank_distances"),
+    "visual_dictionary": ("Dictionary",),
 }
 
 

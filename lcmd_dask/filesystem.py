@@ -112,14 +112,16 @@ class FileInfo(NamedTuple):
     stamp: str
 
 
-def thread_map(function: Callable[..., T], calls: Iterable[tuple], waits: bool = True) -> list[T]:
+def thread_map(
+    function: Callable[..., T], calls: Iterable[tuple], use_threads: bool = True
+) -> list[T]:
     """Return `function(*call)` for each call, with many calls running on threads at once.
 
     Threads help only if a call `waits` for storage. Otherwise the calls run one after another. Each
     call sees the caller's context variables.
     """
     calls = list(calls)
-    if not waits or len(calls) < 2:
+    if not use_threads or len(calls) < 2:
         return [function(*call) for call in calls]
     results: list[T] = []
     context = copy_context()

@@ -17,8 +17,8 @@ import pytest
 import yaml
 from distributed.cli import dask_scheduler, dask_worker
 
-from lcmd_dask.pipeline.job import EXIT_CODES
 from lcmd_dask.pipeline.job_file import JobFile
+from lcmd_dask.pipeline.job_summary import EXIT_CODES
 from tests.support import services
 from tests.support.services import BIN, ROOT, finish, program, succeed, unavailable, wait_for_line
 from tests.support.stores import X, save

@@ -52,7 +52,8 @@ def recall():
         pairs, scores = fingerprints.find_similar_fingerprints(prints[asking], prints)
         pairs = pairs[scores.max(axis=1) >= fingerprints.MIN_FINGERPRINT_CORRELATION]
         whole = _found(np.column_stack([asking[pairs[:, 0]], pairs[:, 1]]), count)
-        (files := SimpleNamespace(prints=RecordSpool(FINGERPRINT_DTYPE))).prints.append(prints)
+        files = SimpleNamespace(fingerprints=RecordSpool(FINGERPRINT_DTYPE))
+        files.fingerprints.append(prints)
         began = time.perf_counter()
         with Resources(None).open_runner([]) as runner:
             likely = np.concatenate(

@@ -34,7 +34,7 @@ from lcmd_dask.ranges import floor_power_of_two, split_batches, split_range, spl
 from lcmd_dask.runtime.executor import Runner
 from lcmd_dask.settings import ClusterParams
 from lcmd_dask.store import Snapshot, schema
-from lcmd_dask.store.clusters import UNCLUSTERED, StoredClusters
+from lcmd_dask.store.clusters import UNCLUSTERED, ClusterResult
 from lcmd_dask.tuning import TUNING
 
 # A section becomes JSON for report.js. These keys have the same meaning in all sections:
@@ -381,7 +381,7 @@ def build_changed_section(survey: CollectionSurvey) -> ReportSection:
 
 
 def _describe_cluster(
-    clusters: StoredClusters,
+    clusters: ClusterResult,
     number: int,
     members: np.ndarray,
     survey: CollectionSurvey,
@@ -394,8 +394,8 @@ def _describe_cluster(
     by_in_degree = members[np.argsort(-survey.in_degrees[members], kind="stable")]
     step = max(np.count_nonzero(survey.in_degrees[members]) // (2 * _ITEMS_PER_CLUSTER), 1)
     items = by_in_degree[::step]
-    if clusters.exemplars is not None:
-        exemplar = clusters.exemplars[number]
+    if clusters.representatives is not None:
+        exemplar = clusters.representatives[number]
         if exemplar in members:
             items = np.r_[exemplar, items[items != exemplar]]
     group = {"number": number, "size": len(members), "items": items[:_ITEMS_PER_CLUSTER]}
@@ -415,7 +415,7 @@ def build_cluster_section(
 
     A small store that has no clusters is clustered for the report. The result is not saved.
     """
-    clusters = StoredClusters.read(snapshot)
+    clusters = ClusterResult.read(snapshot)
     is_stored = clusters is not None
     if clusters is None:
         if snapshot.n_items > TUNING.max_report_items_to_cluster:

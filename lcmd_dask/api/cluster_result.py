@@ -14,7 +14,7 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import Location
 from lcmd_dask.ranges import split_range
 from lcmd_dask.store import Snapshot, schema
-from lcmd_dask.store.clusters import REMOVED_MARKER, UNCLUSTERED, StoredClusters
+from lcmd_dask.store.clusters import REMOVED_MARKER, UNCLUSTERED, ClusterResult
 
 if TYPE_CHECKING:
     import pyarrow
@@ -78,7 +78,7 @@ class Clustering:
 
     def __init__(
         self,
-        result: StoredClusters,
+        result: ClusterResult,
         ids: np.ndarray | None,
         frame_index: str | None = None,
         image_store: Snapshot | None = None,
@@ -209,13 +209,13 @@ class Clustering:
         _write_clusters(file, self._ids, self.labels)
 
 
-def clustering_of_vectors(result: StoredClusters, collection: "Collection") -> Clustering:
+def clustering_of_vectors(result: ClusterResult, collection: "Collection") -> Clustering:
     """Attach a collection's ids to the clusters of its vectors."""
     return Clustering(result, collection.read_ids(), collection.frame_index)
 
 
 def clustering_of_store(
-    result: StoredClusters, snapshot: Snapshot, is_temporary: bool = False
+    result: ClusterResult, snapshot: Snapshot, is_temporary: bool = False
 ) -> Clustering:
     """Put the clusters of a store's rows into input order, and attach the ids.
 
@@ -239,7 +239,7 @@ def clustering_of_store(
 
 def read_clustering(snapshot: Snapshot) -> Clustering | None:
     """Read the clusters that a generation of a store keeps, or return None if it has none."""
-    result = StoredClusters.read(snapshot)
+    result = ClusterResult.read(snapshot)
     return clustering_of_store(result, snapshot) if result else None
 
 

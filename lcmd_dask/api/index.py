@@ -529,9 +529,9 @@ class Index:
         >>> lcmd_dask.Index("store").clusters().count
         2
         """
-        from lcmd_dask.api.cluster_result import Clustering
+        from lcmd_dask.api.cluster_result import read_clustering
 
-        return Clustering.read_stored(self._snapshot)
+        return read_clustering(self._snapshot)
 
     def skipped(self) -> dict[str, str]:
         """List the images that could not be used, and so are not in the store.

@@ -14,7 +14,6 @@ from typing import Any, ParamSpec, TypeVar
 
 from lcmd_dask.api.arguments import validate_arguments
 from lcmd_dask.api.index import Index, open_published_index
-from lcmd_dask.clustering.incremental import ClusterUpdater
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import Folder, Location
 from lcmd_dask.images.archives import KnownImages
@@ -389,6 +388,9 @@ def update(
     >>> index.ids.tolist()
     ['a', 'c', 'd', 'e']
     """
+    # Imported here, so that a build never loads the clustering package.
+    from lcmd_dask.clustering.incremental import ClusterUpdater
+
     ids = combine_id_arguments(ids, id_column)
     is_whole = inputs is not None
     has_changes = add is not None or remove is not None

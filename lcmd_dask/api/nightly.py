@@ -1,6 +1,6 @@
 """`run`: bring a store up to date as a job file says, and write the outputs that it asks for.
 
-A run takes these steps, and records each in its summary (see `pipeline.job`):
+A run takes these steps, and records each in its summary (see `pipeline.job_summary`):
 
 1. Read and check the job file (see `pipeline.job_file`).
 2. Open the inputs, and decide whether to build the store, rebuild it or update it.
@@ -37,8 +37,8 @@ from lcmd_dask.pipeline.collection import (
 )
 from lcmd_dask.pipeline.diff import check_update_size, respell_ids_as_stored
 from lcmd_dask.pipeline.item_attributes import attach_attributes, stored_attribute_types
-from lcmd_dask.pipeline.job import JobSummary, record_job_run, save_summary_on_exit
 from lcmd_dask.pipeline.job_file import ClusteringSection, Job, JobFile
+from lcmd_dask.pipeline.job_summary import JobSummary, record_job_run, save_summary_on_exit
 from lcmd_dask.pipeline.store_inputs import apply_stored_measures, load_read_history
 from lcmd_dask.pipeline.update import StoreUpdater
 from lcmd_dask.runtime.cluster_checks import WORKER_WAIT_CONFIG_KEY

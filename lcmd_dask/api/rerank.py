@@ -24,9 +24,9 @@ from lcmd_dask.io.objects import is_frame
 from lcmd_dask.io.sources import to_array, wrap_array
 from lcmd_dask.io.tables import to_input_table
 from lcmd_dask.io.vectors import series_to_query_frame, table_source
+from lcmd_dask.kernels.vector_metrics import VECTOR_METRICS
 from lcmd_dask.limits import MIB, check_memory, validate_integer
 from lcmd_dask.measures.measure import check_metric_domain, parse_metric_name
-from lcmd_dask.measures.metrics import VECTOR_METRICS
 from lcmd_dask.neighbours.search import RowFilter
 from lcmd_dask.pipeline.build import build_generation, publish_snapshot
 from lcmd_dask.pipeline.collection import open_collection

@@ -125,21 +125,12 @@ def cluster(
     )
     clustering.export(out)
     if exemplars:
-        _export_exemplars(clustering, exemplars)
+        from lcmd_dask.api.cluster_result import export_representatives
+
+        export_representatives(clustering, exemplars)
     if clusters is None:
         _print_suggestion(clustering)
     _print_summary(clustering, method, out)
-
-
-def _export_exemplars(clustering: "Clustering", file: str) -> None:
-    """Write the representative item of each cluster that has one."""
-    import numpy as np
-
-    from lcmd_dask.api.cluster_result import Clustering
-
-    positions = clustering.representatives
-    numbers = np.flatnonzero(positions >= 0)
-    Clustering(numbers, clustering.ids[positions[numbers]]).export(file)
 
 
 def _print_suggestion(clustering: "Clustering") -> None:

@@ -40,8 +40,8 @@ def run(
     try again.
     """
     from lcmd_dask.api.nightly import run_job
-    from lcmd_dask.pipeline.job import JobSummary, record_job_run
     from lcmd_dask.pipeline.job_file import JobFile
+    from lcmd_dask.pipeline.job_summary import JobSummary, record_job_run
 
     # `lcmd_dask.run` would not do, because it returns no summary if the job fails.
     summary = JobSummary(job, reword=reword_for_job)

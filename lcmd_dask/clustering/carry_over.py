@@ -23,7 +23,7 @@ from lcmd_dask.measures.measure import Measure
 from lcmd_dask.ranges import split_batches, split_range
 from lcmd_dask.runtime.executor import Runner
 from lcmd_dask.store import Snapshot, schema
-from lcmd_dask.store.clusters import REMOVED_MARKER, StoredClusters
+from lcmd_dask.store.clusters import REMOVED_MARKER, ClusterResult
 
 # Vectors are compared by a *sketch* of this many random projections: enough to tell rows apart,
 # and few enough for a k-d tree.
@@ -150,8 +150,8 @@ def match_points(
 
 
 def extend_clusters(
-    base: Snapshot, clusters: StoredClusters, snapshot: Snapshot, predecessors: Predecessors
-) -> StoredClusters | None:
+    base: Snapshot, clusters: ClusterResult, snapshot: Snapshot, predecessors: Predecessors
+) -> ClusterResult | None:
     """Extend the clusters of `base` to `snapshot`, or return None if too few items keep a label.
 
     A new item takes the cluster that its list votes for. A large enough group of new items that

@@ -57,7 +57,7 @@ from lcmd_dask.clustering.validity import ClusterCountSuggestion, vote_on_cluste
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.runtime.executor import Runner
 from lcmd_dask.settings import ClusterParams
-from lcmd_dask.store.clusters import StoredClusters
+from lcmd_dask.store.clusters import ClusterResult
 from lcmd_dask.tuning import TUNING
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ class ElscFit(NamedTuple):
     """A fitted model, and the clusters of the vectors that it was fitted on."""
 
     model: ElscModel
-    clusters: StoredClusters
+    clusters: ClusterResult
 
 
 def check_elsc_limits(vectors: MultiViewVectors, params: ClusterParams) -> None:
@@ -235,7 +235,7 @@ class HashedSample(NamedTuple):
 class AutoFit(NamedTuple):
     """The clusters that the `auto` preset found, and the parts from which to make a model."""
 
-    clusters: StoredClusters
+    clusters: ClusterResult
     sample: HashedSample
     # None if the clusters were not derived from the sample.
     rule: AnchorVoteRule | None

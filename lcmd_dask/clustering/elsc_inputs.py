@@ -37,7 +37,7 @@ from lcmd_dask.ranges import split_batches
 from lcmd_dask.runtime.executor import Runner
 from lcmd_dask.settings import ClusterParams
 from lcmd_dask.store import Snapshot, schema
-from lcmd_dask.store.clusters import StoredClusters
+from lcmd_dask.store.clusters import ClusterResult
 from lcmd_dask.tuning import TUNING
 
 log = logging.getLogger(__name__)
@@ -114,7 +114,7 @@ class _VectorInput:
         return sample.hashing.assign_all(self.runner, self.vectors, rule)
 
 
-def cluster_store_by_elsc(nodes: StoreNodes, params: ClusterParams) -> StoredClusters:
+def cluster_store_by_elsc(nodes: StoreNodes, params: ClusterParams) -> ClusterResult:
     """Cluster a store's nodes by the `auto` preset. The result has one label for each node."""
     read = partial(_read_features, nodes.snapshot)
     return fit_auto_elsc(_StoreInput(nodes, params, read, "survey"), params).clusters

@@ -20,7 +20,7 @@ from lcmd_dask.errors import LcmdError, TransientError
 from lcmd_dask.runtime.executor import Runner
 from lcmd_dask.settings import ClusterParams
 from lcmd_dask.store import Draft, Snapshot
-from lcmd_dask.store.clusters import REMOVED_MARKER, StoredClusters, without_clusters
+from lcmd_dask.store.clusters import REMOVED_MARKER, ClusterResult, without_clusters
 from lcmd_dask.store.transaction import open_draft
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def cluster_and_publish(
     runner: Runner, snapshot: Snapshot, newest: Snapshot, params: ClusterParams
-) -> StoredClusters:
+) -> ClusterResult:
     """Cluster `snapshot`, and publish the clusters as the generation after `newest`.
 
     If the store is busy, read-only or has changed since `snapshot`, warn and leave it as it is. The
@@ -96,7 +96,7 @@ class ClusterUpdater:
         assert base
         if not self.requested_params:
             return base.number
-        stored = StoredClusters.read(base)
+        stored = ClusterResult.read(base)
         if stored and _params_of(stored) == self.requested_params:
             return base.number
         with _open_clustering_draft(base, self.requested_params) as draft:
@@ -109,8 +109,8 @@ class ClusterUpdater:
 
     def _compute_clusters(
         self, draft: Draft, snapshot: Snapshot, dropped: np.ndarray | None
-    ) -> StoredClusters | None:
-        stored = StoredClusters.read(self.base) if self.base else None
+    ) -> ClusterResult | None:
+        stored = ClusterResult.read(self.base) if self.base else None
         if stored:
             return self._continue_clusters(draft, snapshot, stored, dropped)
         if self.requested_params:
@@ -118,8 +118,8 @@ class ClusterUpdater:
         return None
 
     def _continue_clusters(
-        self, draft: Draft, snapshot: Snapshot, stored: StoredClusters, dropped: np.ndarray | None
-    ) -> StoredClusters | None:
+        self, draft: Draft, snapshot: Snapshot, stored: ClusterResult, dropped: np.ndarray | None
+    ) -> ClusterResult | None:
         """Extend the base's clusters, or replace them while keeping as many numbers as possible."""
         from lcmd_dask.clustering.carry_over import extend_clusters, find_predecessors
 
@@ -151,7 +151,7 @@ class ClusterUpdater:
 
     def _cluster_afresh(
         self, draft: Draft, snapshot: Snapshot, params: ClusterParams
-    ) -> StoredClusters | None:
+    ) -> ClusterResult | None:
         """Cluster from scratch. On any failure, set `error` and return None."""
         from lcmd_dask.clustering.methods import cluster_store
 
@@ -162,7 +162,7 @@ class ClusterUpdater:
             return None
 
 
-def _params_of(clusters: StoredClusters) -> ClusterParams:
+def _params_of(clusters: ClusterResult) -> ClusterParams:
     """Return the parameters with which the clusters were requested."""
     summary = clusters.summary
     return ClusterParams(
@@ -170,7 +170,7 @@ def _params_of(clusters: StoredClusters) -> ClusterParams:
     )
 
 
-def _renumber_like(clusters: StoredClusters, earlier_labels: np.ndarray) -> StoredClusters:
+def _renumber_like(clusters: ClusterResult, earlier_labels: np.ndarray) -> ClusterResult:
     """Renumber the clusters so that as many rows as possible keep their earlier label."""
     from lcmd_dask.clustering.partition import match_cluster_numbers
 
@@ -180,7 +180,7 @@ def _renumber_like(clusters: StoredClusters, earlier_labels: np.ndarray) -> Stor
     return clusters.renumber(numbers)
 
 
-def _warn_of_changed_numbers(clusters: StoredClusters, earlier_labels: np.ndarray) -> None:
+def _warn_of_changed_numbers(clusters: ClusterResult, earlier_labels: np.ndarray) -> None:
     is_old = earlier_labels != REMOVED_MARKER
     n_changed = np.count_nonzero(clusters.labels[is_old] != earlier_labels[is_old])
     if n_changed:
@@ -189,7 +189,7 @@ def _warn_of_changed_numbers(clusters: StoredClusters, earlier_labels: np.ndarra
         )
 
 
-def _warn_of_added_clusters(clusters: StoredClusters, old_count: int) -> None:
+def _warn_of_added_clusters(clusters: ClusterResult, old_count: int) -> None:
     count = clusters.summary.count
     if count == old_count:
         return
@@ -219,15 +219,15 @@ def _open_clustering_draft(base: Snapshot, params: ClusterParams) -> Iterator[Dr
             raise
 
 
-def _publish(draft: Draft, base: Snapshot, clusters: StoredClusters) -> int:
+def _publish(draft: Draft, base: Snapshot, clusters: ClusterResult) -> int:
     """Publish `base` with these clusters, and return the new generation's number."""
     snapshot = clusters.write(draft, base)
     return draft.publish(snapshot.record, snapshot.tables).number
 
 
-def _already_holds(snapshot: Snapshot, clusters: StoredClusters) -> bool:
+def _already_holds(snapshot: Snapshot, clusters: ClusterResult) -> bool:
     """Return whether the generation has exactly these clusters."""
-    stored = StoredClusters.read(snapshot)
+    stored = ClusterResult.read(snapshot)
     if stored is None:
         return False
     live = snapshot.live_mask()

@@ -37,7 +37,7 @@ from lcmd_dask.ranges import floor_power_of_two, split_range
 from lcmd_dask.runtime.executor import Runner
 from lcmd_dask.settings import ClusterParams
 from lcmd_dask.store import Draft, Snapshot, schema
-from lcmd_dask.store.clusters import REMOVED_MARKER, StoredClusters
+from lcmd_dask.store.clusters import REMOVED_MARKER, ClusterResult
 from lcmd_dask.tuning import TUNING
 
 # Entries of each re-ranked list that become edges of the graph.
@@ -54,7 +54,7 @@ def cluster_store(
     params: ClusterParams,
     draft: Draft | None = None,
     origin: str | None = None,
-) -> StoredClusters:
+) -> ClusterResult:
     """Cluster one generation of a store, and number the clusters from the largest.
 
     Nothing is published. If a `draft` is given, finished tasks are recorded in it, so that a rerun
@@ -85,7 +85,7 @@ def cluster_store(
     return by_row.renumber(cluster_numbers_by_size(by_row.labels[by_row.labels != REMOVED_MARKER]))
 
 
-def _cluster_store_by_graph(nodes: StoreNodes, params: ClusterParams) -> StoredClusters:
+def _cluster_store_by_graph(nodes: StoreNodes, params: ClusterParams) -> ClusterResult:
     """Cluster the nodes by affinity propagation if that is requested, and else by a graph cut."""
     graph = _build_graph(nodes)
     hierarchy = ParisHierarchy.build(graph, partial(_bridge_by_input_lists, nodes))

@@ -36,7 +36,7 @@ from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.kmeans import centroid_scores, group_means, lloyd_kmeans, nearest_centroids
 from lcmd_dask.kernels.topk import argsort_smallest
 from lcmd_dask.runtime.executor import Runner
-from lcmd_dask.store.clusters import ClusterSummary, StoredClusters
+from lcmd_dask.store.clusters import ClusterResult, ClusterSummary
 
 # The nearest anchors that vote on an item's cluster.
 _VOTERS = 5
@@ -312,12 +312,12 @@ class ElscModel:
         """The map from vectors to groups."""
         return Hashing(self.projector, self.ensemble)
 
-    def assign(self, runner: Runner, vectors: MultiViewVectors) -> StoredClusters:
+    def assign(self, runner: Runner, vectors: MultiViewVectors) -> ClusterResult:
         """Assign vectors to the model's clusters, without changing the model."""
         labels, misfits = self.hashing.assign_all(runner, vectors, self.rule)
         summary = ClusterSummary("elsc", self.clusters, suggested=False, seed=self.seed, ran="elsc")
         representatives = select_representatives(labels, misfits, self.clusters)
-        return StoredClusters(labels, representatives, summary, self.clusters)
+        return ClusterResult(labels, representatives, summary, self.clusters)
 
     @classmethod
     def check_destination(cls, location: Location) -> None:

@@ -11,7 +11,7 @@ from scipy.sparse import coo_array, csr_array, eye_array, hstack
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
 from lcmd_dask.settings import ClusterParams
-from lcmd_dask.store.clusters import ClusterSummary, StoredClusters
+from lcmd_dask.store.clusters import ClusterResult, ClusterSummary
 
 if TYPE_CHECKING:
     from lcmd_dask.clustering.validity import ClusterCountSuggestion
@@ -25,7 +25,7 @@ def make_result(
     *,
     ran: str = "elsc",
     converged: bool = True,
-) -> StoredClusters:
+) -> ClusterResult:
     """Combine a partition with a summary of how it was made, by the method that `ran`."""
     summary = ClusterSummary(
         method=params.method,
@@ -40,7 +40,7 @@ def make_result(
         coarser=suggestion.coarser if suggestion else None,
         finer=suggestion.finer if suggestion else None,
     )
-    return StoredClusters(labels, representatives, summary, params.clusters)
+    return ClusterResult(labels, representatives, summary, params.clusters)
 
 
 def select_representatives(labels: np.ndarray, misfits: np.ndarray, count: int) -> np.ndarray:

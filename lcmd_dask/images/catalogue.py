@@ -269,9 +269,9 @@ def _file_errors_as_unusable() -> Iterator[None]:
     except MissingFileError:
         raise UnusableImageError(_MISSING) from None
     except AccessDeniedError as error:
-        if str(error).endswith("(InvalidObjectState)"):
+        if error.code == "InvalidObjectState":
             raise UnusableImageError(_COLD_STORAGE) from None
-        if isinstance(error.__cause__, PermissionError) or str(error).endswith("(AccessDenied)"):
+        if isinstance(error.__cause__, PermissionError) or error.code == "AccessDenied":
             raise UnusableImageError(_FORBIDDEN) from None
         raise
 

@@ -244,7 +244,7 @@ def _products_to_distances(kind: int, products: np.ndarray, a: np.ndarray, b: np
                     row[j] = row_distance(kind, a, i, b, j)
 
 
-def _ordinary(distances: np.ndarray) -> np.ndarray:
+def without_outliers(distances: np.ndarray) -> np.ndarray:
     """Return the distances that are neither NaN nor to outliers. At least one must be positive."""
     positive = distances[distances > 0]
     step = len(positive) // _MEDIAN_SAMPLE_SIZE + 1
@@ -259,5 +259,5 @@ def typical_distance(distances: np.ndarray, *, robust: bool = True) -> float:
     """
     if not (distances > 0).any():
         return 1.0
-    values = _ordinary(distances) if robust else distances[~np.isnan(distances)]
+    values = without_outliers(distances) if robust else distances[~np.isnan(distances)]
     return float(values.clip(0).mean(dtype=np.float64))

@@ -24,7 +24,7 @@ from lcmd_dask.kernels.topk import take_along_rows
 from lcmd_dask.lcmd.affinity import compute_graph_block, local_scales, read_distance_ratios
 from lcmd_dask.lcmd.diffusion import ENTRIES_PER_WALK, blend_new_walks, compute_block_walks
 from lcmd_dask.lcmd.knn_graph import build_knn_graph
-from lcmd_dask.lcmd.parameters import WalkParams, walk_constants
+from lcmd_dask.lcmd.parameters import WalkParams, saved_walk_constants
 from lcmd_dask.lcmd.ranking import RankWriter
 from lcmd_dask.lcmd.reverse_distance import build_reverse_lists
 from lcmd_dask.lcmd.san import NeighbourhoodSizes, compute_auto_sizes
@@ -54,7 +54,7 @@ class AutoPreset:
         knn = build_knn_graph(context, items, plan, learn=True)
         snapshot = reorder_if_needed(context, knn.snapshot, plan)
         snapshot = snapshot.with_changes(settings=asdict(context.settings), plan=asdict(plan))
-        snapshot = snapshot.with_changes(**walk_constants())
+        snapshot = snapshot.with_changes(**saved_walk_constants())
 
         # Step 2: the learnt metric.
         snapshot = learn_metric(context, snapshot)

@@ -60,7 +60,7 @@ class PaperParams:
         )
 
 
-def walk_constants() -> schema.GenerationRecord:
+def saved_walk_constants() -> schema.GenerationRecord:
     """Return the constants that a build saves, so that changing them leaves old stores alone."""
     return {"leak": _LEAK, "query_factor": _QUERY_FACTOR, "anchor": "first_page"}
 

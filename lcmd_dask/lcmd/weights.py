@@ -27,7 +27,7 @@ from typing import Any
 
 import numpy as np
 
-from lcmd_dask.kernels.distances import _ordinary, typical_distance
+from lcmd_dask.kernels.distances import typical_distance, without_outliers
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.measures.fusion import FusedMetric
 from lcmd_dask.measures.measure import Measure
@@ -335,7 +335,7 @@ class _View:
         values = probe_distances[np.isfinite(probe_distances)].clip(0).astype(np.float64)
         if not values.size or values.min() == values.max():
             return None
-        values = _ordinary(values)
+        values = without_outliers(values)
         scale = values.mean()
         neighbours = _nearest_neighbours(distances, min(_NEIGHBOURS, len(distances) // 5))
         return cls(distances, neighbours, probe_distances, scale, values.std() / scale)

@@ -353,7 +353,9 @@ class IvfCells:
         ]
         return built + added
 
-    def plan_scan(self, points: np.ndarray, queries: np.ndarray, factor: int) -> list[ScanRanges]:
+    def plan_query_scan(
+        self, points: np.ndarray, queries: np.ndarray, factor: int
+    ) -> list[ScanRanges]:
         """Return what queries scan with `factor` times the usual effort: built rows, then added.
 
         `queries` has the number of each point in its batch. If no row was added, the list has only

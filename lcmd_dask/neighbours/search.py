@@ -221,7 +221,7 @@ class FeatureSearch:
         probes = cells.probes * effort.factor
         for queries in split_batches(np.arange(n_queries), _PROBES_PER_BATCH // probes + 1):
             query_points = points[queries[0] : queries[-1] + 1]
-            for scan in cells.plan_scan(query_points, queries, effort.factor):
+            for scan in cells.plan_query_scan(query_points, queries, effort.factor):
                 self._scan(accumulator, compare, scan, mask, n_scanned)
         rows, distances = accumulator.result()
         if n_scanned.min() < effort.min_scanned and probes < len(cells.centroids):

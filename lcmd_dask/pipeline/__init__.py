@@ -26,5 +26,5 @@ Queries
     filters           restricts the results by attributes or ids
 Jobs
     job_file          reads and checks a job file
-    job               compares a job with its store, and summarises a run
+    job_summary       records what a run of a job did
 """

@@ -30,7 +30,13 @@ from lcmd_dask.io.matching import to_nfc
 from lcmd_dask.io.objects import has_columns, is_location
 from lcmd_dask.io.sources import ArrayInput, Source
 from lcmd_dask.io.vectors import default_metric, input_name, join_list_inputs, open_source
-from lcmd_dask.measures.measure import LIST_METRIC, MATRIX_METRICS, Measure, parse_metric_name
+from lcmd_dask.measures.measure import (
+    LIST_METRIC,
+    MATRIX_METRICS,
+    Measure,
+    is_binary_metric,
+    parse_metric_name,
+)
 from lcmd_dask.pipeline.ingest import ImageInput, InputReader
 from lcmd_dask.pipeline.vector_input import VectorReader
 from lcmd_dask.settings import MAX_DIMENSIONS, MAX_MEASURES
@@ -344,7 +350,11 @@ def _make_measure(name: str, source: Source, metric: str | None) -> Measure:
     count, width = source.shape
     if metric in MATRIX_METRICS and count != width:
         raise LcmdError(f"{source.origin}: is {count} × {width}, and a {metric} matrix is square")
-    if metric == "hamming" and count and np.abs(source.head(_ROWS_SAMPLED_FOR_PACKING)).max() > 1:
+    if (
+        is_binary_metric(metric)
+        and count
+        and np.abs(source.head(_ROWS_SAMPLED_FOR_PACKING)).max() > 1
+    ):
         width *= 8  # Bytes of packed bits.
     if metric not in (*MATRIX_METRICS, LIST_METRIC) and width > MAX_DIMENSIONS:
         raise LcmdError(

@@ -27,10 +27,10 @@ from lcmd_dask.kernels.topk import (
     partition_smallest,
     sort_and_unpack_keys,
 )
+from lcmd_dask.kernels.vector_metrics import VECTOR_METRICS
 from lcmd_dask.lcmd.parameters import WalkParams
 from lcmd_dask.lcmd.scores import Scorer, ScorerCache, WalkScorer, rank_from_cache
 from lcmd_dask.measures.fusion import MAX_UNSKETCHED_WIDTH
-from lcmd_dask.measures.metrics import VECTOR_METRICS
 from lcmd_dask.neighbours.ivf import ScanRanges
 from lcmd_dask.neighbours.search import FeatureSearch
 from lcmd_dask.store import Snapshot
@@ -130,7 +130,7 @@ class FastPath:
         The list of a query that was not answered begins with row −1.
         """
         queries = np.arange(len(features))
-        scans = self._cells.plan_scan(self._metric.embed(features), queries, 1)
+        scans = self._cells.plan_query_scan(self._metric.embed(features), queries, 1)
         built = scans[0]
         added = scans[1] if len(scans) > 1 else _NO_ADDED_ROWS
         arguments = (

@@ -27,6 +27,8 @@ from lcmd_dask.measures.measure import (
     LIST_METRIC,
     MATRIX_METRICS,
     Measure,
+    allows_centring,
+    allows_rescaling,
     check_metric_domain,
     normalise_for_metric,
 )
@@ -235,7 +237,7 @@ def _summarise_block(metric: str, origin: str, rows: range, values: np.ndarray) 
         is_large = 2 * (values < diagonal[:, None]).sum(axis=1) >= values.shape[1] - 1
         spread = float(np.median(np.ptp(sample, axis=1)))
         return _BlockSummary(digest, float(values.max()), spread, int(is_large.sum()))
-    centre = np.zeros(1) if metric == "chi2" else np.median(sample, axis=0)
+    centre = np.median(sample, axis=0) if allows_centring(metric) else np.zeros(1)
     offsets = np.abs(sample - centre).max(axis=1)
     spread = float(np.median(offsets[offsets > 0])) if offsets.any() else 0
     return _BlockSummary(digest, centre, spread)
@@ -261,7 +263,7 @@ def _fit_centre_and_unit(
         return replace(measure, unit=unit)
     if isinstance(source, ListSource):
         return replace(measure, centre=float(source.zero), unit=source.sign)
-    if measure.metric != "hamming":
+    if allows_rescaling(measure.metric):
         return replace(measure, centre=np.median(centres, axis=0).tolist(), unit=unit)
     return measure
 

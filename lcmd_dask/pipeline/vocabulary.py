@@ -18,7 +18,6 @@ from lcmd_dask.images.decoder import MAX_PHOTO_SIDE, decode_rgba
 from lcmd_dask.images.descriptors import BOW_MEASURE, VOCABULARY_TREE_MEASURE
 from lcmd_dask.images.visual_words import (
     BOW_WORDS,
-    MAX_WORDS_PER_IMAGE,
     TREE_ROOT_BRANCHES,
     assemble_vocabulary_tree,
     dense_sift_descriptors,
@@ -30,6 +29,7 @@ from lcmd_dask.images.visual_words import (
 from lcmd_dask.io.vectors import open_source
 from lcmd_dask.kernels.kmeans import nearest_words
 from lcmd_dask.measures.measure import Measure
+from lcmd_dask.measures.metrics import MAX_WORDS_PER_IMAGE
 from lcmd_dask.ranges import split_batches
 from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.runtime.executor import Runner

@@ -50,7 +50,7 @@ class ClusterSummary:
 
 
 @dataclass(frozen=True)
-class StoredClusters:
+class ClusterResult:
     """The result of a clustering: a label for each row, and a typical row for each cluster."""
 
     # In a store, the label of a removed row means nothing.
@@ -62,7 +62,7 @@ class StoredClusters:
     # None if the count was suggested. Updates may since have added clusters beyond it.
     requested_count: int | None
 
-    def renumber(self, numbers: np.ndarray) -> "StoredClusters":
+    def renumber(self, numbers: np.ndarray) -> "ClusterResult":
         """Return these clusters with cluster c renamed numbers[c]."""
         labels = numbers[self.labels]
         labels[self.labels == REMOVED_MARKER] = REMOVED_MARKER
@@ -72,7 +72,7 @@ class StoredClusters:
         return replace(self, labels=labels, representatives=representatives)
 
     @classmethod
-    def read(cls, snapshot: Snapshot) -> "StoredClusters | None":
+    def read(cls, snapshot: Snapshot) -> "ClusterResult | None":
         """Read a generation's clusters, or return None if it has none."""
         if "clustering" not in snapshot.record:
             return None

@@ -99,8 +99,8 @@ class _Lease:
         self._token = uuid.uuid4().hex
         self._n_writes = 0
         # The object's ETag when it was last read or written, or None if it did not exist.
-        self._tag: str | None = None
-        self._writing = threading.Lock()
+        self._etag: str | None = None
+        self._write_lock = threading.Lock()
 
     @contextmanager
     def held(self) -> Iterator[LockCheck]:
@@ -121,7 +121,7 @@ class _Lease:
 
     def _acquire(self) -> None:
         """Take the lease if it is free or its holder has died, and otherwise raise `BusyError`."""
-        state, self._tag = self._read()
+        state, self._etag = self._read()
         term = state.get("seconds")
         if term:
             log.info(f"{self._folder.url}: locked; watching up to {term:g} s for a sign of life")
@@ -129,9 +129,9 @@ class _Lease:
             while state.get("seconds") and time.monotonic() < deadline:
                 time.sleep(term / TUNING.renewals_per_lease / _POLLS_PER_RENEWAL)
                 state, tag = self._read()
-                if tag != self._tag and state.get("seconds"):
+                if tag != self._etag and state.get("seconds"):
                     raise self._busy_error(state)
-                self._tag = tag
+                self._etag = tag
         self._write(TUNING.lease_seconds)
         if state.get("seconds"):
             log.warning(f"{self._folder.url}: took over the lock of a job that has died")
@@ -140,7 +140,7 @@ class _Lease:
         """Make two writes whose conditions are false, and raise if the server accepts either."""
         for wrong_tag in (None, '"no such version"'):
             try:
-                self._tag = self._put(TUNING.lease_seconds, wrong_tag)
+                self._etag = self._put(TUNING.lease_seconds, wrong_tag)
             except WriteConflictError:
                 continue
             raise LcmdError(
@@ -159,17 +159,17 @@ class _Lease:
 
         A term of 0 frees the lease. We do not delete it, because a delete cannot be conditional.
         """
-        with self._writing:
+        with self._write_lock:
             while True:
                 try:
-                    self._tag = self._put(seconds, self._tag)
+                    self._etag = self._put(seconds, self._etag)
                     return
                 except WriteConflictError:
                     state, tag = self._read()
                     # Retry only after a write of our own that succeeded but whose reply was lost.
-                    if state.get("token") != self._token or tag == self._tag:
+                    if state.get("token") != self._token or tag == self._etag:
                         raise self._busy_error(state) from None
-                    self._tag = tag
+                    self._etag = tag
 
     def _put(self, seconds: float, expected_tag: str | None) -> str | None:
         """Write the object if it has `expected_tag`, or is absent for None. Return its new ETag."""

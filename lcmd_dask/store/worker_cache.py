@@ -185,7 +185,7 @@ class _CacheMissError(Exception):
     """A read that was limited to the page cache would need a request to the bucket."""
 
 
-_using_caches = _IdleTimer()
+_idle_timer = _IdleTimer()
 _waiting_task_slots = threading.Semaphore(_MAX_WAITING_TASKS)
 _current_task: ContextVar[_TaskState | None] = ContextVar("current_task", default=None)
 # While this is set, a miss in the page cache raises `_CacheMissError`.
@@ -200,7 +200,7 @@ def task_io_scope(run_id: str, release_thread: Callable[[], None] | None = None)
     as that may not have arrived. `release_thread` is called if the worker may start another task
     while this one waits.
     """
-    with _using_caches, ExitStack() as stack:
+    with _idle_timer, ExitStack() as stack:
         task = _TaskState(run_id, stack.enter_context(ThreadPoolExecutor(_MAX_UPLOADS_PER_TASK)))
         token = _current_task.set(task)
         try:

@@ -15,8 +15,8 @@ import pytest
 import lcmd_dask
 from lcmd_dask import Index, LcmdError
 from lcmd_dask.filesystem import Folder
-from lcmd_dask.pipeline.job import JobSummary
 from lcmd_dask.pipeline.job_file import SettingsSection, iter_job_keys
+from lcmd_dask.pipeline.job_summary import JobSummary
 from lcmd_dask.settings import Settings
 from lcmd_dask.store.lock import writer_lock
 from tests.support.services import BIN, ROOT, free_ports, succeed

@@ -49,12 +49,12 @@ def lease_on(folder: Folder) -> _Lease:
 
 def renew_and_lose_the_response(lease: _Lease, seconds: float) -> None:
     """Renew a lease in the store, but leave its holder with the outdated ETag."""
-    with lease._writing:
-        lease._put(seconds, lease._tag)
+    with lease._write_lock:
+        lease._put(seconds, lease._etag)
 
 
 def wait_for_idle_caches_to_be_freed() -> None:
     """Wait for the timer that frees this process's caches after its last task."""
-    timer = worker_cache._using_caches._timer
+    timer = worker_cache._idle_timer._timer
     assert timer is not None
     timer.join()
