@@ -1,8 +1,9 @@
 """List the image files of an input, and read their bytes.
 
-An input is a folder, a *manifest* (a table of paths), archives or Parquet files that hold images,
-or a single image. `open_images` lists any of these as `ImageFiles`, without decoding anything, and
-workers later fetch each file with `read_image_bytes`.
+An input is a folder, a *manifest* (a table of paths), a single image, or *containers*: archives or
+Parquet files that hold images. An image in a container is *packed*, and any other is *loose*.
+`open_images` lists an input as `ImageFiles`, without decoding anything, and workers later fetch
+each file with `read_image_bytes`.
 
 Each file has a *stamp*, which lets an update see that the file has changed without reading it. The
 stamp is the size, a colon, and a version: the modification time in nanoseconds or the ETag (for
@@ -92,7 +93,8 @@ _INVALID_KEY = "the key has an empty part (//), a . or .. part, or a control cha
 _COLD_STORAGE = "the object is archived"
 # The reasons that a listing can detect, and that then replace the file's stamp.
 _UNREADABLE_STAMPS = (_MISSING, _FORBIDDEN, _INVALID_NAME, _INVALID_KEY)
-# The reasons that can go away without a change of stamp, so that updates must try the file again.
+# Reading a file that was listed with a normal stamp can fail for these reasons. They can go away
+# without a change of stamp, so updates must try the file again.
 TRANSIENT_SKIP_REASONS = (_MISSING, _FORBIDDEN, _COLD_STORAGE)
 # The stamp that marks a junk folder during a scan.
 _JUNK_STAMP = "junk folder"
@@ -115,8 +117,8 @@ class ImageFiles:
     table
         The manifest or Parquet table, if there is one. It has a row for each image.
     stride
-        The longest run of images that can only be read from its start: a Parquet row group or a
-        compressed tar file. Reading is fastest if one task takes a whole run.
+        The number of images in the largest Parquet row group or compressed tar file. These can
+        only be read from their start, so reading is fastest if one task takes a whole one.
     """
 
     origin: str
@@ -179,19 +181,19 @@ def open_images(
 ) -> ImageFiles:
     """List the images of an input for which `is_image_input` is true.
 
-    If a folder has loose images (those outside any archive), only they are listed, sorted by id.
+    If a folder has loose images, they are listed, sorted by id, and its containers are ignored.
     Packed images keep the ids that they have among the `known` images of a store.
     """
     known = known or KnownImages()
     loose_images = _list_loose_images(location) if _is_folder(location) else None
     containers = [] if loose_images else list_image_containers(location)
-    # Only Parquet files and manifests have columns.
     if containers and format_of(containers[0]) is PARQUET_FORMAT:
         return _list_parquet_files(location, containers, id_column, known)
     if not containers and loose_images is None and not is_image_name(location):
         if not is_manifest(location):
             raise LcmdError(f"{location}: is not an image, a folder of them or a manifest")
         return _list_manifest(location, id_column)
+    # Only Parquet files and manifests have columns, and both were handled above.
     if id_column:
         raise LcmdError(f"`id_column={id_column!r}`: {location} has no columns")
     if containers:
@@ -308,7 +310,7 @@ def _read_stamp(path: str) -> str:
         return _MISSING
     except AccessDeniedError:
         # A HEAD response has no error body, so retry with GET, whose body tells a forbidden file
-        # from bad credentials.
+        # from bad credentials. For bad credentials, `_is_readable` itself raises.
         if _is_readable(path):
             raise
         return _FORBIDDEN
@@ -338,7 +340,7 @@ def _list_loose_images(location: Location) -> ImageFiles:
             item = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
             yield item, stamp if item == name else _INVALID_NAME
 
-    sorted_rows = sort_rows_on_disk(ids_and_stamps(), 2)
+    sorted_rows = sort_rows_on_disk(ids_and_stamps(), width=2)
     rows = ((item, f"{root.url}/{item}", stamp) for item, stamp in sorted_rows)
     files = ImageFiles.from_rows(str(location), rows, root.url)
     if not junk_folders:
@@ -434,7 +436,8 @@ def _open_manifest(location: Location, id_column: str | None = None) -> InputTab
     file_format = format_of(location)
     assert isinstance(file_format, TableFormat)
     wanted_columns = [id_column] if id_column else []
-    return file_format.open(location, wanted_columns, True)
+    may_hold_vectors = True
+    return file_format.open(location, wanted_columns, may_hold_vectors)
 
 
 def _find_path_column(table: InputTable) -> int | None:
@@ -499,7 +502,8 @@ def list_image_containers(location: Location) -> list[str]:
         shards = [path]
     if any(format_of(shard) is not PARQUET_FORMAT for shard in shards):
         return []
-    # img2dataset puts a Parquet file of metadata beside each archive.
+    # The archives hold the images if there are no Parquet files, or if each is named after an
+    # archive, as img2dataset names its files of metadata.
     if set(map(without_suffix, shards)) <= set(map(without_suffix, archives)):
         return archives
     table = ParquetTable(shards[0])
@@ -533,9 +537,9 @@ def _list_archives(origin: str, archives: list[str], known: KnownImages) -> Imag
                     stride = max(stride, len(listing))
                 yield listing
 
-    columns = assign_member_ids(origin, archives, listings(), known)
+    ids, paths, stamps = assign_member_ids(origin, archives, listings(), known)
     summary = "ids are their names in the archives"
-    return ImageFiles(origin, *columns, summary=summary, stride=stride)
+    return ImageFiles(origin, ids, paths, stamps, summary=summary, stride=stride)
 
 
 def _list_parquet_files(
@@ -556,19 +560,21 @@ def _list_parquet_files(
         names, _ = read_parquet_image_names(table, position, id_column)
         return list_parquet_images(table, position, names)
 
-    # The first file decides how the input's columns are described.
+    # The first file's image column and source of ids stand for those of the whole input.
     headings = tables[0].names
     position = image_position(tables[0])
     id_source = read_parquet_image_names(tables[0], position, id_column)[1]
     if id_column and normalise_heading(id_source or "") != normalise_heading(id_column):
         raise LcmdError(f"`id_column={id_column!r}`: {origin} has no such column")
-    columns = assign_member_ids(
+    ids, paths, stamps = assign_member_ids(
         origin, files, map(listing, tables), known, names_are_ids=id_source in headings
     )
     largest_row_group = max(int(np.diff(table.group_starts).max(initial=1)) for table in tables)
     return ImageFiles(
         origin,
-        *columns,
+        ids,
+        paths,
+        stamps,
         summary=_summarise_columns(headings, headings[position], id_source),
         table=ShardedTable.from_parquet(origin, files),
         stride=largest_row_group,

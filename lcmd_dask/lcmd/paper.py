@@ -1,13 +1,18 @@
 """The `paper` preset: LCMD as published by Luo, Shen, Zhang and van den Hengel (2012).
 
-A measure is one source of distances between the items. The method has four steps:
+LCMD is locally constrained mixed diffusion. It mixes several measures, each of which is one source
+of distances between the items. The method has four steps:
 
-1. SAN chooses the size of each item's neighbourhood, under each measure (san.py).
+1. Self-adaptive neighbourhoods (SAN) choose how many neighbours each item has, under each measure
+   (san.py).
 2. Each measure's distances become Gaussian affinities (affinity.py).
-3. The affinities are mixed into a matrix P, and a matrix K that is cut to the neighbourhoods
-   (mixing.py).
+3. The affinity matrix P is a weighted sum, or *mixture*, with a *term* for each measure. The
+   transition matrix K, or graph, is the same sum restricted to the neighbourhoods (mixing.py).
 4. Starting from S = P, diffusion repeats S ← K S Kᵀ. Row q of S ranks the items for q
    (diffusion.py).
+
+With the `reverse` setting, each measure adds a second term for its *reverse distance*: the mean of
+two items' ranks in each other's lists (reverse_distance.py).
 """
 
 from lcmd_dask.lcmd.affinity import compute_radii
@@ -42,14 +47,15 @@ class PaperPreset:
         return 2 * measures if settings.reverse else measures
 
     def accepts_neighbour_lists(self, settings: Settings) -> bool:
-        # SAN needs all distances among an item's neighbours, but a fixed size replaces SAN.
+        # Imported lists lack the distances among an item's neighbours, which SAN needs. The
+        # `neighbours` setting fixes the size of every neighbourhood, so that SAN does not run.
         return bool(settings.neighbours)
 
     def build(self, context: BuildContext, items: IngestedItems, plan: Plan) -> Snapshot:
         params = PaperParams.from_settings(context.settings)
         knn = build_knn_graph(context, items, plan, learn=False)
 
-        # Steps 1 and 2, for each measure.
+        # Step 1, and the radii that set the widths of the Gaussians in step 2.
         terms: list[MixtureTerm] = []
         summaries = {}
         for number, measure in enumerate(knn.snapshot.measures):
@@ -80,7 +86,7 @@ def _build_terms(
     neighbours: MeasureNeighbours,
     params: PaperParams,
 ) -> list[MixtureTerm]:
-    """Return a measure's term of the mixture, and that of its reverse distance if it is on."""
+    """Return a measure's term of the mixture, and with `reverse`, that of its reverse distance."""
     lists = neighbours.lists
     matrix = neighbours.matrix
     sizes = compute_paper_sizes(context, f"{name}_sizes", measure.name, neighbours, params)

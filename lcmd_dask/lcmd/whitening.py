@@ -1,13 +1,14 @@
 """Learn a metric from the neighbour lists, without labels: step 2 of the `auto` preset.
 
 Neighbours mostly show the same thing, so the directions in which they differ, such as pose or
-background, are mostly noise. For each measure, this module sums the scatter matrix C of those
-differences over a sample of items. It then stores the affine map x ↦ (x − median)(C + ridge)^−½,
-which shrinks the noisy directions and is called whitening. The learnt metric is the Euclidean
-distance between whitened vectors. It sorts the neighbour lists again before the graph is built.
+background, are mostly noise. For each measure (one kind of vector that the items have), this module
+sums the scatter matrix C of those differences over a sample of items. It then stores the affine map
+x ↦ (x − median)(C + ridge)^−½, which shrinks the noisy directions and is called whitening. The
+learnt metric is the Euclidean distance between whitened vectors. The neighbour lists are sorted
+again by this metric before the graph is built.
 
 No metric is learnt from vectors that were decoded from short product-quantiser codes. Items that
-share a code form cliques, which say little about their content.
+share a code form cliques in the neighbour lists, and those cliques say little about their content.
 """
 
 import logging
@@ -46,18 +47,19 @@ _EDGES_PER_ITEM = 5
 _ROWS_PER_RUN = 64
 # Wider vectors are first reduced to this many principal components.
 _MAX_WHITENED_WIDTH = 512
-# Directions with less than this share of the leading ones' scatter are hardly shrunk.
+# The ridge, as a share of a typical large eigenvalue of C. Directions with less scatter than the
+# ridge are hardly shrunk.
 _RIDGE = 0.1
 # The ridge grows by this times (columns / items)². With fewer items than columns, the scatter is
 # mostly chance.
 _SMALL_SAMPLE_RIDGE = 0.2
-# From this many effective dimensions, whitened vectors are scaled to unit length.
+# Whitened vectors are scaled to unit length if their scatter has at least this effective dimension.
 _MIN_UNIT_LENGTH_DIMENSIONS = 20
 # Limits on the features that are read at once, and on the sampled vectors that are held.
 _BYTES_PER_READ = 16 << 20
 _MAX_SAMPLE_BYTES = 32 << 20
 
-# The product quantiser that is detected: 8 subvectors of at least 4 columns, one byte for each.
+# Only one product quantiser is detected: 8 subvectors of at least 4 columns, with a byte for each.
 _SUBVECTORS = 8
 _MIN_SUBVECTOR_WIDTH = 4
 _CODEWORDS = 256
@@ -123,7 +125,7 @@ def _learn_whitening(
 
     axes = principal_subspace(sample, output_width, seed) if input_width > output_width else None
     batches = _iter_edge_differences(snapshot, measure, axes, rows)
-    scatter = sum(scatter_matrix(differences, shares) for differences, shares in batches)
+    scatter = sum(scatter_matrix(differences, weights) for differences, weights in batches)
     matrix, unit_length = fit_whitening_matrix(np.asarray(scatter), len(rows))
     if axes is not None:
         matrix = axes @ matrix
@@ -143,7 +145,7 @@ def _sample_runs(n_rows: int, size: int, seed: int) -> np.ndarray:
 
 
 def _read_vectors(snapshot: Snapshot, measure: Measure, rows: np.ndarray) -> np.ndarray:
-    """Read the vectors that a measure's whitening applies to. They are NaN where it is missing."""
+    """Read the vectors that a measure's whitening applies to. A missing vector is NaN."""
     features = snapshot[schema.FEATURES]
     batches = split_batches(rows, max(_BYTES_PER_READ // features.row_bytes, 1))
     return np.vstack(
@@ -154,40 +156,46 @@ def _read_vectors(snapshot: Snapshot, measure: Measure, rows: np.ndarray) -> np.
 def _iter_edge_differences(
     snapshot: Snapshot, measure: Measure, axes: np.ndarray | None, rows: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield batches of the vectors from `rows` to their nearest few, with those edges' weights.
+    """Yield batches of the differences between `rows` and their nearest few, with a weight each.
 
-    The vectors are projected onto `axes`, if given. An edge is skipped if an end lacks the measure.
+    The vectors are projected onto `axes`, if given. A pair is skipped if either vector is missing.
     """
     neighbours, distances = snapshot.lists(schema.NEIGHBOURS).take(rows)
-    edges = neighbours[:, :_EDGES_PER_ITEM]
-    # The neighbours' scales are not known yet, so each item's own stands in for them.
+    nearest = neighbours[:, :_EDGES_PER_ITEM]
+    # The neighbours' scales are not known yet, so each item's own scale stands in for them.
     scales = local_scales(distances)
-    ratios = distance_ratios(distances, scales, scales[:, None].repeat(edges.shape[1], 1))
+    ratios = distance_ratios(distances, scales, scales[:, None].repeat(nearest.shape[1], 1))
     sizes = np.full(len(rows), _EDGES_PER_ITEM)
     alpha = WalkParams.from_snapshot(snapshot).alpha
-    shares, _ = compute_edge_weights(ratios, sizes, np.ones(ratios.shape, bool), alpha)
+    weights, _ = compute_edge_weights(ratios, sizes, np.ones(ratios.shape, bool), alpha)
 
-    needed = np.column_stack([rows, edges])
+    needed = np.column_stack([rows, nearest])
     max_rows = _MAX_SAMPLE_BYTES // (4 * measure.width)
     for part, needed_rows, slots in iter_halo_batches(needed, max_rows):
         vectors = _read_vectors(snapshot, measure, needed_rows)
         if axes is not None:
             vectors = vectors @ axes
-        for edge in range(edges.shape[1]):
+        for edge in range(nearest.shape[1]):
             differences = vectors[slots[:, edge + 1]] - vectors[slots[:, 0]]
             is_known = ~np.isnan(differences[:, 0])
-            yield differences[is_known], shares[part, edge][is_known]
+            yield differences[is_known], weights[part, edge][is_known]
         del vectors
 
 
 def scatter_matrix(differences: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """Return Σ share · u uᵀ over the differences' unit vectors u, so outliers count no more."""
+    """Return Σ share · u uᵀ, where u is a difference scaled to unit length, and share its weight.
+
+    The scaling keeps a few large differences from dominating the sum.
+    """
     weighted = l2_normalise(differences) * np.sqrt(shares)[:, None]
     return weighted.T @ weighted
 
 
 def effective_dimension(scatter: np.ndarray) -> float:
-    """Return (Σe)² / Σe² over the eigenvalues e: the dimensions that an even scatter would fill."""
+    """Return the participation ratio (Σe)² / Σe² of the eigenvalues e.
+
+    It is d for a scatter that is spread evenly over d dimensions.
+    """
     return float(np.trace(scatter) ** 2 / max(np.sum(scatter**2), 1e-30))
 
 
@@ -196,15 +204,17 @@ def fit_whitening_matrix(scatter: np.ndarray, n_items: int) -> tuple[np.ndarray,
 
     The matrix is (C + ridge)^−½, rotated onto the eigenvectors of C and scaled so that it lengthens
     no vector. Also return whether whitened vectors should be scaled to unit length. In many
-    dimensions the short ones would be everyone's neighbours, but in few, length is too informative
-    to discard.
+    dimensions, short vectors would otherwise be near every item. In few dimensions, length is too
+    informative to discard.
     """
     eigenvalues, eigenvectors = np.linalg.eigh(scatter.astype(np.float64))
     if eigenvalues[-1] <= 0:
         return np.eye(len(eigenvalues), dtype=np.float32), False
     ridge = _RIDGE + _SMALL_SAMPLE_RIDGE * (len(eigenvalues) / n_items) ** 2
+    # The ridge is relative to Σe² / Σe, a mean of the eigenvalues e that favours the large ones.
     damped = eigenvalues.clip(0) + ridge * (eigenvalues @ eigenvalues) / eigenvalues.sum()
     whitened_eigenvalues = eigenvalues / damped
+    # This is the `effective_dimension` of the scatter after whitening.
     dimensions = whitened_eigenvalues.sum() ** 2 / (whitened_eigenvalues @ whitened_eigenvalues)
     matrix = eigenvectors * np.sqrt(damped[0] / damped)
     return matrix.astype(np.float32), bool(dimensions >= _MIN_UNIT_LENGTH_DIMENSIONS)
@@ -250,7 +260,7 @@ def _count_directions(vectors: np.ndarray) -> int:
 
 
 def whitened_row_bytes(snapshot: Snapshot) -> int:
-    """Return the size of one item's whitened vectors, or 0 if no metric was learnt."""
+    """Return the size in bytes of one item's whitened vectors, or 0 if no metric was learnt."""
     if not snapshot.record["whitened"]:
         return 0
     return 4 * sum(measure.width for measure in snapshot.whitened_metric.fused.measures)
@@ -259,7 +269,10 @@ def whitened_row_bytes(snapshot: Snapshot) -> int:
 def compute_whitened_distances(
     snapshot: Snapshot, rows: np.ndarray, neighbours: np.ndarray, budget: int
 ) -> np.ndarray:
-    """Return the learnt distance from rows[i] to each of neighbours[i], within `budget` bytes."""
+    """Return the learnt distance from rows[i] to each of neighbours[i].
+
+    `budget` is the memory, in bytes, for the neighbours' vectors.
+    """
     metric = snapshot.whitened_metric
     features = snapshot[schema.FEATURES]
     vectors = metric.whiten(features.take(rows))
@@ -267,7 +280,7 @@ def compute_whitened_distances(
     # Half of the budget is left for each measure's columns, which are copied out to be compared.
     max_rows = budget // (2 * vectors[0].nbytes)
     rows_per_read = max(_BYTES_PER_READ // 4 // features.row_bytes, 1)
-    for part, needed_rows, slots in iter_halo_batches(neighbours, max_rows, 1):
+    for part, needed_rows, slots in iter_halo_batches(neighbours, max_rows, step=1):
         neighbour_vectors = np.empty((len(needed_rows), vectors.shape[1]), np.float32)
         for batch in split_slices(len(needed_rows), rows_per_read):
             neighbour_vectors[batch] = metric.whiten(features.take(needed_rows[batch]))

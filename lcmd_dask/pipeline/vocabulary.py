@@ -39,7 +39,7 @@ from lcmd_dask.store import StoreArray, schema
 _BOW_SAMPLE_IMAGES = 256
 _TREE_SAMPLE_IMAGES = 1024
 _IMAGES_PER_TASK = 16
-# The words of `bow` are learnt from this many descriptors each.
+# The sample for `bow` has up to this many descriptors for each word to be learnt.
 _DESCRIPTORS_PER_WORD = 64
 # A small sample gives fewer words, so that each has at least this many distinct descriptors.
 _MIN_DESCRIPTORS_PER_WORD = 8
@@ -47,7 +47,7 @@ _MIN_DESCRIPTORS_PER_WORD = 8
 _MIN_CLUSTERED_WORDS = 8
 # The first level of the tree is learnt from at most this many descriptors.
 _MAX_ROOT_DESCRIPTORS = 1 << 15
-# The rows of a stored dictionary that share one file.
+# A stored dictionary has this many words in each file.
 _WORDS_PER_SHARD = 4096
 
 # A function from an RGBA image to its SIFT descriptors, one in each row.
@@ -59,7 +59,7 @@ def learn_dictionaries(
 ) -> dict[str, StoreArray | None]:
     """Learn a dictionary for each measure that needs one, and return them by the measure's name.
 
-    A dictionary is None if none of the sampled images can be read and has any descriptors.
+    A dictionary is None if every sampled image is unreadable or has no descriptors.
     """
     learners = {BOW_MEASURE: _learn_bag_of_words, VOCABULARY_TREE_MEASURE: _learn_vocabulary_tree}
     names = [measure.name for measure in measures if measure.name in learners]
@@ -72,16 +72,17 @@ def _write_dictionary(
     name: str,
     learn: Callable[[Runner, ImageFiles, int], np.ndarray | None],
 ) -> StoreArray | None:
-    """Learn one dictionary and write it into the draft, unless an interrupted run has done so."""
+    """Learn one dictionary and write it to the store, unless an interrupted run has done so."""
 
     def open_array(shape: Sequence[int]) -> StoreArray:
         table = schema.DICTIONARY.format(name)
         return context.draft.create_array(table, tuple(shape), "float32", _WORDS_PER_SHARD)
 
+    # Once the dictionary is written, the journal holds its shape as the result of task 0.
     journal = context.draft.open_journal(f"dictionary-{name}")
-    finished = journal.read_results()
-    if finished:
-        return open_array(finished[0])
+    saved_results = journal.read_results()
+    if saved_results:
+        return open_array(saved_results[0])
     words = learn(context.runner, files, context.settings.seed)
     if words is None:
         return None
@@ -121,6 +122,7 @@ def _learn_vocabulary_tree(runner: Runner, files: ImageFiles, seed: int) -> np.n
         [nearest_words(root_sift(image), branches)[0][:, 0] for image in per_image]
     )
     per_branch = [descriptors[nearest_branch == branch] for branch in range(len(branches))]
+    # The descriptors are in this process's memory, so the tasks run on its threads.
     subtrees = runner.map("branches", partial(_grow_branch, seed), per_branch, in_process=True)
     nodes = assemble_vocabulary_tree(branches, subtrees)
     set_idf_weights(nodes, per_image)
@@ -156,16 +158,18 @@ def _sample_descriptors(
     tasks = split_batches(list(files[np.sort(chosen)].rows()), _IMAGES_PER_TASK)
     extract_batch = partial(_extract_batch, extract, max_descriptors // len(chosen))
     in_file_order = [image for batch in runner.map("sift", extract_batch, tasks) for image in batch]
-    in_sample_order = (in_file_order[position] for position in chosen.argsort().argsort())
+    # The position of each chosen file among the sorted ones restores the random order.
+    positions = chosen.argsort().argsort()
+    in_sample_order = (in_file_order[position] for position in positions)
     return [descriptors for descriptors in in_sample_order if descriptors is not None]
 
 
 def _extract_batch(
-    extract: _Extractor, quota: int, files: list[tuple[str, str, str]]
+    extract: _Extractor, quota: int, file_rows: list[tuple[str, str, str]]
 ) -> list[np.ndarray | None]:
     """Return up to `quota` random descriptors of each image, or None if it cannot be used."""
     per_image: list[np.ndarray | None] = []
-    for _, path, stamp in files:
+    for _, path, stamp in file_rows:
         try:
             descriptors = extract(decode_rgba(read_image_bytes(path, stamp), MAX_PHOTO_SIDE))
         except UnusableImageError:

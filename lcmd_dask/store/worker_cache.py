@@ -1,13 +1,13 @@
 """The caches that a worker keeps from task to task, and its background writes to a bucket.
 
-A task processes one block of rows, and also reads the block's *halo*: the rows that its lists refer
-to. Nearby blocks share most of their halos, so each worker process has two LRU caches:
+A task processes one block of rows, and also reads the block's *halo*: the rows of its items'
+neighbours. Nearby blocks share most of their halos, so each worker process has two LRU caches:
 
-- `ChunkCache` holds decoded chunks in memory.
+- `ChunkCache` holds decoded chunks of the store's zarr arrays in memory.
 - `PageCache` holds *pages*, which are fixed-size pieces of a bucket's objects, on the local disk.
 
 The executor runs each task inside `task_io_scope`, and `StoreArray` reads and writes through the
-functions that follow it. Outside such a scope, they are plain reads and writes with no cache.
+other public functions here. Outside such a scope, they are plain reads and writes with no cache.
 """
 
 import os
@@ -33,10 +33,10 @@ from lcmd_dask.tuning import TUNING
 PAGE_BYTES = 256 << 10
 # The Dask setting for the size of each worker's page cache.
 PAGE_CACHE_CONFIG_KEY = "lcmd.cache"
-# A chunk is cached if a read needs this share of its rows. One that gives a block only a few rows
-# lies far from it, so the next block is unlikely to need it.
+# A chunk is cached if a read needs at least this share of its rows. If a block needs fewer, the
+# chunk's items are far from the block's, so the next block is unlikely to need the chunk.
 _MIN_SHARE_TO_CACHE = 1 / 8
-# Ranges this close are fetched from a bucket together, as the gap costs about as much as a request.
+# Ranges this close share a request to a bucket. Reading the gap costs about as much as a request.
 _MAX_GAP_BYTES = 64 << 10
 # Uploads that one task may have in flight.
 _MAX_UPLOADS_PER_TASK = 8
@@ -85,7 +85,7 @@ class ChunkCache:
 
 
 class PageCache:
-    """A thread-safe LRU cache of pages, in a file without a name, which no crash leaves behind."""
+    """A thread-safe LRU cache of pages. Its file is anonymous, so a crash leaves nothing behind."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -124,7 +124,8 @@ class PageCache:
                 _, (offset, _) = self._extents.popitem(last=False)
             else:
                 return
-            # Shrink the cache to the pages that it has, and undo that only if the write succeeds.
+            # A failed write can leave a hole in the file, after which a new page's offset would be
+            # that of a cached one. So stop the cache from growing, unless the write succeeds.
             max_pages = self._max_pages
             self._max_pages = len(self._extents)
             if os.pwrite(self._file.fileno(), data, offset) == len(data):
@@ -315,7 +316,11 @@ def _read_through_page_cache(
 
 
 def read_shards(folder: Folder, read: Callable[..., None], calls: Iterable[tuple]) -> None:
-    """Run `read(*call)` for each call, on threads only for the calls that wait for a bucket."""
+    """Run `read(*call)` for each call, where a call reads from one shard (file) of an array.
+
+    Only the calls that need requests to a bucket run on threads. To find those, a task first tries
+    each call on the page cache alone, so `read` must be safe to interrupt and run again.
+    """
     if folder.is_remote and _current_task.get():
         calls = _try_from_page_cache(read, calls)
     thread_map(read, calls, folder.is_remote)
