@@ -4,8 +4,11 @@
 makes their thumbnails, and embeds everything as JSON in the template report.html, together with
 report.css and report.js. The page works offline.
 
-The page numbers its items from 0. An item's *page index* is that number, as opposed to its row in
-the store.
+If the collection does not fit, the page shows a sample, which starts from a few *seeds* and grows
+along their lists of matches.
+
+The page has its own numbering, from 0, of the items and the classes that it uses. A row of the
+store becomes a *page index*, and a class number becomes a *label number*.
 """
 
 import base64
@@ -66,7 +69,7 @@ class _Encoding(NamedTuple):
     min_bytes: int = 0
 
 
-# The best comes first. `min_bytes` is about what a photograph then takes in base 64.
+# The best comes first. `min_bytes` is about the size, in base 64, of a photograph so encoded.
 _ENCODINGS = (
     _Encoding(192, 70, 10_000),
     _Encoding(144, 60, 5500),
@@ -75,9 +78,8 @@ _ENCODINGS = (
     _Encoding(56, 35),
     _Encoding(24, 30),
 )
-# The page enlarges an image this small, and its compression artefacts with it.
+# A tiny image needs a high quality, because the page enlarges it and its compression artefacts.
 _TINY_IMAGE_ENCODING = _Encoding(64, 95)
-# The thumbnails that one task makes.
 _THUMBNAILS_PER_TASK = 64
 # In JSON a thumbnail also takes two quotes and a comma, or is "null,".
 _JSON_BYTES_PER_THUMBNAIL = 5
@@ -88,7 +90,7 @@ _MAX_IMAGES = 5000
 # before any items are dropped.
 _MAX_TEXT_LENGTH = 4000
 _USEFUL_TEXT_LENGTH = 400
-# A sample grows from this many items from all over the collection, and this many outliers.
+# The seeds include this many evenly spaced items, and this many outliers.
 _SPREAD_SEEDS = 20
 _OUTLIER_SEEDS = 8
 # The most skipped files that the page names.
@@ -99,7 +101,8 @@ _MAX_SKIPPED_FILES = 500
 class _Findings:
     """The contents of the report that do not depend on how many items fit on the page.
 
-    `classes` and `clusters` have a value for each row of the store, or are None if there are none.
+    `classes` and `clusters` have a value for each row of the store. `classes` is None without
+    labels, and `clusters` is None if the store could not be clustered for the report.
     """
 
     survey: CollectionSurvey
@@ -116,7 +119,7 @@ class _Findings:
 
     @property
     def seeds(self) -> np.ndarray:
-        """The rows that a sample grows from: the most changed, an even spread, and outliers."""
+        """The rows whose lists re-ranking changed most, then evenly spaced rows, then outliers."""
         rows = self.survey.rows
         spread = rows[np.linspace(0, len(rows) - 1, _SPREAD_SEEDS + 2).astype(int)[1:-1]]
         outliers = self.sections["outliers"].get("items", rows[:0])[:_OUTLIER_SEEDS]
@@ -155,7 +158,7 @@ def _make_unique(ids: list[str]) -> list[str]:
 
 
 def _read_skipped_files(snapshot: Snapshot, max_text_length: int) -> list[tuple[str, str]]:
-    """Return the id and the reason of the first files that indexing skipped."""
+    """Return (id, reason) for each of the first few files that indexing skipped."""
     if schema.SKIPPED_IDS not in snapshot:
         return []
     first = range(min(len(snapshot[schema.SKIPPED_IDS]), _MAX_SKIPPED_FILES))
@@ -196,19 +199,20 @@ def _describe_store(
 
 
 class _LabelNumbers(dict[int, int]):
-    """Numbers for the classes in order of first use, so that the page names only those it uses."""
+    """A mapping from class numbers to label numbers, which are assigned on first lookup."""
 
     def __missing__(self, class_number: int) -> int:
         return self.setdefault(class_number, len(self))
 
 
-def _renumber_for_page(value: Any, page_indices: np.ndarray, labels: _LabelNumbers) -> Any:
+def _renumber_for_page(value: Any, page_indices: np.ndarray, label_numbers: _LabelNumbers) -> Any:
     """Convert sections, recursively, from rows and classes to page indices and label numbers.
 
-    Items that are not on the page are dropped, and so are groups whose first item is not.
+    Items that are not on the page are dropped, and so are groups whose first item is not. See
+    `ReportSection` for the keys.
     """
     if isinstance(value, list):
-        return [_renumber_for_page(element, page_indices, labels) for element in value]
+        return [_renumber_for_page(element, page_indices, label_numbers) for element in value]
     if not isinstance(value, dict):
         return value
     section = {key: field for key, field in value.items() if key != "pinned"}
@@ -220,10 +224,12 @@ def _renumber_for_page(value: Any, page_indices: np.ndarray, labels: _LabelNumbe
         on_page = indices >= 0
         section["items"] = indices[on_page].tolist()
         section["about"] = list(compress(section.get("about", ()), on_page))
-    return {
-        key: labels[field] if key == "label" else _renumber_for_page(field, page_indices, labels)
-        for key, field in section.items()
-    }
+    for key, field in section.items():
+        if key == "label":
+            section[key] = label_numbers[field]
+        else:
+            section[key] = _renumber_for_page(field, page_indices, label_numbers)
+    return section
 
 
 def _build_page_data(
@@ -231,11 +237,11 @@ def _build_page_data(
 ) -> tuple[dict[str, Any], np.ndarray]:
     """Return the data that report.js reads, without thumbnails, and the row at each page index.
 
-    The items whose own lists are shown come first.
+    The items that have lists on the page come first. The rest are only matches, or are pinned.
     """
     without_lists = np.setdiff1d(np.r_[lists.lists.ravel(), findings.pinned], lists.rows)
     rows = np.r_[lists.rows, without_lists]
-    # A row that is not on the page has the index −1. The extra element gives row −1 that too.
+    # Rows that are not on the page map to −1. The extra, last element maps the padding −1 to −1.
     page_indices = np.full(snapshot.n_rows + 1, -1, np.int32)
     page_indices[rows] = np.arange(len(rows))
     data = _describe_store(snapshot, findings.survey, max_text_length) | {
@@ -254,12 +260,14 @@ def _build_page_data(
         numbers = np.unique(clusters[rows]).tolist()
         data["clusterOf"] = clusters[rows].tolist()
         data["clusterSizes"] = {number: int(sizes[number]) for number in numbers if number >= 0}
-    labels = _LabelNumbers()
-    data |= _renumber_for_page(findings.sections, page_indices, labels)
+    label_numbers = _LabelNumbers()
+    data |= _renumber_for_page(findings.sections, page_indices, label_numbers)
     if findings.classes is not None:
         classes = findings.classes[rows].tolist()
-        data["labelOf"] = [number if number == UNLABELLED else labels[number] for number in classes]
-        names = (findings.class_names[number] for number in labels)
+        data["labelOf"] = [
+            number if number == UNLABELLED else label_numbers[number] for number in classes
+        ]
+        names = (findings.class_names[number] for number in label_numbers)
         data["labels"] = _clip_texts(names, max_text_length // 4)
     return data, rows
 
@@ -342,7 +350,7 @@ def _encode_thumbnails(max_bytes: int, paths: np.ndarray) -> list[str | None]:
 
 
 def _make_thumbnails(runner: Runner, paths: np.ndarray, total_bytes: int) -> list[str | None]:
-    """Make a thumbnail for each path, with an equal share of the bytes. Warn of missing files."""
+    """Give each path a thumbnail within an equal share of the bytes. Warn of unreadable files."""
     encode = partial(_encode_thumbnails, total_bytes // len(paths))
     # Archives are quickest to read in the order of their paths.
     sorted_paths, inverse = np.unique(paths, return_inverse=True)
@@ -360,7 +368,8 @@ def write_report(
 ) -> None:
     """Write the report of a store to an HTML file. This implements `Index.report`.
 
-    `labels`, as for `Index.evaluate`, add marks on the hits, precision curves and doubtful labels.
+    `labels` takes the same forms as in `Index.evaluate`. With labels, the page marks the matches
+    that share their query's label, plots precision, and lists the labels that look wrong.
     """
     check_output_name(file, ".html", ".htm")
     classes, class_names = (None, []) if labels is None else read_row_classes(snapshot, labels)

@@ -8,13 +8,18 @@ measure cannot ruin the result:
 1. Measures that are copies of each other share one weight.
 2. Two measures agree if each ranks the other's nearest neighbours clearly better than chance.
 3. Only the best group of agreeing measures is kept.
-4. Within it, a measure weighs more the better the others rank its neighbours.
-5. If a trusted measure separates clusters, the others are reduced until they no longer blur them.
+4. Within it, a measure weighs more the better the others rank its neighbours. The mean rank that
+   they give is its *distrust*.
+5. If a trusted measure separates clusters, it is the *leader*. The other weights are reduced until
+   the joint distance separates clusters too.
 
 A sample of many small classes may hold no two items that are alike, so that even good measures
 seem to disagree. Step 2 then searches the whole collection for the nearest items of some sampled
-items, called seeds. It reads the collection in bands: a band holds each measure's distances from
-the seeds to one block of items.
+items, called *seeds*. It reads the collection in *bands*: a band holds each measure's distances
+from the seeds to one block of items.
+
+Each measure's *spread* is fitted too. That is the typical Euclidean distance between its
+embeddings, the vectors that stand for the items in the approximate neighbour search.
 
 `fit_measures` runs all this as a stage of a build. `learn_measure_weights` is the method itself.
 """
@@ -38,15 +43,15 @@ from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.store import StoreArray
 from lcmd_dask.tuning import TUNING
 
-# Smaller samples, for expensive metrics such as shapes, and for a lone measure, whose robust scale
-# changes no ranking.
+# The sample is smaller if a metric is expensive, as contour matching is.
 _EXPENSIVE_SAMPLE_SIZE = 400
+# Under `auto`, a single measure needs only a rough scale, because its scale changes no ranking.
 _LONE_MEASURE_SAMPLE_SIZE = 512
-# The rows from which the spread of a measure's embedding is estimated.
 _SPREAD_SAMPLE_SIZE = 256
-_MATRIX_ROWS_PER_READ = 256
 # Every fourth item of the sample is a seed.
 _SEEDS = slice(None, None, 4)
+
+_MATRIX_ROWS_PER_READ = 256
 _MAX_BAND_TASKS = 128
 
 # With fewer items, the weights are equal.
@@ -55,26 +60,29 @@ _MIN_ITEMS_TO_WEIGH = 20
 _MIN_ITEMS_TO_DROP = 200
 # The length of the neighbour lists within the sample.
 _NEIGHBOURS = 20
-# Ranks and walks are estimated on about this many items, the probes.
+# About this many sampled items are probes. A distance from an item is ranked among that item's
+# distances to the probes. Step 5 starts this many random walks.
 _PROBES = 128
 # Two measures are copies if their lists overlap by more than this.
 _COPY_OVERLAP = 0.95
-# Ranks run from 0 to 1. Chance is 0.5, and a measure that is right for a fifth of the items gets
-# 0.48. Real measures reach 0.33, even with two items in a class.
+# Two measures agree if the mean rank that they give to each other's neighbours is below this.
+# Ranks run from 0 (nearest) to 1. Chance gives 0.5, and a measure that is right for a fifth of the
+# items gets 0.48. Real measures got 0.33 or less, even with only two items in a class.
 _MAX_AGREEING_RANK = 0.43
-# Added to a mean rank, because differences among ranks this good mean nothing.
+# This is added to the distrust, because differences between ranks this close to 0 mean nothing.
 _RANK_FLOOR = 0.05
 # A cluster is a group that a random walk of this many steps does not leave.
 _WALK_STEPS = 32
-# A measure is protected in step 5 if it separates this many clusters, and if its distrust is
-# within this factor of the lowest.
+# A measure can lead if it separates this many clusters, and if its distrust is within this factor
+# of the lowest.
 _MIN_LEADER_CLUSTERS = 3.0
 _MAX_LEADER_DISTRUST = 1.1
-# The factors that step 5 tries on the other weights. None is 0, as an item may lack the leader.
+# The factors that step 5 tries on the other weights. They stop short of 0, because an item that
+# lacks the leading measure must still be compared by the others.
 _SHRINK_FACTORS = (1.0, 0.5, 0.25, 0.1, 0.001)
-# Estimates on the same items that differ by less than this share count as equal. The cluster
-# counts of different measures are rougher.
+# Two estimates count as equal if their relative difference is within this.
 _TOLERANCE = 0.03
+# The choice of a leader allows more, because cluster counts compare only roughly between measures.
 _LEADER_TOLERANCE = 0.25
 
 # In each band, every measure has an array of shape (seeds, items of the block).
@@ -99,8 +107,8 @@ def fit_measures(
     data : AlignedFeatures or sequence of StoreArray
         The items' features, or an n × n distance matrix for each measure.
     learn : bool
-        Whether scales ignore outliers, and weights are learnt unless the user gave them. Otherwise
-        both are as in the paper.
+        If true, ignore outliers when fitting the scales, and learn the weights unless the user gave
+        any. If false, follow the paper.
     """
     user_weights = context.settings.weights
     is_lone = len(measures) == 1
@@ -112,7 +120,8 @@ def fit_measures(
         is_expensive = metric.is_expensive
         if is_expensive:
             size = min(size, _EXPENSIVE_SAMPLE_SIZE)
-        size = min(size, MAX_FIT_SAMPLE_BYTES // (4 * data.shape[1]))
+        row_bytes = 4 * data.shape[1]
+        size = min(size, MAX_FIT_SAMPLE_BYTES // row_bytes)
         sample = _FeatureSample(
             metric, data, sample_rows(context.n_rows, size, context.settings.seed)
         )
@@ -122,10 +131,11 @@ def fit_measures(
     # Fit without bands first, because reading them takes a pass over the whole collection.
     learn_weights = learn and not user_weights and not is_lone
     fit = partial(_fit_sample, sample, learn, learn_weights)
-    (result,) = context.map("fit", fit, [()])
+    no_bands: _Bands = ()
+    (result,) = context.map("fit", fit, [no_bands])
     if result["needs_bands"] and context.n_rows > size and not is_expensive:
         band = _search_collection(context, sample, len(measures))
-        (result,) = context.map("fit", fit, [[band]], "again")
+        (result,) = context.map("fit", fit, [[band]], part="again")
 
     weights = np.array(result["weights"] or [user_weights.get(m.name, 1.0) for m in measures])
     fitted = tuple(
@@ -145,7 +155,7 @@ class _MatrixSample:
     rows: np.ndarray
 
     def distances_and_spreads(self) -> tuple[list[np.ndarray], list[float]]:
-        """Return each measure's distances among the sample. A matrix has no spread, so 1."""
+        """Return each measure's distances among the sample, and 1 for each spread."""
         batches = split_batches(self.rows, _MATRIX_ROWS_PER_READ)
         distances = [
             np.vstack([matrix.take(batch)[:, self.rows] for batch in batches])
@@ -169,10 +179,7 @@ class _FeatureSample:
     rows: np.ndarray
 
     def distances_and_spreads(self) -> tuple[list[np.ndarray], list[float]]:
-        """Return each measure's distances among the sample, and its spread.
-
-        A spread is the typical Euclidean distance in the embedding that the cell search uses.
-        """
+        """Return each measure's distances among the sample, and its spread."""
         features = self.features.take(self.rows)
         distances = self._distances(features, features)
         subsample = features[:: math.ceil(len(features) / _SPREAD_SAMPLE_SIZE)]
@@ -198,7 +205,10 @@ _Sample = _MatrixSample | _FeatureSample
 def _fit_sample(
     sample: _Sample, robust: bool, learn_weights: bool, bands: _Bands
 ) -> dict[str, Any]:
-    """Return the constants of all measures, and whether learning the weights asked for bands."""
+    """Return each measure's fitted values, and whether learning the weights asked for bands.
+
+    The list of weights is empty unless `learn_weights` is true.
+    """
     distances, spreads = sample.distances_and_spreads()
     needs_bands = False
 
@@ -223,27 +233,27 @@ def _search_collection(context: BuildContext, sample: _Sample, n_measures: int) 
     """Search the whole collection in parallel, and return the band of the seeds' nearest items."""
     rows_per_task = max(math.ceil(context.n_rows / _MAX_BAND_TASKS), 2 * context.block_size)
     tasks = split_range(context.n_rows, rows_per_task)
-    bands = context.map("fit", partial(_search_rows, sample, n_measures), tasks, "bands")
+    bands = context.map("fit", partial(_search_rows, sample, n_measures), tasks, part="bands")
     return _nearest_band(bands, n_measures, len(sample.rows[_SEEDS]))
 
 
 def _search_rows(sample: _Sample, n_measures: int, rows: range) -> list[Any]:
-    """Return the band of the seeds' nearest among `rows`, as lists that a journal can save."""
+    """Return the band of the seeds' nearest among `rows`, as nested lists."""
     return _nearest_band(sample.iter_bands(rows), n_measures, len(sample.rows[_SEEDS])).tolist()
 
 
 def _nearest_band(bands: _Bands, n_measures: int, n_seeds: int) -> np.ndarray:
-    """Reduce bands to one, whose column a is each seed's nearest item under measure a.
+    """Reduce bands to one that keeps only each seed's nearest item under each measure.
 
-    The result has shape (measures, seeds, measures), and is NaN where no item was found. Items at
-    distance zero, such as the seed itself, do not count.
+    Entry [b, s, a] is the distance under measure b from seed s to its nearest item under measure a,
+    or NaN if none was found. Items at distance zero, such as the seed itself, do not count.
     """
     nearest = np.full((n_measures, n_seeds, n_measures), np.nan, np.float32)
     for band in map(np.array, bands):
         for a, distances in enumerate(band):
             columns = np.where(distances > 0, distances, np.inf).argmin(axis=1)
             candidates = band[:, np.arange(n_seeds), columns]
-            # The negation also holds where nothing has been found yet, which is NaN.
+            # Unlike `<`, the negated `>=` is true for NaN, where nothing has been found yet.
             is_nearer = (candidates[a] > 0) & ~(candidates[a] >= nearest[a, :, a])
             nearest[:, is_nearer, a] = candidates[:, is_nearer]
     return nearest
@@ -279,7 +289,7 @@ def learn_measure_weights(samples: Sequence[np.ndarray], bands: _Bands = ()) -> 
     chosen = np.arange(len(views))
     if n_items >= _MIN_ITEMS_TO_DROP:
         ranks = _cross_ranks(views, [view.neighbours[:, :1] for view in views])
-        # The negation makes measures agree if they have no items in common, so their rank is NaN.
+        # Measures with no items in common have a rank of NaN. The negated `>` lets them agree.
         agree = ~(ranks + ranks.T > 2 * _MAX_AGREEING_RANK)
         if not _connected_groups(agree).all():
             originals = [numbers[0] for numbers in copies]
@@ -294,7 +304,10 @@ def learn_measure_weights(samples: Sequence[np.ndarray], bands: _Bands = ()) -> 
 
 
 def _drop_repeated_items(samples: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Drop the repeats of earlier items, on which even noise agrees with a real measure."""
+    """Drop each item that is identical to an earlier one.
+
+    Every measure ranks such a pair first, which would make even noise agree with a real measure.
+    """
     # Only earlier items can make an item a repeat, so the upper triangle counts as different.
     differs = np.triu(np.ones(samples[0].shape, bool))
     coincides = np.zeros_like(differs)
@@ -371,7 +384,7 @@ def _nearest_neighbours(distances: np.ndarray, count: int) -> np.ndarray:
     for i in range(len(distances)):
         keys[:] = np.inf
         for j in range(len(distances)):
-            if j == i or not distances[i, j] <= keys[-1]:
+            if j == i or not distances[i, j] <= keys[-1]:  # This skips NaN too.
                 continue
             jitter = ((i + 1) * (j + 1) * 2654435761) % 1048573 / 1048573
             key = distances[i, j] + (abs(distances[i, j]) + 1e-40) * 1e-9 * jitter
@@ -473,12 +486,15 @@ def _connected_groups(agree: np.ndarray) -> np.ndarray:
 
 def _best_group(views: list[_View], groups: np.ndarray) -> np.ndarray:
     """Return the measures of the largest group. Ties go to the least noisy, then to the first."""
-    count = int(np.clip(len(views[0].neighbours) // 40, 5, _NEIGHBOURS))
-    statistics = [_reciprocity_and_closure(view.neighbours[:, :count].copy()) for view in views]
+    list_length = int(np.clip(len(views[0].neighbours) // 40, 5, _NEIGHBOURS))
+    statistics = [
+        _reciprocity_and_closure(view.neighbours[:, :list_length].copy()) for view in views
+    ]
     reciprocity, closure = np.array(statistics).T
-    # Noise of few dimensions has a ratio under 1, and noise of many a closure under 0.25.
-    # The real measures that were tried reach 1.02 and 0.3.
     ratio = closure / np.maximum(reciprocity, 1e-3) ** 2
+    # Low-dimensional noise has a ratio under 1, and high-dimensional noise a closure under 0.25.
+    # The real measures that were tried had at least 1.02 and 0.3. Both factors are capped, so that
+    # measures that are clearly not noise tie here, and are then compared by closure alone.
     structure = np.minimum(ratio, 1.15) * np.minimum(closure / 0.3, 1)
     group_sizes = groups.sum(axis=1)
     is_eligible = group_sizes == group_sizes.max()
@@ -491,22 +507,22 @@ def _best_group(views: list[_View], groups: np.ndarray) -> np.ndarray:
 def _reciprocity_and_closure(neighbours: np.ndarray) -> tuple[float, float]:
     """Return two statistics of the graph whose lists are `neighbours`, of shape (m, k).
 
-    Reciprocity is the share of edges that are returned. Closure is the share of two-step paths that
+    Reciprocity is the share of edges that are mutual. Closure is the share of two-step paths that
     end at their start or at one of its neighbours.
     """
-    # The extra entry is for the padding, −1.
+    # listed_by[j] is the latest item whose list holds j. The extra entry is for the padding, −1.
     listed_by = np.full(len(neighbours) + 1, -1)
-    n_edges = n_returned = n_closed = 0
+    n_edges = n_mutual = n_closed = 0
     for i in range(len(neighbours)):
         targets = neighbours[i][neighbours[i] >= 0]
         listed_by[targets] = i
         for j in targets:
             n_edges += 1
             for end in neighbours[j]:
-                n_returned += end == i
+                n_mutual += end == i
                 n_closed += listed_by[end] == i
     n_paths = n_edges * neighbours.shape[1]
-    return n_returned / max(n_edges, 1), (n_closed + n_returned) / max(n_paths, 1)
+    return n_mutual / max(n_edges, 1), (n_closed + n_mutual) / max(n_paths, 1)
 
 
 # Step 4: trust
@@ -547,7 +563,7 @@ def _protect_leader(views: list[_View], distrust: np.ndarray, weights: np.ndarra
     leader = views[leader_index]
     is_follower = np.arange(len(views)) != leader_index
 
-    # Mix the other measures into one distance, the rest.
+    # `rest` becomes the weighted mean of the other measures' scaled distances.
     first, *others = np.flatnonzero(is_follower)
     rest = views[first].distances
     rest_scale = views[first].scale
@@ -624,4 +640,5 @@ def _count_clusters(neighbours: np.ndarray) -> float:
                 for column in range(len(starts)):
                     moved[j, column] += weight * walks[i, column]
         walks = moved
+    # For a symmetric matrix A, the squared norm of a walk of t steps is a diagonal entry of A^(2t).
     return (walks * walks).sum() * np.count_nonzero(degrees) / max(len(starts), 1)

@@ -4,8 +4,12 @@ The user names attributes in the argument `attributes`. Their values are either 
 inputs, or are given apart from them. This module parses that argument, reads the values into a
 `Collection`, and, for an update, compares them with the store's.
 
-A store keeps each attribute as a table of text with a recorded type, and "" for no value. Stores
-of an older format have no recorded types. A change to attributes alone ranks nothing again.
+An update can bring values in two ways. The items in its inputs are the *offered* items, whether
+they are new, changed or unchanged, and each comes with its values. An update without inputs makes
+*assignments*: new values for stored items. A change to attributes alone needs no re-ranking.
+
+A store keeps each attribute in a table of its own, with one string per row and "" for no value,
+and records the attribute's type. Stores of an older format have no recorded types.
 """
 
 import logging
@@ -54,9 +58,9 @@ _MAX_ATTRIBUTES = 256
 # Stored values are compared and rewritten this many at a time, to bound the client's memory.
 _ROWS_PER_BATCH = 1 << 16
 
-# By name, the values of each attribute in any form, or None if they are a column of the inputs.
+# Maps an attribute's name to its values in any form, or to None to read them from the inputs.
 AttributeRequests = dict[str, Any]
-# By the name of an attribute, some rows of the store and a new value for each.
+# Maps an attribute's name to some rows of the store and their new values.
 AttributeAssignments = Mapping[str, tuple[np.ndarray, Attribute]]
 
 
@@ -103,14 +107,14 @@ def parse_update_attributes(snapshot: Snapshot, attributes: Any) -> AttributeReq
 
 
 def _is_table(attributes: Any) -> bool:
-    """Return whether the argument is a table. Text is one only if it has the suffix of a table."""
+    """Return whether the argument is a table. A string must have a suffix such as `.csv`."""
     if isinstance(attributes, str):
         return isinstance(formats.format_of(attributes), formats.TableFormat)
     return is_location(attributes) or has_columns(attributes) or is_records(attributes)
 
 
 def _request_table_columns(table: Any, wanted: Sequence[str]) -> AttributeRequests:
-    """Request the `wanted` columns that a table has. If none is wanted, take all but its ids."""
+    """Request those `wanted` columns that a table has, or all but its ids if `wanted` is empty."""
     loaded = load_argument(table, "attributes", ColumnRole("attribute", wanted))
     data = loaded.data
     if not isinstance(data, InputTable):
@@ -144,8 +148,9 @@ def attach_attributes(
 ) -> Collection:
     """Read the requested attributes, and return the collection with them.
 
-    `ids` is the argument that named the items, whose table may hold attributes too. The values
-    must fit any `stored` types. Items without ids are numbered from `first_id`.
+    `ids` is the user's argument of that name. If it is a table, it may hold attributes too.
+    `stored` has the types that the values must fit, by attribute. If the items have no ids, they
+    are numbered from `first_id`.
     """
 
     @cache
@@ -176,10 +181,10 @@ def attach_attributes(
 def attach_update_attributes(
     collection: Collection, snapshot: Snapshot, requested: AttributeRequests, ids: Any, whole: bool
 ) -> Collection:
-    """Return an update's items with all the store's attributes.
+    """Read the offered items' values for every attribute of the store, and attach them.
 
-    Those that are not `requested` must be columns of the inputs. `whole` says that the items are
-    the whole collection, and not additions to it.
+    Attributes that are not `requested` must be columns of the inputs. `whole` says that the items
+    are the whole collection, and not additions to it.
     """
     names = list(snapshot.attribute_tables)
     # The fields of a struct may be given together, under the struct's name.
@@ -304,8 +309,9 @@ def resolve_attribute_assignments(
 def _read_keyed_column(snapshot: Snapshot, name: str, values: Any) -> Column:
     """Read values for a store's items as a column whose keys are distinct ids.
 
-    Values without ids are for all the items, in input order. A pandas Series with a value for
-    every item is aligned with them as in a build.
+    Values without ids are for all the items, in the order in which they were indexed. The integer
+    index of a pandas Series may hold ids, or may be left over from sorting or filtering. So a
+    Series with a value for every item goes through `align_column_to_ids`, as in a build.
     """
     role = ColumnRole("value", [name])
     targets = KeyTargets.from_lookup(snapshot.ids_to_rows, snapshot.n_items)
@@ -315,6 +321,7 @@ def _read_keyed_column(snapshot: Snapshot, name: str, values: Any) -> Column:
         ids = _ids_in_input_order(snapshot)
         column = replace(align_column_to_ids(column, ids, role, frame_index), keys=ids)
     elif column.index_keys and frame_index:
+        # The items came from a sorted or filtered DataFrame, so its index is not their row numbers.
         check_row_numbers(column, _ids_in_input_order(snapshot), frame_index)
     return deduplicate_keys(column, role)
 
@@ -329,14 +336,16 @@ class AttributeChanges:
 
     Attributes
     ----------
-    tables, types
-        The name of the table and the type that the store is to record.
+    tables
+        The name of the store's table that holds the attribute.
+    types
+        The type that the store is to record, as JSON.
     offered_texts
-        A value for each item that the update offers.
+        A value for each offered item.
     edits
         The rows, in ascending order, of stored items whose value changes, and their new values.
     migrated_texts
-        All the stored values of an attribute that had no recorded type, spelt as its new type.
+        All the stored values of an attribute that had no recorded type, converted to its new type.
     has_type_change
         Whether any attribute that the store keeps gets another type.
     """
@@ -350,7 +359,7 @@ class AttributeChanges:
 
     @property
     def identity(self) -> Any:
-        """All that the changes depend on, as JSON. Only an identical update is resumed."""
+        """A fingerprint of the changes, as JSON. An update is resumed only if it matches."""
         edited = (array for edit in self.edits.values() for array in edit)
         digests = map(values_digest, (*self.offered_texts.values(), *edited))
         return [self.tables, self.types, list(self.edits), *digests]
@@ -371,7 +380,7 @@ class AttributeChanges:
         return bool(self.edits) or self.has_type_change or self.tables != base.attribute_tables
 
     def write(self, context: BuildContext, base: Snapshot) -> Snapshot:
-        """Rewrite the attributes that change for the stored rows, and drop those that go."""
+        """Rewrite the stored rows of the attributes that change, and drop those no longer kept."""
         rewritten = {}
         for name in {**self.edits, **self.migrated_texts}:
             table = self.tables[name]
@@ -407,9 +416,9 @@ def compare_attributes(
 ) -> AttributeChanges:
     """Compare the attributes that an update offers or assigns with those of the generation `base`.
 
-    `offered` has a value for each offered item, and its names become the store's attributes. It is
-    None if no items are offered. `staying_rows` has each offered item's row in the store, or −1 if
-    the item gets a new row.
+    `offered` maps names to the offered items' values, and the store will keep just those
+    attributes. It is None if no items are offered. `staying_rows` has each offered item's row in
+    the store, or −1 if the item is new or changed, and so gets a new row.
     """
     tables = base.attribute_tables if offered is None else schema.attribute_table_names(offered)
     offered = offered or {}

@@ -1,8 +1,8 @@
 """Split the stages of a build or an update into blocks of rows, and create the arrays they fill.
 
 A *block* is a run of consecutive rows that one task processes. It is also one shard of each array
-that the stage writes, so no two tasks write the same file. A block's *halo* is the set of rows that
-its lists refer to, which the task must read as well.
+that the stage writes, so no two tasks write the same file. A block's *halo* is the set of rows in
+its items' neighbour lists, which the task must read as well.
 
 `BuildContext` is what every stage is given. `map_source_blocks` runs over the blocks of an input
 instead, before its rows are in the store.
@@ -26,10 +26,10 @@ from lcmd_dask.settings import Settings
 from lcmd_dask.spill import TextSpool
 from lcmd_dask.store import TEXT_DTYPE, Draft, ListTable, Snapshot, StoreArray, TableLike, schema
 
-# Rows in a shard of an array that is written from memory, and not by one task per block.
+# The limit for an array that is written from memory, and not by one task per block.
 _MAX_ROWS_PER_SHARD = 1 << 16
 
-# Receives the rows of a block of an input, and their values.
+# Receives the range of row numbers of a block of an input, and the values in those rows.
 BlockFunction = Callable[[range, np.ndarray], Any]
 
 
@@ -42,7 +42,7 @@ class BuildContext:
     runner
         Runs the tasks.
     draft
-        The generation that is being written.
+        The generation (version of the store) that is being written.
     settings
         The options of the index.
     n_rows, block_size
@@ -68,7 +68,8 @@ class BuildContext:
     ) -> StoreArray:
         """Return a new array of shape (n_rows, width), or (n_rows,), with a shard for each block.
 
-        Without a `dtype`, `name` must be a table of `schema`, which gives its type and rounding.
+        Without a `dtype`, `name` must be a table that `schema` declares. The array then gets that
+        table's dtype, and its floats are rounded to that table's precision.
         """
         spec = schema.TableSpec(dtype) if dtype else schema.table_spec(name)
         shape = (self.n_rows,) if width is None else (self.n_rows, width)
@@ -95,7 +96,7 @@ class BuildContext:
     def write_array(
         self, name: str, values: np.ndarray | TextSpool, dtype: str | None = None
     ) -> StoreArray:
-        """Write values that this process holds to a new array. They may have any length."""
+        """Write values that this process holds to a new array. Its length need not be `n_rows`."""
         if isinstance(values, TextSpool):
             return self.write_batches(name, len(values), values.batches(), TEXT_DTYPE)
         shard_height = min(max(len(values), 1), _MAX_ROWS_PER_SHARD)
@@ -108,9 +109,10 @@ class BuildContext:
     def write_batches(
         self, name: str, count: int, batches: Iterable[np.ndarray], dtype: str
     ) -> StoreArray:
-        """Write `count` single values to a new array, with a shard for each batch.
+        """Write batches to a new array of shape (count,), with a shard for each batch.
 
-        There must be at least one batch. All but the last must have one size, a power of two.
+        There must be at least one batch. All but the last must have the same size. That must be a
+        power of two, so that a shard is a whole number of chunks.
         """
         for number, batch in enumerate(batches):
             if number == 0:
@@ -125,7 +127,7 @@ class BuildContext:
     ) -> dict[str, TableLike]:
         """Write values for tables that `schema` declares, and return the arrays by table name.
 
-        The arrays' names begin with `prefix`, which tells them from other parts of those tables.
+        A table may consist of several arrays, so `prefix` is added to keep their names distinct.
         """
         return {
             name: self.write_array(f"{prefix}_{name}", column, schema.table_spec(name).dtype)
@@ -137,7 +139,8 @@ class BuildContext:
     ) -> list[Any]:
         """Return `function(item)` for each item, as one task each. A rerun skips finished tasks.
 
-        If a stage runs more than once in a job, each call needs a different `part`.
+        The results are saved for that purpose, so they may hold only JSON values and arrays. If a
+        stage runs more than once in a job, each call needs a different `part`.
         """
         journal = self.draft.open_journal(f"{stage}-{part}")
         return self.runner.map(stage, function, items, journal=journal)
@@ -158,9 +161,9 @@ class BuildContext:
 
 
 def gather_values(table: TableLike, rows: np.ndarray) -> np.ndarray:
-    """Return `table[rows]` for a table of single values, reading each distinct row only once."""
-    halo, slots = unique_with_inverse(rows)
-    return table.take(halo).take(slots)
+    """Return `table[rows]` for a one-dimensional table, reading each distinct row only once."""
+    distinct_rows, slots = unique_with_inverse(rows)
+    return table.take(distinct_rows).take(slots)
 
 
 def iter_halo_batches(
@@ -186,7 +189,7 @@ def iter_halo_batches(
     start = 0
     while start < len(lists):
         remaining = lists[start:]
-        # This gives slots to the flattened entries, and stops when the halo is full.
+        # This starts a new halo, and adds the lists' entries in order until it is full.
         slots = row_map.assign_up_to(remaining, max_halo_rows)
         if len(slots) == remaining.size:
             n_items = len(remaining)
