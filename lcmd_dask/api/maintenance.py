@@ -134,6 +134,7 @@ def verify(
     """
     folder = Folder.at(store)
     numbers = require_generations(folder, generation)
+    # If the newest generation has lost all its files, only its empty folder shows that it existed.
     if generation is None and _has_lost_record(folder, numbers[-1] + 1):
         numbers.append(numbers[-1] + 1)
 
@@ -257,7 +258,7 @@ def prune(
     >>> lcmd_dask.prune("store", keep=1)["removed"]
     [1]
     """
-    keep = validate_integer("keep", keep, 1)
+    keep = validate_integer("keep", keep, low=1)
     if not (is_finite_number(keep_days) and 0 <= keep_days <= _MAX_KEEP_DAYS):
         raise LcmdError(f"`keep_days={keep_days}`: give a number from 0 to {_MAX_KEEP_DAYS:,}")
     removed, freed_bytes = prune_generations(

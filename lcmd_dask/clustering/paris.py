@@ -8,7 +8,7 @@ refined by moves that lower the *normalised cut*, the sum over clusters of (weig
 cluster) / (its volume).
 
 Kernels take a graph as CSR arrays: node i's edges are starts[i] to starts[i + 1] in `targets` and
-`weights`. Merges have the format that ward.py describes.
+`weights`. A *merge* is a pair (absorbed group, absorbing group), each named by one of its nodes.
 """
 
 from collections.abc import Callable
@@ -26,15 +26,15 @@ from lcmd_dask.kernels.jit import kernel
 MIN_RELATIVE_CLUSTER_SIZE = 1 / 50
 # Added to every edge, because an outlier's weights would underflow and every node needs a degree.
 _MIN_EDGE_WEIGHT = 1e-6
-# A link with this share of another's strength counts as tied with it.
+# A link with at least this share of another's strength counts as tied with it.
 _TIE_RATIO = 0.99
-# Each stage of refinement moves the groups of a level with this many times more groups.
+# Each stage of refinement divides the nodes into this many times more groups than the last did.
 _REFINEMENT_FACTOR = 3
 # The most passes over the nodes in one stage.
 _MAX_SWEEPS = 20
 
-# Takes each node's group, and returns a symmetric graph on the groups that also links those with no
-# edge between them. It relates a graph's components to each other, and may have no edges at all.
+# Takes each node's group, and returns a symmetric graph on the groups. This *bridge* links a
+# graph's components by other evidence, such as their centroids. It is empty if there is none.
 BridgeFunction = Callable[[np.ndarray], csr_array]
 
 
@@ -58,7 +58,7 @@ class ParisHierarchy:
             sizes = np.bincount(components).astype(np.float64)
             component_merges = _agglomerate(bridge(components), sizes)
             if not len(component_merges):
-                # Nothing relates them, so the smallest are pooled and the largest stay whole.
+                # The bridge is empty, so pool the components from the smallest to the largest.
                 order = np.argsort(sizes, kind="stable")
                 component_merges = np.column_stack([order[:-1], order[1:]])
             merges = np.concatenate([merges, names[component_merges]])
@@ -72,7 +72,7 @@ class ParisHierarchy:
         return cut_dendrogram(len(self), self.merges, count)
 
     def level(self, count: int, bridged: bool = False) -> np.ndarray:
-        """Return each node's label among `count` clusters, none a fragment if that is possible.
+        """Return each node's label among `count` clusters, avoiding fragments where possible.
 
         A fragment joins the cluster to which it has the most weight: in the graph, or else, if
         `bridged`, in the bridge. Without any link, it joins the largest cluster.
@@ -125,7 +125,7 @@ def _agglomerate(graph: csr_array, volumes: np.ndarray) -> np.ndarray:
     """
     edges = _csr_arrays(graph)
     names = np.arange(len(volumes))
-    # A group's merge must sort after those that made the group, so its strength is capped by them.
+    # A merge must sort after the merges that made its groups, so their strengths cap its own.
     ceilings = np.full(len(volumes), np.inf)
     merges = [np.empty((0, 2), np.int64)]
     strengths = [np.empty(0)]
@@ -333,7 +333,7 @@ def _contract_edges(
     new_starts = np.zeros(count + 1, starts.dtype)
     new_targets = np.empty_like(targets)
     new_weights = np.empty_like(weights)
-    # The position of the latest edge to each group. One before the current row is out of date.
+    # The position of the latest edge to each group. Positions before the current row are stale.
     slots = np.full(count, -1)
     n_edges = 0
     for group in range(count):

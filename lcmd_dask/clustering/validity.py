@@ -1,9 +1,10 @@
-"""Choose the number of clusters: step 1 of ELSC.
+"""Choose the number of clusters: step 1 of ensemble locality-sensitive clustering (ELSC).
 
-The paper lets three validity indices vote: the silhouette, Davies-Bouldin, and Strehl's weighted
-inter-intra index (Wint). The same vote chooses a level of a graph's hierarchy (paris.py). A level
-of Ward's dendrogram is chosen by Hubert's Γ instead, because unlike the silhouette it does not
-penalise items that rightly stand alone. Each way ends in a `ClusterCountSuggestion`.
+Gao et al. (2013) let three validity indices vote: the silhouette, Davies-Bouldin, and Strehl's
+weighted inter-intra index (Wint). The same vote chooses among the *levels* of a graph's hierarchy
+(paris.py), which has one partition for each count of clusters. A level of Ward's dendrogram is
+chosen by Hubert's Γ instead, because unlike the silhouette it does not penalise items that rightly
+stand alone. Each method ends in a `ClusterCountSuggestion`.
 """
 
 from collections.abc import Callable, Iterable
@@ -20,9 +21,9 @@ from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.kmeans import group_sums
 from lcmd_dask.ranges import split_batches
 
-# In the confidence, a level that scores this share below the best counts 1/e as much.
+# In the confidence, a level has weight 1/e if its score is this fraction below the best score.
 _TEMPERATURE = 0.05
-# Levels whose cluster sizes are within this factor of the suggested level's support it.
+# A level supports the suggestion if its cluster size is within this factor of the suggested size.
 _SIMILAR_SIZE_FACTOR = 1.5
 # The coarser and finer alternatives differ from the suggested count by at least this factor.
 _ALTERNATIVE_FACTOR = 2
@@ -38,14 +39,15 @@ _EMBEDDING_DIMENSIONS = 64
 
 # Γ is estimated from the pairs that include one of this many points, the probes.
 _GAMMA_PROBES = 1024
+# How many probes are compared with all points in one matrix product.
 _PROBES_PER_PRODUCT = 64
 # Γ's similarities are the cosine to the powers 2, 4 and 8. Tight classes show under a high power.
 _N_POWERS = 3
 # When no level fits well, coarse clusters are arbitrary. This exponent then favours more clusters,
 # because splitting a class does less harm than mixing two.
 _FINE_LEVEL_BIAS = 0.4
-# Two powers whose best counts are within this factor see the same clusters, unless the clusters
-# have no more than `_TINY_CLUSTER_SIZE` items.
+# If two powers choose counts within this factor, they see the same clusters, and the lower power is
+# used. That does not apply if the mean cluster has at most `_TINY_CLUSTER_SIZE` items.
 _SAME_SCALE_FACTOR = 2.5
 _TINY_CLUSTER_SIZE = 16
 # Splitting off a few strays hardly changes Γ, so the coarsest level with this share of the best
@@ -63,7 +65,7 @@ class ClusterCountSuggestion:
     count: int
     # From 0 to 1. It is low if the fit is poor, or if clusters of another size fit equally well.
     confidence: float
-    # The best counts that are at most half and at least twice as large, if any were scored.
+    # The best counts that are at most half and at least twice `count`, if any were scored.
     coarser: int | None
     finer: int | None
     # The count that each of the three validity indices prefers.
@@ -236,7 +238,8 @@ def vote_on_hierarchy(
 def _candidate_levels(hierarchy: ParisHierarchy, nodes: np.ndarray) -> list[tuple[int, np.ndarray]]:
     """Return each plausible count of clusters, with the labels of `nodes` at that level."""
     max_count = max(min(len(hierarchy) // 3, _MAX_VOTED_CLUSTERS), 2)
-    # Fewer clusters than large components would only say which components lie closer together.
+    # Require a cluster for each connected component that is not a fragment (see paris.py). Coarser
+    # levels would only say which components lie closer together.
     _, components = connected_components(hierarchy.graph)
     volumes = np.bincount(components, hierarchy.volumes)
     shares = np.sort(volumes)[::-1] / volumes.sum()
@@ -275,7 +278,8 @@ def hubert_gammas(unit_vectors: np.ndarray, merges: np.ndarray) -> GammaTable:
     """Estimate Γ for 1, 2, … n − 1 clusters of n unit vectors, which must be in random order.
 
     Γ says how well clusters agree with similarities. It is the cosine between two n × n matrices:
-    the similarities, and the matrix with 1 for each pair within one cluster.
+    the similarities, and the matrix with 1 for each pair within one cluster. The first
+    `_GAMMA_PROBES` vectors serve as the random sample.
     """
     order, joins = leaf_order(merges)
     ordered = unit_vectors[order]

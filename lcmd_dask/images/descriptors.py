@@ -4,7 +4,7 @@ A *measure* is one way of comparing items. For images, it pairs a metric with a 
 *describes* an image as a row of numbers, its descriptor. This module knows the measures by name,
 and picks the defaults for silhouettes or photographs. It then runs their functions: on the workers
 for a build or an update, and in the calling process for a query. The functions themselves are in
-shapes.py, visual_words.py and network.py, except for the colour histogram.
+shapes.py, visual_words.py and network.py (neural networks), except for the colour histogram.
 """
 
 import logging
@@ -72,16 +72,16 @@ _SAMPLE_SIZE = 24
 _MAX_SAMPLE_ATTEMPTS = 200
 # Sampled images are shrunk to this longer side.
 _SAMPLE_IMAGE_SIDE = 1024
-# If this share of the sample are silhouettes, the shape measures are chosen.
+# The shape measures are chosen if silhouettes make up at least this share of the sample.
 _MIN_SILHOUETTE_SHARE = 0.75
 
 # Descriptors are written in about this many blocks, within these limits on a block's size.
 _TARGET_BLOCK_COUNT = 256
 _MIN_IMAGES_PER_BLOCK = 16
 _MAX_IMAGES_PER_BLOCK = 256
-# A task that starts inside a row group or a compressed archive must first decode all that precedes
-# it there. So tasks take enough blocks to split such a run into only about this many parts.
-_TASKS_PER_SEQUENTIAL_RUN = 16
+# A Parquet row group or a compressed archive can only be decoded from its start, so each is split
+# among only about this many tasks.
+_TASKS_PER_SEQUENTIAL_GROUP = 16
 # The log names this many skipped files, and only counts the rest.
 _MAX_SKIPS_LOGGED = 5
 
@@ -190,7 +190,7 @@ def _max_image_side(measure: Measure) -> int | None:
 
 @lru_cache(maxsize=4)
 def _visual_word_function(name: str, dictionary: TableLike) -> DescribeFunction:
-    """Return the function of `bow` or `vocabulary-tree`. Each process reads a dictionary once."""
+    """Return a visual-word measure's `DescribeFunction`. A process reads each dictionary once."""
     if name == BOW_MEASURE:
         return partial(bag_of_words_histogram, dictionary.read())
     return VocabularyTree(dictionary.read()).describe
@@ -276,7 +276,7 @@ class DescriberSet:
             positions = block[has_image]
             descriptors, skipped = self.describe([loaders[position] for position in positions])
             skip_reasons[positions[list(skipped)]] = list(skipped.values())
-            # Report before the last yield, because the caller may never resume this generator.
+            # Report skips before the last yield, because the caller may stop iterating there.
             if block is blocks[-1]:
                 if (skip_reasons != "").all():
                     raise LcmdError(f"{files.paths[0]}: {skip_reasons[0]}")
@@ -337,8 +337,8 @@ def describe_image_files(
         for number, measure in enumerate(describers.measures)
     ]
     describe_block = partial(_describe_block, describers, paths, stamps, arrays, strict)
-    run_length = min(files.stride, len(files))
-    blocks_per_task = max(run_length // (_TASKS_PER_SEQUENTIAL_RUN * block_size), 1)
+    group_size = min(files.stride, len(files))
+    blocks_per_task = max(group_size // (_TASKS_PER_SEQUENTIAL_GROUP * block_size), 1)
     task_results = context.map(
         "describe",
         partial(_map_blocks, describe_block, block_size),

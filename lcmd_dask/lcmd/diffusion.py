@@ -1,10 +1,11 @@
 """Spread similarity along the graph: step 4 of LCMD (Luo et al., 2012), for both presets.
 
-The graph is a sparse transition matrix K, whose rows sum to 1.
+The graph is a sparse transition matrix K, whose rows sum to 1, and t is the number of steps. An
+item's *degree* is the sum of its edge weights before they were normalised.
 
 - `paper` computes S = Kᵗ P (Kᵗ)ᵀ from the affinity matrix P. Row q of S holds the scores for q.
-- `auto` computes each item's walk: the sum of a random walk's steps from the item, cut to its
-  largest entries and made a unit vector. scores.py then compares the walks.
+- `auto` computes each item's *walk*: how often a random walk from that item visits each item, cut
+  to the largest entries and made a unit vector. scores.py then compares the walks.
 
 Items are processed LANES (64) at a time, as the columns of a dense array called a panel, so that
 sparse products use SIMD. The store keeps similar items in adjacent rows. In a large collection,
@@ -37,12 +38,12 @@ from lcmd_dask.ranges import split_range, split_slices
 from lcmd_dask.runtime.blocks import BuildContext, iter_halo_batches
 from lcmd_dask.store import CachedListTable, CachedTable, ListTable, StoreArray, TableLike
 
-# A stored walk keeps this many items (1 KiB). The tail of a longer one is mostly other classes.
+# A stored walk keeps this many items (1 KiB). Further items would mostly be of other classes.
 ENTRIES_PER_WALK = 128
-# Keeps the division by √degree from promoting outliers, whose degree is near zero.
+# Visits are divided by √(degree + this), so that outliers, of degree near zero, are not promoted.
 _DEGREE_FLOOR = np.float32(0.03)
-# The share of a new item's walk that stays on the item itself. Old walks never visit it, so with
-# a much larger share, new items would be too rare in old lists.
+# The share of a new item's walk that stays on the item itself. Old walks never visit a new
+# item, so with a much larger share, new items would be too rare in old items' ranked lists.
 _START_SHARE = np.float32(0.015)
 # New items that are each other's neighbours pass their walks on this many times.
 _BLENDING_ROUNDS = 12
@@ -234,7 +235,7 @@ def _iter_power_panels(
 def _write_left_product(
     graph: ListTable, affinity: StoreArray, steps: int, out: StoreArray, block: range
 ) -> None:
-    columns = affinity.read(None, block)
+    columns = affinity.read(columns=block)
     for part, panel in _iter_power_panels(_read_csr(graph), columns, steps):
         columns[:, part] = panel[:, : part.stop - part.start]
     out.write(0, columns, block.start)
@@ -315,8 +316,7 @@ def _compute_group_walks(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows that each of a group's walks visits most, and their weights.
 
-    The steps have momentum, so a walk's reach grows in proportion to their number and not to its
-    square root.
+    The steps have momentum (see `sum_walk_steps`), so a walk's reach grows as t and not as √t.
     """
     assert group.degrees is not None
     visits = sum_walk_steps(transpose_csr(group.submatrices[0]), group.query_positions, steps)
@@ -354,7 +354,11 @@ def sqrt_normalise(masses: np.ndarray) -> np.ndarray:
 
 
 def blend_new_walks(
-    old_walks: ListTable, new_rows: range, edges: np.ndarray, shares: np.ndarray, halo_bytes: int
+    old_walks: ListTable,
+    new_rows: range,
+    edges: np.ndarray,
+    edge_weights: np.ndarray,
+    halo_bytes: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the walks of items that an update adds, without diffusing over the graph again.
 
@@ -362,23 +366,27 @@ def blend_new_walks(
     of its neighbours' masses. The old walks stay fixed. New items may be each other's neighbours,
     so the equation is iterated. Edges to new items outside `new_rows` are ignored.
 
-    `edges` and their weights, the `shares`, have shape (len(new_rows), k).
+    `edges` and `edge_weights` have shape (len(new_rows), k).
     """
     n_old = len(old_walks.rows)
     n_new = len(new_rows)
-    shares = shares * (1 - _START_SHARE)
+    edge_weights = edge_weights * (1 - _START_SHARE)
 
     # The fixed part: the item itself in column 0, then the blend of its old neighbours. An edge to
     # a new item gets no weight here, and is pointed at any old row.
     is_old = edges < n_old
     old_edges = np.where(is_old, edges, edges.min()) % n_old
-    old_shares = shares * is_old
+    old_edge_weights = edge_weights * is_old
     visited = np.repeat(np.asarray(new_rows, np.int32)[:, None], old_walks.width, axis=1)
     masses = np.full(visited.shape, _START_SHARE)
     n_blended = old_walks.width - 1
     for part, halo, slots in iter_halo_batches(old_edges, halo_bytes // old_walks.row_bytes):
         visited[part, 1:], masses[part, 1:] = blend_lists(
-            slots.astype(np.int64), old_shares[part], *old_walks.take(halo), True, n_blended
+            slots.astype(np.int64),
+            old_edge_weights[part],
+            *old_walks.take(halo),
+            squared=True,
+            width=n_blended,
         )
 
     # Stack the current estimates below the fixed parts. Each round blends an item's fixed part, at
@@ -387,10 +395,10 @@ def blend_new_walks(
     masses = np.vstack([masses, masses])
     is_new = (edges >= new_rows.start) & (edges < new_rows.stop)
     slots = np.column_stack([range(n_new), np.where(is_new, edges - new_rows.start + n_new, 0)])
-    shares = np.column_stack([np.ones(n_new, np.float32), shares * is_new])
+    weights = np.column_stack([np.ones(n_new, np.float32), edge_weights * is_new])
     linked = np.flatnonzero(is_new.any(axis=1))
     for _ in range(_BLENDING_ROUNDS):
         visited[n_new + linked], masses[n_new + linked] = blend_lists(
-            slots[linked], shares[linked], visited, masses, False, old_walks.width
+            slots[linked], weights[linked], visited, masses, squared=False, width=old_walks.width
         )
     return visited[n_new:], sqrt_normalise(masses[n_new:])

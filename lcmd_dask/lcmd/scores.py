@@ -1,11 +1,13 @@
 """Score items for a query, in a build and afterwards.
 
-Under `auto`, every item has a stored walk: a sparse unit vector over the items that diffusion from
-it reaches. The score of an item is the cosine of its walk with the query's, boosted if the two are
-unusually close. A build scores whole blocks of items by sparse products (`iter_cosine_panels`).
+Under the `auto` preset, every item has a stored *walk*: a sparse unit vector over the items that
+diffusion from it reaches. An item's score is the cosine of its walk with the query's. The score is
+*boosted* if the item's *distance ratio*, its distance over the mean local scale of item and query,
+is below 1. The scores are then *anchored*, or pulled towards the order of the input's distances.
 
-After the build, queries, lookups and updates go through a `Scorer`, which starts from the query's
-nearest items. The scorer of `auto` is three kernels, split where it must read more walks:
+A build scores whole blocks of items by sparse products (`iter_cosine_panels`). Afterwards, queries,
+lookups and updates go through a `Scorer`, which starts from the query's nearest items. The scorer
+of `auto` is three kernels, split where it must read more walks:
 
 1. `_blend_query_walks` averages the walks of the query's neighbours into a walk of its own.
 2. `_list_candidates` lists the items to score: the neighbours, and those that this walk visits.
@@ -100,14 +102,14 @@ def iter_cosine_panels(
     halo_bytes: int,
     rows: range,
 ) -> Iterator[ScorePanel]:
-    """Yield the boosted cosines for a block of items, LANES items at a time.
+    """Yield the boosted cosines for a block of items, as dense panels of up to LANES columns.
 
     Parameters
     ----------
     neighbours : ndarray of shape (rows, k)
-        Each item's nearest.
+        Each item's nearest neighbours.
     ratios : ndarray of shape (rows, k) or narrower
-        The distance ratios of the first of those.
+        The distance ratios of the leading neighbours.
     score_all : bool
         Whether to score every item. Otherwise a panel scores its items' neighbours, and the items
         that their walks visit.
@@ -179,7 +181,7 @@ class Neighbours(NamedTuple):
     is_text: bool = False
 
     def select(self, queries: np.ndarray | slice) -> "Neighbours":
-        """Return the same for a subset of the queries."""
+        """Return the neighbours of a subset of the queries."""
         by_graph_distance = None
         if self.by_graph_distance is not None:
             order, distances = self.by_graph_distance
@@ -241,7 +243,7 @@ class QueryParams(NamedTuple):
     Attributes
     ----------
     n_edges : int
-        The size of a query's neighbourhood. SAN does not run on queries, so this is the mean size.
+        The size of a query's neighbourhood, which is the mean size of the items' neighbourhoods.
     max_edges : int
         The width of the store's graph.
     walk_entries : int
@@ -258,7 +260,7 @@ class QueryParams(NamedTuple):
 
 
 class _LoadedWalks(NamedTuple):
-    """Stored walks in memory. The walk of item (i, j) is at index slots[i, j] of the others."""
+    """Stored walks in memory. Item (i, j) has row slots[i, j] of `visited` and `weights`."""
 
     slots: np.ndarray
     visited: np.ndarray
@@ -279,13 +281,13 @@ def _blend_query_walks(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return each query's walk, √(Σⱼ Kⱼ walkⱼ²) over its edges j, cut short and normalised.
 
-    `ratios` are the distance ratios of the neighbours whose walks are given. The result is the
-    visited rows and their weights, heaviest first, each of shape (q, walk_entries).
+    The edge weights Kⱼ come from the neighbours' distance `ratios`. The result is the visited rows
+    and their weights, heaviest first, each of shape (q, walk_entries).
     """
-    shares, _ = _weigh_query_edges(ratios, params)
+    edge_weights, _ = _weigh_query_edges(ratios, params)
     slots, stored_rows, stored_weights = neighbour_walks
     entries = params.walk_entries
-    visited, masses = blend_lists(slots, shares, stored_rows, stored_weights, True, entries)
+    visited, masses = blend_lists(slots, edge_weights, stored_rows, stored_weights, True, entries)
     order, masses = sort_short_rows(masses, entries, True)
     return take_along_rows(visited, order), sqrt_normalise(masses)
 
@@ -296,7 +298,7 @@ def _list_candidates(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Join the `nearest` and the `reached` rows side by side, and mark the valid ones.
 
-    A row is valid at its first occurrence, if `mask` marks it or is empty.
+    A row is valid at its first occurrence, if `mask` marks it. An empty `mask` allows every row.
     """
     width = nearest.shape[1]
     rows = np.empty((len(nearest), width + reached.shape[1]), np.int32)
@@ -338,7 +340,7 @@ def _score_candidates(
 
 
 class ScorerCache(NamedTuple):
-    """What a `WalkScorer` has in memory, for `rank_from_cache`. It follows later loads.
+    """Views of a `WalkScorer`'s caches, for `rank_from_cache`. They show rows loaded later too.
 
     `walk_weights` has the same layout as the array in `walk_rows`. `is_live` marks the rows that
     have not been removed, and is empty if none has.
@@ -370,9 +372,9 @@ def rank_from_cache(
     """Rank one query without a filter, as `WalkScorer.score(...).top_k(top)` would.
 
     `nearest` and their `distances` have shape (1, k), where k is at most the scorer's
-    `max_direct_width`. `graph_distances` are the distances to the first of them under the learnt
-    metric. Return the best rows, their scores, and True. If a row that is needed is not in memory,
-    return False, with arrays that mean nothing.
+    `max_direct_width`. `graph_distances` are the distances to the leading neighbours under the
+    learnt metric. Return the best rows, their scores, and True. If a row that is needed is not in
+    memory, return False, with arrays that mean nothing.
     """
     params = cache.params
     order, graph_distances = sort_short_rows(graph_distances, graph_distances.shape[1], False)
@@ -419,18 +421,18 @@ class Scorer(ABC):
         """Score each query's nearest eligible items, and the items that its neighbours lead to."""
 
     def _blend(
-        self, rows: np.ndarray, shares: np.ndarray, width: int
+        self, rows: np.ndarray, weights: np.ndarray, width: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the `width` largest entries of Σⱼ shares[i, j] × the stored list of rows[i, j]."""
+        """Return the `width` largest entries of Σⱼ weights[i, j] × (the list of rows[i, j])."""
         slots, items, values = self._lists.locate(rows)
-        return blend_lists(slots, shares, items, values, False, width)
+        return blend_lists(slots, weights, items, values, squared=False, width=width)
 
     def _candidates(
         self, neighbours: Neighbours, reached: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows to score, and a mask that drops repeated and ineligible rows."""
         if neighbours.filtered is None:
-            # A task may not hold a mask of all rows, so removed rows are looked up instead.
+            # A mask of all rows would take O(n) memory in a task, so removed rows are looked up.
             rows, is_valid = _list_candidates(neighbours.rows, reached, _NO_MASK)
             is_valid &= self._snapshot.is_live(rows)
         else:
@@ -447,7 +449,7 @@ class WalkScorer(Scorer):
     Attributes
     ----------
     max_direct_width : int
-        Up to this many neighbours, only they and the items that the query's walk visits are scored.
+        With more neighbours than this, the items in the walks of visited items are scored too.
     """
 
     def __init__(self, snapshot: Snapshot, budget: int) -> None:
@@ -481,7 +483,7 @@ class WalkScorer(Scorer):
     def kernel_cache(self) -> ScorerCache:
         """Return a view of this scorer's caches, for `rank_from_cache`."""
         snapshot = self._snapshot
-        _, walk_weights = self._lists.kernel_view(1)
+        _, walk_weights = self._lists.kernel_view(table=1)
         return ScorerCache(
             scales=self._scales.kernel_view(),
             walk_rows=self._lists.kernel_view(),
@@ -493,7 +495,7 @@ class WalkScorer(Scorer):
     def score(self, neighbours: Neighbours) -> CandidateScores:
         nearest, distances = neighbours.eligible
         order, edges, ratios = self._find_edges(neighbours)
-        visited, weights = self._load_walks(neighbours, edges, ratios)
+        visited, weights = self._load_or_blend_walks(neighbours, edges, ratios)
 
         reached = visited[:, : self._lists.width]
         n_indirect = nearest.shape[1] - self.max_direct_width
@@ -507,7 +509,8 @@ class WalkScorer(Scorer):
         boost_columns = order
         boosts = closeness_boosts(ratios)
         if neighbours.filtered is not None:
-            # Other items lead the candidates. One that is not a neighbour looks up 0, so gets 1.
+            # The candidates now begin with the filtered neighbours, so find their boosts by row.
+            # A missing row looks up 0, which the offset turns into a boost of 1.
             boosted_rows = np.ascontiguousarray(edges[:, : boosts.shape[1]])
             boosts = look_up_values(boosted_rows, boosts - 1, nearest) + 1
             boost_columns = np.tile(np.arange(nearest.shape[1], dtype=np.int32), (len(rows), 1))
@@ -522,7 +525,7 @@ class WalkScorer(Scorer):
     def compute_walks(self, neighbours: Neighbours) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows that each query's walk visits, and their weights."""
         _, edges, ratios = self._find_edges(neighbours)
-        return self._load_walks(neighbours, edges, ratios)
+        return self._load_or_blend_walks(neighbours, edges, ratios)
 
     def sort_by_graph_distance(self, neighbours: Neighbours) -> tuple[np.ndarray, np.ndarray]:
         """Return the neighbours' columns in order of graph distance, and those distances.
@@ -581,7 +584,7 @@ class WalkScorer(Scorer):
         edges = take_along_rows(neighbours.rows, order)
         return order, edges, self.compute_ratios(edges, distances, neighbours.is_text)
 
-    def _load_walks(
+    def _load_or_blend_walks(
         self, neighbours: Neighbours, edges: np.ndarray, ratios: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the stored walks of items of the store, or blend walks for other queries."""
@@ -595,8 +598,8 @@ class WalkScorer(Scorer):
 class RankedListScorer(Scorer):
     """The scorer of `paper`. It takes one more step of the diffusion, from the query.
 
-    The query's scores are the mean of the ranked lists of its k̄ nearest items, weighted by their
-    Gaussian affinities.
+    The query's scores are the mean of the ranked lists of its nearest items, weighted by their
+    Gaussian affinities. It uses as many of them as the mean neighbourhood has.
     """
 
     def __init__(self, snapshot: Snapshot, budget: int) -> None:
@@ -610,13 +613,13 @@ class RankedListScorer(Scorer):
         # The neighbours' radii are not stored, so the query's own stands in for them.
         radii = edge_distances.mean(axis=1)
         neighbour_radii = np.broadcast_to(radii[:, None], edges.shape)
-        shares = softmax_rows(log_affinity(edge_distances, radii, neighbour_radii, self._alpha))
-        reached, sums = self._blend(edges, shares, 2 * neighbours.rows.shape[1])
+        weights = softmax_rows(log_affinity(edge_distances, radii, neighbour_radii, self._alpha))
+        reached, sums = self._blend(edges, weights, 2 * neighbours.rows.shape[1])
         rows, is_valid = self._candidates(neighbours, reached)
 
-        # A list leaves out its own item, whose score is about that of the list's first entry.
+        # A list leaves out its own item, so add that item with the score of the list's first entry.
         slots, _, list_scores = self._lists.locate(edges)
-        sums = np.hstack([sums, shares * list_scores[slots, 0]], dtype=np.float32)
+        sums = np.hstack([sums, weights * list_scores[slots, 0]], dtype=np.float32)
         scores = look_up_values(np.hstack([reached, edges]), sums, rows) * is_valid
         _, distances = neighbours.eligible
         return CandidateScores(rows, scores, distances == 0)

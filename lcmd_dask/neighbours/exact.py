@@ -1,8 +1,8 @@
 """Find exact neighbours from n × n distance matrices.
 
-This serves exact mode, and inputs that are matrices. Each measure's matrix is written to the store
-in square *tiles*, a block of rows by a block of columns. `FusedMatrix` adds the matrices up as they
-are read, and each item's nearest neighbours are selected from its row of that sum.
+This serves `mode="exact"`, and inputs that are matrices. Each *measure*, or way of comparing items,
+has a matrix, which is written to the store in square *tiles*. `FusedMatrix` reads a weighted sum of
+the matrices, the *joint distances*, and each item's nearest neighbours are selected from its row.
 """
 
 from collections.abc import Callable, Iterator
@@ -58,14 +58,15 @@ def _write_symmetric_matrix(
 ) -> tuple[StoreArray, float]:
     """Write a symmetric matrix with a zero diagonal, and return it with its largest entry.
 
-    Only tiles on or above the diagonal are computed. A task takes a row of them, or just one.
+    Only tiles on or above the diagonal are computed, by default in one task per row of tiles.
     """
     out = context.create_square_matrix(name)
     blocks = split_range(context.n_rows, context.block_size)
     tasks = [(rows, blocks[number:]) for number, rows in enumerate(blocks)]
     if task_per_tile:
         tasks = [(rows, [columns]) for rows, column_blocks in tasks for columns in column_blocks]
-    return out, max(context.map("distances", partial(_write_tiles, compute_tile, out), tasks, name))
+    maxima = context.map("distances", partial(_write_tiles, compute_tile, out), tasks, part=name)
+    return out, max(maxima)
 
 
 def _write_tiles(
@@ -77,7 +78,7 @@ def _write_tiles(
     for columns in column_blocks:
         tile = compute_tile(rows, columns)
         if rows == columns:
-            # Multiplying by 0 keeps the NaN of an item that lacks the measure.
+            # Zero the diagonal, but keep the NaN of an item that lacks the measure.
             np.fill_diagonal(tile, tile.diagonal() * 0)
         else:
             out.write(columns.start, tile.T, rows.start)
@@ -102,9 +103,10 @@ class FusedMatrix:
         )
 
     def iter_local_distances(self, members: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yield the distances among the m items in each row of `members`, as `IvfIndex` does.
+        """Yield the distances among the m items in each row of `members`.
 
-        There is one result, of shape (rows, m, m), from one pass over the matrices.
+        `IvfIndex` has the same method, which yields batches. Here one batch, of shape (rows, m, m),
+        covers all the rows.
         """
         local = np.empty((*members.shape, members.shape[1]), np.float32)
         for rows in split_range(len(self.matrices[0]), self.matrices[0].chunks[0]):
@@ -116,7 +118,10 @@ class FusedMatrix:
 def _gather_local_distances(
     local: np.ndarray, members: np.ndarray, band: np.ndarray, start: int
 ) -> None:
-    """Set local[i, a] = D[members[i, a], members[i]] wherever `band`, D[start:…], has that row."""
+    """Set local[i, a] = D[members[i, a], members[i]], for the rows of D that are in `band`.
+
+    `band` holds consecutive rows of the distance matrix D, from row `start`.
+    """
     for i in range(len(members)):
         for a in range(members.shape[1]):
             if start <= members[i, a] < start + len(band):
@@ -130,7 +135,7 @@ def find_matrix_neighbours(
     width: int,
     matrix_out: StoreArray | None = None,
 ) -> ListTable:
-    """Write and return each item's `width` nearest, and copy the matrix to any `matrix_out`."""
+    """Write each item's `width` nearest neighbours. Copy the matrix to `matrix_out`, if given."""
     out = context.create_lists(name, width)
     context.map_blocks(
         "neighbours", _select_block_neighbours, distances, out, matrix_out, part=name

@@ -1,9 +1,12 @@
 """The protocol through which builds, updates and queries read every kind of input.
 
-To *ingest* an input is to write its rows into the *draft*, the unpublished next generation of a
-store. An `InputReader` does that for one input. `vector_input.VectorReader` reads vectors, matrices
-and neighbour lists, `image_input.ImageReader` reads images, and `collection.make_input_reader`
-chooses between them. A reader is used in one of three ways:
+An *input* is one source of data, such as a file of vectors or a folder of images. It supplies one
+or more *measures*, which are ways of comparing items. To *ingest* an input is to write its rows
+into the *draft*, the unpublished next generation of a store.
+
+An `InputReader` does that for one input. `vector_input.VectorReader` reads vectors, matrices and
+neighbour lists, `image_input.ImageReader` reads images, and `collection.make_input_reader` chooses
+between them. A reader is used in one of three ways:
 
     build     validate, then ingest all the items
     update    compare, then ingest the *fresh* items, which are those that are new or have changed
@@ -58,7 +61,7 @@ class OfferedItems:
     ids_to_remove
         The ids that the user has asked to remove.
     shard_digests
-        A digest of each file of a sharded input, if the store has recorded such digests.
+        A digest of each offered file of a sharded input. Empty if the store has recorded none.
     """
 
     old_rows: np.ndarray
@@ -100,17 +103,18 @@ class InputReader(ABC):
     def ingest(
         self, context: BuildContext, items: PendingItems, fresh_mask: np.ndarray | None
     ) -> tuple["InputReader", PendingItems]:
-        """Write the input's rows into the draft, and add its measures to `items`.
+        """Write the input's rows into the draft.
 
-        `fresh_mask` marks the items that an update needs, and is None in a build.
+        Return the next reader, and `items` with this input's measures added. `fresh_mask` marks
+        the items to ingest in an update, and is None in a build.
         """
 
     @abstractmethod
     def iter_query_blocks(self, snapshot: Snapshot, size: int) -> Iterator[FeatureBlock]:
         """Yield the features of `size` items at a time, with NaN where an item lacks a measure."""
 
-    # Updates also call the methods below. Their defaults suit an input of which the store keeps
-    # nothing but the rows.
+    # An update also calls the methods below. It may patch the store or rebuild it. The defaults
+    # suit an input for which the store keeps only rows, and no metadata such as skipped files.
 
     def has_metadata_changes(self, base: Snapshot) -> bool:
         """Return whether `write_metadata` would change the store, even if no item changes."""
@@ -121,11 +125,11 @@ class InputReader(ABC):
         return base
 
     def should_reread(self, base: Snapshot, n_items: int) -> bool:
-        """Return whether a rebuild should ingest the input again, and not reuse stored features."""
+        """Return whether a rebuild to `n_items` items should ingest all of this input again."""
         return True
 
     def with_build_skips(self, built: Snapshot) -> "InputReader":
-        """Return a reader that knows which files the rebuild `built` has skipped as unusable."""
+        """Return a reader that knows which files were skipped in rebuilding the store `built`."""
         return self
 
     def check_mass_removal(self, base: Snapshot) -> None:  # noqa: B027

@@ -1,9 +1,9 @@
-"""Answer queries on one version of a store: new vectors, lookups of items, and recommendations.
+"""Rank a store's items for new vectors, for its own items, or for liked and unliked examples.
 
 A `Searcher` finds a query's nearest items, and the store's preset scores those and the items that
 they lead to (lcmd/scores.py). It runs in the calling process, and caches the chunks that it reads.
-An answer never depends on the cache, or on the other queries of its batch. The commonest queries
-take the compiled path of single_query.py, once their rows are cached.
+An answer never depends on the cache, or on the other queries of its batch. Vectors without a filter
+may take the compiled fast path of single_query.py, once the rows that they need are cached.
 
 A filter does not change how a query diffuses. A second search lists the nearest items that pass,
 and only items that pass are scored.
@@ -39,8 +39,9 @@ from lcmd_dask.ranges import split_batches
 from lcmd_dask.settings import stored_list_width
 from lcmd_dask.store import Snapshot, schema
 
-# The default cache. Per item, this holds all that queries read of a store of narrow vectors.
+# The smallest default cache.
 _MIN_CACHE_BYTES = 224 * MIB
+# Enough to cache all that queries read about an item whose vector has up to 128 dimensions.
 _CACHE_BYTES_PER_ITEM = 2200
 # The size of one item's stored walk.
 _WALK_BYTES = 1024
@@ -50,13 +51,15 @@ _SPARE_CACHE_ROWS = 1024
 _LIST_ENTRIES_PER_BLOCK = 1 << 17
 _FEATURE_BYTES_PER_BLOCK = 8 * MIB
 
-# In a recommendation, the weight of a liked example's match is halved at this rank. Otherwise an
-# example in a tight group, whose scores are all high, would fill the list.
+# In a recommendation, the items in an example's list are its *matches*. A liked example's match has
+# its weight halved at this rank. Otherwise an example in a tight group, whose scores are all high,
+# would fill the result.
 _HALF_WEIGHT_RANK = 20
-# Matches count in full down to this rank. The very best score may be a copy's, and dwarf the rest.
+# Matches count in full down to this rank. The best alone may be a copy, with a huge score.
 _FULL_WEIGHT_RANK = 5
-# Keeps the order of the matches that score zero, which only their distance ranks.
+# Added to every weight, so that matches that score zero keep their order, which is by distance.
 _MIN_WEIGHT = 1e-6
+# Each example lists at least this many matches.
 _MIN_EXAMPLE_LIST_LENGTH = 100
 # An unliked example's list is this many times longer, so that it covers the items of its kind
 # that the liked examples reach.
@@ -66,8 +69,8 @@ _UNLIKED_LENGTH_FACTOR = 4
 class RankedLists(NamedTuple):
     """The answers to some queries, as arrays of shape (queries, top), best first.
 
-    `distances` are those of the input. A list that is shorter than the others is padded with row
-    −1 and NaN.
+    `distances` are the input's distances, before diffusion. A list that is shorter than the others
+    is padded with row −1 and NaN.
     """
 
     rows: np.ndarray
@@ -141,7 +144,7 @@ class Searcher:
 
     @cached_property
     def embedder(self) -> DiffusionEmbedder:
-        """The maker of diffused vectors, which has a cache of its own."""
+        """The map from walks to dense *diffused vectors*. It has a cache of its own."""
         return DiffusionEmbedder(self.snapshot, self.budget // 2)
 
     def block_size(self, top: int) -> int:
@@ -171,7 +174,7 @@ class Searcher:
         if not top:
             return RankedLists.empty(len(queries.features), 0)
         with self._lock:
-            # The first query finds nothing cached, so it is spared loading the fast path's kernel.
+            # The first query finds nothing cached, so do not load the fast path's kernel for it.
             is_warm = self._has_answered
             self._has_answered = True
             is_plain = not (row_filter or queries.hits or queries.is_text)
@@ -232,9 +235,9 @@ class Searcher:
         embedder = self.embedder
         scorer = self._scorer
         assert isinstance(scorer, WalkScorer)
-        for ids, queries in stream.blocks(self.block_size(0)):
+        for ids, queries in stream.blocks(self.block_size(top=0)):
             with self._lock:
-                neighbours = self._find_neighbours(queries, 0, None)
+                neighbours = self._find_neighbours(queries, top=0, row_filter=None)
                 batches = map(neighbours.select, scoring_batches(*neighbours.rows.shape))
                 vectors = np.vstack(
                     [embedder.embed_walks(*scorer.compute_walks(batch)) for batch in batches]
@@ -290,7 +293,7 @@ class Searcher:
     def _rank_by_general_path(
         self, queries: QueryBatch, top: int, row_filter: RowFilter | None
     ) -> RankedLists:
-        """Search, score and measure the queries in separate steps, reading what each needs."""
+        """Find neighbours, scores and distances in separate steps, reading what each needs."""
         neighbours = self._find_neighbours(queries, top, row_filter)
         rows, scores = self._best_scores(neighbours, top)
         distances = self._search_for(queries).distances(queries, rows, neighbours.eligible)
@@ -367,7 +370,7 @@ def _weigh_matches(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the row, weight and rank of every match of every example, as three flat arrays.
 
-    An example's first five matches weigh 1, and later ones weigh in proportion to their scores.
+    Matches weigh 1 down to `_FULL_WEIGHT_RANK`, and after that in proportion to their scores.
     """
     all_rows = [np.empty(0, np.int32)]
     all_weights = [np.empty(0)]

@@ -54,7 +54,7 @@ _CRC_CODEC = {"name": "crc32c"}
 # Receives a band's position among those requested, and its values, which it must copy.
 _BandConsumer = Callable[[int, np.ndarray], None]
 
-# Blosc's own threads share one context for the whole process. zarr turns them off too.
+# Turn off Blosc's own threads, as zarr does, because they share one context for the whole process.
 blosc.use_threads = False
 
 
@@ -118,7 +118,7 @@ def decode_chunk(data: memoryview, compressed: bool, out: np.ndarray) -> None:
     Raises `ChecksumError` if the chunk is damaged, and `ValueError` if it has the wrong size.
     """
     body = _strip_checksum(data)
-    # Blosc trusts its header, which has the decoded size at byte 4 and the encoded size at byte 12.
+    # Blosc trusts its header, so check the decoded size (at byte 4) and the encoded size (at 12).
     if compressed and int.from_bytes(body[12:16], "little") != len(body):
         raise ValueError("Blosc would read past the end")
     if out.dtype.hasobject:
@@ -139,8 +139,8 @@ def _shard_index_bytes(chunks_per_shard: int) -> int:
 def _encode_shard(chunks: Sequence[np.ndarray], chunks_per_shard: int) -> bytes:
     """Return the bytes of a shard that holds `chunks`, which need not fill it.
 
-    If the first chunk's numbers hardly compress, the others only get Blosc's header. They can then
-    be read four times as fast.
+    If the first chunk's numbers hardly compress, the other chunks are stored uncompressed behind
+    Blosc's header. They can then be read four times as fast.
     """
     first = _encode_compressed_chunk(chunks[0], _COMPRESSION_LEVEL)
     is_text = chunks[0].dtype.hasobject
@@ -269,8 +269,8 @@ class StoreArray:
     def with_sharding(self) -> "StoreArray":
         """Return an array in which each of this one's chunks is a shard of smaller chunks.
 
-        The shard's height is rounded up to a whole number of chunks. That is meant for an array
-        with only one file, whose height need not be a power of two.
+        A shard's height is rounded up to a whole number of chunks. Only an array that fits in one
+        file should need this, because other shards' heights are powers of two.
         """
         height, *row_shape = self.chunks
         # Size chunks as if rows had at least 8 values, because the overhead per row dominates.
@@ -414,7 +414,7 @@ class StoreArray:
             part = slice(starts[position], starts[position + 1])
             if order is None:
                 # The default mode, "raise", would copy the result through a buffer.
-                band.take(rows_in_band[part], 0, values[part], "clip")
+                band.take(rows_in_band[part], axis=0, out=values[part], mode="clip")
             else:
                 values[order[part]] = band[rows_in_band[part]]
 
@@ -480,7 +480,7 @@ class StoreArray:
     def _fetch_shard_index(self, key: str, n_chunks_needed: int) -> np.ndarray:
         """Read a shard's index, and prefetch its chunks if most of them will be needed.
 
-        One request to a bucket then takes the place of two or more.
+        One request to object storage then takes the place of two or more.
         """
         mostly_needed = 2 * n_chunks_needed > self._chunks_per_file
         is_small = self.shape[0] * self.row_bytes <= TUNING.small_array_bytes

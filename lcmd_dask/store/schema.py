@@ -1,8 +1,9 @@
 """The names and types of a generation's tables, and the keys of its record.
 
-These names are the saved format, which docs/store.md explains, so they cannot change without a
-migration. The same holds for the fields of `Settings`, `Measure`, `Plan`, `StageCost` and
-`ClusterSummary`, which are saved in the record.
+A *generation* is one version of a store, and its *record* is the JSON that describes it. These
+names are the saved format, which docs/store.md explains, so they cannot change without a migration.
+The same holds for the fields of `Settings`, `Measure`, `Plan`, `StageCost` and `ClusterSummary`,
+which are saved in the record.
 
 Each table is declared once, by a constant that holds its name. A name with {} stands for a family
 of tables, and is completed with `str.format`.
@@ -17,7 +18,7 @@ import numpy as np
 
 from lcmd_dask.store.array import TEXT_DTYPE
 
-# The distance of the entries that pad a list of neighbours from which items were removed.
+# A list of neighbours that has lost removed items is padded with entries at this distance.
 PADDING_DISTANCE = float(np.finfo(np.float32).max)
 
 
@@ -31,8 +32,8 @@ class TableSpec(NamedTuple):
     holds_rows
         Whether the values are row numbers, which must be mapped when the rows are reordered.
     valid_until
-        What makes the table obsolete: the next update, the next rebuild, or only reading all
-        inputs again.
+        What makes the table obsolete: the next update, the next rebuild, or the next rebuild that
+        reads all inputs again ("ingest").
     mantissa_bits
         The bits of fraction that are stored. Further bits would be noise that does not compress.
     """
@@ -51,7 +52,7 @@ class ListTableNames(NamedTuple):
 
 
 class PatchSpec(NamedTuple):
-    """Where the pending entries for one kind of list are stored, and how they are merged in.
+    """Where updates store the entries that they add to existing lists, and how reads merge them.
 
     `entries` and `runs` name the tables of a `patches.Patch`. Each list is sorted by ascending
     `sign` · value, and one that runs short is padded with `fill_value`.
@@ -80,25 +81,27 @@ def _lists(rows: str, values: str, mantissa_bits: int | None = None) -> ListTabl
     )
 
 
-# --- Tables with a row for each item, in store order
+# --- Tables with a row for each item, in store order, which keeps neighbours together
 
 IDS = _table("ids", TEXT_DTYPE)
 # A number that sorts the items into the order of the input.
 INPUT_ROWS = _table("input_rows", "int32")
 # The vectors of all measures, side by side.
 FEATURES = _table("features", "float32")
-# The nearest items under the joint distance.
+# The nearest items under the joint distance, a weighted sum of the measures' distances.
 NEIGHBOURS = _lists("neighbour_rows", "neighbour_distances", mantissa_bits=16)
 # The transition matrix of the diffusion.
 GRAPH = _lists("graph_rows", "graph_weights")
 # The re-ranked lists, best first.
 RANKS = _lists("rank_rows", "rank_scores", mantissa_bits=16)
 
-# Under the `auto` preset: the result of diffusing from the item, the size of its neighbourhood, its
-# local distance scale, and the sum of its edge weights.
+# Under the `auto` preset: the result of diffusing from the item.
 WALKS = _lists("walk_rows", "walk_weights", mantissa_bits=10)
+# Under `auto`: the size of the item's self-adaptive neighbourhood (SAN), or 0 for the mean size.
 SAN_SIZES = _table("sizes", "int32")
+# Under `auto`: the item's local distance scale.
 SCALES = _table("scales", "float32")
+# Under `auto`: the sum of the item's edge weights before they were normalised.
 DEGREES = _table("degrees", "float32")
 # Under the `paper` preset: the affinities to the listed neighbours, until they have been diffused.
 LISTED_AFFINITY = _lists("affinity_rows", "affinity_weights")
@@ -130,7 +133,7 @@ WHITENING = _table("whitening-{}", "float32")
 # A measure's visual words, by the measure's name.
 DICTIONARY = _table("dictionary_{}", "float32", valid_until="ingest")
 
-# The centroid and the number of rows of each cell of the neighbour search.
+# The centroid and the number of rows of each cell, a group of similar items that searches scan.
 CELL_CENTROIDS = _table("cell_centres", "float32")
 CELL_SIZES = _table("cell_sizes", "int32")
 # A level of the tree above the cells: the means of consecutive centroids of the level below.
@@ -173,7 +176,7 @@ def table_spec(name: str) -> TableSpec:
 
 
 def attribute_table_names(names: Iterable[str]) -> dict[str, str]:
-    """Map attributes to table names. Those use a hash, as an attribute's name can be any text."""
+    """Name each attribute's table by a hash, because an attribute's name can be any text."""
     return {name: ATTRIBUTE.format(sha256(name.encode()).hexdigest()[:12]) for name in names}
 
 
