@@ -27,7 +27,7 @@ from lcmd_dask.store import Snapshot, schema
 _DUPLICATES_SCHEMA = pa.schema({"item": pa.string(), "group": pa.int32(), "ratio": pa.float32()})
 _LEAKS_SCHEMA = pa.schema({"item": pa.string(), "copy": pa.string()})
 _OUTLIERS_SCHEMA = pa.schema({"item": pa.string(), "score": pa.float32()})
-# The most list entries, and the most rows, that one task reads.
+# The most entries of neighbour lists, and the most rows, that one task reads.
 _MAX_ENTRIES_PER_TASK = 1 << 21
 _MAX_ROWS_PER_TASK = 1 << 14
 
@@ -50,7 +50,9 @@ def _open_runner(client: ClientLike, *snapshots: Snapshot) -> AbstractContextMan
 def _split_into_blocks(snapshot: Snapshot) -> list[range]:
     """Split a store's rows into blocks, one for each task that reads neighbour lists."""
     list_length = snapshot[schema.NEIGHBOURS.rows].shape[1]
-    block_size = floor_power_of_two(_MAX_ENTRIES_PER_TASK / list_length, 1, _MAX_ROWS_PER_TASK)
+    block_size = floor_power_of_two(
+        _MAX_ENTRIES_PER_TASK / list_length, low=1, high=_MAX_ROWS_PER_TASK
+    )
     return split_range(snapshot.n_rows, block_size)
 
 
@@ -77,6 +79,7 @@ def build_duplicates_table(
     table = pa.table([ids, duplicates.groups, duplicates.ratios], schema=_DUPLICATES_SCHEMA)
     if details:
         table = table.append_column("keep", pa.array(duplicates.keep))
+        # An item without an image file has sizes of 0, which become nulls.
         for name, values in zip(("width", "height", "bytes"), duplicates.sizes.T, strict=True):
             table = table.append_column(name, pa.array(values, mask=values == 0))
         table = table.append_column("reason", pa.array(duplicates.reasons, pa.string()))
@@ -90,7 +93,7 @@ def build_leaks_table(
     threshold: float | None,
     client: ClientLike,
 ) -> pa.Table:
-    """List the items that have a copy in the `other` store, each with the id of that copy."""
+    """List each item that has a copy in `other`, and that copy, for `duplicates(against=...)`."""
     _check_threshold(threshold)
     _check_file_name(file)
     with _open_runner(client, snapshot, other) as runner:
@@ -102,7 +105,7 @@ def build_leaks_table(
 def build_labels_table(
     snapshot: Snapshot, labels: Any, file: Location | None, client: ClientLike
 ) -> pa.Table:
-    """List every item in input order, with its given label and the one that its list suggests."""
+    """List every item in input order, with its given label and the one its neighbours suggest."""
     _check_file_name(file)
     with _open_runner(client, snapshot) as runner:
         classes, class_names = read_row_classes(snapshot, labels)
@@ -123,9 +126,9 @@ def build_labels_table(
 def build_outliers_table(
     snapshot: Snapshot, file: Location | None, top: int | None, client: ClientLike
 ) -> pa.Table:
-    """List the outliers, or else the `top` items by outlier score, with the highest score first."""
+    """List the outliers, highest score first. With `top`, list that many whatever their scores."""
     if top is not None:
-        validate_integer("top", top, 1)
+        validate_integer("top", top, low=1)
     _check_file_name(file)
     with _open_runner(client, snapshot) as runner:
         rows, scores = score_outliers(runner, snapshot, _split_into_blocks(snapshot))

@@ -35,9 +35,9 @@ def run(
 
     It prints a summary as JSON.
 
-    Exit codes: 0 done, 1 failed, 2 invalid job file, 3 store busy, 4 cluster failed, 5 index up
-    to date but a later step failed, 6 storage unavailable or an input changing. After 3, 4 and 6,
-    try again.
+    Exit codes: 0 done, 1 failed, 2 invalid job file, 3 store busy, 4 Dask cluster failed, 5 index
+    up to date but clustering, an output or pruning failed, 6 storage unavailable or an input
+    changed while being read. After 3, 4 and 6, try again.
     """
     from lcmd_dask.api.nightly import run_job
     from lcmd_dask.pipeline.job_file import JobFile
@@ -62,7 +62,7 @@ def run(
 def generations(store: StoreArgument, as_json: JsonOption = False) -> None:
     """List the versions of a store.
 
-    Each build or update publishes a new version, called a generation. Readers open the last one.
+    Each build or update publishes a new version, called a generation. Queries use the newest.
     """
     entries = lcmd_dask.generations(store)
     if as_json:
@@ -113,12 +113,12 @@ def verify(
 def rollback(
     store: StoreArgument,
     to: Annotated[
-        int | None, Option(metavar="N", help="The generation to restore. Default: the one before.")
+        int | None, Option(metavar="N", help="The generation to restore. Default: one step back.")
     ] = None,
 ) -> None:
     """Make an earlier generation the current one.
 
-    It is verified, and then published again under a new number. Nothing is deleted.
+    That generation is verified, and then published again under a new number. Nothing is deleted.
     """
     lcmd_dask.rollback(store, to=to)
     newest = lcmd_dask.generations(store)[-1]
@@ -132,7 +132,7 @@ def prune(
     ] = 2,
     keep_days: Annotated[
         float,
-        Option(metavar="DAYS", help="Also keep those that were current within this many days."),
+        Option(metavar="DAYS", help="Also keep any that was current within this many days."),
     ] = 0,
     unfinished: Annotated[
         bool, Option("--unfinished", help="Also delete the work of interrupted runs.")

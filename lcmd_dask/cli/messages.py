@@ -11,7 +11,7 @@ from typing import Any
 
 # `name` or `name=value`, where the value is written as in Python.
 _ARGUMENT = re.compile(r"`(?P<name>[a-z_]+)(?:=(?P<value>[^`]*))?`")
-# A flag that can be repeated is in the singular, where the Python argument is in the plural.
+# These arguments have plural names, but their flags are singular and can be repeated.
 _REPEATED_FLAGS = {"measures": "--measure", "weights": "--weight", "attributes": "--attribute"}
 
 

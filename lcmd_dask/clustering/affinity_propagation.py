@@ -1,8 +1,9 @@
 """Cluster a store by affinity propagation (Frey and Dueck, 2007) on its re-ranked scores.
 
 Affinity propagation chooses some items as *exemplars*, and assigns every item to one of them. The
-similarity s(i, k) says how well k would represent i, and a pair without one is never matched. The
-*preference* is each item's similarity to itself: the lower it is, the fewer exemplars emerge.
+similarity s(i, k) says how well k would represent i. It is minus the pair's *cost*, and i cannot
+choose k if that cost is unknown. The *preference* is each item's similarity to itself: the lower it
+is, the fewer exemplars emerge.
 
 Neighbour lists are too short to give few clusters, so the method runs in rounds. The first round
 runs on the store's nodes (distinct items), and each later one on the previous round's exemplars.
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 MAX_PROPAGATION_ITERATIONS = 1000
 # The messages have converged once the exemplars stay the same for this many iterations.
 _STEADY_ITERATIONS = 25
-# The share of its old value that a message keeps in each iteration.
+# The weight of a message's old value in each update.
 _DAMPING = 0.8
 # Stands for −∞, as the similarity of an item that has no exemplar to choose.
 _NO_SIMILARITY = -1e30
@@ -71,7 +72,7 @@ class ExemplarAssignment:
 def find_exemplars(
     nodes: StoreNodes, hierarchy: ParisHierarchy, count: int, seed: int
 ) -> ExemplarAssignment:
-    """Run rounds until `count` exemplars are left. `hierarchy` supplies the nodes' graph."""
+    """Run rounds until `count` exemplars are left. Later rounds use the graph of `hierarchy`."""
     assignment = _run_first_round(nodes, count, seed)
     while assignment.count > count:
         previous_count = assignment.count
@@ -95,7 +96,7 @@ def find_exemplars(
 
 
 def _run_first_round(nodes: StoreNodes, count: int, seed: int) -> ExemplarAssignment:
-    """Propagate over all pairs if the store is small and has them, and otherwise block by block."""
+    """Propagate block by block, or over all pairs if the store is small and scores every pair."""
     snapshot = nodes.snapshot
     rows = nodes.rows
     if schema.DIFFUSED in snapshot and len(rows) <= TUNING.max_dense_propagation_nodes:
@@ -130,7 +131,7 @@ def _read_dense_costs(snapshot: Snapshot, rows: np.ndarray) -> coo_array:
 def _read_listed_costs(snapshot: Snapshot, rows: np.ndarray) -> coo_array:
     """Return the costs among ascending `rows`, from their re-ranked lists.
 
-    Similar items are close in store order, so most of each list lies within such a block.
+    A store keeps similar items together, so most entries lie within `rows`. The rest are dropped.
     """
     span = range(rows[0], rows[-1] + 1)
     columns = range(min(snapshot[schema.RANKS.rows].shape[1], _MAX_LIST_LENGTH))
@@ -172,8 +173,8 @@ def _run_later_round(
 def _group_costs(hierarchy: ParisHierarchy, groups: np.ndarray, is_dense: bool) -> coo_array:
     """Return the costs between groups of nodes: for linked pairs, or if `is_dense` for all pairs.
 
-    A link of weight w between groups of volumes v and v' has the length −log(w / √(v v')). Dense
-    costs are the lengths of shortest paths.
+    A link of weight w has the length 0.001 − log(w / √(v v')), where v and v' are the total edge
+    weights of its two groups. Dense costs are the lengths of shortest paths.
     """
     links = contract_graph(hierarchy.graph, groups)
     if connected_components(links)[0] > 1:
@@ -182,7 +183,7 @@ def _group_costs(hierarchy: ParisHierarchy, groups: np.ndarray, is_dense: bool) 
     volumes = costs.sum(axis=1)
     costs.data = 1e-3 - np.log(costs.data / np.sqrt(volumes[costs.row] * volumes[costs.col]))
     if is_dense:
-        paths = shortest_path(costs.tocsr(), "D")
+        paths = shortest_path(costs.tocsr(), method="D")
         costs = coo_array(np.minimum(paths, 2 * paths[np.isfinite(paths)].max() + 1))
     # An exemplar chooses for its whole group, so its row is weighted by the group's size.
     sizes = np.bincount(groups)
@@ -194,15 +195,15 @@ def _group_costs(hierarchy: ParisHierarchy, groups: np.ndarray, is_dense: bool) 
 
 
 class _Trial(NamedTuple):
-    """The result of propagating with the preference −exp(log_cost)."""
+    """The result of propagating with the preference −exp(log_penalty)."""
 
-    log_cost: float
+    log_penalty: float
     assignment: ExemplarAssignment
 
 
 @dataclass(frozen=True)
 class SparseSimilarities:
-    """Negative similarities between different items, as the arrays of a CSR matrix."""
+    """Similarities between different items, all below zero, as the arrays of a CSR matrix."""
 
     starts: np.ndarray
     targets: np.ndarray
@@ -251,31 +252,31 @@ class SparseSimilarities:
         greedily. More than `count` are returned if no preference gives so few.
         """
         if count >= len(self):
-            return ExemplarAssignment(np.arange(len(self)), True)
+            return ExemplarAssignment(np.arange(len(self)), converged=True)
         # The logarithm of the count falls about linearly with that of −preference.
-        log_cost = np.log(-self.median * max(len(self) / count / 8, 1))
+        log_penalty = np.log(-self.median * max(len(self) / count / 8, 1))
         too_many: _Trial | None = None
         too_few: _Trial | None = None
         stalls = 0
         for _ in range(_MAX_TRIALS):
-            assignment = self.propagate(-np.exp(log_cost))
+            assignment = self.propagate(-np.exp(log_penalty))
             if too_many and _began_to_oscillate(too_many.assignment, assignment):
                 break
             if assignment.count == count:
                 return assignment
             if assignment.count < count:
-                too_few = _Trial(log_cost, assignment)
+                too_few = _Trial(log_penalty, assignment)
             else:
                 has_stalled = too_many and assignment.count >= too_many.assignment.count
                 stalls = stalls + 1 if has_stalled else 0
-                too_many = _Trial(log_cost, assignment)
+                too_many = _Trial(log_penalty, assignment)
                 if stalls == _MAX_STALLS and not too_few:
                     break
             if too_many and too_few:
-                log_cost = _interpolate_log_cost(too_many, too_few, count)
+                log_penalty = _interpolate_log_penalty(too_many, too_few, count)
             else:
                 log_excess = np.log(assignment.count / count)
-                log_cost += 1.5 * log_excess + np.sign(log_excess) / 2 + stalls
+                log_penalty += 1.5 * log_excess + np.sign(log_excess) / 2 + stalls
         if too_few:
             return self.add_exemplars(too_few.assignment, count)
         assert too_many
@@ -296,16 +297,17 @@ class SparseSimilarities:
 def _began_to_oscillate(earlier: ExemplarAssignment, latest: ExemplarAssignment) -> bool:
     """Return whether lowering the preference has made converging messages oscillate.
 
-    Oscillating messages can seem converged, but they give random exemplars, and often far more.
+    Oscillating messages can seem converged, but give random exemplars, and often far too many.
     """
     return earlier.converged and (not latest.converged or latest.count >= 2 * earlier.count)
 
 
-def _interpolate_log_cost(too_many: _Trial, too_few: _Trial, count: int) -> float:
-    """Estimate where `count` exemplars lie between two trials, keeping clear of both."""
+def _interpolate_log_penalty(too_many: _Trial, too_few: _Trial, count: int) -> float:
+    """Estimate the log penalty that gives `count` exemplars, not too close to either trial's."""
     high_count = too_many.assignment.count
-    share = np.log(high_count / count) / np.log(high_count / too_few.assignment.count)
-    return too_many.log_cost + np.clip(share, 0.2, 0.8) * (too_few.log_cost - too_many.log_cost)
+    fraction = np.log(high_count / count) / np.log(high_count / too_few.assignment.count)
+    gap = too_few.log_penalty - too_many.log_penalty
+    return too_many.log_penalty + np.clip(fraction, 0.2, 0.8) * gap
 
 
 @kernel
@@ -330,8 +332,8 @@ def _pass_messages(
     """
     n = len(starts) - 1
     zero = np.float32(0)
-    keep = np.float32(_DAMPING)
-    move = np.float32(1 - _DAMPING)
+    damping = np.float32(_DAMPING)
+    rate = np.float32(1 - _DAMPING)
     self_similarity = np.float32(preference)
     responsibility = np.zeros_like(similarities)
     availability = np.zeros_like(similarities)
@@ -351,7 +353,7 @@ def _pass_messages(
             columns = targets[row]
 
             support_of_others = support[i] - self_responsibility[i]
-            self_availability[i] = keep * self_availability[i] + move * support_of_others
+            self_availability[i] = damping * self_availability[i] + rate * support_of_others
             if (self_availability[i] + self_responsibility[i] > 0) != is_exemplar[i]:
                 is_exemplar[i] = not is_exemplar[i]
                 steady_iterations = 0
@@ -361,7 +363,7 @@ def _pass_messages(
             second = np.float32(_NO_SIMILARITY)
             winner = -1
             for e in range(len(s)):
-                a[e] = keep * a[e] + move * min(support[columns[e]] - max(r[e], zero), zero)
+                a[e] = damping * a[e] + rate * min(support[columns[e]] - max(r[e], zero), zero)
                 if a[e] + s[e] > second:
                     second = a[e] + s[e]
                     if second > best:
@@ -369,13 +371,13 @@ def _pass_messages(
                         winner = e
 
             for e in range(len(s)):
-                r[e] = keep * r[e] + move * (s[e] - (second if e == winner else best))
+                r[e] = damping * r[e] + rate * (s[e] - (second if e == winner else best))
                 if r[e] > 0:
                     next_support[columns[e]] += r[e]
             rival = second if winner < 0 else best
             # An item with no other choice is simply an exemplar. The cap keeps its message finite.
             lead = min(self_similarity - rival, abs(self_similarity) + np.float32(1))
-            self_responsibility[i] = keep * self_responsibility[i] + move * lead
+            self_responsibility[i] = damping * self_responsibility[i] + rate * lead
             next_support[i] += self_responsibility[i]
         support, next_support = next_support, support
         next_support[:] = 0

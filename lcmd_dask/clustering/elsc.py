@@ -1,15 +1,16 @@
 """Run ELSC, ensemble locality-sensitive clustering (Gao, Li, Tang and Wei, 2013).
 
-ELSC projects vectors onto random directions, partitions each direction on its own, and merges
-those partitions into one. The `paper` preset follows the publication. The `auto` preset uses many
-coarse partitions, and merges them on a sample. Both take the paper's five steps:
+ELSC projects vectors onto random directions, partitions the items into *groups* along each
+direction, and merges those partitions into k clusters. The `paper` preset follows the publication,
+which merges by three *consensus functions*: CSPA, HGPA and MCLA. The `auto` preset uses many coarse
+partitions, and merges them on a sample. Both take the paper's five steps:
 
     Step           `paper`                            `auto`
-    1. Choose k    three indices vote (validity.py)   after step 4, on its hierarchy (validity.py)
+    1. Choose k    by validity indices (validity.py)  after step 4, on its hierarchy (validity.py)
     2. Hash        k Gaussian directions (lsh.py)     256 orthogonal directions (lsh.py)
     3. Partition   k medoids each (medoids.py)        4 medoids each (medoids.py)
     4. Merge       CSPA, HGPA, MCLA (consensus.py)    a graph cut or Ward's method (merging.py)
-    5. Select      by agreement (consensus.py)        before step 4, by the sample (merging.py)
+    5. Select      by agreement (consensus.py)        before step 4, from the sample (merging.py)
 
 `fit_auto_elsc` sees its items only through `ElscInput`, which elsc_inputs.py implements for
 vectors and for stores. The fitted rule that assigns items to clusters is in model.py.
@@ -65,12 +66,13 @@ log = logging.getLogger(__name__)
 # The most clusters that each preset makes of vectors.
 MAX_PAPER_CLUSTERS = 128
 MAX_AUTO_CLUSTERS = 32_768
+
 USE_A_STORE_ADVICE = "run `lcmd index`, and cluster the store"
 
-# Hash buckets per direction, and rows sampled to lay them out, under the `paper` preset.
+# The `paper` preset's hash buckets per direction, and the rows that it samples to fit them.
 _PAPER_BUCKETS = 256
 _PAPER_SAMPLE_SIZE = 8192
-# Its step 1 runs the whole method on this many rows, for every count up to the maximum.
+# To choose k, that preset clusters this many rows once for every k up to the maximum.
 _VOTE_SAMPLE_SIZE = 400
 _MAX_VOTED_CLUSTERS = 40
 
@@ -78,10 +80,11 @@ _MAX_VOTED_CLUSTERS = 40
 _AUTO_DIRECTIONS = 256
 _AUTO_BUCKETS = 64
 _AUTO_GROUPS = 4
+
 _MIN_AUTO_SAMPLE_SIZE = 8192
 # With fewer sampled items per cluster than this, many clusters have no sampled item at all.
 MIN_SAMPLES_PER_CLUSTER = 16
-# Histograms of this many rows place a medoid well within one bucket.
+# Histograms count only about this many rows, which locate a medoid to much less than a bucket.
 _HISTOGRAM_ROWS = 16_384
 
 
@@ -114,8 +117,8 @@ def check_elsc_limits(vectors: MultiViewVectors, params: ClusterParams) -> None:
 def fit_paper_elsc(runner: Runner, vectors: MultiViewVectors, params: ClusterParams) -> ElscFit:
     """Cluster n vectors into k clusters by ELSC as published.
 
-    This process holds every item's groups, of shape (n, k). The exception is MCLA alone on a large
-    input, which is fitted on a sample and then assigns the items block by block.
+    This process holds every item's groups, of shape (n, k), unless MCLA is the only consensus
+    function and n is large. The model is then fitted on a sample, and assigns the items in blocks.
     """
     count = params.clusters
     seed = params.seed
@@ -176,7 +179,7 @@ def fit_paper_elsc(runner: Runner, vectors: MultiViewVectors, params: ClusterPar
 def _suggest_paper_count(
     vectors: MultiViewVectors, sample: np.ndarray, params: ClusterParams
 ) -> ClusterCountSuggestion:
-    """Run steps 2 to 5 on a few rows for each k up to √(n/2), and let the indices choose a k."""
+    """Run steps 2 to 5 on a few rows for each k up to √(n/2), and let validity indices vote."""
     max_count = max(min(isqrt(len(vectors) // 2), _MAX_VOTED_CLUSTERS, len(sample) // 2), 2)
     rows = sample[:_VOTE_SAMPLE_SIZE]
     partitions = []
@@ -252,7 +255,7 @@ class ElscInput(Protocol):
         """Read a random sample of distinct items."""
 
     def switch_to_diffused(self, structure: SampleStructure) -> "ElscInput | None":
-        """Return the same items as diffused vectors, if there are any and they suit better."""
+        """Return an input that reads a store's diffused vectors, if they suit better, or None."""
 
     def revise_suggestion(
         self, suggestion: ClusterCountSuggestion, sample: HashedSample, cut: SampleCut
@@ -266,10 +269,7 @@ class ElscInput(Protocol):
         sample: HashedSample,
         cut: SampleCut,
     ) -> AutoFit | None:
-        """Cluster in another way if the sample is too small for `count` clusters.
-
-        Return None if the sample is to be used.
-        """
+        """Fit on more items if `count` is too large for the sample, or else return None."""
 
     def assign(self, sample: HashedSample, rule: AnchorVoteRule) -> tuple[np.ndarray, np.ndarray]:
         """Read all items, and return each one's cluster and squared distance from its centre."""
@@ -322,8 +322,8 @@ def _hash_and_partition(runner: Runner, sample: Sample, seed: int) -> HashedSamp
     projector = fit_auto_projector(sample.values, population.widths, rng)
     projected = projector.project(sample.values)
     buckets = HashBuckets.fit(projected, _AUTO_BUCKETS, rng)
-    share = _HISTOGRAM_ROWS / len(population)
-    ensemble = fit_ensemble(runner, population, projector, buckets, _AUTO_GROUPS, share)
+    counted_fraction = _HISTOGRAM_ROWS / len(population)
+    ensemble = fit_ensemble(runner, population, projector, buckets, _AUTO_GROUPS, counted_fraction)
     return HashedSample(sample.keys, projected, Hashing(projector, ensemble))
 
 
@@ -339,7 +339,7 @@ def auto_sample_size(n_rows: int, count: int | None) -> int:
 def fit_auto_projector(
     sample: np.ndarray, widths: tuple[int, ...], rng: np.random.Generator
 ) -> RandomProjector:
-    """Fit the `auto` preset's projection to a sample whose views have these widths."""
+    """Fit the `auto` preset's projection to a sample. `widths` counts each input's columns."""
     directions = orthogonal_directions(sum(widths), _AUTO_DIRECTIONS, rng)
     return RandomProjector.fit(sample, widths, directions)
 
@@ -351,10 +351,10 @@ def fit_auto_ensemble(projected: np.ndarray, rng: np.random.Generator) -> Partit
 
 
 def partial_fit_elsc(runner: Runner, model: ElscModel, vectors: MultiViewVectors) -> ElscModel:
-    """Refit a model of the `auto` preset on a sample of all it has seen and of a new batch.
+    """Refit a model of the `auto` preset on a sample of its earlier batches and a new one.
 
-    The existing clusters are only refined, unless a new cut is much better: one with half their
-    normalised cut, or a tenth less squared error.
+    The existing clusters are kept and refined, unless clustering afresh lowers the cost (the
+    normalised cut or the squared error) below the cut's `replacement_cost_ratio` times theirs.
     """
     n_rows = model.rows + len(vectors)
     count = model.clusters

@@ -1,12 +1,13 @@
 """Merge a sample's many partitions into one clustering: step 4 of ELSC's `auto` preset.
 
-Each sampled item has a soft group number in each of 256 partitions (medoids.py). The principal
-components of those numbers are the sample's *embedding*, which is clustered in one of two ways:
+In each of 256 partitions, a sampled item has a *soft group number*: its position among the groups,
+interpolated between their medoids (medoids.py). The principal components of those numbers are the
+sample's *embedding*, which is clustered in one of two ways:
 
-- `GraphCut` cuts its nearest-neighbour graph. This suits clusters that lie well apart, in few
-  dimensions, or along curves and surfaces.
-- `WardCut` diffuses it over that graph, which draws each class together, and applies Ward's method.
-  This suits classes that overlap in many dimensions.
+- `GraphCut` cuts the embedding's nearest-neighbour graph. This suits clusters that lie well apart,
+  in few dimensions, or along curves and surfaces.
+- `WardCut` diffuses the embedding over that graph, which draws each cluster together, and applies
+  Ward's method. This suits clusters that overlap in many dimensions.
 
 `SampleStructure` selects between them. Both build a hierarchy that can be cut at any count.
 """
@@ -53,35 +54,35 @@ _WARD_DIMENSIONS = 128
 _GRAPH_NEIGHBOURS = 10
 _DIFFUSION_NEIGHBOURS = 20
 _WHITENING_NEIGHBOURS = 5
-# The neighbour search compares this many queries with this many points in one matrix product.
+# One matrix product of the neighbour search compares a task's queries with a batch of points.
 _QUERIES_PER_TASK = 512
 _POINTS_PER_PRODUCT = 1024
 
 # Rows of a sample whose structure is analysed, and rows from which the whitening is learnt.
 _ANALYSED_ROWS = 4096
 _WHITENING_ROWS = 8192
-# The graph cut is used if the steps to neighbours span fewer dimensions than this overall,
+# The graph cut is used if all the offsets to neighbours span fewer dimensions than this.
 _FEW_DIMENSIONS = 8
-# or if the data lie locally on a manifold of fewer dimensions than this.
+# It is also used if the data lie locally on a manifold of fewer dimensions than this.
 _THIN_DIMENSIONS = 3.5
 
-# The share of a random walk's step that ignores edge lengths, as in a store's walks.
+# The probability that a step of a random walk ignores edge lengths (see `compute_edge_weights`).
 _LEAK = 0.02
 # The kernel width and the length of the walks that diffuse a sample of vectors.
 _DIFFUSION_ALPHA = 0.45
 _DIFFUSION_STEPS = 80
-# The kernel width of smoothing, over the graph of undiffused or of diffused vectors. It grows
-# when the mean cluster is larger than `_LARGE_CLUSTER_SIZE`.
+# The kernel width of smoothing, over the graph of undiffused or of diffused vectors.
 _UNDIFFUSED_SMOOTHING_ALPHA = 0.55
 _DIFFUSED_SMOOTHING_ALPHA = 0.75
+# Above this mean cluster size, that width grows as the square root of the size.
 _LARGE_CLUSTER_SIZE = 400
 # Smoothing takes this many steps for each item by which the mean cluster exceeds a minimum size.
 _SMOOTHING_STEPS_PER_ITEM = 2
 _MIN_SMOOTHED_CLUSTER_SIZE = 8
 _MAX_SMOOTHING_STEPS = 150
-# This share of the unsmoothed vectors is added back. Smoothing alone would make the items of an
-# isolated group identical.
-_UNSMOOTHED_SHARE = np.float32(0.05)
+# The unsmoothed vectors are added back with this weight, because smoothing alone would make the
+# items of an isolated group identical.
+_UNSMOOTHED_WEIGHT = np.float32(0.05)
 # Smoothed clusters are tight, so Ward's method needs only some of the points of a large one.
 _MIN_WARD_POINTS = 4096
 _WARD_POINTS_PER_CLUSTER = 256
@@ -91,7 +92,7 @@ _MAX_LLOYD_ROUNDS = 15
 
 @dataclass(frozen=True)
 class GraphCut:
-    """A Paris hierarchy on a sample's nearest-neighbour graph, which finds clusters of any shape.
+    """A hierarchy (paris.py) on a sample's neighbour graph, which finds clusters of any shape.
 
     `points` is the sample's embedding on `axes`. `targets` and `distances` are the points'
     neighbour lists. The cost of a clustering is its normalised cut.
@@ -102,7 +103,7 @@ class GraphCut:
     targets: np.ndarray
     distances: np.ndarray
     hierarchy: ParisHierarchy
-    # `partial_fit` keeps a model's clusters unless a new cut costs less than this share of them.
+    # `partial_fit` replaces a model's clusters if the new cost over the old is below this ratio.
     replacement_cost_ratio = 0.5
 
     @classmethod
@@ -125,12 +126,12 @@ class GraphCut:
 
 @dataclass(frozen=True)
 class WardCut:
-    """Ward's method on a diffused sample, which separates classes that overlap.
+    """Ward's method on a diffused sample, which separates clusters that overlap.
 
     `points` is the sample's embedding on `axes`, and `unit_vectors` is the same after diffusion.
-    Before a cut, the unit vectors are smoothed over a neighbour graph, the more so the larger the
-    clusters are. That graph is `undiffused_lists` if those are known, and otherwise the unit
-    vectors' own. The cost of a clustering is its squared error.
+    Before a cut, the unit vectors are smoothed over a neighbour graph, and larger clusters get more
+    smoothing. The graph is `undiffused_lists` (neighbours and distances) if given, and is otherwise
+    built from the unit vectors. The cost of a clustering is its squared error.
     """
 
     runner: Runner
@@ -138,12 +139,12 @@ class WardCut:
     points: np.ndarray
     unit_vectors: np.ndarray
     undiffused_lists: tuple[np.ndarray, np.ndarray] | None = None
-    # `partial_fit` keeps a model's clusters unless a new cut costs less than this share of them.
+    # `partial_fit` replaces a model's clusters if the new cost over the old is below this ratio.
     replacement_cost_ratio = 0.9
 
     @classmethod
     def fit(cls, runner: Runner, ensemble: PartitionEnsemble, projected: np.ndarray) -> "WardCut":
-        """Embed a projected sample, and then whiten and diffuse it much as LCMD does."""
+        """Embed a projected sample, and then whiten and diffuse it much as an index build does."""
         axes, points = embed_sample(ensemble, projected, _WARD_DIMENSIONS)
         training = points[:_WHITENING_ROWS]
         nearest, _ = _find_neighbours(runner, training, _WHITENING_NEIGHBOURS)
@@ -158,7 +159,7 @@ class WardCut:
         targets, distances = _find_neighbours(runner, centred, _DIFFUSION_NEIGHBOURS)
         walk = TransitionMatrix.from_neighbours(targets, distances, _DIFFUSION_ALPHA)
         diffused = _walk_by_columns(runner, walk.diffuse, centred, _DIFFUSION_STEPS)
-        # Smoothing follows fewer edges, but its local scales still use all the distances.
+        # Smoothing follows fewer edges. Keep all the distances, which set each point's scale.
         lists = (targets[:, :_GRAPH_NEIGHBOURS].copy(), distances)
         return cls(runner, axes, points, centred_unit_vectors(diffused), lists)
 
@@ -176,7 +177,7 @@ class WardCut:
 
     @cached_property
     def gamma_table(self) -> GammaTable:
-        """Hubert's Γ for 2, 3, … clusters. A sample of two points has only its one level."""
+        """Hubert's Γ (validity.py) for 2, 3, … clusters, or for 1 if the sample has two points."""
         table = hubert_gammas(self.unit_vectors, self._unsmoothed_merges)
         first = min(1, len(self.unit_vectors) - 2)
         return GammaTable(table.gammas[first:], table.pairs[first:])
@@ -192,11 +193,11 @@ class WardCut:
     def cut(self, count: int) -> tuple[np.ndarray, float]:
         """Split the sample into `count` clusters, and return the labels and their cost."""
         points = self._smooth_for(count)
-        merged = points[: max(_MIN_WARD_POINTS, _WARD_POINTS_PER_CLUSTER * count)]
+        subset = points[: max(_MIN_WARD_POINTS, _WARD_POINTS_PER_CLUSTER * count)]
         is_unsmoothed = points is self.unit_vectors
-        merges = self._unsmoothed_merges if is_unsmoothed else ward_linkage(merged)[0]
-        labels = cut_dendrogram(len(merged), merges, count)
-        other_labels = nearest_centroids(points[len(merged) :], group_means(merged, labels))
+        merges = self._unsmoothed_merges if is_unsmoothed else ward_linkage(subset)[0]
+        labels = cut_dendrogram(len(subset), merges, count)
+        other_labels = nearest_centroids(points[len(subset) :], group_means(subset, labels))
         return _refine_by_lloyd(points, np.concatenate([labels, other_labels]))
 
     def refine(self, labels: np.ndarray) -> tuple[np.ndarray, float]:
@@ -221,7 +222,7 @@ class WardCut:
         walk = TransitionMatrix.from_neighbours(targets, distances, alpha)
         steps = min(steps, _MAX_SMOOTHING_STEPS)
         smoothed = _walk_by_columns(self.runner, walk.smooth, self.unit_vectors, steps)
-        return centred_unit_vectors(smoothed) + _UNSMOOTHED_SHARE * self.unit_vectors
+        return centred_unit_vectors(smoothed) + _UNSMOOTHED_WEIGHT * self.unit_vectors
 
 
 SampleCut = GraphCut | WardCut
@@ -274,10 +275,10 @@ class SampleStructure:
 
 
 def _is_thin(distances: np.ndarray) -> bool:
-    """Return whether points lie along curves or surfaces, like the views of a turning object.
+    """Return whether points lie along curves or surfaces, like photos of a turning object.
 
-    In d dimensions, the distance to a neighbour grows as rank^(1/d). Growth must be fast over two
-    ranges of ranks, because in small tight groups the distance also jumps, but at one rank only.
+    In d dimensions, the distance to a neighbour grows as rank^(1/d). Two ranges of ranks must
+    both show fast growth, because small tight groups also cause a jump, but at a single rank.
     """
 
     def grows_fast(near: int, far: int) -> bool:
@@ -324,10 +325,10 @@ def centred_unit_vectors(points: np.ndarray) -> np.ndarray:
 
 
 def _neighbour_scatter(points: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Compute the scatter matrix of the steps from each point to its few nearest `targets`."""
-    steps = points[targets[:, :_WHITENING_NEIGHBOURS]] - points[: len(targets), None]
-    steps = steps.reshape(-1, points.shape[1])
-    return scatter_matrix(steps, np.full(len(steps), 1 / len(steps), np.float32))
+    """Compute the scatter matrix of the offsets from each point to its few nearest `targets`."""
+    offsets = points[targets[:, :_WHITENING_NEIGHBOURS]] - points[: len(targets), None]
+    offsets = offsets.reshape(-1, points.shape[1])
+    return scatter_matrix(offsets, np.full(len(offsets), 1 / len(offsets), np.float32))
 
 
 # --- The neighbour graph
@@ -386,7 +387,7 @@ class TransitionMatrix:
     def from_neighbours(
         cls, targets: np.ndarray, distances: np.ndarray, alpha: float
     ) -> "TransitionMatrix":
-        """Weight the edges of neighbour lists as LCMD does, with a kernel of width `alpha`."""
+        """Weight the edges of neighbour lists as an index does, with kernel width `alpha`."""
         n_points, width = targets.shape
         scales = local_scales(distances)
         ratios = distance_ratios(distances, scales, scales[targets])

@@ -1,8 +1,9 @@
 """Cluster a store by the requested method: ELSC, a graph cut, or affinity propagation.
 
-`cluster_store` groups copies into nodes (nodes.py), clusters the nodes, and gives each row the
-cluster of its node. ELSC runs on the store's vectors (elsc_inputs.py). The other two methods run on
-the graph of the store's re-ranked lists, which this module builds and this process holds.
+`cluster_store` makes one *node* of each item and its exact copies (nodes.py), clusters the nodes,
+and gives each row the cluster of its node. ELSC runs on the store's vectors (elsc_inputs.py). The
+other two methods run on a graph of the store's *re-ranked lists*, which are its neighbour lists
+after diffusion. That graph is held in this process's memory.
 """
 
 from dataclasses import replace
@@ -55,10 +56,10 @@ def cluster_store(
     draft: Draft | None = None,
     origin: str | None = None,
 ) -> ClusterResult:
-    """Cluster one generation of a store, and number the clusters from the largest.
+    """Cluster one generation of a store, and number the clusters by decreasing size.
 
     Nothing is published. If a `draft` is given, finished tasks are recorded in it, so that a rerun
-    can resume. Errors call the items `origin`, which is the store's URL by default.
+    can resume. `origin` names the input in error messages, and is the store's URL by default.
     """
     origin = origin or snapshot.folder.url
     nodes = StoreNodes.find(ResumableRunner(runner, draft), snapshot)
@@ -114,7 +115,7 @@ def _build_graph(nodes: StoreNodes) -> csr_array:
     """Build a symmetric graph on the nodes, from the best entries of the re-ranked lists."""
     snapshot = nodes.snapshot
     list_length = snapshot[schema.RANKS.rows].shape[1]
-    block_rows = floor_power_of_two(_ENTRIES_PER_TASK / list_length, 1, 1 << 15)
+    block_rows = floor_power_of_two(_ENTRIES_PER_TASK / list_length, low=1, high=1 << 15)
     blocks = split_range(snapshot.n_rows, block_rows)
     parts = nodes.stages.runner.map("link", partial(_read_best_entries, snapshot), blocks)
     lists, scores = map(np.concatenate, zip(*parts, strict=True))
@@ -148,7 +149,7 @@ def _sum_edges_by_group(
 
 
 def _bridge_by_input_lists(nodes: StoreNodes, components: np.ndarray) -> csr_array:
-    """Link components by the full lists from before re-ranking, which reach beyond diffusion."""
+    """Link the graph's components by the full neighbour lists from before diffusion."""
     component_of_row = nodes.labels_by_row(components)
     links = _empty_bridge(components)
     for rows, lists, _ in nodes.snapshot.iter_list_blocks(schema.NEIGHBOURS):
@@ -166,7 +167,7 @@ def _empty_bridge(components: np.ndarray) -> csr_array:
 def _suggest_count(
     nodes: StoreNodes, hierarchy: ParisHierarchy, seed: int
 ) -> ClusterCountSuggestion:
-    """Let the validity indices choose a level, on a coarsened graph if the graph is large."""
+    """Suggest a cluster count by the validity indices' vote. A large graph is coarsened first."""
     snapshot = nodes.snapshot
     rows = nodes.rows
     if len(hierarchy) > TUNING.max_paris_vote_nodes:

@@ -1,7 +1,7 @@
 """Open users' files, local or in a bucket, and detect that one has changed while being read.
 
-The format modules share these openers and errors. An input is read more than once and by several
-workers, so a `FileStamp` is taken before it is opened, and is compared with the file afterwards.
+The readers of all file formats use these openers and errors. Several workers read an input, at
+different times, so its `FileStamp` is taken before it is opened and is checked afterwards.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from lcmd_dask.filesystem import Folder, Location, MissingFileError, absolute_ur
 
 
 class EmptyInputError(LcmdError):
-    """A file has no rows. That is a fault, unless the file is a list of changes."""
+    """A file has no rows. Callers that allow an empty file catch this error."""
 
 
 class NotTextError(LcmdError):
@@ -79,7 +79,10 @@ def open_text(location: Location) -> Iterator[TextIO]:
 def translate_damage_errors(
     location: Location, kind: str, *errors: type[Exception]
 ) -> Iterator[None]:
-    """Turn the `errors` that a library raises for a damaged file into a `DamagedFileError`."""
+    """Turn the usual parsing errors, and a library's own `errors`, into a `DamagedFileError`.
+
+    `kind` names the expected format in the message, such as "a zip file".
+    """
     damage: tuple[type[Exception], ...] = (OSError, EOFError, ValueError, RecursionError, *errors)
     try:
         yield
@@ -92,9 +95,10 @@ def translate_damage_errors(
 
 @dataclass(frozen=True)
 class FileStamp:
-    """A digest of the size and time of a file, or of all the files in a folder.
+    """The state of a file, or of all the files in a folder, at one moment.
 
-    Take it before the file is opened.
+    `origin` is the location as the user gave it. `state` is a digest of sizes and modification
+    times (ETags in a bucket).
     """
 
     origin: str
@@ -110,13 +114,13 @@ def _state_digest(url: str) -> str:
             parent, key = Folder.parent_and_key(url)
             files = [parent.info(key)]
         else:
-            # Hidden files come and go and hold no rows, except for zarr's own.
+            # Skip hidden files, which come and go, but not .zarray, which describes an array.
             files = [
                 file
                 for file in folder.list_files()
                 if "/." not in f"/{file.key}" or ".zarray" in file.key
             ]
-        # A copy that keeps the time is still another file, and a link may lead to a new folder.
+        # The inode reveals a replacement that has the same times, or a link that was redirected.
         inode = Path(url).stat().st_ino if folder.local_path else 0
     except (MissingFileError, FileNotFoundError, NotADirectoryError):
         return ""
@@ -146,7 +150,8 @@ def _require_unchanged(stamps: Sequence[FileStamp]) -> None:
 def ensure_unchanged(stamps: Sequence[FileStamp]) -> Iterator[None]:
     """Raise `InputChangedError` after the block if a file has changed.
 
-    It also replaces any error from the block, because the change is then the likely cause.
+    If the block fails too, the change is the likely cause and is raised instead. Only a
+    `TransientError` from the block is passed on unchecked.
     """
     try:
         yield

@@ -1,9 +1,10 @@
 """Mix the affinities of several measures: step 3 of LCMD (Luo et al., 2012), as published.
 
-With weights cₗ and affinities wₗ, the matrix P is Σ cₗ wₗ. The transition matrix K is the same
-sum, but a measure contributes to Kᵢⱼ only if j is in i's neighbourhood under that measure. The
-rows of both are scaled to sum to 1, and diffusion.py then spreads P along K. Sums are taken on
-logarithms, because all of an outlier's affinities would underflow.
+Measure l has a weight cₗ and Gaussian affinities wₗ, whose width is proportional to `alpha`. The
+matrix P is Σ cₗ wₗ. The transition matrix K is the same sum, but a measure contributes to Kᵢⱼ only
+if j is in i's neighbourhood under that measure. The rows of both are scaled to sum to 1, and
+diffusion.py then spreads P along K. Affinities are held as logarithms, because otherwise all of an
+outlier's would underflow.
 
 The `auto` preset does not use this module: it mixes distances instead, with the weights of
 weights.py.
@@ -11,6 +12,7 @@ weights.py.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -21,18 +23,20 @@ from lcmd_dask.ranges import split_slices
 from lcmd_dask.runtime.blocks import BuildContext, gather_values
 from lcmd_dask.store import ListTable, StoreArray, schema
 
-# The entries of P that are mixed at once, which bounds the float64 temporaries.
+# This many entries of P are mixed at once, to bound the size of the float64 temporaries.
 _ENTRIES_PER_BATCH = 1 << 19
 
 
 @dataclass(frozen=True)
 class MixtureTerm:
-    """One term of the mixture: a measure, or the reverse distance of a measure.
+    """One term of the mixture: a measure, or its rank-based distance (reverse_distance.py).
 
     Attributes
     ----------
     lists : ListTable
         Each item's nearest neighbours under this term, and their distances.
+    sizes : NeighbourhoodSizes
+        How many of those neighbours form each item's neighbourhood, and the mean size k̄ (san.py).
     radii : StoreArray
         Each item's mean distance to its k̄ nearest, which sets the width of its affinities.
     matrix : FusedMatrix, StoreArray or None
@@ -51,7 +55,8 @@ def build_transition_graph(
 ) -> ListTable:
     """Build K as lists, in which each term has as many columns as its largest neighbourhood."""
     graph = context.create_lists(schema.GRAPH, sum(term.sizes.maximum for term in terms))
-    context.map_blocks("graph", _write_mixed_lists, terms, alpha, True, graph)
+    write = partial(_write_mixed_lists, neighbourhoods_only=True)
+    context.map_blocks("graph", write, terms, alpha, graph)
     return graph
 
 
@@ -60,7 +65,8 @@ def build_sparse_affinity(
 ) -> ListTable:
     """Build P for candidates mode, with entries only for the items in the neighbour lists."""
     affinity = context.create_lists(schema.LISTED_AFFINITY, sum(term.lists.width for term in terms))
-    context.map_blocks("affinity", _write_mixed_lists, terms, alpha, False, affinity)
+    write = partial(_write_mixed_lists, neighbourhoods_only=False)
+    context.map_blocks("affinity", write, terms, alpha, affinity)
     return affinity
 
 
@@ -76,28 +82,29 @@ def build_dense_affinity(
 def _write_mixed_lists(
     terms: Sequence[MixtureTerm],
     alpha: float,
-    neighbourhoods_only: bool,
     out: ListTable,
     rows: range,
+    *,
+    neighbourhoods_only: bool,
 ) -> None:
     """Write the terms' lists side by side, with weighted affinities that sum to 1 in each row.
 
     An item that several terms list appears several times. Sparse products add up its entries.
     """
     term_neighbours = []
-    term_log_weights = []
+    term_log_values = []
     for term in terms:
         width = term.sizes.maximum if neighbourhoods_only else term.lists.width
         neighbours, distances = (values[:, :width] for values in term.lists.read(rows))
         neighbour_radii = gather_values(term.radii, neighbours)
-        log_weights = log_affinity(distances, term.radii.read(rows), neighbour_radii, alpha)
-        log_weights += np.log(term.weight)
+        log_values = log_affinity(distances, term.radii.read(rows), neighbour_radii, alpha)
+        log_values += np.log(term.weight)
         if neighbourhoods_only:
             sizes = term.sizes.take(np.asarray(rows))
-            log_weights[np.arange(width) >= sizes[:, None]] = -np.inf
+            log_values[np.arange(width) >= sizes[:, None]] = -np.inf
         term_neighbours.append(neighbours)
-        term_log_weights.append(log_weights)
-    out.write(rows.start, np.hstack(term_neighbours), softmax_rows(np.hstack(term_log_weights)))
+        term_log_values.append(log_values)
+    out.write(rows.start, np.hstack(term_neighbours), softmax_rows(np.hstack(term_log_values)))
 
 
 def _write_mixed_rows(
@@ -108,12 +115,12 @@ def _write_mixed_rows(
     term_distances = [term.matrix.read(rows) for term in terms if term.matrix]
     affinity = np.empty_like(term_distances[0])
     for part in split_slices(len(rows), max(_ENTRIES_PER_BATCH // len(out), 1)):
-        log_weights = _log_sum_exp(
+        log_values = _log_sum_exp(
             log_affinity(distances[part], radii[rows[part]], radii, alpha) + np.log(term.weight)
             for term, distances, radii in zip(terms, term_distances, term_radii, strict=True)
         )
-        log_weights[np.arange(len(log_weights)), rows[part]] = -np.inf
-        affinity[part] = softmax_rows(log_weights)
+        log_values[np.arange(len(log_values)), rows[part]] = -np.inf
+        affinity[part] = softmax_rows(log_values)
     out.write(rows.start, affinity)
 
 

@@ -1,9 +1,10 @@
 """The steps of a build, which turns a collection of inputs into a new generation of a store.
 
-A *generation* is one numbered version of a store. A build validates the inputs, locks the store,
-ingests the inputs into a *draft* of the next generation, and has the preset rank the items.
-`build_generation` does all of that, and its caller then makes the draft visible to readers with
-`publish_snapshot`. An update that turns into a rebuild uses the same steps.
+A *generation* is one numbered version of a store. `build_generation` validates the inputs, locks
+the store, ingests the inputs into a *draft* of the next generation, and ranks the items by the
+`auto` or `paper` preset. The result is a *snapshot*, which names the generation's tables and holds
+its metadata. The caller makes it visible to readers with `publish_snapshot`. An update that turns
+into a rebuild uses the same steps.
 """
 
 import logging
@@ -31,7 +32,7 @@ from lcmd_dask.store.transaction import open_draft
 
 log = logging.getLogger(__name__)
 
-# The client's memory for one item: its share of the tasks, and of the list of published files.
+# The memory per item that this process needs, for the tasks and the list of published files.
 _CLIENT_BYTES_PER_ITEM = 12
 
 
@@ -55,7 +56,7 @@ def build_generation(
         items = _ingest_collection(context, collection, readers)
         check_item_count(collection.origin, items.count)
         snapshot = build_index_tables(context, items).with_changes(**collection_record(collection))
-        # Items without ids are known by their numbers, which later additions continue.
+        # Items without ids are numbered, and an update continues the numbering from `next_id`.
         next_id = items.count if collection.ids is None else None
         yield draft, snapshot.with_changes(next_id=next_id)
 
@@ -95,7 +96,7 @@ def check_item_count(origin: str, count: int) -> None:
 def _build_identity(
     collection: Collection, readers: Sequence[InputReader], settings: Settings
 ) -> Any:
-    """Return all that the result depends on, as JSON. Only an identical build is resumed."""
+    """Return JSON values for all that the result depends on. Only an identical build is resumed."""
     attributes = {
         name: [attribute.type.record(), values_digest(attribute.texts)]
         for name, attribute in collection.attributes.items()
@@ -107,7 +108,7 @@ def _build_identity(
 def _ingest_collection(
     context: BuildContext, collection: Collection, readers: Sequence[InputReader]
 ) -> IngestedItems:
-    """Write the inputs, ids and attributes into the draft. Drop the items that have no measure."""
+    """Write the inputs, ids and attributes into the draft. Drop items that every input lacks."""
     items = PendingItems(collection.count, context.empty_snapshot.with_changes(digests=[]))
     _, items = ingest_inputs(context, readers, items)
     items = _with_attributes(items, collection)

@@ -2,11 +2,12 @@
 
 A *generation* is one immutable version of the index. Its *record* is a JSON file that names the
 arrays of each table, and writing the record publishes the generation in one atomic step. The arrays
-lie in the folder of the *run* that wrote them, and later generations may share them:
+lie in the folder of the *run* (such as a build or an update) that wrote them, and later generations
+may share them:
 
     zarr.json                       the format version
     generations/000001/zarr.json    the record
-    generations/000001/published    an empty receipt
+    generations/000001/published    the *receipt*, an empty file that reveals a lost record
     data/000001-HASH/NAME/          an array of a run
 
 Writers use this module through `transaction`, which takes the lock and orders the writes.
@@ -42,9 +43,9 @@ FORMAT_VERSION = 3
 _FORMAT_KEY = "lcmd_format"
 # The key under which a saved record holds the hash of its other keys.
 _CHECKSUM_KEY = "checksum"
-# An empty file that is written after a record and beside it, so that a lost record is noticed.
+# The name of a receipt, which is written after its record.
 _RECEIPT = "published"
-# Stands in a saved record for the path of a table that has patches. Other readers then fail on it.
+# The invalid path that `_hide_patched_tables` saves, so that other programs fail.
 _PATCHES_PENDING_PATH = "patches are pending - apply them, or run lcmd compact"
 # The key of a record or a receipt, and the name of a run's folder.
 _GENERATION_FILE = re.compile(
@@ -52,7 +53,7 @@ _GENERATION_FILE = re.compile(
 )
 _RUN_NAME = re.compile(r"(?P<number>[0-9]{6,})-[0-9a-f]+")
 
-# An array, and the position of one of its files. The position None stands for its zarr.json.
+# An array, and the position of one of its files in the chunk grid, or None for its zarr.json.
 ArrayFile = tuple[StoreArray, tuple[int, ...] | None]
 
 
@@ -62,13 +63,13 @@ ArrayFile = tuple[StoreArray, tuple[int, ...] | None]
 def write_zarr_group(
     folder: Folder, path: str, attributes: Mapping[str, Any] | None = None
 ) -> None:
-    """Write a zarr group. One with attributes never overwrites a file (see `Folder.put`)."""
+    """Write a zarr group. With `attributes`, raise `WriteConflictError` if the group exists."""
     group = {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}
     folder.put_json(f"{path}/zarr.json".lstrip("/"), group, exclusive=bool(attributes))
 
 
 def is_store(folder: Folder) -> bool:
-    """Return whether the folder is a store. Raise if it is one of a later format."""
+    """Return whether the folder is a store. Raise if its format is too new to read."""
     if folder.local_path and not folder.is_local_folder():
         return False
     try:
@@ -91,7 +92,7 @@ def is_store(folder: Folder) -> bool:
 
 
 def _is_leftover(name: str) -> bool:
-    """Return whether a new volume or a killed first run would leave a file of this name."""
+    """Return whether a file belongs to a freshly formatted disk, or to a killed first run."""
     return name == "lost+found" or name.startswith(PROBE_PREFIX) or is_temporary_file(name)
 
 
@@ -145,7 +146,7 @@ def list_generations(folder: Folder) -> list[int]:
         if match := _GENERATION_FILE.fullmatch(file.key):
             numbers = receipts if match["name"] == _RECEIPT else records
             numbers.add(int(match["number"]))
-    # A receipt that is older than every record was left by a killed prune.
+    # Ignore a receipt that is older than every record: an interrupted `lcmd prune` left it.
     oldest = min(records, default=0)
     return sorted(number for number in records | receipts if number >= oldest)
 
@@ -184,7 +185,7 @@ def list_runs(folder: Folder) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Generation:
-    """One version of a store: its record, and the tables that it names, as `generation[name]`."""
+    """One version of a store. `generation[name]` is a table that its record names."""
 
     folder: Folder
     number: int
@@ -220,7 +221,7 @@ class Generation:
         return StoreTable.from_layout(self.folder, self.record["tables"][name])
 
     def arrays(self) -> list[StoreArray]:
-        """Return the parts of all tables."""
+        """Return the arrays that make up the tables."""
         return [part for name in self.record["tables"] for part in self[name].parts]
 
 
@@ -231,7 +232,8 @@ def _checksum(record: GenerationRecord) -> str:
 def _hide_patched_tables(record: GenerationRecord) -> GenerationRecord:
     """Return the record as it is saved, with other names for the tables that have patches.
 
-    A program that knows nothing of patches must fail, and not mistake stale lists for current ones.
+    Patches are updates to the neighbour lists that are applied on reading (patches.py). A program
+    that knows nothing of them must fail, and not mistake the stored lists for current ones.
     """
     tables = dict(record["tables"])
     if record["patches"]:
@@ -268,7 +270,7 @@ def publish_record(folder: Folder, number: int, record: GenerationRecord) -> Gen
 
 
 def write_receipt(folder: Folder, number: int) -> None:
-    """Write the empty file that shows that a generation was published, unless it is there."""
+    """Write a generation's receipt, unless it exists."""
     if _RECEIPT not in folder.list_names(generation_path(number)):
         folder.put(f"{generation_path(number)}/{_RECEIPT}", b"")
 
@@ -302,7 +304,7 @@ def _find_fault(array: StoreArray, position: tuple[int, ...] | None) -> str | No
         is_missing = isinstance(error.__cause__, MissingFileError)
         return "the chunk is missing" if is_missing else "the chunk is damaged"
     except LcmdError:
-        # A failure of the storage is a ValueError too, but says nothing about the file.
+        # A storage failure says nothing about the file, so keep it from the ValueError clause.
         raise
     except ValueError:
         return "the chunk has the wrong size"
