@@ -1,4 +1,4 @@
-"""`run`: bring a store up to date as a job file says, and write the outputs that it asks for.
+"""Bring a store up to date as a job file says, and write the outputs that it asks for.
 
 A run takes these steps, and records each in its summary (see `pipeline.job_summary`):
 
@@ -76,8 +76,8 @@ def run(job: Location, *, force: bool = False) -> dict[str, Any]:
     Raises
     ------
     LcmdError
-        If the run fails. The summary is first written to the job's `outputs.summary`, if it has
-        one. After the subclass `TransientError`, the same call may succeed later.
+        If the run fails. The summary is still written if the job sets `outputs.summary`. If the
+        error is a `TransientError`, the same call may succeed later.
 
     Examples
     --------
@@ -98,13 +98,13 @@ def run(job: Location, *, force: bool = False) -> dict[str, Any]:
 
 
 def run_job(summary: JobSummary, location: Location, force: bool) -> None:
-    """Do as `run` does, but fill in the caller's summary, which it can read even after an error."""
+    """Do as `run` does, but fill in `summary`, so that the caller has it even after an error."""
     # The stack exits last, so the summary is saved after the outcome has been recorded.
     with ExitStack() as stack, record_job_run(summary):
         job_file = JobFile.read(location)
         stack.enter_context(save_summary_on_exit(summary, job_file.summary_path()))
         job = job_file.validate()
-        # If the process is killed, this version remains, with the status "running".
+        # Save the summary now, so that a killed process leaves one with the status "running".
         summary.save(job.outputs.summary)
         _execute_job(job, force, summary)
 
@@ -115,7 +115,7 @@ def _execute_job(job: Job, force: bool, summary: JobSummary) -> None:
     prepared = _prepare_run(job, force)
     with _connect_workers(job) as pool:
         runner = pool.start(reads=prepared.collection.read_locations, writes=prepared.folder)
-        # The wait for workers can take hours.
+        # The wait for workers can take hours, so the store or the inputs may have changed.
         if not prepared.is_current():
             prepared = _prepare_run(job, force)
         cluster_updater = ClusterUpdater(runner, prepared.previous, _cluster_params(job))
@@ -126,7 +126,7 @@ def _execute_job(job: Job, force: bool, summary: JobSummary) -> None:
         summary.record_index(index.info())
         with detect_concurrent_prune(index._snapshot):
             _write_outputs(job, index, cluster_updater, summary)
-    # A failure of the clustering alone has not stopped the index or the other outputs.
+    # A failure to cluster is raised only now, once the index and the other outputs are written.
     if cluster_updater.error:
         raise cluster_updater.error
     if job.retention:
@@ -176,7 +176,8 @@ def _prepare_run(job: Job, force: bool) -> _PreparedRun:
     if previous and not rebuild_reason:
         attribute_types = stored_attribute_types(previous, whole_collection=True)
     collection = attach_attributes(collection, dict.fromkeys(job.attributes), ids, attribute_types)
-    # In an update, weights may name image measures that the store has and this host would not pick.
+    # An update skips this check, because its weights may name image measures that the store has
+    # but that this machine would not choose by default.
     if rebuild_reason or not previous:
         check_weights(collection, settings.weights)
     if previous and rebuild_reason and not force and 2 * collection.count < previous.n_items:
@@ -227,10 +228,11 @@ def _find_rebuild_reason(
 
 
 def _match_measure_names(job: Job, collection: Collection, previous: Snapshot) -> dict[str, str]:
-    """Map the names of a list of inputs to those of the store's measures, by position.
+    """Map the names of the job's measures to the store's by position, except for images.
 
-    `update` does the same, since a file's name may contain the date. The mapping is empty if the
-    job names its inputs, or if a name shows that their order has changed.
+    A measure is named after its file by default, and a file's name may contain the date, so
+    `update` also matches by position. The mapping is empty if the job names its inputs, or if one
+    of the store's names is now at another position.
     """
     names = [measure.name for measure in collection.measures if not measure.of_images]
     stored_names = [measure.name for measure in previous.measures if not measure.of_images]
@@ -244,14 +246,15 @@ def _match_measure_names(job: Job, collection: Collection, previous: Snapshot) -
 def _measure_signatures(job: Job, measures: Sequence[Measure]) -> list[tuple[Any, ...]]:
     """Return the properties of measures that an update cannot change.
 
-    A job that names no image measures keeps the store's, so these then share one empty signature.
+    If the job names no image measures, it keeps the store's. All image measures then reduce to one
+    empty tuple, so that any two sets of them compare equal.
     """
     signatures: list[tuple[Any, ...]] = []
     for measure in measures:
         if measure.of_images and not job.measures.images:
             signatures.append(())
         else:
-            # The width of a matrix or of neighbour lists may change with the collection.
+            # The width of a distance matrix or of neighbour lists may change with the collection.
             width = measure.width if measure.has_features else 0
             signatures.append((measure.name, measure.metric, measure.model, width))
     return list(dict.fromkeys(signatures))
@@ -312,7 +315,7 @@ def _update_store(
     patch: bool,
     summary: JobSummary,
 ) -> Index:
-    """Apply the changes in the inputs to the index and its clusters, and publish any result."""
+    """Update the index and its clusters from the inputs, and publish them if they have changed."""
     previous = prepared.previous
     assert previous is not None
     runner = cluster_updater.runner

@@ -32,7 +32,7 @@ from lcmd_dask.store import CachedTable, Snapshot, schema
 
 # A match has an id, a score, a distance and a ratio, and is held twice while blocks are joined.
 _BYTES_PER_MATCH = 40
-# The limit on the liked examples of one recommendation, and on the unliked ones.
+# The most examples that a recommendation takes in `like`, and also in `unlike`.
 _MAX_EXAMPLES = 1000
 # The length of a recommended list, unless the caller chooses.
 _DEFAULT_RECOMMENDATIONS = 20
@@ -41,15 +41,16 @@ _DEFAULT_RECOMMENDATIONS = 20
 class QueryEngine:
     """The searches of one generation (version) of a store. Thread-safe.
 
-    `cache_bytes` bounds the cache of what has been read, and None chooses it from the store's
-    size. In the methods, a `row_filter` comes from `filters.evaluate`, and None passes every item.
+    `cache_bytes` bounds the cache of what has been read. If it is None, the bound depends on the
+    store's size. A `row_filter` comes from `filters.evaluate`, or is None to allow every item.
     """
 
     def __init__(self, snapshot: Snapshot, cache_bytes: int | None) -> None:
         self._snapshot = snapshot
         self._searcher = Searcher(snapshot, cache_bytes)
         self.filters = FilterEvaluator(snapshot)
-        # The cache counts only the pointer to each id, and the string takes about ten times that.
+        # This cache counts only the pointer to each id. The strings take about ten times as much,
+        # so it really uses about a twentieth of the budget.
         self._id_cache = CachedTable(snapshot[schema.IDS], self._searcher.budget // 200)
         self._id_cache_lock = threading.Lock()
 
@@ -79,7 +80,7 @@ class QueryEngine:
     def lookup(
         self, ids: Any, top: int | None, row_filter: RowFilter | None, skip_unknown: bool
     ) -> Matches:
-        """Return the lists of items that are in the store."""
+        """Return the ranked list of each of the indexed items `ids`."""
         top = self._resolve_top(top, default=self._snapshot.top)
         ids, rows = self._find_items(ids, skip_unknown)
         check_memory("the lookup", len(ids), _BYTES_PER_MATCH * top, "use `lcmd export`")
@@ -88,7 +89,7 @@ class QueryEngine:
     def recommend(
         self, like: Any, unlike: Any, top: int | None, row_filter: RowFilter | None
     ) -> Matches:
-        """Return one list of the items that resemble the examples in `like`, and not `unlike`."""
+        """Return one list of the items that resemble those in `like` but not those in `unlike`."""
         liked = self._read_examples(like)
         if not liked:
             raise LcmdError("`like`: give at least one example")
@@ -98,7 +99,7 @@ class QueryEngine:
         return self._to_matches(np.array(["like"], object), ranked)
 
     def embeddings(self, queries: QueryStream) -> np.ndarray:
-        """Return the diffused vector of each query, with shape (n_queries, width)."""
+        """Return the queries' diffused vectors (see lcmd/embedding.py), one in each row."""
         width = self._searcher.embedder.width
         check_memory(queries.origin, queries.count, 4 * width, "use `lcmd embed`")
         vectors = np.empty((queries.count, width), np.float32)
@@ -126,8 +127,8 @@ class QueryEngine:
 
     def _resolve_top(self, top: int | None, default: int) -> int:
         """Return the length of each list: `top` or the default, capped at the number of items."""
-        top = default if top is None else validate_integer("top", top, 1)
-        return validate_integer("top", min(top, self._snapshot.n_items), 1, MAX_TOP)
+        top = default if top is None else validate_integer("top", top, low=1)
+        return validate_integer("top", min(top, self._snapshot.n_items), low=1, high=MAX_TOP)
 
     def _find_items(self, ids: Any, skip_unknown: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Return those of the ids that the store has, as text, and their rows."""
@@ -156,9 +157,9 @@ class QueryEngine:
         return batches
 
     def _to_matches(self, query_ids: np.ndarray, ranked: RankedLists) -> Matches:
-        """Convert rows to ids, and stored distances to the units that users know."""
+        """Convert rows to ids, and stored distances to the input's units and to ratios."""
         rows, scores, distances = ranked
-        # A short list is padded with −1, so only the last column needs checking.
+        # A short list ends with padding of −1, so only the last column needs checking.
         has_padding = np.count_nonzero(rows[:, -1:] < 0)
         with self._id_cache_lock:
             items = self._id_cache.take(rows.clip(0) if has_padding else rows)
@@ -185,7 +186,7 @@ class QueryEngine:
 
 
 def _is_id(example: Any) -> bool:
-    """Return whether an example names an indexed item. Text is never taken as a file name here."""
+    """Return whether an example names an indexed item. A string is an id, never a file name."""
     return isinstance(example, str | Integral)
 
 

@@ -1,10 +1,13 @@
 """Merge partitions by consensus, and select the best result: steps 4 and 5 of ELSC as published.
 
-The three consensus functions, CSPA, HGPA and MCLA, are from Strehl and Ghosh, "Cluster ensembles",
-2002. Throughout, `groups` has shape (items, partitions) and holds each item's group in each
-partition. Both the groups of a partition and the merged clusters number `count`. A table of
-*votes* has a row for each group of each partition and a column for each cluster, and lets a model
-assign new items.
+ELSC (elsc.py) partitions the items several times, each time into `count` groups. A *consensus
+function* merges these partitions into `count` clusters. There are three, from Strehl and Ghosh,
+"Cluster ensembles", 2002: cluster-based similarity partitioning (CSPA), hypergraph partitioning
+(HGPA) and meta-clustering (MCLA).
+
+Throughout, `groups` has shape (items, partitions) and holds each item's group in each partition. A
+table of *votes* has a row for each group of each partition and a column for each cluster, and lets
+a model assign new items.
 """
 
 from collections.abc import Sequence
@@ -18,12 +21,13 @@ from scipy.sparse import csr_array
 from lcmd_dask.clustering.partition import contingency_table
 from lcmd_dask.errors import LcmdError
 
-# The most items that a consensus function takes, and what it holds that sets this limit.
+# The most items that a consensus function takes.
 MAX_CONSENSUS_ROWS = {"cspa": 5_000, "hgpa": 50_000}
+# The reason for each of those limits, for the error message.
 _HELD_IN_MEMORY = {"cspa": "an n × n graph", "hgpa": "every item in one hypergraph"}
 # The optional library that each function needs.
 _PARTITIONERS = {"cspa": "pymetis", "hgpa": "mtkahypar", "mcla": "pymetis"}
-# The share by which one of HGPA's clusters may exceed the mean size.
+# The fraction by which one of HGPA's clusters may exceed the mean size.
 _MAX_IMBALANCE = 0.05
 # METIS takes integer weights, so Jaccard similarities are multiplied by this and rounded up.
 _JACCARD_SCALE = 10_000
@@ -53,7 +57,7 @@ def consensus_labels(groups: np.ndarray, count: int, function: str, seed: int) -
 
 
 def cspa(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Cut the graph H Hᵀ, which counts the groups that two items share. Holds n × n numbers."""
+    """Cut the n × n graph in which two items are linked by the number of groups they share."""
     members = _membership_matrix(groups, count)
     return _partition_graph((members @ members.T).tocsr(), count, seed)
 
@@ -74,12 +78,15 @@ def hgpa(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
 
 
 def mcla(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Cluster the groups into meta-clusters, and give each item the one it belongs to most."""
+    """Cluster the groups into meta-clusters, and assign each item by its groups' votes."""
     return _assign_by_votes(groups, count, _mcla_votes(groups, count, seed))
 
 
 def _mcla_votes(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Cut the groups into meta-clusters by Jaccard similarity. Each group votes for its own."""
+    """Cut the groups into meta-clusters by Jaccard similarity, and return the table of votes.
+
+    A group votes only for its meta-cluster, with the weight 1 / (the number of groups in it).
+    """
     members = _membership_matrix(groups, count)
     sizes = members.sum(axis=0)
     used = np.flatnonzero(sizes)
@@ -93,7 +100,7 @@ def _mcla_votes(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
 
 
 def _membership_matrix(groups: np.ndarray, count: int) -> csr_array:
-    """Return the 0/1 matrix H, with a row per item and a column per group of each partition."""
+    """Return a 0/1 matrix with a row per item and a column per group of each partition."""
     n_items, n_partitions = groups.shape
     columns = (groups + np.arange(n_partitions) * count).ravel()
     starts = np.arange(n_items + 1) * n_partitions
@@ -132,7 +139,7 @@ def _import_partitioner(name: str) -> Any:
 @cache
 def _initialise_kahypar() -> Any:
     """Initialise Mt-KaHyPar with one thread, once per process."""
-    return _import_partitioner("mtkahypar").initialize(1, False)
+    return _import_partitioner("mtkahypar").initialize(1, print_warnings=False)
 
 
 # --- Step 5: select
@@ -170,13 +177,13 @@ def _entropy(counts: np.ndarray) -> float:
 
 
 def winning_mcla_votes(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Return MCLA's votes without the meta-clusters that win no item, so numbers have no gaps."""
+    """Return MCLA's votes without the meta-clusters that win no item, so no cluster is empty."""
     votes = _mcla_votes(groups, count, seed)
     return votes[:, np.unique(_assign_by_votes(groups, count, votes))]
 
 
 def co_membership_votes(groups: np.ndarray, count: int, labels: np.ndarray) -> np.ndarray:
-    """Return votes that send an item to the cluster whose members share the most groups with it."""
+    """Return as each group's vote for a cluster the fraction of that cluster in the group."""
     clusters = _membership_matrix(labels[:, None], int(labels.max()) + 1)
     overlaps = (_membership_matrix(groups, count).T @ clusters).toarray()
     return overlaps / clusters.sum(axis=0).clip(1)

@@ -29,10 +29,10 @@ log = logging.getLogger(__name__)
 def cluster_and_publish(
     runner: Runner, snapshot: Snapshot, newest: Snapshot, params: ClusterParams
 ) -> ClusterResult:
-    """Cluster `snapshot`, and publish the clusters as the generation after `newest`.
+    """Cluster `snapshot`, and publish the clusters after `newest`, the store's latest generation.
 
-    If the store is busy, read-only or has changed since `snapshot`, warn and leave it as it is. The
-    clusters are returned in any case.
+    If the store is busy or read-only, or its index has changed since `snapshot`, warn and publish
+    nothing. The clusters are returned in any case.
     """
     from lcmd_dask.clustering.methods import cluster_store
 
@@ -67,9 +67,9 @@ def cluster_and_publish(
 class ClusterUpdater:
     """The source of clusters for the generation that follows `base`.
 
-    It follows `requested_params`, or else the parameters of the clusters that `base` has. With
-    neither, there are no clusters. A failure to cluster afresh must not lose the new index, so it
-    is stored in `error` for the caller to report.
+    It uses `requested_params`, or else the parameters of the clusters that `base` has. With
+    neither, there are no clusters. A failure to cluster afresh must not lose the new index, so the
+    exception is kept in `error` for the caller to report.
     """
 
     runner: Runner
@@ -82,7 +82,8 @@ class ClusterUpdater:
     ) -> Snapshot:
         """Write clusters for `snapshot` into the draft, and return the snapshot with them.
 
-        `dropped` holds the rows of `base` that were removed or changed. By default, any may be.
+        `dropped` holds the rows of `base` that were removed or changed. None means that any row
+        may have changed.
         """
         clusters = self._compute_clusters(draft, without_clusters(snapshot), dropped)
         return clusters.write(draft, snapshot) if clusters else without_clusters(snapshot)
@@ -90,7 +91,7 @@ class ClusterUpdater:
     def publish_if_requested(self) -> int:
         """Publish the requested clusters for an unchanged index, unless `base` has them already.
 
-        Return the number of the generation to use.
+        Return the number of the new generation, or of `base` if nothing was published.
         """
         base = self.base
         assert base
@@ -120,7 +121,7 @@ class ClusterUpdater:
     def _continue_clusters(
         self, draft: Draft, snapshot: Snapshot, stored: ClusterResult, dropped: np.ndarray | None
     ) -> ClusterResult | None:
-        """Extend the base's clusters, or replace them while keeping as many numbers as possible."""
+        """Extend the stored clusters, or cluster afresh and reuse their numbers where possible."""
         from lcmd_dask.clustering.carry_over import extend_clusters, find_predecessors
 
         base = self.base
@@ -205,9 +206,10 @@ def _warn_of_added_clusters(clusters: ClusterResult, old_count: int) -> None:
 
 @contextmanager
 def _open_clustering_draft(base: Snapshot, params: ClusterParams) -> Iterator[Draft]:
-    """Open a draft that resumes the same clustering, and spares other jobs' unfinished work.
+    """Open a draft for clustering `base`, resuming any interrupted run with the same parameters.
 
-    The draft is deleted after an `LcmdError` that a retry would not cure.
+    Other jobs' unfinished drafts are kept. This draft is deleted after an `LcmdError` that a retry
+    would not cure.
     """
     identity = ["cluster", asdict(params), without_clusters(base).record["tables"]]
     with open_draft(base.folder, identity, base.number, keep_unfinished=True) as draft:

@@ -1,7 +1,7 @@
 """Find a store's distinct items, and run resumable stages of tasks over them.
 
-Every method clusters *nodes* and not rows. A node is an item together with its exact copies, so
-that copies always share a cluster and count as one point. Removed rows belong to no node.
+A store is clustered by *nodes* and not by rows. A node is an item together with its exact copies,
+so that copies always share a cluster and count as one point. Removed rows belong to no node.
 """
 
 from collections.abc import Callable, Sequence
@@ -40,8 +40,8 @@ class ResumableRunner:
     ) -> list[Any]:
         """Call `function` on each task, and return the results in order.
 
-        Recorded results are reused only if `tasks` and `depends_on` are the same as before. A rerun
-        computes those again, and another machine may round them differently.
+        Recorded results are reused only if `tasks` and `depends_on` are the same as before. They
+        may not be, because a rerun recomputes these arguments, and machines can round differently.
         """
         name = f"{stage}-{tokenize(tasks, *depends_on)}"
         journal = self.draft.open_journal(name) if self.draft else None
@@ -50,9 +50,9 @@ class ResumableRunner:
     def materialise(
         self, stage: str, read: VectorReader, shape: tuple[int, int], *depends_on: Any
     ) -> VectorReader:
-        """Compute all rows once into a temporary array of the draft, and return its reader.
+        """Save the vectors that `read` computes in a temporary array, and return its reader.
 
-        Without a draft, return `read` itself, which computes the rows again on every call.
+        Without a draft, return `read` itself, which computes the vectors again on every call.
         """
         if not self.draft:
             return read
@@ -75,7 +75,7 @@ class StoreNodes:
     snapshot: Snapshot
     # Each row's node, or `REMOVED_MARKER`.
     node_of_row: np.ndarray
-    # Each node's first row. These ascend.
+    # Each node's first row that is not removed, in ascending order.
     rows: np.ndarray
 
     def __len__(self) -> int:
@@ -111,4 +111,5 @@ def _find_copy_pairs(snapshot: Snapshot, block: range) -> np.ndarray:
     rows = block.start + np.flatnonzero(lists.values.read(block)[:, 0] == 0)
     if not len(rows):
         return np.empty((2, 0), np.int32)
-    return np.vstack([rows, lists.take(rows)[0][:, 0]]).astype(np.int32)
+    neighbours, _ = lists.take(rows)
+    return np.vstack([rows, neighbours[:, 0]]).astype(np.int32)

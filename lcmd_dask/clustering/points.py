@@ -23,11 +23,11 @@ from lcmd_dask.ranges import floor_power_of_two, split_range
 from lcmd_dask.runtime.blocks import map_source_blocks
 from lcmd_dask.runtime.executor import Runner
 
-# The metrics that ELSC can hash, because they are Euclidean once the vectors are normalised.
+# The metrics that suit ELSC's random projections: they are Euclidean once vectors are normalised.
 HASHABLE_METRICS = ("euclidean", "cosine", "correlation")
 # The most values (rows × columns) in one block.
 _VALUES_PER_BLOCK = 1 << 23
-# The client holds each item's cluster and misfit while it joins, renumbers and counts them.
+# The client holds each item's cluster and how well it fits, and copies both as it works on them.
 _CLIENT_BYTES_PER_ITEM = 24
 
 
@@ -36,7 +36,7 @@ class MinHashSample:
     """A uniform sample of distinct rows: those whose contents have the lowest hashes.
 
     `keys` holds the hashes in ascending order, so the first few `rows` are a uniform sample too.
-    The field names are keys in saved models.
+    The names of these two fields are part of the format of saved models.
     """
 
     keys: np.ndarray
@@ -137,8 +137,8 @@ class MultiViewVectors:
     @property
     def block_rows(self) -> int:
         """Rows per task. This depends only on the input, so results do not depend on workers."""
-        max_rows = floor_power_of_two(_VALUES_PER_BLOCK / sum(self.widths), 1, 1 << 16)
-        return floor_power_of_two(len(self) / 8, 1024, max_rows)
+        max_rows = floor_power_of_two(_VALUES_PER_BLOCK / sum(self.widths), low=1, high=1 << 16)
+        return floor_power_of_two(len(self) / 8, low=1024, high=max_rows)
 
     def map(self, runner: Runner, stage: str, function: Callable[[np.ndarray], Any]) -> list[Any]:
         """Call `function` on each block of rows, and return the results in order.
@@ -149,10 +149,11 @@ class MultiViewVectors:
         return map_source_blocks(runner, stage, task, self.source, self.block_rows)
 
     def sample(self, runner: Runner, size: int, seed: int, at_least: int = 0) -> MinHashSample:
-        """Sample up to `size` distinct rows, and fewer than `at_least` only if no more exist."""
+        """Sample up to `size` distinct rows, and at least `at_least` if that many exist."""
         if size >= len(self):
             rows_per_block = size
         else:
+            # Each block gives its proportion of the sample, plus a margin.
             rows_per_block = int(1.1 * size * self.block_rows / len(self)) + 64
         while True:
             sample_block = partial(MinHashSample.from_rows, size=rows_per_block, seed=seed)
@@ -161,7 +162,7 @@ class MultiViewVectors:
             is_exhausted = max(map(len, parts)) < rows_per_block
             if is_exhausted or len(sample) >= max(at_least, size // 2):
                 return sample
-            # Rows repeat from block to block, so the blocks have all offered the same few.
+            # The blocks gave mostly copies of the same rows, so ask each block for more.
             rows_per_block *= 4
 
     def sample_for_clusters(
@@ -187,7 +188,6 @@ def _apply_to_block(
     rows: range,
     values: np.ndarray,
 ) -> Any:
-    """Validate and normalise one block, and call `function` on it."""
     parts = np.split(values, np.cumsum([view.width for view in views])[:-1], axis=1)
     for view, part in zip(views, parts, strict=True):
         check_metric_domain(view.metric, part, view.origin, rows.start)
@@ -208,10 +208,11 @@ def _normalise_view(view: VectorView, values: np.ndarray) -> np.ndarray:
 
 
 def _source_in_item_order(array_input: ArrayInput, metric: str) -> Source:
-    """Return the input's source, or a reordered copy in a temporary file if its order differs."""
+    """Return the input with its rows in the items' order, copied to a temporary file if need be."""
     source = array_input.source
     if array_input.item_rows is None:
         return source
+    # The memory map stays valid after the file is closed.
     with tempfile.TemporaryFile() as file:
         copy = np.memmap(file, source.read(range(1)).dtype, "w+", shape=source.shape)
     rows = range(source.shape[0])

@@ -1,12 +1,12 @@
 """Cluster a store into more clusters than a sample can show, by Ward's method within regions.
 
-A sample cannot resolve more than about 1,000 clusters. For more, every node (distinct item) starts
-as a group of its own, and the groups merge in rounds. A round orders the groups so that those
-which list each other lie together, and splits that order into *regions* of 512 groups: few enough
-to compare in pairs. Tasks run Ward's method within each region, and the cheapest merges of all
-regions are kept.
+ELSC (elsc.py) clusters a sample of the items, which can resolve at most about 1,000 clusters. For
+more, every *node* (distinct item) starts as a group of its own, and the groups merge in rounds.
 
-A node's *heads* are the first few entries of its re-ranked list.
+A node's *heads* are the first few entries of its re-ranked list. They link its group to others. A
+round orders the groups so that linked groups lie together, and splits that order into *regions* of
+512 groups: few enough to compare in pairs. Tasks run Ward's method within each region, and the
+cheapest merges of all regions are applied.
 """
 
 from dataclasses import dataclass
@@ -29,43 +29,44 @@ from lcmd_dask.ranges import expand_ranges, split_batches, split_slices
 from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.tuning import TUNING
 
-# Heads per node that link the groups.
+# The number of heads of each node.
 _HEADS = 8
 # The fewest rounds. One more is added for every factor of 4 by which the groups must shrink.
 _MIN_ROUNDS = 2
-# Ward's method stops once a region has shrunk by this factor. A round keeps over a quarter of the
-# groups, so later merges would not be used.
+# Ward's method stops once a region has shrunk by this factor. A round shrinks the number of groups
+# by less than a factor of 4, so later merges would not be used.
 _MAX_REGION_SHRINKAGE = 8
-# Each round moves the regions' borders by this share of the order. Multiples of the golden ratio
-# spread evenly.
+# Each round moves the regions' borders by this fraction of all groups. Multiples of the golden
+# ratio spread evenly.
 _SHIFT_PER_ROUND = 0.618
 # A group's mean is estimated from at most this many members.
 _MAX_MEMBERS_READ = 8
-# To suggest a count, this many runs of nodes are clustered, each node with this many heads.
+# To suggest a count, this many runs of consecutive nodes are clustered.
 _PROBED_RUNS = 4
+# Each node of such a run brings this many of its heads with it.
 _PROBED_HEADS = 4
 
-# Some groups' numbers, their sizes, and the rows of the members that are read.
+# The indices of a task's groups, their sizes, and the store's rows of the members that are read.
 _MergeTask = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
 class RegionalWard:
-    """Ward's method on all nodes of a store. `embed` returns ELSC's embedding of given rows."""
+    """Ward's method on all nodes of a store. `embed` gives the vectors to cluster, by row."""
 
     nodes: StoreNodes
     embed: VectorReader
 
     def cluster(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return each node's cluster, and each cluster's member that the others list most often."""
+        """Return each node's cluster, and for each cluster the node that its members list most."""
         n_nodes = len(self.nodes)
         heads = self._read_head_nodes()
         groups = np.arange(n_nodes, dtype=np.int32)
         n_rounds = _MIN_ROUNDS + int(log(n_nodes / count, 4))
-        levels = np.unique(np.geomspace(n_nodes, count, n_rounds + 1).round().astype(int))
-        # Descend from the level below `n_nodes` to `count`.
-        for round_number, level in enumerate(levels[-2::-1]):
-            groups = self._merge_round(heads, groups, level, round_number * _SHIFT_PER_ROUND % 1)
+        group_counts = np.unique(np.geomspace(n_nodes, count, n_rounds + 1).round().astype(int))
+        # The counts ascend to `n_nodes`, so skip the last and go backwards.
+        for round_number, n_groups in enumerate(group_counts[-2::-1]):
+            groups = self._merge_round(heads, groups, n_groups, round_number * _SHIFT_PER_ROUND % 1)
         in_degrees = np.zeros(n_nodes, np.float32)
         for column in heads.T:
             is_inside = (column >= 0) & (groups[column] == groups)
@@ -113,7 +114,8 @@ class RegionalWard:
         """Replace a sample's suggestion if the store has more clusters than a sample can resolve.
 
         `sample_scores` holds the sample's Hubert's Γ for 2, 3, … clusters. Γ for larger counts is
-        estimated from a few runs of consecutive nodes, which hold whole small clusters.
+        estimated from a few runs of consecutive nodes. A store keeps similar items in adjacent
+        rows, so such a run holds whole small clusters.
         """
         n_nodes = len(self.nodes)
         max_resolved = (len(sample_scores) + 2) // MIN_SAMPLES_PER_CLUSTER
@@ -121,7 +123,8 @@ class RegionalWard:
         scores = self._estimate_gammas(counts, seed)
         if suggestion.count <= max_resolved and scores.max() <= sample_scores.max():
             return suggestion
-        # Score every count, so that the confidence weighs all levels alike.
+        # The confidence needs a score for every count. The counts that the sample resolves take
+        # its scores, scaled down if they would exceed the best estimate.
         all_counts = np.arange(2, n_nodes)
         curve = np.interp(all_counts, counts, scores)
         n_resolved = counts[0] - 2
@@ -150,7 +153,8 @@ def most_linked_groups(heads: np.ndarray, groups: np.ndarray, members: np.ndarra
     """Return for each group the other group that its members list most, or itself if none.
 
     `heads` has shape (nodes, width), with −1 for no node. `groups` has each node's group, and
-    `members` the nodes sorted by group. A link to group g at rank r = 1, 2, … counts 1 / (r √|g|).
+    `members` the nodes sorted by group. A link to group g at rank r = 1, 2, … counts
+    1 / (r √(size of g)).
     """
     sizes = np.bincount(groups)
     partners = np.arange(len(sizes))
@@ -177,13 +181,13 @@ def most_linked_groups(heads: np.ndarray, groups: np.ndarray, members: np.ndarra
 def order_groups_by_region(partners: np.ndarray, shift: float) -> np.ndarray:
     """Order the groups so that each lies close to its partner, and otherwise about by number.
 
-    The order is rotated by the share `shift`, so that each round's regions have other borders.
+    The order is rotated by `shift` times its length, which moves the borders of the regions.
     """
     n = len(partners)
     numbers = np.arange(n)
     _, trees = connected_components(coo_array((np.ones(n), (numbers, partners)), (n, n)))
     # Each tree of partners goes to the position of its hub, the member that most others point to.
-    # The key in-degree · n + number finds the hub with one maximum.
+    # The hub has its tree's highest key, in-degree · n + number, so its number is that key mod n.
     hub_keys = np.zeros(trees.max() + 1, np.int64)
     np.maximum.at(hub_keys, trees, np.bincount(partners, minlength=n) * n + numbers)
     return np.roll(np.argsort(hub_keys[trees] % n, kind="stable"), int(shift * n))
@@ -225,5 +229,6 @@ def _probe_run(
     for count in counts:
         labels = cut_dendrogram(len(points), merges, count)
         clusters_per_row.append(np.mean(1 / np.bincount(labels)[labels[: len(rows)]]))
+    # Γ has a column for each of several similarities. Take the best at each level.
     gammas = hubert_gammas(points, merges).gammas[counts - 1].max(axis=1)
     return gammas, np.array(clusters_per_row)

@@ -1,8 +1,8 @@
 """Find the object in a two-tone image, and trace its outline.
 
 This is the first step of every shape measure (see shapes.py). An image becomes a boolean *mask* of
-the object, and the mask becomes a *contour*: a closed anticlockwise curve, held as complex numbers
-x + iy. A traced contour has `CONTOUR_POINTS` evenly spaced points.
+the object, and the mask becomes a *contour*: a closed curve, held as complex numbers x + iy, that
+runs anticlockwise in the complex plane. A traced contour has `CONTOUR_POINTS` evenly spaced points.
 """
 
 from collections.abc import Sequence
@@ -18,11 +18,12 @@ CONTOUR_POINTS = 768
 
 # The range of grey levels that scanning or compression may spread one tone over.
 _TONE_NOISE = 12
-# An image that is more opaque than this is an opaque picture with, say, rounded corners. In any
-# other, the alpha channel holds the shape.
+# If more than this share of the pixels are opaque, the transparency may be just rounded corners, so
+# the shape is sought in the colours first. Otherwise the alpha channel holds the shape.
 _OPAQUE_PICTURE_SHARE = 0.9
-# `is_silhouette` subsamples the image to this side, and each region to this many pixels.
+# `is_silhouette` subsamples the image until no side is longer than this.
 _MAX_TEST_SIDE = 512
+# It tests at most this many pixels of the object, and as many of the background.
 _MAX_TEST_PIXELS = 2000
 # A region is one flat colour if at most this share of its pixels differ from its median.
 _MAX_OUTLIER_SHARE = 0.1
@@ -31,7 +32,7 @@ _MAX_OUTLIER_SHARE = 0.1
 _STANDARD_SIZE = 128
 # It scales a very thin shape less, so that no side exceeds this.
 _MAX_FILLED_SIDE = 1024
-# It drops, as dust, the components whose area is below this share of the largest.
+# A connected component with less than this share of the largest one's area is dropped as dust.
 _MIN_COMPONENT_SHARE = 0.002
 # A shape with a shorter boundary, in pixels, is too small to describe.
 _MIN_BOUNDARY_LENGTH = 8
@@ -96,13 +97,13 @@ def _lighter_tone_mask(rgba: np.ndarray, opaque: np.ndarray) -> np.ndarray | Non
         # Masks are often saved as 0 and 1, or as 0 and the number of a class.
         is_label_mask = darkest == 0 and len(np.unique(visible_values)) == 2
         return channel > 0 if is_label_mask else None
-    return channel > cv2.threshold(visible_values, 0, 1, cv2.THRESH_OTSU)[0]
+    return channel > cv2.threshold(visible_values, thresh=0, maxval=1, type=cv2.THRESH_OTSU)[0]
 
 
 def _choose_foreground(light: np.ndarray, dark: np.ndarray) -> np.ndarray:
-    """Return whichever of two masks is the object: normally the one with less of the border.
+    """Return the mask that is the object: normally the one that covers less of the image's border.
 
-    In a tight crop both have much of the border, and the less fragmented one is chosen.
+    In a tight crop both cover much of the border, and the less fragmented mask is chosen.
     """
     n_light, n_dark = _border_pixels(light).sum(), _border_pixels(dark).sum()
     if n_light + n_dark == 0:  # The border is transparent, so compare the areas instead.
@@ -147,7 +148,9 @@ def fill_shape(mask: np.ndarray) -> np.ndarray:
     large = [boundary for boundary, area in zip(boundaries, areas, strict=True) if area >= min_area]
     x, y, width, height = cv2.boundingRect(np.concatenate(large))
     image = np.zeros((height, width), np.uint8)
-    cv2.drawContours(image, large, -1, (255,), cv2.FILLED, offset=(-x, -y))
+    cv2.drawContours(
+        image, large, contourIdx=-1, color=(255,), thickness=cv2.FILLED, offset=(-x, -y)
+    )
     scale = min(
         _STANDARD_SIZE / cv2.countNonZero(image) ** 0.5, _MAX_FILLED_SIDE / max(image.shape)
     )
@@ -163,8 +166,9 @@ def close_gaps(coverage: np.ndarray, radius: float) -> np.ndarray:
     """
     pixel_radius = radius * _STANDARD_SIZE
     mask = np.pad(coverage > 0.4 * coverage.max(), int(pixel_radius) + 3)
-    dilated = cv2.distanceTransform((~mask).view(np.uint8), cv2.DIST_L2, 5) <= pixel_radius
-    closed = cv2.distanceTransform(dilated.view(np.uint8), cv2.DIST_L2, 5) > pixel_radius
+    # Dilate and then erode, each by a threshold on the distance to the nearest zero pixel.
+    dilated = cv2.distanceTransform((~mask).view(np.uint8), cv2.DIST_L2, maskSize=5) <= pixel_radius
+    closed = cv2.distanceTransform(dilated.view(np.uint8), cv2.DIST_L2, maskSize=5) > pixel_radius
     return mask | closed
 
 
@@ -172,10 +176,10 @@ def trace_contour(mask: np.ndarray) -> np.ndarray:
     """Return the contour of a mask's largest connected component."""
     boundaries, areas = _component_boundaries(mask)
     boundary = boundaries[int(areas.argmax())]
-    # OpenCV traces outer boundaries in the opposite direction.
+    # OpenCV traces outer boundaries clockwise in the complex plane, so reverse the points.
     pixels = boundary[::-1, 0] @ np.array([1, 1j])
     # Without smoothing, the staircase of a slanted edge would make its length depend on its angle.
-    return _resample_evenly(smooth_circular(pixels, 1.5))
+    return _resample_evenly(smooth_circular(pixels, sigma=1.5))
 
 
 # --- Operations on contours
@@ -200,7 +204,7 @@ def _reduce_elongation(contour: np.ndarray, rounding: float) -> np.ndarray:
     moments = cv2.moments(points.astype(np.float32))
     scatter = np.array([[moments["mu20"], moments["mu11"]], [moments["mu11"], moments["mu02"]]])
     variances, axes = np.linalg.eigh(scatter)
-    # A line has no area, and stretching a shape that is nearly a line would only magnify its noise.
+    # Limit the stretch, which would be infinite for a line and magnify the noise of a thin shape.
     variances = variances.clip(1e-3 * variances.max() + 1e-9)
     stretched = points @ (axes * variances ** (-rounding / 2)) @ axes.T
     return _resample_evenly(stretched @ [1, 1j])

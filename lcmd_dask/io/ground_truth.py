@@ -50,8 +50,9 @@ _GRADES = {
 _GRADE_HEADINGS = ("relevance", "relevant", "rel", "grade", "judgement", "judgment", "label")
 # Numbers that suggest grades, in a column whose heading does not say so.
 _SMALL_GRADES = {f"{number}{ending}" for number in range(-1, 5) for ending in ("", ".0")}
+# The names under which the ground truth is looked for among a file's arrays or columns.
 _TRUTH_ROLE = ColumnRole("item", ("gnd", "neighbors", "neighbours", *QUERY_HEADINGS))
-# The revisited benchmarks keep each query's crop under this name.
+# The revisited benchmarks keep each query's bounding box in this field, which is not a grade.
 _CROP_FIELD = "bbx"
 
 
@@ -71,9 +72,10 @@ class GroundTruth:
     item_names: pa.Array | None = None
 
     def in_terms_of(self, queries: pa.Array, items: pa.Array) -> tuple[pa.Array, pa.Array]:
-        """Return the entries' queries and items, spelt like the `queries` and `items` of results.
+        """Return the entries' queries and items, as the same kind of id as the results have.
 
-        They are given by name if the file has names, unless the results use numbers.
+        `queries` and `items` are the ids in the results that are being evaluated. Names are used
+        if the file has them, unless those ids are all numbers.
         """
 
         def respell(ids: pa.Array, names: pa.Array | None, result_ids: pa.Array) -> pa.Array:
@@ -113,13 +115,13 @@ _Entries = dict[str, pa.Array]
 
 
 def _list_entries(queries: pa.Array, column: Column, grade: str) -> _Entries:
-    """Return the entries of a list of items for each query, which all have one grade."""
+    """Return an entry with this grade for each item in each query's list."""
     lists = _item_lists(column, grade)
     entries = explode_list_columns({"query": queries, "item": lists}, column.origin)
     items = Column.from_values(entries["item"], column.origin).names()
     widths = pc.unique(pc.list_value_length(lists)).to_pylist()
     if len(widths) == 1 and (widths[0] or 0) > 2 and all_match(items, "^(0|1|False|True)$"):
-        # These are not lists, but a matrix with a mark for each item.
+        # These are not lists of items, but a 0/1 matrix with a column for each item.
         marked = np.flatnonzero(pc.match_substring_regex(items, "1|True").fill_null(False))
         entries["query"] = entries["query"].take(marked)
         items = pa.array(marked % widths[0]).cast(ARROW_TEXT)
@@ -130,17 +132,19 @@ def _list_entries(queries: pa.Array, column: Column, grade: str) -> _Entries:
     }
 
 
-def _grade_position(table: InputTable, name: str | None, used: tuple[int, int]) -> int | None:
+def _grade_position(table: InputTable, chosen: str | None, used: tuple[int, int]) -> int | None:
     """Return the position of the column of grades, or None if every pair is relevant.
 
-    A column under another heading whose values look like grades is refused, and not ignored.
+    `chosen` is the heading that the user has picked, if any. `used` has the positions of the query
+    and item columns. If no heading is recognised, a column whose values look like a mix of relevant
+    and other grades is used if it is headed "score", and is otherwise an error.
     """
-    position = table.find(name) if name else table.find(*_GRADE_HEADINGS)
+    position = table.find(chosen) if chosen else table.find(*_GRADE_HEADINGS)
     if position is not None:
         return position
-    if name:
+    if chosen:
         raise LcmdError(
-            f"{table.origin}: has no column {name!r}; it has {quote_names(table.names)}"
+            f"{table.origin}: has no column {chosen!r}; it has {quote_names(table.names)}"
         )
     for position, heading in enumerate(table.names):
         has_other_role = (
@@ -161,33 +165,36 @@ def _grade_position(table: InputTable, name: str | None, used: tuple[int, int]) 
     return None
 
 
-def _table_entries(table: InputTable, name: str | None) -> Iterator[_Entries]:
+def _table_entries(table: InputTable, grade_heading: str | None) -> Iterator[_Entries]:
     """Yield a table's entries. Its rows are pairs, or queries with a list for each grade."""
     if isinstance(table, Sheet):
         table.require_rows()
-    query = table.find(*QUERY_HEADINGS)
-    item = table.find(*RESULT_HEADINGS, "items", "corpusid")
-    if query is not None and item is not None:
-        queries = table.ids(query, "query")
-        items = table.read(item)
+    query_at = table.find(*QUERY_HEADINGS)
+    item_at = table.find(*RESULT_HEADINGS, "items", "corpusid")
+    if query_at is not None and item_at is not None:
+        queries = table.ids(query_at, "query")
+        items = table.read(item_at)
         if is_list_type(items.values.type) or (items.untyped and is_printed_lists(items.values)):
             yield _list_entries(queries, items, "relevant")
             return
-        grade = _grade_position(table, name, (query, item))
-        grades = pa.repeat("relevant", len(queries)) if grade is None else table.read(grade).values
+        grade_at = _grade_position(table, grade_heading, (query_at, item_at))
+        if grade_at is None:
+            grades = pa.repeat("relevant", len(queries))
+        else:
+            grades = table.read(grade_at).values
         yield {
             "query": queries,
-            "item": table.ids(item, "item"),
+            "item": table.ids(item_at, "item"),
             "grade": Column.from_values(grades, table.origin).names(),
         }
         return
-    query = table.find_ids() if query is None else query
+    query_at = table.find_ids() if query_at is None else query_at
     graded = [n for n, name in enumerate(table.names) if normalise_heading(name) in _GRADES]
     if not graded:
         raise LcmdError(f"{table.origin}: needs a header with the columns query and item")
     for position in graded:
         column = table.read(position)
-        queries = row_number_ids(len(column)) if query is None else table.ids(query, "query")
+        queries = row_number_ids(len(column)) if query_at is None else table.ids(query_at, "query")
         yield _list_entries(queries, column, normalise_heading(table.names[position]))
 
 
@@ -200,7 +207,7 @@ def _column_entries(loaded: LoadedArgument) -> Iterator[_Entries]:
             query: lists if isinstance(lists, Mapping) else {"relevant": lists}
             for query, lists in by_query.items()
         }
-    # An array with one row or one column is still a list for each row.
+    # Each row of a matrix is a list. Bypass `to_column`, which flattens a single row or column.
     is_matrix = len(getattr(data, "shape", ())) == 2
     column = (
         Column.from_values(data, origin)
@@ -261,14 +268,15 @@ def read_ground_truth(truth: Any) -> GroundTruth:
     entries = entries.filter(pc.not_equal(entries["item"], "-1"))
     queries, items, words = (column.combine_chunks() for column in entries.columns)
     coded = words.dictionary_encode(null_encoding="encode")
-    by_word = np.array(
+    grade_of_word = np.array(
         [_parse_grade(word, origin) for word in coded.dictionary.to_pylist()], np.int8
     )
-    grades = by_word[coded.indices.to_numpy()]
+    grades = grade_of_word[coded.indices.to_numpy()]
     if not (grades > 0).any():
         raise LcmdError(f"{origin}: no query has a relevant item")
     if not (is_matlab and is_location(truth)):
         return GroundTruth(origin, queries, items, grades)
+    # Oxford and Paris list the names of their queries and images beside `gnd`.
     names = (
         _matlab_names(truth, name, pc.max(ids.cast(pa.int64())).as_py() + 1)
         for name, ids in (("qimlist", queries), ("imlist", items))

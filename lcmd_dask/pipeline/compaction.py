@@ -1,11 +1,12 @@
 """Merge a store's pending patches into its neighbour lists and ranked lists.
 
-An update writes the entries that old lists gain as a *patch*, which readers apply as they read.
-Compaction writes the patched lists out, so that they read faster. It changes no result. A block of
-lists that the patches do not touch is shared with the previous generation, and not copied.
+An update does not rewrite the lists of existing items. It stores their new entries as a *patch*,
+which readers apply as they read. Compaction writes the patched lists out as a new *generation*
+(version) of the store, so that they read faster. It changes no result. A block of lists that the
+patches do not touch is shared with the previous generation, and not copied.
 
 A table of the store is a sequence of *parts*, and each update appends a part to most tables.
-Compaction also joins those when many small ones have piled up.
+Compaction also joins parts when many small ones have piled up.
 """
 
 from collections.abc import Mapping
@@ -64,18 +65,18 @@ def _merge_patches(context: BuildContext, snapshot: Snapshot) -> dict[str, Store
     """Return the tables of the patched lists, made of rewritten blocks and of unchanged ones."""
 
     def create_array(name: str) -> StoreArray:
-        # With an explicit type nothing is rounded, so the lists are exactly what readers saw.
+        # An explicit dtype turns off the rounding of floats, so the lists stay as readers saw them.
         dtype = schema.table_spec(name).dtype
         return context.create_array(f"compact_{name}", snapshot.plan.width, dtype)
 
-    out = {
+    new_lists = {
         kind: ListTable(create_array(kind.rows), create_array(kind.values))
         for kind in schema.PATCH_SPECS
     }
-    rewritten_per_block = context.map_blocks("compact", _merge_block, snapshot, out)
+    rewritten_per_block = context.map_blocks("compact", _merge_block, snapshot, new_lists)
     blocks = split_range(context.n_rows, context.block_size)
     tables = {}
-    for kind, lists in out.items():
+    for kind, lists in new_lists.items():
         for name, new_table in lists.as_tables(kind).items():
             old_table = snapshot.unpatched_table(name)
             parts = [
@@ -87,7 +88,7 @@ def _merge_patches(context: BuildContext, snapshot: Snapshot) -> dict[str, Store
 
 
 def _merge_block(
-    snapshot: Snapshot, out: Mapping[schema.ListTableNames, ListTable], rows: range
+    snapshot: Snapshot, new_lists: Mapping[schema.ListTableNames, ListTable], rows: range
 ) -> list[str]:
     """Apply the patches to one block of lists, and return the names of the tables rewritten.
 
@@ -95,7 +96,7 @@ def _merge_block(
     """
     owners = np.arange(rows.start, rows.stop)
     rewritten: list[str] = []
-    for kind, lists in out.items():
+    for kind, lists in new_lists.items():
         patch = snapshot.patch(kind)
         items, values = patch.unpatched.read(rows)
         unpatched_items = items.copy()
@@ -113,7 +114,7 @@ def _join_small_parts(context: BuildContext, snapshot: Snapshot) -> dict[str, St
     tables = {}
     tasks = []
     for name, table in snapshot.tables.items():
-        newest_first = reversed(table.parts[1:])
+        newest_first = reversed(table.parts[1:])  # The first part is never joined.
         n_small = len(list(takewhile(lambda part: len(part) < block_size, newest_first)))
         if n_small <= _MAX_SMALL_PARTS:
             continue

@@ -2,8 +2,8 @@
 
 To *describe* an image is to decode it and compute those rows. An image that cannot be used is
 skipped, and the store lists it with the reason. The store also keeps each file's path and *stamp*,
-which is its size and its modification time or ETag. An update compares the stamps, and describes
-only the files that are new or have changed.
+which is its size and its modification time or ETag. An update compares the stamps of the items that
+it is given, the *offered* items, and describes only the files that are new or have changed.
 
 Importing this module loads OpenCV and Pillow, so it is imported only where there are images.
 """
@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 
 # A *skip table* is an array of strings with a row for each skipped file, and these columns.
 _ID, _PATH, _STAMP, _REASON = range(4)
-# A generation's record repeats this many rows of the skip table, for summaries.
+# This many rows of the skip table are repeated in the store's JSON record, for summaries.
 _SKIPPED_FILES_IN_RECORD = 100
 # The columns of the result of `_hash_files`.
 _FILE_HASH, _PATH_HASH = range(2)
@@ -60,7 +60,7 @@ _ROWS_PER_BATCH = 1 << 16
 
 @dataclass(frozen=True)
 class ImageReader(InputReader):
-    """The reader of an input of images."""
+    """The reader for builds and queries. `compare` turns it into the reader for an update."""
 
     image_input: ImageInput
 
@@ -82,10 +82,10 @@ class ImageReader(InputReader):
         has_moved = is_unchanged & (hashes[:, _PATH_HASH] != stored_hashes[:, _PATH_HASH])
 
         skipped = _read_skip_table(base)
-        skipped_items = _find_skipped_files(files, skipped)
-        is_offered = skipped_items >= 0
+        skipped_positions = _find_skipped_files(files, skipped)
+        is_offered = skipped_positions >= 0
         skip_reasons = self._carry_over_skips(
-            files, hashes, skipped[is_offered], skipped_items[is_offered]
+            files, hashes, skipped[is_offered], skipped_positions[is_offered]
         )
         reader = _ImageUpdateReader(
             image_input=self.image_input,
@@ -114,7 +114,7 @@ class ImageReader(InputReader):
     def ingest(
         self, context: BuildContext, items: PendingItems, fresh_mask: np.ndarray | None
     ) -> tuple["ImageReader", PendingItems]:
-        """Learn the dictionaries, and describe every file."""
+        """Learn any dictionaries of visual words that the measures need, and describe each file."""
         files, item_rows = self.image_input.source, self.image_input.item_rows
         learnt = learn_dictionaries(context, files, self.image_input.measures)
         dictionaries = {name: words for name, words in learnt.items() if words is not None}
@@ -151,14 +151,14 @@ class ImageReader(InputReader):
         return describers.describe_queries(files, loaders, self.image_input.item_rows, size)
 
     def _carry_over_skips(
-        self, files: ImageFiles, hashes: np.ndarray, skipped: np.ndarray, items: np.ndarray
+        self, files: ImageFiles, hashes: np.ndarray, skipped: np.ndarray, positions: np.ndarray
     ) -> np.ndarray:
-        """Return for each offered file the stored reason to skip it, if that still holds, or "".
+        """Return each file's stored reason to be skipped, or "" if it has none that still holds.
 
-        `skipped` is the store's skip table for the offered files at the positions `items`.
+        `skipped` holds rows of the store's skip table, and `positions` their positions in `files`.
         """
-        is_unusable = _find_still_unusable(skipped, hashes[items, _FILE_HASH])
-        unusable = items[is_unusable]
+        is_unusable = _find_still_unusable(skipped, hashes[positions, _FILE_HASH])
+        unusable = positions[is_unusable]
         skip_reasons = np.full(len(files), "", object)
         skip_reasons[unusable] = skipped[is_unusable, _REASON]
         if self.image_input.strict and len(unusable):
@@ -274,9 +274,9 @@ class _ImageUpdateReader(ImageReader):
         )
 
     def should_reread(self, base: Snapshot, n_items: int) -> bool:
-        """Return whether most images are newer than the dictionaries, which need learning again.
+        """Return whether most images were added after the visual dictionaries were learnt.
 
-        That is the only reason to describe an unchanged image a second time.
+        A rebuild then learns them again, which is the only reason to describe an unchanged image.
         """
         has_dictionary = any(schema.DICTIONARY.format(m.name) in base for m in base.measures)
         return has_dictionary and 2 * self._count_since_build(base) > n_items
@@ -291,7 +291,7 @@ class _ImageUpdateReader(ImageReader):
     def check_mass_removal(self, base: Snapshot) -> None:
         """Refuse to lose over half of the images, as happens when their disk is not mounted.
 
-        The check on removed items would miss that if the items also have vectors, and so stay.
+        Items that also have vectors stay in the store, so the check on removed items misses this.
         """
         n_lost = int((self.loses_stored_image & ~self._is_usable).sum())
         if not n_lost:
@@ -347,7 +347,7 @@ class _StoredAndNewRows:
         return values
 
 
-# The paths and stamps of the items' files.
+# --- The paths and stamps of the items' files
 
 
 def _file_columns(files: ImageFiles, positions: np.ndarray) -> dict[str, TextSpool]:
@@ -393,7 +393,7 @@ def _updated_paths(
     return TextSpool(new or old for new, old in pairs)
 
 
-# The table of skipped files.
+# --- The table of skipped files
 
 
 def _make_skip_table(files: ImageFiles, skip_reasons: np.ndarray) -> np.ndarray:
@@ -428,9 +428,10 @@ def _find_skipped_files(files: ImageFiles, skipped: np.ndarray) -> np.ndarray:
 def _find_still_unusable(skipped: np.ndarray, file_hashes: np.ndarray) -> np.ndarray:
     """Mark the rows of a skip table that still apply, given each file's present hash.
 
-    A file that has not changed is not decoded again. But some reasons, such as a denied access,
-    can end without any change to the stamp, so those files are probed. If the listing itself
-    showed the fault, the stamp is the reason, and does change when the fault ends.
+    A file that has not changed is not decoded again. But some faults, such as denied access, can
+    end without any change to the stamp, so those files are probed. No probe is needed if the fault
+    was seen while listing the files: its reason is then stored as the stamp, so the stamp changes
+    when the fault ends.
     """
     is_unusable = file_hashes == _hash_files(skipped[:, _PATH], skipped[:, _STAMP])[:, _FILE_HASH]
     needs_probe = (
@@ -443,7 +444,7 @@ def _find_still_unusable(skipped: np.ndarray, file_hashes: np.ndarray) -> np.nda
 
 
 def _still_listed(skipped: np.ndarray, offered: OfferedItems) -> np.ndarray:
-    """Return the rows of a skip table that stay, for files that the update was not offered."""
+    """Given the skipped files that were not offered, return those that stay in the skip table."""
     if offered.is_whole_collection:
         return skipped[:0]
     removed_ids = set(offered.ids_to_remove)
