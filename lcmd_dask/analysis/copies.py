@@ -4,8 +4,9 @@ This is the part of `analysis.duplicates` that needs image libraries. It has thr
 
 1. `FingerprintedFiles.scan` reads every file once, for its digests and its *fingerprint*, an 8 × 8
    thumbnail. Files with equal digests are copies without further checks.
-2. `screen_candidate_pairs` and `search_candidate_pairs` select the *candidates*: the pairs whose
-   fingerprints correlate in one of the eight orientations (rotations and reflections).
+2. The *candidates* are the pairs whose fingerprints correlate in one of the eight orientations
+   (rotations and reflections). `screen_candidate_pairs` picks them from given pairs.
+   `search_candidate_pairs` finds them between *query* and *target* files, within k-means *cells*.
 3. `confirm_pairs_by_pixels` decodes both files of each candidate and compares their pixels.
 
 Files are referred to by their *position* in a `FingerprintedFiles`, not by their row in the store.
@@ -71,7 +72,7 @@ _CANDIDATE_DTYPE = np.dtype([("pair", np.int32, 2), ("scores", np.float32, N_ORI
 
 # The side, in pixels, at which an image is decoded for its fingerprint.
 _SCAN_SIDE = 64
-# A query searches only its nearest cell, so each target goes in several, for copies near a border.
+# A query searches only its nearest cell. A target is in several, to catch copies across a border.
 _CELLS_PER_TARGET = 3
 # Fingerprints that are sampled for each cell, to fit the cells' centroids.
 _SAMPLES_PER_CELL = 32
@@ -83,7 +84,7 @@ def _file_identity(path: str) -> tuple[str, int]:
     """Return a name that all links to a file share, and the number of symlinks in this path."""
     try:
         status = os.stat(path)  # noqa: PTH116
-        # Some network shares give every file the same inode, so only hard links rely on it.
+        # Some network drives give every file the same inode, so use the inode only for hard links.
         is_hard_link = status.st_nlink > 1
         identity = f"{status.st_dev}:{status.st_ino}" if is_hard_link else os.path.realpath(path)
         return identity, sum(part.is_symlink() for part in (Path(path), *Path(path).parents))
@@ -99,7 +100,7 @@ def _scan_files(snapshot: Snapshot, rows: np.ndarray) -> tuple[np.ndarray, np.nd
     """Read the image files of some rows, and return their metadata and fingerprints."""
     paths = snapshot[schema.IMAGE_PATHS].take(rows)
     metadata = np.zeros(len(rows), _METADATA_DTYPE)
-    thumbnails = np.zeros(len(rows), FINGERPRINT_DTYPE)
+    fingerprints = np.zeros(len(rows), FINGERPRINT_DTYPE)
     has_no_image = paths == ""
     metadata["width"][has_no_image] = -1
     # Archives are quickest to read in the order of their paths. Empty paths sort first.
@@ -112,8 +113,8 @@ def _scan_files(snapshot: Snapshot, rows: np.ndarray) -> tuple[np.ndarray, np.nd
         identity, n_links = _file_identity(paths[i])
         digests = _digest(data), _digest(os.fsencode(identity))
         metadata[i] = (image.width, image.height, len(data), image.frames, n_links, *digests)
-        thumbnails[i] = compute_fingerprint(image.pixels)
-    return metadata, thumbnails
+        fingerprints[i] = compute_fingerprint(image.pixels)
+    return metadata, fingerprints
 
 
 @dataclass(frozen=True)
@@ -135,17 +136,17 @@ class FingerprintedFiles:
     def scan(cls, runner: Runner, snapshot: Snapshot, mask: np.ndarray) -> "FingerprintedFiles":
         """Read the files of the rows in a boolean mask, and warn of any that are unreadable."""
         rows = np.flatnonzero(mask).astype(np.int32)
-        metadata, thumbnails = RecordSpool(_METADATA_DTYPE), RecordSpool(FINGERPRINT_DTYPE)
+        metadata, fingerprints = RecordSpool(_METADATA_DTYPE), RecordSpool(FINGERPRINT_DTYPE)
         # 1 for a readable file, 0 for an unreadable one, and −1 for an item without an image.
         states = np.empty(len(rows), np.int8)
         batches = split_slices(len(rows), TUNING.image_files_per_task)
         tasks = (rows[batch] for batch in batches)
         results = runner.imap("glance", partial(_scan_files, snapshot), tasks, len(batches))
-        for batch, (batch_metadata, batch_thumbnails) in zip(batches, results, strict=True):
+        for batch, (batch_metadata, batch_fingerprints) in zip(batches, results, strict=True):
             states[batch] = np.sign(batch_metadata["width"])
             is_readable = states[batch] > 0
             metadata.append(batch_metadata[is_readable])
-            thumbnails.append(batch_thumbnails[is_readable])
+            fingerprints.append(batch_fingerprints[is_readable])
         unreadable = rows[states == 0]
         if len(unreadable):
             log.warning(
@@ -153,7 +154,7 @@ class FingerprintedFiles:
                 f"{snapshot[schema.IMAGE_PATHS].take(unreadable[:1])[0]}"
             )
         return cls(
-            snapshot, rows[states > 0], metadata, thumbnails, rows[states < 0], len(unreadable)
+            snapshot, rows[states > 0], metadata, fingerprints, rows[states < 0], len(unreadable)
         )
 
     def positions_matching(self, field: str, sorted_values: np.ndarray) -> np.ndarray:
@@ -168,9 +169,9 @@ class FingerprintedFiles:
         return values
 
     def representatives(self, field: str) -> np.ndarray:
-        """Return for each file the position of the one that represents all with its field's value.
+        """Group the files by a field, and return the position of each file's group representative.
 
-        That is the file with the fewest symlinks in its path, and then the first in input order.
+        It is the file with the fewest symlinks in its path. Input order breaks ties.
         """
         values = self.sorted_values(field)
         values = values[1:][values[1:] == values[:-1]]  # Only the repeated ones.
@@ -189,7 +190,7 @@ class FingerprintedFiles:
 
 
 def is_representative(representatives: np.ndarray) -> np.ndarray:
-    """Mark the files that represent themselves in the result of `representatives`."""
+    """Mark the files that are their own representatives."""
     return representatives == np.arange(len(representatives), dtype=np.int32)
 
 
@@ -203,8 +204,8 @@ def _select_candidates(pairs: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
 def _screen_batch(task: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
     """Return the candidates among some pairs, given the two fingerprints of each pair."""
-    pairs, thumbnails = task
-    scores = correlate_fingerprints(thumbnails[:, 0], thumbnails[:, 1:])[:, 0]
+    pairs, fingerprints = task
+    scores = correlate_fingerprints(fingerprints[:, 0], fingerprints[:, 1:])[:, 0]
     return _select_candidates(pairs, scores)
 
 
@@ -286,7 +287,9 @@ def search_candidate_pairs(
     sample = targets[:: math.ceil(len(targets) / (n_cells * _SAMPLES_PER_CELL))]
     fit = partial(fit_fingerprint_centroids, n_cells)
     (centroids,) = runner.map("sample", fit, [target_files.fingerprints.take(sample)])
-    query_members, query_cells = _sort_into_cells(runner, query_files, queries, centroids, 1)
+    query_members, query_cells = _sort_into_cells(
+        runner, query_files, queries, centroids, cells_per_image=1
+    )
     target_members, target_cells = _sort_into_cells(
         runner, target_files, targets, centroids, min(_CELLS_PER_TARGET, len(centroids))
     )
@@ -306,7 +309,7 @@ def search_candidate_pairs(
 def _confirm_batch(
     first: Snapshot, second: Snapshot, task: tuple[np.ndarray, np.ndarray]
 ) -> np.ndarray:
-    """Return the pairs that show one picture, given n candidates and their rows, as (2, n)."""
+    """Return the pairs that show one picture. `task` is n candidates and their (2, n) rows."""
 
     @lru_cache(maxsize=_MAX_CACHED_IMAGES)
     def load(path: str) -> np.ndarray:
@@ -355,7 +358,7 @@ def confirm_pairs_by_pixels(
 def find_image_leaks(
     runner: Runner, snapshot: Snapshot, other: Snapshot
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows whose picture is also in another store, and for each a row of that store."""
+    """Return the rows whose picture is also in the `other` store, and the matching rows there."""
     files = FingerprintedFiles.scan(runner, snapshot, snapshot.live_mask())
     other_files = FingerprintedFiles.scan(runner, other, other.live_mask())
 

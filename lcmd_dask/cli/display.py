@@ -80,7 +80,7 @@ class _BarHandler(_LineHandler):
 
 @contextmanager
 def show_progress(reword: Callable[[str], str]) -> Iterator[None]:
-    """Print the library's progress and messages, each of which passes through `reword`."""
+    """Print the library's progress and messages. `reword` turns Python arguments into flags."""
     handler = _BarHandler(reword) if sys.stderr.isatty() else _LineHandler(reword)
     log = logging.getLogger("lcmd_dask")
     log.setLevel(logging.DEBUG)
@@ -93,7 +93,7 @@ def show_progress(reword: Callable[[str], str]) -> Iterator[None]:
 
 
 def set_verbose(verbose: bool) -> bool:
-    """Make `show_progress` print every stage and debug message. It is the callback of --verbose."""
+    """Make `show_progress` print every stage and debug message, as the callback of --verbose."""
     for handler in logging.getLogger("lcmd_dask").handlers:
         if isinstance(handler, _LineHandler):
             handler.verbose = verbose

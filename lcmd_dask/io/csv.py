@@ -42,9 +42,8 @@ _END_MARKER = "\ufffe"
 
 def _read_lines(file: TextIO, origin: str, first_line: int = 1) -> Iterator[str]:
     """Yield a file's lines, refusing one that is too long or is not text."""
-    for number, line in enumerate(
-        iter(lambda: file.readline(_MAX_LINE_CHARACTERS), ""), first_line
-    ):
+    lines = iter(lambda: file.readline(_MAX_LINE_CHARACTERS), "")
+    for number, line in enumerate(lines, first_line):
         if len(line) == _MAX_LINE_CHARACTERS:
             raise LcmdError(
                 f"{origin}: line {number} is longer than the limit of "
@@ -64,7 +63,7 @@ def _split_lines(
         return
     if separator == " ":
         lines = (line.replace("\t", " ") for line in lines)
-    # A quote that is never closed swallows the marker, and would otherwise go unnoticed.
+    # The parser accepts an unclosed quote. The end marker reveals one, by landing in its cell.
     reader = csv.reader(chain(lines, [_END_MARKER]), delimiter=separator, skipinitialspace=True)
     line = first_line
     try:
@@ -86,18 +85,16 @@ def _split_loosely(lines: Sequence[str], separator: str) -> list[NumberedRow]:
     """Split each line on its own, and tolerate anything, as the separator may be the wrong one."""
     rows: list[NumberedRow] = []
     for number, line in enumerate(lines, 1):
+        with_quote_closed = [line, '"'] if line.count('"') % 2 else [line]
         with suppress(LcmdError):
-            rows += _split_lines(
-                [line, '"'] if line.count('"') % 2 else [line], separator, "", number
-            )
+            rows += _split_lines(with_quote_closed, separator, origin="", first_line=number)
     return rows
 
 
 def _has_whole_vector(cells: list[str]) -> bool:
-    """Return whether any cell of a row is a printed vector.
+    """Return whether any cell of a row holds a whole vector, such as `[0.1, 0.2]`.
 
-    A row's only cell needs brackets, because otherwise it is a line that another separator would
-    split.
+    If the row has one cell, the vector needs brackets. A bare list of numbers is an unsplit row.
     """
     vectors = (cell.strip() for cell in cells if is_printed_vector(cell))
     return any(cell[-1] in "]})" or (len(cells) > 1 and cell[0] not in "[{") for cell in vectors)
@@ -106,7 +103,7 @@ def _has_whole_vector(cells: list[str]) -> bool:
 def _vector_row_width(location: Location, separator: str) -> int:
     """Return the width of an early row if this separator leaves a vector in one cell, or else 0."""
     with suppress(LcmdError), open_text(location) as file:
-        rows = _split_lines(_read_lines(file, ""), separator, "")
+        rows = _split_lines(_read_lines(file, origin=""), separator, origin="")
         early = [cells for _, cells in islice(rows, _ROWS_CHECKED_FOR_VECTORS)]
         if early and separator != " " and _has_whole_vector(early[-1]):
             return len(early[-1])
@@ -118,9 +115,9 @@ def _choose_separator(
 ) -> str:
     """Choose the separator that shows a header, or else the one that shows the most numbers.
 
-    `wanted` and `numbers` are as for `Sheet`. A file that has no header and need not hold numbers
-    keeps the `default` of its suffix, unless that is a separator and another one splits most of its
-    lines.
+    `wanted` has the headings to look for, and `numbers` says that vectors are expected. With no
+    header and no `numbers`, take the first separator that splits most lines, or else `default`. In
+    that case, a `default` of NO_SEPARATOR is always kept.
     """
     with open_text(location) as file:
         lines = islice(_read_lines(file, str(location)), HEAD_LINES)
@@ -142,10 +139,11 @@ def _choose_separator(
         return 2 * sum(len(cells) > 1 for _, cells in splits[separator]) > len(splits[separator])
 
     def evidence(separator: str) -> tuple[int, ...]:
-        """Score a separator by whole vectors, mostly numeric rows, numbers and split lines."""
+        """Return a separator's sort key. Its entries are in order of importance."""
         counts = [(sum(map(is_number_cell, c)), sum(map(bool, c))) for _, c in splits[separator]]
         return (
             _vector_row_width(location, separator),
+            # By how much numbers outnumber other cells, in the rows where they do.
             sum(max(2 * numeric - filled, 0) for numeric, filled in counts),
             sum(numeric for numeric, _ in counts),
             splits_most_lines(separator),
@@ -196,7 +194,7 @@ class CsvTable(Sheet):
             yield from _split_lines(_read_lines(file, self.origin), self.separator, self.origin)
 
     def _chunks(self, first_line: int) -> Iterator[tuple[int, str]]:
-        """Yield whole lines, half a megabyte at a time, with the number of the first."""
+        """Yield chunks of whole lines, each as its first line's number and its text."""
         with open_text(self.origin) as file:
             for _ in range(first_line - 1):
                 file.readline()
@@ -232,7 +230,7 @@ class CsvTable(Sheet):
     def _parse_with_arrow(self, text: str, first_line: int) -> SheetBlock | None:
         """Parse a chunk quickly, or return None if it needs the slower parser.
 
-        Every row must be data, with exactly one cell for each column.
+        Every row must have exactly one cell for each column, and must not repeat the header.
         """
         width = len(self.names)
         # A line that is one cell has no quoting. It is split at a character that text never has.

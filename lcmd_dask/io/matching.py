@@ -53,7 +53,7 @@ def _id_batches(ids: pa.Array) -> Iterator[np.ndarray]:
 def _path_tails(name: str, with_stems: bool) -> Iterator[str]:
     """Yield a path and its tails: a/b.jpg gives a/b.jpg and b.jpg.
 
-    A tail also comes without an ending of `.0`, and with `with_stems` without an image's suffix.
+    Each tail is also yielded without a final `.0`. `with_stems` does the same for image suffixes.
     """
     folders = name.replace("\\", "/").split("/")
     for start in range(len(folders)):
@@ -64,9 +64,9 @@ def _path_tails(name: str, with_stems: bool) -> Iterator[str]:
 
 
 def _match_tails(long: pa.Array, short: pa.Array, origin: str | None) -> dict[int, int]:
-    """Map positions in `long` to those of the `short` names that they end in.
+    """Map the position of each `long` path to the position of its tail among the `short` names.
 
-    A short name that fits two long ones is refused, unless there is no `origin` to blame.
+    A tail that fits two paths raises an error that names `origin`, unless `origin` is None.
     """
     # Plain integers may be row numbers, which need not be the numbers in the files' names.
     with_stems = not all_match(short, _INTEGER)
@@ -83,7 +83,7 @@ def _match_tails(long: pa.Array, short: pa.Array, origin: str | None) -> dict[in
 
 
 def _match_paths(ids: pa.Array, keys: pa.Array, origin: str | None) -> dict[int, int]:
-    """Map positions in `ids` to those in `keys`, where either are the ends of the others."""
+    """Map positions in `ids` to positions in `keys`, if either array holds tails of the other."""
     matches = _match_tails(ids, keys, origin)
     return matches or {item: key for key, item in _match_tails(keys, ids, origin).items()}
 
@@ -91,7 +91,7 @@ def _match_paths(ids: pa.Array, keys: pa.Array, origin: str | None) -> dict[int,
 def match_ids(ids: pa.Array, keys: pa.Array, origin: str) -> pa.Array:
     """Return each id's position among the keys, or null.
 
-    If no key is an id, they may be the same paths from another folder, or without their suffix.
+    If no key equals an id, both are compared as paths, which may lack leading folders or a suffix.
     """
     index = IdIndex(_id_batches(keys), len(keys))
 
@@ -100,8 +100,9 @@ def match_ids(ids: pa.Array, keys: pa.Array, origin: str) -> pa.Array:
 
     positions = find(ids)
     if (positions >= 0).any() or not len(keys):
-        # Among fractions, a store may spell the id 3 as `3.0`.
-        lacking = np.flatnonzero((positions < 0) & pc.ends_with(ids, ".0").to_numpy(False))
+        # Match the id `3.0` to the key `3`, unless another id has already matched that key.
+        has_point_zero = pc.ends_with(ids, ".0").to_numpy(zero_copy_only=False)
+        lacking = np.flatnonzero((positions < 0) & has_point_zero)
         retried = find(pc.utf8_slice_codeunits(ids.take(lacking), 0, -2))
         positions[lacking] = np.where(np.isin(retried, positions), -1, retried)
         return pa.array(positions, mask=positions < 0)
@@ -164,7 +165,7 @@ def align_column_to_ids(
     """Return a value for each of the ids, in their order, with null for an item that has none.
 
     `frame_index` is the `index_digest` of the DataFrame that the items came from, if that had been
-    sorted or filtered. A Series with the same index is matched by position.
+    sorted or filtered. A Series with the same index (`index_keys`) is matched by position.
     """
     origin = column.origin
     if frame_index and column.index_keys and frame_index == index_digest(column.keys):
@@ -192,7 +193,7 @@ def align_column_to_ids(
 
 
 def find_ids(ids: np.ndarray, find: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """Return `find(ids)`, which is −1 for an unknown id. Other spellings are tried for those."""
+    """Return the rows `find(ids)`, and retry each unknown id (−1) in its other spellings."""
     rows = find(ids)
     for respell in (to_nfc, _to_nfd, to_float_spelling):
         missing = np.flatnonzero(rows < 0)
@@ -211,7 +212,7 @@ def _to_nfd(item: str) -> str:
 
 
 def to_float_spelling(item: str) -> str:
-    """Spell the id `3` as `3.0`, as a store does whose ids are text such as version numbers."""
+    """Spell the id `3` as `3.0`, which is how a store has it if its other ids are like `2.5`."""
     return f"{item}.0" if re.fullmatch(r"-?\d+", item) else item
 
 
@@ -248,7 +249,7 @@ class KeyTargets:
         return cls(count, partial(_count_by_lookup, find))
 
     def match_fraction(self, keys: pa.Array) -> float:
-        """Return how many items the keys name, as a share of the most that they could name."""
+        """Return how many items the keys name, as a fraction of the most that they could name."""
         named = self.count_matches(pc.unique(keys.drop_null()))
         return named / max(min(len(keys), self.count), 1)
 
@@ -266,33 +267,33 @@ def _could_be_key(column: ColumnProfile) -> bool:
 def find_key_column(
     table: InputTable, items: KeyTargets | None, value: int | None, only_value: bool
 ) -> int | None:
-    """Return the position of the column that names most items, or else of one headed like ids.
+    """Return the position of the column that names most items, or else has a heading like `id`.
 
-    `value` is the position of the values, if it is known. Distinct whole numbers under another
-    heading could also be an attribute, such as a rank. They are refused, unless `only_value` says
-    that no other column holds values.
+    `value` is the position of the column of values, if it is known. Integers that name the items
+    but lack a heading such as `id` could also be an attribute, such as a rank. They raise an error,
+    unless `only_value` says that `value` is the only column that holds values.
     """
-    headed = table.find_ids(value)
+    by_heading = table.find_ids(value)
     if items is None:
-        return headed
-    columns = [c for c in ColumnChooser(table).columns if c.position != headed]
-    # The ids may themselves be kept as an attribute.
+        return by_heading
+    columns = [c for c in ColumnChooser(table).columns if c.position != by_heading]
+    # The ids may also be wanted as an attribute, so a text column can be both keys and values.
     columns = [
         c for c in columns if c.position != value or (c.kind is ColumnKind.TEXT and not only_value)
     ]
     rivals = {column.position: column for column in columns if _could_be_key(column)}
     if not rivals:
-        return headed
-    if headed is not None:
-        head = Column(table.origin, clean_array(table.head(headed))).names()
-        if items.match_fraction(head) == 1:
-            return headed
-    candidates = [] if headed is None else [headed]
+        return by_heading
+    if by_heading is not None:
+        first_keys = Column(table.origin, clean_array(table.head(by_heading))).names()
+        if items.match_fraction(first_keys) == 1:
+            return by_heading
+    candidates = [] if by_heading is None else [by_heading]
     candidates += sorted(rivals, key=lambda position: position == value)
-    shares = {n: items.match_fraction(table.read(n).names()) for n in candidates}
-    best = max(shares, key=shares.__getitem__)
-    if best == headed or shares[best] <= 0.5:
-        return headed
+    fractions = {n: items.match_fraction(table.read(n).names()) for n in candidates}
+    best = max(fractions, key=fractions.__getitem__)
+    if best == by_heading or fractions[best] <= 0.5:
+        return by_heading
     heading = rivals[best].heading
     is_headed_integers = rivals[best].kind is ColumnKind.INTEGER and heading
     if is_headed_integers and not (only_value or is_key_heading(heading)):

@@ -1,9 +1,9 @@
-"""SIMD vectors of float32 values for kernels, and a few other low-level operations.
+"""SIMD vectors of float32 values for numba kernels, and a few other low-level operations.
 
 Numba keeps an array accumulator in memory, which makes the sparse products of the diffusion three
-times slower. The vectors here stay in registers. They are LLVM's generic vectors, which it splits
-to fit SSE, AVX, AVX-512 or NEON. A *lane* is one element of a vector, and a *panel* is a
-C-contiguous float32 matrix whose rows are one vector wide.
+times slower. The vectors here stay in registers. LLVM splits them to fit SSE, AVX, AVX-512 or NEON.
+A *lane* is one element of a vector, and a *panel* is a C-contiguous float32 matrix whose rows are
+one vector wide.
 
 Only kernels can call the functions marked `intrinsic`, and none of them checks bounds. Their first
 parameter is numba's typing context, which callers leave out.
@@ -19,7 +19,7 @@ from numba.extending import models, register_model
 
 from lcmd_dask.kernels.jit import intrinsic, kernel
 
-# The lanes in a vector. A comparison of two vectors then fits in a 64-bit mask.
+# With 64 lanes in a vector, a comparison of two vectors fits in a 64-bit mask.
 LANES = 64
 HALF_LANES = LANES // 2
 
@@ -67,7 +67,7 @@ def emit_broadcast(builder: Any, number: Any, vector_type: Any) -> Any:
 def emit_llvm_call(builder: Any, name: str, *values: Any, **options: Any) -> Any:
     """Emit a call to the float32 function `llvm.<name>`, which returns its first argument's type.
 
-    The last argument selects between the scalar and the vector version.
+    The type of the last of the `values` selects the scalar or the vector version.
     """
     operand_type = values[-1].type
     suffix = f"v{operand_type.count}f32" if isinstance(operand_type, ir.VectorType) else "f32"
@@ -173,7 +173,8 @@ def count_trailing_zeros(_: Any, mask: Any) -> Any:
     """Return the position of the lowest set bit. The mask must not be zero."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.cttz(arguments[0], cgutils.true_bit)
+        zero_is_undefined = cgutils.true_bit
+        return builder.cttz(arguments[0], zero_is_undefined)
 
     return types.uint64(types.uint64), generate
 

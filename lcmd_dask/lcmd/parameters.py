@@ -3,6 +3,9 @@
 `PaperParams` has the values of the publication. `WalkParams` has those of the `auto` preset, which
 ranks items by comparing their walks (the results of diffusing from each item). A constant that
 only one step uses is in that step's module.
+
+SAN (self-adaptive neighbourhoods) is the step that chooses how many edges each item has in the
+graph. It looks for the *dominant set*, the most coherent group among an item's nearest neighbours.
 """
 
 from dataclasses import dataclass
@@ -16,17 +19,19 @@ _PAPER_INITIAL_NEIGHBOURS = 100
 _PAPER_ALPHA = 1 / 3
 _PAPER_STEPS = 15
 
-# The rest are for `auto`. Lists this long hold most distances among an item's 24 nearest.
+# The values for `auto`, which `WalkParams` describes.
+_STEPS = 24
+_ALPHA = 0.52
+# Lists this long hold most of the distances that SAN needs, between an item's 24 nearest.
 _LIST_LENGTH = 100
-# Just above the largest neighbourhood, because SAN's cost grows with the square of this.
+# This is only just above _MAX_EDGES, because SAN's cost grows with its square.
 _INITIAL_NEIGHBOURS = 24
 # Farther edges weigh almost nothing, and each costs time in every step of a walk.
 _MAX_EDGES = 20
-_STEPS = 24
-_ALPHA = 0.52
-# Without a leak, a walk stays among a few very similar items. A larger one blurs chains.
+# Without a leak, a walk stays among a few very similar items. A larger leak blurs chains of items,
+# such as views of a turning object.
 _LEAK = 0.02
-# A query's walk is not stored, so it can have this many times the entries of a stored one.
+# A query's walk is not stored, so it can have more entries.
 _QUERY_FACTOR = 2
 # The anchor rules of ranking.py, by the names that stores save.
 _ANCHORS = {"first_page": FIRST_PAGE_ANCHOR, "nudge": INPUT_DISTANCE_ANCHOR, None: NO_ANCHOR}
@@ -41,7 +46,7 @@ class PaperParams:
     initial_neighbours : int
         The number of nearest items among which SAN chooses a neighbourhood.
     alpha : float
-        The width of the Gaussian affinity, as a share of the usual distance to a neighbour.
+        The width of the Gaussian affinity, in units of the items' mean distance to a neighbour.
     steps : int
         The number of diffusion steps.
     """
@@ -61,7 +66,7 @@ class PaperParams:
 
 
 def saved_walk_constants() -> schema.GenerationRecord:
-    """Return the constants that a build saves, so that changing them leaves old stores alone."""
+    """Return the constants that a build saves, so that a store keeps them if the code changes."""
     return {"leak": _LEAK, "query_factor": _QUERY_FACTOR, "anchor": "first_page"}
 
 
@@ -76,17 +81,17 @@ class WalkParams:
     initial_neighbours : int
         The number of nearest items among which SAN chooses a neighbourhood.
     rank_threshold : int
-        SAN is confident only if the dominant set has a member of this rank or better.
+        SAN trusts a dominant set only if it has a neighbour of this rank or better.
     max_edges : int
         The size of the largest neighbourhood.
     alpha : float
-        The width of the affinity, as a share of the usual distance to a neighbour.
+        The width of the affinity, in units of the items' mean distance to a neighbour.
     steps : int
         The number of steps in a walk.
     leak : float
-        The share of a row's weight that is spread over its edges regardless of their length.
+        The fraction of an item's total edge weight that is spread regardless of the edges' lengths.
     query_walk_factor : int
-        The number of entries in a query's walk, as a multiple of that in a stored walk.
+        A query's walk has this many times the entries of a stored walk.
     anchor : int
         The rule of `ranking.anchor_scores` that keeps the ranking close to the input's order.
     """

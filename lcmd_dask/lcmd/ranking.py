@@ -1,12 +1,12 @@
-"""Turn scores into ranked lists: the last step of a build and of a query, under both presets.
+"""Turn scores into ranked lists: the last step of a build and of a query.
 
 The functions here take `scores` with a row for each query. The leading columns belong to the
 query's nearest items under the input's distance, nearest first, so a stable sort breaks ties by
 that distance. Before the sort, an anchor rule may pull the scores towards the input's order, and
 exact copies of the query get the best score.
 
-A build computes its scores in panels. A panel is an array with a row for each scored item, and a
-column for each of LANES (64) queries. `RankWriter` ranks those and writes the lists to the store.
+In a build, every item is a query, and the scores come in *panels*: arrays with a row for each
+scored item and a column for each of LANES (64) queries. `RankWriter` turns panels into lists.
 """
 
 from collections.abc import Iterable
@@ -35,11 +35,11 @@ NO_ANCHOR = 0
 FIRST_PAGE_ANCHOR = 1
 INPUT_DISTANCE_ANCHOR = 2
 
-# The worst ranks, counted from 1, that the five nearest items in the input may have.
+# FIRST_PAGE_ANCHOR raises a query's five nearest items to these ranks or better, counted from 1.
 _FIRST_PAGE_RANKS = np.array([4, 6, 8, 9, 10])
-# Where the input's distance leads, diffusion raises a score by at most this share.
+# Under INPUT_DISTANCE_ANCHOR, diffusion raises a score by at most this fraction.
 _NUDGE = np.float32(0.1)
-# There, distances are measured in units of the distance to the neighbour of this rank.
+# That rule measures distances in units of the distance to the neighbour of this rank.
 _REFERENCE_RANK = 100
 
 
@@ -57,9 +57,9 @@ def anchor_scores(scores: np.ndarray, distances: np.ndarray, anchor: int) -> Non
 
 @kernel
 def promote_input_neighbours(scores: np.ndarray, distances: np.ndarray) -> None:
-    """Raise the scores of the input's five nearest items, if needed, to ranks 4, 6, 8, 9 and 10.
+    """Raise the scores of each query's five nearest items, if needed, to ranks 4, 6, 8, 9, 10.
 
-    Diffusion tends to fill the first page of results from one group, which may be the wrong one.
+    Diffusion tends to fill the first page (the top ten) from one cluster, perhaps the wrong one.
     A raised score lies halfway between the scores on either side of its new rank.
     """
     n_promoted = 0
@@ -96,7 +96,7 @@ def promote_input_neighbours(scores: np.ndarray, distances: np.ndarray) -> None:
 @enable_disk_cache
 @numba.njit(nogil=True, fastmath=False, error_model="numpy")
 def _score_by_input_distance(scores: np.ndarray, distances: np.ndarray) -> None:
-    """Score each neighbour (1 + 0.1 min(score, 1)) / (1 + d / d₁₀₀), and all other items 0.
+    """Set each neighbour's score to (1 + 0.1 min(score, 1)) / (1 + d / d₁₀₀), and the rest to 0.
 
     This is for inputs whose graph cannot be trusted, such as product-quantised vectors. The input's
     distance d leads, and the diffusion only nudges it. d₁₀₀ is the distance to the 100th nearest.
@@ -115,7 +115,7 @@ def _score_by_input_distance(scores: np.ndarray, distances: np.ndarray) -> None:
 def promote_copies(scores: np.ndarray, is_copy: np.ndarray) -> None:
     """Give the copies of each query the best score of its row, so that they are ranked first.
 
-    `is_copy` has shape (q, k), and marks those of the first k columns that are at distance zero.
+    `is_copy` has shape (q, k), and marks which of the first k columns are at distance zero.
     """
     for i in range(len(scores)):
         row = scores[i]
@@ -134,7 +134,7 @@ def promote_copies(scores: np.ndarray, is_copy: np.ndarray) -> None:
 def rank_by_score(
     rows: np.ndarray, scores: np.ndarray, is_copy: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the best k of the scored `rows` and their scores, with copies first.
+    """Return the best k of the items' row numbers `rows`, and their scores, with copies first.
 
     `rows` and `scores` have shape (q, m), and `is_copy` has shape (q, k). `scores` is modified.
     """
@@ -148,7 +148,7 @@ def sort_short_rows(values: np.ndarray, k: int, descending: bool) -> tuple[np.nd
     """Sort each row stably, and return the columns and values of its first k entries.
 
     This is the sort for other kernels, which cannot call NumPy's. Its time is quadratic, so it
-    suits rows of a few hundred values. They must be float32 and not negative.
+    suits rows of a few hundred values. The values must be float32 and not negative.
     """
     keys = pack_keys(values, descending)
     columns = np.empty((len(values), k), np.int32)
@@ -176,7 +176,7 @@ class RankWriter:
     Attributes
     ----------
     neighbours : ListTable
-        Each item's nearest under the input's distance. They are always considered for its list.
+        Each item's nearest items under the input's distance, which are always candidates.
     ranks : ListTable
         The ranked lists that are written.
     diffused : StoreArray or None
@@ -238,7 +238,7 @@ def _shortlist(
     positions.assign(items)
     neighbour_positions = positions.lookup(neighbours)
     if neighbour_positions.min() < 0:
-        # Neighbours that the diffusion did not reach score zero, but may still fill up a list.
+        # Give a score of zero to neighbours that the diffusion missed, so they can still be listed.
         unreached = np.unique(neighbours[neighbour_positions < 0])
         items = np.concatenate([items, unreached])
         scores = np.vstack([scores, np.zeros((len(unreached), LANES), np.float32)])

@@ -1,6 +1,9 @@
 """Combine several measures into one joint distance, Σ weight · distance/scale.
 
-An item's *features* are the rows of all its measures side by side, with NaN where it lacks one.
+A *measure* is one way of comparing items, such as vectors with a metric. Its *scale* is its typical
+distance. An item's *features* are its vectors for all measures side by side, with NaN for a measure
+that it lacks.
+
 `FusedMetric` compares such features, and the neighbour search runs on it. `WhitenedMetric` is the
 learnt metric of the `auto` preset, which first passes some of the measures through an affine map.
 The weights are fitted in lcmd/weights.py, and the maps in lcmd/whitening.py.
@@ -28,7 +31,7 @@ MAX_UNSKETCHED_WIDTH = 4096
 
 
 def fuse_distances(measures: Sequence[Measure], distances: Iterable[np.ndarray]) -> np.ndarray:
-    """Return Σ weight · distance/scale, from one array for each measure. They are overwritten.
+    """Return Σ weight · distance/scale, from one array for each measure. It overwrites the arrays.
 
     NaN marks a measure that a pair lacks, and the weights of its other measures are scaled up to
     compensate. A pair with no measure in common is at the typical distance, 1.
@@ -101,7 +104,10 @@ class FusedMetric:
         )
 
     def embed(self, a: np.ndarray) -> np.ndarray:
-        """Return the active measures' embeddings side by side, each scaled by √weight/spread."""
+        """Return points whose Euclidean neighbours are roughly those of the joint distance.
+
+        Each measure's embedding is multiplied by √weight and divided by its `spread`.
+        """
         parts = [
             self.embed_measure(measure, a) * np.float32(sqrt(measure.weight) / measure.spread)
             for measure in self.active_measures
@@ -123,7 +129,7 @@ class FusedMetric:
         """Return a table that holds features[rows], and the positions of those rows in it.
 
         Comparing several measures copies out each one's columns, so a large table, such as a cache,
-        is first cut down to the rows that are needed. With one measure it is returned as it is.
+        is first cut down to the rows that are needed. With one measure, the table is not cut.
         """
         if len(self._columns) == 1:
             return features, rows
@@ -177,8 +183,8 @@ class FusedMetric:
 def select_whitenable_measures(fused: FusedMetric) -> list[Measure]:
     """Return the active measures that can be whitened: those with a Euclidean kind of metric.
 
-    The learnt metric computes every measure's distances again. So there are none if any measure is
-    expensive to compare, or has no features.
+    The learnt metric computes every measure's distances again, so nothing is whitened if any
+    measure is expensive to compare or has no features.
     """
     if fused.is_expensive or not all(measure.has_features for measure in fused.measures):
         return []
@@ -232,7 +238,7 @@ class WhitenedMetric:
         self.fused = FusedMetric(tuple(map(self._whitened_measure, measures)))
 
     def _whitened_measure(self, measure: Measure) -> Measure:
-        """Return the measure that describes a measure's columns in the whitened rows."""
+        """Return the measure as it applies to whitened rows."""
         whitening = self.whitenings.get(measure.name)
         if whitening is None:
             return measure
@@ -255,7 +261,7 @@ class WhitenedMetric:
     def neighbour_distances(
         self, queries: np.ndarray, neighbours: np.ndarray, positions: np.ndarray
     ) -> np.ndarray:
-        """Return the distance from queries[i] to neighbours[positions[i, j]], both whitened."""
+        """Return the distance from queries[i] to neighbours[positions[i, j]], in whitened rows."""
         pair_queries = np.repeat(np.arange(len(positions)), positions.shape[1])
         pair_positions = positions.ravel().astype(np.int64)
         distances = self.fused.paired_distances(queries, neighbours, pair_queries, pair_positions)

@@ -1,9 +1,9 @@
-"""Open inputs for a store that exists: the items of an update, or queries.
+"""Open the items of an update, or queries, for an existing store.
 
 Such inputs must be read as the store's own were: from the same columns, under the same metrics and
 in the same units. A build therefore records how it read its inputs (`collection_record`). The
-functions here recall that record, assign each new input to one of the store's measures, and return
-a `Collection` that has the store's fitted measures.
+functions here recall that record and assign each new input to one of the store's *measures* (a
+metric, with the constants that the build fitted). They return a `Collection` with those measures.
 """
 
 import hashlib
@@ -83,7 +83,7 @@ def collection_record(collection: Collection) -> schema.GenerationRecord:
 
 
 def shard_digests(collection: Collection) -> list[str]:
-    """Return a digest of each file of a sharded input: of its stamp, its columns and its ids.
+    """Return for each file of a sharded input a digest of its size, time, columns and ids.
 
     An update skips the files whose digests the store has. The list is empty unless the collection's
     only input is vectors in several files, with their rows in the items' order.
@@ -106,7 +106,7 @@ def shard_digests(collection: Collection) -> list[str]:
 def load_read_history(snapshot: Snapshot, adding: bool = False) -> ReadHistory:
     """Return how a store's inputs were read.
 
-    `adding` says that the next input has only additions, so that all the store's images stay.
+    With `adding`, all the store's images are kept, so new images in archives must avoid their ids.
     """
     readings = snapshot.record["readings"]
     mappings = {name: ColumnMapping(**readings[name]) for name in _array_measures_of(snapshot)}
@@ -126,7 +126,7 @@ def open_update_items(
     if schema.IMAGE_PATHS in snapshot and not image_locations:
         raise LcmdError(f"{snapshot.folder.url}: needs its images: give a folder or a manifest")
     measures = _array_measures_of(snapshot)
-    # Added images avoid the store's ids, unless they come with vectors, whose ids the user chose.
+    # Images that come with vectors must keep the ids that the user chose, so they are not `adding`.
     history = load_read_history(snapshot, adding=not (whole or measures))
     named = _assign_to_measures(inputs, list(measures))
     arrays = None
@@ -177,8 +177,8 @@ def _open_update_images(
 ) -> ImageFiles:
     """List the images at one location.
 
-    Plain files within `folder`, the store's folder of images, get their paths in that folder as
-    ids, as they would in an update of the whole collection.
+    Files within `folder`, the store's folder of images, get their relative paths as ids, as in an
+    update of the whole collection. This does not apply to a manifest or an archive.
     """
     files = open_images(location, id_column, known)
     known.reserve_ids(files.ids)
@@ -232,7 +232,7 @@ def _vectors_as_rows(value: Any) -> Any:
 
 
 def _query_read_history(snapshot: Snapshot) -> ReadHistory:
-    """Return the read history, with the items' ids as the columns of any matrix that had names."""
+    """Return the read history. A matrix whose columns were named gets the items' ids as columns."""
     history = load_read_history(snapshot)
     mappings = dict(history.mappings)
     for name, measure in _array_measures_of(snapshot).items():
@@ -243,7 +243,7 @@ def _query_read_history(snapshot: Snapshot) -> ReadHistory:
 
 
 def _open_query_images(locations: Sequence[Location], ids: Any) -> ImageFiles:
-    """List query images. Without `ids`, they get their whole paths as ids if names are repeated."""
+    """List query images. Their ids are `ids`, or their names, or their paths if names repeat."""
     files = _concatenate_files([open_images(location) for location in locations])
     query_ids = read_explicit_ids(ids)
     require_images(files)
@@ -264,6 +264,7 @@ def _separate_images(snapshot: Snapshot, inputs: Any) -> tuple[list[Location], A
     """Return the inputs that are images, and the others, which stay a mapping if they were one."""
     array_names = list(_array_measures_of(snapshot))
     named = name_inputs(inputs)
+    # A table that is named after an array measure is that measure's input, and not a manifest.
     images = {
         name: value
         for name, value in named.items()
@@ -307,8 +308,8 @@ def apply_stored_measures(
 ) -> Collection:
     """Replace a collection's measures with the store's, which have their fitted constants.
 
-    Refuse an input whose width does not fit. `for_queries` says that the items are queries, whose
-    rows of a matrix must have a column for each of the store's items.
+    Refuse an input whose width does not fit. With `for_queries`, a matrix of distances must have a
+    column for each of the store's items.
     """
     array_measures = iter(_array_measures_of(snapshot).values())
     inputs: list[ArrayInput | ImageInput] = []
@@ -358,8 +359,9 @@ def _concatenate_files(parts: Sequence[ImageFiles]) -> ImageFiles:
 def _with_images(
     snapshot: Snapshot, arrays: Collection | None, files: ImageFiles, strict: bool = False
 ) -> Collection:
-    """Return a collection of any `arrays` and the images, in the order of the store's measures."""
+    """Add the images to `arrays`, if any, with the inputs in the order of the store's measures."""
     if arrays:
         require_images(files)
     measures = image_measures_of(snapshot)
-    return add_image_input(arrays, files, measures, strict, snapshot.measures.index(measures[0]))
+    position = snapshot.measures.index(measures[0])
+    return add_image_input(arrays, files, measures, strict, position)

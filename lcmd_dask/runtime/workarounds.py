@@ -1,7 +1,6 @@
-"""Every use that `runtime` makes of the private internals of Python, Dask and numba.
+"""Collect every use that `runtime` makes of the internals of Python, Dask and numba.
 
-Each function says why no public interface will do. Look here first when a new release of one of
-those breaks the running of tasks.
+Look here first when a new release of one of them stops tasks from running.
 """
 
 import gc
@@ -54,7 +53,7 @@ def posttask_callbacks(posttask: Callable[..., None]) -> list[Any]:
 
 
 def completed_futures_queue(futures: "as_completed") -> Queue:
-    """Return the queue behind `as_completed`, whose iterator has no timeout for a single future."""
+    """Return the queue behind `as_completed`, to wait for the next future with a timeout."""
     return futures.queue
 
 
@@ -75,7 +74,7 @@ def finish_performance_report(client: "Client", report: "performance_report") ->
 
 
 def initialise_numba() -> None:
-    """Do the set-up that numba otherwise puts off until each process loads its first kernel."""
+    """Set numba up now, so that forked workers need not each do so for their first kernel."""
     from numba.core.registry import cpu_target
 
     cpu_target.target_context.refresh()

@@ -1,11 +1,11 @@
-"""Bring the record of an older store up to today's format, in memory, as it is opened.
+"""Bring the record of an older store up to format 3, in memory, as it is opened.
 
 A record is the JSON that describes one generation of a store. `Generation.read` upgrades it, so
 other modules can read any key without asking which release wrote it. The numbers here describe what
 earlier releases did, so they must not follow later changes to the code.
 
-A few facts were never recorded and cannot be derived from the record. They are marked as unknown,
-and worked out from the store's tables or from the input where they are needed.
+A few facts were never recorded and cannot be derived from the record. They are marked as unknown
+(None, or `recorded: False`), and worked out from the tables or the input where they are needed.
 """
 
 from typing import Any, cast
@@ -13,12 +13,12 @@ from typing import Any, cast
 from lcmd_dask.measures.measure import LIST_METRIC
 from lcmd_dask.store.schema import CELL_SIZES, GenerationRecord
 
-# The mean size of a cell of the neighbour search in formats 1 and 2.
+# The mean size of a cell (an IVF partition) of the neighbour search in formats 1 and 2.
 _ROWS_PER_CELL = 128
 
 
 def upgrade_record(record: dict[str, Any]) -> GenerationRecord:
-    """Return a copy of a saved record in today's form. A record in that form is unchanged."""
+    """Return a copy of a saved record in the current format, whichever format it has."""
     record = _missing_keys(record) | record
     record["plan"] = _upgrade_plan(record["plan"])
     record["search"] = _upgrade_search(record)
@@ -60,7 +60,10 @@ def _upgrade_plan(plan: dict[str, Any]) -> dict[str, Any]:
 
 
 def _upgrade_search(record: dict[str, Any]) -> dict[str, Any]:
-    """Add `added_scanned`, which formats 1 and 2 saved only once an update had tuned it."""
+    """Add `added_scanned`, the number of rows from updates that a search scans.
+
+    Formats 1 and 2 saved it only once an update had tuned it.
+    """
     search = record["search"]
     if not search:
         return search
@@ -70,13 +73,13 @@ def _upgrade_search(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _walk_constants(revision: int, quantised: bool) -> dict[str, Any]:
-    """Return the constants of `auto` for which formats 1 and 2 saved a revision number."""
+    """Return the constants of the `auto` preset that `revision` implies in formats 1 and 2."""
     if revision == 1:
         return {"leak": 0.0, "query_factor": 1, "anchor": None}
     return {"leak": 0.02, "query_factor": 2, "anchor": "nudge" if quantised else "first_page"}
 
 
 def _upgrade_clustering(summary: dict[str, Any]) -> dict[str, Any]:
-    """Add the fields that format 1 lacks. Its method `elsc` ran what is now called `graph`."""
+    """Add the fields that format 1 lacks. In that format, `elsc` meant today's method `graph`."""
     ran = "graph" if summary["method"] == "elsc" else summary["method"]
     return {"ran": ran, "min_size": 1, "confidence": None, "coarser": None, "finer": None} | summary
