@@ -38,6 +38,7 @@ def _is_metric(value: Any) -> bool:
 
 def _is_measure_names(value: Any) -> bool:
     names = value if isinstance(value, list | tuple) else [value]
+    # False has the same effect as None.
     return value is False or all(isinstance(name, str) for name in names)
 
 

@@ -37,8 +37,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# The keys of a generation's record that `info` leaves out, and those of a measure that it shows.
+# The keys of a generation's record that `info` leaves out.
 _INTERNAL_RECORD_KEYS = ("tables", "spared", "compacted", "shards")
+# The keys of a measure that `info` shows.
 _SHOWN_MEASURE_KEYS = ("name", "metric", "width", "weight", "missing", "model")
 # A notebook shows this many sample lists, and this many items of each.
 _NOTEBOOK_LISTS = 5
@@ -49,7 +50,7 @@ _refresh_lock = threading.Lock()
 
 
 class Index:
-    """An open store, which answers searches and gives access to its lists.
+    """An open store, which answers searches and holds a ranked list of matches for each item.
 
     Opening is quick, because it reads only the record that describes the store. An index keeps
     showing the same generation (version) of the store while updates publish newer ones, until you
@@ -69,9 +70,9 @@ class Index:
 
     Notes
     -----
-    If the open generation is pruned, `query`, `lookup`, `recommend` and ``in`` switch to the newest
-    one, with a warning. Other calls fail until `refresh` is called. If the generation was opened by
-    number, or the store was built from a matrix, all calls fail until then.
+    If the open generation is pruned (deleted), `query`, `lookup`, `recommend` and ``in`` switch to
+    the newest one, with a warning. Other calls fail until `refresh` is called. If the generation
+    was opened by number, or the store was built from a matrix, all calls fail until then.
 
     Examples
     --------
@@ -129,12 +130,12 @@ class Index:
             - ``store``, ``generation``, ``completed``: which version this is, and when it was made.
             - ``items``, ``top``: the number of items, and the length of their lists.
             - ``settings``, ``plan``: the options of the build, and how it ran.
-            - ``measures``: the name, metric, width and weight of each measure.
+            - ``measures``: the name, metric, width and weight of each way of comparing items.
             - ``attribute_types``: the type of each attribute that queries can filter by.
             - ``neighbourhoods``: the sizes of the neighbourhoods in the graph.
             - ``search``: the recall of the approximate neighbour search, if there was one.
             - ``change``: after an update, what it added, changed and removed.
-            - ``patches``: the number of pending patches.
+            - ``patches``: the number of patches that are not yet merged into the lists.
             - ``stages``: the time and memory of each stage.
 
         Examples
@@ -206,7 +207,7 @@ class Index:
             - Images: paths, bytes, open files, Pillow images or arrays of RGB pixels. If a network
               compares the images, its embeddings are accepted too.
             - A matrix: rows of distances to the items, in the order of `Index.ids`.
-            - Neighbour lists: the same search engine's results, as (ids, distances).
+            - Neighbour lists: results from the search engine that made them, as (ids, distances).
         text : str or list of str, optional
             Descriptions to search for, instead of `inputs`. The store must hold images that are
             compared by a network with a text encoder.
@@ -220,7 +221,8 @@ class Index:
             List only items whose attributes meet these conditions. Each key is an attribute, with
             a value, a list of values, or bounds such as ``{">=": 10, "<": 50}``.
         allowed : list of ids, or path, optional
-            List only these items. A single string may be taken as the name of a file.
+            List only these items. A single string names a file if it has the suffix of a known
+            format and is not an item's id.
 
         Returns
         -------
@@ -345,7 +347,7 @@ class Index:
         """Run a search, and repeat it on the newest generation if the open one has been pruned.
 
         This is safe because a search names items by id, which means the same in every generation.
-        As it may run twice, its arguments must have gone through `materialise`.
+        As it may run twice, `materialise` must have read any iterators or files in its arguments.
         """
         while True:
             generation = self._generation
@@ -410,7 +412,7 @@ class Index:
         Returns
         -------
         ndarray of float32, shape (n, width)
-            A unit vector for each of the `inputs`, or else for each of `ids`.
+            A unit vector for each of the `inputs`, or else for each of `Index.ids`.
 
         Examples
         --------
@@ -576,9 +578,9 @@ class Index:
             "mAP@100", to their values. ``items``, ``labelled`` and ``classes`` are counts, and
             ``left_out`` counts the queries that have nothing to find.
 
-            Without labels, ``input`` and ``previous`` give the share of each list that was also
-            there before re-ranking, and in the previous generation. That measures how much the
-            lists have changed, and not their accuracy.
+            Without labels, ``input`` gives the overlap of the lists with those before re-ranking,
+            and ``previous`` their overlap with those of the previous generation. That measures how
+            much the lists have changed, and not their accuracy.
 
         Examples
         --------
@@ -615,8 +617,9 @@ class Index:
         file : str or path, optional
             A .parquet or .csv file to write the table to.
         threshold : float, optional
-            The largest ratio that counts as a copy, from 0 (exact copies) to below 1. By default
-            it is one that is unlikely by chance. Images must also pass the comparison of pixels.
+            The largest ratio that counts as a copy, from 0 (exact copies) to below 1. The default
+            is a ratio that distinct items are unlikely to reach by chance. Images must also pass
+            the comparison of pixels.
         against : Index, str or path, optional
             Another store in which to look for copies, such as that of a training set.
         details : bool, default=False
@@ -775,7 +778,7 @@ class _OpenGeneration:
 
     @cached_property
     def engine(self) -> "QueryEngine":
-        """The engine that answers searches, which is created by the first one."""
+        """The engine that answers searches, which is created on first use."""
         from lcmd_dask.api.query_engine import QueryEngine
 
         return QueryEngine(self.snapshot, self.cache_bytes)
@@ -799,7 +802,7 @@ class _OpenGeneration:
         if newest.number == self.snapshot.number and newest.record == self.snapshot.record:
             return self
         if self.snapshot.has_id_index:
-            # Build the new index of ids now, so that no lookup has to wait for it.
+            # A dummy lookup builds the new index of ids now, so that no search has to wait for it.
             newest.ids_to_rows([""])
         return _OpenGeneration(newest, self.cache_bytes)
 

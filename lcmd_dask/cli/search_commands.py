@@ -29,7 +29,7 @@ _CONDITION = re.compile(r"(?P<column>.+?)(?P<operator>!=|<=|>=|==|=|<|>)(?P<valu
 
 @dataclass(frozen=True)
 class _FileName:
-    """A path or a URL, marked as a file where the API would take a string as an id.
+    """A path or a URL, wrapped so that the API cannot mistake it for an item's id.
 
     `pathlib.Path` would not do, because it collapses the double slash of a URL.
     """
@@ -61,28 +61,31 @@ def query(
         Option(
             "--text",
             metavar="TEXT",
-            help="Search images by a description. Their network must have a text encoder.",
+            help="Search images by a description. They must have been indexed with a network that "
+            "has a text encoder.",
         ),
     ] = None,
     like: Annotated[
         list[str] | None,
-        Option(metavar="ID", help="Make one list of the items that resemble any of these."),
+        Option(metavar="ID", help="Make one list of the items that resemble any given ID."),
     ] = None,
     unlike: Annotated[
         list[str] | None,
-        Option(metavar="ID", help="With --like, avoid the items that resemble this one."),
+        Option(metavar="ID", help="With --like, avoid the items that resemble any given ID."),
     ] = None,
     top: Annotated[
         int | None,
         Option(
-            metavar="N", help="The length of each list. Default: the store's, or 20 with --like."
+            metavar="N",
+            help="The length of each list. Default: that of the stored lists, or 20 with --like.",
         ),
     ] = None,
     details: Annotated[
         bool,
         Option(
             "--details",
-            help="Add the distance before re-ranking, and its ratio to the typical distance.",
+            help="Add the distance before re-ranking, and its ratio to the typical distance to a "
+            "10th neighbour.",
         ),
     ] = False,
     out: Annotated[
@@ -159,7 +162,7 @@ def query(
 def _parse_conditions(conditions: list[str]) -> dict[str, Any]:
     """Turn the --where options into the `where` argument of `Index.query`.
 
-    Several values for one column are alternatives. All other conditions must hold together.
+    Several `=` conditions on one column are alternatives. All other conditions must hold together.
     """
     where: dict[str, Any] = {}
     for condition in conditions:

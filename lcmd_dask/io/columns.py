@@ -2,8 +2,8 @@
 
 The values may come as a file of any format, a list, a mapping, an array, a tensor, a Series, a
 DataFrame or an Arrow table. `load_argument` opens any of these, and `to_column` picks the values
-and their keys (the ids that they belong to) as a `Column`. `matching` then lines that up with the
-items. A `ColumnRole` says what the values are for, and so which headings to look for.
+and their keys (the ids that they belong to) as a `Column`. `io.matching` then aligns the column
+with the items. A `ColumnRole` says what the values are for, and so which headings to look for.
 """
 
 import logging
@@ -44,11 +44,13 @@ log = logging.getLogger(__name__)
 _BYTES_PER_VALUE = 128
 # A mapping with more keys than this maps ids to values, and is not a table.
 _MAX_COLUMNS_IN_MAPPING = 256
-# Ways for one line to hold an id and a value: UDLF's `name:class`, and ImageNet's `name class`.
+# Ways for one line to hold an id and a value.
 _PAIR_PATTERNS = (
+    # UDLF's `name:class`.
     r"^(?P<key>.*\S)\s*:\s*(?P<value>.*)$",
-    # Tiny ImageNet has a bounding box after the class.
+    # ImageNet's `name.jpg class`. Tiny ImageNet has a bounding box after the class.
     r"^(?P<key>.*?\.[[:alpha:]]{3,4})[\s,;|]+(?P<value>.+?)(?:(?:\t\d+){4})?$",
+    # A split at the last separator, and then at the first.
     r"^(?P<key>.*[^\s,;|])[\s,;|]+(?P<value>[^\s,;|]+)$",
     r"^(?P<key>[^\s,;|]+)[\s,;|]+(?P<value>.+)$",
 )
@@ -77,14 +79,14 @@ class LoadedArgument:
 
 
 def pick_array(
-    file: str, name: str | None, arrays: Mapping[str, LazyFileArray], fit: list[str]
+    file: str, name: str | None, arrays: Mapping[str, LazyFileArray], suitable: list[str]
 ) -> list[str]:
-    """Return the names of the arrays to read from a file: `name`, or else those in `fit`.
+    """Return the names of the arrays to read from a file: `name`, or else the `suitable` ones.
 
-    `fit` lists the arrays whose shape or name suits the caller. Finding none is an error.
+    If a format holds only one array, its name is "". Finding no array is an error.
     """
-    if name is None and (fit or "" in arrays):
-        return fit or [""]
+    if name is None and (suitable or "" in arrays):
+        return suitable or [""]
     if name in arrays:
         return [str(name)]
     if "" in arrays:
@@ -101,7 +103,7 @@ def _arrays_named_for(arrays: Mapping[str, LazyFileArray], role: ColumnRole) -> 
 
 
 def _array_keys(arrays: Mapping[str, LazyFileArray], chosen: str, origin: str) -> Column | None:
-    """Return the ids that a file has for its `chosen` vector, unless it has none or they repeat."""
+    """Return the file's ids for the `chosen` vector, or None if they are absent or not unique."""
     if not arrays[chosen].is_vector:
         return None
     for name in _arrays_named_for(arrays, ID_ROLE):
@@ -146,8 +148,9 @@ def _load_file(location: Any, role: ColumnRole) -> LoadedArgument:
             )
         return LoadedArgument(file, ShardedTable.from_parquet(file, shards), name)
     wanted = [name] if name else role.headings
+    expects_vectors = False
     if isinstance(file_format, TableFormat):
-        return LoadedArgument(file, file_format.open(file, wanted, False), name)
+        return LoadedArgument(file, file_format.open(file, wanted, expects_vectors), name)
     if isinstance(file_format, ArrayFormat):
         return _load_array(origin, file, name, file_format, role)
     if isinstance(file_format, DocumentFormat):
@@ -155,7 +158,7 @@ def _load_file(location: Any, role: ColumnRole) -> LoadedArgument:
     if file_format or formats.is_unsupported_format(file):
         raise formats.unknown_format_error(file)
     # A list of names may have any suffix.
-    return LoadedArgument(file, formats.TEXT_FORMAT.open(file, wanted, False))
+    return LoadedArgument(file, formats.TEXT_FORMAT.open(file, wanted, expects_vectors))
 
 
 def _pandas_index(value: Any, origin: str) -> Column | None:
@@ -172,7 +175,7 @@ def _pandas_index(value: Any, origin: str) -> Column | None:
 
 
 def frame_index_digest(value: Any) -> str | None:
-    """Return the `index_digest` of a DataFrame that has been sorted or filtered, or else None."""
+    """Return a digest of a pandas index of unnamed integers other than 0, 1, 2, …, or else None."""
     is_unnamed = is_pandas(value) and value.index.name is None and value.index.dtype.kind in "iu"
     index = _pandas_index(value, "inputs") if is_unnamed else None
     return None if index is None else index_digest(index.names())
@@ -278,25 +281,27 @@ def _key_position(
     loaded: LoadedArgument,
     role: ColumnRole,
     positions: list[int],
-    value: int | None,
+    value_position: int | None,
     items: KeyTargets | None,
 ) -> int | None:
-    """Return which of the `positions` has the ids. `value` is that of the values, if known."""
+    """Return which of the columns at `positions` has the ids, or None if none has."""
     table: InputTable = loaded.data
-    others = [position for position in positions if position != value]
-    key = find_key_column(table, items, value, only_value=value is not None and not loaded.name)
+    others = [position for position in positions if position != value_position]
+    values_found = value_position is not None
+    key = find_key_column(table, items, value_position, only_value=values_found and not loaded.name)
     if key in positions:
         return key
     if not table.untyped:
         return None
-    # Ids that name no item are still taken as ids, so that the rows are not matched by position.
+    # In a text table, a column that looks like ids is taken as ids even if it names no item, so
+    # that the rows are not matched by position.
     if not any(table.names) and len(positions) == 2 and table.types[positions[0]] == pa.string():
         return positions[0]
-    if value is not None and len(others) == 1 and not is_label_heading(table.names[others[0]]):
+    if values_found and len(others) == 1 and not is_label_heading(table.names[others[0]]):
         head = table.head(others[0])
         if len(pc.unique(head)) == len(head):
             return others[0]
-    if value is not None and any(_is_key_like(table, position) for position in others):
+    if values_found and any(_is_key_like(table, position) for position in others):
         raise _missing_header_error(table, role)
     return None
 
@@ -336,7 +341,10 @@ def _table_column(
 
 
 def _split_pairs(column: Column, role: ColumnRole, items: KeyTargets | None) -> Column:
-    """Split lines such as `3.jpg 0` into keys and values, if most of them begin with an item."""
+    """Split lines such as `3.jpg 0` into keys and values, if most of the keys are plausible.
+
+    A plausible key is an item's id, an image's name, or any name before the colon of a label.
+    """
     lines = column.values
     best_pairs = None
     best_count = len(lines) // 2
@@ -377,7 +385,8 @@ def to_column(
     if not isinstance(loaded.data, InputTable):
         return _plain_column(loaded)
     column = _table_column(loaded, role, items, one_hot)
-    return _split_pairs(column, role, items) if loaded.data.names == [""] else column
+    is_plain_lines = loaded.data.names == [""]
+    return _split_pairs(column, role, items) if is_plain_lines else column
 
 
 # Ids themselves
@@ -392,7 +401,7 @@ def _id_position(loaded: LoadedArgument, items: KeyTargets | None) -> int | None
             raise LcmdError(f"`id_column={loaded.name!r}`: {table.origin} has no such column")
         return position
     positions = data_column_positions(table)
-    # Without a header, several columns could all be ids.
+    # Use the items to choose a column only under a header. Without one, all columns could be ids.
     has_choice = len(positions) > 1 and any(table.names)
     position = find_key_column(table, items if has_choice else None, None, only_value=False)
     if len(positions) == 1 and position not in positions:
@@ -412,10 +421,11 @@ def _table_ids(loaded: LoadedArgument, items: KeyTargets | None = None) -> Itera
 
 
 def read_row_ids(value: Any, inputs: Iterable[Any] = ()) -> Iterable[str]:
-    """Read an id for each row of the `inputs`. Those of a file are read as they are iterated.
+    """Read an id for each row of the `inputs`. A table's ids are read lazily.
 
-    A mapping or a Series whose keys are all the row numbers is put in their order. A Series that
-    shares its index with one of the inputs is in the right order already.
+    If the keys of a mapping or a Series are exactly the row numbers, each id goes to the row that
+    its key gives. Any other mapping has the ids as its keys. A Series that shares its index with
+    one of the inputs is in the right order already.
     """
     loaded = load_argument(value, "ids", ID_ROLE)
     if isinstance(loaded.data, InputTable):

@@ -2,8 +2,8 @@
 
 A table uses open addressing. Its `keys` array holds row + 1 in an occupied slot and 0 in a free
 one. Values lie in a parallel array and are 0 in free slots, so looking up an absent row needs no
-test. A row's first slot is given by its low bits: neighbours have close row numbers in the store,
-and so they share the processor's cache lines here too.
+test. A row's first slot is given by its low bits. Similar items have close row numbers in the
+store, and so they share the processor's cache lines here too.
 
 Kernels use the functions directly, and Python code uses `RowHashMap`. The module also has the
 lookup by which kernels find rows in the chunk cache of a `store.CachedTable`.
@@ -17,11 +17,14 @@ from lcmd_dask.kernels.jit import kernel
 _HASH_MULTIPLIER = np.uint64(2654435761)
 # A `RowHashMap` is at most a quarter full, so that few probes collide.
 _SLOTS_PER_MEMBER = 4
+
 _INITIAL_CAPACITY = 1 << 14
 _GROWTH_FACTOR = 4
 
-# Which chunks of a table are cached: each chunk's slot, counted from 1, or 0 if it is absent; the
-# rows in a chunk; and the current time, followed by the time of each slot's last use.
+# Which chunks of a `CachedTable` are in its cache, as (chunk_slots, chunk_rows, last_used).
+# `chunk_slots` has each chunk's slot in the cache, counted from 1, or 0 if the chunk is absent.
+# `chunk_rows` is the number of rows in a chunk. `last_used[slot]` is the time of a slot's last use,
+# and `last_used[0]` is the current time.
 CacheDirectory = tuple[np.ndarray, int, np.ndarray]
 # A directory, and the cached rows, slot after slot.
 CacheView = tuple[CacheDirectory, np.ndarray]
@@ -42,7 +45,8 @@ def find_slot(keys: np.ndarray, row: int) -> np.uint64:
     mask = np.uint64(len(keys) - 1)
     key = np.uint32(row + 1)
     slot = np.uint64(key) & mask
-    # "Neither this row nor free" as one test, which seldom holds and so is well predicted.
+    # The minimum is 0 if the slot holds this key or is free. One test covers both cases, so the
+    # branch is seldom taken and is well predicted.
     while min(keys[slot] ^ key, keys[slot]):
         step = np.uint64(key) * _HASH_MULTIPLIER >> np.uint64(16) | np.uint64(1)
         slot = (slot + step) & mask
@@ -66,10 +70,10 @@ def _replace_members(
     member_slots: np.ndarray,
     n_old_members: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Empty a table, and insert `rows` until one would be more than `max_members` distinct ones.
+    """Empty a table, and insert the longest prefix of `rows` with at most `max_members` members.
 
-    Return the new members, and the position among them of each row before that one. A slot's value
-    is its member's position + 1, and `member_slots` lists the occupied slots.
+    Return the members (the distinct rows), and the position among them of each row of the prefix.
+    A slot's value is its member's position + 1, and `member_slots` lists the occupied slots.
     """
     for slot in member_slots[:n_old_members]:
         keys[slot] = values[slot] = 0
@@ -99,7 +103,7 @@ def _look_up_positions(rows: np.ndarray, keys: np.ndarray, values: np.ndarray) -
 
 
 class RowHashMap:
-    """A map from each of some distinct rows, its `members`, to the row's position among them.
+    """A map from row numbers to their positions in `members`, an array of distinct rows.
 
     For kernels, `positions[find_slot(keys, row)]` is that position + 1, or 0 for any other row.
     """

@@ -1,8 +1,8 @@
 """The interface that the two variants of LCMD share, and the choice between them.
 
-A preset is a variant of the method: `paper` is LCMD as published, and `auto` is the default.
-Planning, builds, updates and queries call a preset through this interface, so they need not know
-which one a store uses.
+A preset is a variant of the method: `paper` is LCMD as published, and `auto`, the default, needs no
+tuning. Planning, builds, updates and queries call a preset through this interface, so they need not
+know which one a store uses.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,10 @@ class Preset(Protocol):
     """A variant of LCMD."""
 
     def count_mixture_terms(self, settings: Settings, measures: int) -> int:
-        """Return how many affinities a build mixes, each of which needs its own neighbour lists."""
+        """Return how many affinity graphs a build with this number of measures mixes.
+
+        Each graph needs its own neighbour lists. A preset that mixes distances instead returns 0.
+        """
 
     def accepts_neighbour_lists(self, settings: Settings) -> bool:
         """Return whether imported neighbour lists, which lack most distances, suffice as input."""
@@ -40,10 +43,11 @@ class Preset(Protocol):
     def insert(
         self,
     ) -> Callable[[BuildContext, Snapshot, ListTable], tuple[Snapshot, ListTable]] | None:
-        """The function that adds new items to the preset's tables, or None if updates rebuild.
+        """The function that adds new items to the preset's tables, or None if it must rebuild them.
 
-        It takes the neighbour lists of the new items, which are the snapshot's last rows. It
-        returns the extended snapshot, and their `Neighbours.by_graph_distance` as a table.
+        The new items are the snapshot's last rows, and the function takes their neighbour lists.
+        It returns the extended snapshot, and a table with the order and distances that
+        `WalkScorer.sort_by_graph_distance` gives for those lists.
         """
 
 

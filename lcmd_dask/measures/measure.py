@@ -31,7 +31,7 @@ _METRIC_ALIASES = {
 }
 # Stored values are clipped to this, so that the sum of a row's squares stays finite in float32.
 _MAX_MAGNITUDE = 1e15
-# A negative distance below this share of its row's largest value is taken for a rounding error.
+# A negative distance is a rounding error if it is within this fraction of its row's largest value.
 _ROUNDING_TOLERANCE = 1e-5
 
 
@@ -104,21 +104,22 @@ class Measure:
     name, metric
         The measure's name, and the canonical name of its metric.
     width
-        The columns in a stored row. For a binary metric it counts bits, even if the input packs
+        The length of a stored row. For a binary metric it counts bits, even if the input packs
         them into bytes.
     centre, unit
         A stored row is (value − centre)/unit in float32, which keeps the digits that matter. A
         similarity matrix has its largest entry as the centre, and a negative unit. For neighbour
         lists, a distance is centre + unit · the imported value.
     scale, spread
-        The typical distance between two stored rows, and between their embeddings.
+        The typical distance between two stored rows, and between their Euclidean approximations
+        (see `Metric.embed`).
     weight
-        The measure's share of the joint distance.
+        The measure's weight in the joint distance, Σ weight · distance/scale.
     missing
         The number of items that lack this measure. Their rows are NaN.
     of_images
         Whether the rows are computed from images, and stored just as they were computed. The
-        descriptor is then identified by `name`, or else by `model`.
+        descriptor is then identified by `model` if there is one, or else by `name`.
     model, probe
         The neural network that embeds the images, and the start of its embedding of a fixed test
         pattern, by which a changed model is detected.
@@ -158,7 +159,7 @@ class Measure:
 
     @property
     def input_unit(self) -> float:
-        """The factor from the store's distances to the input's, if this is the only measure."""
+        """The factor that converts stored distances to input units, if this is the only measure."""
         if self.metric not in VECTOR_METRICS:
             return self.scale / self.weight * abs(self.unit)
         definition = VECTOR_METRICS[self.metric]

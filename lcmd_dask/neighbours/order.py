@@ -1,15 +1,16 @@
 """Choose the *store order*, an order of the rows that keeps neighbours close together.
 
-Later stages depend on it. A block's neighbours then lie in few chunks, consecutive items can share
-their diffusion candidates, and each cell of the IVF index (see neighbours/ivf.py) is a range of
-rows.
+Later stages depend on it. The neighbours of a *block* (the consecutive rows that one task handles)
+then lie in few chunks of the store, consecutive items can be diffused together, and each cell of
+the IVF index (see neighbours/ivf.py) is a range of rows.
 
 Items with features are ordered by `arrange_in_cells`. Coarse k-means centres from a sample decide
 which block an item goes to, and each block then finds its own cells, so no task sees more than a
 block or a sample.
 
-Matrices and imported lists have no features, so `reorder_by_graph` makes some. Random vectors that
-are averaged over the neighbour graph again and again end up alike where items are near each other.
+Distance matrices and imported neighbour lists have no features, so `reorder_by_graph` makes a
+*graph embedding*. It repeatedly averages random vectors over the neighbour graph, which gives
+nearby items similar vectors.
 """
 
 from collections.abc import Callable, Mapping
@@ -48,16 +49,15 @@ from lcmd_dask.store import Snapshot, StoreArray, StoreTable, schema
 _POWER_STEPS = 4
 _LLOYD_ROUNDS = 8
 
-# The coarse centres for each block of rows, and the sampled items that each centre is fitted to.
 _COARSE_CENTRES_PER_BLOCK = 8
 _SAMPLES_PER_COARSE_CENTRE = 16
 _SAMPLE_BYTES_PER_READ = 16 << 20
 
-# The graph embedding: its dimensions, the neighbours that are averaged, and the rounds of that.
+# The graph embedding: its dimensions, the neighbours in each average, and the rounds of averaging.
 _GRAPH_DIMENSIONS = 16
 _GRAPH_NEIGHBOURS = 16
 _SMOOTHING_ROUNDS = 24
-# A task smooths as many dimensions of all items as fit in this, but at least one.
+# A task smooths as many dimensions of all items as fit in this many bytes, but at least one.
 _SMOOTHING_BYTES_PER_TASK = 64 << 20
 
 # A function that receives a block of the sorted rows: its range, and its values by table name.
@@ -80,7 +80,7 @@ def bisection_order(points: np.ndarray, leaf: int = 1) -> np.ndarray:
         if len(part) <= max(leaf, 2):
             continue
         centred = points[part] - points[part].mean(axis=0)
-        # Pointing from the first to the last keeps the direction of the enclosing split.
+        # Start the power iteration from first point to last, to keep the parent split's direction.
         axis = centred[-1] - centred[0]
         for _ in range(_POWER_STEPS):
             axis = _max_normalise(_max_normalise(centred @ _max_normalise(axis)) @ centred)
@@ -111,6 +111,7 @@ def _locality_keys(points: np.ndarray, groups: np.ndarray, centres: np.ndarray) 
     previous_centres = np.vstack([centres[:1], centres[:-1]])
     directions = next_centres - previous_centres
     progress = np.einsum("ij,ij->i", points - centres[groups], directions[groups])
+    # The arctangent is within ±π/2, so the fraction stays between 0 and 1.
     return groups + 0.5 + np.arctan(progress.astype(np.float64)) / 4
 
 
@@ -128,9 +129,9 @@ def _partition_into_cells(
 
 
 def _split_largest_cells(sizes: np.ndarray) -> np.ndarray:
-    """Return new sizes for consecutive cells, with each empty cell spent on splitting a large one.
+    """Drop the empty cells, split the largest to keep the number of cells, and return the sizes.
 
-    Copies of an item all fall in one cell, which each of them would otherwise scan in full.
+    Otherwise all copies of an item would share one cell, and each copy would scan all the others.
     """
     n_pieces = (sizes > 0).astype(int)
     for _ in range(len(sizes) - n_pieces.sum()):
@@ -193,7 +194,7 @@ def _sort_segments(
     n_centres = min(
         n_blocks * _COARSE_CENTRES_PER_BLOCK, MAX_FIT_SAMPLE_BYTES // sample_bytes_per_centre + 1
     )
-    # One tile for each segment's centres.
+    # Each segment's centres fill one tile, which is a file of its own.
     centres = context.draft.create_tiled_array(
         f"{name}_centres", (len(segments) * n_centres, source.width), (n_centres, source.width)
     )
@@ -283,7 +284,7 @@ def reorder_if_needed(context: BuildContext, snapshot: Snapshot, plan: Plan) -> 
 def reorder_by_graph(context: BuildContext, snapshot: Snapshot) -> Snapshot:
     """Return the snapshot with all its tables in an order that follows its neighbour lists.
 
-    Row numbers inside the tables are changed to match. Lists may end in −1.
+    Row numbers inside the tables are changed to match. Lists may be padded with −1.
     """
     new_rows = _find_new_rows(context, snapshot[schema.NEIGHBOURS.rows])
     layout, out = {}, {}
@@ -371,7 +372,7 @@ def _average_with_neighbours(points: np.ndarray, first_row: int, edges: np.ndarr
 
 
 def _write_old_rows(old_rows: StoreArray, rows: range, columns: SortColumns) -> None:
-    """Order one block in groups of `LANES`, which are diffused together, and write that order."""
+    """Write a block's order, in compact groups of the `LANES` items that diffuse together."""
     order = bisection_order(l2_normalise(columns[schema.FEATURES]), LANES)
     old_rows.write(rows.start, columns[schema.INPUT_ROWS][order])
 

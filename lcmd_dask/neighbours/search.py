@@ -4,6 +4,9 @@ This is the first step of a query, and it runs in the calling process. Each quer
 the IVF index that are nearest to it (see neighbours/ivf.py), or every item if the store has no
 cells. Distances are computed pair by pair. BLAS is not used, because its rounding depends on the
 shape of a product, and an answer must not depend on the other queries of its batch.
+
+An *embedding* is a point whose Euclidean neighbours are roughly those under the store's metric. If
+that metric is expensive, the scan compares embeddings, and the metric only sorts a shortlist.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,7 +24,7 @@ from lcmd_dask.neighbours.ivf import ROWS_PER_CELL, IvfCells, ScanRanges, expand
 from lcmd_dask.ranges import split_batches
 from lcmd_dask.store import CachedTable, Snapshot, schema
 
-# Under an expensive metric, embeddings select a shortlist this many times as long as the result.
+# A shortlist is this many times as long as the result.
 SHORTLIST_FACTOR = 1.5
 
 # Limits on one step of a scan: pairs that are compared, and bytes of features that are read.
@@ -34,7 +37,7 @@ _PROBES_PER_BATCH = 1 << 15
 _MAX_EXHAUSTIVE_COST = 3
 # Testing a row against a filter is this many times quicker than computing its distance.
 _FILTER_TESTS_PER_DISTANCE = 16
-# A query that met too few rows is searched again in this many times as many cells.
+# If a query has scanned too few rows, its number of cells is multiplied by this for another try.
 _RETRY_FACTOR = 3
 
 _NO_MASK = np.empty(0, bool)
@@ -51,13 +54,14 @@ class QueryBatch(NamedTuple):
     Attributes
     ----------
     features
-        One row for each query, as the store would hold it. It may have no columns.
+        One row for each query, as the store would hold it. It has no columns if the store has no
+        features.
     precomputed
         For each measure that is a matrix, the queries' distances to the items in input order.
     own_rows
         The queries' rows in the store, if they are items. A query never lists itself.
     hits
-        The queries' nearest rows and distances, where the store has no features to search.
+        The queries' nearest rows and distances, if another search engine has supplied them.
     is_text
         Whether the queries are embedded texts.
     """
@@ -89,7 +93,7 @@ class RowFilter(NamedTuple):
 
 
 class _Effort(NamedTuple):
-    """How many times the usual cells a query probes, and how many rows it must meet in them."""
+    """A multiplier for the usual number of probed cells, and the fewest rows a query must scan."""
 
     factor: int
     min_scanned: int
@@ -98,7 +102,8 @@ class _Effort(NamedTuple):
 def look_up_distances(lists: RowsAndValues, rows: np.ndarray) -> np.ndarray:
     """Return the distance that list i gives for rows[i, j], or NaN if it does not have that row."""
     list_rows, distances = lists
-    # The lookup gives 0 for an absent row and sums repeats, so ranks start at 1 and repeats get 0.
+    # Look up each row's rank in its list. Ranks start at 1, because an absent row gives 0. Only a
+    # row's first occurrence has a rank, because the lookup adds up the values of repeats.
     all_ranks = np.arange(1, list_rows.shape[1] + 1, dtype=np.float32)
     ranks = look_up_values(list_rows, all_ranks * mark_first_occurrences(list_rows), rows)
     columns = ranks.astype(np.int32) - 1
@@ -197,7 +202,7 @@ class FeatureSearch:
     def _search(
         self, batch: QueryBatch, width: int, row_filter: RowFilter | None, effort: _Effort | None
     ) -> RowsAndValues:
-        """Return the nearest rows that a scan meets. With shortlists, it compares embeddings."""
+        """Return the nearest of the scanned rows. With shortlists, distances are of embeddings."""
         cells = self.cells
         n_queries = len(batch.features)
         own_rows = np.full(n_queries, -1, np.int32) if batch.own_rows is None else batch.own_rows
@@ -211,8 +216,8 @@ class FeatureSearch:
 
         if cells is None or effort is None:
             members = self._live_rows if row_filter is None else row_filter.rows
-            step = _PROBES_PER_BATCH * ROWS_PER_CELL // len(members) + 1
-            for queries in split_batches(np.arange(n_queries), step):
+            queries_per_batch = _PROBES_PER_BATCH * ROWS_PER_CELL // len(members) + 1
+            for queries in split_batches(np.arange(n_queries), queries_per_batch):
                 scan = ScanRanges.exhaustive(members, queries)
                 self._scan(accumulator, compare, scan, _NO_MASK, n_scanned)
             return accumulator.result()
@@ -240,10 +245,13 @@ class FeatureSearch:
         mask: np.ndarray,
         n_scanned: np.ndarray,
     ) -> None:
-        """Offer the queries the live rows of their ranges that `mask` passes, and count them."""
+        """Compare each query with the rows in its ranges, and push the pairs to `accumulator`.
+
+        Removed rows and those that `mask` excludes are skipped. The rest add to `n_scanned`.
+        """
         ranges, members = scan
         if len(n_scanned) > 1:
-            # Cell by cell, so that each is fetched once for all its queries.
+            # Sort the ranges by their start, so that each cell is fetched once for all its queries.
             ranges = ranges[ranges[:, 1].argsort(kind="stable")]
         while len(ranges):
             queries, rows, n_expanded = expand_scan_ranges(
@@ -260,7 +268,7 @@ class FeatureSearch:
     def _joint_distances(
         self, batch: QueryBatch, queries: np.ndarray, rows: np.ndarray
     ) -> np.ndarray:
-        """Return the joint distance from query number queries[i] to rows[i]."""
+        """Return the distance over all measures from query number queries[i] to rows[i]."""
         fused = self._metric
         # Queries have no features only if every measure is a matrix.
         if batch.features.size:

@@ -15,7 +15,7 @@ WORKER_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    # Dask's default returns freed memory at once, and every block must then fault it in again.
+    # Keep freed memory for reuse. Dask's default returns it at once, which costs page faults later.
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
     "MALLOC_MMAP_THRESHOLD_": str(8 << 20),
     # Otherwise each thread would hold freed memory in an arena of its own.
@@ -35,13 +35,13 @@ def start_forkserver() -> bool:
         return False
     added = {name: value for name, value in WORKER_ENVIRONMENT.items() if name not in os.environ}
     os.environ.update(added)
-    # Workers inherit this, so Ctrl-C reaches only the command, which then stops them in order.
+    # Workers inherit the ignored signal, so only the command handles Ctrl-C, and it stops them.
     previous_handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         forkserver.set_forkserver_preload([*forkserver_preload, f"{__package__}.preload"])
         forkserver.ensure_running()
     except OSError:
-        # The server's socket needs a temporary folder with a short path.
+        # The temporary folder's path may be too long for a socket. Workers are then spawned.
         return False
     finally:
         signal.signal(signal.SIGINT, previous_handler)

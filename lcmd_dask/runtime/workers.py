@@ -48,16 +48,16 @@ ClientLike: TypeAlias = "Client | str | None"
 _IDLE_WORKER_BYTES = 128 << 20
 # Dask's settings while a local cluster runs.
 _LOCAL_CLUSTER_CONFIG = {
-    # Results are tiny, so there is nothing to spill, and a paused worker would never resume.
+    # Never spill or pause. Results are too small to free memory, so a paused worker would hang.
     "distributed.worker.memory.target": False,
     "distributed.worker.memory.spill": False,
     "distributed.worker.memory.pause": False,
-    "distributed.worker.profile.enabled": False,
-    # The scheduler and the nannies share the workers' cores, and each wake-up interrupts a task.
+    # Poll less often, because the scheduler and the nannies interrupt tasks on the workers' cores.
     "distributed.admin.tick.interval": "500ms",
     "distributed.admin.system-monitor.interval": "2s",
     "distributed.worker.memory.monitor-interval": "250ms",
     "distributed.scheduler.work-stealing-interval": "200ms",
+    "distributed.worker.profile.enabled": False,
     "distributed.nanny.pre-spawn-environ": WORKER_ENVIRONMENT,
 }
 
@@ -71,7 +71,8 @@ class Resources:
     client
         A Dask client, or the address of a scheduler.
     workers, memory_limit
-        The number of local worker processes, and the memory of each. Giving either starts them.
+        The number of local worker processes, and the memory of each. If either is given, the job
+        starts a local cluster.
     performance_report
         An HTML file for Dask's report of the tasks and the workers' profiles.
     dashboard
@@ -154,7 +155,7 @@ class WorkerPool:
         """Start any local workers, and return a runner that is valid inside `Resources.connect`.
 
         Workers that were started elsewhere are checked: they must have this process's packages,
-        see the files and folders in `reads`, and share the store `writes`.
+        see the files and folders in `reads`, and see the same store at `writes`.
         """
         resources = self._resources
         requirements = None
@@ -169,6 +170,7 @@ class WorkerPool:
         if self._client and resources.performance_report is not None:
             report = _record_performance_report(self._client, resources.performance_report)
             self._stack.enter_context(report)
+        # Reading a remote store is slow, so keep tasks on the workers that have cached their rows.
         pin_tasks = bool(writes and writes.is_remote)
         return Runner(self._client, CPU_COUNT, self.capacity, requirements, pin_tasks)
 
@@ -219,7 +221,7 @@ def _start_local_cluster(capacity: Capacity, dashboard: str | None) -> Iterator[
 
     options = make_scheduler_options(dashboard)
     config = _LOCAL_CLUSTER_CONFIG | {"distributed.worker.multiprocessing-method": start_method}
-    # The cluster's own `silence_logs` ends before its connections have closed.
+    # Silence the logs here too, as the cluster's `silence_logs` ends before its connections close.
     with silence_logging_cmgr(logging.CRITICAL), dask.config.set(config):
         cluster = LocalCluster(
             n_workers=capacity.workers,
@@ -235,7 +237,7 @@ def _start_local_cluster(capacity: Capacity, dashboard: str | None) -> Iterator[
 
 
 def _cluster_capacity(client: "Client") -> Capacity:
-    """Wait until a cluster has a worker, and return its capacity at that moment."""
+    """Wait for a worker, and return the capacity as if all had the least memory per thread."""
     with translate_cluster_errors(client, "before the work"):
         workers: list[dict[str, Any]] = []
         while not workers:
@@ -272,7 +274,7 @@ def check_performance_report(file: Location, has_workers: bool) -> None:
 
 @contextmanager
 def _record_performance_report(client: "Client", file: Location) -> Iterator[None]:
-    """Save a report on the block if it succeeds. A failure to save the report only warns."""
+    """Save a report on the `with` block if it succeeds. A failure to save the report only warns."""
     from distributed import performance_report
 
     folder, key = Folder.parent_and_key(file)
