@@ -2,11 +2,13 @@
 
 import ast
 import graphlib
+import sys
 from pathlib import Path
 
 import pytest
 
 import lcmd_dask
+from tests.support.services import succeed
 
 PACKAGE = Path(lcmd_dask.__file__).parent
 BASE = {"errors", "tuning", "ranges", "limits", "spill", "ids", "settings", "s3", "filesystem"}
@@ -93,3 +95,17 @@ def test_kernels_know_nothing_of_dask_or_files():
 def test_every_public_name_is_documented(name):
     assert getattr(lcmd_dask, name).__doc__
     assert f"`{name}" in (PACKAGE.parent / "docs" / "api.md").read_text()
+
+
+@pytest.mark.parametrize(("library", "alias"), [("pyarrow", "pa"), ("dask", "dask")])
+def test_no_module_relies_on_another_to_import_a_librarys_submodule(library, alias):
+    # In this process, other tests have imported the submodules already.
+    bare = succeed([sys.executable, "-c", f"import {library}; print(*dir({library}))"]).split()
+    missing = {
+        (name, node.attr)
+        for name, path in MODULES.items()
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in (library, alias)
+        if node.attr not in bare and f"{library}.{node.attr}" not in imports(path)
+    }
+    assert not missing

@@ -15,6 +15,7 @@ from typing import TextIO
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv as pa_csv
 
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import Location
@@ -243,13 +244,13 @@ class CsvTable(Sheet):
         data = text.encode()
         names = [str(position) for position in range(width)]
         try:
-            table = pa.csv.read_csv(
+            table = pa_csv.read_csv(
                 pa.BufferReader(data),
-                pa.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
-                pa.csv.ParseOptions(
+                pa_csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+                pa_csv.ParseOptions(
                     delimiter=self.separator or "\x1f", quote_char=quote, newlines_in_values=True
                 ),
-                pa.csv.ConvertOptions(
+                pa_csv.ConvertOptions(
                     column_types=dict.fromkeys(names, ARROW_TEXT), check_utf8=False
                 ),
             )
