@@ -57,9 +57,9 @@ class ELSC(ClusterMixin, BaseEstimator):
     n_clusters_ : int
         The number of clusters.
     choices_ : dict or None
-        The count that each of three validity indices prefers, or None if `n_clusters` was given.
+        The number of clusters that each validity index prefers, or None if `n_clusters` was given.
     n_features_in_ : int
-        The number of columns, summed over all views.
+        The number of columns, summed over all inputs if X is a mapping.
 
     See Also
     --------
@@ -180,7 +180,7 @@ class ELSC(ClusterMixin, BaseEstimator):
 
     @classmethod
     def load(cls, file: Location) -> Self:
-        """Read a model that was written by `save`, or by `cluster` with `model`.
+        """Read a model that was written by `save`, or by `lcmd_dask.cluster(model=...)`.
 
         Parameters
         ----------
@@ -190,7 +190,7 @@ class ELSC(ClusterMixin, BaseEstimator):
         Returns
         -------
         ELSC
-            An estimator that can `predict` and `partial_fit`. It has no `labels_` yet.
+            A fitted estimator, but without `labels_`.
         """
         model = ElscModel.load(file)
         metric = str(model.views.metrics[0])
@@ -223,8 +223,8 @@ class ELSC(ClusterMixin, BaseEstimator):
         return params
 
     def _validate_views(self, X: Any, *, reset: bool) -> Mapping[str, Any]:
-        """Return X as named views. If `reset`, record its feature names instead of checking."""
-        # SciPy's dictionary-of-keys matrices are mappings too.
+        """Return X as named views. Its feature names are recorded if `reset`, or else checked."""
+        # SciPy's dictionary-of-keys matrices are mappings too, but they hold no views.
         has_views = isinstance(X, Mapping) and not issparse(X)
         # Files and chunked arrays may not fit in memory, so they are checked later, block by block.
         if not has_views and not is_location(X) and not hasattr(X, "chunks"):

@@ -1,9 +1,13 @@
 """Feed vectors or a store to ELSC's `auto` preset.
 
 The driver, `fit_auto_elsc` in elsc.py, clusters a sample and then assigns every item. This module
-holds what differs between its two inputs. Vectors are sampled by their hashes, yield a model, and
-get a larger sample if they have many clusters. A store is sampled by node (a set of identical
-items), also offers its diffused vectors, and is merged region by region if it has many clusters.
+holds what differs between its two inputs.
+
+- Vectors are sampled by the hashes of their contents, and yield a model. If they have too many
+  clusters for the sample, a larger sample is drawn.
+- A store is sampled by *node* (a set of identical items). Its *diffused vectors*, which carry the
+  re-ranking, may replace its features. If it has too many clusters for the sample, all its nodes
+  are merged by Ward's method, in small *regions* of linked nodes (see regions.py).
 """
 
 import logging
@@ -43,7 +47,7 @@ from lcmd_dask.tuning import TUNING
 log = logging.getLogger(__name__)
 
 # Memory in which a task may hold its items' neighbours while it computes diffused vectors.
-_HALO_BYTES = 128 << 20
+_NEIGHBOUR_BYTES = 128 << 20
 
 
 def fit_auto_model(runner: Runner, vectors: MultiViewVectors, params: ClusterParams) -> ElscFit:
@@ -97,7 +101,7 @@ class _VectorInput:
         sample: HashedSample,
         cut: SampleCut,
     ) -> AutoFit | None:
-        """Start again with the largest sample if this one suggests too many clusters."""
+        """Start again with the largest sample if this one is too small for the suggested count."""
         # If the count was given, the sample's size already allows for it.
         if suggestion is None or not _is_too_small(self.sample_size, len(self.vectors), count):
             return None
@@ -117,7 +121,8 @@ class _VectorInput:
 def cluster_store_by_elsc(nodes: StoreNodes, params: ClusterParams) -> ClusterResult:
     """Cluster a store's nodes by the `auto` preset. The result has one label for each node."""
     read = partial(_read_features, nodes.snapshot)
-    return fit_auto_elsc(_StoreInput(nodes, params, read, "survey"), params).clusters
+    items = _StoreInput(nodes, params, read, sample_stage="survey")
+    return fit_auto_elsc(items, params).clusters
 
 
 @dataclass(frozen=True)
@@ -128,7 +133,7 @@ class _StoreInput:
     params: ClusterParams
     # Gives either the original features or the diffused vectors.
     read: VectorReader
-    # The name of the stage that reads the sample.
+    # The name under which the reading of the sample is reported and recorded.
     sample_stage: str
 
     @property
@@ -154,7 +159,7 @@ class _StoreInput:
         return Sample(sampled, values, MultiViewVectors.from_source(source))
 
     def switch_to_diffused(self, structure: SampleStructure) -> "_StoreInput | None":
-        """Return the diffused vectors, unless a graph cut of the features will do."""
+        """Return an input of diffused vectors, or None if the original features will do."""
         snapshot = self.nodes.snapshot
         has_too_many = _is_too_small(self.sample_size, len(self.nodes), self.params.clusters or 0)
         # If some items lack a measure, their features would form clusters by what is missing.
@@ -197,17 +202,17 @@ class _StoreInput:
         blocks = split_batches(self.nodes.rows, TUNING.clustering_block_rows)
         results = self.nodes.stages.map("assign", assign_rows, blocks, rule.anchors.labels)
         labels, misfits = map(np.concatenate, zip(*results, strict=True))
-        # Diffusion can make sampled items of different clusters equal, so restore their labels.
+        # Sampled items keep their labels, even if diffusion gave two clusters' items equal vectors.
         labels[sample.keys] = rule.anchors.labels
         return labels, misfits
 
     def _embedding_reader(self, sample: HashedSample, cut: SampleCut) -> VectorReader:
-        """Return a function that reads rows and embeds them in the space of the cut."""
+        """Return a function that reads rows and embeds them in the space of Ward's merges."""
         return partial(_apply_to_rows, partial(sample.hashing.embed, cut.axes), self.read)
 
 
 def _is_too_small(sample_size: int, n_items: int, count: int) -> bool:
-    """Return whether a sample of `n_items` items would miss many of `count` clusters."""
+    """Return whether a sample drawn from `n_items` items would miss many of `count` clusters."""
     return sample_size < n_items and count * MIN_SAMPLES_PER_CLUSTER > sample_size
 
 
@@ -216,7 +221,7 @@ def _read_features(snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
 
 
 def _read_diffused(snapshot: Snapshot, mean: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    return DiffusionEmbedder(snapshot, _HALO_BYTES, mean, single_use=True).embed_rows(rows)
+    return DiffusionEmbedder(snapshot, _NEIGHBOUR_BYTES, mean, single_use=True).embed_rows(rows)
 
 
 def _apply_to_rows(

@@ -1,4 +1,4 @@
-"""One interface to query images, whether they are files, bytes, Pillow images or pixel arrays.
+"""Load the images of a query, whether they are files, bytes, Pillow images or pixel arrays.
 
 Each image is wrapped in an `ImageLoader`, a function that fetches it on demand. The code that
 computes descriptors can then hold one image at a time, without knowing where it came from. Pillow
@@ -56,7 +56,7 @@ def to_image_loaders(value: Any) -> list[ImageLoader]:
 
 
 def file_image_loaders(paths: Iterable[str], stamps: Iterable[str]) -> list[ImageLoader]:
-    """Return a loader for each image file, given the paths and stamps from `ImageFiles`."""
+    """Return a loader for each image file, given its path and its stamp (size and version)."""
     pairs = zip(paths, stamps, strict=True)
     return [partial(read_image_bytes, path, stamp) for path, stamp in pairs]
 

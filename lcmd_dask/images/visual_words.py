@@ -26,7 +26,7 @@ BOW_WIDTH = BOW_WORDS * (1 + _PYRAMID_GRID**2)
 # Dense SIFT scales the image to this longer side, and samples it at this spacing, in pixels.
 _DENSE_IMAGE_SIDE = 320
 _DENSE_STEP = 8
-# OpenCV's descriptor covers six times this many pixels.
+# A descriptor covers a square whose side is six times this many pixels.
 _DENSE_KEYPOINT_SIZE = 3
 # Each descriptor is shared among this many of its nearest words.
 _WORDS_PER_DESCRIPTOR = 3
@@ -38,6 +38,7 @@ _MAX_BRANCHES = 32
 _SUBTREE_LEVELS = 2
 # Nodes get fewer branches where a leaf would otherwise have fewer training descriptors than this.
 _DESCRIPTORS_PER_LEAF = 8
+
 _KMEANS_ROUNDS = 6
 
 # A stored tree is one float32 array with a row for each node, the root first. A row has the node's
@@ -71,7 +72,7 @@ def _dense_sift_with_cells(rgba: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     axes = [np.arange((side - 1) % _DENSE_STEP // 2, side, _DENSE_STEP) for side in grey.shape]
     y, x = (axis.ravel() for axis in np.meshgrid(*axes, indexing="ij"))
     keypoints = [
-        cv2.KeyPoint(column, row, _DENSE_KEYPOINT_SIZE, 0)
+        cv2.KeyPoint(column, row, size=_DENSE_KEYPOINT_SIZE, angle=0)
         for column, row in zip(x.tolist(), y.tolist(), strict=True)
     ]
     _, descriptors = cv2.SIFT.create().compute(grey, keypoints)
@@ -93,7 +94,7 @@ def bag_of_words_histogram(words: np.ndarray, rgba: np.ndarray) -> np.ndarray:
     # A descriptor's nearest word gets a vote of 1, the next 1/2, and so on.
     votes = np.broadcast_to(0.5 ** np.arange(nearest.shape[1]), nearest.shape)
     bins = cells[:, None] * BOW_WORDS + nearest
-    cell_counts = np.bincount(bins.ravel(), votes.ravel(), _PYRAMID_GRID**2 * BOW_WORDS)
+    cell_counts = np.bincount(bins.ravel(), votes.ravel(), minlength=_PYRAMID_GRID**2 * BOW_WORDS)
     image_counts = cell_counts.reshape(-1, BOW_WORDS).sum(axis=0)
     counts = np.concatenate([image_counts, cell_counts])
     return (counts / counts.sum()).astype(np.float32)
@@ -105,10 +106,10 @@ def bag_of_words_histogram(words: np.ndarray, rgba: np.ndarray) -> np.ndarray:
 def keypoint_sift_descriptors(rgba: np.ndarray) -> np.ndarray:
     """Return the distinct SIFT descriptors, of shape (n, 128), at the strongest keypoints."""
     grey = to_resized_grey(rgba, MAX_PHOTO_SIDE)
-    _, descriptors = cv2.SIFT.create(MAX_WORDS_PER_IMAGE).detectAndCompute(grey, None)
+    _, descriptors = cv2.SIFT.create(nfeatures=MAX_WORDS_PER_IMAGE).detectAndCompute(grey, None)
     if descriptors is None or not descriptors.any():
         raise UnusableImageError("the image has no keypoints")
-    # This also sorts them, because OpenCV's threads find them in no fixed order.
+    # `unique` also sorts, so the result does not depend on the timing of OpenCV's threads.
     return np.unique(descriptors[descriptors.any(axis=1)], axis=0)
 
 
@@ -200,14 +201,14 @@ def assemble_vocabulary_tree(
     """
     centres = [np.zeros(_SIFT_LENGTH), *trunks]
     parents = [-1] + [0] * len(trunks)
-    for trunk, subtree in enumerate(subtrees, 1):
+    for trunk, subtree in enumerate(subtrees, start=1):
         offset = len(centres) - 1
         centres += [centre for centre, _ in subtree]
         parents += [offset + parent if parent else trunk for _, parent in subtree]
     nodes = np.zeros((len(centres), _IDF + 1), np.float32)
     nodes[:, :_SIFT_LENGTH] = centres
     nodes[:, _IDF] = 1
-    # Siblings are consecutive. The first distinct parent is the root's −1, which is no node.
+    # Siblings are consecutive. The slices skip −1, which stands for the root's missing parent.
     inner_nodes, first_child, child_counts = np.unique(
         parents, return_index=True, return_counts=True
     )
@@ -224,4 +225,4 @@ def set_idf_weights(nodes: np.ndarray, images: list[np.ndarray]) -> None:
     tree = VocabularyTree(nodes)
     leaves = np.concatenate([np.unique(tree.find_leaves(descriptors)) for descriptors in images])
     images_per_leaf = np.bincount(leaves, minlength=len(nodes))
-    nodes[:, _IDF] = np.log((len(images) + 1) / images_per_leaf.clip(1))
+    nodes[:, _IDF] = np.log((len(images) + 1) / images_per_leaf.clip(min=1))

@@ -1,6 +1,6 @@
 """Read Parquet files, a row group at a time.
 
-`ParquetTable` shows a file's columns to the client, which chooses the ids and the vectors.
+`ParquetTable` shows a file's columns to the calling process, which chooses the ids and the vectors.
 `ParquetSource` then describes the vectors' columns, so that each worker streams its own rows.
 """
 
@@ -29,14 +29,14 @@ def parquet_errors(location: Location) -> AbstractContextManager[None]:
 def open_parquet_file(location: Location) -> pq.ParquetFile:
     """Open a local or remote file for streaming. The caller must close it."""
     folder, key = Folder.parent_and_key(location)
-    folder.size(key)  # A missing file gets our own message.
+    folder.size(key)  # Raises our own error, and not Arrow's, if the file is missing.
     file = folder.local_path / key if folder.local_path else folder.open(key)
     return pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
 
 
 @contextmanager
 def parquet_file(location: Location) -> Iterator[pq.ParquetFile]:
-    """Open a file for the length of a block, in which Arrow's errors are translated."""
+    """Open a file for a `with` statement, in which Arrow's errors become `DamagedFileError`."""
     with parquet_errors(location), open_parquet_file(location) as file:
         yield file
 
@@ -57,7 +57,7 @@ class ParquetSource(Source):
 
     @property
     def stride(self) -> int:
-        # A row group can only be decoded from its start.
+        # A row group can only be decoded from its start, so a task should read a whole one.
         return int(np.diff(self.group_starts).max(initial=1))
 
     def read(self, rows: range) -> np.ndarray:
@@ -88,7 +88,8 @@ class ParquetSource(Source):
 class ParquetTable(InputTable):
     """A Parquet file. It is open only while it is being read.
 
-    pandas saves a named index of evenly spaced numbers as metadata. Here it is the last column.
+    pandas saves a range index only as metadata. If it has a name, it is presented as a last column.
+    `_wanted` and `_numbers` are unused, but `TableFormat.open` passes them to every kind of table.
     """
 
     def __init__(

@@ -27,6 +27,7 @@ ABSENT_NEIGHBOUR = -1
 MAX_LIST_VALUE = 1e30
 # How far rounding errors may carry a value past its bound, as a cosine past 1.
 _ROUNDING = 1e-4
+
 _CELLS_PER_BLOCK = 1 << 21
 # The first rows, from which the kind of array is judged.
 _HEAD_ROWS = 64
@@ -35,7 +36,7 @@ _MIN_CUT_LENGTH = 128
 
 
 def distances_from_ranks(ranks: np.ndarray) -> np.ndarray:
-    """Return stand-ins for unknown distances: those of points spread evenly in four dimensions."""
+    """Return stand-ins for unknown distances, as if the items were spread evenly in 4-D space."""
     return ranks**0.25
 
 
@@ -45,7 +46,7 @@ class ListSource(Source):
 
     Row i has the row numbers of item i's k neighbours, nearest first, and then their k distances.
     A list has no repeats, and does not contain its own item. A short one is padded with
-    `ABSENT_NEIGHBOUR`, at its last distance.
+    `ABSENT_NEIGHBOUR` and with copies of its last distance, or of 1 if it is empty.
 
     Attributes
     ----------
@@ -72,7 +73,7 @@ class ListSource(Source):
 
     @property
     def in_memory(self) -> bool:
-        # A Dask array cannot be computed from within a task.
+        # A Dask array cannot be computed from within a task, so it too is read in this process.
         return any(part and (part.in_memory or part.lazy) for part in (self.items, self.values))
 
     def record(self) -> dict[str, Any]:
@@ -80,7 +81,7 @@ class ListSource(Source):
         return {"distances": self.values is not None, "first_row": self.first_row}
 
     def entries(self, rows: range) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the engine's rows, counted from 0, its values, and which are not padding."""
+        """Return the neighbours' rows (counted from 0), their values, and a mask of valid ones."""
         items = self.items.read(rows).astype(np.float64) - self.first_row
         values = np.zeros(items.shape) if self.values is None else self.values.read(rows)
         values = values.astype(np.float64)
@@ -128,7 +129,7 @@ class ListMatrix(Source):
 
     def read(self, rows: range) -> np.ndarray:
         items, distances = np.hsplit(self.lists.read(rows), 2)
-        # The spare last column takes what is `ABSENT_NEIGHBOUR`.
+        # Padding has the index −1, so it is written to a spare last column, which is then dropped.
         matrix = np.full((len(rows), self.shape[1] + 1), self.lists.largest, np.float32)
         np.put_along_axis(matrix, items.astype(np.int64), distances, axis=1)
         matrix[np.arange(len(rows)), rows] = 0
@@ -173,9 +174,10 @@ def identify_items_and_values(a: Source, b: Source) -> tuple[Source, Source] | N
     """Return two arrays as (row numbers, distances), or None if they are not such a pair."""
 
     def likeness_to_rows(source: Source) -> tuple[bool, bool]:
+        """Return a score that is higher for whole numbers, and highest for unordered ones."""
         head = source.head(_HEAD_ROWS)
         steps = np.diff(head.clip(-MAX_LIST_VALUE, MAX_LIST_VALUE), axis=1)
-        # Hamming distances are whole too, but they only rise, up to any padding.
+        # Hamming distances are whole too. Unlike row numbers, they only rise, padding aside.
         steps = steps[head[:, 1:] != ABSENT_NEIGHBOUR]
         is_whole = is_integer_valued(head)
         is_unordered = bool((steps < 0).any() and (steps > 0).any())
@@ -190,8 +192,8 @@ def identify_items_and_values(a: Source, b: Source) -> tuple[Source, Source] | N
 def _find_first_row(items: Source, block: int, options: ReadOptions) -> int | None:
     """Return 0 or 1 for the number of the first row (1 in MATLAB and R), or None if unsure.
 
-    Only lists that count from 0 can name row 0, and only the others row n. But each number is also
-    used to pad the other kind of list, so it is weaker evidence at the end of a list.
+    With n items, a 0 shows that the lists count from 0, and an n shows that they count from 1.
+    Either number may also be padding, so it is weaker evidence at the end of a list.
     """
     count = items.shape[0]
     seen_anywhere, seen_inside = set(), set()
@@ -218,7 +220,11 @@ def _find_first_row(items: Source, block: int, options: ReadOptions) -> int | No
 
 
 def _self_similarity(highest: float) -> float:
-    """Return an item's similarity to itself: 0 for negated distances, and 1 for cosines."""
+    """Estimate an item's similarity to itself, from the highest similarity in any list.
+
+    It is 0 if none is positive (negated distances), 1 if none exceeds 1 (cosines), and otherwise a
+    little above the highest.
+    """
     return next((best for best in (0, 1) if highest <= best + _ROUNDING), 1.05 * highest)
 
 
@@ -227,9 +233,9 @@ def open_lists(
 ) -> ListSource:
     """Check lists of row numbers, and find how their values become distances.
 
-    Values that fall along the lists are similarities. They are subtracted from 1, from 0 if all are
-    negative, or from 1.05 times the largest if that exceeds 1. If the values are in no clear order,
-    `similarities` says which they are. Without values, `distances_from_ranks` stands in.
+    Values that rise along the lists are distances. Values that fall are similarities, and are
+    subtracted from `_self_similarity`. If they are in no clear order, the `similarities` argument
+    decides. Without values, `distances_from_ranks` stands in.
     """
     count, width = items.shape
     origin = items.origin
@@ -253,7 +259,7 @@ def open_lists(
         lowest = block_values.min(where=valid, initial=lowest)
         highest = block_values.max(where=valid, initial=highest)
         known += int(valid.sum())
-        # SciPy pads with row n, and other engines with the largest integer.
+        # Count neighbours beyond the last item, but not padding: n (SciPy) or the largest integer.
         unknown += int(((block_items > count) & (block_items < 2**31 - 2)).sum())
     if known <= unknown:
         raise LcmdError(
@@ -273,7 +279,7 @@ def open_lists(
         zero = _self_similarity(highest)
         log.info(f"{origin}: its values are similarities, read as distances of {zero:.3g} − value")
         return replace(lists, sign=-1, zero=zero, largest=zero - lowest)
-    # Negative distances are negated similarities, as pgvector gives inner products.
+    # Negative distances, such as pgvector's negated inner products, are shifted to 0 or above.
     zero = _self_similarity(-lowest) if -lowest > _ROUNDING * abs(highest) else 0
     return replace(lists, zero=zero, largest=zero + highest)
 

@@ -33,8 +33,8 @@ from lcmd_dask.kernels.simd import (
 
 # How many rows ahead a loop over scattered rows of the graph prefetches.
 _PREFETCH_ROWS = 4
-# A table of flags for the members' low bits rejects most other rows before the hash table is
-# probed. At this size it fits in the first-level cache.
+# The prefilter is a table of flags, indexed by the low bits of a row number. It rejects most
+# non-members before the hash table is probed. At this size it fits in the first-level cache.
 _PREFILTER_SIZE = 1 << 15
 # Unsigned, because numba would turn a mix of signed and unsigned integers into floats.
 _ONE = np.uint64(1)
@@ -127,6 +127,7 @@ def _extract_submatrix(
         for e in range(width):
             member_weights[e] = row_weights[e] * np.float32(row_positions[e] > 0)
         for start in range(0, width, LANES):
+            # The mask has a bit for each positive weight. Visit the set bits, lowest first.
             mask = ~simd_less_equal(simd_load(member_weights, start), simd_zero())
             while mask:
                 entry = np.uint64(start) + count_trailing_zeros(mask)
@@ -258,7 +259,7 @@ def sum_walk_steps(square: CsrMatrix, origins: np.ndarray, steps: int) -> np.nda
 
         xₜ₊₁ = (1 + μₜ) · square · xₜ − μₜ · xₜ₋₁,  with μₜ = t/(t + 3).
 
-    Clenshaw's recurrence gives the sum with two panels, where adding it up would need three.
+    Clenshaw's recurrence gives the sum with two panels, where a running total would need three.
     """
     return _clenshaw_sum(*square, origins.astype(np.int64), steps)
 

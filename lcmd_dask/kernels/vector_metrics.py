@@ -22,7 +22,7 @@ def _unchanged(value: Any) -> Any:
 
 
 class Requirement(NamedTuple):
-    """A condition on input rows: a function that marks those that break it, and why they do."""
+    """A condition on input rows: a function that marks the bad rows, and the error's text."""
 
     find_violations: Callable[[np.ndarray], Any]
     message: str
@@ -49,7 +49,7 @@ class VectorMetric:
         neighbours under this metric. The approximate search groups those points into cells.
     degree
         The power p for which d(cx, cy) = cᵖ d(x, y) between normalised rows, if there is one. Rows
-        are then stored in a unit that suits float32. Without it, they keep their own scale.
+        are then rescaled to suit float32 before they are stored. Otherwise they keep their scale.
     translation_invariant
         Whether d(x + t, y + t) = d(x, y) between normalised rows. If the metric also has a
         `degree`, rows are centred before they are stored, which keeps more of their digits.
@@ -147,7 +147,7 @@ VECTOR_METRICS = {
         _absolute_difference, aliases=("l1", "manhattan"), degree=1, translation_invariant=True
     ),
     # Between rows of bits, the squared distance is the Hamming distance. It is halved only to share
-    # the cosine's formula, for which there is a matrix product.
+    # the cosine's formula, which can be computed quickly by a matrix product.
     "hamming": VectorMetric(
         _squared_difference,
         _halve,
@@ -164,7 +164,7 @@ VECTOR_METRICS = {
         requirement=Requirement(
             lambda rows: (rows < 0).any(axis=1), "has a negative value, and χ² compares histograms"
         ),
-        # The Hellinger distance is within a factor of two of χ².
+        # The squared distance between square-rooted rows is within a factor of two of χ².
         embed=np.sqrt,
         degree=1,
     ),

@@ -1,14 +1,14 @@
 """Compare two shapes by the best order-preserving match between the points of their contours.
 
-images/shapes.py describes a closed contour by a feature vector, of length at most 1, at each of its
+images/shapes.py describes a closed contour by a feature vector, of norm at most 1, at each of its
 sample points. Matching two points costs half their squared distance, which is 1 − Σ√(p·q) for
 square-rooted histograms. Dynamic programming finds the cheapest match from every starting point,
 both plain and mirrored. Mirroring a shape keeps the first half of the features (*even*) and negates
-the second (*odd*), so one product gives both costs.
+the second (*odd*), so the two dot products are the even part plus or minus the odd part.
 
 The kernel works on SIMD vectors of sixteen int16 *lanes*, which hold sixteen starting points of one
-pair, so a shortlist of pairs runs as fast as a full matrix. All its arithmetic is on integers, so
-a cost is the same on every machine and in every batch.
+pair, so a pair takes no longer in a shortlist than in a full matrix. All its arithmetic is on
+integers, so a cost is the same on every machine and in every batch.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,7 @@ CHORD_FEATURES = 32
 FOURIER_DESCRIPTOR_WIDTH = 104
 
 I16_LANES = 16
-# The stored length of a unit vector. After rounding, twice its square still fits in an int16.
+# The stored norm of a unit vector. After rounding, twice its square still fits in an int16.
 CONTOUR_FEATURE_SCALE = 120
 # Costs lose this many bits, so that their sum along a contour fits in an int16 too.
 CONTOUR_COST_SHIFT = 7
@@ -43,13 +43,14 @@ _UNREACHABLE = -30_000
 
 # Added to the variance of each shape's features, because a circle has none.
 _MIN_VARIANCE = 0.05
-# The first harmonic of each band of the embedding. Higher harmonics shift as a contour stretches,
-# so they are pooled.
+# `ContourMetric.embed` sums a power spectrum in bands, which start at these harmonics. Higher
+# harmonics shift as a contour stretches, so their bands are wider.
 _HARMONIC_BANDS = (0, 1, 2, 3, 4, 6, 9, 14)
-# Applied to a band's power. It is less than a square root, or the first bands would drown the rest.
+# A band's power is raised to this. With a square root, the first bands would drown the rest.
 _BAND_EXPONENT = 0.3
 # Makes the whole-shape vector count about as much in the embedding as in the distance.
-_VECTOR_GAIN = 4
+_VECTOR_WEIGHT = 4
+
 _EMBEDDED_ROWS_PER_BATCH = 256
 
 
@@ -256,8 +257,8 @@ def match_contours(
 
         best(i, j) = max(best(i − 1, j − 1) + g(i, j), best(i − 1, j), best(i, j − 1)).
 
-    Only a band of j around i is kept, indexed by `offset`. In lane s, the match starts in stretch s
-    of the second contour, which has `stride` points.
+    Only a band of j around i is kept, indexed by `offset`. A contour is cut into sixteen
+    *stretches* of `stride` points, and in lane s the match starts in stretch s of the second.
     """
     stride = n_points // I16_LANES
     packed_width = (n_points * n_features + 2) // 3
@@ -281,6 +282,8 @@ def match_contours(
     even_products = np.empty(n_points * n_points, np.int16)
     odd_products = np.empty(n_points * n_points, np.int16)
     gains = np.empty(stride * 4 * n_points, np.int16)
+    # A path that starts late in its stretch is credited with the skips that it saves. One that
+    # ends late is charged for its extra points below.
     initial = np.full(n_offsets + 1, _UNREACHABLE, np.int16)
     for offset in range(band + stride):
         initial[band + offset] = min(offset, stride - 1) * skip_cost
@@ -360,15 +363,15 @@ class ContourMetric:
     """The `Metric` of a shape measure.
 
     A row holds a shape's packed point features, their variance, and an optional vector that
-    describes the whole shape. Two shapes are at
+    describes the whole shape. The raw distance between two shapes is
 
         d = √(matching cost / sum of both variances) + the distance between their vectors.
 
-    Plain shapes match everything cheaply, and the division stops them from leading every list.
+    Simple shapes match everything cheaply, and the division stops them from leading every list.
 
-    The result is s/√(1 + s²), with s = (d/`saturation_distance`)². Squaring sets near shapes apart
-    for the diffusion. Levelling off at 1 keeps one measure's failure from outvoting another's good
-    match.
+    The metric returns s/√(1 + s²), with s = (d/`saturation_distance`)². Squaring sets near shapes
+    apart for the diffusion. Levelling off at 1 keeps one measure's failure from outvoting another's
+    good match.
 
     Matching is expensive, so a large collection is searched by `embed`, and only a shortlist is
     matched.
@@ -423,7 +426,7 @@ class ContourMetric:
         rows_a = np.ascontiguousarray(rows_a, np.intp)
         rows_b = np.ascontiguousarray(rows_b, np.intp)
         column = self._variance_column
-        # Indexing here first also refuses a row that the kernel would read out of bounds.
+        # This must come before the kernel, which does not check that the rows are in bounds.
         variances = a[rows_a, column] + b[rows_b, column]
         costs = match_contours(
             a, b, rows_a, rows_b, self.point_count, self.feature_count, self.skip_cost, self.band
@@ -448,7 +451,7 @@ class ContourMetric:
             power = np.abs(np.fft.rfft(features, axis=1, norm="forward")) ** 2
             bands = np.add.reduceat(power, _HARMONIC_BANDS, axis=1)
             spectra[batch] = bands.reshape(len(features), -1) ** _BAND_EXPONENT
-        return np.hstack([spectra, _VECTOR_GAIN * a[:, self._variance_column + 1 :]])
+        return np.hstack([spectra, _VECTOR_WEIGHT * a[:, self._variance_column + 1 :]])
 
     def _as_rows(self, rows: np.ndarray) -> np.ndarray:
         """Return the rows as contiguous float32, after checking their width for the kernel."""
@@ -457,7 +460,8 @@ class ContourMetric:
         return np.ascontiguousarray(rows, np.float32)
 
 
-# The paper's measures hardly level off, because that would shrink the neighbourhoods of its preset.
+# `sc`, `idsc` and `air` are the measures of the LCMD paper. Their distances hardly level off,
+# because that would shrink the neighbourhoods of the `paper` preset.
 _SHAPE_CONTEXTS = ContourMetric(
     SHAPE_POINTS, SHAPE_CONTEXT_FEATURES, skip_cost=0.25, saturation_distance=1
 )
@@ -468,7 +472,7 @@ CONTOUR_METRICS = {
     "idsc": _SHAPE_CONTEXTS,
     "air": _SHAPE_CONTEXTS,
     "chords": ContourMetric(SHAPE_POINTS, CHORD_FEATURES, skip_cost=0.1, saturation_distance=0.375),
-    # Closing may join two limbs in one image and not in the next, so skipping points is cheap.
+    # Filling thin gaps may join two limbs in one image and not in the next, so skipping is cheap.
     "closed": replace(
         _SHAPE_CONTEXTS,
         skip_cost=0.12,

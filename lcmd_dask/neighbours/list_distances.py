@@ -1,8 +1,8 @@
 """Read the distances at the start of a store's neighbour lists, and estimate their usual size.
 
-Duplicates, outliers and a query's distance ratios are all judged against the typical distance from
-an item to its near neighbours. That has no meaning if the store was built from imported lists that
-had no distances, which this module also detects.
+Duplicates, outliers and a query's matches are all judged against the typical distance from an item
+to its near neighbours. That distance has no meaning if the store was built from imported lists that
+had no distances, so this module also detects such stores.
 """
 
 from math import ceil
@@ -25,7 +25,7 @@ _TYPICAL_RANK = 10
 def usable_list_length(snapshot: Snapshot, wanted: int) -> int:
     """Return how many entries of each list to use: `wanted`, or fewer in a small collection.
 
-    A list that covered more than half of the collection would reach its outliers.
+    At most half of the collection is used, so that an ordinary item's entries include no outliers.
     """
     stored_length = snapshot[schema.NEIGHBOURS.rows].shape[1]
     return max(min(wanted, stored_length, snapshot.n_items // 2), 1)
@@ -34,7 +34,7 @@ def usable_list_length(snapshot: Snapshot, wanted: int) -> int:
 def leading_distances(distances: np.ndarray, length: int) -> np.ndarray:
     """Return each list's first `length` distances.
 
-    A list that removals have left shorter repeats its last distance in place of the padding.
+    If removals have shortened a list, its last distance is repeated in place of the padding.
     """
     distances = distances[:, :length]
     return np.maximum.accumulate(
@@ -73,7 +73,7 @@ def lacks_distances(snapshot: Snapshot) -> bool:
     if had_distances is not None:
         return not had_distances
     # An older store did not record this. Its distances show whether they were made from the ranks.
-    nearest = np.median(sample_leading_distances(snapshot, 2), axis=0) * measure.scale
+    nearest = np.median(sample_leading_distances(snapshot, length=2), axis=0) * measure.scale
     return np.allclose(nearest, distances_from_ranks(np.arange(len(nearest)) + 1), rtol=1e-3)
 
 

@@ -2,7 +2,7 @@
 
 Every clustering method returns this one type, whether it ran on vectors or on a store. A generation
 (one version of a store) keeps the labels and the representatives as two tables, and the summary in
-its record.
+its record (its JSON metadata).
 """
 
 from dataclasses import asdict, dataclass, replace
@@ -41,10 +41,11 @@ class ClusterSummary:
     choices: dict[str, int] | None = None
     # False if affinity propagation stopped before its exemplars had settled.
     converged: bool = True
-    # Smaller clusters keep their labels here, but users see their items as `UNCLUSTERED`.
+    # Clusters below this size keep their labels, but users see their items as `UNCLUSTERED`.
     min_size: int = 1
-    # For a suggested count: its confidence, and the best counts at most half and at least twice it.
+    # How well the data support a suggested count, from 0 to 1.
     confidence: float | None = None
+    # The best alternatives to a suggested count: one at most half as large, one at least double.
     coarser: int | None = None
     finer: int | None = None
 
@@ -55,11 +56,11 @@ class ClusterResult:
 
     # In a store, the label of a removed row means nothing.
     labels: np.ndarray
-    # One that an update has removed is either a removed row or `REMOVED_MARKER`. Stores of format 1
-    # have representatives only under affinity propagation.
+    # If an update has removed a representative, its entry is the removed row or `REMOVED_MARKER`.
+    # Stores of format 1 have representatives only under affinity propagation.
     representatives: np.ndarray | None
     summary: ClusterSummary
-    # None if the count was suggested. Updates may since have added clusters beyond it.
+    # None if the count was suggested. Updates may since have added more clusters.
     requested_count: int | None
 
     def renumber(self, numbers: np.ndarray) -> "ClusterResult":
@@ -85,7 +86,7 @@ class ClusterResult:
         )
 
     def write(self, draft: Draft, snapshot: Snapshot) -> Snapshot:
-        """Write these clusters into the draft, and return the snapshot with them and no others."""
+        """Write these clusters into the draft, and return the snapshot with only these clusters."""
         tables = {}
         for name, values in zip(_TABLES, (self.labels, self.representatives), strict=True):
             if values is None:
@@ -117,6 +118,7 @@ def _reusable_parts(snapshot: Snapshot, name: str, values: np.ndarray) -> tuple[
     """
     if name not in snapshot:
         return ()
+    # During an update, the snapshot has the new rows but still the old labels.
     has_added_rows = len(snapshot[schema.CLUSTERS]) != snapshot.n_rows
     if not has_added_rows:
         return ()
