@@ -1,8 +1,8 @@
 """Checks of numeric arguments and input sizes, which fail before any work is done.
 
 In error messages, `name` is the Python argument that is being checked, and `origin` names the
-input, usually by its path. The command imports this module even to show its help, so it must not
-import NumPy or Dask at the top.
+input, usually by its path. Even `lcmd --help` imports this module, so it must not import NumPy or
+Dask at the top.
 """
 
 import math

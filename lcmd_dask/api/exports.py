@@ -4,8 +4,8 @@ An item's diffused vector is the weighted mean of the vectors that its walk (its
 neighbour graph) visits. Another search engine can rank these vectors by their plain cosine. UDLF
 is the Unsupervised Distance Learning Framework, https://github.com/UDLF/UDLF.
 
-A store keeps its rows in an order of its own, in which similar items are close. Users know the
-items in input order, and an item's place in that order is called its position.
+A store keeps its rows in an order of its own, in which similar items are close. An item's
+*position* is its place in the order of the user's input.
 """
 
 import re
@@ -99,7 +99,7 @@ def _embed_in_blocks(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield blocks of rows with their diffused vectors, leaving out removed items.
 
-    The rows come in store order, in which neighbouring walks visit the same cached items.
+    The rows come in store order, so that consecutive walks reuse the vectors in the cache.
     """
     for span in split_range(snapshot.n_rows, _VECTORS_PER_BLOCK):
         rows = np.arange(span.start, span.stop)
@@ -111,7 +111,7 @@ def export_udlf(snapshot: Snapshot, out: Location, labels: Any = None) -> list[s
     """Write UDLF's files into the folder `out`, and return their names.
 
     lists.txt and ranks.txt are always written. classes.txt needs `labels`, and matrix.txt needs
-    a store that was built in exact mode.
+    a store that was built in exact mode, which keeps the diffused similarities of all pairs.
     """
     folder = Folder.at(out)
     order = snapshot.input_order()
@@ -153,7 +153,7 @@ def _udlf_class_lines(snapshot: Snapshot, ids: np.ndarray, labels: Any) -> list[
 
 
 def _udlf_ranked_lists(snapshot: Snapshot, order: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield blocks of ranked lists as positions, with each query first in its own list.
+    """Yield blocks of ranked lists as positions, with each item first in its own list.
 
     `order` has the store's rows in input order.
     """

@@ -1,4 +1,4 @@
-"""The public functions that write a store's lists: `index`, `dry_run`, `update` and `compact`.
+"""The public functions that build and change a store: `index`, `dry_run`, `update`, `compact`.
 
 Each opens the user's inputs and refuses what it can before any worker is started. It then hands
 the work to `pipeline`, which publishes the result as a new generation (version) of the store.
@@ -83,7 +83,7 @@ def index(
     memory_limit: int | str | None = None,
     performance_report: Location | None = None,
 ) -> Index:
-    """Find each item's most similar items, re-rank those lists, and save them in a store.
+    """List each item's most similar items, re-rank those lists, and save them in a store.
 
     Each input is a *measure*: one way of comparing the items. Several measures of the same items
     are fused into one distance, and the lists are re-ranked by diffusion over the neighbour graph.
@@ -141,7 +141,8 @@ def index(
     initial_neighbours : int, optional
         How many nearest items SAN chooses among. By default the preset chooses.
     rank_threshold : int, default=5
-        SAN trusts a dominant set only if it has an item of this rank or better.
+        SAN trusts a dominant set (the most coherent group among an item's neighbours) only if the
+        set has an item of this rank or better.
     seed : int, default=0
         The seed of every sample and random start.
     client : distributed.Client or str, optional
@@ -194,7 +195,7 @@ def index(
 
 
 def _with_parameters_of(model: Callable[P, Any]) -> Callable[[Callable[..., T]], Callable[P, T]]:
-    """Return a decorator that shows a function to editors and `help` with `model`'s parameters."""
+    """Return a decorator that gives a function `model`'s parameters, for editors and `help`."""
 
     def decorate(function: Any) -> Any:
         returns = inspect.signature(function).return_annotation
@@ -250,7 +251,7 @@ def _parse_index_arguments(arguments: Mapping[str, Any]) -> tuple[Collection, Se
     attributes = parse_build_attributes(arguments["attributes"])
     first_row = arguments["first_row"]
     if first_row is not None:
-        first_row = validate_integer("first_row", first_row, 0, 1)
+        first_row = validate_integer("first_row", first_row, low=0, high=1)
     known_images = KnownImages(partial(_iter_stored_images, arguments["out"]), relist=True)
     collection = open_collection(
         arguments["inputs"],
@@ -367,7 +368,7 @@ def update(
         or `add`, only the items that it names are changed. A value of the wrong type is refused.
     patch : bool, default=False
         Whether to write the changes to the existing lists as a small patch, which readers apply,
-        instead of rewriting those lists. An update without it merges all pending patches.
+        instead of rewriting those lists. If false, the update also merges all pending patches.
     force : bool, default=False
         Whether to allow more than half of the items to be removed.
     strict : bool, default=False

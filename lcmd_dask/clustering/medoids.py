@@ -1,9 +1,9 @@
-"""Partition each hashed direction by k-medoids: step 3 of ELSC.
+"""Partition items by k-medoids: step 3 of ensemble locality-sensitive clustering (elsc.py).
 
-After hashing (lsh.py), the items on one direction are a histogram over its buckets. In one
-dimension, dynamic programming on that histogram finds the optimal medoids, which the paper's PAM
-algorithm only searches for. The items nearest to one medoid form a *group*, and the partitions of
-all directions form the *ensemble* that step 4 merges.
+Step 2 (lsh.py) projects the items onto random *directions*, and counts them in buckets along each.
+Dynamic programming on such a histogram finds the optimal medoids, which the paper's PAM algorithm
+only approximates. The items nearest to one medoid form a *group*, and the partitions of all
+directions form the *ensemble* that step 4 merges into clusters.
 """
 
 from collections.abc import Iterator
@@ -45,7 +45,7 @@ class PartitionEnsemble:
         return group_of_bucket[np.arange(len(self.medoids)), self.buckets.quantise(projected)]
 
     def soft_groups(self, projected: np.ndarray) -> np.ndarray:
-        """Return soft group numbers: g at medoid g, linear between medoids, and bounded beyond.
+        """Return soft group numbers, which are g at medoid g and are interpolated between medoids.
 
         Unlike whole group numbers, these keep distinct points distinct, even in few dimensions.
         """
@@ -53,7 +53,7 @@ class PartitionEnsemble:
         return _interpolate_groups(projected, np.ascontiguousarray(knots, np.float32))
 
     def embed(self, batches: Iterator[np.ndarray], axes: np.ndarray) -> np.ndarray:
-        """Map batches of projected rows to their soft group numbers, and those onto `axes`."""
+        """Return the soft group numbers of batches of projected rows, multiplied by `axes`."""
         return np.concatenate([self.soft_groups(projected) @ axes for projected in batches])
 
 
@@ -88,7 +88,7 @@ def _count_block(
 
 
 def _find_medoids(n_groups: int, histograms: np.ndarray) -> np.ndarray:
-    """Call the kernel. Sent to a worker itself, it would be recompiled without its disk cache."""
+    """Wrap the kernel, because a pickled kernel loses its disk cache and is compiled again."""
     return column_medoids(histograms, n_groups)
 
 
@@ -97,15 +97,15 @@ def column_medoids(histograms: np.ndarray, n_groups: int) -> np.ndarray:
     """Find the buckets that minimise the summed distance from each item to the nearest of them.
 
     `histograms` has shape (directions, buckets). The result has shape (directions, n_groups), and
-    each row ascends. If too few buckets are occupied, the spare medoids follow the last one.
+    each row ascends. If too few buckets are occupied, spare medoids take the next bucket numbers.
 
     An optimal group is a run of buckets. So the least cost of splitting buckets 0…last into groups
     0…g is best[g, last] = min over first of best[g − 1, first − 1] + cost(first…last).
     """
     medoids = np.empty((len(histograms), n_groups), np.int32)
-    for column in range(len(histograms)):
-        occupied = np.flatnonzero(histograms[column])
-        costs, medians = _run_costs(occupied, histograms[column][occupied])
+    for direction in range(len(histograms)):
+        occupied = np.flatnonzero(histograms[direction])
+        costs, medians = _run_costs(occupied, histograms[direction][occupied])
         n = len(occupied)
         n_used = min(n_groups, n)
         best = np.zeros((n_used, n), np.int64)
@@ -121,10 +121,10 @@ def column_medoids(histograms: np.ndarray, n_groups: int) -> np.ndarray:
                         starts[group, last] = first
         last = n - 1
         for group in range(n_used - 1, -1, -1):
-            medoids[column, group] = medians[last, starts[group, last]]
+            medoids[direction, group] = medians[last, starts[group, last]]
             last = starts[group, last] - 1
         for group in range(n_used, n_groups):
-            medoids[column, group] = medoids[column, group - 1] + 1
+            medoids[direction, group] = medoids[direction, group - 1] + 1
     return medoids
 
 
@@ -158,8 +158,9 @@ def _run_costs(positions: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, 
 def _interpolate_groups(projected: np.ndarray, knots: np.ndarray) -> np.ndarray:
     """Map each value to g at knots[g], and linearly in between.
 
-    `projected` and the result have shape (n, directions), and `knots` (groups, directions). A value
-    that lies t mean gaps beyond an end knot moves on by t / (2 (1 + |t|)), which is under a half.
+    `projected` and the result have shape (n, directions), and `knots` (groups, directions). Beyond
+    an end knot, the result is that knot's number plus t / (2 (1 + |t|)), where t is the signed
+    distance from the knot in units of the mean gap between knots.
     """
     result = np.empty(projected.shape, np.float32)
     zero = np.float32(0)

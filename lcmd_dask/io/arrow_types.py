@@ -24,7 +24,7 @@ class ColumnKind(Enum):
 
     FLOAT = auto()
     INTEGER = auto()
-    # Truth values and decimals, which are more often about an item than part of its vector.
+    # Booleans and decimals, which are more often metadata than components of a vector.
     QUANTITY = auto()
     TEXT = auto()
     BYTES = auto()
@@ -50,9 +50,9 @@ def _is_uuid(dtype: pa.DataType) -> bool:
 
 
 def vector_field(dtype: pa.StructType) -> str | None:
-    """Return the field that holds a struct's vector. Spark's also have a size and indices."""
+    """Return the name of the field that holds a struct's vector, or None."""
     lists = {field.name for field in dtype if column_kind(field.type) is ColumnKind.VECTOR}
-    if "indices" in lists:
+    if "indices" in lists:  # Spark's vectors are structs with a size, indices and values.
         return "values" if lists == {"indices", "values"} and "size" in dtype.names else None
     return lists.pop() if len(lists) == 1 else None
 
@@ -84,7 +84,7 @@ def column_kind(dtype: pa.DataType) -> ColumnKind:
 
 
 def to_plain_array(values: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """Return the values as one array, without any dictionary, run, view or extension type."""
+    """Return the values as one array, decoding dictionary, run-end, view and extension types."""
     if isinstance(values, pa.ChunkedArray):
         values = values.combine_chunks()
     dtype = values.type
@@ -131,7 +131,7 @@ def all_match(texts: pa.Array, pattern: str) -> bool:
 
 
 def to_name_texts(values: pa.Array, origin: str) -> pa.Array:
-    """Return the result of `clean_array` as ids or labels. Nulls stay, and 3.0 becomes "3"."""
+    """Convert an array from `clean_array` to ids or labels. Nulls stay, and 3.0 becomes "3"."""
     if types.is_struct(values.type) and "path" in values.type.names:
         # Hugging Face keeps an image as a struct of its bytes and its path.
         values = clean_array(pc.struct_field(values, "path"))

@@ -1,8 +1,8 @@
 """List and read the members of tar files, plain or gzipped, without unpacking them.
 
-A tar file has no index, so the client lists it by reading it through, and records where each member
-lies. A worker then reads a member of a plain file as one range of bytes. A gzipped file can only be
-read from its start, so each thread keeps its place in the last one.
+A tar file has no index, so the Dask client reads it through, and records where each member lies. A
+worker then reads a member of a plain file as one range of bytes. A gzipped file can only be read
+from its start, so each thread keeps open the gzipped file that it last read.
 """
 
 import gzip
@@ -21,10 +21,10 @@ _MAX_LINKS_FOLLOWED = 8
 
 
 class ArchiveMember(NamedTuple):
-    """A file in an archive.
+    """A file in a tar or zip archive.
 
-    `address` has the numbers that its format needs to read it, so that no listing is needed then.
-    It is empty for a member that cannot be read. `checksum` is None if the format keeps none.
+    `address` locates the member without another listing: for tar it is (offset, size). It is empty
+    for a member that cannot be read. `checksum` is None if the format keeps none.
     """
 
     name: str
@@ -40,12 +40,12 @@ def _member_name(entry: tarfile.TarInfo) -> str:
 
 
 def _archives_in(data: Any) -> Iterator[list[tarfile.TarInfo]]:
-    """Yield the entries of each archive in a stream. `cat a.tar b.tar` makes two."""
+    """Yield the entries of each archive in a stream, which may be several tar files joined."""
     block = b"first"
     while block:
         with tarfile.open(fileobj=data, mode="r:") as archive:
             yield archive.getmembers()
-            # The library stops silently at a damaged header, or at the end of the data.
+            # `tarfile` stops silently at damage, so check that the closing block of zeros follows.
             data.seek(archive.offset)
         block = data.read(_BLOCK_BYTES)
         if block != bytes(_BLOCK_BYTES):
@@ -76,7 +76,7 @@ def _open(file: str, gzipped: bool) -> IO[bytes] | gzip.GzipFile:
 
 
 def list_tar(gzipped: bool, file: str, is_wanted: Callable[[str], bool]) -> list[ArchiveMember]:
-    """List the wanted members: by name, or if `gzipped` by position, which is quickest to read."""
+    """List the wanted members, sorted by name, or in file order if `gzipped`, to avoid rewinds."""
     members = []
     with (
         translate_damage_errors(file, "a tar file", tarfile.TarError, zlib.error),

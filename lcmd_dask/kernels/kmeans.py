@@ -1,7 +1,7 @@
 """k-means by Lloyd's algorithm, with distances from matrix products.
 
-It cuts the cells of the neighbour search, refines clusterings, and learns visual dictionaries. In
-a dictionary the centres are called *words*, and the points are local image *descriptors*.
+It partitions the items for the neighbour search, refines clusterings, and learns visual
+dictionaries. A dictionary's centres are called *words*, and its points are image *descriptors*.
 """
 
 from math import ceil
@@ -15,9 +15,9 @@ from lcmd_dask.ranges import split_slices
 # Entries of the (points, centres) matrix that are computed at a time, for centres and for words.
 _CENTRE_SCORES_PER_BATCH = 1 << 20
 _WORD_SCORES_PER_BATCH = 1 << 19
-# Words whose median is taken as the origin.
+# `nearest_words` centres all vectors on the median of this many words.
 _WORDS_FOR_MEDIAN = 64
-# k-means++ draws an eighth as many seeds as it has at a time, and at most 64.
+# Each batch of k-means++ seeds adds an eighth to the seeds drawn so far, but at most 64.
 _SEED_BATCH_DIVISOR = 8
 _MAX_SEEDS_PER_BATCH = 64
 # Rounds of Lloyd's algorithm that place a dictionary's initial words.
@@ -83,7 +83,7 @@ def nearest_words(
 
     Both have shape (descriptors, count), with the nearest word first.
     """
-    # Centred, so that an offset common to all vectors costs the product no digits.
+    # Centre the vectors, because a large common offset would make the scores lose precision.
     origin = np.median(words[:_WORDS_FOR_MEDIAN], axis=0)
     words = words - origin
     nearest = np.empty((len(descriptors), count), np.int32)
@@ -113,7 +113,7 @@ def initialise_words(
 ) -> np.ndarray:
     """Return `count` initial words: the mean descriptors of k-means groups.
 
-    The groups are found among the `embedded` points, of which there is one for each descriptor.
+    k-means runs on `embedded`, which has a low-dimensional embedding of each descriptor.
     """
     embedded = embedded - embedded.mean(axis=0)
     seeds = _kmeans_plus_plus(embedded, count, rng)
@@ -124,7 +124,7 @@ def initialise_words(
 
 
 def _kmeans_plus_plus(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Return the rows of `count` k-means++ seeds, drawn in batches to use matrix products."""
+    """Return the rows of `count` k-means++ seeds: row 0, and others drawn in batches for speed."""
     norms = np.einsum("ij,ij->i", points, points)
     # Each point's squared distance to its nearest seed.
     squares = np.full(len(points), np.inf)

@@ -1,9 +1,9 @@
 """Arithmetic on sparse vectors that are stored as fixed-width lists of (item, value) entries.
 
-The store keeps neighbours, walks and rankings in this form: an int32 array `items` and a float32
-array `values`, both of shape (lists, width). Queries are scored by blending and multiplying such
-lists, and updates edit them in place. An argument called `sources` holds row numbers of those two
-arrays. The *owner* of a list is the item that it belongs to, and also serves as its padding.
+The store keeps neighbours, diffusion vectors and rankings in this form: an int32 array `items` and
+a float32 array `values`, both of shape (lists, width). Queries are scored by blending and
+multiplying such lists, and updates edit them in place. An argument called `sources` holds row
+numbers of those two arrays. A stored list is padded with its *owner*, the item that it belongs to.
 """
 
 import numpy as np
@@ -22,7 +22,7 @@ from lcmd_dask.kernels.topk import descending_key, key_index, partition_smallest
 
 # How many lists ahead a loop over scattered lists prefetches.
 _PREFETCH_LISTS = 4
-# The direct-mapped table of `sparse_dot_products` is this sparse, so that few items collide.
+# The table of `sparse_dot_products` has many slots per query entry, so that few items collide.
 _SLOTS_PER_ENTRY = 32
 
 
@@ -69,7 +69,7 @@ def blend_lists(
         # Move the entries out, which leaves the table empty for the next sum.
         for p in range(count):
             slot = used_slots[p]
-            sum_items[p] = table[slot] - 1
+            sum_items[p] = table[slot] - 1  # A key is its item + 1.
             sum_values[p] = totals[slot]
             table[slot] = 0
             totals[slot] = 0
@@ -92,7 +92,7 @@ def sparse_dot_products(
     items: np.ndarray,
     values: np.ndarray,
 ) -> np.ndarray:
-    """Return the dot product of query list i with list sources[i, j], or 0 unless wanted[i, j]."""
+    """Return the dot product of query list i and list sources[i, j] where wanted[i, j], else 0."""
     products = np.zeros(sources.shape, np.float32)
     width = items.shape[1]
     # The query goes into a direct-mapped table: an item has only one possible slot, so a lookup has
@@ -159,13 +159,15 @@ def _weighted_sums_simd(
     sources: np.ndarray, weights: np.ndarray, points: np.ndarray, sums: np.ndarray
 ) -> None:
     """Fill `sums` for `weighted_sums`, where each point is a whole number of SIMD vectors."""
-    panel, out = points.reshape(-1, LANES), sums.reshape(-1, LANES)
+    vectors, out = points.reshape(-1, LANES), sums.reshape(-1, LANES)
     n_vectors = sums.shape[1] // LANES
     for i in range(len(sources)):
         for v in range(n_vectors):
             total = simd_zero()
             for e in range(sources.shape[1]):
-                total = simd_add_scaled(total, weights[i, e], panel, sources[i, e] * n_vectors + v)
+                total = simd_add_scaled(
+                    total, weights[i, e], vectors, sources[i, e] * n_vectors + v
+                )
             simd_store_scaled(out, i * n_vectors + v, np.float32(1), total)
 
 
@@ -215,7 +217,7 @@ def mark_first_occurrences(items: np.ndarray) -> np.ndarray:
 def drop_from_lists(
     owners: np.ndarray, items: np.ndarray, values: np.ndarray, dropped: np.ndarray, filler: float
 ) -> None:
-    """Remove the entries marked in `dropped`, and pad each list with its owner at `filler`."""
+    """Remove the entries marked in `dropped`, and pad each list with entries (owner, `filler`)."""
     for i in range(len(items)):
         if dropped[i].any():
             end = np.uint64(0)

@@ -3,7 +3,8 @@
 The items that are given to an update are the *offered* items. They are matched with the store's by
 id, and each input's reader says which of them are *fresh*, that is, new or changed. A changed item
 is treated as one that is removed and added again. The result is a `ChangeSet`, which `update`
-applies. Nothing here writes to the store, except `ChangeSet.ingest`.
+applies. Only `ChangeSet.ingest` and `ChangeSet.write_metadata` write anything. They write to the
+*draft*: the store's next generation (version), which is not yet published.
 """
 
 import logging
@@ -47,9 +48,9 @@ log = logging.getLogger(__name__)
 # diffuse the old items again, so their rankings slowly go stale. Past this share, an update also
 # costs about as much as a rebuild.
 _MAX_DRIFT = 0.3
-# The client's memory for one offered item: the hashes of its id and of its vector, and its rows.
+# The client's memory for one offered item: its row numbers, and hashes of its id and its vector.
 _CLIENT_BYTES_PER_ITEM = 80
-# This many of the store's first ids show whether it spells whole numbers as floats.
+# How many stored ids are read to tell whether the store has ids such as "3.0".
 _IDS_SAMPLED_FOR_SPELLING = 1024
 
 
@@ -105,7 +106,7 @@ class ChangeSet:
 
     @property
     def identity(self) -> Any:
-        """All that the changes depend on, as JSON. Only an identical update is resumed."""
+        """A JSON value that identifies the changes. An interrupted update resumes if it matches."""
         return [
             self.is_whole_collection,
             self.ids.digest,
@@ -123,12 +124,12 @@ class ChangeSet:
         return base.record["drift"] + sum(self.counts.values())
 
     def has_metadata_changes(self, base: Snapshot) -> bool:
-        """Return whether anything changes that is not ranked, such as an attribute or a path."""
+        """Return whether anything changes that rankings ignore, such as an attribute or a path."""
         in_inputs = any(reader.has_metadata_changes(base) for reader in self.readers)
         return in_inputs or self.attributes.differ_from(base)
 
     def write_metadata(self, context: BuildContext, base: Snapshot) -> Snapshot:
-        """Write the changes to what is not ranked, and return the snapshot that has them."""
+        """Write the changes that rankings ignore, and return the snapshot that has them."""
         snapshot = base
         for reader in self.readers:
             snapshot = reader.write_metadata(context, snapshot)
@@ -137,7 +138,7 @@ class ChangeSet:
     def ingest(self, context: BuildContext, base: Snapshot) -> tuple["ChangeSet", PendingItems]:
         """Write the fresh items' inputs into the draft.
 
-        Return the changes without the items that have proved unusable, and the other fresh items.
+        Return the changes, less any items that prove unusable, and the fresh items that remain.
         """
         if not self.fresh_mask.any():
             return self, PendingItems(0, base)
@@ -155,7 +156,7 @@ class ChangeSet:
     def _restrict_to_usable(
         self, usable: np.ndarray, readers: Sequence[InputReader]
     ) -> "ChangeSet":
-        """Drop the fresh items that are not `usable`. Those that the store has become removals."""
+        """Drop the fresh items that are not `usable`, and remove any stored versions of them."""
         lost_rows = self.old_rows[self.fresh_mask & ~usable]
         removed_rows = np.concatenate([self.removed_rows, lost_rows[lost_rows >= 0]])
         return replace(
@@ -277,11 +278,12 @@ def check_update_size(snapshot: Snapshot, collection: Collection, capacity: Capa
     """Refuse more items than the client can compare, or than the workers could build."""
     check_memory(collection.origin, collection.count, _CLIENT_BYTES_PER_ITEM, "use `lcmd index`")
     if collection.count > snapshot.n_items:
+        # The plan is not needed, but making it raises an error if the build would not fit.
         make_plan(collection.count, snapshot.measures, snapshot.settings, capacity)
 
 
 def check_removal(base: Snapshot, changes: ChangeSet, force: bool) -> None:
-    """Refuse to leave under 2 items, or, without `force`, to lose over half of items or images."""
+    """Refuse to leave under 2 items. Removing over half of the items or images needs `force`."""
     url = base.folder.url
     if not force:
         n_removed = len(changes.removed_rows)
@@ -298,7 +300,7 @@ def check_removal(base: Snapshot, changes: ChangeSet, force: bool) -> None:
 
 
 def reason_to_rebuild(base: Snapshot, changes: ChangeSet, plan: Plan) -> str:
-    """Return why the changes call for a rebuild, which `plan` describes, or "" if they do not."""
+    """Return why the changes call for a rebuild, or "". `plan` is the plan for that rebuild."""
     if not changes.has_item_changes:
         return ""
     if not base.has_features:
@@ -310,6 +312,7 @@ def reason_to_rebuild(base: Snapshot, changes: ChangeSet, plan: Plan) -> str:
         return f"the {settings.preset} preset keeps no walks to extend"
     if settings.mode == "exact":
         return "`mode='exact'` was asked for"
+    # A plan's `width` is the length of its stored lists, which a small collection limits.
     if plan.width != last_plan.width or plan.width >= min(plan.count, last_plan.count) - 1:
         return "each list holds the whole collection"
     drift = changes.drift_after(base) / last_plan.count

@@ -35,7 +35,7 @@ from lcmd_dask.pipeline.item_attributes import parse_build_attributes
 from lcmd_dask.runtime.workers import check_performance_report, require_bokeh
 from lcmd_dask.settings import SETTING_FIELDS, ClusterParams, Settings
 
-# A larger file was named by mistake, and is not read.
+# A larger file is assumed not to be a job file, and is not read.
 _MAX_FILE_BYTES = 1 << 20
 # A smaller amount of memory probably lacks its unit.
 _MIN_MEMORY_BYTES = 1 << 20
@@ -151,7 +151,7 @@ class SlurmSection(JobSection):
 
 
 class ClusterSection(JobSection):
-    """The table [cluster]: the Dask workers to run on. Without any, the job runs on threads."""
+    """The table [cluster]: the Dask workers to run on. By default the job runs on threads."""
 
     workers: PositiveInt | None = None
     memory_limit: MemorySize | None = None
@@ -241,9 +241,9 @@ def _suggest_key(unknown_key: KeyPath) -> str:
     other_tables = {key[-1]: key[:-1] for key in iter_job_keys() if key[:-1] != table}
     # The keys of this table win, unless one of another table is much more similar.
     for cutoff in (1, 0.8, 0.6):
-        if matches := get_close_matches(name, names_here, 1, cutoff):
+        if matches := get_close_matches(name, names_here, n=1, cutoff=cutoff):
             return f"did you mean {matches[0]}?"
-        if matches := get_close_matches(name, other_tables, 1, max(cutoff, 0.8)):
+        if matches := get_close_matches(name, other_tables, n=1, cutoff=max(cutoff, 0.8)):
             other_table = ".".join(other_tables[matches[0]])
             where = f"under [{other_table}]" if other_table else "above the first [table]"
             return f"{matches[0]} belongs {where}"
@@ -298,7 +298,7 @@ def _errors_in_table(table: str) -> Iterator[None]:
 
 
 def _check_values(job: Job) -> None:
-    """Put a job's values through the checks that they would otherwise meet during the run."""
+    """Check the values that would otherwise be refused only during the run."""
     check_writable_url(job.store)
     if not job.inputs:
         raise LcmdError("inputs is empty")
@@ -325,7 +325,7 @@ def _is_inside(path: str, folder: str) -> bool:
 
 
 def _check_outputs(job: Job) -> None:
-    """Refuse outputs that have a wrong name, or would overwrite the store or another file named."""
+    """Refuse a misnamed output, or one that would overwrite the store, an input or an output."""
     inputs = job.inputs.values() if isinstance(job.inputs, dict) else job.inputs
     used_paths = {os.path.realpath(path) for path in (*inputs, job.ids, job.labels) if path}
     with _errors_in_table("outputs"):
@@ -391,7 +391,7 @@ class JobFile:
     def summary_path(self) -> str | None:
         """Return where the summary should go, or None if the file names no usable path.
 
-        This works even for an invalid job, so that an old summary is not taken for this run's.
+        This works even for an invalid job, so that its failure replaces the last run's summary.
         """
         with suppress(KeyError, TypeError, AttributeError, ValueError):
             path = self._resolve_path(self.values["outputs"]["summary"].strip())

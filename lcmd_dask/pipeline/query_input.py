@@ -1,9 +1,9 @@
 """Turn queries in any form into batches that `query` can search with.
 
 `read_queries` takes vectors, rows of distances, image files, images in memory, embeddings by one of
-the store's networks, or text. Each becomes a row of features under the store's measures, with NaN
-for a measure that the query lacks. Queries are read a block at a time, so they need not all fit in
-memory.
+the store's networks, or text. Each query becomes a row with columns for each of the store's
+measures (its ways of comparing items), which are NaN for a measure that the query lacks. Queries
+are read a block at a time, so they need not all fit in memory.
 
 A store that was made from another engine's neighbour lists has no features. A query of such a
 store is its *hits*: the items that the same engine returns for it, usually with their distances.
@@ -77,7 +77,7 @@ def read_queries(
         raise LcmdError("give either the queries, or text")
     if text is not None:
         return _combine_parts(snapshot, [_read_texts(snapshot, text)], ids, is_text=True)
-    # A service sends a plain array with every request, so that is spared all further inspection.
+    # A fast path for plain arrays, which a service sends with every request.
     if _is_plain_array(snapshot, inputs):
         (measure,) = snapshot.measures
         vectors = inputs.reshape(-1, measure.width)
@@ -138,7 +138,7 @@ def _iter_plain_array(measure: Measure, vectors: np.ndarray, ids: Any, size: int
 
 
 class _QueryPart(NamedTuple):
-    """One input's share of the queries. `blocks(size)` yields their rows for some measures."""
+    """One input, which gives some of every query's measures. `blocks(size)` yields their rows."""
 
     origin: str
     n_queries: int
@@ -231,13 +231,13 @@ def _holds_image(snapshot: Snapshot, value: Any) -> bool:
     """Return whether an input is an image in memory, or a list that contains one."""
     elements = _as_list(value)
     if schema.IMAGE_PATHS not in snapshot:
-        # A network may leave axes of length 1 around its vectors, which then look like an image.
+        # Ignore embeddings with extra axes of length 1, such as (n, d, 1), which look like images.
         elements = [e for e in elements if len(matrix_shape(getattr(e, "shape", ()))) != 2]
     return any(is_in_memory_image(e) or _is_greyscale_array(snapshot, e) for e in elements)
 
 
 def _is_greyscale_array(snapshot: Snapshot, value: Any) -> bool:
-    """Return whether a 2-D array is pixels. One of floats never is, as it could be embeddings."""
+    """Return whether a value is a 2-D array of pixels. Floats are taken to be embeddings."""
     if not (isinstance(value, np.ndarray) and value.ndim == 2):
         return False
     has_only_images = all(measure.of_images for measure in snapshot.measures)
@@ -253,7 +253,7 @@ def _read_images(snapshot: Snapshot, images: list[Any]) -> _QueryPart:
     from lcmd_dask.images.descriptors import DescriberSet
 
     loaders = [loader for image in images for loader in to_image_loaders(image)]
-    # These stand in for ids, paths and stamps, which only messages use.
+    # A label stands in for a file's id, path and version stamp, which only messages use here.
     labels = [f"image {number}" for number in range(len(loaders))]
     files = ImageFiles.from_rows("the images", [(label, label, label) for label in labels])
     describers = DescriberSet.from_snapshot(snapshot, image_measures_of(snapshot))
@@ -262,7 +262,7 @@ def _read_images(snapshot: Snapshot, images: list[Any]) -> _QueryPart:
 
 
 def _read_embeddings(networks: list[Measure], value: Any) -> _QueryPart:
-    """Read vectors that the user has computed, for the one of the `networks` with their width."""
+    """Read embeddings that the user has computed, and match them to a network by their width."""
     if not (is_location(value) or is_frame(value)):
         value = np.atleast_2d(value)
     source = open_source(value, "array", "cosine")
@@ -326,7 +326,7 @@ class _Hits(NamedTuple):
 
 
 class _FlatLists(NamedTuple):
-    """Lists of any lengths, joined end to end: the number of each entry's list, and the entry."""
+    """The queries' lists, concatenated. `queries` has the number of each entry's query."""
 
     queries: np.ndarray
     entries: np.ndarray
@@ -356,7 +356,7 @@ def _read_hits(snapshot: Snapshot, inputs: Any, ids: Any, ranks_only: bool) -> Q
 
 
 def _parse_hits(inputs: Any, ranks_only: bool) -> _Hits:
-    """Parse a table of hits, a mapping from ids to distances, a pair of those, or ids alone."""
+    """Parse a table of hits, a mapping from ids to distances, (ids, distances), or ids alone."""
     if isinstance(inputs, list) and len(inputs) == 1 and is_location(inputs[0]):
         inputs = inputs[0]
     if is_location(inputs) or has_columns(inputs):
@@ -434,7 +434,7 @@ def _flatten_lists(lists: Any) -> _FlatLists:
 
 
 def _to_ids(entries: np.ndarray) -> np.ndarray:
-    """Spell numbers or text as the store spells ids."""
+    """Convert numbers or text to id strings, in the way that a store's ids were converted."""
     ids = Column.from_values(entries, _HITS_ORIGIN).names()
     return ids.fill_null("").to_numpy(zero_copy_only=False)
 
@@ -476,8 +476,8 @@ def _to_stored_distances(
 ) -> np.ndarray:
     """Convert an engine's values to distances in the store's unit. `ranks` count from 0.
 
-    Refuse values of another kind than the store's lists had, such as similarities for distances.
-    Those fall at over nine tenths of the steps along the lists, or are mostly negative.
+    Refuse values of the wrong kind, such as similarities where the store's lists had distances.
+    They give distances that are mostly negative, or that fall over 9 times as often as they rise.
     """
     distances = measure.centre + measure.unit * values.astype(np.float64)
     steps = np.diff(distances)[ranks[1:] > 0]
