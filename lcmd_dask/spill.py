@@ -3,7 +3,7 @@
 The client (the process that directs the workers) needs some values for every item, such as ids,
 image paths and fingerprints. A *spool* keeps such a column in a temporary file and reads it back in
 batches: `TextSpool` for strings, and `RecordSpool` for NumPy records of a fixed size. The file is
-deleted when the spool is garbage collected.
+deleted when the spool is garbage collected. `sort_rows_on_disk` likewise sorts in a temporary file.
 """
 
 import hashlib
@@ -63,8 +63,8 @@ class TextSpool:
         # Batch i occupies the bytes from _offsets[i] to _offsets[i + 1].
         self._offsets = [0]
         self._hash = hashlib.sha256()
-        # The number and the strings of the batch that `take` read last. They form one tuple so
-        # that no thread can see one without the other.
+        # The index and the strings of the batch that `take` read last, as a single tuple so that
+        # threads always see a matching pair.
         self._last_batch = (-1, np.empty(0, object))
         for batch in batched(map(str, values), TUNING.text_batch_size):
             self._append_batch(batch)
@@ -150,9 +150,10 @@ class TextSpool:
 
 
 def _nearby_runs(ascending: np.ndarray, max_gap: int) -> Iterator[slice]:
-    """Split sorted positions into runs that one read or write can cover, as slices of the array.
+    """Split sorted positions into runs that one read or write can cover, as slices of `ascending`.
 
-    A run skips at most `max_gap` records in a row, and never crosses from one batch into the next.
+    A run skips at most `max_gap` records in a row, and never crosses a multiple of
+    `TUNING.spool_batch_size`.
     """
     if not len(ascending):
         return iter(())
@@ -165,7 +166,7 @@ def _nearby_runs(ascending: np.ndarray, max_gap: int) -> Iterator[slice]:
 class RecordSpool:
     """A growable array of NumPy records in a temporary file. Not thread-safe.
 
-    It uses reads and writes, because every touched page of a memory map would count as resident.
+    The file is not memory-mapped, because every page that is touched would count as resident.
     """
 
     def __init__(self, dtype: DTypeLike) -> None:

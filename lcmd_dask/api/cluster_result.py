@@ -53,12 +53,14 @@ class Clustering:
     method : {"elsc", "graph", "affinity"}
         The method that ran.
     confidence : float or None
-        How clearly the counts within a factor of 1.5 of the suggested one beat all others, from 0
-        to 1. This and the next three are None if the number of clusters was given.
+        Near 1 if the suggested number of clusters fits the data well and no very different number
+        does, and otherwise nearer 0. If the number was given, `confidence`, `coarser`, `finer` and
+        `choices` are None.
     coarser, finer : int or None
-        The best counts that are at most half and at least twice the suggested one, if any.
+        The best numbers of clusters that are at most half and at least twice the suggestion.
     choices : dict or None
-        The count, up to 200, that each of three classic validity indices prefers.
+        The number of clusters, up to 200, that each of the validity indices "silhouette",
+        "davies_bouldin" and "wint" prefers.
     exemplars : ndarray of shape (n_clusters,) or None
         Under affinity propagation, each cluster's exemplar as a position in `ids`.
     converged : bool
@@ -87,7 +89,7 @@ class Clustering:
 
         Without `ids`, the ids are the row numbers. If the items came from a sorted or filtered
         DataFrame, `frame_index` is a digest of its index. `image_store` is the store that was
-        clustered, if it has images: it knows the ids of those inside archives.
+        clustered, if it has images. `evaluate` needs it to match labels in archives to ids.
         """
         labels = _hide_small_clusters(result.labels, result.summary.min_size)
         self._result = replace(result, labels=labels)
@@ -238,13 +240,13 @@ def clustering_of_store(
 
 
 def read_clustering(snapshot: Snapshot) -> Clustering | None:
-    """Read the clusters that a generation of a store keeps, or return None if it has none."""
+    """Read the clusters that are saved in a snapshot, or return None if it has none."""
     result = ClusterResult.read(snapshot)
     return clustering_of_store(result, snapshot) if result else None
 
 
 def export_representatives(clustering: Clustering, file: Location) -> None:
-    """Write the id and the number of each cluster's representative, as `export` writes items."""
+    """Write the columns "item" and "cluster" for only the representative of each cluster."""
     representatives = clustering.representatives
     numbers = np.flatnonzero(representatives >= 0)
     _write_clusters(file, clustering.ids[representatives[numbers]], numbers)

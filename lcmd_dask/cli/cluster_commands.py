@@ -54,7 +54,7 @@ def cluster(
     ] = None,
     metric: Annotated[
         list[str] | None,
-        Option(metavar="[NAME=]METRIC", help="How to get distances, as for `lcmd index`."),
+        Option(metavar="[NAME=]METRIC", help="The distance metric, as for `lcmd index`."),
     ] = None,
     measures: MeasuresOption = None,
     model: Annotated[
@@ -80,7 +80,7 @@ def cluster(
         int,
         Option(
             metavar="N",
-            help="Give the number -1 to the items of any cluster that is smaller than this.",
+            help="Label items as cluster -1 if their cluster has fewer than N items.",
             rich_help_panel=METHOD,
         ),
     ] = 1,
@@ -89,7 +89,7 @@ def cluster(
         str | None,
         Option(
             metavar="cspa|hgpa|mcla",
-            help="With --preset paper, use only this consensus function.",
+            help="With --preset paper, combine ELSC's ensemble by only this consensus function.",
             rich_help_panel=METHOD,
         ),
     ] = None,
@@ -136,7 +136,8 @@ def cluster(
 def _print_suggestion(clustering: "Clustering") -> None:
     """Say that the number of clusters was suggested, how confidently, and what else would fit."""
     assert clustering.choices and clustering.confidence is not None
-    # The votes of the three validity indices are shown only if their median is the suggestion.
+    # The suggestion does not always come from the three validity indices. Their votes are shown
+    # only if their median agrees with it.
     median_vote = sorted(clustering.choices.values())[1]
     if clustering.count == median_vote:
         votes = [[_VALIDITY_INDEX_NAMES[key], count] for key, count in clustering.choices.items()]

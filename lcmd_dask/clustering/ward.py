@@ -4,7 +4,8 @@ Ward's method repeatedly merges the two groups whose union adds the least square
 SciPy's, this version takes weighted points, can stop early, and holds no n × n matrix.
 
 A dendrogram is an array of *merges* of shape (m, 2), here and in paris.py. Each row names the
-absorbed group and then the absorbing one. A group is named by one of its original nodes.
+absorbed group and then the absorbing one. The leaves are called *nodes*, and a group is named by
+the index of one of its nodes.
 """
 
 import numpy as np
@@ -15,7 +16,8 @@ from lcmd_dask.ranges import split_batches
 # The size of the matrix products in which groups search for their closest one.
 _VALUES_PER_PRODUCT = 1 << 20
 _MIN_ROWS_PER_PRODUCT = 128
-# In float32, a squared distance below this share of the two squared norms cannot be told from 0.
+# In float32, a squared distance below this fraction of the two squared norms cannot be told from 0.
+# That much is subtracted, so that duplicates cost exactly 0.
 _ROUNDING_ERROR = np.float32(1e-6)
 
 
@@ -24,10 +26,11 @@ def ward_linkage(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Merge until at most `until` groups are left. Return the merges and costs, cheapest first.
 
-    points[i] is the mean of sizes[i] items, or of one by default.
+    points[i] is the mean of sizes[i] items. By default, all sizes are 1.
 
-    A merge never brings a third group closer. So each round can merge all mutually closest pairs,
-    and only the groups whose closest group has changed need to search again.
+    The union of a mutually closest pair is no closer to a third group than the nearer of the two.
+    So each round can merge all such pairs, and a group must search again only if it or its closest
+    group has changed.
     """
     n = len(points)
     # These arrays have one entry for each group that is left.
@@ -106,17 +109,17 @@ def _pool_means(
     for group in absorbed:
         target = targets[group]
         sizes[target] += sizes[group]
-        share = np.float32(sizes[group] / sizes[target])
+        weight = np.float32(sizes[group] / sizes[target])
         for j in range(means.shape[1]):
-            means[target, j] += share * (means[group, j] - means[target, j])
+            means[target, j] += weight * (means[group, j] - means[target, j])
 
 
 def find_merge_targets(closest: np.ndarray, strongest: int, is_tied: np.ndarray) -> np.ndarray:
     """Return the group that each group merges into in one round, or the group itself.
 
-    Mutually closest pairs merge. A third group joins such a pair at once if it `is_tied`, that is,
-    as close as the pair itself. A hub would otherwise take one round for each of its leaves.
-    `strongest` is the group with the best merge of all.
+    closest[g] is the group closest to g, and `strongest` is the group with the best merge of all.
+    Mutually closest pairs merge. A third group joins such a pair at once if it `is_tied`: as close
+    to one of the two as they are to each other. Otherwise k duplicates would take about k rounds.
     """
     groups = np.arange(len(closest))
     closest = closest.copy()
@@ -140,16 +143,16 @@ def apply_merges(n_nodes: int, merges: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 def cut_dendrogram(n_nodes: int, merges: np.ndarray, count: int) -> np.ndarray:
-    """Return each node's label after the first merges, which leave `count` groups."""
+    """Return each node's label after as many merges as leave `count` groups."""
     return apply_merges(n_nodes, merges[: n_nodes - count])[1]
 
 
 @kernel
 def leaf_order(merges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Order the n nodes of a whole dendrogram so that every group, at every level, is one run.
+    """Order the n nodes of a whole dendrogram so that every group, at any level, is contiguous.
 
-    Return that order, of shape (n,), and the number of the merge that joins each node in it to the
-    next, of shape (n − 1,).
+    Return that order, of shape (n,), and for each two adjacent nodes the index of the merge that
+    joins them, of shape (n − 1,).
     """
     n_nodes = len(merges) + 1
     # Each group is a linked list, which begins at the node that names it.

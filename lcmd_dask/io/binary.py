@@ -1,7 +1,7 @@
 """Read formats that hold raw rows of numbers: .fvecs, .fbin, safetensors and their relatives.
 
 Each opener parses a file's header and describes its rows as a `BinarySource`, from which a worker
-reads any block as a range of bytes. `npy` uses the same source.
+reads any block as a range of bytes. npy.py uses `BinarySource` too.
 """
 
 import json
@@ -54,7 +54,7 @@ class BinarySource(Source):
 
     @property
     def stride(self) -> int:
-        # In Fortran's order each column takes a request, so a read should have many rows.
+        # In a remote Fortran-order file each column takes a request, so read many rows at once.
         by_column = self.fortran_order and self.folder.is_remote
         return _BYTES_PER_READ // self.row_bytes + 1 if by_column else 1
 
@@ -86,7 +86,7 @@ class BinarySource(Source):
         return source
 
     def as_stored_array(self) -> LazyFileArray:
-        """Wrap this source as a `LazyFileArray`. Its shape is checked only when it is read."""
+        """Wrap this source as a `LazyFileArray`, deferring the check of its shape until use."""
 
         def load() -> np.ndarray:
             if len(self.shape) == 2:
@@ -106,31 +106,33 @@ def _read_header(location: Location, length: int) -> tuple[Folder, str, int, byt
 
 @contextmanager
 def open_vecs(dtype: str, location: Location) -> Iterator[dict[str, LazyFileArray]]:
-    """Open a TEXMEX file, in which each row is its width as an int32, and then its values."""
+    """Open a TEXMEX file such as .fvecs: each row is its width as an int32, then its values."""
     folder, key, size, header = _read_header(location, 4)
     width = int.from_bytes(header, "little", signed=True)
     row_bytes = 4 + width * np.dtype(dtype).itemsize
     if width < 1 or size % row_bytes:
         raise LcmdError(f"{location}: truncated, or its rows do not begin with their width")
     shape = size // row_bytes, width
-    source = BinarySource(str(location), shape, folder, key, np.dtype(dtype), 0, width_prefix=True)
+    source = BinarySource(
+        str(location), shape, folder, key, np.dtype(dtype), offset=0, width_prefix=True
+    )
     yield {"": source.as_stored_array()}
 
 
 @contextmanager
 def open_bin(dtype: str, location: Location) -> Iterator[dict[str, LazyFileArray]]:
-    """Open a big-ann file: the count and the width as uint32, and then the rows."""
+    """Open a big-ann file such as .fbin: the count and the width as uint32, and then the rows."""
     folder, key, size, header = _read_header(location, 8)
     count, width = np.frombuffer(header, "<u4").tolist()
     data_bytes = count * width * np.dtype(dtype).itemsize
-    # A file of ground truth has the distances after the row numbers.
+    # An .ibin file of ground truth is twice as long, as distances follow the row numbers.
     sizes = (data_bytes, 2 * data_bytes) if dtype == "<i4" else (data_bytes,)
     if size - 8 not in sizes:
         raise LcmdError(
             f"{location}: truncated, or its header is wrong: that gives {count:,} rows of "
             f"{width:,} values, and the file has {size:,} bytes"
         )
-    source = BinarySource(str(location), (count, width), folder, key, np.dtype(dtype), 8)
+    source = BinarySource(str(location), (count, width), folder, key, np.dtype(dtype), offset=8)
     yield {"": source.as_stored_array()}
 
 

@@ -1,7 +1,7 @@
 """The registry of file formats, which maps each suffix to the functions that read it.
 
 A format is one of four kinds, by what its files hold: a table, named arrays, a document such as
-JSON, or an archive of other files. `vectors` and `columns` look a file up here, and dispatch on
+JSON, or an archive of other files. vectors.py and columns.py look a file up here, and dispatch on
 that kind.
 
 To add a format, write a module with its reader, and add an entry to `FORMATS`.
@@ -28,8 +28,9 @@ from lcmd_dask.io.tables import InputTable
 class TableFormat:
     """A format whose files hold a table: rows under column headings.
 
-    `open(location, wanted, numbers)` takes the headings that the caller looks for, and whether it
-    expects vectors. A `plain_text` file may be a list of names, and is never a manifest of images.
+    `open(location, wanted, numbers)` returns the table. `wanted` has the headings that the caller
+    looks for, and `numbers` is true if the caller expects vectors. A `plain_text` file is never
+    taken for a manifest, which is a table that lists image files.
     """
 
     open: Callable[[Location, Sequence[str], bool], InputTable]
@@ -41,7 +42,7 @@ class ArrayFormat:
     """A format whose files hold arrays.
 
     `open(location)` is a context manager that yields the arrays by name. If the format has only one
-    array in a file, its name is "".
+    array in a file, that array is named "".
     """
 
     open: Callable[[Location], AbstractContextManager[dict[str, LazyFileArray]]]
@@ -51,7 +52,7 @@ class ArrayFormat:
 class DocumentFormat:
     """A format whose files hold lists and mappings, such as JSON.
 
-    `load(location)` returns them as Python objects, which are then read like any other argument.
+    `load(location)` returns them as Python objects, which are read as if the user had passed them.
     """
 
     load: Callable[[Location], Any]
@@ -62,8 +63,8 @@ class ArchiveFormat:
     """A format whose files hold other files, called members.
 
     `list(file, is_wanted)` lists the members whose names pass a test, and `read(file, address)`
-    returns the bytes of one. A `sequential` archive is slow to read in any order but that of its
-    listing.
+    returns the bytes of the member that was listed with that address. A `sequential` archive is
+    slow to read in any order but that of its listing.
     """
 
     list: Callable[[str, Callable[[str], bool]], list[tar.ArchiveMember]]
@@ -93,10 +94,14 @@ HDF5_FORMAT = ArrayFormat(hdf5.open_hdf5)
 PARQUET_FORMAT = TableFormat(parquet.ParquetTable)
 CSV_FORMAT = TableFormat(partial(csv.CsvTable, ","))
 TEXT_FORMAT = TableFormat(_open_plain_text, plain_text=True)
-_GZIPPED_TAR = ArchiveFormat(partial(tar.list_tar, True), partial(tar.read_tar, True), True)
+# The first argument of `list_tar` and `read_tar` is `gzipped`.
+_GZIPPED_TAR = ArchiveFormat(
+    partial(tar.list_tar, True), partial(tar.read_tar, True), sequential=True
+)
 
-# Formats that workers read in blocks. A folder of such files can be one input.
-_SHARD_FORMATS: dict[str, FileFormat] = {
+# Shards are files in a folder that together form one input. Besides .npy and Parquet, they may have
+# these formats.
+_OTHER_SHARD_FORMATS: dict[str, FileFormat] = {
     ".fvecs": ArrayFormat(partial(binary.open_vecs, "<f4")),
     ".ivecs": ArrayFormat(partial(binary.open_vecs, "<i4")),
     ".bvecs": ArrayFormat(partial(binary.open_vecs, "u1")),
@@ -111,7 +116,7 @@ FORMATS: dict[str, FileFormat] = {
     ".npy": NPY_FORMAT,
     ".npz": ArrayFormat(npy.open_npz),
     ".mat": ArrayFormat(matlab.open_mat),
-    **_SHARD_FORMATS,
+    **_OTHER_SHARD_FORMATS,
     **dict.fromkeys((".parquet", ".pq"), PARQUET_FORMAT),
     ".csv": CSV_FORMAT,
     ".tsv": TableFormat(partial(csv.CsvTable, "\t")),
@@ -124,8 +129,8 @@ FORMATS: dict[str, FileFormat] = {
     ".zip": ArchiveFormat(zip.list_zip, zip.read_zip),
 }
 ARCHIVE_FORMATS = tuple(entry for entry in FORMATS.values() if isinstance(entry, ArchiveFormat))
-# The formats that the shards in a folder may have. The first group with any files is used.
-SHARD_GROUPS = (NPY_FORMAT, PARQUET_FORMAT), tuple(_SHARD_FORMATS.values())
+# A folder's shards are its files in the first group of formats, or else those in the second.
+SHARD_GROUPS = (NPY_FORMAT, PARQUET_FORMAT), tuple(_OTHER_SHARD_FORMATS.values())
 
 # Formats that are recognised but not read, and what to tell the user.
 _UNSUPPORTED_FORMAT_ADVICE = {
@@ -138,10 +143,10 @@ _UNSUPPORTED_FORMAT_ADVICE = {
 }
 
 _RAW = "dng cr2 cr3 crw nef nrw arw sr2 srf orf rw2 raf srw pef x3f 3fr iiq rwl erf kdc mrw raw"
-_RAW_SUFFIXES = [f".{extension}" for extension in _RAW.split()]
+_CAMERA_RAW_SUFFIXES = [f".{extension}" for extension in _RAW.split()]
 # These images are not decoded. They are listed as skipped, with these reasons.
 UNSUPPORTED_IMAGE_REASONS = {
-    **dict.fromkeys(_RAW_SUFFIXES, "camera raw files are not read: export it as JPEG"),
+    **dict.fromkeys(_CAMERA_RAW_SUFFIXES, "camera raw files are not read: export it as JPEG"),
     **dict.fromkeys(
         (".jxl", ".jp2", ".j2k", ".jxr", ".psd", ".exr", ".tga", ".dcm"),
         "its format is not read: convert it to JPEG or PNG",

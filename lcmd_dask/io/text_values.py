@@ -1,7 +1,7 @@
 """Parse truth values, numbers, times and lists from the cells of a CSV file or a spreadsheet.
 
-Each parser takes an Arrow array of text, and gives null for a cell that is not of its kind.
-`infer_type` tells which of them suits a whole column. Attributes and labels are read with these.
+Each parser takes an Arrow array of text, and gives null for a cell that it cannot parse.
+`infer_type` tells which parser suits a whole column. `origin` names the column's source in errors.
 """
 
 import re
@@ -14,14 +14,15 @@ from lcmd_dask.io.arrow_types import ARROW_TEXT, all_match, first_true
 
 # What R, pandas, spreadsheets and databases write in a cell that has no value.
 MISSING_WORDS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NaT", "<NA>", "NULL", "null", r"\N")
-# These mean the same among numbers or times, but could be names among text.
 _SPREADSHEET_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!")
+# These all mean a missing value among numbers or times. In text, only `MISSING_WORDS` do.
 _PLACEHOLDERS = (*MISSING_WORDS, *_SPREADSHEET_ERRORS, "None", "-", "?", "")
+
 _TRUE, _FALSE = ("true", "yes"), ("false", "no")
 
 # A leading zero, or more digits than a float holds, marks a code such as a postcode.
 _CODE = r"^(0\d+|\d{16,})$"
-# A template, in which `_with_decimal_mark` fills in the two marks.
+# `_normalise_numbers` fills in the thousands separator and the decimal mark.
 _NUMBER = (
     r"(?i)^[+-]?(inf|infinity|([1-9]\d?\d?({thousands}\d\d\d)+|\d+)([{decimal}]\d*)?(e[+-]?\d+)?"
     r"|[{decimal}]\d+(e[+-]?\d+)?)$"
@@ -67,8 +68,8 @@ def parse_booleans(texts: pa.Array, digits: bool = False) -> pa.Array:
     return pc.less(positions, len(true))
 
 
-def _with_decimal_mark(texts: pa.Array, decimal: str) -> pa.Array:
-    """Return the cells that are numbers under this decimal mark as plain text, and else null."""
+def _normalise_numbers(texts: pa.Array, decimal: str) -> pa.Array:
+    """Rewrite numbers that use this decimal mark in the form `1234.5`. Other cells become null."""
     thousands = "," if decimal == "." else "."
     pattern = _NUMBER.format(thousands=f"[{thousands}]", decimal=decimal)
     digits = pc.replace_substring(pc.replace_substring(texts, thousands, ""), ",", ".")
@@ -78,18 +79,19 @@ def _with_decimal_mark(texts: pa.Array, decimal: str) -> pa.Array:
 def parse_numbers(texts: pa.Array, origin: str, decimal_mark: str = ".") -> pa.Array:
     """Return the numbers as plain text, with a decimal point and no thousands separators.
 
-    The decimal mark is the one under which most cells are numbers. If the cells fit both, as
-    `1,200` does, they must use `decimal_mark`, which is the one that their file suggests.
+    The decimal mark is the one under which most cells are numbers. A cell such as `1,200` fits
+    both marks. If no cell settles the choice, it is read as a decimal where its mark is
+    `decimal_mark`, which the file suggests, and is otherwise refused as ambiguous.
     """
     if not pc.all(pc.string_is_ascii(texts), min_count=0).as_py():
         # Spreadsheets write full-width digits, a true minus, and no-break spaces for thousands.
         texts = pc.replace_substring_regex(texts, r"[\x{a0}\x{202f}’](\d\d\d)", r"\1")
         texts = pc.replace_substring(pc.utf8_normalize(texts, "NFKD"), "−", "-")
-    usual = _with_decimal_mark(texts, decimal_mark)
+    usual = _normalise_numbers(texts, decimal_mark)
     other_mark = "," if decimal_mark == "." else "."
     if not pc.any(pc.match_substring(texts, other_mark)).as_py():
         return usual
-    other = _with_decimal_mark(texts, other_mark)
+    other = _normalise_numbers(texts, other_mark)
     if usual.null_count != other.null_count:
         return min(usual, other, key=lambda numbers: numbers.null_count)
     ambiguous_row = first_true(pc.not_equal(usual, other))
@@ -124,7 +126,7 @@ def parse_times(texts: pa.Array) -> pa.Array:
         with_zone = pc.if_else(zoned, texts, None).cast(pa.timestamp(unit, "UTC"))
         without_zone = pc.if_else(zoned, None, texts).cast(pa.timestamp(unit))
     except pa.ArrowInvalid:
-        # Some date does not exist. Halving finds it, and keeps the others.
+        # Some date does not exist, such as 30 February. Bisect, so that only its cell becomes null.
         if len(texts) == 1:
             return pa.nulls(1, pa.timestamp("us"))
         halves = parse_times(texts[: len(texts) // 2]), parse_times(texts[len(texts) // 2 :])
@@ -145,7 +147,7 @@ def _unquoted(element: str) -> str:
     text = element[1:-1]
     if "\\" in text:
         text = text.encode("latin-1", "backslashreplace").decode("unicode_escape", "replace")
-        # JSON writes an emoji as two halves.
+        # Join the surrogate pairs that JSON writes for characters such as emoji.
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return text.strip()
 
@@ -181,7 +183,7 @@ def infer_type(texts: pa.Array, origin: str, decimal_mark: str = ".") -> pa.Data
     has_codes = pc.any(pc.match_substring_regex(filled, _CODE)).as_py()
     if not has_codes and not parse_numbers(filled, origin, decimal_mark).null_count:
         return pa.float64()
-    # Most text shows in its first value that it is not times, which spares parsing the rest.
+    # Every time has a year, so the first value alone rules out most columns of text.
     if not re.search(r"\d{4}", filled[0].as_py()):
         return pa.string()
     times = parse_times(filled)

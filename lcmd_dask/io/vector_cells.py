@@ -1,8 +1,8 @@
 """Convert Arrow columns to a matrix of numbers.
 
 A table has either a column for each dimension, or a whole vector in each cell. Such a cell may be a
-list, nested lists, a struct of numbers, a dense or sparse vector of Spark's, or text such as `[0.1,
-0.2]`, which is called a printed vector.
+list, nested lists, a struct of numbers, a dense or sparse Spark vector, or a *printed vector*,
+which is text such as `[0.1, 0.2]`.
 """
 
 import re
@@ -23,10 +23,10 @@ from lcmd_dask.io.arrow_types import (
     vector_field,
 )
 
-# All that is not a number where Python, NumPy, PyTorch or PostgreSQL prints a vector.
+# What Python, NumPy, PyTorch and PostgreSQL print around and between the numbers of a vector.
 _PUNCTUATION = r"np\.\w+\(|tensor\(|array\(|dtype=[\w.]+|[\]\[(){},;]"
 _PRINTED_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf)|\.\.\.", re.I)
-# Text without brackets needs this many numbers to count as a vector.
+# Text without brackets needs this many numbers, and a decimal point, to count as a vector.
 _MIN_UNBRACKETED = 4
 # How much of a cell is looked at to tell whether it is a vector.
 _CHARACTERS_CHECKED = 400
@@ -38,7 +38,7 @@ def is_printed_vector(text: str) -> bool:
     """Return whether a cell is a list of numbers, such as `[0.1, 0.2]` or `0.1 0.2 0.3 0.4`."""
     words = re.sub(_PUNCTUATION, " ", text[:_CHARACTERS_CHECKED]).split()
     if len(text) > _CHARACTERS_CHECKED:
-        words = words[:-1]
+        words = words[:-1]  # The last word may have been cut short.
     if re.match(r"\s*(tensor\(|array\()?[\[{]", text):
         enough = len(words) > 0
     else:
@@ -80,16 +80,17 @@ def _flatten(lists: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _densify(vectors: pa.Array, origin: str) -> tuple[np.ndarray, np.ndarray]:
-    """Unpack Spark's vectors like `_flatten`. Those that have a size are sparse."""
+    """Return the lengths and the numbers of Spark vectors. A vector that has a size is sparse."""
     counts, values = _flatten(pc.struct_field(vectors, "values"))
     index_counts, indices = _flatten(pc.struct_field(vectors, "indices"))
     sizes = pc.struct_field(vectors, "size")
     sparse = sizes.is_valid().to_numpy(zero_copy_only=False)
     lengths = np.where(sparse, sizes.fill_null(0).to_numpy(), counts)
-    fits = np.array_equal(index_counts, counts * sparse)
-    fits = fits and 0 <= lengths.min() <= lengths.max() < _MAX_SPARSE_WIDTH
+    counts_match = np.array_equal(index_counts, counts * sparse)
+    fits = counts_match and 0 <= lengths.min() <= lengths.max() < _MAX_SPARSE_WIDTH
     if not fits or ((indices < 0) | (indices >= lengths.repeat(index_counts))).any():
         raise LcmdError(f"{origin}: a sparse vector's indices do not fit its values or its size")
+    # The position of each value within its own vector.
     positions = np.arange(len(values)) - (counts.cumsum() - counts).repeat(counts)
     positions[sparse.repeat(counts)] = indices
     dense = np.zeros(lengths.sum(), values.dtype)

@@ -1,9 +1,9 @@
 """Plan a build: choose its mode and its sizes, and predict its memory and disk.
 
-The plan is made before any data is read, from the number of items, the measures and the settings.
-*Exact* mode compares all pairs of items, and *candidates* mode approximates that for large
-collections. A task works on one *block* of consecutive items, and also reads its *halo*: the
-neighbours of those items that lie outside the block.
+The plan is made before any data is read, from the number of items, the settings and the *measures*
+(the inputs, each with its metric). *Exact* mode compares all pairs of items, and *candidates* mode
+approximates that for large collections. A task works on one *block* of consecutive items, and also
+reads its *halo*: the neighbours of those items that lie outside the block.
 
 The workers' memory decides only how much of a halo a task holds at once. It never changes the
 mode or the block size, so the result is the same on any cluster. A job that cannot fit is refused,
@@ -36,22 +36,22 @@ _MAX_EXACT_ITEMS = 5000
 _MAX_EXPENSIVE_EXACT_ITEMS = 2000
 # The method needs neighbour lists of this length, however low `top` is.
 _MIN_NEIGHBOURS = 100
-# The number of items that nearby queries diffuse over, unless `candidates` is given.
+# The number of items that a diffusion runs over, unless `candidates` is given.
 _DEFAULT_CANDIDATES = 2048
 # The smallest block, which is also the side of a tile of an n × n matrix.
 _MIN_BLOCK_SIZE = 256
-# Blocks grow beyond their usual size only while the collection still has this many of them, and
-# while a worker with one thread needs no more than this much memory.
+# A block grows beyond `TUNING.usual_block_rows` only if at least this many blocks remain.
 _MIN_LARGE_BLOCKS = 256
+# With such large blocks, a worker with one thread must still fit in this much memory.
 _MAX_LARGE_BLOCK_MEMORY = 1024 * MIB
 
 # The size of one item's stored walk, which is the result of diffusing from it.
 _WALK_BYTES = 1024
-# The centroids of the search index that a task holds.
+# The memory that a task needs for the centroids of the search index.
 _CENTROID_BYTES = 48 * MIB
 # An idle worker: Python, Dask, NumPy, the compiled kernels, and freed memory that it has kept.
 _IDLE_WORKER_BYTES = 330 * MIB
-# PyTorch and a small model. A large model takes more.
+# PyTorch and a small neural network. A large network takes more.
 _NETWORK_BYTES = 300 * MIB
 # Decoding and describing images in one thread.
 _DECODING_BYTES = 160 * MIB
@@ -152,15 +152,15 @@ class _CostModel:
 
     @property
     def n_terms(self) -> int:
-        """The number of affinity graphs that the preset mixes. It is 0 if it stores walks."""
+        """The number of affinity graphs that the preset mixes, or 0 if it mixes distances."""
         return get_preset(self.settings).count_mixture_terms(self.settings, len(self.measures))
 
     @property
     def block_size(self) -> int:
-        """The number of items in a task. It must not depend on the workers, as results would.
+        """The number of items in a task. It affects results, so it must not depend on the workers.
 
-        A usual block is a sixteenth of the items, within 16 MiB and 8,192 rows. If a task then
-        fits in 1 GiB, it grows to 16,384 rows at 4.2 million items, and to 32,768 at 8.4 million.
+        A usual block is a sixteenth of the items, within 16 MiB and 8,192 rows. It grows to 16,384
+        rows at 4.2 million items and to 32,768 at 8.4 million, if a worker still fits in 1 GiB.
         """
         if self.is_dense:
             return _MIN_BLOCK_SIZE
@@ -190,7 +190,7 @@ class _CostModel:
         fit += 3 * min(n_sampled * feature_bytes, 64 * MIB)
         # Reading and sorting: copies of a block's features, some of them in float64.
         read = 9 * n_rows * feature_bytes
-        # Searching: the queries, the cells that they probe, their shortlists, and the centroids.
+        # Searching: the queries, the index cells that they probe, their shortlists, and centroids.
         search = n_rows * (4 * feature_bytes + 6000) + 6 * list_bytes + _CENTROID_BYTES
         # Diffusing: the halo, the block's walks and lists, and the graph among the candidates.
         diffuse = halo_bytes + 8 * n_rows * _WALK_BYTES + list_bytes * (4 + 7 * n_terms)
@@ -204,10 +204,10 @@ class _CostModel:
         if not all(measure.has_features for measure in self.measures):
             stages.append(reordering_task_bytes(count) + 6 * list_bytes)
         if self.is_dense:
-            # A band is a block's rows of an n × n matrix. The last stage above holds two.
+            # A band is a block's rows of an n × n matrix. Add two to the last stage so far.
             band_bytes = 4 * n_rows * count
             stages[-1] += 2 * band_bytes
-            # SAN has the distances among each item's initial neighbours.
+            # SAN (self-adaptive neighbourhoods) holds the distances among each item's neighbours.
             san_size = (self.settings.initial_neighbours or 100) + 1
             san_bytes = 4 * n_rows * san_size**2 if n_terms else 0
             n_bands = max(8, n_terms + 4)
@@ -216,7 +216,7 @@ class _CostModel:
 
     @property
     def idle_bytes(self) -> int:
-        """The memory of a worker between tasks, with its cache and its networks."""
+        """The memory of a worker between tasks, with its cache and its neural networks."""
         n_networks = sum(1 for measure in self.measures if measure.model)
         return _IDLE_WORKER_BYTES + TUNING.chunk_cache_bytes + n_networks * _NETWORK_BYTES
 

@@ -63,7 +63,7 @@ _MEMORY_POLL_SECONDS = 0.05
 # Results are saved to the journal this many times per stage, and also when this long has passed.
 _JOURNAL_WRITES_PER_STAGE = 4
 _JOURNAL_INTERVAL_SECONDS = 5
-# Bytes of items or results that `Runner.imap` holds at a time.
+# Bytes of items or results in one wave, which is the tasks that `Runner.imap` submits together.
 _BYTES_PER_WAVE = 128 << 20
 
 # A task's result and the peak resident memory of its process, or the error that the task raised.
@@ -82,7 +82,7 @@ _n_blas_users = 0
 
 @dataclass(frozen=True)
 class Capacity:
-    """The number of workers, and the threads and bytes of the one with least memory per thread."""
+    """The number of workers, and the size of the worker that has the least memory per thread."""
 
     workers: int
     threads: int
@@ -91,7 +91,7 @@ class Capacity:
 
 @dataclass
 class StageCost:
-    """The cost of a stage. These fields are saved in a generation's record.
+    """The cost of a stage. These fields are saved in the store's metadata.
 
     `seconds` is wall time, `resumed` counts the tasks that were taken from a journal, and
     `peak_bytes` is the largest resident memory of any process while it ran a task.
@@ -126,10 +126,10 @@ class Runner:
     capacity
         The workers' number and memory, by which stages size their tasks.
     requirements
-        What each task first checks its worker for, or None to trust the workers.
+        What a worker must have, which each task checks before it runs. None skips the check.
     pin_tasks
-        Whether each worker gets the same range of tasks in every stage. It then has most of their
-        rows in its cache, which matters if the store is in a bucket.
+        Whether each worker gets the same range of tasks in every stage. Most rows that a
+        task reads are then in the worker's cache, which matters if the store is in a bucket.
     costs
         The cost so far of each stage, by name.
     """
@@ -170,9 +170,9 @@ class Runner:
         delayed_args
             A second argument for each task, which Dask computes first.
         in_process
-            Whether to use this process's threads even with a client, for data in its memory.
+            Whether to use local threads even with a client, for data that only this process has.
         progress
-            If these tasks are part of a longer stage: how many came before them, and its total.
+            If these tasks are only part of a stage: (number of earlier tasks, total in the stage).
         """
         start_time = time.perf_counter()
         cost = self.costs.setdefault(stage, StageCost())
@@ -282,9 +282,9 @@ class _JournalBuffer:
 
 @contextmanager
 def collect_stage_costs() -> Iterator[dict[str, StageCost]]:
-    """Yield a dict for the total cost of each stage, over all runners that the block creates.
+    """Yield a dict for the total cost of each stage, over all runners created in this context.
 
-    The dict is filled when the block ends, even by an error.
+    The dict is filled when the context exits, even by an error.
     """
     totals: dict[str, StageCost] = {}
     runners: list[Runner] = []
@@ -332,7 +332,7 @@ def _run_on_cluster(
     """Run tasks on a cluster, and call `collect` as each one ends. An error cancels the rest."""
     from distributed import as_completed
 
-    # Dask warns of large graphs, as they tend to repeat data. Here each task has its own few rows.
+    # Silence Dask's warning that a large graph may repeat data: each task has its own few rows.
     with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}):
         futures = _submit_pinned(client, tasks) if pin_tasks else []
         # Pinning submits nothing while the cluster has no workers.
@@ -348,7 +348,7 @@ def _run_on_cluster(
             require_scheduler(client)
             for future, outcome in zip(batch, _gather(client, batch), strict=True):
                 collect(future.key, outcome)
-                # Dask would compute a result again if its worker died while we still held it.
+                # Release the future now, or Dask would recompute it if its worker died.
                 pending.pop(future.key).release()
     finally:
         for future in pending.values():
@@ -373,7 +373,7 @@ def _submit_pinned(client: "Client", tasks: list[Delayed]) -> list[Any]:
 
 
 def _gather(client: "Client", futures: list[Any]) -> list[Any]:
-    """Return the futures' results. `Client.gather` would hang if the last worker died with them."""
+    """Return the futures' results. A blocking `Client.gather` hangs if the last worker dies."""
 
     async def gather() -> list[Any]:
         return await client.gather(futures, asynchronous=True)
@@ -425,7 +425,8 @@ def _release_worker_thread() -> None:
     """Let the worker start its next task while the current one waits for its uploads."""
     from distributed import secede
 
-    # The next task gets a new thread. Without this limit, glibc would fill another arena for it.
+    # Seceding gives the next task a new thread. Do so only if glibc is limited to one arena, or
+    # that thread would hold freed memory in an arena of its own.
     if os.environ.get("MALLOC_ARENA_MAX") == "1":
         secede()
 

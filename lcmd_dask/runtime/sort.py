@@ -1,9 +1,10 @@
 """Sort rows by a key with an external merge sort, in tasks of one block each.
 
-First each block is sorted and stored. Each *pass* then merges groups of sorted *runs* into longer
-runs, until one is left. The task for a block of a pass's output finds its rows by itself, within a
-*window* of each input run. The client chooses the windows from *marks*, which are a few evenly
-spaced keys that each task returns. So the client never holds all keys, and no step is quadratic.
+First each block is sorted and stored as a *run*, which is a range of sorted rows. Each *pass* then
+merges groups of runs into longer runs, until one is left. A task makes one block of a pass's output
+from a *window* of each input run: the part that may hold rows of that block. The client chooses the
+windows from *marks*, which are a few evenly spaced keys that each task returns. So the client never
+holds all keys, and a task need not search whole runs.
 
 Dask's own shuffle would do as well on a cluster, but it does not run on threads, starts over when a
 worker is lost, and leaves nothing to resume from.
@@ -22,9 +23,9 @@ from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.store import StoreArray
 from lcmd_dask.tuning import TUNING
 
-# A merged block should take about this many rows from each run, which is roughly one chunk.
+# A merged block should take about this many rows from each run, roughly one chunk of the store.
 _ROWS_PER_RUN = 64
-# Keys of each block that the client gets. More marks give narrower windows.
+# More marks give narrower windows.
 _MARKS_PER_BLOCK = 32
 # The name of the column that holds the keys.
 _KEY = "key"
@@ -37,7 +38,7 @@ SortColumns = dict[str, np.ndarray]
 SortLayout = Mapping[str, tuple[int | None, str]]
 # Returns the keys and the columns of a block of unsorted rows.
 _Producer = Callable[[range], tuple[np.ndarray, SortColumns]]
-# Receives the position and the columns of a sorted block.
+# Receives the range of rows and the columns of a sorted block.
 _Consumer = Callable[[range, SortColumns], Any]
 
 
@@ -90,8 +91,8 @@ def sort_rows(
         mark_step = block_size // _MARKS_PER_BLOCK
 
     runs = _create_run_arrays(context, f"{name}-0", layout)
-    store = partial(_store_block, runs, mark_step)
-    block_marks = context.map_blocks("assign", _sort_block, produce, store, part=name)
+    store_block = partial(_store_block, runs, mark_step)
+    block_marks = context.map_blocks("assign", _sort_block, produce, store_block, part=name)
     for number in range(1, n_passes + 1):
         marks = np.concatenate(block_marks)
         run_length = block_size * fan_in ** (number - 1)
@@ -102,8 +103,8 @@ def sort_rows(
 
         if number < n_passes:
             merged_runs = _create_run_arrays(context, f"{name}-{number}", layout)
-            store = partial(_store_block, merged_runs, mark_step)
-            merge = partial(_merge_block, runs, store)
+            store_block = partial(_store_block, merged_runs, mark_step)
+            merge = partial(_merge_block, runs, store_block)
             block_marks = context.map("sort", merge, tasks, f"{name}-{number}")
         else:
             merged_runs = {}
@@ -159,8 +160,9 @@ def _plan_merge(
         pieces = np.split(run_of_sorted_mark, counts)[:-1]
         return np.cumsum([np.bincount(piece, minlength=n_runs) for piece in pieces], axis=0)
 
-    # The c-th lowest mark is preceded by the steps of the lower marks, and by less than one further
-    # step of each run. That bounds its position in the output from both sides.
+    # Each mark stands for `mark_step` rows. In the output, a mark comes after the rows of all lower
+    # marks, and after fewer than `mark_step` further rows of each run. So its rank among the marks
+    # bounds its position from both sides, which gives the ranks that enclose each block.
     blocks = split_range(len(rows), block_size)
     marks_before = [max(block.start // mark_step - n_runs, 0) for block in blocks]
     marks_through = [block.stop // mark_step + 2 for block in blocks]
