@@ -37,8 +37,8 @@ class IdIndex:
             stop = start + len(batch)
             self._primary[start:stop], self._secondary[start:stop] = _hash_ids(batch)
             start = stop
-        # Only the primary hashes are sorted. `_positions` leads from a slot among them to the
-        # id's position, and so to its secondary hash.
+        # A slot is an index into the sorted primary hashes. `_positions[slot]` is the id's
+        # position, which indexes the unsorted secondary hashes.
         self._positions = np.argsort(self._primary).astype(np.int32)
         self._primary.sort()
 
@@ -61,7 +61,7 @@ class IdIndex:
             pending, slots = pending[collides], slots[collides] + 1
 
     def possible_duplicates(self) -> np.ndarray:
-        """Return the sorted positions of ids that share a hash. These include all repeated ids."""
+        """Return the sorted positions of ids that share a primary hash, as all repeated ids do."""
         slots = np.flatnonzero(self._primary[1:] == self._primary[:-1])
         return np.union1d(self._positions[slots], self._positions[slots + 1])
 

@@ -33,7 +33,7 @@ def report(
 ) -> None:
     """Write an HTML page to browse a store.
 
-    The page works offline, and shows neighbours, clusters, duplicates, outliers and costs.
+    The page works offline, and shows neighbours, clusters, duplicates, outliers and build costs.
     """
     lcmd_dask.Index(store).report(out, labels=labels, client=scheduler)
     print(f"{out}: open it in a browser")
@@ -52,7 +52,9 @@ def duplicates(
     ] = None,
     against: Annotated[
         str | None,
-        Option(metavar="STORE", help="Instead, list the items that have a copy in this store."),
+        Option(
+            metavar="STORE", help="List the items that have a copy in this other store, not groups."
+        ),
     ] = None,
     details: Annotated[
         bool, Option("--details", help="Add the columns keep, width, height, bytes and reason.")
@@ -102,7 +104,10 @@ def label(
     store: StoreArgument,
     labels: Annotated[
         str,
-        Option(metavar="FILE", help="Labels for a few items or for all, as for `lcmd evaluate`."),
+        Option(
+            metavar="FILE",
+            help="Labels for some or all items, in any form that `lcmd evaluate` reads.",
+        ),
     ],
     out: Annotated[str, Option(metavar="FILE", help="The .parquet or .csv file to write.")],
     scheduler: SchedulerOption = None,
@@ -125,7 +130,7 @@ def label(
 
 
 def _print_findings(table: "pyarrow.Table", summary: str, out: str | None) -> None:
-    """Print the summary, after the table's first rows unless the table was written to `out`."""
+    """Print the table's first rows and the summary, or only the summary if there is an `out`."""
     if out:
         print(f"{out}: {summary}")
         return

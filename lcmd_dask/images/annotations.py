@@ -43,8 +43,8 @@ from lcmd_dask.io.tables import Column, concatenate_columns
 def resolve_packed_labels(labels: Any, known: KnownImages | None = None) -> Any:
     """Read `labels` as a `Column` if it names archives of images, or else return it unchanged.
 
-    The column is keyed by the ids that an update would give those images, in a store that already
-    has the `known` images.
+    The column's keys are the images' ids. An image that is among the store's `known` images has its
+    stored id, and any other has the id that an update would give it.
     """
     if not is_location(labels):
         return labels
@@ -110,7 +110,7 @@ def _read_from_archives(
 
 
 def _sample_key(name: str) -> str:
-    """Return a member's path up to the first dot of its file name.
+    """Return a path inside an archive, cut at the first dot of its file name.
 
     In WebDataset, the files that share this key form one sample, such as `7.jpg` and `7.cls`.
     """
@@ -172,6 +172,7 @@ def _pair_labels(
     for name in image_names:
         key = _sample_key(name)
         labels = labels_by_key.get(key, [])
+        # With a label for each image, count the key's images. Otherwise count repeats of this name.
         counted_as = key if len(labels) == images_per_key[key] else name
         occurrence = occurrences[counted_as]
         paired.append(labels[occurrence] if occurrence < len(labels) else None)

@@ -4,9 +4,9 @@ Such a *packed* image is a *member* of its file, and has the path FILE#ADDRESS/N
 a few numbers that locate its bytes, so that reading one image needs no listing. A member also has
 a *stamp*, a string that changes when its content may have changed (see catalogue.py).
 
-The second half of the module gives members ids that stay the same as other archives come and go.
-A member that the store already has keeps its id. A new member takes its own name if that is free,
-and otherwise its name prefixed with that of its archive, such as `00001.tar/7.jpg`.
+The second half of the module assigns ids, and treats a Parquet file as one more kind of archive. A
+member that is already in the store keeps its id, whichever archives are added or removed. A new
+member takes its own name if that is free, and otherwise ARCHIVE/NAME, such as `00001.tar/7.jpg`.
 """
 
 import itertools
@@ -49,7 +49,7 @@ _CONTAINER_SUFFIXES = "|".join(
 _PACKED_PATH = re.compile(rf"(.*(?:{_CONTAINER_SUFFIXES}))#([\d,]*)/(.*)", re.I | re.S)
 # A Parquet column of bytes is taken for images if it has one of these headings.
 _IMAGE_HEADINGS = ("image", "img", "photo", "picture", "jpg", "jpeg", "png", "webp", "imagebytes")
-# Parquet rows that are decoded at a time. Few, because each holds a whole image file.
+# Only this many Parquet rows are decoded at a time, because each holds a whole image file.
 _ROWS_PER_BATCH = 16
 
 
@@ -102,9 +102,10 @@ def list_archive_images(
 ) -> list[tuple[str, str]]:
     """Return the path and the stamp of each image in a tar or zip file.
 
-    A member's stamp has its checksum if the format keeps one. Otherwise it has the version of the
-    whole archive and the number of images in it. Such stamps show whether `stored_listing`, the
-    store's earlier result, is complete and current. If it is, the archive is not read again.
+    A stamp is SIZE:CHECKSUM, or SIZE:VERSION:COUNT if the format keeps no checksums, where VERSION
+    is the archive's `_file_version` and COUNT its number of images. `stored_listing` is the store's
+    earlier result. If its stamps all have the current VERSION and its own length as COUNT, it is
+    returned without reading the archive.
     """
     url = absolute_url(file)
     file_format = archive_format(file)
@@ -113,7 +114,8 @@ def list_archive_images(
     if stored_listing and all(stamp.endswith(current_suffix) for _, stamp in stored_listing):
         return sorted(stored_listing) if file_format.sequential else stored_listing
     members = file_format.list(file, is_image)
-    # Readers sort paths to get the fastest order, so offsets in a stream must sort as text.
+    # Images are read in the order of their paths, so pad with zeros to make the offsets of a
+    # sequential archive sort as text.
     digits = 14 if file_format.sequential else 1
     listing = []
     for member in members:
@@ -160,7 +162,7 @@ def read_parquet_image_names(
     chooser = ColumnChooser(table, ReadOptions(id_column))
     image_columns = [column for column in chooser.columns if column.position == position]
     key = chooser.choose_id_column(image_columns)
-    # Do not accept a mere guess: the only text column is often a caption.
+    # Accept the column only if the user or its heading says so, as it may otherwise be a caption.
     if key and (id_column or key.is_metadata or is_key_heading(key.heading)):
         return table.ids(key.position).to_pylist(), key.name
     dtype = table.types[position]
@@ -223,7 +225,7 @@ class _ParquetCursor(threading.local):
         group = int(np.searchsorted(starts, row, "right")) - 1
         name = parquet.schema_arrow[column].name
         self._batches: Iterator[pa.RecordBatch] = parquet.iter_batches(
-            _ROWS_PER_BATCH, [group], [name], use_threads=False
+            _ROWS_PER_BATCH, row_groups=[group], columns=[name], use_threads=False
         )
         self._batch_rows = range(starts[group], starts[group])
         self._group_end: int = starts[group + 1]
@@ -263,7 +265,7 @@ class ImageFile(NamedTuple):
 
 
 class _ArchiveIndex(NamedTuple):
-    """Columns of ids, paths and stamps, sorted by archive, and the rows of each archive's URL."""
+    """Columns of ids, paths and stamps, sorted by archive, with each archive's range of rows."""
 
     rows_by_url: dict[str, range]
     columns: list[TextSpool]
@@ -278,8 +280,8 @@ class KnownImages:
         A function that yields the id, the path and the stamp of each image. By default there are
         no images.
     adding
-        Whether the input has only additions. All known images then stay in the store, so new
-        members must avoid their ids.
+        Whether the input adds to the store's images instead of replacing them. New members must
+        then avoid the ids of all known images.
     relist
         Whether to list an archive again even if it has not changed.
     """
@@ -402,7 +404,7 @@ def _relative_path(origin: str, file: str) -> str:
 
 def _find_stored_ids(paths: Sequence[str], stored_files: Sequence[ImageFile]) -> list[str]:
     """Return the id that each member of one archive has in the store, or "" for a new member."""
-    # Members are matched by name. An archive may repeat a name, so each maps addresses to ids.
+    # Members are matched by name. An archive may repeat a name, so keep a name's ids by address.
     unclaimed: dict[str, dict[str, str]] = defaultdict(dict)
     for file in stored_files:
         _, address, name = _path_parts(file.path)
@@ -451,8 +453,8 @@ class _IdChooser:
         """Fill in the empty `ids` of one archive's members, in place, and return them."""
         claimed = self._claimed_names
         if self._names_are_ids:
-            # An id that one table repeats is a mistake. This copy does not see the claims made
-            # below, so the repeat survives and is reported by the later check for unique ids.
+            # An id that one table repeats is a mistake, which a later check reports. Use a copy of
+            # the claims so far, so that the loop below does not hide the repeat with a prefix.
             claimed = claimed.intersection(names)
         is_free = self._taken_index.find(names) < 0
         clashing = []

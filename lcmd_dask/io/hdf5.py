@@ -1,7 +1,7 @@
 """Read HDF5 files, with the optional h5py.
 
-Each dataset is offered as an array under its path in the file. A matrix becomes an `Hdf5Source`,
-through which each worker opens the file itself and reads whole chunks.
+Each dataset is offered as an array under its path in the file. A matrix can also be opened as an
+`Hdf5Source`, so that each worker opens the file itself and reads only its own rows.
 """
 
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ from lcmd_dask.ranges import split_batches, split_range
 
 @contextmanager
 def hdf5_file(location: Location) -> Iterator[Any]:
-    """Open a local or remote file as an `h5py.File`, with a plain error if it is damaged."""
+    """Open a local or remote file as an `h5py.File`. Damage is reported as `LcmdError`."""
     try:
         import h5py
     except ImportError:
@@ -41,7 +41,7 @@ def hdf5_file(location: Location) -> Iterator[Any]:
 
 
 def list_hdf5_datasets(file: Any) -> dict[str, Any]:
-    """Return the datasets at any depth, except those whose values lie in other files."""
+    """Return the datasets at any depth, except scalars and those stored in other files."""
     datasets = {}
 
     def visit(name: str, node: Any) -> None:
@@ -54,7 +54,7 @@ def list_hdf5_datasets(file: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Hdf5Source(Source):
-    """The rows of one `dataset` in the HDF5 file at `url`."""
+    """The rows of one `dataset` in the HDF5 file at `url`, best read `chunk_rows` at a time."""
 
     url: str
     dataset: str
@@ -84,7 +84,7 @@ def _lazy_array(location: Location, name: str, dataset: Any) -> LazyFileArray:
 
 @contextmanager
 def open_hdf5(location: Location) -> Iterator[dict[str, LazyFileArray]]:
-    """Open the datasets of an HDF5 file, by their paths."""
+    """Yield the datasets of an HDF5 file as lazy arrays, keyed by their paths."""
     with hdf5_file(location) as file:
         yield {
             name: _lazy_array(location, name, dataset)

@@ -52,7 +52,8 @@ RESULT_HEADINGS = (*_NEIGHBOUR_HEADINGS, "target", "itemid", "docid", *ID_HEADIN
 _DISTANCE_HEADINGS = ("distance", "distances", "dist")
 _SCORE_HEADINGS = ("score", "scores", "similarity", "similarities")
 _VALUE_HEADINGS = (*_DISTANCE_HEADINGS, *_SCORE_HEADINGS, "weight")
-# Names for the two ends of an edge. They could be dimensions, unless the table has values too.
+# Headings for the two ends of an edge. As they could also name the dimensions of vectors, they
+# count only if the table has one of `_VALUE_HEADINGS` too.
 _EDGE_ENDS = (
     *(("from", "to"), ("src", "dst"), ("i", "j"), ("u", "v"), ("a", "b"), ("left", "right")),
     *(("row", "col"), ("row", "column"), ("fromid", "toid"), ("sourceid", "targetid")),
@@ -60,11 +61,13 @@ _EDGE_ENDS = (
     *((f"{word}a", f"{word}b") for word in ID_HEADINGS),
 )
 PAIR_HEADINGS = (*QUERY_HEADINGS, *RESULT_HEADINGS, "rank", *_VALUE_HEADINGS, *chain(*_EDGE_ENDS))
-# What engines write in the place of a neighbour when they have found too few.
+# What search engines write in the place of a neighbour when they have found too few.
 _PADDING = ("", "-1", "None", "null", "NA", "nan")
+# An integer that has no leading zeros and fits in an int64.
 _INTEGER = r"-?(0|[1-9]\d{0,17})"
 # A table with ranks or distances needs this many other columns of numbers to count as vectors.
 _MIN_DIMENSIONS = 8
+# The most lines that titles and a header may take above ranked lines.
 _MAX_TITLE_LINES = 8
 
 
@@ -179,9 +182,10 @@ def _read_pair_chunks(table: InputTable, positions: dict[str, int]) -> dict[str,
 
 
 def read_pairs(table: InputTable, best_first: bool = False) -> RankedPairs:
-    """Read a table of pairs. With `best_first`, one without ranks is sorted by its values.
+    """Read a table of pairs.
 
-    Scores that only ever rise along the lists are distances under another name, and stay in order.
+    With `best_first`, a table without ranks is sorted by distance or score. Scores that never fall
+    along a list are taken for distances under another name, so their order is kept.
     """
     origin = table.origin
     positions = pair_columns(table)
@@ -196,17 +200,20 @@ def read_pairs(table: InputTable, best_first: bool = False) -> RankedPairs:
         table.ids(positions["query"], "query")  # Raises an error that names the row.
     numbers = {role: np.concatenate(chunks.pop(role)) for role in list(chunks)}
     order = np.lexsort([numbers["rank"], queries] if "rank" in numbers else [queries])
-    has_item = pc.not_equal(item_ids, "").to_numpy(False)[items]
-    lengths = np.bincount(queries, has_item)
+    has_item = pc.not_equal(item_ids, "").to_numpy(zero_copy_only=False)[items]
+    lengths = np.bincount(queries, weights=has_item)
     if not lengths.all():
         query = query_ids[lengths.argmin()].as_py()
         raise LcmdError(f"{origin}: {query!r} stands as a query, with no item")
     values = numbers.get("distance", numbers.get("score"))
     if values is None or np.isnan(values).all():
-        return RankedPairs(query_ids, item_ids, queries[order], items[order], None, False)
-    lacking = np.isnan(values) & has_item & pc.not_equal(item_ids, "-1").to_numpy(False)[items]
-    if lacking.any():
-        row = lacking.argmax()
+        return RankedPairs(
+            query_ids, item_ids, queries[order], items[order], values=None, similarities=False
+        )
+    is_minus_one = pc.equal(item_ids, "-1").to_numpy(zero_copy_only=False)[items]
+    lacks_value = np.isnan(values) & has_item & ~is_minus_one
+    if lacks_value.any():
+        row = lacks_value.argmax()
         pair = f"{query_ids[queries[row]].as_py()!r} and {item_ids[items[row]].as_py()!r}"
         raise LcmdError(f"{origin}: the row of {pair} has no distance or score")
     similarities = "distance" not in numbers
@@ -220,9 +227,12 @@ def read_pairs(table: InputTable, best_first: bool = False) -> RankedPairs:
 
 
 def _rows_of(texts: pa.Array, ids: pa.Array) -> np.ndarray:
-    """Return each text's position in `ids`: past the end if unknown, and absent if padding."""
+    """Return each text's position in `ids`, or else `ABSENT_NEIGHBOUR` if the text is padding.
+
+    Any other text gives `len(ids) + 1`, which `open_lists` counts as an unknown neighbour.
+    """
     rows = pc.index_in(texts, ids).fill_null(len(ids) + 1).to_numpy().copy()
-    padding = pc.is_in(texts, pa.array(_PADDING, texts.type)).to_numpy(False)
+    padding = pc.is_in(texts, pa.array(_PADDING, texts.type)).to_numpy(zero_copy_only=False)
     rows[padding & (rows > len(ids))] = ABSENT_NEIGHBOUR
     return rows
 
@@ -248,7 +258,8 @@ def open_pair_table(table: InputTable) -> ListSource:
 def has_ranked_lines(table: CsvTable) -> bool:
     """Return whether a text file can only be ranked lines, and not vectors.
 
-    That is so if it has only names between spaces, or if most lines begin with their own number.
+    That is so if its cells are all non-numeric and separated by spaces, or if they are all integers
+    and most lines begin with their own row number.
     """
     rows = table.first_rows
     width = min(map(len, rows), default=0)
@@ -273,17 +284,20 @@ def _is_header_of_pandas(head: list[NumberedRow]) -> bool:
 
 
 def _lines_above_lists(head: list[NumberedRow]) -> tuple[int, bool]:
-    """Return how many rows are titles or a header, and whether the last of them is a header."""
+    """Return how many rows are titles or a header, and whether the last of them is a header.
+
+    pandas' default header is skipped like a title, because it does not suggest a column of queries.
+    """
     if _is_header_of_pandas(head):
         return 1, False
     body = [cell for _, cells in head[-max(len(head) // 2, 1) :] for cell in cells]
-    of_numbers = all(map(is_number_cell, body))
+    body_is_numeric = all(map(is_number_cell, body))
     count = 0
     is_header = False
     for position, (_, (first, *others)) in enumerate(head[: min(_MAX_TITLE_LINES, len(head) - 1)]):
-        is_text_above_numbers = of_numbers and not is_number_cell(first)
+        is_text_above_numbers = body_is_numeric and not is_number_cell(first)
         numbered = [re.sub(r"^\D*", "", cell.strip()) for cell in others]
-        # Ranks as headings are numbered alike, and the heading of the queries is not one of them.
+        # Recognise a header such as `image, nn1, nn2`: consecutive numbers after a cell with none.
         has_ranks = len(others) > 1 and is_row_counter(numbered) and not re.search(r"\d", first)
         if normalise_heading(first) in ("", *QUERY_HEADINGS, *ID_HEADINGS) or has_ranks:
             count = position + 1
@@ -295,9 +309,9 @@ def _lines_above_lists(head: list[NumberedRow]) -> tuple[int, bool]:
 
 
 def _query_names(starts: list[NumberedRow], origin: str) -> pa.Array:
-    """Return the query of each line, which is its first name that no earlier line has taken.
+    """Return the query of each line, which is its first name that is not an earlier line's query.
 
-    A duplicate of the query ties with it, and so may come before it.
+    That need not be the first cell, because an exact copy of the query may be ranked before it.
     """
     names: dict[str, None] = {}
     for line, cells in starts:
@@ -342,8 +356,9 @@ def open_ranked_lines(table: CsvTable, options: ReadOptions) -> ListSource:
     names = Column(origin, texts, untyped=True).names()
     if all_match(names, f"^{_INTEGER}$"):
         numbers = names.cast(pa.int64()).to_numpy()[entries]
-        # Under a header, a first column without repeats has the queries.
+        # Under a header, a first column without repeats holds the queries' ids.
         has_queries = has_header and len({row[0] for _, row in line_starts}) == count
+        # The numbers are row numbers, and not ids, if at least half of them are small enough.
         if not has_queries and np.mean(numbers <= count) >= 0.5:
             lists = np.full((count, max(lengths)), ABSENT_NEIGHBOUR, np.int64)
             lists[np.arange(max(lengths)) < np.array(lengths)[:, None]] = numbers

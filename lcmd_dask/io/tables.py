@@ -33,7 +33,7 @@ from lcmd_dask.io.headings import (
 )
 from lcmd_dask.io.objects import array_to_arrow, has_columns, holds_intervals, is_pandas
 
-# The first rows of a column, from which its role is judged.
+# How many rows of a column are inspected to judge what it holds, such as ids or vectors.
 HEAD_ROWS = 1024
 # The rows in each batch when a table is streamed.
 BATCH_ROWS = 1 << 14
@@ -41,7 +41,7 @@ BATCH_ROWS = 1 << 14
 _SAVETXT_NUMBER = r"^-?\d\.\d{18}e\+\d\d$"
 
 
-def _name_batches(batches: Iterable[pa.Array], origin: str, untyped: bool) -> Iterator[pa.Array]:
+def _to_name_batches(batches: Iterable[pa.Array], origin: str, untyped: bool) -> Iterator[pa.Array]:
     """Yield each batch as the text of ids or labels.
 
     pandas writes whole numbers as `3.0` once one of them is missing, and `np.savetxt` as
@@ -60,7 +60,7 @@ def _name_batches(batches: Iterable[pa.Array], origin: str, untyped: bool) -> It
 
 @dataclass(frozen=True)
 class Column:
-    """One value for each of some items, in which null means that an item has none.
+    """A value for each item, or null where an item has none.
 
     Attributes
     ----------
@@ -75,10 +75,11 @@ class Column:
     declared_text
         For untyped text, whether a spreadsheet says that every cell is text and not a number.
     odd_row
-        If the source mixed kinds of value, the row of one of the rarest kind.
+        If the source mixed types, such as numbers and text, the row of a value of the rarest type.
+        The values are then all untyped text.
     index_keys
-        Whether the keys are the unnamed integer index of a pandas object. Such an index may be
-        meant, or may only be what a sort or a filter has left behind.
+        Whether the keys are the unnamed integer index of a pandas object. Such an index may hold
+        ids, or only the row numbers from before a sort or a filter.
     """
 
     origin: str
@@ -100,14 +101,14 @@ class Column:
         return len(self.values)
 
     def take(self, rows: pa.Array) -> "Column":
-        """Return the values in these rows. A row that is null gives a null value."""
+        """Return the values at these row numbers. A null row number gives a null value."""
         keys = None if self.keys is None else self.keys.take(rows)
         odd_row = None if self.odd_row is None else first_true(pc.equal(rows, self.odd_row))
         return replace(self, values=self.values.take(rows), keys=keys, odd_row=odd_row)
 
     def names(self) -> pa.Array:
         """Return the values as the text of ids or labels."""
-        return next(_name_batches([self.values], self.origin, self.untyped))
+        return next(_to_name_batches([self.values], self.origin, self.untyped))
 
 
 def concatenate_columns(columns: Sequence[Column], origin: str) -> Column:
@@ -120,8 +121,8 @@ def concatenate_columns(columns: Sequence[Column], origin: str) -> Column:
     except pa.ArrowException:
         python_values = [value for column in columns for value in column.values.to_pylist()]
         return Column.from_values(python_values, origin)
-    typical = next((column for column in columns if column.untyped), columns[0])
-    return replace(typical, origin=origin, values=to_plain_array(values))
+    template = next((column for column in columns if column.untyped), columns[0])
+    return replace(template, origin=origin, values=to_plain_array(values))
 
 
 class InputTable:
@@ -147,7 +148,7 @@ class InputTable:
         self.types: list[pa.DataType] = schema.types
         indexes = (schema.pandas_metadata or {}).get("index_columns", [])
         self.index_names = [name for name in indexes if isinstance(name, str)]
-        self._first_heading = next((n for n, name in enumerate(self.names) if name), 0)
+        self._first_named_position = next((n for n, name in enumerate(self.names) if name), 0)
 
     def batches(self, positions: Sequence[int]) -> Iterator[list[pa.Array]]:
         """Yield the columns at these positions, some rows at a time."""
@@ -174,7 +175,7 @@ class InputTable:
         return Column(self.origin, values, untyped=self.untyped, decimal_mark=self.decimal_mark)
 
     def column(self, *names: str) -> Column | None:
-        """Read the first of these columns that exists. `metadata.kind` is a struct's field."""
+        """Read the first of these columns that exists. The first name may be `struct.field`."""
         position = self.find(*names)
         if position is not None:
             return self.read(position)
@@ -193,7 +194,7 @@ class InputTable:
         """Yield a column as the text of ids, in batches. A row without an id is refused."""
         start = 0
         batches = (values for (values,) in self.batches([position]))
-        for ids in _name_batches(batches, self.origin, self.untyped):
+        for ids in _to_name_batches(batches, self.origin, self.untyped):
             if ids.null_count:
                 row = start + (first_true(ids.is_null()) or 0)
                 raise LcmdError(f"{self.origin}: {self.describe_row(row)} has no {noun}")
@@ -207,8 +208,8 @@ class InputTable:
     def find_ids(self, excluded: int | None = None) -> int | None:
         """Return the position of the ids, judging by the headings alone.
 
-        This is for tables of labels, attributes or ids. Tables of vectors have the longer rules of
-        `column_mapping`, because any column there that is not the ids may count as a dimension.
+        The column at position `excluded` is not considered. This is for tables of labels,
+        attributes or ids. Tables of vectors follow the longer rules of `column_mapping`.
         """
         positions = [n for n in range(len(self.names)) if n != excluded]
         scalars = [n for n in positions if not pa.types.is_nested(self.types[n])]
@@ -227,7 +228,7 @@ class InputTable:
         """Return whether a column is an index that pandas or R has saved without a name."""
         if self.names[position]:
             return is_index_heading(self.names[position])
-        return position < self._first_heading and self.types[position] != pa.null()
+        return position < self._first_named_position and self.types[position] != pa.null()
 
 
 class MemoryTable(InputTable):
@@ -285,7 +286,7 @@ def _pandas_column(values: Any, origin: str) -> Column:
 
 
 def _pandas_table(frame: Any, origin: str) -> MemoryTable:
-    """Convert a DataFrame or a Series. The index gives columns, unless it is unnamed integers."""
+    """Convert a DataFrame or a Series. Its index becomes columns, unless it is unnamed integers."""
     if frame.ndim == 1:
         frame = frame.to_frame()
     columns = [(str(name), _pandas_column(values, origin)) for name, values in frame.items()]

@@ -1,8 +1,8 @@
-"""Read a user's zarr arrays as inputs. The store has its own reader, and does not use this one.
+"""Read a user's zarr arrays as inputs. (Our own store's arrays are read by store/array.py.)
 
-zarr silently reads a missing chunk as the fill value. A row that lies wholly in missing chunks is
-therefore refused, and one that lacks only some is read with a warning. No warning is given if the
-missing chunk is inside a shard.
+zarr silently reads a missing chunk as the fill value, so lost rows would look like equal vectors. A
+row that lies wholly in missing chunks is therefore refused. A row that lacks only some of its
+chunks is read with a warning, or without one if those chunks are missing from inside a shard.
 """
 
 import json
@@ -46,10 +46,7 @@ def is_zarr_array(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class ZarrSource(ArraySource):
-    """A zarr array, which refuses rows that lie wholly in missing chunks.
-
-    zarr reads a missing chunk as the fill value, so such rows would look like equal vectors.
-    """
+    """A zarr array, which refuses rows that lie wholly in missing chunks."""
 
     @property
     def in_memory(self) -> bool:
@@ -67,7 +64,9 @@ class ZarrSource(ArraySource):
         fill = self.array.fill_value or 0
         suspect = (values == fill).all(axis=1)
         if suspect.any():
-            missing = suspect & (self._with_fill(int(not fill)).read(rows) != fill).all(axis=1)
+            # Read again with another fill value. Only the values in missing chunks change.
+            reread = self._with_fill(0 if fill else 1).read(rows)
+            missing = suspect & (reread != fill).all(axis=1)
             if missing.any():
                 raise LcmdError(
                     f"{self.origin}: row {rows[missing.argmax()]} is unusable, as it lies in a "
@@ -77,7 +76,7 @@ class ZarrSource(ArraySource):
         return values
 
     def _with_fill(self, value: int) -> ArraySource:
-        """Return the array under another fill value, which only missing chunks will show."""
+        """Return a view of the array that reads missing chunks as `value`."""
         import zarr
 
         metadata = replace(self.array.metadata, fill_value=self.array.dtype.type(value))
@@ -93,6 +92,7 @@ def _warn_of_partial_rows(array: Any, origin: str) -> None:
     prefix = f"{array.path}/".lstrip("/")
     keys = collect_aiterator(array.store.list_prefix(prefix))
     chunks = filter(None, (_CHUNK_KEY.fullmatch(key.removeprefix(prefix)) for key in keys))
+    # Count the chunks in each band, which is one row of the grid of chunks.
     present = Counter(int(chunk[1]) for chunk in chunks if int(chunk[2]) * width < array.shape[1])
     bands = sorted(band for band, count in present.items() if count * width < array.shape[1])
     if bands:
@@ -105,8 +105,10 @@ def _warn_of_partial_rows(array: Any, origin: str) -> None:
 
 def _refuse_unsafe(array: Any, origin: str) -> None:
     """Refuse an array whose codecs would unpickle, or whose chunks have no size."""
-    codecs = {key: value for key, value in array.metadata.to_dict().items() if key != "attributes"}
-    if "pickle" in json.dumps(codecs, default=str):
+    metadata = {
+        key: value for key, value in array.metadata.to_dict().items() if key != "attributes"
+    }
+    if "pickle" in json.dumps(metadata, default=str):
         raise LcmdError(f"{origin}: its chunks are pickled, and pickles are never loaded")
     if not all(array.chunks):
         raise LcmdError(f"{origin}: is damaged: its chunks have the shape {array.chunks}")
@@ -123,7 +125,7 @@ def wrap_zarr(array: Any, origin: str) -> Source:
 
 @contextmanager
 def open_zarr(location: Location) -> Iterator[dict[str, LazyFileArray]]:
-    """Open the zarr array in a local or remote folder."""
+    """Yield the zarr array in a local or remote folder, under the empty name."""
     import zarr
 
     origin = str(location)

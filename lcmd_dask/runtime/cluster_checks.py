@@ -2,7 +2,7 @@
 
 The first part handles a cluster that loses its workers or its scheduler. The second checks workers
 that were started elsewhere. Each must have the same code as the client, see the same inputs, and
-share the store, or the result could be wrong or never come.
+share the store (the job's output folder), or the job could hang or give a wrong result.
 """
 
 import asyncio
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 # The Dask setting for how long a job waits while the cluster has no worker.
 WORKER_WAIT_CONFIG_KEY = "lcmd.wait"
-# How often it asks the scheduler meanwhile.
+# How often a waiting job asks the scheduler whether a worker has arrived.
 _WORKER_POLL_SECONDS = 0.2
 # The packages that must have the same version on every host.
 _CHECKED_PACKAGES = ("lcmd-dask", "numba", "zarr")
@@ -100,7 +100,7 @@ def wait_for_worker(client: "Client") -> None:
     deadline = time.monotonic() + parse_timedelta(timeout)
     log.info(f"waiting up to {timeout} for a worker")
     get_failure_reason = worker_failure_reason.get()
-    # An adaptive cluster starts a worker only if a task is waiting.
+    # An adaptive cluster starts a worker only if a task is waiting, so submit one.
     dummy_task = client.submit(os.getpid, pure=False)
     try:
         while not client.nthreads():
@@ -135,8 +135,8 @@ class WorkerRequirements:
     store
         The store that the job writes, if any.
     probe_key
-        A file that the client has put into the store. A worker that cannot see it has only a folder
-        of the same name on another disk.
+        A file that the client has put into the store. A worker that cannot see this file does not
+        share the store, even if it has a folder of the same name.
     """
 
     versions: tuple[tuple[str, str], ...]
@@ -162,7 +162,7 @@ def check_workers(
         tuple(versions.items()), kernels_digest(), inputs, writes, probe_key
     )
     with _temporary_probe_file(writes, probe_key) if writes else nullcontext():
-        # A worker that dies meanwhile is no reason to stop.
+        # Ignore errors, so that a worker which dies during the check does not stop the job.
         faults = client.run(_check_on_thread, requirements, on_error="ignore")
         _raise_first_fault({f"worker {address}": fault for address, fault in faults.items()})
         yield requirements
@@ -170,9 +170,9 @@ def check_workers(
 
 @lru_cache(maxsize=8)
 def find_unmet_requirement(requirements: WorkerRequirements) -> str | None:
-    """Return what is wrong with this worker, as words that follow its name, or None.
+    """Return what is wrong with this worker, such as "cannot see the store ...", or None.
 
-    Every task calls this, so that a worker which joins late is checked too.
+    Every task calls this, so that a worker which joins late is checked too. The result is cached.
     """
     try:
         return (
@@ -185,7 +185,7 @@ def find_unmet_requirement(requirements: WorkerRequirements) -> str | None:
 
 
 async def _check_on_thread(requirements: WorkerRequirements) -> str | None:
-    """Check a worker outside its event loop, where slow storage would delay its heartbeat."""
+    """Check a worker on a thread, so that slow storage does not delay its heartbeat."""
     return await asyncio.to_thread(find_unmet_requirement, requirements)
 
 
@@ -239,7 +239,7 @@ def _describe_location(url: str) -> str:
 
 
 def _check_versions(client: "Client", versions: dict[str, str]) -> None:
-    """Compare every host's packages by Dask's own report, which works even without lcmd-dask."""
+    """Compare package versions by Dask's own report, which a host can give without lcmd-dask."""
     reports: Any = client.get_versions(packages=list(versions))
     hosts = {f"worker {address}": report for address, report in reports["workers"].items()}
     # The scheduler unpickles the tasks, so it needs the packages as well.

@@ -1,8 +1,9 @@
 """Roll a store back to an older generation, and prune the generations that are no longer needed.
 
-Generations never change, so a rollback publishes a new one that names the old one's tables. Pruning
-deletes old records, and then every file that no remaining record names. Files lie in the folder of
-the *run* that wrote them, and a run's folder may serve many generations (see `generations`).
+A *generation* is an immutable version of the index, and its *record* lists the arrays that it uses.
+Each array lies in the folder of the *run* (one job's work) that wrote it, and may serve many
+generations. A rollback publishes a new record that lists the old generation's arrays. Pruning
+deletes old records, and then every file that no remaining record needs.
 """
 
 from datetime import UTC, datetime, timedelta
@@ -24,17 +25,19 @@ from lcmd_dask.store.transaction import list_unfinished_runs, open_draft
 
 
 def restore_generation(folder: Folder, number: int | None) -> int:
-    """Verify an earlier generation and publish it again, and return its new number.
+    """Verify an earlier generation, publish it again, and return its new number.
 
-    With None, go back one step. The work of any interrupted run is left alone.
+    If `number` is None, go back one step. The work of any interrupted run is left alone.
     """
     numbers = require_generations(folder)
     if number is None:
         number = _previous_generation(folder, numbers)
     if number == numbers[-1]:
         raise LcmdError(f"{folder.url}: generation {number} is the newest already")
-    (number,) = require_generations(folder, number)
-    with open_draft(folder, ["rollback", number], numbers[-1], keep_unfinished=True) as draft:
+    (number,) = require_generations(folder, only=number)
+    with open_draft(
+        folder, identity=["rollback", number], after=numbers[-1], keep_unfinished=True
+    ) as draft:
         old = Generation.open(folder, number)
         corrupt = find_corrupt_files(list_array_files(old.arrays()))
         if corrupt:
@@ -79,11 +82,12 @@ def prune_generations(
         numbers = list_generations(folder)
         expired = _expired_generations(folder, numbers, keep, keep_for)
         retained = [Generation.read(folder, number) for number in numbers if number not in expired]
-        parts = (part for generation in retained for part in generation.arrays())
-        used_keys = list_array_files(parts).keys()
+        arrays = (array for generation in retained for array in generation.arrays())
+        # A key has the form RUN/ARRAY/FILE.
+        used_keys = list_array_files(arrays).keys()
         used_arrays = {key.rpartition("/")[0] for key in used_keys}
         used_runs = {path.rpartition("/")[0] for path in used_arrays}
-        used_groups = {f"{run}/zarr.json" for run in used_runs}
+        used_group_keys = {f"{run}/zarr.json" for run in used_runs}
 
         runs = set(list_runs(folder))
         if not unfinished:
@@ -92,7 +96,7 @@ def prune_generations(
             file
             for run in sorted(runs)
             for file in folder.list_files(run)
-            if file.key not in used_keys and file.key not in used_groups
+            if file.key not in used_keys and file.key not in used_group_keys
         ]
 
         # Delete the records first, and durably, so that no generation outlives its data.
@@ -105,6 +109,7 @@ def prune_generations(
                 _delete_unused_arrays(folder, run, used_arrays)
             else:
                 folder.delete_prefix(run)
+        # A killed job may have left the files with which it tested its workers' access.
         probes = [name for name in folder.list_names() if name.startswith(PROBE_PREFIX)]
         folder.delete_files(*probes)
     return expired, sum(file.size for file in unused_files)
@@ -119,7 +124,7 @@ def _expired_generations(
         try:
             completed = Generation.read(folder, number).record["completed"]
         except CorruptStoreError:
-            # Its time is lost, but it was published before the next generation.
+            # Its time is lost, so use the next generation's, which is later.
             return number == numbers[-1] or is_recent(numbers[numbers.index(number) + 1])
         return datetime.now(UTC) - datetime.fromisoformat(completed) < keep_for
 

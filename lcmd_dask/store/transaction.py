@@ -1,13 +1,14 @@
 """Write a store's next generation, so that it appears whole or not at all and can be resumed.
 
-`open_draft` locks the store and yields a `Draft`. The writer's tasks fill the draft's arrays, and
-`Draft.publish` checks them, flushes them to disk, and then writes the generation's record.
+A *generation* is an immutable version of the index. `open_draft` locks the store and yields a
+`Draft`, whose arrays the writer's tasks fill. `Draft.publish` checks the arrays, flushes them to
+disk, and then writes the generation's *record*, the JSON file that lists them.
 
 A *run* is one writer's work, in the folder data/NUMBER-HASH. The hash covers everything that the
 result depends on, so repeating an interrupted command finds the same folder. The run's *journal*
-holds the results of its finished tasks, which are then skipped. A writer usually deletes other
-interrupted runs, but a rollback, compaction or clustering *spares* them, and lists them in its
-record so that they can still be resumed.
+holds the results of finished tasks, so that a resumed run skips those tasks. A writer usually
+deletes other interrupted runs. A rollback, compaction or clustering *spares* them instead, and
+lists them in the new record so that they can still be resumed.
 """
 
 import base64
@@ -115,8 +116,9 @@ class Draft:
     number: int
     path: str
     _resumed: bool
-    # All other interrupted runs, and those of them that must not be deleted.
+    # All other interrupted runs.
     _other_runs: list[str]
+    # The interrupted runs that must not be deleted.
     _spared_runs: list[str]
     _confirm_lock: LockCheck
     _journalled_stages: set[str] = field(default_factory=set)
@@ -133,9 +135,9 @@ class Draft:
         shard_height: int,
         mantissa_bits: int | None = None,
     ) -> StoreArray:
-        """Return a new sharded array of this run. Nothing is written yet.
+        """Return a new array of this run, with `shard_height` rows per file, without writing it.
 
-        `publish` writes the array's metadata if a table uses it, and otherwise deletes it.
+        `publish` deletes the array unless a published table uses it.
         """
         shard_shape = (min(shard_height, max(shape[0], 1)), *shape[1:])
         array = StoreArray(self.folder, f"{self.path}/{name}", shape, dtype, shard_shape)
@@ -148,9 +150,10 @@ class Draft:
         return StoreArray(self.folder, f"{self.path}/{name}", shape, "float32", chunks)
 
     def discard(self, *arrays: StoreArray) -> None:
-        """Delete temporary arrays early. Every stage that uses them must be in the journal."""
+        """Delete temporary arrays early, once the journal shows that no task still needs them."""
         calls = [(array.path,) for array in arrays]
-        # A worker that was presumed dead may still be writing. `publish` tries again.
+        # This can fail if a worker that was presumed dead is still writing. Ignore that, because
+        # `publish` deletes the arrays too.
         with suppress(LcmdError):
             thread_map(self.folder.delete_prefix, calls, self.folder.is_remote)
 
@@ -271,8 +274,8 @@ def _start_run(
     other_runs = unfinished - {path}
     spared_runs = {run for run in other_runs if keep_unfinished and has_journal(folder, run)}
 
-    # In a bucket, the lease may have been taken from a writer that only stalled. Its data must stay
-    # until we have published, because until then it could still publish this generation itself.
+    # In a bucket, other runs are deleted only after publishing. The lock there is a lease, which we
+    # may have taken from a writer that only stalled and could still publish this generation.
     if folder.local_path:
         for run in other_runs - spared_runs:
             _delete_run(folder, run)
@@ -316,7 +319,7 @@ def has_journal(folder: Folder, run: str) -> bool:
 
 
 def list_unfinished_runs(folder: Folder, newest: int) -> set[str]:
-    """Return the interrupted runs: those for a generation after `newest`, and those it spared."""
+    """Return the runs that generation `newest` spared, and the runs for later generations."""
     spared: list[str] = []
     if newest:
         with suppress(CorruptStoreError):
@@ -331,7 +334,7 @@ def count_unfinished_bytes(folder: Folder) -> int:
 
 
 def _clean_up(folder: Folder, number: int, other_runs: Iterable[str] = ()) -> None:
-    """Delete what a published generation does not need, and write its receipt.
+    """Delete what a published generation does not need, and write its receipt (see `generations`).
 
     This covers `other_runs` and all runs that set out to publish that generation. It is safe even
     without the lock, because a later generation shares only the arrays that this one names, and
@@ -351,7 +354,7 @@ def _clean_up(folder: Folder, number: int, other_runs: Iterable[str] = ()) -> No
                 _delete_run(folder, run)
         for group in ("", "data", "generations", generation_path(number)):
             _delete_temporary_files(folder, group)
-        # This comes last, when a full disk has room again.
+        # This comes last, so that the deletions can make room for it on a full disk.
         write_receipt(folder, number)
     except LcmdError as error:
         log.warning(f"some unused files are left for `lcmd prune`: {error}")
@@ -366,7 +369,7 @@ def _delete_run(folder: Folder, run: str) -> None:
 def _delete_temporary_files(folder: Folder, group: str) -> None:
     """Delete what killed writes have left directly in a group. A bucket has no such files."""
     names = folder.list_names(group) if folder.local_path else []
-    # Another job may be writing a probe file now, as that needs no lock.
+    # Keep probe files, which another job may be writing without the lock to test its workers.
     leftovers = [
         name for name in names if is_temporary_file(name) and not name.startswith(PROBE_PREFIX)
     ]
