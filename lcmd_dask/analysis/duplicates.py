@@ -1,11 +1,12 @@
 """Find near-duplicates within a store, and leakage: items that have a copy in another store.
 
 Distances are judged by their *ratio*: the distance from an item to a neighbour, divided by the
-distance to its 50th neighbour. Two vectors are copies if their ratio is lower than chance would
-explain. For images, a low ratio only nominates a pair, and `analysis.copies` compares its pixels.
-The groups of duplicates are the connected components of the pairs.
+distance to its 50th neighbour. By default, two vectors are copies if their ratio is at most the
+*chance ratio*, which only 1 item in 10,000 reaches without being a copy. Two images are candidates
+if they have a low ratio or similar *fingerprints* (tiny thumbnails), and `analysis.copies` then
+compares their pixels. The groups of duplicates are the connected components of the pairs.
 
-`analysis.copies` is imported inside functions, so that vectors never load OpenCV or Pillow.
+`analysis.copies` is imported inside functions, so that OpenCV and Pillow load only for images.
 """
 
 import logging
@@ -37,15 +38,15 @@ log = logging.getLogger(__name__)
 
 # The rank of the neighbour whose distance is the denominator of a ratio.
 _REFERENCE_RANK = 50
-# That denominator is at least this fraction of its median, for lists that hold only near-copies.
+# The denominator is at least this fraction of its median, in case a list holds only near-copies.
 _MIN_REFERENCE_FRACTION = 0.25
-# The share of items that may pass the default threshold without being copies.
+# The fraction of items that reach the chance ratio without being copies.
 _FALSE_POSITIVE_RATE = 1e-4
-# The upper limit of the default threshold.
+# The upper limit of the chance ratio.
 _MAX_CHANCE_RATIO = 0.3
 # The threshold for images is loose, because their pixels decide.
 _IMAGE_CANDIDATE_RATIO = 0.75
-# An item is paired with this many of its nearest copies, and with its farthest.
+# An item is paired with this many of its nearest copies, and with its farthest copy.
 _NEAREST_PAIRED = 3
 # The criteria that choose a group's item to keep, in order of precedence. Each has the reason that
 # is given for the item that wins by it, and the reason for an item that loses by it.
@@ -75,12 +76,12 @@ def _chance_ratio_at_rank(distances: np.ndarray, rank: int) -> float:
 
 
 def _estimate_chance_ratio(distances: np.ndarray) -> float:
-    """Estimate the ratio of a list's first distance to its last that 1 in 10,000 has by chance.
+    """Estimate the chance ratio from a sample of lists that end at the reference rank.
 
     Where items lie at random in D dimensions, the number within a distance grows as its D-th
     power. So points in a plane come very near each other without being copies, and embeddings do
-    not. D is estimated from the lists, which makes the ratio fit squared distances too. The edge of
-    a class or of a group of copies makes D seem small, so it is estimated at two ranks.
+    not. D is estimated from the lists, so the result holds for squared distances too. The edge of
+    a class or of a group of copies makes D seem small, so the larger of two estimates is used.
     """
     length = distances.shape[1]
     ratios = [_chance_ratio_at_rank(distances, rank) for rank in (length, max(length // 5, 1))]
@@ -89,10 +90,10 @@ def _estimate_chance_ratio(distances: np.ndarray) -> float:
 
 @dataclass(frozen=True)
 class _DuplicateScale:
-    """What turns a store's distances into ratios, and the default threshold for those.
+    """The parameters that turn a store's distances into ratios, and the store's chance ratio.
 
     A distance is divided by the distance at `reference_rank`, or by `min_reference_distance` if
-    that is larger. One item in 10,000 has a ratio below `chance_ratio` without being a copy.
+    that is larger.
     """
 
     reference_rank: int
@@ -110,7 +111,7 @@ class _DuplicateScale:
         return cls(rank, floor, _estimate_chance_ratio(sample))
 
     def distance_ratios(self, distances: np.ndarray) -> np.ndarray:
-        """Return the ratios of the first `reference_rank` entries of lists. Padding is infinite."""
+        """Return the ratios of lists' first `reference_rank` entries, with infinity for padding."""
         is_padding = distances[:, : self.reference_rank] == schema.PADDING_DISTANCE
         distances = leading_distances(distances, self.reference_rank)
         references = np.maximum(distances[:, -1:], self.min_reference_distance)
@@ -149,7 +150,7 @@ def _find_near_pairs(
 
 
 def _drop_known_candidates(known_keys: np.ndarray, candidates: np.ndarray) -> np.ndarray:
-    """Drop the candidates that are repeated, pair a file with itself, or have a known key."""
+    """Drop the candidates that are repeated, pair a file with itself, or are in `known_keys`."""
     pairs = candidates["pair"]
     keys, first = np.unique(_pair_keys(pairs), return_index=True)
     is_new = (find_sorted(known_keys, keys) < 0) & (pairs[first, 0] != pairs[first, 1])
@@ -162,8 +163,8 @@ def _find_image_pairs(
     """Return the pairs of rows that show one picture, and their ratios.
 
     The given `pairs` are checked, and with `search` so are all files with similar fingerprints.
-    Files with equal bytes get a ratio of 0, and pairs that only the search found get 1. A link to a
-    file is not a copy of it.
+    Files with equal bytes get a ratio of 0, and pairs that only the search found get 1. Symbolic
+    and hard links to a file are not copies of it.
     """
     from lcmd_dask.analysis.copies import (
         confirm_pairs_by_pixels,
@@ -232,8 +233,8 @@ class DuplicateGroups:
 def _explain_choices(criteria: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Return a reason for each row, given its `criteria`, with one column for each of `_REASONS`.
 
-    The first criterion that differs decides. A group's first row is compared with its second, and
-    every other row with its first.
+    The first criterion that differs decides. The row to keep is compared with the runner-up, and
+    each of the remaining rows with the row to keep.
     """
     starts = np.searchsorted(groups, groups)
     is_first = starts == np.arange(len(groups))
@@ -258,10 +259,10 @@ def _group_pairs(
         has_file = positions >= 0
         metadata = files.metadata.take(positions[has_file])
         fields[:, has_file] = [metadata[name] for name in ("width", "height", "bytes", "links")]
-    width, height, n_bytes, n_links = fields
+    width, height, n_bytes, n_symlinks = fields
     # These follow the order of `_REASONS`, and lower is better.
     criteria = np.stack(
-        [-width * height, n_links, -n_bytes, snapshot[schema.INPUT_ROWS].take(rows)]
+        [-width * height, n_symlinks, -n_bytes, snapshot[schema.INPUT_ROWS].take(rows)]
     )
     order = np.lexsort([*criteria[::-1], components, -np.bincount(components)[components]])
     groups = np.cumsum(np.diff(components[order], prepend=-1) != 0) - 1
@@ -280,8 +281,8 @@ def find_duplicates(
 ) -> DuplicateGroups:
     """Group the items in some blocks of rows with their copies.
 
-    `threshold` is the largest ratio of two copies. By default it is estimated for vectors, while
-    images may have any ratio, because they are also searched by their fingerprints.
+    `threshold` is the largest ratio of two copies. For vectors, the default is the chance ratio.
+    For images, the default is no limit, because copies are also found by their fingerprints.
     """
     scale = _DuplicateScale.estimate(snapshot)
     has_images = schema.IMAGE_PATHS in snapshot
@@ -343,7 +344,7 @@ def _require_comparable_vectors(snapshot: Snapshot, other: Snapshot) -> None:
 def _find_vector_leaks(
     runner: Runner, snapshot: Snapshot, other: Snapshot, threshold: float | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows whose nearest row in `other` is within the threshold, and those nearest."""
+    """Return the rows that have a copy in `other`, and the row of each one's nearest copy."""
     _require_comparable_vectors(snapshot, other)
     scale = _DuplicateScale.estimate(other)
     rows = np.flatnonzero(snapshot.live_mask())

@@ -1,10 +1,10 @@
-"""Compute the contents of the HTML report, in terms of the store's rows.
+"""Compute the contents of the HTML report. Items are identified by their rows in the store.
 
 `analysis.report` fits these contents into a page. They are of three kinds:
 
 - The *survey* holds statistics of the whole collection, or of a sample of its blocks of rows.
-- The *lists* are the best matches of the items that the page shows. In a large collection those
-  items are a sample too.
+- The *lists* are the best matches of the items that the page shows. The *input list* is the
+  list before re-ranking. If not all items fit, the page is *sampled*, and shows only some.
 - A *section* holds the data of one tab of the page, such as the duplicates. See `ReportSection`.
 """
 
@@ -38,9 +38,9 @@ from lcmd_dask.store.clusters import UNCLUSTERED, ClusterResult
 from lcmd_dask.tuning import TUNING
 
 # A section becomes JSON for report.js. These keys have the same meaning in all sections:
-#   items   rows of the store, of which a sampled page keeps those that it holds anyway
+#   items   rows of the store; a sampled page drops any that are not in its sample
 #   about   a value for each of the items
-#   pinned  the rows that even a sampled page must hold
+#   pinned  the rows that every sample must include
 #   groups  subsections, each with items of its own
 #   label   a class number
 #   absent  why the section is empty
@@ -59,16 +59,16 @@ _CURVE_POINTS = 100
 
 # The most measures whose own lists are shown.
 _MAX_MEASURES = 8
-# The number of input neighbours that are searched for earlier ranks, and reordered by each measure.
+# How much of an input list is searched for a match's former rank, and reordered by each measure.
 _INPUT_LIST_LENGTH = 100
-# The bytes of features that a task may read to reorder them.
+# The bytes of features that a task may read to reorder input lists.
 _FEATURE_BYTES_PER_TASK = 64 << 20
-# A sample that may hold n items grows in batches of n divided by this number of lists.
+# A sample reads `max_items // _SAMPLE_BATCH_DIVISOR` lists at a time.
 _SAMPLE_BATCH_DIVISOR = 48
 
-# The number of lists in the section of those that changed most.
+# The number of items in the section of the lists that re-ranking changed most.
 _MAX_CHANGED = 12
-# The number of clusters that are always shown, and of the items shown for each.
+# The most clusters that are shown, and the most items that are shown for each.
 _MAX_CLUSTERS = 100
 _ITEMS_PER_CLUSTER = 10
 # Limits on the duplicates that are pinned: groups, items of one group, and items in all.
@@ -81,7 +81,7 @@ _MAX_PINNED = 48
 _MAX_IMAGES_SEARCHED = 20_000
 # Labels are not propagated in a larger collection.
 _MAX_ITEMS_TO_LABEL = 200_000
-# The most entries of a section. No page can hold as many items.
+# The most entries of a section, which is more items than any page can hold.
 _MAX_SECTION_ENTRIES = 50_000
 
 
@@ -114,10 +114,13 @@ class CollectionSurvey:
 def select_survey_blocks(snapshot: Snapshot) -> list[range]:
     """Choose evenly spaced blocks of rows to survey, or all blocks of a small store.
 
-    Blocks are whole chunks, and the store's order spreads them over the collection.
+    Blocks are whole chunks. The store keeps similar items together, so the even spacing covers all
+    parts of the collection.
     """
     list_length = snapshot[schema.RANKS.rows].shape[1]
-    block_size = floor_power_of_two(_MAX_ENTRIES_PER_TASK / list_length, 1, _MAX_ROWS_PER_TASK)
+    block_size = floor_power_of_two(
+        _MAX_ENTRIES_PER_TASK / list_length, low=1, high=_MAX_ROWS_PER_TASK
+    )
     blocks = split_range(snapshot.n_rows, block_size)
     max_rows = min(TUNING.report_sample_size, _MAX_SURVEY_ENTRIES // list_length)
     n_blocks = min(math.ceil(max_rows / len(blocks[0])), len(blocks))
@@ -178,7 +181,7 @@ def _score_lists(
 def _compare_quality(
     snapshot: Snapshot, classes: np.ndarray, rows: np.ndarray, before: np.ndarray, after: np.ndarray
 ) -> dict[str, Any] | None:
-    """Score the rows' lists before and after re-ranking. Return None if no row has a classmate."""
+    """Score the lists before and after re-ranking, or return None if no row has a relevant item."""
     is_query = (classes[rows] != UNLABELLED) & (count_occurrences(classes[rows], classes) > 1)
     if not is_query.any():
         return None
@@ -219,12 +222,12 @@ class ReportLists:
     Attributes
     ----------
     lists
-        Of shape (n, 2 + measures shown, length): the re-ranked list, the input's list, and then
+        Of shape (n, 2 + measures shown, length): the re-ranked list, the input list, and then
         the list under each measure.
     scores
         The scores of the re-ranked list.
     input_ranks
-        The rank from 1 that each re-ranked match had in the input's list, or 0 if it was not there.
+        The rank from 1 that each re-ranked match had in the input list, or 0 if it was not there.
     neighbourhoods
         The members of the row's SAN neighbourhood, with −1 in unused slots.
     """
@@ -257,10 +260,10 @@ def has_measure_neighbours(snapshot: Snapshot, measure: int) -> bool:
 def select_report_measures(snapshot: Snapshot) -> list[int]:
     """Return the numbers of the measures whose own lists are shown, preferring larger weights.
 
-    A measure needs stored neighbours, or features to reorder by. A matrix may have neither.
+    A measure needs stored neighbours or features. A store of distance matrices may have neither.
     """
     measures = snapshot.measures
-    if len(measures) == 1:  # Its list is the input's.
+    if len(measures) == 1:  # The only measure's list is the input list.
         return []
     available = [
         number
@@ -298,10 +301,11 @@ def _read_lists_batch(snapshot: Snapshot, rows: np.ndarray) -> ReportLists:
         by_measure = [table.take(rows) for table in tables]
     else:
         by_measure = _reorder_by_measures(snapshot, measures, rows, neighbours)
+    all_lists = reranked, neighbours, *by_measure
     is_same = reranked[:, :, None] == neighbours[:, None, :]
     return ReportLists(
         rows=rows,
-        lists=np.stack([lists[:, :length] for lists in (reranked, neighbours, *by_measure)], 1),
+        lists=np.stack([lists[:, :length] for lists in all_lists], axis=1),
         scores=snapshot[schema.RANKS.values].take(rows)[:, :length],
         input_ranks=np.where(is_same.any(axis=2), is_same.argmax(axis=2) + 1, 0),
         neighbourhoods=_read_san_neighbourhoods(snapshot, rows),
@@ -321,9 +325,9 @@ def sample_report_lists(
 ) -> ReportLists:
     """Choose and read lists that, with the `pinned` rows, name at most `max_items` items.
 
-    The lists of the `seeds` come first. Then come, batch by batch, those of the items that the
-    lists so far rank highest. A reader is likeliest to click on these, and their lists name few
-    new items.
+    The sample starts with the lists of the rows in `seeds`. Each further batch adds the items that
+    rank highest in the lists so far. A reader is likeliest to click on those items, and their own
+    lists name few new items.
     """
     is_shown = np.zeros(snapshot.n_rows, bool)
     is_shown[pinned] = True
@@ -364,7 +368,7 @@ def _absent_section(snapshot: Snapshot, error: LcmdError) -> ReportSection:
 
 
 def _ranking_section(rows: np.ndarray, about: list[Any], count: int) -> ReportSection:
-    """Return a section of rows in order of interest. `count` is the number of actual findings."""
+    """Return a section of rows, most notable first. `count` is the total found, listed or not."""
     return {"count": count, "items": rows, "about": about, "pinned": rows[:_MAX_PINNED]}
 
 
@@ -389,7 +393,7 @@ def _describe_cluster(
 ) -> ReportSection:
     """Return a cluster's size, its commonest class, and a few members that illustrate it.
 
-    These are its exemplar, if it has one, and members from the most often listed to the median.
+    The exemplar, if any, comes first. The rest range from the highest in-degree to the median.
     """
     by_in_degree = members[np.argsort(-survey.in_degrees[members], kind="stable")]
     step = max(np.count_nonzero(survey.in_degrees[members]) // (2 * _ITEMS_PER_CLUSTER), 1)
@@ -453,8 +457,8 @@ def build_duplicate_section(
     about = list(
         zip(duplicates.keep.tolist(), duplicates.reasons, *duplicates.sizes.T.tolist(), strict=True)
     )
-    sizes = np.bincount(duplicates.groups)
-    bounds = [0, *sizes.cumsum()[:_MAX_SECTION_ENTRIES].tolist()]
+    group_sizes = np.bincount(duplicates.groups)
+    bounds = [0, *group_sizes.cumsum()[:_MAX_SECTION_ENTRIES].tolist()]
     groups: list[ReportSection] = [
         {
             "number": number,
@@ -466,7 +470,7 @@ def build_duplicate_section(
     ]
     pinned = [group["items"][:_MAX_PINNED_PER_GROUP] for group in groups[:_MAX_PINNED_GROUPS]]
     return {
-        "count": len(sizes),
+        "count": len(group_sizes),
         "searched": int(snapshot.live_mask()[np.concatenate(blocks)].sum()),
         "members": len(duplicates.rows),
         "unreadable": duplicates.n_unreadable,

@@ -1,8 +1,8 @@
-"""Hash vectors into buckets along random directions: step 2 of ELSC.
+"""Hash vectors into buckets along random directions: step 2 of ELSC (see elsc.py).
 
 This is Euclidean locality-sensitive hashing (E2LSH). On direction a, the vector x falls into
 bucket ⌊(a·x + b) / w⌋, where w is the bucket width and b a random offset. `RandomProjector`
-computes a·x, and `HashBuckets` the rest. The paper gives no width, so the buckets span a sample.
+computes a·x, and `HashBuckets` the rest. The ELSC paper gives no w, so it is fitted to a sample.
 """
 
 import math
@@ -15,9 +15,9 @@ from lcmd_dask.kernels.jit import kernel
 
 # The projections of this many rows fit in the processor's cache.
 _ROWS_PER_BATCH = 512
-# Rows of a sample from which centres, scales and bucket widths are estimated.
+# The most rows from which centres, scales and bucket widths are estimated.
 _ROWS_FOR_SCALES = 1024
-# Standardised values are clipped here, so that a far outlier's square still fits in float32.
+# Standardised values are clipped to this size, so that an outlier's square still fits in float32.
 _MAX_STANDARDISED = 1e12
 
 
@@ -47,8 +47,8 @@ def orthogonal_directions(width: int, count: int, rng: np.random.Generator) -> n
 class RandomProjector:
     """The map from x to ((x − centre) · scale) @ directions.
 
-    `centre` and `scale` have shape (d,), and `directions` has shape (d, directions). The field
-    names are keys in saved models.
+    `centre` and `scale` have shape (d,), and `directions` has a column for each direction. The
+    field names are keys in saved models.
     """
 
     centre: np.ndarray
@@ -97,7 +97,7 @@ def _standardise(values: np.ndarray, centre: np.ndarray, scale: np.ndarray) -> n
 
 @dataclass(frozen=True)
 class HashBuckets:
-    """`count` buckets of equal width on each direction. The end buckets also take all beyond.
+    """`count` buckets of equal width on each direction. The first and last are open-ended.
 
     `origins` and `widths` have shape (directions,). The field names are keys in saved models.
     """

@@ -28,7 +28,7 @@ NumberedRow = tuple[int, list[str]]
 NUMBER_PATTERN = re.compile(
     r"\s*[+-]?((\d+(\.\d*|,\d+)?|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)\s*", re.I
 )
-# What belongs in a column of numbers even if it cannot be read. It is refused, not passed over.
+# A number, or a malformed or missing one. A row of these is data, and is not skipped as a title.
 _MEANT_AS_NUMBER = re.compile(
     r"\W*\d[\W\de]*|\s*(#?n/?a|null|none|[+-]?(nan|inf)|#\S+[!?])\s*", re.I
 )
@@ -36,9 +36,10 @@ _WHOLE_NUMBER = re.compile(r"\s*\d+\s*")
 _KNOWN_HEADINGS = frozenset((*ID_HEADINGS, *KEY_HEADINGS, *LABEL_HEADINGS, *QUERY_HEADINGS))
 # In a file of one column, a word that occurs more often than this is a value and not a heading.
 _MAX_HEADERS_OF_ONE_COLUMN = 3
-# A row of numbers needs this many columns to pass for a header, and more above rows of integers.
+# The fewest numbers in a header that is an axis (`_is_axis`), or has column numbers out of order.
 _MIN_NUMBERED_COLUMNS = 4
-_MIN_COLUMNS_OF_INTEGERS = 8
+# A row of at least this many numbers can be a header on weaker evidence, even above integers.
+_MIN_LONG_ROW = 8
 
 
 def is_number_cell(cell: str) -> bool:
@@ -63,7 +64,7 @@ def is_row_counter(cells: Sequence[str]) -> bool:
 
 
 def _known_headings(head: Sequence[NumberedRow], position: int, known: set[str]) -> set[str]:
-    """Return a row's known headings. A word that comes again in its column is a value."""
+    """Return a row's known headings, except any that recur in their column and so are values."""
     cells = head[position][1]
     columns = [
         n
@@ -81,12 +82,12 @@ def _known_headings(head: Sequence[NumberedRow], position: int, known: set[str])
 
 
 def _may_follow_titles(head: Sequence[NumberedRow], position: int, known_count: int) -> bool:
-    """Return whether a row can be a header, although no blank line parts it from the rows above."""
+    """Return whether a row can be a header, although no blank line comes just before it."""
     cells = head[position][1]
     above = head[position - 1][1]
     below = head[position + 1][1] if position + 1 < len(head) else []
     if len(cells) == 1:
-        # In one column, a heading could be a value. A title shows by its several words.
+        # The heading could be a value, so the rows above must be titles, with several words each.
         are_titles = all(len(row) > 1 or " " in row[0].strip() for _, row in head[:position])
         return are_titles and normalise_heading(cells[0]) in ("id", "item")
     if len(above) != len(cells):
@@ -104,15 +105,15 @@ def find_named_header(head: Sequence[NumberedRow], wanted: Sequence[str]) -> int
         names = _known_headings(head, position, known)
         if not names:
             continue
-        names_ids = "id" in names or "item" in names
+        has_id_heading = "id" in names or "item" in names
         numbers = [cell for cell in cells if is_number_cell(cell)]
-        if numbers and not (names_ids and all(map(_WHOLE_NUMBER.fullmatch, numbers))):
+        if numbers and not (has_id_heading and all(map(_WHOLE_NUMBER.fullmatch, numbers))):
             continue
-        # A title is narrower than the table.
+        # A row with one known heading is taken for a title if it is narrower than the table.
         is_wide = len(names) > 1 or len(cells) >= modal_row_width(head[position + 1 :])
         starts_table = position == 0 or head[position - 1][0] < line - 1
         if is_wide and (starts_table or _may_follow_titles(head, position, len(names))):
-            scores[position] = len(names), names_ids, len(cells), starts_table
+            scores[position] = len(names), has_id_heading, len(cells), starts_table
     return max(scores, key=scores.__getitem__, default=None)
 
 
@@ -128,9 +129,9 @@ def _is_axis(cells: list[str]) -> bool:
         return False
     numbers = [float(cell.replace(",", ".")) for cell in cells[1:]]
     steps = [b - a for a, b in pairwise(numbers)]
-    # A few values could have nearly even steps by chance.
-    tolerance = abs(steps[0]) * (0.25 if len(numbers) >= _MIN_COLUMNS_OF_INTEGERS else 1e-6)
-    # The distances among points on a line rise evenly too, but from zero.
+    # A few values could have nearly even steps by chance, so their steps must be exactly even.
+    tolerance = abs(steps[0]) * (0.25 if len(numbers) >= _MIN_LONG_ROW else 1e-6)
+    # A row that starts at zero is not an axis, as it may be the distances among points on a line.
     return bool(numbers[0]) and all(abs(step - steps[0]) < tolerance for step in steps)
 
 
@@ -139,7 +140,7 @@ def _is_numbered_header(cells: list[str], below: list[str]) -> bool:
     has_fractions = any(
         is_number_cell(cell) and not _WHOLE_NUMBER.fullmatch(cell) for cell in below
     )
-    is_long = len(cells) > _MIN_COLUMNS_OF_INTEGERS
+    is_long = len(cells) > _MIN_LONG_ROW
     if (has_fractions or is_long) and _is_axis(cells) and not _is_axis(below):
         return True
     numbers = [cell.strip() for cell in cells if is_number_cell(cell)]
@@ -147,16 +148,18 @@ def _is_numbered_header(cells: list[str], below: list[str]) -> bool:
         return False
     if any(normalise_heading(cell) in ID_HEADINGS for cell in cells) or (not cells[0] and below[0]):
         return True
-    beneath = [other for cell, other in zip(cells, below, strict=False) if is_number_cell(cell)]
-    above_fractions = not all(map(_WHOLE_NUMBER.fullmatch, beneath))
-    if above_fractions and len(numbers) >= _MIN_NUMBERED_COLUMNS:
+    below_numbers = [
+        other for cell, other in zip(cells, below, strict=False) if is_number_cell(cell)
+    ]
+    is_above_fractions = not all(map(_WHOLE_NUMBER.fullmatch, below_numbers))
+    if is_above_fractions and len(numbers) >= _MIN_NUMBERED_COLUMNS:
         return is_row_counter(sorted(numbers, key=int))
     if len(numbers) < 2 or not is_row_counter(numbers):
         return False
-    if above_fractions:
+    if is_above_fractions:
         return len(numbers) == len(cells)
-    # The distances among points on a line begin like this too, but their diagonal is zero.
-    return len(numbers) >= _MIN_COLUMNS_OF_INTEGERS and beneath[1:2] != ["0"]
+    # A matrix of distances may begin 0, 1, 2 too, so a zero on the diagonal rules out a header.
+    return len(numbers) >= _MIN_LONG_ROW and below_numbers[1:2] != ["0"]
 
 
 def _is_word2vec(head: Sequence[NumberedRow]) -> bool:
@@ -169,7 +172,7 @@ def _is_word2vec(head: Sequence[NumberedRow]) -> bool:
 
 
 def _header_above_numbers(head: Sequence[NumberedRow]) -> tuple[list[str], int]:
-    """Return the header and the first row of data, judging by where the rows of numbers begin."""
+    """Return the header and the position of the first row of data, from where the numbers begin."""
     counts = [count_numbers(cells) for _, cells in head]
     if not any(counts):
         return [], 0
@@ -179,24 +182,24 @@ def _header_above_numbers(head: Sequence[NumberedRow]) -> tuple[list[str], int]:
     usual_count = max(frequencies, key=lambda count: (frequencies[count], count))
     # A row may have one number fewer, as an id may be a number in some rows only.
     min_count = max(usual_count - 1, min(usual_count, 2))
-    first_full = next(n for n, count in enumerate(counts) if count >= min_count)
-    for n in range(max(first_full - 1, 0), min(first_full + 1, len(head) - 1)):
-        is_candidate = n == first_full or (counts[n] and len(head[n][1]) >= usual_count)
+    first_numeric = next(n for n, count in enumerate(counts) if count >= min_count)
+    for n in range(max(first_numeric - 1, 0), min(first_numeric + 1, len(head) - 1)):
+        is_candidate = n == first_numeric or (counts[n] and len(head[n][1]) >= usual_count)
         if is_candidate and _is_numbered_header(head[n][1], head[n + 1][1]):
             return head[n][1], n + 1
     wide = [
         n
-        for n in range(first_full)
+        for n in range(first_numeric)
         if len(head[n][1]) >= usual_count and 2 * counts[n] < usual_count
     ]
     if wide:
         return head[wide[-1]][1], wide[-1] + 1
-    titles = [n for n in range(first_full) if not counts[n]]
+    titles = [n for n in range(first_numeric) if not counts[n]]
     return [], titles[-1] + 1 if titles else 0
 
 
-def _heads_an_index(head: Sequence[NumberedRow]) -> bool:
-    """Return whether only the first row has an empty first cell, as above a saved index."""
+def _has_unnamed_index(head: Sequence[NumberedRow]) -> bool:
+    """Return whether only the first row has an empty first cell, as when pandas saves an index."""
     filled = [bool(cells[0].strip()) for _, cells in head]
     return len(head) > 1 and not filled[0] and all(filled[1:])
 
@@ -214,7 +217,7 @@ def split_header(
     elif numbers:
         header, start = _header_above_numbers(head)
     else:
-        header, start = (head[0][1], 1) if _heads_an_index(head) else ([], 0)
+        header, start = (head[0][1], 1) if _has_unnamed_index(head) else ([], 0)
     if start == len(head):
         return header, start
     width = modal_row_width(head[start:])
@@ -231,9 +234,12 @@ def split_header(
     ):
         return ["", *header], start  # R gives its row numbers no heading.
     if position is not None and 2 * count_numbers(first_row) <= len(first_row):
-        return header, start  # More cells than headings are then a fault, such as a stray comma.
+        # In a table of mostly text, extra cells are a fault such as a stray comma. The header is
+        # not padded, so that the caller refuses such rows.
+        return header, start
     if header and len(header) == width - 1 and not is_number_cell(first_row[0]):
         header = ["", *header]  # R gives its row names no heading.
     elif lacks_one_heading and position is not None and _WHOLE_NUMBER.fullmatch(first_row[0]):
-        return header, start  # The column without a heading could be the first or the last.
+        # The column without a heading could be the first or the last, so let the caller refuse it.
+        return header, start
     return header + [""] * (width - len(header)), start

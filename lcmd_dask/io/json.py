@@ -1,6 +1,6 @@
 """Read JSON documents, and JSON Lines files with an object for each item.
 
-A document is returned as Python lists and mappings, which are then read like any other argument.
+A document becomes lists and dicts, which are then treated as if they had been passed from Python.
 JSON Lines becomes a table in memory, with a column for each key.
 """
 
@@ -50,7 +50,7 @@ def _record_batches(location: Location) -> Iterator[list[dict[str, Any]]]:
 
 
 def open_json_lines(location: Location, _wanted: Sequence[str], _numbers: bool) -> MemoryTable:
-    """Read the file into Arrow columns. A key that a line lacks is null there.
+    """Read the file as `TableFormat.open` does. A key that a line lacks is null in that row.
 
     `pyarrow.json` is not used, because it turns ids that look like dates into timestamps.
     """

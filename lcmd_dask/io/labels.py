@@ -1,7 +1,7 @@
 """Read class labels and cameras, in the forms that data sets ship them in.
 
-Evaluation and classification need one class for each item. Besides what `columns` reads, labels may
-be one-hot rows, a COCO file, or the subfolders that the images lie in. Cameras, which
+Evaluation and classification need one class for each item. Besides the forms in `io.columns`,
+labels may be one-hot rows, a COCO file, or the subfolders that the images lie in. Cameras, which
 re-identification benchmarks record, are read in the same way under `CAMERA_ROLE`. A "split" is a
 folder such as `train` or `test`, which is not a class.
 """
@@ -45,12 +45,13 @@ LABEL_ROLE = ColumnRole(
 CAMERA_ROLE = ColumnRole("camera", CAMERA_HEADINGS)
 # The class number of an item that has no label.
 UNLABELLED = -1
-# The label of noise, and in re-identification of junk images.
+# The label that clusterings give to noise, and re-identification benchmarks to junk images.
 JUNK_LABEL = "-1"
 _JUNK_SPELLING = re.compile(r"-0*1(\.0+)?")
 
 # What is left of a missing value after a program has converted a typed column to text.
 _MISSING_AS_TEXT = ("", "nan", "<NA>")
+# Names of splits, such as `train`, `val2017` and `test_set`.
 _SPLIT = re.compile(
     r"(bounding_box_)?(train(ing|val)?|test(ing)?|val(id(ation)?)?|dev|eval|query|gallery)"
     r"([ _-]?(\d+|set|data|images))?",
@@ -68,13 +69,13 @@ def folder_classes(paths: Sequence[str], origin: str) -> pa.Array:
     A path directly in a split, or in a folder such as `unlabelled`, has none.
     """
     folders = [path.rpartition("/")[0] for path in paths]
-    siblings = defaultdict(set)
+    children = defaultdict(set)
     for folder in set(folders):
         names = folder.split("/")
         for depth, name in enumerate(names):
-            siblings[tuple(names[:depth])].add(name)
+            children[tuple(names[:depth])].add(name)
 
-    def is_class_called_train(names: list[str]) -> bool:
+    def is_class_named_like_split(names: list[str]) -> bool:
         """Return whether the last folder is a class that only looks like a split, as `train` may.
 
         Such a class lies inside a split, or beside other classes.
@@ -82,7 +83,7 @@ def folder_classes(paths: Sequence[str], origin: str) -> pa.Array:
         is_in_split = any(map(_SPLIT.fullmatch, names[:-1]))
         if is_in_split and names[-1].lower() == "train":
             return True
-        others = siblings[tuple(names[:-1])] - {names[-1]}
+        others = children[tuple(names[:-1])] - {names[-1]}
         others = {n for n in others if not (_CONTAINER.fullmatch(n) or _NO_CLASS.fullmatch(n))}
         splits = sum(bool(_SPLIT.fullmatch(name)) for name in others)
         return len(others) > splits and (not splits or is_in_split)
@@ -90,14 +91,14 @@ def folder_classes(paths: Sequence[str], origin: str) -> pa.Array:
     def class_of(folder: str) -> str | None:
         names = folder.split("/")
         # A folder that holds all the others is the data set itself.
-        is_root = len(siblings[tuple(names)]) > 1 and all(
-            len(siblings[tuple(names[:depth])]) == 1 for depth in range(len(names))
+        is_root = len(children[tuple(names)]) > 1 and all(
+            len(children[tuple(names[:depth])]) == 1 for depth in range(len(names))
         )
         if is_root or any(map(_NO_CLASS.fullmatch, names)):
             return None
         class_parts = [n for n in names if not (_SPLIT.fullmatch(n) or _CONTAINER.fullmatch(n))]
         if _SPLIT.fullmatch(names[-1]):
-            return "/".join([*class_parts, names[-1]]) if is_class_called_train(names) else None
+            return "/".join([*class_parts, names[-1]]) if is_class_named_like_split(names) else None
         is_bare_split = _CONTAINER.fullmatch(names[-1]) and _SPLIT.fullmatch(["", *names][-2])
         if is_bare_split:
             return None
@@ -152,7 +153,7 @@ def _several_labels_error(column: Column, row: int, role: ColumnRole) -> LcmdErr
 
 
 def _as_flags(values: pa.Array) -> np.ndarray | None:
-    """Return values that are all 0 or 1, or false or true, as booleans. Null counts as 0."""
+    """Convert 0, 1, false and true to booleans, and null to false. Return None for other values."""
     if pa.types.is_nested(values.type):
         return None
     flags = parse_booleans(values.cast(ARROW_TEXT).fill_null("0"), digits=True)
@@ -172,7 +173,7 @@ def _from_one_hot(
 
 
 def _single_labels(column: Column, role: ColumnRole) -> Column:
-    """Turn one-hot rows and lists of one into plain values. Refuse an item with several labels."""
+    """Turn one-hot rows and one-element lists into plain labels. Refuse multi-label items."""
     values = column.values
     if pa.types.is_struct(values.type):
         fields = [_as_flags(field) for field in values.flatten()]
@@ -220,8 +221,8 @@ def read_label_column(
 ) -> Column:
     """Read labels or cameras as text, with null for none. They are not yet matched to the ids.
 
-    `ids` help to find the column of keys. `all_ids` says that they are all of the labelled items,
-    which labels from folders require. It is false for a gallery, of which only some ids are known.
+    `ids` help to find a table's column of ids. Labels from folders need the id of every item, so
+    they are refused without `all_ids`, as when only the items in some search results are known.
     """
     if role is LABEL_ROLE and _is_image_folder(labels, ids):
         if not (ids and all_ids):
@@ -256,7 +257,7 @@ def read_label_names(
 ) -> Column:
     """Return each item's label or camera as text, or null, in the order of the `ids`.
 
-    `frame_index` is as for `align_column_to_ids`.
+    `frame_index` is a digest of the index of the items' DataFrame (see `align_column_to_ids`).
     """
     items = pa.array(ids, ARROW_TEXT)
     return align_column_to_ids(read_label_column(labels, items, role), items, role, frame_index)

@@ -1,9 +1,9 @@
 """Read a folder of files, called shards, as one array or one table.
 
-Spark, Dask and embedding pipelines write their output in many parts. `shard_files` lists those in
-their natural order, and `open_shards` stacks them as one `Source`. A Hive partition is a subfolder
-such as `year=2024`, whose name gives one more column. Shards of .npy may each have a Parquet file
-beside them with their ids and attributes, as clip-retrieval writes them.
+Spark, Dask and embedding pipelines write their output in many parts. `shard_files` lists the parts
+in natural order, and `open_shards` stacks them as one `Source`. A Hive partition is a subfolder
+such as `year=2024`, whose name gives one more column. Each .npy shard may have a Parquet file of
+its ids and attributes, as in the output of clip-retrieval.
 """
 
 import logging
@@ -37,7 +37,7 @@ _MAX_DEPTH = 8
 _MAX_DOUBTS_SHOWN = 3
 # Where clip-retrieval puts its vectors of images.
 _CLIP_FOLDER = "img_emb"
-# Table formats that keep deleted rows in their Parquet files, by the folder of their log.
+# The log folders of table formats that keep deleted rows in their Parquet files.
 _LOGGED_TABLES = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 
 ShardOpener = Callable[[str, ReadOptions], Source]
@@ -51,7 +51,7 @@ def _natural_order(name: str) -> list[int | str]:
 def _walk(
     folder: str, formats: Sequence[FileFormat], depth: int, everywhere: bool
 ) -> Iterator[str]:
-    """Yield the files for `list_files_under`, skipping stores and Spark's and macOS's own files."""
+    """Yield the files for `list_files_under`, skipping Zarr stores and hidden or `_` names."""
     names = [name for name in list_folder(folder) if not name.startswith((".", "_"))]
     if "zarr.json" in names:
         return
@@ -78,7 +78,7 @@ def list_files_under(
 
 
 def shard_files(folder: Location) -> list[str]:
-    """List the shards of vectors in a folder. For a file, the list is empty."""
+    """List a folder's shards, in the first of `SHARD_GROUPS` that has any. A file has none."""
     return next(filter(None, (list_files_under(folder, group) for group in SHARD_GROUPS)), [])
 
 
@@ -104,7 +104,8 @@ def _refuse_logged_table(folder: str) -> None:
 class ShardedTable(InputTable):
     """The tables of several files, one below the other, under the headings of the first.
 
-    `tables` has None for a file that has no columns. Hive's partition keys are columns too.
+    For each file, `rows` has its number of rows, and `tables` its table, or None if it has no
+    columns. Hive's partition keys are columns too.
     """
 
     def __init__(
@@ -152,13 +153,14 @@ class ShardedTable(InputTable):
             yield from self._shard_batches(shard, names)
 
     def read(self, position: int) -> Column:
-        """Read a column, whose type may differ between the files. A partition key is untyped."""
+        """Read a column, whose type may differ between the files."""
         pieces = [Column.from_values(values, self.origin) for (values,) in self.batches([position])]
         column = concatenate_columns(pieces or [Column(self.origin, pa.nulls(0))], self.origin)
         key = self.names[position]
         if key not in self.partition_keys:
             return column
-        # Writers pad numbers with zeros so that the folders sort, as in month=07.
+        # Writers pad numbers with zeros, as in month=07, so read a key as integers if all its
+        # values are distinct whole numbers. Any other key is untyped text.
         texts = {partition[key] for partition in self._partitions if partition.get(key)}
         numbers = {int(text) for text in texts if text and re.fullmatch(r"[0-9]{1,15}", text)}
         if len(numbers) == len(texts):
@@ -168,7 +170,7 @@ class ShardedTable(InputTable):
 
 @dataclass(frozen=True)
 class ShardedSource(Source):
-    """The rows of several `shards`, one below the other. Each has one of the `files`."""
+    """The rows of several `shards`, one below the other. `files` has the path of each."""
 
     shards: tuple[Source, ...]
     files: Sequence[str] = ()
@@ -213,7 +215,7 @@ class ShardedSource(Source):
 
 
 def _open_alike(files: Sequence[str], options: ReadOptions, opener: ShardOpener) -> list[Source]:
-    """Read every file like the first that has rows, so that columns are matched by name."""
+    """Open the files, matching their columns by name to those of the first file with rows."""
     sources: list[Source] = []
     first = None
     for file in files:
@@ -234,15 +236,17 @@ def _open_metadata(file: str, options: ReadOptions) -> Source:
     )
 
 
-def _split_metadata(origin: str, files: list[str], name: str | None) -> tuple[list[str], list[str]]:
-    """Return the files of vectors, and the Parquet files beside them that describe their rows."""
+def _split_metadata(
+    origin: str, files: list[str], subfolder: str | None
+) -> tuple[list[str], list[str]]:
+    """Return the files of vectors, in `subfolder` if given, and their Parquet files of metadata."""
     tables = [file for file in files if format_of(file) is PARQUET_FORMAT]
     arrays = [file for file in files if format_of(file) is not PARQUET_FORMAT]
     if not (arrays and tables):
         return files, []
     folders = list(dict.fromkeys(PurePath(file).parent.name for file in arrays))
-    if name or (len(folders) > 1 and not _partition(arrays[0], origin)):
-        chosen = name or _CLIP_FOLDER
+    if subfolder or (len(folders) > 1 and not _partition(arrays[0], origin)):
+        chosen = subfolder or _CLIP_FOLDER
         if chosen not in folders:
             raise LcmdError(
                 f"{origin}: has vectors in {', '.join(folders)}: pick one, as {origin}:{folders[0]}"
@@ -257,7 +261,7 @@ def _split_metadata(origin: str, files: list[str], name: str | None) -> tuple[li
 
 
 def _check_subfolders(origin: str, files: list[str]) -> None:
-    """Refuse subfolders that may be different measures, and warn of any that were not entered."""
+    """Refuse shards in several subfolders, which may be different measures. Warn of any skipped."""
     folders = [PurePath(file.removeprefix(origin.rstrip("/"))).parts[1:-1] for file in files]
     subfolders = list(
         dict.fromkeys("/".join(n for n in names if "=" not in n) for names in folders)

@@ -3,6 +3,7 @@
 `open_source` is the entry point. It dispatches on the file's format or the object's type, chooses
 the columns or the array, and returns a `Source`, whose rows are later read in blocks.
 `default_metric` then judges from the first rows what the numbers are, if the user has not said.
+A *matrix* holds a distance or a similarity for every pair of items.
 """
 
 import logging
@@ -67,11 +68,11 @@ from lcmd_dask.settings import MAX_DIMENSIONS
 
 log = logging.getLogger(__name__)
 
-# The first rows, from which the kind of input is judged.
+# The number of first rows from which the kind of input is judged.
 _HEAD_ROWS = 64
 # A smaller square array is taken for vectors, and not for a matrix of distances.
 _MIN_MATRIX_ROWS = 3
-# Above this correlation with the likeness of their rows, a matrix's entries are similarities.
+# The correlation above which `_looks_like_similarities` takes a matrix for similarities.
 _CLEAR_CORRELATION = 0.3
 # Fewer bytes than this cannot show whether they are packed bits.
 _MIN_BYTES_TO_JUDGE = 128
@@ -101,7 +102,7 @@ def _is_pairwise_matrix(values: np.ndarray) -> bool:
 def table_source(table: InputTable, options: ReadOptions) -> Source:
     """Return the vectors of a table as a source, with its ids and its column mapping.
 
-    If it is a matrix whose columns are named after its rows, they are put in the rows' order.
+    If the table is a matrix whose headings are its ids, its columns are put in the rows' order.
     """
     if isinstance(table, Sheet):
         table.require_rows()
@@ -125,6 +126,7 @@ def table_source(table: InputTable, options: ReadOptions) -> Source:
             and layout.mapping.by_name
             and _is_pairwise_matrix(values)
         ):
+            # A matrix without a column of ids takes its ids from its headings.
             return replace(source.with_ids(names), mapping=layout.mapping)
     elif isinstance(table, ParquetTable):
         source = table.source(positions, layout.width)
@@ -165,6 +167,7 @@ def _id_array_name(
     stems = {name: name.rpartition("/")[2].removesuffix("s") for name in names}
     candidates = [name for name in names if name == (options.id_column or reference.ids)]
     candidates += [name for name in names if normalise_heading(stems[name]) in ID_HEADINGS]
+    # A store from before mappings were recorded skips this rule, so that its ids do not change.
     candidates += [name for name in names if reference.recorded and is_key_heading(stems[name])]
     return candidates[0] if candidates else None
 
@@ -182,7 +185,7 @@ def _open_array(array: LazyFileArray, origin: str) -> Source:
 def _open_arrays(
     file: str, file_format: ArrayFormat, options: ReadOptions, max_arrays: int
 ) -> list[Source]:
-    """Open the array that the user has picked, or else all of a file's matrices.
+    """Open the array that the user has picked, or else all of a file's 2-D arrays.
 
     More than `max_arrays` are refused. Other arrays of the file may give the ids and attributes.
     """
@@ -191,15 +194,15 @@ def _open_arrays(
         shapes = {
             name: matrix_shape(array.shape) for name, array in arrays.items() if array.is_matrix
         }
-        fit = [name for name, shape in shapes.items() if min(shape) > 1] or list(shapes)
-        chosen = pick_array(file, options.vector, arrays, fit)
+        suitable = [name for name, shape in shapes.items() if min(shape) > 1] or list(shapes)
+        chosen = pick_array(file, options.vector, arrays, suitable)
         if len(chosen) > max_arrays:
             raise LcmdError(
                 f"{file}: holds the arrays {', '.join(chosen)}: pick one, as {file}:{chosen[0]}, "
                 "or use `metric='neighbours'` for ids with distances"
             )
         sources = [_open_array(arrays[name], origin) for name in chosen]
-        if chosen == [""]:
+        if chosen == [""]:  # The format holds one unnamed array, so there are no ids.
             return sources
         key = _id_array_name(arrays, sources[0].shape[0], options)
         columns = {key: arrays[key].load().ravel()} if key else {}
@@ -217,13 +220,14 @@ def _open_arrays(
 def open_vector_table(file: str, file_format: TableFormat, options: ReadOptions) -> InputTable:
     """Open a table that is expected to hold numbers."""
     wanted = [*filter(None, [options.id_column, options.vector]), *options.attributes]
-    return file_format.open(file, wanted, True)
+    expects_numbers = True
+    return file_format.open(file, wanted, expects_numbers)
 
 
 def _open_shard(file: str, options: ReadOptions) -> Source:
     file_format = formats.format_of(file)
     if isinstance(file_format, ArrayFormat):
-        return _open_arrays(file, file_format, options, 1)[0]
+        return _open_arrays(file, file_format, options, max_arrays=1)[0]
     return table_source(ParquetTable(file), options)
 
 
@@ -231,7 +235,8 @@ def _open_file(location: Location, metric: str | None, options: ReadOptions) -> 
     """Open a file or a folder. There are two sources if it has both row numbers and distances."""
     file, name = formats.split_file_and_name(location)
     if is_zarr(file):
-        return _open_arrays(f"{file}/{name}" if name else file, formats.ZARR_FORMAT, options, 1)
+        path = f"{file}/{name}" if name else file
+        return _open_arrays(path, formats.ZARR_FORMAT, options, max_arrays=1)
     options = replace(options, vector=name)
     file_format = formats.format_of(absolute_url(file))
     shards = shard_files(file)
@@ -242,7 +247,8 @@ def _open_file(location: Location, metric: str | None, options: ReadOptions) -> 
             return [open_pair_table(ShardedTable.from_parquet(file, shards))]
         return [open_shards(file, shards, options, _open_shard)]
     if isinstance(file_format, ArrayFormat):
-        return _open_arrays(file, file_format, options, 2 if metric == LIST_METRIC else 1)
+        max_arrays = 2 if metric == LIST_METRIC else 1
+        return _open_arrays(file, file_format, options, max_arrays)
     if isinstance(file_format, TableFormat):
         return [_open_table(open_vector_table(file, file_format, options), metric, options)]
     if isinstance(file_format, DocumentFormat):
@@ -278,7 +284,7 @@ def _input_stamps(value: Any) -> tuple[FileStamp, ...]:
     """Return the stamps of an input's files, by which a change during reading is detected."""
     if is_location(value):
         file = formats.split_file_and_name(value)[0]
-        # Other files in a folder of shards may change, such as those of the store.
+        # Stamp only the shards, as other files in their folder may change, such as the store's.
         shards = [] if is_zarr(file) else shard_files(file)
         return take_stamps(shards or [file])
     return value.stamps if isinstance(value, Source) else ()
@@ -316,8 +322,9 @@ def open_source(
 ) -> Source:
     """Open a file by its path or URL, or wrap an array or a table, which messages call `name`.
 
-    `metric` is what the user has asked for, and the source's own `metric` overrules it. Neighbour
-    lists that are not `alone` become a matrix, which can be fused with the other measures.
+    `metric` is what the user has asked for, but `Source.metric` takes precedence if the kind of
+    input settles it. `alone` says that this is the only input. If it is not, neighbour lists become
+    a matrix, which can be fused with the other inputs.
     """
     options = options or ReadOptions()
     stamps = _input_stamps(value)
@@ -329,7 +336,7 @@ def open_source(
 
 
 def join_list_inputs(values: dict[str, Any], options: ReadOptions) -> dict[str, Any]:
-    """Join two inputs into one, if they are an array of row numbers and one of their distances."""
+    """Join two arrays into one input, if they hold neighbours' row numbers and their distances."""
 
     def is_array(value: Any) -> bool:
         if not is_location(value):
@@ -340,6 +347,7 @@ def join_list_inputs(values: dict[str, Any], options: ReadOptions) -> dict[str, 
     if len(values) != 2 or not all(map(is_array, values.values())):
         return values
     stamps = tuple(stamp for value in values.values() for stamp in _input_stamps(value))
+    # A metric for vectors makes each input open as one plain array, and not as lists.
     sources = {
         name: _open_value(value, name, "euclidean", options)[0] for name, value in values.items()
     }
@@ -367,12 +375,12 @@ def input_name(location: Location) -> str:
 def _looks_like_similarities(rows: np.ndarray) -> bool:
     """Return whether a matrix's entries are large between items whose rows are alike.
 
-    Distances are small there. The diagonal of `rows` is overwritten.
+    A matrix of distances is small between such items. The diagonal of `rows` is overwritten.
     """
     diagonal = np.arange(len(rows))
     pairs = np.triu_indices(len(rows), 1)
     rows[diagonal, diagonal] = rows.mean(axis=1)
-    # Some items are far from all, which makes all rows alike.
+    # Subtract the column means, because items that are far from all others make all rows alike.
     profiles = rows - rows.mean(axis=0)
     with np.errstate(all="ignore"):
         return np.corrcoef(np.corrcoef(profiles)[pairs], rows[pairs])[0, 1] > _CLEAR_CORRELATION
@@ -390,7 +398,7 @@ def _is_list_of_classes(source: Source) -> bool:
 def _looks_like_packed_bits(source: Source) -> bool:
     """Return whether the bytes' top three bits are as independent as those of a binary code.
 
-    In pixels and quantised values they go together, and differ from the low bits.
+    In pixels and quantised values, the top bits are correlated, and differ from the low bits.
     """
     if source.lazy or not source.shape[0]:
         return False

@@ -1,13 +1,14 @@
 """Compile kernels with numba, and keep their machine code in a disk cache.
 
 A *kernel* is a function decorated with `kernel`. A *kernel file* is a module that lies in kernels/
-or imports from this one. This module works around two faults of numba's own cache.
+or imports from `kernels.jit`. This module works around two faults of numba's own cache.
 
 1. A kernel's machine code includes the kernels that it calls and the constants that it reads, but
    numba checks only the kernel's own file for changes. Here the cache key also has a digest of
-   every kernel file that the file imports, directly or through other kernel files. So whatever a
-   kernel compiles in must be defined in a kernel file, and imported by name.
-2. Numba gives a new signature the first free file number, and writes its index before that file.
+   every kernel file that the file imports, directly or through other kernel files. So any function
+   or constant that a kernel uses must be defined in a kernel file, and be imported in the form
+   `from lcmd_dask.module import name`.
+2. Numba gives a new signature the first free file number, and writes the index before the file.
    Two processes can therefore take one number for two signatures, and later runs load the wrong
    machine code. Here a file is named after its signature and written first. At worst, a race drops
    an entry from the index, and that kernel is compiled once more.
@@ -47,7 +48,7 @@ def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
     """Define an operation that is written in LLVM IR, and that only kernels can call.
 
     `definition` gets numba's typing context and the types of the arguments, and returns a signature
-    and a code generator. Callers leave out the context, which numba's own type hints do not know.
+    and a code generator. Kernels pass no context, so this wrapper hides numba's type hints.
     """
     return numba.extending.intrinsic(definition)
 
@@ -56,7 +57,7 @@ def enable_disk_cache(dispatcher: Any) -> Any:
     """Give a numba dispatcher this module's disk cache, in place of `cache=True`."""
     try:
         function_cache = _LazyImportCache(dispatcher.py_func)
-    except RuntimeError:
+    except RuntimeError:  # Numba has no folder that it can write to.
         message = "no folder can be written, so kernels are compiled each time: set NUMBA_CACHE_DIR"
         warnings.warn(message, stacklevel=1)
         return dispatcher
@@ -89,16 +90,16 @@ class _SignatureNamedFiles(IndexDataCacheFile):
 
     def save(self, key: Any, data: Any) -> None:
         """Write the machine code and then the index, and delete the code of older sources."""
-        function = self._index_name.removesuffix(".nbi")
+        stem = self._index_name.removesuffix(".nbi")
         _, digest = self._source_stamp
-        current_prefix = f"{function}.{digest}-"
+        current_prefix = f"{stem}.{digest}-"
         signature = repr((key, self._version, self._source_stamp))
         name = f"{current_prefix}{hashlib.sha256(signature.encode()).hexdigest()[:16]}.nbc"
         # A full disk is no reason to fail: the kernel is in memory.
         with suppress(OSError):
             self._save_data(name, data)
             self._save_index(self._load_index() | {key: name})
-            for file in Path(self._cache_path).glob(f"{function}.*.nbc"):
+            for file in Path(self._cache_path).glob(f"{stem}.*.nbc"):
                 if not file.name.startswith(current_prefix):
                     file.unlink()
 
@@ -148,13 +149,13 @@ def _log_compiling_once() -> None:
 
 
 def log_if_kernels_uncompiled() -> None:
-    """Log in this process that kernels will be compiled, because its workers' logs are not shown.
+    """If the cache is cold, log that kernels will be compiled. The workers' logs are not shown.
 
     Every job selects nearest neighbours, so the kernels of topk.py stand for all the others.
     """
     digest = _dependency_digest(Path(__file__).with_name("topk.py"))
-    # Numba raises RuntimeError if it has no folder that it can write to.
-    with suppress(RuntimeError):
+    with suppress(RuntimeError):  # Numba has no folder that it can write to.
+        # Any function in kernels/ gives the folder in which numba caches topk.py.
         folder = Path(FunctionCache(enable_disk_cache).cache_path)
         if any(folder.glob(f"topk.*.{digest}-*.nbc")):
             return

@@ -2,8 +2,9 @@
 
 A build sorts the items so that each *cell*, a group of about 128 similar items, is a range of
 consecutive rows (see neighbours/order.py). Updates append their rows at the end of the store, and
-record the cell that each belongs to. To find an item's neighbours, a search *probes* the cells
-whose centroids are nearest to its embedding, and compares it with their rows only.
+record the cell that each belongs to. Centroids lie in the space of `FusedMetric.embed`, and a
+*point* is an item's embedding in that space. To find an item's neighbours, a search *probes* the
+cells whose centroids are nearest to its point, and scans only the rows of those cells.
 
 This module chooses those rows for builds, updates and queries alike. The comparisons are made in
 neighbours/approximate.py and neighbours/search.py.
@@ -29,15 +30,16 @@ from lcmd_dask.tuning import TUNING
 
 # The mean size of a cell. It is part of the store format.
 ROWS_PER_CELL = 128
-# The nearest cells among which a search looks for rows that updates have added.
+# The number of nearest cells in which a search looks for rows that updates have added.
 _CELLS_FOR_ADDED_ROWS = 4096
 
 # Bytes of each level of the centroid tree that are kept in memory.
 _CACHE_BYTES_PER_LEVEL = 16 << 20
+# Nodes of the tree that one task computes.
 _NODES_PER_TASK = 1024
 # Points that descend the tree together in a build or an update.
 _POINTS_PER_DESCENT = 64
-# For low latency, a query follows only this many nodes down the tree, or two for each cell wanted.
+# For low latency, a query's beam is at most this wide, or twice the cells wanted if that is more.
 _QUERY_BEAM_WIDTH = 64
 # Up to this many cells are selected by an insertion sort, which is then faster than partitioning.
 _MAX_INSERTION_SORT = 48
@@ -47,7 +49,7 @@ ScanGroup = tuple[np.ndarray, np.ndarray]
 
 
 def search_effort(probes: int, n_cells: int) -> dict[str, int]:
-    """Return the record of a search in `probes` cells. Updates may raise `added_scanned`."""
+    """Return the search settings that a store records (see `IvfCells`) for `probes` cells."""
     return {"probes": probes, "added_scanned": min(probes, n_cells) * ROWS_PER_CELL}
 
 
@@ -97,12 +99,12 @@ def _lowest_columns(scores: np.ndarray, count: int) -> np.ndarray:
 
 
 class CentroidTree:
-    """The cells' centroids as a tree, so that a beam search reads only the part that is near.
+    """The cells' centroids as a tree, so that a beam search reads only those near a point.
 
     Consecutive cells lie close together, so a node is simply the mean of a fixed number of
     consecutive nodes of the level below. The leaves are the cells, and the top is scanned in full.
 
-    Up to `budget` bytes of each level are cached, and only the given `columns` of it are used.
+    Up to `budget` bytes of each level are cached. `columns` is as for `IvfCells`.
     """
 
     def __init__(self, snapshot: Snapshot, budget: int, columns: slice) -> None:
@@ -219,9 +221,9 @@ def expand_scan_ranges(
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """Expand the first ranges of a `ScanRanges` into (query, row) pairs.
 
-    It stops after the range that reaches `max_pairs` pairs or `max_rows` distinct rows. To count
-    those, ranges with the same start must be consecutive. Unless `mask` is empty, only the rows
-    that it marks are included. Each query's number of pairs is added to `n_scanned`.
+    Stop after the range that reaches `max_pairs` pairs or `max_rows` distinct rows. The count of
+    distinct rows requires ranges with the same start to be consecutive. Unless `mask` is empty,
+    only the rows that it marks are included. Each query's number of pairs is added to `n_scanned`.
 
     Return the pairs' queries, their rows, and the number of ranges that were expanded.
     """
@@ -286,11 +288,11 @@ class IvfCells:
     """The rows of each cell of a snapshot, and the choice of rows that a search scans.
 
     A cell has a range of *built* rows, and perhaps some *added* rows from updates. A search scans
-    the built rows of the `probes` nearest cells. Added rows are few to a cell, so it looks for them
-    in more cells: in as many as hold `max_added_scanned` of them.
+    the built rows of the `probes` nearest cells. Each cell has few added rows, so the search goes
+    on through further cells until it has scanned `max_added_scanned` added rows.
 
-    Only the given `columns` of the centroids are used. `points` are always embeddings, cut to the
-    same columns.
+    To search by one measure alone, give that measure's `columns` of the embedding, and cut all
+    `points` to the same columns.
     """
 
     def __init__(self, snapshot: Snapshot, columns: slice = np.s_[:]) -> None:
@@ -303,17 +305,17 @@ class IvfCells:
         self._sizes = snapshot[schema.CELL_SIZES]
         # One file has the cells of one block of the build.
         self._cells_per_block = self._sizes.parts[0].file_shape[0]
-        # Each cell's (start, stop), read a block at a time. Pages never written take no memory.
+        # Each cell's (start, stop), read a block at a time. Untouched zeros take no memory.
         self._bounds = np.zeros((len(self._sizes), 2), np.int64)
         self._n_unread_blocks = ceil(len(self._sizes) / self._cells_per_block)
 
     def plan_block_scan(
         self, rows: range, points: np.ndarray, min_rows: int
     ) -> Iterator[list[ScanGroup]]:
-        """Return what the items of one block of a build scan, in two waves.
+        """Plan the scan for the items of one block of a build, in two waves.
 
         In the first, each item scans its own cell and adjacent ones, with at least `min_rows` rows
-        in all. In the second, it scans those of its nearest cells that remain.
+        in all. In the second, it scans its `probes` nearest cells, except those already scanned.
         """
         block_cells = np.arange(rows.start // ROWS_PER_CELL, ceil(rows.stop / ROWS_PER_CELL))
         # The items of a cell choose their probes among the cells nearest to its centroid.
@@ -339,11 +341,11 @@ class IvfCells:
             probed = nearby[argpartition_smallest(scores, self.probes)]
             is_away = (probed < home[0]) | (probed > home[-1])
             other_probes.append(_pack_probes(probed, queries[:, None])[is_away])
-        # Not a generator function, whose local arrays would stay alive during the scan.
+        # With `yield`, this function's local arrays would stay in memory during the scan.
         return (self._group_by_cell(np.concatenate(wave)) for wave in (home_probes, other_probes))
 
     def plan_update_scan(self, points: np.ndarray) -> list[ScanGroup]:
-        """Return what the items of an update scan. The built rows may include removed ones."""
+        """Plan the scan for the items of an update. The built rows may include removed ones."""
         queries = np.arange(len(points))
         probed = self.centroids.nearest_cells(points, self.probes)
         built = self._group_by_cell(_pack_probes(probed, queries[:, None]))
@@ -356,7 +358,7 @@ class IvfCells:
     def plan_query_scan(
         self, points: np.ndarray, queries: np.ndarray, factor: int
     ) -> list[ScanRanges]:
-        """Return what queries scan with `factor` times the usual effort: built rows, then added.
+        """Plan the scan for queries, at `factor` times the usual effort: built rows, then added.
 
         `queries` has the number of each point in its batch. If no row was added, the list has only
         the built rows, which may include removed ones.
@@ -409,12 +411,12 @@ class IvfCells:
         self._bounds[block_cells[exists]] = np.stack([stops - sizes, stops], axis=2)[exists]
         self._n_unread_blocks -= len(blocks)
 
-    def _group_by_cell(self, probes: np.ndarray) -> list[ScanGroup]:
+    def _group_by_cell(self, packed: np.ndarray) -> list[ScanGroup]:
         """Return each probed cell's built rows with its queries, from `_pack_probes` values."""
-        cells, queries = np.divmod(np.sort(probes.ravel()), 1 << 32)
+        cells, queries = np.divmod(np.sort(packed.ravel()), 1 << 32)
         group_starts = np.flatnonzero(np.diff(cells, prepend=-1))
         cell_rows = map(np.arange, *self.bounds(cells[group_starts]))
-        # Without any probes, `np.split` still gives one empty array.
+        # Without any probes, `np.split` still gives one empty array, which `zip` must drop.
         return list(zip(cell_rows, np.split(queries, group_starts[1:]), strict=False))
 
     # Added rows. Where `cells` is a matrix, row i has point i's cells, nearest first.
@@ -436,7 +438,7 @@ class IvfCells:
     def count_added_scanned_before(self, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Return how many added rows point i's search scans before it reaches rows[i, j].
 
-        The count is 0 for a built row.
+        The count is 0 for a built row. Updates use these counts to raise `max_added_scanned`.
         """
         cells = self.centroids.nearest_cells(points, _CELLS_FOR_ADDED_ROWS)
         added_numbers = rows - self.n_built_rows
@@ -458,7 +460,7 @@ class IvfCells:
         return (stops - starts).cumsum(axis=1) - (stops - starts)
 
     def _mark_scanned_for_added(self, cells: np.ndarray, factor: int = 1) -> np.ndarray:
-        """Return a mask of those of each point's cells whose added rows it scans."""
+        """Return a mask of the `cells` in which each point scans the added rows."""
         is_scanned = self._count_added_in_nearer(cells) <= self.max_added_scanned * factor
         is_scanned[:, : self.probes * factor] = True
         return is_scanned

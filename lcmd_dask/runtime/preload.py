@@ -1,7 +1,7 @@
-"""Prepare the fork server, from which local workers are forked, as the last of its imports.
+"""Prepare the fork server, the process from which local workers are forked.
 
-Only the fork server imports this module (see `forkserver`). Importing it changes how the whole
-process collects garbage and exits, so no other code may do so.
+The server imports this module last (see `runtime.forkserver`). No other process may import it,
+because it changes how the whole process collects garbage and exits.
 """
 
 import atexit
@@ -16,5 +16,5 @@ from lcmd_dask.runtime.workarounds import initialise_numba
 initialise_numba()
 # A worker's garbage collector would otherwise touch, and so copy, every page that it inherits.
 gc.freeze()
-# Exit at once. The server holds the command's output open, and has nothing to clean up.
+# Skip Python's shutdown, during which the server would keep the command's output pipes open.
 atexit.register(os._exit, 0)
