@@ -2,8 +2,8 @@
 
 `Settings` and `ClusterParams` hold what the user asked for. `Plan` holds the mode and the sizes
 that pipeline/plan.py derives from the settings and the inputs. Stores save their `Settings` and
-`Plan`, so a change to those fields may need a migration (see store/migrations.py). The command
-imports this module even to show its help, so it must not import NumPy.
+`Plan`, so a change to those fields may need a migration (see store/migrations.py). Even
+`lcmd --help` imports this module, so it must not import NumPy.
 """
 
 import math
@@ -17,7 +17,7 @@ from lcmd_dask.limits import format_size, is_finite_number, validate_integer
 # Limits on the inputs: how many measures a store combines, and the length of a vector.
 MAX_MEASURES = 64
 MAX_DIMENSIONS = 262_144
-# Limits on the `top` and `candidates` settings.
+# Limits on the `top` and `candidates` settings. pipeline/plan.py checks them, not `Settings`.
 MAX_TOP = 50_000
 MAX_CANDIDATES = 200_000
 MIN_CANDIDATES = 128
@@ -26,7 +26,7 @@ MIN_CANDIDATES = 128
 _LIST_HEADROOM = 1.2
 
 CLUSTERING_METHODS = ("elsc", "graph", "affinity")
-# The ways in which the published ELSC can combine its ensemble of partitions.
+# The ways in which ELSC (ensemble locality-sensitive clustering), as published, merges partitions.
 CONSENSUS_FUNCTIONS = ("cspa", "hgpa", "mcla")
 
 
@@ -58,23 +58,40 @@ class Settings:
     """
 
     weights: Mapping[str, float] = field(default_factory=dict)
-    preset: str = _setting("auto", "The method's variant.", ("auto", "paper"))
-    top: int = _setting(100, "Length of each list.", (1,))
+    preset: str = _setting(
+        "auto", "Use the variant that needs no tuning, or the published method.", ("auto", "paper")
+    )
+    top: int = _setting(100, "Number of results for each item.", (1,))
     mode: str = _setting(
-        "auto", "Exact mode makes n × n matrices.", ("auto", "exact", "candidates")
+        "auto",
+        "Compare all pairs in n × n matrices, or each item only with nearby candidates.",
+        ("auto", "exact", "candidates"),
     )
     candidates: int | None = _setting(
-        None, "Items that nearby queries diffuse over. Default: 2048.", (1,)
+        None,
+        "Number of items that each diffusion runs over in candidates mode. Default: 2048.",
+        (1,),
     )
-    reverse: bool = _setting(False, "Add the reverse distance.")
-    neighbours: int | None = _setting(None, "A fixed k, in place of SAN.", (1, 1000))
-    steps: int | None = _setting(None, "Diffusion steps, t.", (0, 10_000))
-    alpha: float | None = _setting(None, "Width of the Gaussian affinity, α.")
+    reverse: bool = _setting(
+        False, "Also use two items' ranks in each other's lists as a distance."
+    )
+    neighbours: int | None = _setting(
+        None,
+        "A fixed size for every neighbourhood in the graph. Default: each item chooses its own, by "
+        "SAN (self-adaptive neighbourhoods).",
+        (1, 1000),
+    )
+    steps: int | None = _setting(None, "Number of diffusion steps.", (0, 10_000))
+    alpha: float | None = _setting(
+        None, "Width of the affinity, relative to the mean distance between neighbours."
+    )
     initial_neighbours: int | None = _setting(
-        None, "Nearest items among which SAN chooses.", (1, 500)
+        None, "Number of nearest items among which SAN chooses a neighbourhood.", (1, 500)
     )
     rank_threshold: int = _setting(
-        5, "SAN trusts a dominant set that has an item of this rank or better.", (1, 500)
+        5,
+        "SAN accepts a neighbourhood only if its core has a neighbour of this rank or better.",
+        (1, 500),
     )
     seed: int = _setting(0, "Seed of every sample and random start.", (0, 2**32 - 1))
 
@@ -128,9 +145,10 @@ class Plan:
     top : int
         The length of each item's list of results.
     n_neighbours : int
-        How many entries of each neighbour list are kept correct. It is at least `top`.
+        How many neighbours each item needs. It is at least `top`.
     width : int
-        How many entries a stored list has room for. The spare ones replace removed items.
+        How many entries a stored list has room for. Those beyond `n_neighbours` are spares, which
+        keep the list long enough when items are removed.
     candidates : int
         The number of items that each diffusion runs over. In exact mode it is `count`.
     halo_bytes : int
@@ -179,7 +197,7 @@ class ClusterParams:
     """The options of a clustering.
 
     If `clusters` is None, the method suggests a number. Items of clusters smaller than `min_size`
-    are reported as unclustered, but the clustering itself does not depend on it.
+    are reported as unclustered, but `min_size` does not change the clustering itself.
     """
 
     clusters: int | None = None

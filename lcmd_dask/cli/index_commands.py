@@ -1,6 +1,6 @@
-"""The commands that build a store and change its items: `demo`, `index`, `update` and `compact`.
+"""The commands that build or change a store: `demo`, `index`, `update` and `compact`.
 
-Their docstrings are their help texts. Each calls the Python API and prints a summary.
+Each command calls the Python API and prints a summary. Its docstring is its help text.
 """
 
 import sys
@@ -51,8 +51,8 @@ def index(
         Argument(
             metavar="INPUT",
             help="A file of vectors, distances or neighbour lists, where FILE:COLUMN picks a "
-            "column of a table. One input may be images: a folder, a manifest, or tar, zip or "
-            "Parquet files.",
+            "column of a table. At most one input may be images: a folder, a manifest (a list of "
+            "their paths), or tar, zip or Parquet files.",
         ),
     ],
     out: Annotated[
@@ -86,7 +86,7 @@ def index(
         int | None,
         Option(
             metavar="0|1",
-            help="The number that neighbour lists give to the first row, if they do not show it.",
+            help="Whether neighbour lists count rows from 0 or from 1, if that cannot be detected.",
             rich_help_panel=INPUT,
         ),
     ] = None,
@@ -94,7 +94,8 @@ def index(
         list[str] | None,
         Option(
             metavar="NAME=WEIGHT",
-            help="The weight of one measure. Those not named get 1. Default: learnt from the data.",
+            help="Fix the weight of one input or image measure. Any without a --weight then get 1. "
+            "Default: all weights are learnt, or are equal under --preset paper.",
             rich_help_panel=METHOD,
         ),
     ] = None,
@@ -106,7 +107,7 @@ def index(
 ) -> None:
     """Build a store of each item's best matches.
 
-    It finds the most similar items for every item, and re-ranks those lists. Several inputs that
+    It lists the most similar items for every item, and re-ranks those lists. Several inputs that
     describe the same items are fused.
     """
     start_time = time.perf_counter()
@@ -145,7 +146,7 @@ def update(
     ] = None,
     remove: Annotated[
         str | None,
-        Option(metavar="FILE", help="The ids to remove: a file with one per line, or a table."),
+        Option(metavar="FILE", help="The ids to remove: a file with one id per line, or a table."),
     ] = None,
     attributes: Annotated[
         str | None,

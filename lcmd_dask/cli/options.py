@@ -1,4 +1,4 @@
-"""The options that several commands share, their layout in `--help`, and helpers to check them.
+"""Declare, parse and check the options that several commands share, and lay out `--help`.
 
 An option is declared as an `Annotated` type, which Typer turns into a flag that is named after the
 parameter. Its `rich_help_panel` is the heading under which `GroupedHelpCommand` lists it.
@@ -18,14 +18,14 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.runtime.forkserver import start_forkserver
 from lcmd_dask.settings import SETTING_FIELDS
 
-# The headings of `--help`. The everyday options name no heading, and are listed under "Options".
+# The headings of `--help`. An option without a `rich_help_panel` is listed under "Options".
 INPUT = "Input"
 FILTERS = "Filters"
 METHOD = "Method"
 CONSTANTS = "Constants of the method"
 WORKERS = "Workers"
 _HEADINGS = ("Arguments", "Options", INPUT, FILTERS, METHOD, CONSTANTS, WORKERS)
-# A command with at most this many arguments and options lists all its options together.
+# A command with at most this many arguments and options lists all its options under "Options".
 _MAX_UNGROUPED_PARAMETERS = 8
 
 # The heading of each field of `Settings` that is not one of the method's constants.
@@ -65,7 +65,7 @@ class GroupedHelpCommand(TyperCommand):
 
 
 def _prestart_forkserver(workers: int | None) -> int | None:
-    """Start the workers' imports as soon as --workers is parsed, to overlap this process's own."""
+    """Start the fork server early, so that the workers' imports overlap those of this process."""
     if workers:
         start_forkserver()
     return workers
@@ -114,7 +114,7 @@ IdsOption = Annotated[
     str | None,
     Option(
         metavar="FILE",
-        help="An id for each row of the inputs: a file with one per line, or a table.",
+        help="An id for each row of the inputs: a file with one id per line, or a table.",
         rich_help_panel=INPUT,
     ),
 ]
@@ -192,7 +192,7 @@ def add_settings_options(command: Any) -> Any:
 def parse_named_values(
     flag: str, values: list[str] | None, convert: Callable[[str], Any]
 ) -> dict[str, Any]:
-    """Parse a repeated NAME=VALUE option. A value without a name gets the name "*", for all."""
+    """Parse a repeated NAME=VALUE option. A value without a name is stored under "*"."""
     parsed = {}
     for text in values or []:
         name, _, value = text.rpartition("=")
@@ -204,7 +204,7 @@ def parse_named_values(
 
 
 def check_no_overwrite(inputs: list[str | None], outputs: list[str | None]) -> None:
-    """Refuse to write over an input, or to write two outputs to one file. None is ignored."""
+    """Refuse to write over an input, or to write two outputs to one file."""
     from lcmd_dask.filesystem import absolute_url
     from lcmd_dask.io.formats import split_file_and_name
 

@@ -1,9 +1,10 @@
 """Assign vectors to clusters with a fitted ELSC model, and save and load that model.
 
-A model hashes a vector (`Hashing`), and then applies its preset's *rule* to choose a cluster.
-Under `auto`, the vector's nearest *anchors* vote: those are the sampled items that were clustered.
-Under `paper`, the groups that the vector falls into vote. A rule also gives each item a *misfit*,
-which is lowest for the most typical members of a cluster.
+ELSC (ensemble locality-sensitive clustering) projects a vector onto random directions, each of
+which has a *partition* into *groups*. The preset's *rule* then chooses a cluster. Under `paper`,
+the groups that the vector falls into vote. Under `auto`, a sample of the items was clustered in the
+fit, and the nearest of these *anchors* vote. A rule also gives each item a *misfit*, which is
+lowest for the most typical members of a cluster.
 
 A model is saved as a NumPy archive without pickle. Its keys are the dotted field names of the
 dataclasses here, such as "rule.anchors.points", so renaming a field changes the file format.
@@ -38,7 +39,7 @@ from lcmd_dask.kernels.topk import argsort_smallest
 from lcmd_dask.runtime.executor import Runner
 from lcmd_dask.store.clusters import ClusterResult, ClusterSummary
 
-# The nearest anchors that vote on an item's cluster.
+# This many of the nearest anchors vote on an item's cluster.
 _VOTERS = 5
 # Anchors are found through k-means cells of about this size. Each anchor is listed in several
 # cells, so that a query needs to search only one.
@@ -78,7 +79,7 @@ class AnchorIndex:
     def build(cls, points: np.ndarray, labels: np.ndarray) -> "AnchorIndex":
         """Index points that are in random order. The first few are the initial centres."""
         n_cells = math.ceil(len(points) / _ANCHORS_PER_CELL)
-        centres, _ = lloyd_kmeans(points, points[:n_cells], 3)
+        centres, _ = lloyd_kmeans(points, points[:n_cells], rounds=3)
         cells_per_point = min(_CELLS_PER_ANCHOR, len(centres))
         cells = argsort_smallest(centroid_scores(points, centres), cells_per_point)
         used, sizes = np.unique(cells, return_counts=True)
@@ -132,7 +133,11 @@ def _vote_by_distance(
 
 @dataclass(frozen=True)
 class AnchorVoteRule:
-    """The `auto` preset's rule: embed an item on `axes`, and let its nearest anchors vote."""
+    """The `auto` preset's rule: project an item onto `axes`, and let its nearest anchors vote.
+
+    What is projected is the item's *soft group number* in each partition, which varies linearly
+    between the groups' medoids.
+    """
 
     axes: np.ndarray
     anchors: AnchorIndex
@@ -145,7 +150,7 @@ class AnchorVoteRule:
     def assign(
         self, ensemble: PartitionEnsemble, batches: Iterator[np.ndarray]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return each projected row's cluster, and its squared distance from the centroid."""
+        """Return each item's cluster and misfit: its squared distance from the centroid."""
         points = ensemble.embed(batches, self.axes)
         labels = self.anchors.predict(points)
         points -= self.centroids[labels]
@@ -181,7 +186,7 @@ class GroupVoteRule:
     def assign(
         self, ensemble: PartitionEnsemble, batches: Iterator[np.ndarray]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return each projected row's cluster, and the negated sum of the votes for it."""
+        """Return each item's cluster and misfit: the negated sum of the votes for that cluster."""
         groups = np.concatenate(
             [ensemble.assign_groups(projected).astype(np.uint8) for projected in batches]
         )
@@ -200,9 +205,9 @@ class GroupVoteRule:
 
 @dataclass(frozen=True)
 class Hashing:
-    """ELSC's steps 2 and 3, fitted: the map from vectors to their groups in each partition.
+    """The fitted map from vectors to their group in each partition.
 
-    Tasks receive this and not the whole model, most of which is a sample that they do not need.
+    Tasks are sent this part of a model only. The rest is mostly a sample that they do not need.
     """
 
     projector: RandomProjector
@@ -233,7 +238,7 @@ class Hashing:
 
 @dataclass(frozen=True)
 class ViewLayout:
-    """The name, width and metric of each view (input of vectors) that a model was fitted on."""
+    """The name, width and metric of each *view*: an input of vectors that a model was fitted on."""
 
     names: np.ndarray
     widths: np.ndarray
@@ -241,7 +246,6 @@ class ViewLayout:
 
     @classmethod
     def from_vectors(cls, vectors: MultiViewVectors) -> "ViewLayout":
-        """Record the views of `vectors`."""
         return cls(
             names=np.array([view.name for view in vectors.views]),
             widths=np.array([view.width for view in vectors.views]),
@@ -289,8 +293,8 @@ class ViewLayout:
 class ElscModel:
     """A fitted ELSC model of either preset.
 
-    `rows` counts the vectors that it has seen, and `clusters` its clusters. `sample` holds the
-    projections of a sample of those vectors, from which `partial_fit_elsc` refits it.
+    It has `clusters` clusters, and has been fitted on `rows` vectors so far. `sample` holds the
+    projections of a sample of those vectors, from which `partial_fit_elsc` refits the model.
     """
 
     views: ViewLayout

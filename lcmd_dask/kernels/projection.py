@@ -1,8 +1,8 @@
 """Linear maps of vectors: normalisation, principal axes, and a reproducible affine projection.
 
 lcmd/whitening.py learns an affine map for each measure, and the kernels here apply it. They avoid
-BLAS, whose rounding depends on the shape of a product, so that a query is mapped to the same bits
-alone as in any batch.
+BLAS, whose rounding depends on the shapes of the matrices, so that a query's result is bit for bit
+the same in a batch of any size.
 """
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.simd import HALF_LANES, simd_add_scaled, simd_half_zero, simd_store_scaled
 
-# Rounds of subspace iteration. The axes need only be approximate.
+# Rounds of power iteration. Few are enough, because the axes need only be approximate.
 _POWER_ROUNDS = 2
 
 
@@ -60,16 +60,16 @@ def project_affine(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
     `rows` has shape (n, d), and M has d + 1 rows. The result includes the columns of padding.
     """
     n_panels = len(panels)
-    n_rows, width = rows.shape
+    n_rows, n_dimensions = rows.shape
     one = np.float32(1)
     out = np.empty((n_rows * n_panels, HALF_LANES), np.float32)
     for p in range(n_panels):
         panel = panels[p]
-        offset = simd_add_scaled(simd_half_zero(), one, panel, width)
-        # Three rows share each load, and their sums still fit in AVX's registers.
+        offset = simd_add_scaled(simd_half_zero(), one, panel, n_dimensions)  # M[-1]
+        # Each load from the panel serves three rows, whose sums still fit in AVX's registers.
         for i in range(0, n_rows - 2, 3):
             first, second, third = offset, offset, offset
-            for column in range(width):
+            for column in range(n_dimensions):
                 first = simd_add_scaled(first, rows[i, column], panel, column)
                 second = simd_add_scaled(second, rows[i + 1, column], panel, column)
                 third = simd_add_scaled(third, rows[i + 2, column], panel, column)
@@ -78,7 +78,7 @@ def project_affine(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
             simd_store_scaled(out, (i + 2) * n_panels + p, one, third)
         for i in range(n_rows - n_rows % 3, n_rows):
             total = offset
-            for column in range(width):
+            for column in range(n_dimensions):
                 total = simd_add_scaled(total, rows[i, column], panel, column)
             simd_store_scaled(out, i * n_panels + p, one, total)
     return out.reshape(n_rows, n_panels * HALF_LANES)

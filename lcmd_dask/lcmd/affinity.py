@@ -1,12 +1,13 @@
 """Turn distances into affinities: step 2 of LCMD (Luo et al., 2012), for both presets.
 
-An affinity is a weight that falls with distance. Both presets adapt its width to the density
-around the two items, which they measure by the mean distance to an item's nearest neighbours.
+An affinity is a weight that falls with the distance between two items. It falls faster where the
+data are dense, as measured by each item's mean distance to its nearest neighbours.
 
 - `paper` calls that mean the item's radius, and uses a Gaussian. mixing.py adds the affinities of
   the measures and normalises the rows.
-- `auto` calls it the item's scale. It has one joint distance, so this module gives its finished
-  graph: the edges of each item, with weights that sum to 1.
+- `auto` calls that mean the item's scale. A *distance ratio* is a distance divided by the mean of
+  the two items' scales. There is only one joint distance, so this module gives the finished graph:
+  the edges of each item, with weights that sum to 1.
 """
 
 from typing import NamedTuple
@@ -20,21 +21,21 @@ from lcmd_dask.lcmd.san import NeighbourhoodSizes
 from lcmd_dask.runtime.blocks import BuildContext, gather_values, iter_halo_batches
 from lcmd_dask.store import ListTable, StoreArray, TableLike
 
-# Replaces a Gaussian width of zero. Copies then have affinity 1, and all other items almost 0.
+# Replaces a Gaussian width of zero. Exact copies then have affinity 1, and other items almost 0.
 _MIN_WIDTH = 1e-30
 # A scale from fewer neighbours is noisy, and one from more reaches past small classes.
 _SCALE_NEIGHBOURS = 20
-# An edge to a near copy would take nearly all of its row's weight and trap the walk, so a distance
-# ratio below this counts as 1.
+# An edge to a near copy would take nearly all of its row's weight and trap the diffusion, so a
+# distance ratio below this counts as 1.
 _COPY_RATIO = 1 / 3
-# The factor on an edge that its target does not return. Edges to hubs are seldom returned, but
-# cutting such edges altogether would strand outliers.
+# The factor on the weight of an edge from i to j if j has no edge to i. It weakens the edges to
+# hubs, which are seldom mutual. A factor of 0 would strand outliers.
 _ONE_WAY_SHARE = np.float32(0.3)
-# Keeps an outlier's edge weights above zero in float32.
+# The exponent is capped at this, so that an outlier's edge weights stay above zero in float32.
 _MAX_EXPONENT = 60
-# Smaller shares of a row are set to zero.
-_NEGLIGIBLE_SHARE = 1e-7
-# Caps a distance ratio where both scales are zero, as they are among copies.
+# Normalised weights below this are set to zero.
+_NEGLIGIBLE_WEIGHT = 1e-7
+# Among exact copies both scales are zero, so a scale is raised to this fraction of the distance.
 _MIN_SCALE_PER_DISTANCE = np.float32(1e-3)
 
 
@@ -80,7 +81,7 @@ def softmax_rows(log_weights: np.ndarray) -> np.ndarray:
 
 @kernel
 def local_scales(distances: np.ndarray) -> np.ndarray:
-    """Return each item's scale, the mean of its first 20 `distances`, which have shape (n, k)."""
+    """Return each item's scale: the mean of the first 20 columns of `distances`, shape (n, k)."""
     scales = np.empty(len(distances), np.float32)
     count = min(distances.shape[1], _SCALE_NEIGHBOURS)
     for i in range(len(distances)):
@@ -121,7 +122,7 @@ def read_distance_ratios(
 
 
 class EdgeParams(NamedTuple):
-    """The constants of `edge_weights_kernel`. As arguments, benchmarks can vary them."""
+    """The constants of `edge_weights_kernel`, passed in so that benchmarks can vary them."""
 
     alpha: float
     leak: float
@@ -140,7 +141,7 @@ def edge_weights_kernel(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Do the work of `compute_edge_weights`, in a form that other kernels can call."""
     alpha, leak, copy_ratio, one_way_share = params
-    shares = np.zeros(is_mutual.shape, np.float32)
+    transitions = np.zeros(is_mutual.shape, np.float32)
     degrees = np.empty(len(ratios), np.float32)
     weights = np.empty(is_mutual.shape[1])
     factors = np.empty(is_mutual.shape[1])
@@ -156,10 +157,10 @@ def edge_weights_kernel(
             degree += weights[j]
             factor_sum += factors[j]
         for j in range(size):
-            share = weights[j] / degree * (1 - leak) + factors[j] * (leak / factor_sum)
-            shares[i, j] = share * (share >= _NEGLIGIBLE_SHARE)
+            weight = weights[j] / degree * (1 - leak) + factors[j] * (leak / factor_sum)
+            transitions[i, j] = weight * (weight >= _NEGLIGIBLE_WEIGHT)
         degrees[i] = degree
-    return shares, degrees
+    return transitions, degrees
 
 
 def compute_edge_weights(
@@ -178,10 +179,12 @@ def compute_edge_weights(
         How many of those neighbours each item has an edge to.
     is_mutual : ndarray of shape (n, k)
         Whether the neighbour has an edge back to the item.
+    leak : float
+        The fraction of each row that is spread over its edges regardless of their length.
 
     Returns
     -------
-    shares : ndarray of shape (n, k)
+    transitions : ndarray of shape (n, k)
         The rows of K, each of which sums to 1.
     degrees : ndarray of shape (n,)
         The sums Σⱼ wᵢⱼ.
@@ -209,7 +212,7 @@ def compute_graph_block(
         halo_edges = np.ascontiguousarray(lists.rows.take(halo)[:, : params.max_edges])
         reverse_ranks = find_reverse_ranks(np.asarray(rows[part]), slots, halo_edges)
         is_mutual[part] = reverse_ranks < sizes.take(halo)[slots]
-    shares, degrees = compute_edge_weights(
+    weights, degrees = compute_edge_weights(
         ratios, sizes.take(np.asarray(rows)), is_mutual, params.alpha, params.leak
     )
-    return edges, shares, degrees
+    return edges, weights, degrees

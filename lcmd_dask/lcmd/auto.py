@@ -3,15 +3,15 @@
 It keeps the outline of Luo et al. (2012), but mixes the measures first, and so builds one graph.
 The steps are numbered as in docs/method.md:
 
-1. The measures' distances are added with learnt weights, and each item lists its nearest
-   (weights.py, knn_graph.py).
-2. A metric is learnt from these lists, and sorts them again (whitening.py).
-3. Each distance is divided by the usual distance at its two ends (affinity.py).
-4. SAN chooses the size of each neighbourhood (san.py).
+1. The measures' distances are added with learnt weights, and each item lists its nearest neighbours
+   under that joint distance (weights.py, knn_graph.py).
+2. A metric is learnt from these lists, and they are sorted again by it (whitening.py).
+3. Each distance is divided by the two items' *scale*, a mean distance to neighbours (affinity.py).
+4. SAN (self-adaptive neighbourhoods) chooses the size of each neighbourhood (san.py).
 5. The edges within the neighbourhoods are weighted (affinity.py).
 6. Diffusing from an item gives its walk: a sparse unit vector over the items (diffusion.py).
 7. The score of two items is the cosine of their walks (scores.py).
-8. The items nearest in the input are kept on the first page of each list (ranking.py).
+8. The five nearest items under the joint distance are kept in each top ten (ranking.py).
 
 The walks are stored, so a query or a new item needs only the walks of its neighbours.
 """
@@ -36,7 +36,7 @@ from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.settings import Plan, Settings
 from lcmd_dask.store import ListTable, Snapshot, StoreArray, TableLike, schema
 
-# New items shape each other's walks only within one task, so an update uses large tasks for them.
+# A new item's walk ignores edges to new items in other tasks, so these tasks are large.
 _NEW_WALKS_PER_TASK = 8192
 
 
@@ -77,7 +77,8 @@ class AutoPreset:
         context.map_blocks("walks", stages.write_walks, plan.candidates)
 
         # Steps 7 and 8: scores and ranked lists.
-        context.map_blocks("scores", stages.write_ranks, ranker, plan.candidates >= plan.count)
+        score_all = plan.candidates >= plan.count
+        context.map_blocks("scores", stages.write_ranks, ranker, score_all)
 
         other_tables = {
             schema.SCALES: stages.scales,
@@ -155,7 +156,6 @@ class _Stages:
         return lists | {schema.DEGREES: self.degrees}
 
     def write_scales(self, rows: range) -> None:
-        """Write each item's usual distance to its neighbours."""
         self.scales.write(rows.start, local_scales(self.lists.values.read(rows)))
 
     def write_graph(
@@ -197,7 +197,11 @@ class _Stages:
         ranker.write(rows, panels)
 
     def insert_scales(self, snapshot: Snapshot, by_graph_distance: ListTable, rows: range) -> None:
-        """Write the order of new items' neighbours by graph distance, and the items' scales."""
+        """Write new items' scales, and the columns of their lists in order of *graph distance*.
+
+        That is the distance that the graph was built from, such as the learnt metric. It is not
+        the length of a path.
+        """
         first_new_row = snapshot.n_rows - len(self.scales)
         neighbours = Neighbours(*self.lists.read(rows), own_rows=np.asarray(rows) + first_new_row)
         order, distances = WalkScorer(snapshot, self.halo_bytes).sort_by_graph_distance(neighbours)
@@ -205,16 +209,18 @@ class _Stages:
         self.scales.write(rows.start, local_scales(distances))
 
     def insert_walks(self, snapshot: Snapshot, by_graph_distance: ListTable, rows: range) -> None:
-        """Write new items' edges and degrees, and blend their walks from their neighbours'."""
+        """Write new items' edges and degrees, and their walks as blends of neighbours' walks."""
         scorer = WalkScorer(snapshot, self.halo_bytes)
         order, distances = by_graph_distance.read(rows)
         edges = take_along_rows(self.lists.rows.read(rows), order)
-        shares, degrees = scorer.weigh_edges(scorer.compute_ratios(edges, distances))
+        edge_weights, degrees = scorer.weigh_edges(scorer.compute_ratios(edges, distances))
         edges = np.ascontiguousarray(edges[:, : self.graph.width])
-        self.graph.write(rows.start, edges, shares)
+        self.graph.write(rows.start, edges, edge_weights)
         self.degrees.write(rows.start, degrees)
 
         old_walks = snapshot.lists(schema.WALKS)
         new_rows = range(len(old_walks.rows), snapshot.n_rows)[rows.start : rows.stop]
-        visited, weights = blend_new_walks(old_walks, new_rows, edges, shares, self.halo_bytes)
+        visited, weights = blend_new_walks(
+            old_walks, new_rows, edges, edge_weights, self.halo_bytes
+        )
         self.walks.write(rows.start, visited, weights)

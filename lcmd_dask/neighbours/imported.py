@@ -1,12 +1,12 @@
 """Use neighbour lists from another search engine in place of features.
 
 A build needs lists of one fixed width. An imported list that is too short is extended with the
-neighbours of its neighbours, and if that is not enough, it is padded with far-away random items.
-Until then, row −1 marks the end of a list. The distance over two hops is estimated as √(d₁² + d₂²),
-because two steps are nearly at right angles in many dimensions.
+neighbours of its neighbours. If that is not enough, it is padded with random items, which are given
+a large distance. Missing entries are marked −1 until they are filled. The distance over two hops is
+estimated as √(d₁² + d₂²), because two steps are nearly at right angles in many dimensions.
 
-Such a store has no features to search, so a query arrives as its own list of *hits*, which
-`HitSearch` extends in the same way.
+A store made from such lists has no features to search. A query therefore arrives as its *hits*, the
+neighbours that the other engine found for it, which `HitSearch` extends in the same way.
 """
 
 from collections.abc import Mapping
@@ -28,12 +28,14 @@ from lcmd_dask.store import CachedListTable, ListTable, Snapshot, StoreArray, sc
 # A list is extended through this many of its first entries, in up to this many rounds.
 _MAX_FIRST_HOPS = 16
 _MAX_EXTENSION_ROUNDS = 6
-# Padding lies at this multiple of a list's last distance, so far that it gets no edges or score.
+# Padding lies at this multiple of a list's last distance, too far to get an edge or a score.
 _PADDING_FACTOR = 1000
 # Imported distances are clipped to this, so that their squares stay finite in float32.
 _MAX_DISTANCE = 1e15
-# For the same reason, a query takes this for the distance of a stored list's unused entries.
+# Entries lost to removals are read at `schema.PADDING_DISTANCE`. A query clips that to this value,
+# for the same reason.
 _UNUSED_DISTANCE = np.float32(1e18)
+# Queries are batched so that a batch has about this many candidates in all.
 _CANDIDATES_PER_BATCH = 1 << 20
 
 
@@ -42,15 +44,15 @@ def import_neighbour_lists(
 ) -> tuple[Snapshot, float]:
     """Turn imported lists into full lists of `width` neighbours, in store order.
 
-    A row of `imported` has the rows of an item's neighbours, or −1, and then their distances.
-    Return a snapshot with the lists and the items' `columns`, and the typical distance, by which
-    the lists' distances have been divided.
+    The left half of `imported` has the neighbours' row numbers, or −1, and the right half has their
+    distances. Return a snapshot with the lists and the items' `columns`. Also return the typical
+    distance, by which the lists' distances have been divided.
     """
     scale = typical_distance(np.hsplit(imported.read(range(context.block_size)), 2)[1])
     lists = context.create_lists("imported", width)
     n_missing = sum(context.map_blocks("neighbours", _copy_block, imported, scale, lists))
     tables = lists.as_tables(schema.NEIGHBOURS) | write_in_input_order(context, columns)
-    # Reorder first, or the lists that each block is extended from would lie all over the store.
+    # Reorder before extending, so that the lists of a block's neighbours lie close together.
     snapshot = reorder_by_graph(context, context.empty_snapshot.with_changes(tables))
     lists = _complete_lists(context, snapshot.lists(schema.NEIGHBOURS), n_missing)
     return snapshot.with_changes(lists.as_tables(schema.NEIGHBOURS)), scale
@@ -89,7 +91,7 @@ def _extend_block(lists: ListTable, halo_bytes: int, out: ListTable, rows: range
     """Extend a block's short lists by one hop, and count the entries that are still missing."""
     neighbours, distances = lists.read(rows)
     is_short = neighbours[:, -1:] < 0
-    # Row 0 stands in wherever no list is needed.
+    # Row 0 is a placeholder for missing entries, and for all entries of a list that is full.
     first_hops = np.where(is_short, neighbours[:, :_MAX_FIRST_HOPS].clip(0), 0)
     for part, halo, positions in iter_halo_batches(first_hops, halo_bytes // lists.row_bytes):
         first_row = rows[part].start
@@ -101,7 +103,7 @@ def _extend_block(lists: ListTable, halo_bytes: int, out: ListTable, rows: range
 def _pad_block(lists: ListTable, seed: int, out: ListTable, rows: range) -> None:
     neighbours, distances = lists.read(rows)
     if neighbours.min() < 0:
-        # Random items, because row order would flatter a collection that is sorted by class.
+        # Pad at random. Padding in row order would inflate the accuracy of data sorted by class.
         n_items = len(lists.rows)
         rng = np.random.default_rng([seed, rows.start])
         pool = rng.choice(n_items, min(len(rows) + out.width, n_items), replace=False)
@@ -129,8 +131,9 @@ def _extend_lists(
 ) -> None:
     """Append the nearest items that are two hops away to each short list, in place.
 
-    List i belongs to row `first_row` + i. The list of neighbours[i, e] is at positions[i, e] in
-    the halo's arrays. No appended distance is less than the list's last.
+    List i belongs to row `first_row` + i. The `halo_` arrays hold the neighbours' own lists, with
+    the list of neighbours[i, e] at positions[i, e]. No appended distance is less than the last
+    distance already in the list.
     """
     width = neighbours.shape[1]
     reached_slots = np.empty(positions.shape[1] * halo_neighbours.shape[1], np.int64)
@@ -148,7 +151,7 @@ def _extend_lists(
                 if row >= 0:
                     slot = find_slot(keys, row)
                     if not keys[slot]:
-                        keys[slot] = row + 1
+                        keys[slot] = row + 1  # A key of 0 marks a free slot.
                         shortest[slot] = np.inf
                         reached_slots[n_reached] = slot
                         n_reached += 1
@@ -186,8 +189,8 @@ class HitSearch:
     """The counterpart of `FeatureSearch` for queries that are given as lists of hits.
 
     A query's nearest items are its hits, then their stored neighbours, and then items that are near
-    in store order. An item of a store in exact mode is looked up in the distance matrix instead. Up
-    to `budget` bytes of the stored lists are cached.
+    in store order. If the query is a stored item and the store has a full distance matrix, that
+    matrix is used instead. Up to `budget` bytes of the stored lists are cached.
     """
 
     def __init__(self, snapshot: Snapshot, budget: int) -> None:
@@ -241,7 +244,7 @@ class HitSearch:
         return neighbours[positions], np.minimum(distances[positions], _UNUSED_DISTANCE)
 
     def _matrix_rows(self, batch: QueryBatch) -> np.ndarray | None:
-        """Return the queries' distances to all rows, if they are items and the store has those."""
+        """Return the queries' rows of the store's distance matrix, or None if there are none."""
         if batch.own_rows is None or schema.DISTANCE not in self._snapshot:
             return None
         return self._snapshot[schema.DISTANCE].take(batch.own_rows)

@@ -43,7 +43,7 @@ from lcmd_dask.settings import MAX_DIMENSIONS, MAX_MEASURES
 
 log = logging.getLogger(__name__)
 
-# In a mapping from inputs' names to metrics, the key of the metric for all that are not named.
+# In a mapping from inputs' names to metrics, this key stands for every input that is not named.
 ALL_INPUTS = "*"
 # This many rows show whether a binary input has one bit or eight in each value.
 _ROWS_SAMPLED_FOR_PACKING = 256
@@ -64,7 +64,7 @@ class Collection:
     read_locations
         Files and folders that the workers must be able to read.
     attributes
-        By name, a value for each item that queries can filter by.
+        The columns that queries can filter by, keyed by name. Each has a value for every item.
     summary_lines
         A line for the user on how each input was read.
     """
@@ -93,12 +93,12 @@ class Collection:
 
     @property
     def origin(self) -> str:
-        """The input that messages name: the images, as each is an item, or else the first."""
+        """The name that messages use: that of the image input, or else that of the first input."""
         return (self.image_input or self.inputs[0]).source.origin
 
     @property
     def frame_index(self) -> str | None:
-        """A digest of the index of the DataFrame that the items came from, if it was reordered."""
+        """A digest of the items' DataFrame index, if that frame had been sorted or filtered."""
         for input_ in self.array_inputs:
             if input_.item_rows is None and input_.source.mapping.frame_index:
                 return input_.source.mapping.frame_index
@@ -118,9 +118,9 @@ class ReadHistory:
     mappings
         By the name of an input, the columns that held its ids and its vectors.
     first_row
-        Whether its neighbour lists counted rows from 0 or from 1, if that is known.
+        Whether the neighbour lists counted rows from 0 or from 1, if that is known.
     known_images
-        The store's images, which spare listing an archive that has not changed.
+        The store's images, so that an unchanged archive need not be listed again.
     """
 
     mappings: Mapping[str, ColumnMapping] = field(default_factory=dict)
@@ -147,10 +147,10 @@ def open_collection(
     options: ReadOptions | None = None,
     history: ReadHistory | None = None,
 ) -> Collection:
-    """Open the inputs of a build, and match their rows. An input without ids must be in order.
+    """Open the inputs of a build, and match their rows by id, or by position if there are no ids.
 
     `inputs`, `metric`, `measures` and `strict` are the arguments of `lcmd_dask.index`, and `ids`
-    comes from `combine_id_arguments`. `history` is given if the inputs continue those of a store.
+    comes from `combine_id_arguments`. `history` says how any earlier inputs were read.
     """
     named = name_inputs(inputs)
     options = options or ReadOptions()
@@ -169,7 +169,7 @@ def open_collection(
     position = list(named).index(image_name)
     location = named.pop(image_name)
     id_column = input_id_column(ids)
-    # Where there are vectors too, `id_column` names a column of theirs.
+    # If there are array inputs too, `id_column` refers to them and not to the images' manifest.
     files = open_images(location, None if named else id_column, history.known_images)
     require_images(files)
     arrays = None
@@ -386,7 +386,7 @@ def _match_rows(item_ids: IdList, source_ids: IdList, measure: Measure) -> np.nd
 
 
 def _report_input(source: Source, measure: Measure, has_ids: bool, item_ids: IdList | None) -> str:
-    """Log and return a line on how an input was read. It is a warning if that may surprise."""
+    """Return a line on how an input was read. Log it, as a warning if it may surprise the user."""
     mapping = source.mapping
     parts = [f"{source.origin}: {source.shape[0]:,} items"]
     if has_ids:
@@ -478,7 +478,7 @@ def add_image_input(
     inputs.insert(position, ImageInput(files, tuple(measures), file_rows, strict))
     line = f"{files.origin}: {len(files):,} images; {files.summary}"
     log.info(line)
-    # The workers are checked on one file, which stands for them all.
+    # One file is enough to check that the workers can read the images.
     sample_files = [containing_file(path) for path in islice(files.readable_paths(), 1)]
     return replace(
         collection,
@@ -489,7 +489,7 @@ def add_image_input(
 
 
 def _match_images_by_order(arrays: Collection, files: ImageFiles) -> Collection:
-    """Give arrays that have no ids those of the images, which must be as many as their rows."""
+    """Give the images' ids to arrays that have none. The arrays need one row for each image."""
     if arrays.count != len(files):
         raise LcmdError(
             f"{arrays.origin}: has {arrays.count} rows and no ids, but {files.origin} has "

@@ -2,13 +2,13 @@
 
 `append_items` marks the rows that are removed, and appends the new items' features and ids.
 `update_lists` then finds each new item's nearest neighbours, has the preset compute its *walk* (the
-diffusion from that item), and ranks for it as for a query.
+diffusion from that item), and ranks its results as if it were a query.
 
 Every item has two lists: its nearest neighbours, and its ranked results. The old items' lists are
 not rewritten here. The entries that they gain are written as a *patch*, which readers apply as
 they read (`store.patches`) until `compaction` merges it in. Readers also drop removed rows from
-the lists. Stored lists are a fifth longer than `top`, so that removals seldom leave one too short.
-A list that does run short is refilled by a new search.
+the lists. A stored list has a fifth more entries than it needs, so that removals seldom leave it
+too short. A list that does run short is refilled by a new search.
 """
 
 import math
@@ -38,8 +38,8 @@ from lcmd_dask.spill import TextSpool
 from lcmd_dask.store import ListTable, Snapshot, StoreArray, StoreTable, schema
 from lcmd_dask.store.array import round_mantissa
 
-# A new item is searched with a list this many times as long as the stored ones. Nearness is not
-# mutual, so the item may enter the lists of more items than its own list holds.
+# The search for a new item returns a *long list*, this many times the stored width. Nearness is not
+# mutual, so the item may belong in the lists of old items that are not in its own stored list.
 _SEARCH_WIDTH_FACTOR = 2
 # The new items are split into at least this many tasks, within the limits on the size of a block.
 _MIN_TASKS = 4
@@ -75,7 +75,7 @@ def append_items(
     snapshot = _mark_removed(context, snapshot, changes.dropped_rows)
     old_positions, new_positions = _input_positions(base, changes)
     if not np.array_equal(old_positions, base[schema.INPUT_ROWS].read()):
-        # Old items have moved in the input. This costs about 3 bytes for every item of the store.
+        # Old items have moved in the input. Rewriting the positions takes about 3 bytes per item.
         moved = context.write_tables("old", {schema.INPUT_ROWS: old_positions})
         snapshot = snapshot.with_changes(moved)
     if not new_items.count:
@@ -157,7 +157,7 @@ def _adjust_missing_counts(
 def _count_missing(
     metric: FusedMetric, features: StoreTable | AlignedFeatures, rows: np.ndarray
 ) -> list[int]:
-    """Count for each measure the rows that lack it, which are stored as NaN."""
+    """Count the rows that lack each measure. A missing measure is stored as NaN."""
     values = features.take(rows)
     return [
         int(np.isnan(metric.measure_features(measure, values)[:, 0]).sum())
@@ -170,8 +170,8 @@ def _count_missing(
 def _input_positions(base: Snapshot, changes: ChangeSet) -> tuple[np.ndarray, np.ndarray]:
     """Return the position in the input order of each old row, and of each new or changed item.
 
-    A whole collection sets the order anew. Otherwise, a changed item keeps its position, and
-    added items go to the end.
+    If the update was given the whole collection, its order replaces the old one. Otherwise, a
+    changed item keeps its position, and added items go to the end.
     """
     positions = base[schema.INPUT_ROWS].read()
     old_rows = changes.old_rows
@@ -179,14 +179,14 @@ def _input_positions(base: Snapshot, changes: ChangeSet) -> tuple[np.ndarray, np
     if changes.is_whole_collection:
         positions[old_rows[~is_new]] = np.flatnonzero(~is_new)
         return positions, np.flatnonzero(changes.fresh_mask)
-    offered = np.where(is_new, positions.max() + np.cumsum(is_new), positions[old_rows])
-    return positions, offered[changes.fresh_mask]
+    new_positions = np.where(is_new, positions.max() + np.cumsum(is_new), positions[old_rows])
+    return positions, new_positions[changes.fresh_mask]
 
 
 def _nearest_cells(snapshot: Snapshot, features: AlignedFeatures, rows: range) -> list[int]:
     """Return the nearest cell of the search index for each new item of a block."""
     points = snapshot.fused_metric.embed(features.read(rows))
-    return IvfCells(snapshot).centroids.nearest_cells(points, 1)[:, 0].tolist()
+    return IvfCells(snapshot).centroids.nearest_cells(points, count=1)[:, 0].tolist()
 
 
 # Writing a patch.
@@ -213,7 +213,7 @@ class _PatchWriter:
         n_tasks = math.ceil(context.n_rows / context.block_size)
         shards = replace(context, n_rows=n_tasks * shard_rows, block_size=shard_rows)
         arrays = {
-            kind: shards.create_array(f"{name}_{spec.entries}", 3, "int32")
+            kind: shards.create_array(f"{name}_{spec.entries}", width=3, dtype="int32")
             for kind, spec in schema.PATCH_SPECS.items()
         }
         return cls(name, context.block_size, arrays)
@@ -228,7 +228,7 @@ class _PatchWriter:
             owners, items, values = entries[kind]
             mantissa_bits = schema.table_spec(kind.values).mantissa_bits
             value_bits = round_mantissa(values, mantissa_bits).view(np.int32)
-            packed = np.stack([owners, items, value_bits], 1, dtype=np.int32)
+            packed = np.stack([owners, items, value_bits], axis=1, dtype=np.int32)
             packed = packed[np.argsort(owners, kind="stable")]
             shard_rows = out.file_shape[0]
             if len(packed) > shard_rows:
@@ -261,8 +261,8 @@ class _PatchWriter:
         return snapshot
 
 
-# Ranking for the new rows. In each task, `budget` is the memory for other rows' data, in bytes,
-# and `rows` counts from the first new row.
+# Ranking for the new rows. In each task, `rows` counts from the first new row, and `budget` is the
+# number of bytes that the task may use to cache rows outside its block.
 
 
 def _rank_new_rows(context: BuildContext, snapshot: Snapshot, n_added: int) -> Snapshot:
@@ -338,13 +338,14 @@ def _rank_block(
     return patch.write_entries(rows, entries)
 
 
-# Refilling lists after removals. A list with too few entries is padded with its owner's row.
+# Refilling lists after removals. A short list is read with its owner's row as padding at the end.
 
 
 def _refill_short_lists(context: BuildContext, snapshot: Snapshot) -> Snapshot:
-    """Search again for the old items whose lists have run out of spare entries.
+    """Search again for the old items whose lists have fewer than `plan.n_neighbours` entries.
 
-    A store without features cannot be searched. Its `top` falls to the shortest list's length.
+    A store without features cannot be searched, so its `top`, the number of results per item,
+    falls to the length of the shortest list.
     """
     patch = _PatchWriter.create(context, "refill", snapshot.plan.width)
     results = context.map_blocks("refill", _refill_block, snapshot, context.halo_bytes, patch)
@@ -355,7 +356,7 @@ def _refill_short_lists(context: BuildContext, snapshot: Snapshot) -> Snapshot:
 def _refill_block(
     snapshot: Snapshot, budget: int, patch: _PatchWriter, rows: range
 ) -> tuple[_TaskRuns, int]:
-    """Refill a block's short lists. Return the runs written, and the `top` that its lists allow."""
+    """Refill a block's short lists. Return the runs written, and the largest `top` still valid."""
     owners = np.arange(rows.start, rows.stop, dtype=np.int32)
     lengths = np.minimum(
         *((snapshot[kind.rows].read(rows) != owners[:, None]).sum(axis=1) for kind in patch.arrays)
@@ -385,8 +386,8 @@ def _search_again(
     for kind, (items, values) in new_lists.items():
         stored, _ = snapshot.lists(kind).take(owners)
         is_absent = look_up_values(stored, np.ones(stored.shape, np.float32), items) == 0
-        # Only a padded list gains entries. A full one may have more in a pending patch, beyond its
-        # width, and those must not be added twice.
+        # Only a padded list gains entries. For a full list, an entry that seems absent may lie
+        # beyond its width in a pending patch, and must not be added twice.
         is_absent &= stored[:, -1:] == owners[:, None]
         entries[kind] = _PatchEntries(
             owners[is_absent.nonzero()[0]], items[is_absent], values[is_absent]

@@ -3,8 +3,11 @@
 An input is read twice, a block of rows at a time. The first pass checks the values and takes their
 digest. In a build it also fits the measure's *centre* and *unit*, because the store holds
 (value − centre) / unit in float32. In an update it compares a hash of each row with a hash of the
-stored row, to find the items that have changed. The second pass copies the rows into the store,
-and fails if the digest shows that the input has changed in between.
+stored row, to find the *fresh* items: those that are new or have changed. The second pass copies
+the rows into the store, and fails if the digest shows that the input has changed in between.
+
+Two arrays have an entry for each item that is given. `old_rows` has its row in the store, and
+`item_rows` its row in the input, with −1 for no row. If `item_rows` is None, item i is in row i.
 """
 
 import math
@@ -52,7 +55,7 @@ _SAMPLE_ROWS_PER_BLOCK = 128
 
 @dataclass(frozen=True)
 class VectorReader(InputReader):
-    """The reader of an array input. `digest` is that of the values which the first pass saw."""
+    """The reader of an array input. `digest` identifies the values that the first pass saw."""
 
     array_input: ArrayInput
     digest: str = ""
@@ -125,7 +128,7 @@ class VectorReader(InputReader):
         if measure.is_matrix:
             out = context.create_square_matrix(name)
         else:
-            # Lists hold row numbers, which float32 would round.
+            # Neighbour lists need float64, because float32 would round large row numbers.
             dtype = "float64" if measure.metric == LIST_METRIC else "float32"
             out = context.create_array(name, measure.width, dtype)
         copy = partial(_copy_block, measure, wanted, out)
@@ -159,7 +162,7 @@ class VectorReader(InputReader):
     def _compare_rows(
         self, runner: Runner, base: Snapshot, old_rows: np.ndarray
     ) -> tuple["VectorReader", np.ndarray]:
-        """Compare the hash of each item's row with that of its stored features."""
+        """Find the fresh items, by hashing their rows in the input and in the store."""
         measure, source = self.array_input.measure, self.array_input.source
         item_rows = self.array_input.item_rows
         hash_block = partial(_hash_input_block, measure, source.origin)
@@ -169,7 +172,7 @@ class VectorReader(InputReader):
         fresh_mask = old_rows < 0
         if item_rows is not None:
             fresh_mask &= item_rows >= 0
-            # An item that lacks this measure is stored as NaN. Its row of −1 selects that hash.
+            # A missing measure is stored as NaN. Append the hash of NaN, which index −1 selects.
             missing_hash = _hash_rows(np.full((1, measure.width), np.nan, np.float32))
             hashes = np.concatenate([hashes, missing_hash])[item_rows]
         known = np.flatnonzero(old_rows >= 0)
@@ -216,8 +219,8 @@ class _BlockSummary:
     """What the first pass of a build learns from one block of rows.
 
     For vectors, `centre` and `spread` are medians, so that an outlier does not move them. For a
-    matrix, `centre` is the largest entry, and `n_large_diagonals` counts the rows whose diagonal
-    entry exceeds at least half of their other entries.
+    matrix, `centre` is the largest entry, `spread` is the median range of a row, and
+    `n_large_diagonals` counts the rows whose diagonal entry exceeds at least half of the others.
     """
 
     digest: bytes
@@ -249,10 +252,11 @@ def _fit_centre_and_unit(
     """Return the measure with the centre and the unit that suit the summarised blocks."""
     spreads = [summary.spread for summary in summaries if summary.spread]
     _, exponent = np.frexp(np.median(spreads or 1.0))
-    # A power of two, so that dividing by it rounds nothing.
+    # The unit is a power of two, so that dividing by it is exact.
     unit = float(2.0**exponent)
     centres = np.array([summary.centre for summary in summaries])
     if measure.metric == "similarity":
+        # A negative unit turns similarities into distances.
         return replace(measure, centre=float(np.max(centres)), unit=-unit)
     if measure.metric == "precomputed":
         if 2 * sum(summary.n_large_diagonals for summary in summaries) > source.shape[0]:
@@ -283,8 +287,7 @@ def _pack_fresh_rows(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Work out where `_copy_block` puts the rows of the fresh items.
 
-    Return a mask of the input's rows that are to be copied, and each item's row in the copy, or
-    −1. `item_rows` has each item's row in the input, and is None if they are in the same order.
+    Return a mask of the input's rows to copy, and each item's row in the copy, or −1.
     """
     if item_rows is None:
         items = rows = np.flatnonzero(fresh_mask)
@@ -324,7 +327,7 @@ def _hash_stored_block(
 def _hash_stored_rows(
     runner: Runner, base: Snapshot, measure: Measure, rows: np.ndarray
 ) -> np.ndarray:
-    """Hash one measure's features at some rows of the store, reading only the blocks with them."""
+    """Hash one measure's stored features at `rows`. Only the blocks that hold `rows` are read."""
     block_size = base.plan.block
     block_numbers, offsets = np.divmod(rows, block_size)
     needed, positions = np.unique(block_numbers, return_inverse=True)
