@@ -1,7 +1,7 @@
 """The commands that describe, score and export results: `info`, `evaluate` and `export`.
 
-Their docstrings are their help texts. The Python API returns dictionaries, which `--json` prints as
-they are, and which the private functions here otherwise lay out as text.
+Their docstrings are their help texts. The Python API returns dictionaries. `--json` prints them
+unchanged, and otherwise the private functions here format them as text.
 """
 
 import json
@@ -134,17 +134,18 @@ def evaluate(
 ) -> None:
     """Score a store, clusters or query results.
 
-    A store is scored before and after re-ranking. Without labels, this shows how much its lists
-    have changed instead.
+    A store is scored before and after re-ranking. Without labels, the command shows how much its
+    ranked lists differ from those of the input and of the previous generation.
     """
     from lcmd_dask.analysis.evaluation import is_clusters_file
 
+    # This is also true of a file of query results.
     is_file = is_clusters_file(results)
-    needs_answers = is_file or query_labels or cameras
-    if (labels and truth) or (needs_answers and not labels and not truth):
+    needs_ground_truth = is_file or query_labels or cameras
+    if (labels and truth) or (needs_ground_truth and not labels and not truth):
         raise LcmdError("give --labels for a store or clusters, or --truth for queries' results")
-    lacks_query_cameras = cameras and is_file and not query_labels
-    if lacks_query_cameras or (truth and (cameras or query_labels)):
+    lacks_query_labels = cameras and is_file and not query_labels
+    if lacks_query_labels or (truth and (cameras or query_labels)):
         raise LcmdError("queries' results take --truth, or else --labels and --query-labels")
 
     if truth:
@@ -167,7 +168,7 @@ def evaluate(
 
 
 def _format_query_scores(evaluation: dict[str, Any]) -> str:
-    """Lay out the result of `evaluate_queries`, with a column for each protocol if it has any."""
+    """Format the result of `evaluate_queries`, with columns easy, medium and hard if graded."""
     protocols = evaluation.get("protocols") or {"percent": evaluation}
     rows = [
         [name, *(f"{protocol['figures'].get(name, 0):.2f}" for protocol in protocols.values())]
@@ -186,13 +187,13 @@ def _format_cluster_scores(evaluation: dict[str, Any]) -> str:
 
 
 def _format_list_changes(evaluation: dict[str, Any]) -> str:
-    """Lay out the result of `Index.evaluate()` without labels: how much of each list was kept."""
+    """Format the result of `Index.evaluate()` without labels: how much of each list was kept."""
     columns = {"the input": evaluation["input"]["figures"]}
     previous = evaluation["previous"]
     if previous:
         columns[f"generation {previous['generation']}"] = previous["figures"]
     rows = [
-        [name, *(f"{shares[name]:.1f}" if name in shares else "" for shares in columns.values())]
+        [name, *(f"{kept[name]:.1f}" if name in kept else "" for kept in columns.values())]
         for name in evaluation["input"]["figures"]
     ]
     heading = f"Percent of the first k kept, for {evaluation['input']['sampled']:,} items"
@@ -208,7 +209,7 @@ def export(
     ] = False,
     labels: LabelsOption = None,
 ) -> None:
-    """Write a store's lists as a table.
+    """Write a store's ranked lists as a table.
 
     The columns are query, rank, item and score.
     """

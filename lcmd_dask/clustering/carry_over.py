@@ -1,10 +1,11 @@
 """Carry a store's cluster numbers over to its next generation, and place the new items.
 
 A generation is one published version of a store, and `base` is always the previous one. First,
-`find_predecessors` decides which of its rows each new row continues. Ids alone cannot say: if they
-are row numbers they shift when a row is deleted, and a recomputed vector may differ slightly or
-completely. Then `extend_clusters` keeps the labels of the continued rows, and labels the others by
-their *voters*, the first ten entries of their re-ranked lists. A label of −1 means "none yet".
+`find_predecessors` finds for each row the row of `base` that held the same item. It uses both ids
+and vectors, because ids that are row numbers shift when a row is deleted, and a recomputed vector
+may differ slightly or completely. Then `extend_clusters` gives each row its predecessor's label.
+The other rows are labelled by a vote among the first ten labelled entries of their re-ranked lists.
+A label of −1 (`REMOVED_MARKER`) means that a row is removed or has no label yet.
 """
 
 import math
@@ -31,27 +32,29 @@ _SKETCH_DIMENSIONS = 8
 # The usual distance between neighbours is measured at this rank, on this many rows.
 _NEIGHBOUR_RANK = 10
 _NEIGHBOUR_SAMPLE_SIZE = 128
-# A vector that has moved by less than this share of that distance is still the same item.
+# A vector that has moved by less than this fraction of that distance is still the same item.
 _MAX_RELATIVE_MOVE = 0.1
 
+# A row's *voters* are this many entries at the start of its re-ranked list.
 _VOTERS = 10
-# If a smaller share of the items has a label, voting would spread those few over everything.
+# If a smaller share of the items keeps a label, the clusters are not carried over, because voting
+# would spread those few labels over everything.
 _MIN_LABELLED_SHARE = 0.01
-# Lists and ids that are read at a time.
+# The numbers of lists and of ids that are read at a time.
 _LISTS_PER_BATCH = 4096
 _IDS_PER_BATCH = 1 << 17
 
 
 class Predecessors(NamedTuple):
-    """The rows of the previous generation that the rows of a new one continue."""
+    """For each row of a generation, the row of the previous one that held the same item."""
 
-    # Each new row's previous row, or −1 if the item is new or removed.
+    # The previous row, or −1 if the item is new or removed.
     rows: np.ndarray
-    # Marks the new rows that share only their id with that row, and not their vector.
+    # Marks the rows that have their predecessor's id, but whose vector was not matched with it.
     by_id_only: np.ndarray
 
     def carry_labels(self, old_labels: np.ndarray) -> np.ndarray:
-        """Give each new row the label of its predecessor, or −1."""
+        """Give each row the label of its predecessor, or −1."""
         return np.where(self.rows >= 0, old_labels[self.rows], REMOVED_MARKER)
 
 
@@ -65,17 +68,17 @@ def find_predecessors(
     live = snapshot.live_mask()
     old_rows = np.where(live, _match_ids(base, snapshot), -1)
     by_id_only = np.isin(old_rows, dropped)
-    arrived = np.flatnonzero(live & (by_id_only | (old_rows < 0)))
-    if len(arrived) and len(dropped) and _have_comparable_features(base, snapshot):
+    new_or_changed = np.flatnonzero(live & (by_id_only | (old_rows < 0)))
+    if len(new_or_changed) and len(dropped) and _have_comparable_features(base, snapshot):
         matches = match_points(
-            _sketch_in_blocks(runner, snapshot, base, arrived),
+            _sketch_in_blocks(runner, snapshot, base, new_or_changed),
             _sketch_in_blocks(runner, base, base, dropped),
-            guesses=np.searchsorted(dropped, old_rows[arrived]),
+            guesses=np.searchsorted(dropped, old_rows[new_or_changed]),
             radius=_MAX_RELATIVE_MOVE * _usual_neighbour_distance(base),
         )
-        matched = arrived[matches >= 0]
+        matched = new_or_changed[matches >= 0]
         matched_old_rows = dropped[matches[matches >= 0]]
-        # If an id's vector now belongs to another id, then the first id names a new item.
+        # An old row that was matched by vector cannot also be a predecessor by id alone.
         old_rows[by_id_only & np.isin(old_rows, matched_old_rows)] = -1
         old_rows[matched] = matched_old_rows
         by_id_only[matched] = False
@@ -106,7 +109,7 @@ def _sketch_in_blocks(
 
 
 def _sketch(snapshot: Snapshot, base_measures: tuple[Measure, ...], rows: np.ndarray) -> np.ndarray:
-    """Project the features of `rows` randomly, after converting them to the base's units."""
+    """Project the features of `rows` randomly, centred and scaled as in the base generation."""
     features = snapshot[schema.FEATURES].take(rows)
     metric = snapshot.fused_metric
     rng = np.random.default_rng(0)
@@ -141,8 +144,9 @@ def match_points(
     matches = np.where(is_guess_near, guesses, -1)
     unmatched = np.flatnonzero(matches < 0)
     if len(unmatched):
-        # A tree cannot split copies, and would compare each query with them all.
+        # Drop duplicates, because a tree cannot split them and would compare a query with them all.
         distinct, firsts = np.unique(candidates, axis=0, return_index=True)
+        # The bound is exclusive, and the radius may be 0.
         _, nearest = KDTree(distinct).query(points[unmatched], distance_upper_bound=radius + 1e-30)
         # The tree reports "none" as one past the last index.
         matches[unmatched] = np.append(firsts, -1)[nearest]
@@ -200,7 +204,8 @@ def _have_lost_support(
 ) -> np.ndarray:
     """Mark the `rows`, labelled by id alone, whose voters no longer share their label.
 
-    If these labels fit little better than chance, the ids name other items now, so mark them all.
+    If the mean support has lost over half of its lead over chance, the ids probably name other
+    items now, so mark all the rows.
     """
     support = _voter_support(snapshot, labels, rows)
     cluster_shares = np.bincount(labels[labels >= 0]) / np.count_nonzero(labels >= 0)
@@ -211,7 +216,10 @@ def _have_lost_support(
 
 
 def _label_new_rows(snapshot: Snapshot, labels: np.ndarray, count: int) -> int:
-    """Label every live row that has no label, in place. Return the new number of clusters."""
+    """Label every live row that has no label, in place, and return the new `count` of clusters.
+
+    The rows that no vote reaches form one more cluster.
+    """
     rows = np.flatnonzero(snapshot.live_mask() & (labels < 0))
     if not len(rows):
         return count
@@ -226,14 +234,17 @@ def _label_new_rows(snapshot: Snapshot, labels: np.ndarray, count: int) -> int:
 def _add_novel_clusters(
     snapshot: Snapshot, labels: np.ndarray, rows: np.ndarray, count: int
 ) -> int:
-    """Make a cluster of each large, closed group of novel `rows`. Return the new count."""
+    """Make a cluster of each large group of novel `rows` that mostly list each other.
+
+    `_are_novel` says which rows are novel. Return the new `count` of clusters.
+    """
     is_novel = _are_novel(snapshot, labels >= 0, rows)
     position_of_row = np.full(snapshot.n_rows, -1, np.int32)
     position_of_row[rows] = np.arange(len(rows))
     groups = find_closed_groups(position_of_row[_read_voters(snapshot, rows)], is_novel)
     sizes = np.bincount(groups + 1)[1:]
     n_items = snapshot.n_items
-    # The fewer items have labels, the larger the stretches that have none by chance.
+    # The fewer items have labels, the larger an unlabelled group can be by chance.
     size_by_chance = _VOTERS * n_items / (n_items - len(rows))
     min_size = max(size_by_chance, MIN_RELATIVE_CLUSTER_SIZE * n_items / count)
     large_groups = np.flatnonzero(sizes >= min_size)

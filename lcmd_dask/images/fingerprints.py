@@ -8,7 +8,9 @@ cropped, rotated by quarter turns, or mirrored. analysis/copies.py runs the two 
 2. `is_same_picture` aligns the two images of a candidate pair. They must then agree in their fine
    detail overall, in colour, and in every small spot, where a changed word or figure would show.
 
-A *warp* is a 2 × 3 affine matrix that maps pixel coordinates in the first image to the second.
+A fingerprint's *invariant features* are a few numbers that are the same in every orientation, by
+which it is searched for. A *warp* is a 2 × 3 affine matrix that maps pixel coordinates in the
+first image to the second.
 """
 
 from functools import cache
@@ -29,24 +31,25 @@ N_ORIENTATIONS = 8
 MIN_FINGERPRINT_CORRELATION = 0.6
 # Every orientation that correlates within this margin of a pair's best is tried.
 _ORIENTATION_MARGIN = 0.03
-# A search correlates each fingerprint with a shortlist of this length, and keeps the best few.
-# One of those may be the fingerprint itself.
+# A search correlates each query with a shortlist of this length, and keeps this many matches,
+# which may include the query itself.
 _SHORTLIST_LENGTH = 24
 _MATCHES_PER_QUERY = 4
-# Fingerprints that are converted to floats at a time, which bounds the memory.
+# To bound the memory, this many fingerprints are converted to floats at a time.
 _FINGERPRINTS_PER_BATCH = 1 << 12
+
 _KMEANS_ROUNDS = 8
 
 # Images are shrunk to this longer side before their pixels are compared.
 MAX_COMPARISON_SIDE = 1280
-# Images are aligned on grey squares of three sizes in turn. Warps refer to the middle size.
+# Images are aligned as square greyscale copies of three sizes in turn. Warps use the middle size.
 _COARSE_SIDE = 32
 _ALIGNMENT_SIDE = 96
 _FINE_SIDE = 256
 # The coarse search cuts this margin off the first image, and tries these scales of the second.
 _COARSE_MARGIN = 6
 _COARSE_SCALES = 1.06 ** np.arange(-4, 5)
-# OpenCV's ECC alignment stops after 12 iterations, or when it gains less than 1e-4.
+# Alignment by enhanced correlation (ECC) stops after 12 iterations, or a gain of less than 1e-4.
 _ECC_CRITERIA = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 12, 1e-4)
 # An image whose grey levels have a smaller standard deviation is flat, and cannot be aligned.
 _FLAT_STD = 0.5
@@ -63,8 +66,8 @@ _CHROMA_BLOCK = 16
 # The largest colour difference at any place, and on average, in levels out of 255.
 _MAX_LOCAL_CHROMA_ERROR = 14
 _MAX_MEAN_CHROMA_ERROR = 4
-# One spot may differ in brightness by a base amount plus a multiple of the pair's own noise, up to
-# a maximum. These are also levels out of 255.
+# One spot may differ in brightness by a base amount plus a multiple of the noise (the 90th
+# percentile over all spots), up to a maximum. The base and the maximum are levels out of 255.
 _BASE_SPOT_ERROR = 4
 _SPOT_NOISE_FACTOR = 5
 _MAX_SPOT_ERROR = 14
@@ -91,12 +94,12 @@ def reorient_images(images: np.ndarray, orientation: int) -> np.ndarray:
 
     Orientations 0 to 3 are that many quarter turns. 4 to 7 are the same, followed by mirroring.
     """
-    rotated = np.rot90(images, orientation % 4, (-3, -2))
+    rotated = np.rot90(images, orientation % 4, axes=(-3, -2))
     return rotated[..., ::-1, :] if orientation >= 4 else rotated
 
 
 def correlate_fingerprints(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Correlate each of n fingerprints with its own k others, in every orientation of the others.
+    """Correlate first[i] with each fingerprint of second[i], in every orientation of the latter.
 
     `first` has shape (n, 8, 8, 3), `second` (n, k, 8, 8, 3), and the result (n, k, N_ORIENTATIONS).
     """
@@ -163,7 +166,7 @@ def _unit_vectors(fingerprints: np.ndarray) -> np.ndarray:
 
 @cache
 def _inverse_orientations() -> np.ndarray:
-    """Return a column for each orientation: the permutation of a unit vector that undoes it."""
+    """Return, as columns, the permutations of a flat fingerprint that undo each orientation."""
     indices = np.arange(_FINGERPRINT_SIZE).reshape(_FINGERPRINT_SHAPE)
     permutations = [
         # The constant at the end of the vector stays in place.
@@ -203,7 +206,7 @@ def _batched_invariant_features(fingerprints: np.ndarray) -> np.ndarray:
 
 
 class ImageDifferences(NamedTuple):
-    """How two aligned images differ. Each value is a share of the most that a copy may differ."""
+    """How two aligned images differ. Each value is scaled so that 1 is the limit for a copy."""
 
     contrast: float
     spot_brightness: float
@@ -350,7 +353,7 @@ def _spot_errors(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
     The range is taken over 3 × 3 pixels, which forgives a misalignment of one pixel.
     """
-    first, second = (cv2.GaussianBlur(image, (0, 0), 0.7) for image in (first, second))
+    first, second = (cv2.GaussianBlur(image, (0, 0), sigmaX=0.7) for image in (first, second))
     window = np.ones((3, 3), np.uint8)
 
     def excess(image: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -376,7 +379,7 @@ def _rescale_warp(
 def _apply_warp(
     second: np.ndarray, warp: np.ndarray, size: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Resample the second image onto the first one's grid, and return a mask of what it covers."""
+    """Return the second image resampled onto the first one's grid, and a mask of the overlap."""
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     warped = cv2.warpAffine(second, warp, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
     coverage = cv2.warpAffine(np.ones(second.shape[:2], np.float32), warp, size, flags=flags)
@@ -385,7 +388,7 @@ def _apply_warp(
 
 def _band_pass(image: np.ndarray) -> np.ndarray:
     """Keep an image's fine detail, by a difference of Gaussians."""
-    return cv2.GaussianBlur(image, (0, 0), 1) - cv2.GaussianBlur(image, (0, 0), 3)
+    return cv2.GaussianBlur(image, (0, 0), sigmaX=1) - cv2.GaussianBlur(image, (0, 0), sigmaX=3)
 
 
 def _grey_square(rgb: np.ndarray, side: int) -> np.ndarray:

@@ -2,8 +2,8 @@
 
 The default model is DINOv2 (Oquab et al. 2023). torch and transformers are optional, and are
 imported only when a model is loaded. A store records a *probe*: the first values of the model's
-embedding of a fixed test pattern. It reveals a model that has changed behind its name, whose new
-embeddings could not be compared with the stored ones.
+embedding of a fixed test pattern. The probe shows when the same name loads a different model,
+whose embeddings could not be compared with the stored ones.
 """
 
 import re
@@ -27,10 +27,11 @@ NETWORK_INSTALL_COMMAND = "pip install 'lcmd-dask[dinov2]'"
 
 # The number of values in a probe.
 _PROBE_LENGTH = 16
-# The relative change of a probe that means another model. Processors and library versions change
-# it by far less.
+# A larger relative change in a probe means a different model. Hardware and library versions change
+# a probe by far less.
 _PROBE_TOLERANCE = 0.05
-# Longer images are squeezed, because resizing a thin strip by its shorter side takes gigabytes.
+# A more elongated image is squeezed to this ratio, because scaling a thin strip up by its shorter
+# side takes gigabytes.
 _MAX_ASPECT_RATIO = 8
 # A model must have one of these files: its weights, or the index of their shards.
 _SAFETENSORS_FILES = ("model.safetensors", "model.safetensors.index.json")
@@ -54,8 +55,8 @@ class EmbeddingNetwork:
         with _silence_transformers():
             self._processor = AutoImageProcessor.from_pretrained(model, trust_remote_code=False)
             network, missing_weights = _load_weights(model)
-        # Missing weights are initialised at random. Only the pooler can be done without, and a
-        # classifier's checkpoint often lacks it.
+        # Missing weights would be random, so refuse the model. The exception is the pooler, which
+        # is optional here and is often absent from a classifier's checkpoint.
         essential = [name for name in missing_weights if "pooler" not in name]
         if essential:
             raise ValueError(f"its weights lack {min(essential)}")
@@ -81,7 +82,7 @@ class EmbeddingNetwork:
         return hasattr(self._network, "get_text_features")
 
     def describe(self, rgba: np.ndarray) -> np.ndarray:
-        """Embed one image as a unit vector. There are no batches, so no result depends on one."""
+        """Embed one image as a unit vector. Images are not batched, so none can affect another."""
         image = Image.fromarray(composite_on_white(rgba))
         max_side = _MAX_ASPECT_RATIO * min(image.size)
         if max(image.size) > max_side:
@@ -90,7 +91,7 @@ class EmbeddingNetwork:
         return self._infer_unit_vector(partial(self._embed_pixels, pixels))
 
     def describe_text(self, text: str) -> np.ndarray:
-        """Embed text as a unit vector in the images' space, truncated to the model's length."""
+        """Embed text as a unit vector in the images' space. Text that is too long is truncated."""
         length = self._network.config.text_config.max_position_embeddings
         # SigLIP reads the last token's position, so the text must be padded as in training.
         options = {"padding": "max_length", "truncation": True, "max_length": length}
@@ -125,10 +126,10 @@ class EmbeddingNetwork:
         return states[:, 0] if self._has_class_token else states.mean(dim=1)
 
     def _infer_unit_vector(self, embed: Callable[[], Any]) -> np.ndarray:
-        """Run `embed` on one thread, because tasks already fill the cores, and normalise it."""
+        """Normalise the result of `embed`. Use one thread, as parallel tasks fill the cores."""
         import torch
 
-        # This makes torch set the thread's count now. Otherwise it would override the limit below.
+        # torch sets its thread count on first use. Trigger that now, or it would undo the limit.
         torch.get_num_threads()
         with self._openmp.limit(limits=1), torch.inference_mode():
             vector = embed().ravel().cpu().numpy()

@@ -1,9 +1,9 @@
 """Descriptors of silhouettes: the `sc`, `idsc`, `air`, `chords` and `closed` measures.
 
-Each measure takes the shape's contour from silhouette.py (a closed curve of complex numbers
-x + iy), and computes *point features* at `SHAPE_POINTS` points along it. Two shapes are later
-compared by aligning their points in order (see measures/contour_matching.py). All five measures
-ignore position, scale, rotation and mirroring.
+A *measure* is one way of comparing items. Each of these takes the shape's contour from
+silhouette.py (a closed curve of complex numbers x + iy), and computes *point features* at
+`SHAPE_POINTS` points along it. Two shapes are later compared by aligning their points in order (see
+measures/contour_matching.py). All five ignore position, scale, rotation and mirroring.
 
 Point features have shape (SHAPE_POINTS, features), and each row has a norm of at most 1. The
 matcher relies on their layout: mirroring a shape keeps the first half of each row (the *even*
@@ -40,7 +40,7 @@ from lcmd_dask.measures.contour_matching import (
     ContourMetric,
 )
 
-# One reads the detail of the outline and the other ignores it, so they fail on different shapes.
+# `chords` uses the outline's detail and `closed` ignores it, so they fail on different shapes.
 DEFAULT_SHAPE_MEASURES = ("chords", "closed")
 
 # The bins of a shape context, by distance and by angle.
@@ -56,9 +56,9 @@ _FOURIER_RINGS = 8
 # It samples the shape at this many angles, and at this many radii within each ring.
 _FOURIER_ANGLES = 128
 _RADII_PER_RING = 6
-# Its weight in `closed`, beside the shape contexts.
+# The Fourier descriptor's weight in `closed`, relative to the shape contexts.
 _FOURIER_WEIGHT = 0.13
-# `closed` fills gaps that are narrower than twice this radius, as a share of √area.
+# `closed` fills the gaps that a disc of this radius, in units of √area, cannot enter.
 _CLOSING_RADIUS = 0.07
 
 
@@ -117,7 +117,7 @@ def _context_features(
     # Weight the outer rings down: far points are many, and say less about this point.
     weights = (counts / np.arange(1, _CONTEXT_RINGS + 1)[:, None]) ** 0.4
     weights /= np.sqrt(2 * np.sum(weights**2, axis=(1, 2), keepdims=True))
-    # Mirroring swaps the two sides of the normal, so their sums are even and differences odd.
+    # Mirroring swaps the bins left and right of the normal, so sums are even and differences odd.
     left = weights[..., : _CONTEXT_SECTORS // 2]
     right = weights[..., ::-1][..., : _CONTEXT_SECTORS // 2]
     return np.stack([left + right, left - right], axis=1).reshape(SHAPE_POINTS, -1)
@@ -130,7 +130,7 @@ def log_polar_histograms(
     """Return, for each point i, the histogram of (radii[i, j], angles[i, j]) over all j ≠ i.
 
     The inputs have shape (n, n), `shape` is (rings, sectors), and the result has shape
-    (n, rings, sectors). Radii are in rings: ring r spans r to r + 1, and the last has no end.
+    (n, rings, sectors). Ring r holds the radii from r to r + 1, and the last ring has no end.
     Angles are in whole turns. Each count is shared bilinearly among the four nearest bins, so that
     a small move of a point makes a small change.
     """
@@ -147,14 +147,14 @@ def log_polar_histograms(
             angular = (angles[i, j] + 2.0) * n_sectors - 0.5
             ring = int(radial)
             sector = int(angular)
-            next_ring_share = radial - ring
-            next_sector_share = angular - sector
+            next_ring_weight = radial - ring
+            next_sector_weight = angular - sector
             next_sector = (sector + 1) % n_sectors
             sector = sector % n_sectors
-            counts[i, ring, sector] += (1 - next_ring_share) * (1 - next_sector_share)
-            counts[i, ring, next_sector] += (1 - next_ring_share) * next_sector_share
-            counts[i, ring + 1, sector] += next_ring_share * (1 - next_sector_share)
-            counts[i, ring + 1, next_sector] += next_ring_share * next_sector_share
+            counts[i, ring, sector] += (1 - next_ring_weight) * (1 - next_sector_weight)
+            counts[i, ring, next_sector] += (1 - next_ring_weight) * next_sector_weight
+            counts[i, ring + 1, sector] += next_ring_weight * (1 - next_sector_weight)
+            counts[i, ring + 1, next_sector] += next_ring_weight * next_sector_weight
     return counts[:, :n_rings]
 
 
@@ -169,7 +169,7 @@ def chord_features(contour: np.ndarray) -> np.ndarray:
     frame, whose real axis is its tangent. Points are denser where the contour bends, so that a
     small, intricate part outweighs a long plain side.
     """
-    contour = smooth_circular(contour, 1)
+    contour = smooth_circular(contour, sigma=1)
     indices = _sample_by_curvature(contour)[:, None]
     points = contour[indices]
     shortest_arc = _CHORD_ARCS[0]
@@ -195,10 +195,11 @@ def chord_features(contour: np.ndarray) -> np.ndarray:
 
 def _sample_by_curvature(contour: np.ndarray) -> np.ndarray:
     """Return the indices of `SHAPE_POINTS` points, which lie closer where the contour bends."""
-    wrapped = smooth_circular(contour, 2.5).take(np.arange(-1, len(contour) + 1), mode="wrap")
+    smoothed = smooth_circular(contour, sigma=2.5)
+    wrapped = smoothed.take(np.arange(-1, len(contour) + 1), mode="wrap")
     steps = np.diff(wrapped)
     turning_angles = np.abs(np.angle(steps[1:] * steps[:-1].conj()))
-    curvature = smooth_circular(turning_angles, 8)
+    curvature = smooth_circular(turning_angles, sigma=8)
     # The constant leaves some points on straight sides.
     density = curvature / curvature.mean() + 0.3
     cumulative = density.cumsum() - (density + density[0]) / 2
@@ -214,21 +215,22 @@ def _narrowness(local_contours: np.ndarray) -> np.ndarray:
     point from inside without crossing the contour, and the same from outside. Typical values are
     near 0. This feature is useful because a limb keeps its width however it bends.
     """
-    # The signed curvature of the circle through each point that is tangent at the origin.
+    # The signed curvature of the circle that touches the real axis at 0 and passes through (x, y).
     x, y = local_contours.real, local_contours.imag
     curvature = 2 * y / (x**2 + y**2 + 0.002)
     disc_curvatures = np.column_stack([curvature.max(axis=1), -curvature.min(axis=1)])
     return np.log1p(disc_curvatures.clip(0)) - 1.2
 
 
-# --- The layout of the area
+# --- The distribution of the area
 
 
 def generic_fourier_descriptor(coverage: np.ndarray) -> np.ndarray:
     """Describe how a shape's area lies around its centre, after Zhang and Lu (2002).
 
-    `coverage` comes from `fill_shape`. The result has the square root of the magnitude of each
-    angular harmonic in each ring. It detects an n-fold symmetry whatever the outline's detail.
+    `coverage` is how much of each pixel the shape covers, from 0 to 255. The result has the square
+    root of the magnitude of each angular harmonic in each ring. It detects an n-fold symmetry
+    whatever the outline's detail.
     """
     moments = cv2.moments(coverage)
     mass = moments["m00"]
@@ -283,8 +285,8 @@ class ClosedShapeDescriber:
         coverage = fill_shape(foreground_mask(rgba))
         closed_mask = close_gaps(coverage, _CLOSING_RADIUS)
         contour = normalise_contour(trace_contour(closed_mask), rounding=0.4)
-        layout = _FOURIER_WEIGHT * generic_fourier_descriptor(coverage)
-        return self.metric.pack_row(shape_contexts(contour), layout)
+        fourier = _FOURIER_WEIGHT * generic_fourier_descriptor(coverage)
+        return self.metric.pack_row(shape_contexts(contour), fourier)
 
 
 SHAPE_MEASURES: dict[str, OutlineDescriber | ClosedShapeDescriber] = {

@@ -42,7 +42,8 @@ EXACT_NUMBER_TYPE = pa.decimal256(76, 30)
 class AttributeType:
     """An Arrow type, and whether it was inferred from untyped text such as a CSV file's.
 
-    Text that came `from_text` keeps words like `NA`, which may be Namibia or a missing value.
+    A string attribute that is `from_text` keeps words like `NA`, which may mean Namibia or a
+    missing value. It also accepts later values that are not text, such as numbers.
     """
 
     dtype: pa.DataType
@@ -79,7 +80,7 @@ class _ConversionError(Exception):
 
 
 def _parse_type(text: str) -> pa.DataType:
-    """Return the Arrow type that prints as `text`. It must be a `_storage_type`."""
+    """Return the Arrow type that prints as `text`. It must be a result of `_storage_type`."""
     kind = re.split(r"[<\[(]|$", text)[0]
     arguments = re.findall(r"-?\w+", text)[1:]
     if kind == "list":
@@ -141,7 +142,7 @@ def _parse(texts: pa.Array, dtype: pa.DataType, column: Column) -> pa.Array:
     if types.is_temporal(dtype):
         times = parse_times(texts)
         converted = _cast(times, dtype)
-        # A cast to a date drops the time of day without complaint.
+        # A cast to a date silently drops the time of day, so nullify any value that it changed.
         return pc.if_else(pc.equal(converted.cast(times.type), times), converted, None)
     numbers = parse_numbers(texts, column.origin, column.decimal_mark)
     if types.is_floating(dtype):
@@ -180,7 +181,7 @@ def _convert(column: Column, target: AttributeType) -> pa.Array:
     if values.type == dtype and not wants_text:
         return values
     if types.is_timestamp(values.type):
-        values = values.cast(pa.timestamp(values.type.unit))
+        values = values.cast(pa.timestamp(values.type.unit))  # Drop the time zone, leaving UTC.
     texts = nullify_words(pc.utf8_trim_whitespace(values.cast(ARROW_TEXT)), ("",))
     if wants_text:
         return texts
@@ -200,17 +201,17 @@ def _attribute_type(column: Column) -> AttributeType:
     if column.values.type != ARROW_TEXT:
         return AttributeType(pa.null())
     if column.declared_text:
-        return AttributeType(pa.string(), True)
+        return AttributeType(pa.string(), from_text=True)
     dtype = infer_type(column.values, column.origin, column.decimal_mark)
-    return AttributeType(dtype, True)
+    return AttributeType(dtype, from_text=True)
 
 
 def _warn_of_text_among_numbers(column: Column, item_of: Callable[[int], str]) -> None:
     """Warn if a few cells of text keep a column from being read as numbers."""
     filled = nullify_words(column.values)
-    is_odd = pc.invert(pc.match_substring_regex(filled, r"^[-+\d.,]+$"))
-    if 0 < 4 * is_odd.true_count < is_odd.false_count:
-        row = first_true(is_odd) or 0
+    is_not_number = pc.invert(pc.match_substring_regex(filled, r"^[-+\d.,]+$"))
+    if 0 < 4 * is_not_number.true_count < is_not_number.false_count:
+        row = first_true(is_not_number) or 0
         log.warning(
             f"{column.origin} is text, as item {item_of(row)!r} has {filled[row].as_py()!r}"
         )
@@ -235,12 +236,12 @@ def _encode(values: pa.Array) -> np.ndarray:
     """Return each value as the text that a store keeps. A list becomes JSON."""
     if is_list_type(values.type):
         lists = values.cast(pa.large_list(ARROW_TEXT)).to_pylist()
-        tag_lists = ([tag for tag in tags if tag is not None] for tags in lists)
+        without_nulls = ([text for text in texts if text is not None] for texts in lists)
         values = pa.array(
-            [json.dumps(tags, ensure_ascii=False) if tags else None for tags in tag_lists],
+            [json.dumps(texts, ensure_ascii=False) if texts else None for texts in without_nulls],
             ARROW_TEXT,
         )
-    # Equal values share one string.
+    # Dictionary encoding lets equal values share one Python string.
     coded = values.cast(ARROW_TEXT).fill_null("").dictionary_encode()
     return coded.dictionary.to_numpy(zero_copy_only=False)[coded.indices.to_numpy()]
 
@@ -285,12 +286,16 @@ def to_attribute(
 
 
 def _migrated_type(column: Column) -> AttributeType:
-    """Infer a type as for a CSV file, but keep as text what stores of format 2 compared as text."""
+    """Infer the type of an attribute in a store of format 2, which recorded only text.
+
+    The rules are those for a CSV file, except that values which that format compared as text stay
+    text: lists, times that are not in ISO format, and columns with words like `NA`.
+    """
     values, inferred = column.values, _attribute_type(column)
     has_placeholders = nullify_words(values).null_count > values.null_count
     has_other_times = types.is_temporal(inferred.dtype) and not all_match(values, ISO_TIME_PATTERN)
     if has_placeholders or has_other_times or is_list_type(inferred.dtype):
-        return AttributeType(pa.string(), True)
+        return AttributeType(pa.string(), from_text=True)
     return inferred
 
 
@@ -299,8 +304,8 @@ def attribute_from_untyped_texts(
 ) -> Attribute:
     """Give a type to an attribute of an old store, which recorded only text.
 
-    Use the `offered` type if there is one, and else infer one. If the values do not fit that type,
-    they stay text.
+    Use the type that an update has `offered`, or else infer one. If the values do not fit that
+    type, they stay text.
     """
     column = Column("", nullify_words(pa.array(texts, ARROW_TEXT), ("",)), untyped=True)
     try:
@@ -308,4 +313,4 @@ def attribute_from_untyped_texts(
         return Attribute(target, _encode(_convert(column, target)))
     except (LcmdError, _ConversionError):
         # Numbers such as 1,200, which could be read in two ways, were compared as text.
-        return Attribute(AttributeType(pa.string(), True), texts)
+        return Attribute(AttributeType(pa.string(), from_text=True), texts)

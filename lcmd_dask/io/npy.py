@@ -25,6 +25,7 @@ from lcmd_dask.io.files import local_path, translate_damage_errors
 from lcmd_dask.io.sources import LazyFileArray
 
 _MAX_HEADER_BYTES = 1 << 14
+_COPY_BUFFER_BYTES = 8 << 20
 
 
 def _read_header(file: IO[bytes], origin: str) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -39,7 +40,7 @@ def _read_header(file: IO[bytes], origin: str) -> tuple[tuple[int, ...], bool, n
 
 
 def _unpack(file: IO[bytes], origin: str) -> np.ndarray:
-    """Copy a .npy stream to a temporary file, close it, and return the array memory-mapped."""
+    """Return the array of a .npy stream, memory-mapped from a temporary copy. Close the stream."""
     with file, tempfile.TemporaryFile() as copy, translate_damage_errors(origin, "an array"):
         shape, fortran_order, dtype = _read_header(file, origin)
         if dtype.hasobject:
@@ -49,14 +50,14 @@ def _unpack(file: IO[bytes], origin: str) -> np.ndarray:
             )
         if 0 in shape:
             return np.empty(shape, dtype)
-        shutil.copyfileobj(file, copy, 8 << 20)
+        shutil.copyfileobj(file, copy, _COPY_BUFFER_BYTES)
         copy.flush()
         return np.memmap(copy, dtype, "r", shape=shape, order="F" if fortran_order else "C")
 
 
 @contextmanager
 def open_npy(location: Location) -> Iterator[dict[str, LazyFileArray]]:
-    """Open the one array of a .npy file."""
+    """Open the one array of a .npy file, under an empty name."""
     origin = str(location)
     folder, key = Folder.parent_and_key(location)
     header = io.BytesIO(folder.get_ranges(key, [0], min(folder.size(key), _MAX_HEADER_BYTES)))
@@ -68,10 +69,10 @@ def open_npy(location: Location) -> Iterator[dict[str, LazyFileArray]]:
 @contextmanager
 def open_npz(location: Location) -> Iterator[dict[str, LazyFileArray]]:
     """Open the arrays of a .npz file, or the sparse matrix that SciPy has saved in it."""
-    damage = zipfile.BadZipFile, zlib.error, TypeError, KeyError, NotImplementedError
+    damage_errors = zipfile.BadZipFile, zlib.error, TypeError, KeyError, NotImplementedError
     with (
         local_path(location) as path,
-        translate_damage_errors(location, "a .npz file", *damage),
+        translate_damage_errors(location, "a .npz file", *damage_errors),
         zipfile.ZipFile(path) as archive,
     ):
         entries = [entry for entry in archive.namelist() if entry.endswith(".npy")]

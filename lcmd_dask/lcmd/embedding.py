@@ -1,8 +1,10 @@
-"""Diffused vectors: embeddings that carry the re-ranking, for other search engines and for ELSC.
+"""Compute diffused vectors: embeddings whose distances reflect the re-ranking.
 
-An item's walk is a unit vector of weights over the items that diffusion from it reaches. Its
-diffused vector is Σⱼ walkⱼ² (yⱼ − mean), scaled to unit length, where yⱼ is item j's vector under
-the learnt metric (its whitened vector). These vectors are not stored. They are computed from the
+They are exported to other search engines, and are clustered by clustering/elsc.py.
+
+An item's *walk* is a unit vector of weights over the items that diffusion from it reaches. Its
+*diffused vector* is Σⱼ walkⱼ² (yⱼ − mean), scaled to unit length, where yⱼ is item j's vector under
+the learnt metric (its *whitened vector*). Diffused vectors are not stored, but computed from the
 features and the walks when they are needed.
 """
 
@@ -18,7 +20,7 @@ from lcmd_dask.ranges import split_batches, split_slices
 from lcmd_dask.runtime.blocks import iter_halo_batches
 from lcmd_dask.store import CachedTable, Snapshot, schema
 
-# The mean is estimated from this many items, which are read this many bytes at a time.
+# The mean is estimated from this many items, whose features are read in batches of this size.
 _MEAN_SAMPLE_SIZE = 1024
 _BYTES_PER_READ = 8 << 20
 # Whitening this many rows at a time keeps the temporaries in the processor's cache.
@@ -37,7 +39,10 @@ def no_embeddings_reason(snapshot: Snapshot) -> str | None:
 
 
 def mean_whitened_vector(snapshot: Snapshot) -> np.ndarray:
-    """Estimate the mean whitened vector, from rows of the last build so that updates keep it."""
+    """Estimate the mean whitened vector.
+
+    Only rows of the last full build are sampled, so that an update does not change the result.
+    """
     features = snapshot[schema.FEATURES]
     sample = sample_rows(snapshot.plan.count, _MEAN_SAMPLE_SIZE, snapshot.settings.seed)
     batches = split_batches(sample, max(_BYTES_PER_READ // features.row_bytes, 1))
@@ -46,7 +51,7 @@ def mean_whitened_vector(snapshot: Snapshot) -> np.ndarray:
 
 
 def _whiten(snapshot: Snapshot, features: np.ndarray) -> np.ndarray:
-    """Return the whitened vectors of all measures side by side, each scaled by √weight."""
+    """Concatenate the whitened vectors of all measures, each times the root of its weight."""
     metric = snapshot.whitened_metric
     return metric.fused.embed(metric.whiten(features))
 
@@ -59,12 +64,12 @@ def _whiten_and_centre(snapshot: Snapshot, mean: np.ndarray, features: np.ndarra
 
 
 class DiffusionEmbedder:
-    """A maker of diffused vectors, each of `width` values, for one store.
+    """Compute the diffused vectors of one store. Each has `width` values.
 
     Parameters
     ----------
     budget : int
-        The bytes of whitened vectors that it may hold.
+        The memory for whitened vectors, in bytes.
     mean : ndarray, optional
         The result of `mean_whitened_vector`, if it is already known.
     single_use : bool
@@ -98,10 +103,10 @@ class DiffusionEmbedder:
     def embed_walks(self, visited: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Return the diffused vectors of walks, given as visited rows and their weights."""
         sums = np.empty((len(visited), self.width), np.float32)
-        for part, needed_rows, slots in iter_halo_batches(visited, self._max_rows, 1):
+        for part, needed_rows, slots in iter_halo_batches(visited, self._max_rows, step=1):
             vectors, positions = self._vectors.locate(needed_rows)
             sums[part] = weighted_sums(positions[slots], weights[part] ** 2, vectors)
-            del vectors
-        # A walk that averages to the mean, as it does among equal items, gets any direction.
+            del vectors  # Release this batch's memory before the next is loaded.
+        # A zero sum, as when all items are equal, cannot be normalised, so use the first axis.
         sums[~sums.any(axis=1), 0] = 1
         return l2_normalise(sums)

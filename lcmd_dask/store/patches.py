@@ -1,9 +1,10 @@
 """Apply pending updates to the stored lists of neighbours and ranks, as the lists are read.
 
-An update does not rewrite the lists of existing items. It appends the entries that should enter
-them to a *patch*, and notes the rows that it removes. Until a compaction merges the patches in,
-every read drops the removed rows from a list and inserts its pending entries. `Snapshot` returns
-the tables of this module in place of the stored ones, so other code sees only up-to-date lists.
+An entry of a list is the row of a listed item, and a value: its distance or score. An update does
+not rewrite the lists of existing items. It appends their new entries to a *patch*, and notes the
+rows that it removes. Until a compaction merges the patches into the stored lists, every read drops
+the removed rows from a list and inserts its pending entries. `Snapshot` returns the tables of this
+module in place of the stored ones, so other code sees only up-to-date lists.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from lcmd_dask.ranges import expand_ranges, split_batches
 from lcmd_dask.store.schema import PatchSpec
 from lcmd_dask.store.table import ListTable, StoreTable
 
-# Runs of entries that are read and applied at a time, which bounds the memory.
+# To bound the memory, this many runs of entries (see `Patch.runs`) are applied at a time.
 _RUNS_PER_BATCH = 256
 
 
@@ -59,7 +60,7 @@ class Patch:
     def apply(self, owners: np.ndarray, items: np.ndarray, values: np.ndarray) -> None:
         """Patch the stored lists of `owners` in place. The owners must be ascending and distinct.
 
-        `items` and `values` have the shape (len(owners), width).
+        `items` holds the listed rows. It and `values` have the shape (len(owners), width).
         """
         owners = owners.astype(np.int32)
         lowest, highest, starts, stops = self._run_index
@@ -70,12 +71,13 @@ class Patch:
         for runs in split_batches(np.flatnonzero(spans_an_owner), _RUNS_PER_BATCH):
             assert self.entries
             entries = self.entries.take(expand_ranges(starts[runs], stops[runs]))
-            lists = owner_positions.lookup(entries[:, 0])
-            applies = (lists >= 0) & self.is_live(entries[:, 1])
+            list_indices = owner_positions.lookup(entries[:, 0])
+            applies = (list_indices >= 0) & self.is_live(entries[:, 1])
+            targets = list_indices[applies]
             new_items = entries[applies, 1]
             new_values = entries[applies, 2].view(np.float32)
             insert_into_lists(
-                owners, items, values, lists[applies], new_items, new_values, float(self.spec.sign)
+                owners, items, values, targets, new_items, new_values, float(self.spec.sign)
             )
 
     def read(self, rows: range) -> tuple[np.ndarray, np.ndarray]:
@@ -96,7 +98,7 @@ class Patch:
 class PatchedTable(StoreTable):
     """The rows (`component` 0) or the values (`component` 1) of patched lists.
 
-    Only reads are patched. `parts` are still the stored arrays.
+    Only reads are patched. The inherited `parts` are the arrays as they are stored.
     """
 
     patch: Patch = field(compare=False)

@@ -1,11 +1,13 @@
 """Read one generation of a store as an index: its settings, measures, ids and lists.
 
-A `Generation` knows only a record and the tables that it names. `Snapshot` adds what they mean, and
-is what queries, updates and analyses read.
+A *generation* is one published version of a store. `Generation` gives access to its *record* (a
+JSON file) and to the tables that the record names. `Snapshot` interprets them for queries, updates
+and analyses.
 
 Items are identified by *row*. Rows are in store order, which keeps neighbours together and differs
 from the order of the input. An update appends rows and leaves those of removed items in place, so
-only the *live* rows are items. Lists are returned with any pending patches applied (see `patches`).
+only the *live* rows are items. An update saves its changes to existing lists as *patches*, which
+are applied whenever the lists are read (see patches.py).
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,10 +29,10 @@ from lcmd_dask.store.generations import Generation
 from lcmd_dask.store.patches import Patch, PatchedListTable, PatchedTable
 from lcmd_dask.store.table import ListTable, StoreTable, TableLike
 
-# Limits on the list entries and the lists in one block of `iter_list_blocks`.
+# A block of `iter_list_blocks` has at most this many entries in all, and this many lists.
 _MAX_ENTRIES_PER_BLOCK = 1 << 19
 _MAX_LISTS_PER_BLOCK = 8192
-# Ids that are read at a time while the index of ids is built.
+# The number of ids that are read at a time while the index of ids is built.
 _IDS_PER_BATCH = 1 << 17
 
 
@@ -60,7 +62,7 @@ class Snapshot(Generation):
 
     @property
     def n_patches(self) -> int:
-        """The number of updates whose patches have not been compacted."""
+        """The number of updates whose patches have not yet been merged into the stored lists."""
         return self.record["patches"]
 
     @cached_property
@@ -106,7 +108,7 @@ class Snapshot(Generation):
 
     @property
     def mean_san_size(self) -> int:
-        """The mean neighbourhood size k̄, or the smallest k̄ if each measure has its own."""
+        """The mean size k̄ of the self-adaptive neighbourhoods, or the least k̄ of any measure."""
         return min(sizes["mean_size"] for sizes in self.record["neighbourhoods"].values())
 
     # --- Tables and lists
@@ -152,14 +154,19 @@ class Snapshot(Generation):
         """
         lists = self.lists(names)
         live = self.live_mask()
-        size = floor_power_of_two(_MAX_ENTRIES_PER_BLOCK / lists.width, 1, _MAX_LISTS_PER_BLOCK)
+        size = floor_power_of_two(
+            _MAX_ENTRIES_PER_BLOCK / lists.width, low=1, high=_MAX_LISTS_PER_BLOCK
+        )
         for span in split_range(self.n_rows, size):
             is_item = live[span.start : span.stop]
             rows, values = lists.read(span)
             yield np.asarray(span)[is_item], rows[is_item, : self.top], values[is_item, : self.top]
 
     def iter_image_files(self) -> Iterator[tuple[str, str, str]]:
-        """Yield the id, path and stamp of each item's image, and then of each skipped file."""
+        """Yield the id, path and stamp of each item's image, and then of each skipped file.
+
+        A *stamp* is a string that changes when the file does.
+        """
         if schema.IMAGE_PATHS not in self:
             return
         files = self._iter_rows_of(schema.IDS, schema.IMAGE_PATHS, schema.IMAGE_STAMPS)
@@ -249,7 +256,7 @@ class Snapshot(Generation):
         *new_tables: Mapping[str, TableLike | None],
         **record: Unpack[schema.GenerationRecord],
     ) -> Self:
-        """Return a copy with tables and record entries added or replaced. Skip tables of None."""
+        """Return a copy with tables (unless None) and record entries added or replaced."""
         layouts = {
             name: StoreTable.stack(table).to_layout()
             for tables in new_tables
