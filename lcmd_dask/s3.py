@@ -2,7 +2,7 @@
 
 Clients come from obstore, and are configured only by the AWS_* environment variables. The files in
 ~/.aws are not read. obstore reports the details of a failure only as text, so this module also
-extracts them for `filesystem`, through which the rest of the package reads and writes.
+extracts them for filesystem.py, through which the rest of the package reads and writes.
 """
 
 import os
@@ -16,8 +16,8 @@ from obstore.store import S3Store
 
 from lcmd_dask.errors import LcmdError, TransientError
 
-# Each set of variables is one way to sign in. Without any, the client would ask the cloud's
-# metadata address, and hang on a machine outside the cloud.
+# Each set of variables is one way to sign in. We require one, because the client would otherwise
+# ask the cloud's metadata address, and hang on a machine outside the cloud.
 _CREDENTIAL_VARIABLES = (
     {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"},
     {"AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"},
@@ -32,9 +32,9 @@ _TRUE_VALUES = ("1", "true", "on", "yes", "y")
 
 # The Dask setting for how long a failing request is retried.
 _RETRY_CONFIG_KEY = "lcmd.retry"
-# A request is signed only once, so obstore advises retrying for less than five minutes.
+# Retries reuse a signature that can expire, so obstore advises less than five minutes of them.
 _MAX_RETRY_SECONDS = 290
-# So many that only the time limits them. obstore's default of ten is spent in three seconds.
+# In effect, only the timeout ends the retries. obstore's default of ten lasts three seconds.
 _MAX_RETRIES = 10_000
 
 # The failures that the client retries: a server's fault, throttling, and a broken connection.
@@ -62,7 +62,7 @@ def _retry_seconds() -> float:
 def _create_client(
     url: str, variables: tuple[tuple[str, str], ...], retry_seconds: float
 ) -> S3Store:
-    """Check the settings and create a client, which reads the environment for itself."""
+    """Create a client. It reads the environment itself; `variables` is for checks and caching."""
     _check_variables(url, {name: value.lower() for name, value in variables if value})
     bucket, _, prefix = url.removeprefix("s3://").partition("/")
     if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII):
@@ -107,7 +107,8 @@ def storage_error_code(error: Exception) -> str | None:
 
 def is_transient_s3_error(error: Exception) -> bool:
     """Return whether a request failed by an outage or by throttling, rather than being refused."""
-    return bool(_TRANSIENT_FAILURE.search(str(error).partition("Debug source")[0]))
+    message, _, _debug_details = str(error).partition("Debug source")
+    return bool(_TRANSIENT_FAILURE.search(message))
 
 
 def is_range_past_end(error: Exception) -> bool:
@@ -116,15 +117,15 @@ def is_range_past_end(error: Exception) -> bool:
 
 
 def is_addressable_key(key: str) -> bool:
-    """Return whether obstore can request a key. S3 allows any text, but obstore only paths."""
+    """Return whether obstore can request a key. S3 allows any text, but obstore needs a path."""
     return not _INVALID_IN_PATH.search(key)
 
 
 def list_keys_with_botocore(url: str, subfolder: str) -> Iterator[dict[str, Any]]:
     """Yield the objects in a subfolder of `url`, as entries like those of obstore's listing.
 
-    This is the fallback for a prefix with a key that is not addressable, as obstore then drops the
-    whole page of its listing.
+    This is the fallback for a prefix with a key that obstore cannot request, as obstore then drops
+    the whole page of its listing.
     """
     import botocore.session
     from botocore.config import Config

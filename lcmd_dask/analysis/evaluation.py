@@ -1,14 +1,15 @@
-"""Score ranked lists with the figures of the retrieval literature.
+"""Score ranked lists by the quality scores of the retrieval literature, here called *figures*.
 
 A *hit* is an entry of a list that is relevant to the list's query. The first functions turn boolean
 arrays of hits, of shape (n_queries, list length), into one value per query for each figure, such as
 mAP. `evaluate_store` averages these over a store's lists, before and after re-ranking. Without
 labels, `measure_list_changes` can only tell how much the lists have changed.
 
-The *gallery* in this module is the set of examples of the 1-NN figure: the first 25 items of each
-class, which classify all the others. docs/method.md defines every figure.
+The *gallery* in this module is the first 25 items of each class. The 1-NN figure classifies every
+other item by its nearest item in the gallery. docs/method.md defines the figures.
 
-Modules that load Dask are imported inside functions, because `evaluate_queries` does not need it.
+Modules that load Dask are imported inside functions, so that api/query_evaluation.py can use this
+module without Dask.
 """
 
 import logging
@@ -37,7 +38,6 @@ log = logging.getLogger(__name__)
 
 # The values of k in P@k, Recall@k and the like.
 _RANK_CUTOFFS = (1, 5, 10, 20, 100)
-# The number of examples of each class for the 1-NN figure.
 _GALLERY_ITEMS_PER_CLASS = 25
 
 # The number of lists that are sampled to measure changes, and the values of k in kept@k.
@@ -53,11 +53,12 @@ _Scorer = Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]]
 
 
 def score_ranked_lists(hits: np.ndarray, class_sizes: np.ndarray) -> dict[str, np.ndarray]:
-    """Compute the figures of queries that belong to the collection. All but N-S are percentages.
+    """Compute the figures of queries that belong to the collection.
 
-    `hits[i, r]` says whether entry r of list i has its query's class, which has `class_sizes[i]`
-    items. As in the literature, a query counts as the first hit of its own list, except in P@k and
-    Recall@k. Relevant items beyond the end of a list count as never found.
+    `hits[i, r]` says whether entry r of list i is in the class of query i. That class has
+    `class_sizes[i]` items. As in the literature, a query counts as the first hit of its own list,
+    except in P@k and Recall@k. Relevant items beyond the end of a list count as never found. All
+    figures are percentages except the N-S score, which counts the hits among the first four.
     """
     top = hits.shape[1]
     with_query = np.column_stack([np.ones(len(hits), bool), hits])
@@ -158,12 +159,12 @@ def format_comparison_rows(before: dict[str, float], after: dict[str, float]) ->
 
 
 def is_clusters_file(results: str) -> bool:
-    """Return whether a path that is to be evaluated names a table file rather than a store."""
+    """Return whether a path names a table file, of clusters or query results, and not a store."""
     return has_manifest_format(results) and not is_store(Folder.at(results))
 
 
 def _class_protocol(snapshot: Snapshot, classes: np.ndarray) -> tuple[_Scorer, np.ndarray]:
-    """Return a scorer under which a query's class is relevant, and each row's relevant count."""
+    """Return a scorer for relevance by class alone, and each row's number of relevant items."""
     class_sizes = np.bincount(classes[classes != UNLABELLED])
     in_gallery = select_gallery_items(classes, snapshot[schema.INPUT_ROWS].read())
 
@@ -180,7 +181,7 @@ def _camera_protocol(
 ) -> tuple[_Scorer, np.ndarray]:
     """Return a scorer for the protocol of Market-1501, and each row's number of relevant items.
 
-    It ignores items that are labelled as junk, and those that share the query's class and camera.
+    The scorer ignores items that are labelled as junk, or have the query's class and camera.
     """
     order = snapshot.input_order()
     ids = snapshot.rows_to_ids(order)
@@ -260,7 +261,7 @@ def _measure_overlap(lists: np.ndarray, old_lists: np.ndarray) -> dict[str, floa
     top = min(lists.shape[1], old_lists.shape[1])
     figures = {}
     for k in sorted({min(cutoff, top) for cutoff in _CHANGE_CUTOFFS}):
-        # The kernel takes no negative rows, and an item that did not exist before has row −1.
+        # Add 1, because an item that did not exist before has row −1, which the kernel cannot take.
         new = np.ascontiguousarray(lists[:, :k], np.int32) + 1
         old = np.ascontiguousarray(old_lists[:, :k], np.int32) + 1
         is_kept = look_up_values(old, np.ones(old.shape, np.float32), new) > 0
@@ -296,11 +297,11 @@ def _compare_with_previous_generation(
 
 
 def measure_list_changes(snapshot: Snapshot) -> dict[str, Any]:
-    """Compare a sample of re-ranked lists with the input's, and with the previous generation's."""
+    """Compare sampled lists with those before re-ranking, and those of the previous generation."""
     from lcmd_dask.neighbours.items import sample_rows
 
     live_rows = np.flatnonzero(snapshot.live_mask())
-    rows = live_rows[sample_rows(len(live_rows), _CHANGE_SAMPLE_SIZE, 0)]
+    rows = live_rows[sample_rows(len(live_rows), _CHANGE_SAMPLE_SIZE, seed=0)]
     lists = _read_list_heads(snapshot, schema.RANKS, rows)
     input_lists = _read_list_heads(snapshot, schema.NEIGHBOURS, rows)
     return {

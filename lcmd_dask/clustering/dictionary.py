@@ -1,8 +1,9 @@
 """Learn a dictionary of visual words, which are cluster centres of local image descriptors.
 
-The initial words are the k-means centres in ELSC's embedding of a sample. Ten rounds of Lloyd's
-algorithm on growing shares of the descriptors refine them, and then one round on all descriptors.
-The descriptors are read in blocks, so they need not fit in memory.
+A sample is embedded by ensemble locality-sensitive clustering (ELSC) and grouped by k-means. Each
+group's mean descriptor is an initial word. Lloyd's algorithm then refines the words, in ten rounds
+on growing subsets of the descriptors and a last round on all of them. The descriptors are read in
+blocks, so they need not fit in memory.
 """
 
 from functools import partial, reduce
@@ -24,7 +25,7 @@ _SAMPLES_PER_WORD = 16
 _MIN_SAMPLE_SIZE = 1024
 # Descriptors per word in each of Lloyd's rounds but the last.
 _DESCRIPTORS_PER_WORD = (32, 32, 64, 64, 64, 128, 128, 256, 256, 256)
-# Words creep in one direction for many rounds, so stepping past the mean saves about half of them.
+# Words keep moving in one direction, so stepping past the mean saves about half of the rounds.
 _OVER_RELAXATION = 1.6
 
 
@@ -46,8 +47,9 @@ def fit_visual_words(runner: Runner, source: Source, count: int, seed: int = 0) 
     for round_number, per_word in enumerate(_DESCRIPTORS_PER_WORD):
         stride = max(len(vectors) // (per_word * count), 1)
         rows = slice(round_number % stride, None, stride)
-        _move_words(runner, vectors, projector, words, rows, _OVER_RELAXATION)
-    _move_words(runner, vectors, projector, words, slice(None), 1.0)
+        _move_words(runner, vectors, projector, words, rows, step=_OVER_RELAXATION)
+    _move_words(runner, vectors, projector, words, rows=slice(None), step=1.0)
+    # Undo the standardisation.
     return (words / projector.scale + projector.centre).astype(np.float32)
 
 
@@ -61,7 +63,7 @@ def _move_words(
 ) -> None:
     """Run one of Lloyd's rounds in place, on the given `rows` of every block.
 
-    Each word moves `step` times the way to the mean of the descriptors that are nearest to it.
+    Each word moves towards the mean of its nearest descriptors. A `step` of 1 reaches that mean.
     """
     parts = vectors.map(runner, "words", partial(_sum_block, projector, words, rows))
     sums, sizes = (reduce(np.add, arrays) for arrays in zip(*parts, strict=True))

@@ -26,7 +26,11 @@ def make_result(
     ran: str = "elsc",
     converged: bool = True,
 ) -> ClusterResult:
-    """Combine a partition with a summary of how it was made, by the method that `ran`."""
+    """Combine a partition with a summary of how it was made.
+
+    `ran` is the method that was used, which differs from `params.method` after a fallback.
+    `suggestion` is None unless the number of clusters was suggested automatically.
+    """
     summary = ClusterSummary(
         method=params.method,
         count=len(representatives),
@@ -58,7 +62,10 @@ def select_representatives(labels: np.ndarray, misfits: np.ndarray, count: int) 
 
 
 def cluster_numbers_by_size(labels: np.ndarray, count: int = 0) -> np.ndarray:
-    """Return the renumbering that orders clusters from the largest, and ties by first item."""
+    """Return the renumbering that puts larger clusters first, breaking ties by their first items.
+
+    It covers at least `count` clusters, even if some are empty.
+    """
     sizes = np.bincount(labels, minlength=count)
     first_items = np.full(len(sizes), len(labels))
     np.minimum.at(first_items, labels, np.arange(len(labels)))
@@ -66,7 +73,7 @@ def cluster_numbers_by_size(labels: np.ndarray, count: int = 0) -> np.ndarray:
 
 
 def match_cluster_numbers(labels: np.ndarray, earlier: np.ndarray, count: int) -> np.ndarray:
-    """Return the renumbering of `count` clusters under which most items keep their earlier label.
+    """Return the renumbering of `count` clusters that keeps as many earlier labels as possible.
 
     Earlier labels outside 0…count − 1 are ignored.
     """
@@ -88,6 +95,7 @@ def clustering_scores(classes: np.ndarray, clusters: np.ndarray) -> dict[str, fl
     # Importing scikit-learn takes longer than most clusterings do.
     from sklearn import metrics
 
+    # These count pairs of items: wrongly together, wrongly apart and rightly together.
     (_, merged), (split, agreed) = metrics.pair_confusion_matrix(classes, clusters)
     cluster_of_class = _max_weight_matching(contingency_table(classes, clusters))
     return {
@@ -106,7 +114,8 @@ def contingency_table(a: np.ndarray, b: np.ndarray) -> csr_array:
 def _max_weight_matching(table: csr_array) -> np.ndarray:
     """Return each row's column in the heaviest one-to-one matching, or −1 if it has none."""
     n_rows, n_columns = table.shape
-    # Each row gets a spare column of its own, so that a full matching exists.
+    # Each row gets a spare column of its own, so that a full matching exists. Together the spare
+    # columns weigh less than one item, so they cannot change which matching is best.
     padded = hstack([table, eye_array(n_rows) / (2 * n_rows)], format="csr")
     _, columns = min_weight_full_bipartite_matching(padded, maximize=True)
     return np.where(columns < n_columns, columns, -1)

@@ -5,7 +5,9 @@ for every format. docs/files.md states them. The result is a `ColumnLayout` for 
 `ColumnMapping` that the store keeps, so that later queries and updates are read alike.
 
 The "key" is the column of ids. A vector is "packed" if one column holds all of it; otherwise each
-dimension is a column. A "numbered series" is a set of headings such as f0, f1, f2.
+dimension is a column. A "numbered series" is a set of headings such as f0, f1, f2. An
+"attribute" is a column that is stored with the items, but is not a dimension. The "reference" is
+the mapping of an earlier table, which this one should follow.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -39,12 +41,14 @@ from lcmd_dask.io.vector_cells import is_printed_vector, unpack_vectors
 
 # This many rows without a repeat suggest a key.
 _MIN_KEY_ROWS = 8
-# This many numbers in a row suggest a vector.
+# This many numbers for each item suggest a vector.
 _MIN_VECTOR_WIDTH = 8
 # Fewer will do if their headings are a numbered series.
 _MIN_SERIES = 4
-# A key with a few repeats is still the key, and is later refused for them.
-_DISTINCT_SHARE = 0.9
+# This fraction of a key's first rows must differ. A key with a few repeats is thus still chosen,
+# and its repeats are reported later.
+_MIN_DISTINCT_FRACTION = 0.9
+
 _PLAIN_NUMBERS = ColumnKind.FLOAT, ColumnKind.INTEGER
 _NESTED_KINDS = ColumnKind.VECTOR, ColumnKind.RECORD, ColumnKind.NESTED
 # The most columns that a message lists by name.
@@ -62,13 +66,14 @@ class ColumnMapping:
     Attributes
     ----------
     ids, vector, left_out
-        The names of the columns. One without a heading is called #1, #2 and so on.
+        The names of the columns. A column without a heading is called #1, #2 and so on.
     by_name
         Whether each dimension is a column with its own heading.
     recorded
         False for a store that was built before mappings were kept.
     frame_index
-        For a DataFrame that had been sorted or filtered, a digest of its index.
+        For a DataFrame that had been sorted or filtered, a digest of its index. Labels that are
+        given later are checked against it.
     doubts
         Warnings about other ways to read the table.
     surprising
@@ -104,13 +109,13 @@ class ReadOptions:
     id_column, vector
         The columns that the user has named. `vector` follows the colon in FILE:COLUMN.
     attributes
-        Columns that are attributes, and so are not dimensions.
+        The columns that the user has named as attributes.
     reference_mapping
         How an earlier table was read, if this one should be read in the same way.
     first_row
-        For neighbour lists, the number of the first row, if the user has given it.
+        Whether neighbour lists number their rows from 0 or from 1, if the user has said so.
     default_first_row
-        The same as a store has recorded it. It is used only where the lists do not show it.
+        The `first_row` that a store has recorded, for lists that do not show their numbering.
     """
 
     id_column: str | None = None
@@ -158,7 +163,7 @@ class ColumnProfile:
     def is_distinct(self) -> bool:
         """Whether the first rows are all different, or nearly all."""
         distinct = 0 if self.values.type == pa.null() else pc.count_distinct(self.values).as_py()
-        return distinct >= _DISTINCT_SHARE * len(self.values)
+        return distinct >= _MIN_DISTINCT_FRACTION * len(self.values)
 
     @cached_property
     def counts_up(self) -> bool:
@@ -220,10 +225,11 @@ class ColumnChooser:
             for position, in_series in enumerate(mark_numbered_series(table.names))
             if table.names[position] or table.types[position] != pa.null()
         ]
-        plain = find_headings(self._options.attributes, table.names)
+        names = self._options.attributes
+        whole_columns = find_headings(names, table.names)
         # An attribute such as `metadata.kind` is a field of a struct.
-        structs = [name.partition(".")[0] for name in self._options.attributes if name not in plain]
-        self._attributes = [*plain.values(), *find_headings(structs, table.names).values()]
+        structs = [name.partition(".")[0] for name in names if name not in whole_columns]
+        self._attributes = [*whole_columns.values(), *find_headings(structs, table.names).values()]
         self.non_attribute_columns = [
             column for column in self.columns if column.position not in self._attributes
         ]
@@ -244,7 +250,7 @@ class ColumnChooser:
         ]
         if not any(column.kind in _PLAIN_NUMBERS for column in columns):
             return [column for column in columns if column.kind is ColumnKind.QUANTITY]
-        # Beside ordinary numbers, truth values and decimals must be a numbered series.
+        # Beside floats or integers, Boolean and decimal-typed columns count only in a series.
         return [
             column
             for column in columns
@@ -327,12 +333,12 @@ class ColumnChooser:
         Otherwise a few other numbers in the table would silently be taken for the vectors.
         """
         for column in self.non_attribute_columns:
-            if column.kind in (ColumnKind.BYTES, ColumnKind.NESTED) and is_vector_heading(
-                column.heading
-            ):
+            is_unreadable = column.kind in (ColumnKind.BYTES, ColumnKind.NESTED)
+            if is_unreadable and is_vector_heading(column.heading):
                 self._require_numbers([column])
             if column.kind is ColumnKind.BYTES and not is_key_heading(column.heading):
                 lengths = pc.unique(pc.binary_length(column.values.drop_null())).to_pylist()
+                # Cells of one length could be float32 vectors, with 4 bytes to a value.
                 if len(lengths) == 1 and lengths[0] >= 4 * _MIN_VECTOR_WIDTH:
                     self._require_numbers([column])
 
@@ -341,7 +347,7 @@ class ColumnChooser:
     ) -> None:
         """Warn that a column of distinct integers among floats may be ids and not a dimension.
 
-        Refuse it if it has no repeats and the table has no other ids.
+        Raise instead if the column has no repeats, and there is neither a key nor a reference.
         """
         rows = len(column.values)
         min_rows = _MIN_KEY_ROWS if is_first else 4 * _MIN_KEY_ROWS
@@ -359,7 +365,7 @@ class ColumnChooser:
         """Return the columns that each hold one dimension.
 
         Beside a numbered series, columns of integers are left out if they are distinct or the table
-        has floats. Any other columns count as dimensions, with a warning.
+        has floats. Other numeric columns beside the series count as dimensions, with a warning.
         """
         numbers = self._possible_dimensions(key)
         series = [column for column in numbers if column.in_series]
@@ -402,7 +408,8 @@ class ColumnChooser:
                 "dimensions of the vectors that it goes with"
             )
         self._require_numbers(common)
-        # A longer series is another measure. Its columns are kept, so that its width shows that.
+        # Include any new columns that extend the series. The vectors are then too wide to match the
+        # reference's, where otherwise they would silently be cut short.
         patterns = {series_pattern(column.name) for column in common}
         known = {*common, *self._find_columns(*reference.left_out)}
         new = [column for column in self._possible_dimensions() if column not in known]
@@ -411,10 +418,11 @@ class ColumnChooser:
     def _key_candidates(
         self, available: list[ColumnProfile], has_vector: bool
     ) -> Iterator[list[ColumnProfile]]:
-        """Yield the columns that each rule finds for the ids, in the manual's order of the rules.
+        """Yield the columns that each rule finds for the ids, in order of precedence.
 
-        A store without a recorded mapping was built before rules 6 and 7, and before the index of
-        a DataFrame was read. Its updates skip those, so that its ids do not change.
+        The rules are numbered as in docs/files.md, and `choose_id_column` applies rule 1. A store
+        without a recorded mapping was built before rules 6 and 7, and before the index of a
+        DataFrame was read. Its updates skip those rules, so that its ids do not change.
         """
         reference = self._options.reference_mapping
         all_rules = reference is None or reference.recorded
@@ -456,15 +464,15 @@ class ColumnChooser:
             and (self._table.untyped or all_rules)
             and _starts_with_counter(available)
         ):
-            yield available[:1]  # Rule 7.
-        yield from headed  # With repeats, which are then refused by name.
+            yield available[:1]  # Rule 7: a first column that numbers the rows.
+        yield from headed  # Last, allow repeats, so that a later error can name the repeated id.
 
     def choose_id_column(
         self, vector: Sequence[ColumnProfile] = (), has_vector: bool = False
     ) -> ColumnProfile | None:
         """Return the column of ids, or None. The columns of the `vector` are not considered.
 
-        `has_vector` says that the vectors are elsewhere, although `vector` is empty.
+        Set `has_vector` if `vector` is empty because the vectors are in another file.
         """
         reference = self._options.reference_mapping
         taken = set(vector)
@@ -475,6 +483,7 @@ class ColumnChooser:
         if requested:
             return requested[0]
         if reference and not reference.ids:
+            # The columns that were not ids in the reference table are not ids here either.
             taken.update(
                 self._find_columns(*(name for name in reference.left_out if name[0] != "#"))
             )
@@ -496,9 +505,9 @@ class ColumnChooser:
         """Return whether this table has no headings, and the same columns as the reference."""
         if reference.left_out or any(column.heading for column in self.columns):
             return False
-        same_count = set(_names(self.columns)) == {*reference.vector, reference.ids} - {None}
+        same_names = set(_names(self.columns)) == {*reference.vector, reference.ids} - {None}
         dimensions = (column for column in self.columns if column.name != reference.ids)
-        return same_count and all(column.kind in _PLAIN_NUMBERS for column in dimensions)
+        return same_names and all(column.kind in _PLAIN_NUMBERS for column in dimensions)
 
     def _key_and_vector(self) -> tuple[ColumnProfile | None, list[ColumnProfile]]:
         """Return the column of ids, if there is one, and the columns of the vector."""
@@ -507,9 +516,8 @@ class ColumnChooser:
         if reference and not request:
             if not self._options.id_column and self._has_unheaded_columns_of(reference):
                 by_name = dict(zip(_names(self.columns), self.columns, strict=True))
-                return by_name.get(reference.ids or ""), [
-                    by_name[name] for name in reference.vector
-                ]
+                vector = [by_name[name] for name in reference.vector]
+                return by_name.get(reference.ids or ""), vector
             vector = self._reference_vector(reference)
             if vector:
                 return self.choose_id_column(vector), vector
@@ -597,18 +605,19 @@ class ColumnChooser:
 
 
 def _starts_with_counter(columns: list[ColumnProfile]) -> bool:
-    """Return whether the first column numbers the rows, and is not the start of a matrix."""
+    """Return whether the first column numbers the rows, rather than holding a dimension."""
     first, *others = columns
     if first.in_series or first.is_metadata or not (others and first.counts_up):
         return False
     if any(column.kind is ColumnKind.FLOAT for column in others):
         return True
+    # Integers that also count up along the first row are taken to be data.
     row = [column.values[0].as_py() for column in columns[:_MIN_VECTOR_WIDTH]]
     return len(first.values) >= _MIN_KEY_ROWS and row != [row[0] + n for n in range(len(row))]
 
 
 def matrix_column_order(names: Sequence[str], ids: Sequence[str]) -> list[int] | None:
-    """If the columns are named after the rows but in another order, return the order to read."""
+    """If the headings are the ids in another order, return each id's column. Else return None."""
     positions = {name: position for position, name in enumerate(names)}
     if len(positions) != len(ids) or list(names) == list(ids) or positions.keys() != set(ids):
         return None

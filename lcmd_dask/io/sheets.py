@@ -34,29 +34,31 @@ from lcmd_dask.io.tables import InputTable
 from lcmd_dask.io.vector_cells import columns_to_matrix, is_printed_vector
 from lcmd_dask.settings import MAX_DIMENSIONS
 
-# The first rows, from which the header and the columns' types are judged.
+# The header and the columns' types are judged from this many rows, called the head.
 HEAD_LINES = 64
-# Of a very wide table, fewer rows are read for that.
+# A very wide table has a shorter head.
 _MAX_HEAD_CELLS = 1 << 18
 _MIN_HEAD_LINES = 8
+
 CELLS_PER_BLOCK = 1 << 15
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[/.]\d\d?[/.]\d{4}")
 # Our writers put an apostrophe before text that a spreadsheet would run as a formula.
 _DEFUSED_FORMULA = r"^'('*[=+\-@\t\r])"
-# Words that always mark a row of totals, and words that do so if the row's numbers agree.
+# As an id, these words mark a row of totals, unless they are in lower case.
 _TOTALS = ("total", "totals", "grandtotal")
+# In any cell, these words do so if the row's numbers are the sum or the mean of the other rows.
 _SUMMARIES = (
     *(*_TOTALS, "sum", "average", "mean", "avg", "all"),
     *("summe", "gesamt", "gesamtergebnis", "mittelwert", "somme", "moyenne", "suma", "promedio"),
 )
-# Below a table there may be a sum, a mean and a deviation.
+# This many last rows are checked, as a sum may be followed by a mean and a deviation.
 _SUMMARY_ROWS = 4
 # With this many rows and columns, no item is the sum of the others by chance.
 _MIN_ROWS_SUMMED, _MIN_COLUMNS_SUMMED = 8, 4
 
 
 def restore_cells(cells: pa.Array) -> pa.Array:
-    """Return trimmed cells with null for the empty ones, and without a defusing apostrophe."""
+    """Replace empty cells by null, and remove the apostrophe that escapes a formula."""
     cells = pc.replace_substring_regex(cells, _DEFUSED_FORMULA, r"\1")
     return pc.if_else(pc.equal(cells, ""), None, cells)
 
@@ -78,9 +80,10 @@ class SheetBlock:
 
 
 def _typed_sample(cells: Sequence[str], heading: str, is_first: bool) -> pa.Array:
-    """Return a column's first cells in the type that they look like.
+    """Return a column's first cells as text, integers or floats, whichever they look like.
 
-    Only the values of a possible key matter, so fractions are left as nulls.
+    The values serve only to find the ids, so floats are returned as nulls. A column that may hold
+    the ids, by its heading or because it is first, needs stronger evidence to count as numeric.
     """
     filled = [cell.strip() for cell in cells if cell.strip()]
     if not filled:
@@ -117,8 +120,9 @@ class Sheet(InputTable):
         head = self._read_head()
         header, start = split_header(head, wanted, numbers)
         self._header = [cell.strip() for cell in header]
-        # Tables that were joined end to end repeat their header. One of numbers could be data.
-        self._repeats_header = any(header) and not count_numbers(header)
+        # Tables that were joined end to end repeat their header. A header with numbers in it could
+        # equal a row of data, so its repeats are not skipped.
+        self._skips_repeated_header = any(header) and not count_numbers(header)
         self.first_line = head[start][0] if start < len(head) else None
         self.first_rows = [cells for _, cells in head[start:] if not self._is_header(cells)]
         width = len(header)
@@ -156,7 +160,7 @@ class Sheet(InputTable):
 
     def _is_header(self, cells: list[str]) -> bool:
         """Return whether a row of data is a repeat of the header."""
-        if not self._repeats_header or cells[0].strip().lstrip("\ufeff") != self._header[0]:
+        if not self._skips_repeated_header or cells[0].strip().lstrip("\ufeff") != self._header[0]:
             return False
         return [cell.strip() for cell in cells[1:]] == self._header[1:]
 
@@ -248,7 +252,7 @@ class _NumberReader:
         self._origin = sheet.origin
         self._layout = layout
         self._thousands_mark = "," if sheet.decimal_mark == "." else "."
-        # Where each of the two marks was first seen.
+        # For each of point and comma, a description of the first cell that contained it.
         self._marks: dict[str, str] = {}
         self._could_be_thousands = True
         self._count = 0
@@ -306,7 +310,7 @@ class _NumberReader:
     def _check_decimal_mark(self, block: SheetBlock, cells: pa.Array, mark: str) -> None:
         """Note a mark that the cells use, and refuse a sheet that uses both point and comma.
 
-        Also track whether every use of the unexpected mark could separate thousands.
+        Also track whether every use of `_thousands_mark` could separate thousands.
         """
         in_doubt = mark == self._thousands_mark and self._could_be_thousands
         if mark in self._marks and not in_doubt:
@@ -329,7 +333,7 @@ class _NumberReader:
     ) -> bool:
         """Return whether a row is the total or the mean of `count` others, which add up to `sums`.
 
-        A word such as `mean` may be an id, so the numbers must agree too.
+        A word such as `mean` may be an id, so the row's numbers are checked too.
         """
         key = "" if self._layout.ids is None else cells[self._layout.ids]
         if normalise_heading(key).rstrip(":") in _TOTALS and not key.islower():
@@ -344,6 +348,7 @@ class _NumberReader:
 
     def _refuse_totals(self) -> None:
         """Refuse a sheet whose first row, or one of whose last rows, summarises the others."""
+        # Going up from the bottom, each row is compared with only the rows above it.
         for rows in (reversed(self._last), self._first):
             sums, count = self._sums, self._count
             for block, row, values in rows:

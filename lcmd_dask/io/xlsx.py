@@ -18,7 +18,7 @@ from lcmd_dask.io.tables import Column
 
 
 def _read_sheets(location: Location) -> dict[str, list[list[Any]]]:
-    """Return the cells of each visible sheet. A merged cell counts in every row that it covers."""
+    """Return the cells of each visible sheet. A merged cell is copied to each row it covers."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     sheets = {}
@@ -39,8 +39,8 @@ def _read_sheets(location: Location) -> dict[str, list[list[Any]]]:
 
 def _text_rows(cells: Sequence[list[Any]]) -> Iterator[NumberedRow]:
     """Yield the rows that are not blank as text, with their line numbers."""
-    for line, row in enumerate(cells, 1):
-        # A workbook keeps whole numbers as floats.
+    for line, row in enumerate(cells, start=1):
+        # A workbook keeps whole numbers as floats, so 7.0 must become "7".
         texts = [str(int(c) if isinstance(c, float) and c.is_integer() else c) for c in row]
         while texts and not texts[-1].strip():
             texts.pop()
@@ -49,7 +49,11 @@ def _text_rows(cells: Sequence[list[Any]]) -> Iterator[NumberedRow]:
 
 
 class WorkbookTable(Sheet):
-    """A workbook's table: its only sheet with a known header, or else its only one with cells."""
+    """The table in a workbook.
+
+    This is the sheet with a recognised header or, if none has one, the sheet that is not empty. A
+    workbook with several such sheets is refused.
+    """
 
     def __init__(self, location: Location, wanted: Sequence[str], numbers: bool) -> None:
         sheets = _read_sheets(location)

@@ -1,8 +1,8 @@
 """The reverse distance of LCMD (Luo et al., 2012): the mean of two items' ranks for each other.
 
-It is the optional `reverse` setting. It helps against hubs, the items that are near many others
-but rank most of them low. `paper` mixes it in as a second measure. `auto` keeps its one distance,
-and stretches that by up to a quarter where the reverse distance is large.
+The `reverse` setting turns it on. It helps against hubs, the items that are near many others but
+rank most of them low. The `paper` preset uses it as a second measure. The `auto` preset instead
+stretches the original distance by up to a quarter where the reverse distance is large.
 """
 
 import numpy as np
@@ -13,14 +13,14 @@ from lcmd_dask.neighbours.exact import FusedMatrix, symmetrise_matrix
 from lcmd_dask.runtime.blocks import BuildContext, iter_halo_batches
 from lcmd_dask.store import ListTable, StoreArray
 
-# `auto` lengthens a distance by this share if the mean rank is _FULL_STRETCH_RANK or more.
+# The stretch grows linearly with the mean rank, and reaches this fraction at _FULL_STRETCH_RANK.
 _MAX_STRETCH = 0.25
 _FULL_STRETCH_RANK = 100
 
 
 @kernel
 def find_reverse_ranks(items: np.ndarray, slots: np.ndarray, lists: np.ndarray) -> np.ndarray:
-    """Return the position of each item in its neighbours' lists, or their width if it is absent.
+    """Return the position of each item in each neighbour's list, or the list's length if absent.
 
     `items` has shape (n,). `slots` and the result have shape (n, k), and lists[slots[i, j]] is the
     list of item i's neighbour j. Positions count from 0.
@@ -58,7 +58,7 @@ def build_reverse_lists(
 ) -> ListTable:
     """Sort the neighbour lists again, by the reverse distance.
 
-    With `stretch`, sort them by their own distances as `stretch_by_reverse_rank` lengthens them.
+    With `stretch`, sort them by the result of `stretch_by_reverse_rank` instead.
     An item that is absent from a neighbour's list counts as just beyond its end.
     """
     out = context.create_lists(name, lists.width)
@@ -90,7 +90,7 @@ def _read_reverse_positions(
 def build_reverse_matrix(
     context: BuildContext, name: str, distances: FusedMatrix, width: int
 ) -> tuple[StoreArray, ListTable]:
-    """Build the reverse distance of all pairs, and the lists of the `width` nearest under it."""
+    """Build the reverse distance of all pairs, and list each item's `width` nearest neighbours."""
     ranks = context.create_square_matrix(f"{name}_ranks")
     context.map_blocks("reverse", _write_rank_rows, distances, ranks, part=f"{name}_ranks")
     reverse, _ = symmetrise_matrix(context, name, ranks)
@@ -117,7 +117,7 @@ def _write_rank_rows(distances: FusedMatrix, out: StoreArray, rows: range) -> No
 def _write_nearest_by_rank(
     distances: FusedMatrix, reverse: StoreArray, out: ListTable, rows: range
 ) -> None:
-    """Write each row's nearest by reverse distance. The original distance breaks the many ties."""
+    """Write each row's neighbours by reverse distance, breaking ties by the original distance."""
     others = _argsort_rows(distances, rows)[:, 1:]
     ranks = np.take_along_axis(reverse.read(rows), others, axis=1)
     out.write(rows.start, *sort_by_distance(others, ranks, out.width))

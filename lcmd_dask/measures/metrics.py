@@ -1,8 +1,9 @@
 """The `Metric` interface, with its implementations for dense vectors and for sparse histograms.
 
 A metric gives the distances between items' float32 rows. It also *embeds* rows in a Euclidean
-space, where the approximate neighbour search groups them into cells. The formulas for dense vectors
-are in kernels/vector_metrics.py, and the metric for shapes is in measures/contour_matching.py.
+space, where the approximate neighbour search groups similar items into *cells*. The formulas for
+dense vectors are in kernels/vector_metrics.py, and the metric for shapes is in
+measures/contour_matching.py.
 """
 
 from dataclasses import dataclass
@@ -14,16 +15,17 @@ from lcmd_dask.kernels.distances import compute_pairwise_distances, paired_dista
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.kernels.vector_metrics import VECTOR_METRICS, VectorMetric
 
-# Wider vectors are embedded by a count sketch.
+# An embedding that is wider than this is reduced by `count_sketch`.
 _MAX_EMBEDDING_WIDTH = 1024
 
 # A sparse histogram counts an image's visual words. Word numbers are below this power of two.
 MAX_SPARSE_WORDS = 1 << 17
+# A histogram's row has room for this many word numbers, followed by as many weights.
 MAX_WORDS_PER_IMAGE = 1024
-# Its row holds the word numbers, and then as many weights.
 SPARSE_HISTOGRAM_WIDTH = 2 * MAX_WORDS_PER_IMAGE
-# Weights are multiples of this. Their sums are then exact in float32, so equal rows are at 0.
+# Weights are multiples of this. Their sums are exact in float32, so equal rows have distance 0.
 _WEIGHT_QUANTUM = 2.0**-22
+
 _HISTOGRAM_SKETCH_WIDTH = 1024
 _HISTOGRAM_PAIRS_PER_BATCH = 1 << 20
 
@@ -81,7 +83,7 @@ def count_sketch(vectors: np.ndarray, max_width: int = _MAX_EMBEDDING_WIDTH) -> 
     width = vectors.shape[1]
     if width <= max_width:
         return vectors
-    # Stored cells depend on these signs, and only the legacy generator promises its stream.
+    # Stored cells depend on these signs, so use RandomState, which is stable across NumPy versions.
     signs = np.random.RandomState(0).choice(np.array([-1, 1], np.float32), width)
     sketch = np.zeros((len(vectors), max_width // 2), np.float32)
     for start in range(0, width, sketch.shape[1]):
@@ -93,13 +95,13 @@ def count_sketch(vectors: np.ndarray, max_width: int = _MAX_EMBEDDING_WIDTH) -> 
 def pack_sparse_histogram(words: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Return the row that `OverlapMetric` compares, for distinct words and their weights.
 
-    It holds the numbers of the heaviest words, and then their weights, scaled to sum to 1.
+    The row holds the numbers of the heaviest words, and then their weights, scaled to sum to 1.
     """
     heaviest = np.argsort(-weights, kind="stable")[:MAX_WORDS_PER_IMAGE]
-    shares = weights[heaviest] / weights[heaviest].sum()
+    scaled = weights[heaviest] / weights[heaviest].sum()
     row = np.zeros((2, MAX_WORDS_PER_IMAGE), np.float32)
     row[0, : len(heaviest)] = words[heaviest]
-    row[1, : len(heaviest)] = np.rint(shares / _WEIGHT_QUANTUM) * _WEIGHT_QUANTUM
+    row[1, : len(heaviest)] = np.rint(scaled / _WEIGHT_QUANTUM) * _WEIGHT_QUANTUM
     return row.ravel()
 
 

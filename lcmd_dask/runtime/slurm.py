@@ -1,8 +1,8 @@
 """Start Dask workers as Slurm jobs, through dask-jobqueue.
 
 `start_slurm_cluster` runs a scheduler in this process, submits the jobs, and yields a client. It
-also reports what dask-jobqueue would leave looking like a long queue: a request that Slurm refuses,
-and jobs that have all ended. `lcmd run` uses it for a job file that asks for Slurm.
+also reports when Slurm refuses the jobs, or when they have all ended. With dask-jobqueue alone,
+both failures would look like a long wait in the queue. `lcmd run` uses this module.
 """
 
 import logging
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 # The least time between two calls of squeue, whose manual asks not to call it in a tight loop.
 _SQUEUE_INTERVAL_SECONDS = 10
-# The workers neither spill nor pause. Results are tiny, and a paused worker would never resume.
+# The workers neither spill nor pause. Task results are tiny, and a paused worker never resumes.
 _SLURM_WORKER_ENVIRONMENT = WORKER_ENVIRONMENT | {
     "DASK_DISTRIBUTED__WORKER__MEMORY__TARGET": "False",
     "DASK_DISTRIBUTED__WORKER__MEMORY__SPILL": "False",
@@ -54,9 +54,10 @@ def start_slurm_cluster(
     folder: str,
     dashboard: str | None,
 ) -> Iterator["Client"]:
-    """Submit Slurm jobs with one worker per core, and yield a client. They end with the block.
+    """Submit Slurm jobs with one worker per core, and yield a client.
 
-    The scheduler and the workers talk over TLS, with a key that is made for this run.
+    The jobs end with the `with` block. The scheduler and the workers talk over TLS, with a key that
+    is made for this run.
 
     Parameters
     ----------
@@ -146,7 +147,7 @@ def _temporary_security(folder: str) -> Iterator["Security"]:
 
 
 def _check_job_script(script: str) -> None:
-    """Raise if Slurm would refuse a job, which dask-jobqueue's background submission hides."""
+    """Raise if Slurm would refuse a job. dask-jobqueue's background submission hides that error."""
     trial = subprocess.run(["sbatch", "--test-only"], input=script, capture_output=True, text=True)
     if trial.returncode:
         raise ClusterError(f"Slurm refuses the jobs: {'; '.join(trial.stderr.splitlines())}")

@@ -1,8 +1,8 @@
 """Tables, which are the store's arrays stacked by rows, and caches for many small reads of them.
 
-An update appends an array to a table and shares the earlier arrays with the previous generation.
-`StoreTable` hides those parts from the reader. `ListTable` pairs two tables, of row numbers and of
-values, to give each item a list, such as its nearest neighbours.
+Each update makes a new *generation* of the store. It appends an array to a table, and shares the
+earlier arrays with the previous generation. `StoreTable` reads these *parts* as one array.
+`ListTable` pairs two tables to give each item a list, such as its nearest neighbours.
 
 A query reads a few scattered rows at a time. `CachedTable` and `CachedListTable` keep recently read
 rows in flat arrays, which kernels can index directly.
@@ -27,8 +27,8 @@ from lcmd_dask.store.schema import ListTableNames
 _ROWS_PER_BATCH = 1 << 16
 # Bytes that a cache reads from its first table at a time.
 _BYTES_PER_LOAD = 8 << 20
-# A full cache evicts at least one slot in this many, because finding the least recently used slots
-# takes a pass over all of them.
+# A full cache evicts at least 1/_EVICTION_DIVISOR of its slots at once, because finding the least
+# recently used slots takes a pass over all of them.
 _EVICTION_DIVISOR = 16
 
 
@@ -40,7 +40,7 @@ class StoreTable:
 
     @classmethod
     def stack(cls, *tables: "StoreArray | StoreTable") -> "StoreTable":
-        """Concatenate arrays and tables. Adjacent windows of one array become a single part."""
+        """Concatenate arrays and tables. Adjacent row ranges of one array become one part."""
         parts: list[StoreArray] = []
         for table in tables:
             for part in table.parts if isinstance(table, StoreTable) else [table]:
@@ -107,7 +107,7 @@ class StoreTable:
         """Read a range of rows and columns, by default all of them."""
         parts = (self if rows is None else self.slice_rows(rows)).parts
         calls = ((part, None, columns) for part in parts)
-        pieces = thread_map(StoreArray.read, calls, parts[0].folder.is_remote)
+        pieces = thread_map(StoreArray.read, calls, use_threads=parts[0].folder.is_remote)
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def iter_rows(self) -> Iterator[Any]:
@@ -127,7 +127,7 @@ class StoreTable:
             values[positions] = self.parts[number].take(rows[positions] - self.offsets[number])
 
         calls = zip(part_numbers, np.split(order, starts[1:]), strict=False)
-        thread_map(take_from_part, calls, self.parts[0].folder.is_remote)
+        thread_map(take_from_part, calls, use_threads=self.parts[0].folder.is_remote)
         return values
 
 
@@ -136,7 +136,10 @@ TableLike = StoreArray | StoreTable
 
 @dataclass(frozen=True)
 class ListTable:
-    """A fixed number of (row, value) pairs for each item: neighbours, edges, walks or ranks."""
+    """A list of fixed length for each item, such as its neighbours and their distances.
+
+    `rows` holds the row numbers of the listed items, and `values` holds a value for each entry.
+    """
 
     rows: TableLike
     values: TableLike
@@ -173,8 +176,8 @@ class ListTable:
 class CachedTables:
     """An LRU cache of the rows of tables that have the same length. Not thread-safe.
 
-    Rows are loaded in *bands*, each as high as a chunk of the first table. Every table has a buffer
-    with room for a fixed number of bands, and a band takes the same *slot* in all the buffers.
+    Rows are loaded in *bands*, which are the row ranges of the first table's chunks. Each table has
+    a buffer for a fixed number of bands, and a band takes the same *slot* in all the buffers.
 
     Parameters
     ----------
@@ -200,7 +203,8 @@ class CachedTables:
         n_bands = ceil(len(tables[0]) / self._height)
         n_slots = min(max(budget // band_bytes, 1), n_bands)
 
-        # Each band's slot plus one, or 0 if it is not loaded. Zeros take no memory until written.
+        # Each band's slot plus one, or 0 if it is not loaded. The marker is 0 rather than −1
+        # because an array of zeros takes no memory until it is written.
         self._slot_of_band = np.zeros(n_bands, np.int32)
         self._buffers = [
             np.empty((n_slots * self._height, *row.shape[1:]), row.dtype) for row in first_rows
@@ -212,9 +216,9 @@ class CachedTables:
         self._last_used = np.zeros(n_slots + 1, np.int64)
 
     def kernel_view(self, table: int = 0) -> CacheView:
-        """Return the arrays by which a kernel reads a table's cached rows.
+        """Return the cache's directory and one table's buffer, for a kernel to read cached rows.
 
-        They stay the same objects, whatever is loaded later.
+        The arrays stay the same objects, whatever is loaded later.
         """
         return (self._slot_of_band, self._height, self._last_used), self._buffers[table]
 
@@ -224,20 +228,20 @@ class CachedTables:
         The arrays hold the rows at those positions until the next call.
         """
         flat_rows = np.ascontiguousarray(rows, np.int32).ravel()
-        band_index, _ = self.kernel_view()
+        directory, _ = self.kernel_view()
         self._last_used[0] += 1
-        positions, all_cached = locate_cached_rows(flat_rows, band_index)
+        positions, all_cached = locate_cached_rows(flat_rows, directory)
         if not all_cached:
             missing_bands = np.unique(flat_rows[positions < 0] // self._height)
             if not self._make_room(len(missing_bands)):
-                # The request is larger than the cache, so it bypasses it.
+                # The request is larger than the cache, so read it directly from the tables.
                 distinct_rows, positions = np.unique(rows, return_inverse=True)
                 arrays = [self._convert(table.take(distinct_rows)) for table in self._tables]
                 return positions.reshape(rows.shape), arrays
             bands_per_load = _BYTES_PER_LOAD // (self._height * self._tables[0].row_bytes) + 1
             for bands in split_batches(missing_bands, bands_per_load):
                 self._load(bands)
-            positions, _ = locate_cached_rows(flat_rows, band_index)
+            positions, _ = locate_cached_rows(flat_rows, directory)
         return positions.reshape(rows.shape), self._buffers
 
     def _make_room(self, n_bands: int) -> bool:
