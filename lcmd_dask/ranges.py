@@ -1,4 +1,4 @@
-"""Small helpers for sizing batches, and for splitting and merging ranges of rows or bytes."""
+"""Helpers to size batches, split and merge ranges of rows or bytes, and search sorted arrays."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -42,7 +42,7 @@ def batched(values: Iterable[T], size: int) -> Iterator[list[T]]:
 
 
 def merge_ranges(ascending: Iterable[range], gap: int = 0) -> list[range]:
-    """Merge sorted ranges wherever at most `gap` values lie between one and the next."""
+    """Merge ranges that are at most `gap` values apart. Their starts and stops must ascend."""
     merged: list[range] = []
     for span in ascending:
         if merged and span.start - merged[-1].stop <= gap:

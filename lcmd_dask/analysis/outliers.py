@@ -2,7 +2,8 @@
 
 An item's *radius* is the distance to its 10th neighbour, as read from the store's neighbour lists.
 Using the 10th means that a few outliers which resemble each other are still found. Radii are then
-scaled so that the median item scores 0, and an item above 1 is an outlier.
+scaled so that the median item scores 0, and an item above 1 is an outlier. The scaling uses the
+*typical distance*, which is the mean distance between random pairs of items.
 """
 
 from functools import partial
@@ -34,11 +35,12 @@ _THRESHOLD_DEVIATIONS = np.array([2.25, 5.5])
 
 
 def _scale_radii(radii: np.ndarray, typical_distance: float) -> np.ndarray:
-    """Turn radii into scores: 0 for the median, and 1 for nearly the typical distance of any pair.
+    """Turn radii into scores: 0 for the median, and 1 for nearly the typical distance.
 
-    An item with such a radius has no real neighbours. Embeddings can be no farther apart, so a
-    fixed number of standard deviations would never find an outlier among them. The limits in
-    standard deviations are for collections that have very tight classes, or no classes.
+    An item whose radius is the typical distance has no real neighbours. The radii of embeddings get
+    no larger than that, so a threshold at a fixed number of standard deviations can be out of
+    reach. Standard deviations only limit the threshold: from above if the classes are very tight,
+    and from below if there are no classes.
     """
     median, upper = np.quantile(radii, [0.5, 0.9])
     deviation = max((upper - median) / _NORMAL_90TH_PERCENTILE, _MIN_RELATIVE_DEVIATION * median)
@@ -55,13 +57,14 @@ def _read_radii(snapshot: Snapshot, rank: int, rows: range) -> np.ndarray:
 def score_outliers(
     runner: Runner, snapshot: Snapshot, blocks: list[range]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows of the items in some blocks and their scores, with the highest first."""
+    """Return the rows and the scores of the items in `blocks`, with the highest score first."""
     require_distances(snapshot)
     read = partial(_read_radii, snapshot, usable_list_length(snapshot, _RADIUS_RANK))
     rows = np.concatenate(blocks)
     radii = np.concatenate(runner.map("radii", read, blocks))
     is_live = snapshot.live_mask()[rows]
-    # Stored distances are in units of the typical distance, which is unknown for imported lists.
+    # Stored distances are in units of the typical distance. That is unknown for imported lists, so
+    # they take the upper limit of the threshold.
     typical_distance = np.inf if has_imported_lists(snapshot) else 1
     scores = _scale_radii(radii[is_live], typical_distance)
     order = np.argsort(-scores, kind="stable")

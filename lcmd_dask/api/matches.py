@@ -31,8 +31,8 @@ class Matches:
         The scores after re-ranking. A score only orders one list, and does not tell whether a
         match is good. Use `ratios` for that.
     distances : ndarray of float32, shape (n_queries, top)
-        The distances before re-ranking, which are joint distances if the store has several
-        measures. They are NaN where a store without vectors does not know them.
+        The distances before re-ranking, which combine all measures if the store has several. A
+        store without vectors gives NaN for a pair whose distance it does not hold.
     ratios : ndarray of float32, shape (n_queries, top)
         The `distances` divided by the collection's typical distance to a 10th neighbour. A ratio
         well above 1 suggests that the item is not a real match.
@@ -56,7 +56,7 @@ class Matches:
 
     @validate_arguments
     def table(self, *, details: bool = False) -> "pyarrow.Table":
-        """Return the matches as an Arrow table, with one row for each.
+        """Return an Arrow table with one row for each match.
 
         Parameters
         ----------

@@ -1,7 +1,6 @@
 """Provide `Dictionary`, which quantises local image descriptors to visual words.
 
-This module checks the arguments and runs the search. The words are learnt in
-clustering/dictionary.py.
+The words are learnt in clustering/dictionary.py.
 """
 
 from functools import partial
@@ -75,7 +74,7 @@ class Dictionary:
         workers: int | None = None,
         memory_limit: int | str | None = None,
     ) -> "Dictionary":
-        """Learn a dictionary from descriptors.
+        """Learn a dictionary by k-means, starting from the clusters of a sample of descriptors.
 
         Parameters
         ----------
@@ -86,7 +85,7 @@ class Dictionary:
         seed : int, default 0
             The seed of the sample and of the initial words.
         client, workers, memory_limit
-            Where the work runs, as in `index`.
+            Where the work runs, as in `lcmd_dask.index`.
 
         Returns
         -------

@@ -2,19 +2,21 @@
 
 The *inner distance* between two vertices is the length of the shortest path between them that stays
 inside the polygon (Ling and Jacobs 2007). Such a path is made of *inner chords*: straight segments
-between vertices that can see each other. A polygon is an (n, 2) array of anticlockwise vertices.
+between vertices that can see each other. A polygon is an (n, 2) array of anticlockwise vertices,
+scaled to about unit size.
 
 `air` (Gopalan, Turaga and Chellappa 2010) first cuts the polygon into nearly convex parts, and
 measures each chord as if the parts were affinely normalised. Unlike the paper, we map each part to
 a square of its own area, and map only lengths, not angles: unit squares and mapped angles each
-scored lower on MPEG-7. A joint can fall in either of its parts, so the invariance is approximate.
+scored lower on MPEG-7. The joint between two parts can be assigned to either, so the lengths are
+only approximately invariant to articulation.
 """
 
 import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
 
-# Marks a missing edge. It exceeds any path in a polygon of unit size, and its sums cannot overflow.
+# Marks a missing edge. It exceeds the length of any path, and its sums cannot overflow.
 NO_EDGE_LENGTH = 1e9
 
 # A cut leaves at least this many of a part's edges on each side.
@@ -22,10 +24,9 @@ _MIN_EDGES_PER_SIDE = 3
 # A part counts as convex if its mean ratio of straight to inner distance reaches this. A much lower
 # value would leave most shapes in one piece.
 _MIN_CONVEXITY = 0.99
-# The affinity of two vertices is a Gaussian of this width in 1 minus that ratio.
+# The affinity of two vertices is exp(−((1 − ratio) / width)²), for that ratio and this width.
 _AFFINITY_WIDTH = 0.03
-# Added to the widths of a part, in a polygon of unit size, so that normalising a sliver does not
-# magnify its noise.
+# Added to the widths of a part, so that normalising a sliver does not magnify its noise.
 _MIN_PART_WIDTH = 0.05
 # The sides of a part's enclosing parallelogram are sought among this many directions.
 _N_DIRECTIONS = 90
@@ -38,8 +39,8 @@ _N_DIRECTIONS = 90
 def visibility_matrix(polygon: np.ndarray) -> np.ndarray:
     """Return an (n, n) mask of the pairs of vertices whose chord stays inside the polygon.
 
-    A chord does so if it leaves both of its ends inwards and crosses no edge. Adjacent vertices
-    always see each other. Edge k runs from vertex k to vertex k + 1.
+    A chord does so if it points into the polygon at both ends and crosses no edge. Adjacent
+    vertices always see each other. Edge k runs from vertex k to vertex k + 1.
     """
     n = len(polygon)
     x, y = np.empty(n + 1), np.empty(n + 1)
@@ -50,7 +51,7 @@ def visibility_matrix(polygon: np.ndarray) -> np.ndarray:
     for i in range(n):
         for k in range(n):
             edge_sides[i, k] = (x[k + 1] - x[k]) * (y[i] - y[k]) - (y[k + 1] - y[k]) * (x[i] - x[k])
-    # Rounding must not hide the points of a straight side from each other.
+    # Rounding must not hide collinear vertices from each other.
     tolerance = np.float32(1e-6 * np.abs(edge_sides).max())
 
     # inward[i, j]: whether the direction from i to j lies within the interior angle at i.
@@ -179,7 +180,7 @@ def _best_normalised_cut(
         for j in range(i + _MIN_EDGES_PER_SIDE, min(m, m + i - _MIN_EDGES_PER_SIDE + 1)):
             if not visible[part[i], part[j]]:
                 continue
-            # The chord's ends belong to both sides, so count them once with each.
+            # The chord's ends belong to both sides, so add the scores with them on either side.
             score = 0.0
             for low, high in ((i, j + 1), (i + 1, j)):
                 volume = sums[high, m] - sums[low, m]
@@ -236,19 +237,19 @@ def _crossing_fraction(polygon: np.ndarray, i: int, j: int, a: int, b: int) -> f
 def mapped_chord_lengths(
     polygon: np.ndarray, visible: np.ndarray, part_masks: np.ndarray, maps: np.ndarray
 ) -> np.ndarray:
-    """Return the (n, n) lengths of the inner chords, mapping each stretch by the part it lies in.
+    """Return the (n, n) lengths of the inner chords, under the maps of the parts they cross.
 
-    `part_masks` has shape (parts, n) and `maps` (parts, 2, 2). A chord c with the share s_p of its
-    length in part p gets the length Σ s_p ‖maps[p] c‖ / Σ s_p. Vertices that do not see each other
-    get `NO_EDGE_LENGTH`.
+    `part_masks` has shape (parts, n) and `maps` (parts, 2, 2). A chord c with the fraction f_p of
+    its length in part p gets the length Σ f_p ‖maps[p] c‖ / Σ f_p. Vertices that do not see each
+    other get `NO_EDGE_LENGTH`.
     """
     n = len(polygon)
     lengths = np.zeros((n, n))
-    total_shares = np.zeros((n, n))
+    total_fractions = np.zeros((n, n))
     for part in range(len(part_masks)):
         in_part, matrix = part_masks[part], maps[part]
         corners = np.flatnonzero(in_part)
-        # Any other vertex v lies beyond the cut from corners[cut[v] - 1] to corners[cut[v]].
+        # An outside vertex v lies beyond the cut from corners[cut[v] - 1] to corners[cut[v]].
         cut = np.searchsorted(corners, np.arange(n)) % len(corners)
         for i in range(n):
             for j in range(i + 1, n):
@@ -262,13 +263,13 @@ def mapped_chord_lengths(
                     leave = _crossing_fraction(polygon, i, j, corners[cut[j] - 1], corners[cut[j]])
                 x, y = polygon[j, 0] - polygon[i, 0], polygon[j, 1] - polygon[i, 1]
                 u, v = matrix[0, 0] * x + matrix[0, 1] * y, matrix[1, 0] * x + matrix[1, 1] * y
-                share = max(leave - enter, 1e-9)
-                lengths[i, j] += share * np.sqrt(u * u + v * v)
-                total_shares[i, j] += share
+                fraction = max(leave - enter, 1e-9)
+                lengths[i, j] += fraction * np.sqrt(u * u + v * v)
+                total_fractions[i, j] += fraction
     for i in range(n):
         for j in range(i + 1, n):
-            # The shares sum to 1, except for a cut, which lies in two parts and takes their mean.
+            # The fractions sum to 1, unless the chord is a cut. A cut takes its two parts' mean.
             lengths[i, j] = lengths[j, i] = (
-                lengths[i, j] / total_shares[i, j] if visible[i, j] else NO_EDGE_LENGTH
+                lengths[i, j] / total_fractions[i, j] if visible[i, j] else NO_EDGE_LENGTH
             )
     return lengths

@@ -18,7 +18,8 @@ import pyarrow.parquet
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import Folder, Location, check_writable_url
 
-# Text that begins like a formula, perhaps after apostrophes of its own.
+# Text that begins like a formula. Text with apostrophes before that matches too, because a reader
+# removes one of them.
 _FORMULA = r"^('*[=+\-@\t\r])"
 
 RANKS_SCHEMA = pa.schema(
@@ -69,7 +70,7 @@ def check_output_table_name(location: Location) -> None:
 
 @contextmanager
 def atomic_output_path(location: Location) -> Iterator[Path]:
-    """Yield a temporary path to write to. If the block succeeds, that file moves to `location`."""
+    """Yield a temporary path to write to. On success, that file moves to `location`."""
     folder, key = Folder.parent_and_key(location)
     with (
         folder.translate_errors("write", key),

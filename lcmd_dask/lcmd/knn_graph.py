@@ -1,14 +1,14 @@
 """List each item's nearest neighbours, which both presets of LCMD start from.
 
-A measure is one source of distances between the items. This module fits the measures' scales and
-weights (weights.py), and finds the neighbours under their weighted sum, the joint distance. It does
-so in one of three ways:
+A measure is one source of distances between the items. This module fits each measure's weight and
+its scale, or typical distance (weights.py). It then finds the neighbours under the joint distance,
+Σ weight · distance / scale, in one of three ways:
 
 - from n × n matrices, for small collections and for inputs that are matrices;
 - by an approximate search among nearby cells (groups of similar items), for large collections;
 - by importing the neighbour lists that the user gave.
 
-The `paper` preset also needs each measure's own neighbours, and asks the result for them.
+The `paper` preset also needs each measure's own neighbours, which `KnnGraph.search_measure` finds.
 """
 
 from collections.abc import Callable
@@ -44,7 +44,7 @@ class MeasureNeighbours:
     distances : FusedMatrix, IvfIndex or None
         A source of the distance between any two items. Imported lists have none.
     max_distance : float
-        The largest distance that was seen.
+        The largest distance that was computed, or 0 for imported lists.
     """
 
     lists: ListTable
@@ -107,7 +107,7 @@ def _search_matrices(
 
     isolated = [FusedMatrix(isolate_measure(measures, measure), matrices) for measure in measures]
     if len(measures) > 1:
-        # The report could not work these out later, because the matrices are not kept.
+        # Store each measure's nearest items for the report now, because the matrices are not kept.
         width = min(_REPORTED_NEIGHBOURS, context.n_rows - 1)
         for number, matrix in enumerate(isolated):
             nearest = find_matrix_neighbours(context, f"nearest-{number}", matrix, width)
@@ -151,10 +151,11 @@ def _search_cells(context: BuildContext, items: IngestedItems, plan: Plan, learn
     measures, sample_max_distances = fit_measures(context, unfitted, aligned, learn)
     tables = arrange_in_cells(context, FusedMetric(measures), aligned, items.columns)
 
-    # The index starts by probing every cell. `find_neighbours` works out how few are enough.
+    # The index starts by scanning every cell. `find_neighbours` works out how few are enough.
     n_cells = len(tables[schema.CELL_SIZES])
+    full_search = search_effort(probes=n_cells, n_cells=n_cells)
     snapshot = context.empty_snapshot.with_changes(
-        tables, measures=list(map(asdict, measures)), search=search_effort(n_cells, n_cells)
+        tables, measures=list(map(asdict, measures)), search=full_search
     )
     index = IvfIndex(snapshot, context.halo_bytes)
     joint_lists = context.create_lists(schema.NEIGHBOURS, plan.width)
@@ -186,5 +187,7 @@ def _import_lists(context: BuildContext, items: IngestedItems, plan: Plan) -> Kn
     snapshot, scale = import_neighbour_lists(context, source.array, items.columns, plan.width)
     measure = replace(source.measure, scale=scale)
     snapshot = snapshot.with_changes(measures=[asdict(measure)], search={})
-    neighbours = MeasureNeighbours(snapshot.lists(schema.NEIGHBOURS), None, 0)
+    neighbours = MeasureNeighbours(
+        snapshot.lists(schema.NEIGHBOURS), distances=None, max_distance=0
+    )
     return KnnGraph(snapshot, lambda _: neighbours)

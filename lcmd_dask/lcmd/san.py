@@ -3,11 +3,11 @@
 SAN chooses how many neighbours each item links to in the graph. It finds the dominant set (Pavan
 and Pelillo) among the item and its nearest neighbours, which is their most coherent group. That is
 the support of the vector z on the simplex that maximises zᵀBz, for the payoff matrix
-Bₐᵦ = √uₐ Aₐᵦ √uᵦ with a zero diagonal. Here A = d_max − D is a similarity, and u is the item's own
-row of A.
+Bₐᵦ = √uₐ Aₐᵦ √uᵦ with a zero diagonal. Here D holds the distances, d_max is the largest
+distance, A = d_max − D is a similarity, and u is the item's own row of A.
 
-An item is confident if the set contains the item itself and one of its very nearest. Its
-neighbourhood then reaches the set's farthest member. All other items take k̄, the mean size of the
+An item is confident if the set contains the item itself and one of its `rank_threshold` nearest.
+Its neighbourhood then reaches the set's farthest item. All other items take k̄, the mean size of the
 confident neighbourhoods.
 
 `paper` finds z by replicator dynamics on the true distances. `auto` takes a few steps of projected
@@ -32,24 +32,25 @@ from lcmd_dask.store import ListTable, StoreArray, TableLike, schema
 
 log = logging.getLogger(__name__)
 
-# An item belongs to the dominant set if its share of z exceeds this.
-_MEMBER_SHARE = 1e-4
+# An item belongs to the dominant set if its weight in z exceeds this.
+_MIN_SUPPORT_WEIGHT = 1e-4
 # k̄, if no item is confident.
 _DEFAULT_SIZE = 10
 
 # Replicator dynamics stop when z moves by less than this in L1, or after the maximum of steps.
 _TOLERANCE = 1e-5
 _MAX_REPLICATOR_STEPS = 10_000
-# A share this small no longer moves the others, so its row and column can be dropped. Dropping
+# A weight this small no longer moves the others, so its item is dropped from the matrix. Dropping
 # repacks the matrix, so it is done only now and then, and for several items at once.
-_EXTINCT_SHARE = 1e-10
+_EXTINCT_WEIGHT = 1e-10
 _STEPS_BETWEEN_DROPS = 16
 _MIN_DROPPED = 4
-# Every task passes over a whole distance matrix, so large matrices get fewer and larger tasks: one
-# more block for every 5,000 items, while the task's local matrices fit in 48 MiB.
+# Every task reads the whole n × n matrix, so a large matrix gets fewer tasks. Each takes a block of
+# rows per 5,000 items, as long as the distances among each row's nearest fit in 48 MiB in all.
 _ITEMS_PER_EXTRA_BLOCK = 5000
 _MAX_LOCAL_MATRIX_BYTES = 48 << 20
 
+# The number of steps of gradient ascent that `auto` takes.
 _GRADIENT_STEPS = 16
 # A dominant set is only the core of a neighbourhood. `auto` adds this many further neighbours, so
 # that a tight group has edges that lead out of it.
@@ -74,7 +75,7 @@ class NeighbourhoodSizes:
     maximum : int
         The largest size.
     fallback_share : float
-        The share of the items that are not confident.
+        The fraction of the items that are not confident.
     """
 
     table: TableLike
@@ -130,25 +131,25 @@ def _fixed_sizes(size: int, rows: range) -> np.ndarray:
 def _write_sizes(
     block_sizes: Callable[[range], np.ndarray], out: StoreArray, rows: range
 ) -> list[int]:
-    """Write a block's sizes. Return the number of confident rows, the sum and the maximum."""
+    """Write a block's sizes. Return the count, sum and maximum of those that are not 0."""
     sizes = block_sizes(rows)
     out.write(rows.start, sizes)
     return [int(np.count_nonzero(sizes)), int(sizes.sum()), int(sizes.max())]
 
 
 @kernel
-def _dominant_set_size(shares: np.ndarray, rank_threshold: int) -> int:
-    """Return the rank of the dominant set's farthest member, or 0 if the item is not confident.
+def _dominant_set_size(weights: np.ndarray, rank_threshold: int) -> int:
+    """Return the rank of the dominant set's farthest item, or 0 if the item is not confident.
 
-    `shares` is z, for the item itself and then its neighbours in order of rank.
+    `weights` is z, for the item itself and then its neighbours in order of rank.
     """
     nearest = farthest = 0
-    for rank in range(1, len(shares)):
-        if shares[rank] > _MEMBER_SHARE:
+    for rank in range(1, len(weights)):
+        if weights[rank] > _MIN_SUPPORT_WEIGHT:
             farthest = rank
             if not nearest:
                 nearest = rank
-    is_confident = shares[0] > _MEMBER_SHARE and nearest <= rank_threshold
+    is_confident = weights[0] > _MIN_SUPPORT_WEIGHT and nearest <= rank_threshold
     return farthest if is_confident else 0
 
 
@@ -198,8 +199,8 @@ def san_sizes_from_matrices(
     count = matrices.shape[1]
     panels = np.zeros((_panel_count(count) * count, LANES), np.float32)
     for i in range(len(matrices)):
-        shares = _replicator_dynamics(matrices[i], max_distance, panels)
-        sizes[i] = _dominant_set_size(shares, rank_threshold)
+        weights = _replicator_dynamics(matrices[i], max_distance, panels)
+        sizes[i] = _dominant_set_size(weights, rank_threshold)
     return sizes
 
 
@@ -213,10 +214,10 @@ def _panel_count(columns: int) -> int:
 def _pack_distances(
     distances: np.ndarray, alive: np.ndarray, max_distance: float, panels: np.ndarray
 ) -> float:
-    """Write D / d_max − offset for the `alive` items to `panels`, and return the offset.
+    """Write D / d_max − offset to `panels`, and return the offset.
 
-    The offset is the mean of the first row. With it taken out, products in float32 are as accurate
-    as products of the whole payoff in float64.
+    Only the `alive` items, which have not been dropped, are written. The offset is the mean of the
+    first row. Subtracting it makes products in float32 as accurate as products with B in float64.
     """
     count = len(alive)
     offset = 0.0
@@ -242,12 +243,12 @@ def _replicator_dynamics(
     """
     count = len(distances)
     result = np.zeros(count)
-    shares = np.maximum(max_distance - distances[0].astype(np.float64), 0)
-    if not shares.sum() > 0:
+    weights = np.maximum(max_distance - distances[0].astype(np.float64), 0)
+    if not weights.sum() > 0:
         return result
-    shares /= shares.sum()
+    weights /= weights.sum()
     alive = np.arange(count)
-    roots = np.sqrt(shares)
+    roots = np.sqrt(weights)
     gains = np.empty(count)
     gains32 = np.empty(count, np.float32)
     products = np.empty((_panel_count(count), LANES), np.float32)
@@ -258,7 +259,7 @@ def _replicator_dynamics(
         # Multiply the packed distances by √u ∘ z.
         total = 0.0
         for a in range(count):
-            gains[a] = roots[a] * shares[a]
+            gains[a] = roots[a] * weights[a]
             gains32[a] = gains[a]
             total += gains[a]
         for panel in range(_panel_count(count)):
@@ -276,24 +277,24 @@ def _replicator_dynamics(
             return result
         change = 0.0
         for a in range(count):
-            share = gains[a] / mean_payoff
-            change += abs(share - shares[a])
-            shares[a] = share
+            weight = gains[a] / mean_payoff
+            change += abs(weight - weights[a])
+            weights[a] = weight
         if change < _TOLERANCE:
             break
 
         if step % _STEPS_BETWEEN_DROPS == 0:
             n_alive = 0
             for a in range(count):
-                n_alive += shares[a] >= _EXTINCT_SHARE
+                n_alive += weights[a] >= _EXTINCT_WEIGHT
             if n_alive <= count - _MIN_DROPPED:
-                survives = shares >= _EXTINCT_SHARE
+                survives = weights >= _EXTINCT_WEIGHT
                 alive = alive[survives]
-                shares = shares[survives]
+                weights = weights[survives]
                 roots = roots[survives]
                 count = n_alive
                 baseline = 1 - _pack_distances(distances, alive, max_distance, panels)
-    result[alive] = shares
+    result[alive] = weights
     return result
 
 
@@ -330,12 +331,11 @@ def san_sizes_from_lists(
     length: int,
     rank_threshold: int,
 ) -> np.ndarray:
-    """Return the rank of each dominant set's farthest member, or 0 if the item is not confident.
+    """Return the rank of each dominant set's farthest item, or 0 if the item is not confident.
 
-    The set is found by repeating z ← the projection of z + Bz onto the simplex. A pair that is in
-    neither item's list is put at the end of the list that reaches farther, so that no distance has
-    to be computed. d_max is the largest distance among the members, so that one outlier cannot
-    change every size.
+    The set is found by repeating z ← the projection of z + Bz onto the simplex. No distance is
+    computed: two items that do not list each other get the larger of their lists' last distances.
+    d_max is the largest distance in one row of `members`, so an outlier cannot change every size.
 
     Parameters
     ----------
@@ -352,18 +352,18 @@ def san_sizes_from_lists(
     # is never read. That saves a branch.
     keys = new_hash_keys(_HASH_SLOTS_PER_MEMBER * count)
     columns = np.zeros(len(keys), np.uint16)
-    used_slots = np.empty(count, np.uint64)
+    hash_slots = np.empty(count, np.uint64)
     known = np.empty((count, count + 1), np.float32)
     list_ends = np.empty(count, np.float32)
     payoff = np.empty((count, count))
-    shares = np.empty(count)
-    next_shares = np.empty(count)
+    weights = np.empty(count)
+    next_weights = np.empty(count)
     roots = np.empty(count)
     for i in range(len(members)):
         # Gather the distances among the members from their lists.
         for a in range(count):
-            used_slots[a] = claim_slot(keys, members[i, a])
-            columns[used_slots[a]] = a + 1
+            hash_slots[a] = claim_slot(keys, members[i, a])
+            columns[hash_slots[a]] = a + 1
             list_ends[a] = list_distances[slots[i, a], length - 1]
         for a in range(count):
             known_row = known[a]
@@ -375,41 +375,41 @@ def san_sizes_from_lists(
                 known_row[columns[find_slot(keys, neighbours[entry])]] = distances[entry]
             known_row[a + 1] = 0
 
-        # Make them symmetric, and empty the hash table for the next item.
+        # Put the symmetric distances in `payoff`, and empty the hash table for the next item.
         max_distance = 1e-300
         for a in range(count):
-            keys[used_slots[a]] = columns[used_slots[a]] = 0
+            keys[hash_slots[a]] = columns[hash_slots[a]] = 0
             for b in range(count):
                 payoff[a, b] = min(known[a, b + 1], known[b, a + 1])
                 max_distance = max(max_distance, payoff[a, b])
 
-        # Turn them into the payoff matrix B.
+        # Turn the distances into B, in place.
         for a in range(count):
-            shares[a] = max(1 - payoff[0, a] / max_distance, 0.0)
-            roots[a] = np.sqrt(shares[a])
+            weights[a] = max(1 - payoff[0, a] / max_distance, 0.0)
+            roots[a] = np.sqrt(weights[a])
         for a in range(count):
             for b in range(count):
                 payoff[a, b] = (1 - payoff[a, b] / max_distance) * roots[a] * roots[b]
             payoff[a, a] = 0
 
-        # Climb from z = u.
-        shares /= array_sum(shares)
+        # Run the gradient ascent, starting from z = u.
+        weights /= array_sum(weights)
         for _ in range(_GRADIENT_STEPS):
             for a in range(count):
                 payoff_row = payoff[a]
-                total = shares[a]
+                total = weights[a]
                 for b in range(count):
-                    total += payoff_row[b] * shares[b]
-                next_shares[a] = total
-            _project_onto_simplex(next_shares)
-            shares, next_shares = next_shares, shares
-        sizes[i] = _dominant_set_size(shares, rank_threshold)
+                    total += payoff_row[b] * weights[b]
+                next_weights[a] = total
+            _project_onto_simplex(next_weights)
+            weights, next_weights = next_weights, weights
+        sizes[i] = _dominant_set_size(weights, rank_threshold)
     return sizes
 
 
 @kernel
 def _project_onto_simplex(point: np.ndarray) -> None:
-    """Replace a point by the nearest one that is not negative and sums to 1 (Michelot, 1986)."""
+    """Replace a vector by the nearest non-negative vector that sums to 1 (Michelot, 1986)."""
     shift = -np.inf
     previous_count = 0
     for _ in range(len(point)):

@@ -2,12 +2,12 @@
 
 The general path in query.py returns to Python between its steps, and for a lone query that takes
 four times as long as the steps themselves. This module runs the same steps in one kernel: it scans
-the cells nearest to the query (groups of similar items), measures the nearest items under the
-learnt metric, and calls the compiled scorer of lcmd/scores.py.
+the cells (groups of similar items) nearest to the query, finds the distances to the nearest items
+under the learnt metric (a whitening of the vectors), and calls the scorer of lcmd/scores.py.
 
 It serves stores with one measure of vectors under the `auto` preset, and queries without a filter.
-It never reads from the store. It uses the rows that the general path has cached, and hands back
-any query that needs others. The two paths must give the same answers, to the bit.
+It never reads from the store. It uses the rows that the general path has cached, and leaves a query
+to that path if a row is missing. The two paths must give the same answers, to the bit.
 """
 
 from collections.abc import Callable
@@ -35,7 +35,7 @@ from lcmd_dask.neighbours.ivf import ScanRanges
 from lcmd_dask.neighbours.search import FeatureSearch
 from lcmd_dask.store import Snapshot
 
-# A scan collects this many times the keys that it wants, before it discards the farther ones.
+# A scan collects this many times the candidates that it needs, before it discards the farther ones.
 _KEY_BUFFER_FACTOR = 3
 # Prefetch up to this many values of a row, a cache line at a time.
 _MAX_PREFETCHED_VALUES = 256
@@ -53,7 +53,7 @@ class _Vectors(NamedTuple):
 
 
 class _Whitening(NamedTuple):
-    """The learnt metric, as the arguments of `apply_whitening`. Without one, `width` is 0."""
+    """The learnt metric, as the arguments of `apply_whitening`. `width` is 0 if there is none."""
 
     panels: np.ndarray
     width: int
@@ -79,7 +79,7 @@ class FastPath:
     Attributes
     ----------
     max_width : int
-        The most neighbours for which it scores the same items as the general path.
+        The largest `width` to give to `answer`. Above it, the general path scores more candidates.
     """
 
     def __init__(self, snapshot: Snapshot, search: FeatureSearch, scorer: WalkScorer) -> None:
@@ -96,7 +96,7 @@ class FastPath:
             np.float32(measure.weight / measure.scale),
         )
         whitened = features
-        whitening = _Whitening(np.empty((0, 0, 0), np.float32), 0, False)
+        whitening = _Whitening(np.empty((0, 0, 0), np.float32), width=0, unit_length=False)
         if snapshot.record["whitened"]:
             (learnt,) = snapshot.whitened_metric.fused.measures
             factor = np.float32(learnt.weight / learnt.scale)
@@ -130,7 +130,7 @@ class FastPath:
         The list of a query that was not answered begins with row −1.
         """
         queries = np.arange(len(features))
-        scans = self._cells.plan_query_scan(self._metric.embed(features), queries, 1)
+        scans = self._cells.plan_query_scan(self._metric.embed(features), queries, factor=1)
         built = scans[0]
         added = scans[1] if len(scans) > 1 else _NO_ADDED_ROWS
         arguments = (
@@ -143,7 +143,7 @@ class FastPath:
             *out,
         )
         # Numba would spend 5% of a lone query on recognising the named tuples, so the machine code
-        # is looked up once. It checks no types, which is why they are fixed above.
+        # is looked up once. That code checks no types, so the arguments are converted above.
         if self._compiled is None:
             signature = tuple(map(numba.typeof, arguments))
             self._compiled = _answer_from_cache.compile(signature)  # type: ignore[attr-defined]
@@ -176,6 +176,7 @@ def _answer_from_cache(
         n_scanned = _scan_cells(
             features, query, built_ranges, added_ranges, added_rows, store.features, is_live, keys
         )
+        # A row is not cached, or the cells hold too few rows.
         if n_scanned <= width:
             continue
         nearest, distances = sort_and_unpack_keys(keys[:width], width, False)
@@ -229,7 +230,7 @@ def _scan_cells(
     added_ranges : ndarray of shape (ranges, 3)
         The same for the rows that updates have added, as runs of positions in `added_rows`.
     is_live : ndarray
-        Marks the rows that have not been removed. It is empty if none has.
+        Marks the rows that have not been removed. It is empty if no row has been removed.
     keys : ndarray of uint64
         Receives sort keys, each of which packs a distance and a row.
     """
@@ -239,7 +240,7 @@ def _scan_cells(
     n_scanned = 0
     n_keys = np.uint64(0)
     key_bound = MAX_SORT_KEY
-    # The current chunk holds the rows from `chunk_start` to `chunk_stop`, at `row + offset`.
+    # A row from `chunk_start` to `chunk_stop` is found at `cached_rows[row + offset]`.
     chunk_start = chunk_stop = offset = np.int64(0)
     n_prefetched = min(cached_rows.shape[1], _MAX_PREFETCHED_VALUES)
     for is_added, ranges in enumerate((built_ranges, added_ranges)):
@@ -253,7 +254,7 @@ def _scan_cells(
                     slot = chunk_slots[chunk]
                     if not slot:
                         return 0
-                    # Entry 0 is the cache's clock. Stamping the slot delays its eviction.
+                    # Stamp the slot with the cache's clock, `last_used[0]`, to delay its eviction.
                     last_used[slot] = last_used[0]
                     chunk_start = chunk * chunk_height
                     chunk_stop = chunk_start + chunk_height

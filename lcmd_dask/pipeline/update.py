@@ -1,14 +1,14 @@
-"""The steps of an update, which takes a store from one generation to the next.
+"""The steps of an update, which writes the next generation (immutable version) of a store.
 
 1. Find the items that were added, changed or removed (`diff`).
 2. Ingest the new and changed items, and append them to the store's tables (`insertion`).
-3. Rank them, and write their entries in the old items' lists as a *patch* (`insertion`).
+3. Rank them, and record the changes to the old items' lists in a *patch* (`insertion`).
 4. Merge the patches into the lists, unless the caller wants to keep them (`compaction`).
-5. Carry the clusters over, and publish.
+5. Carry the clusters over, and publish the generation, which makes it visible to readers.
 
 If too much has changed, a rebuild takes the place of steps 3 and 4. It ranks the features that
-the store already has. If the whole collection was offered and is worth reading again, the rebuild
-is an ordinary build, and replaces step 2 as well.
+the store already has. If the inputs are the whole collection, the rebuild is usually an ordinary
+build, which replaces step 2 as well. Images are read again only to relearn visual dictionaries.
 """
 
 import logging
@@ -56,7 +56,7 @@ class StoreUpdater:
     base
         The generation to update, which must be the newest.
     collection
-        The items that are offered, or None if the update only removes items or sets attributes.
+        The input items, or None if the update only removes items or sets attributes.
     force
         Whether more than half of the items may be removed.
     cluster_updater
@@ -80,8 +80,9 @@ class StoreUpdater:
     ) -> int:
         """Apply the update, and return the number of the generation that has the changes.
 
-        With `whole_collection`, every item that is not offered is removed. `assignments` are new
-        values for the attributes of stored items. If nothing changes, nothing is written.
+        With `whole_collection`, every item that is not in `collection` is removed. `assignments`
+        are new values for the attributes of stored items. If nothing changes, a generation is
+        written only if new clusters were requested.
         """
         base = self.base
         with detect_concurrent_prune(base):
@@ -105,8 +106,8 @@ class StoreUpdater:
     def _apply_to_store(self, changes: ChangeSet, plan: Plan) -> int:
         """Append the new and changed items, then update or rebuild the lists, and publish."""
         base = self.base
-        # The base is known by its tables and not by its number, because a rollback or a clustering
-        # publishes the same tables under another number.
+        # An interrupted update with the same identity is resumed. The base's number is left out,
+        # because a rollback or a clustering publishes the same tables under another number.
         identity = [without_clusters(base).record["tables"], changes.identity, self.keep_patches]
         with open_draft(base.folder, identity, base.number) as draft:
             context = BuildContext(
@@ -130,7 +131,7 @@ class StoreUpdater:
             return self._publish(draft, snapshot, changes, rebuild_reason)
 
     def _rebuild_from_inputs(self, changes: ChangeSet, rebuild_reason: str) -> int:
-        """Build the offered collection from scratch with the store's settings, and publish."""
+        """Build `collection` from scratch with the store's settings, and publish."""
         assert self.collection
         base = self.base
         _log_changes(changes, rebuild_reason)
@@ -150,7 +151,7 @@ class StoreUpdater:
         return self.keep_patches or not self.base.n_patches
 
     def _check_and_plan(self, changes: ChangeSet) -> tuple[Plan, str]:
-        """Refuse excessive removals. Return the plan of a rebuild, and the reason for one or ""."""
+        """Refuse excessive removals. Return a build plan, and the reason to rebuild, if any."""
         base = self.base
         check_removal(base, changes, self.force)
         n_items = changes.item_count_after(base)
@@ -188,8 +189,8 @@ class StoreUpdater:
         if changes.is_whole_collection and self.collection:
             snapshot = snapshot.with_changes(**collection_record(self.collection))
         elif changes.has_item_changes:
-            # The store may now differ from an input file that has not changed, so the next update
-            # must not skip any file.
+            # The store may now differ from an input file that has not changed. Forget the files'
+            # digests, so that the next update skips none of them.
             snapshot = snapshot.with_changes(shards=[])
         snapshot = self.cluster_updater.attach_clusters(draft, snapshot, changes.dropped_rows)
         return publish_snapshot(self.runner, draft, snapshot)
@@ -221,9 +222,9 @@ def _extract_live_items(context: BuildContext, snapshot: Snapshot, plan: Plan) -
     }
     live_rows = context.write_array("kept", rows, "int32")
     context.map_blocks("read", _extract_block, snapshot, live_rows, arrays, columns, part="stored")
-    unranked = snapshot.without_tables(lambda name: schema.table_spec(name).valid_until != "ingest")
+    learnt = snapshot.without_tables(lambda name: schema.table_spec(name).valid_until != "ingest")
     inputs = tuple(map(IngestedMeasure, measures, arrays))
-    return IngestedItems(len(rows), unranked, inputs, columns)
+    return IngestedItems(len(rows), learnt, inputs, columns)
 
 
 def _extract_block(
