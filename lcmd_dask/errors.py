@@ -1,7 +1,7 @@
 """The exceptions that report a problem to the user, as opposed to a bug.
 
-A message names Python arguments in backticks, such as `top` or `metric='cosine'`. The command
-shows those as its flags (see cli/messages.py).
+A message names Python arguments in backticks, such as `top` or `metric='cosine'`. The `lcmd`
+command shows them as its flags (see cli/messages.py).
 """
 
 
@@ -23,7 +23,7 @@ class LcmdError(ValueError):
 
 
 class TransientError(LcmdError):
-    """A failure of the storage or the cluster, after which the same call may succeed.
+    """A failure of the storage or the Dask cluster, after which the same call may succeed.
 
     It is a subclass of `LcmdError`, so catch it first if you want to retry.
 

@@ -2,7 +2,7 @@
 
 These are not user settings, and no store records them. Read `TUNING.field` at the time of use,
 never into a module constant or a default argument. A change holds only in the process that makes
-it, so Dask worker processes keep the defaults.
+it, so Dask worker processes keep the defaults. docs/glossary.md defines the terms used here.
 """
 
 from dataclasses import dataclass
@@ -44,12 +44,13 @@ class Tuning:
     lease_seconds: float = 30.0
     # How many times the writer renews its lease within that period.
     renewals_per_lease: int = 15
-    # More patches than this are compacted, because reading a list costs one request per patch.
+    # A patch holds an update's changes to the stored neighbour lists. More patches than this are
+    # compacted, because reading a list costs one request per patch.
     max_patches: int = 32
 
     # --- Blocks and tasks
 
-    # Upper limit on the rows in a block, except in very large collections.
+    # Upper limit on the rows in a block (one task's rows), except in very large collections.
     usual_block_rows: int = 8192
     # The limit in very large collections, where larger blocks keep halos relatively small.
     max_block_rows: int = 32_768
@@ -57,7 +58,7 @@ class Tuning:
     max_halo_bytes: int = 160 << 20
     # Tasks submitted together when their inputs or results are streamed.
     max_tasks_per_wave: int = 2048
-    # Sorted runs merged by one pass of the external sort. Large blocks raise the number.
+    # Sorted runs that one pass of the external sort may merge. It may merge more with large blocks.
     min_sort_fan_in: int = 128
 
     # --- Neighbour search
@@ -66,9 +67,9 @@ class Tuning:
     fusion_sample_size: int = 2048
     # Pairs of shapes whose contour distances are computed at a time.
     contour_pairs_per_batch: int = 1 << 18
-    # Cells scanned per item. Unstructured vectors would need most cells, and lose recall instead.
+    # The most cells probed (scanned) per item. Vectors that need more get a lower recall.
     max_probes: int = 512
-    # A build ranks only the centres near an item's own cell: this many for each probe.
+    # A build picks an item's probes among the (probes × this) centres nearest to its own cell.
     centres_per_probe: int = 12
     # The minimum and maximum number of blocks that one task of the exact search scans.
     blocks_per_exact_task: tuple[int, int] = (2, 32)
@@ -88,7 +89,7 @@ class Tuning:
     max_elsc_sample_size: int = 65_536
     # Rows per task when ELSC clusters a store.
     clustering_block_rows: int = 32_768
-    # Groups in one region, within which Ward's method merges them.
+    # Groups of items in one region. Ward's method merges groups only within a region.
     groups_per_region: int = 512
     # Regions that one task merges.
     regions_per_task: int = 32
@@ -96,14 +97,14 @@ class Tuning:
     max_dense_propagation_nodes: int = 3000
     # Rows per task in the first round of affinity propagation on larger collections.
     propagation_block_rows: int = 8192
-    # Paris coarsens a larger graph before it votes on the number of clusters.
+    # A graph with more nodes is coarsened before a cluster count is chosen on its Paris hierarchy.
     max_paris_vote_nodes: int = 8192
 
     # --- Curation
 
     # Image files that one task reads, or pairs of files that it compares.
     image_files_per_task: int = 256
-    # Image fingerprints that one task assigns to cells or screens.
+    # Image fingerprints that one task assigns to cells, or screens for possible copies.
     fingerprints_per_task: int = 1 << 14
     # Mean number of fingerprints in a cell of the search for copies.
     fingerprints_per_cell: int = 1 << 14
@@ -116,7 +117,7 @@ class Tuning:
 
     # Maximum size of the page.
     max_report_bytes: int = 19_500_000
-    # Items shown for a store without images.
+    # The most items shown for a store without images.
     max_report_items: int = 12_000
     # Items sampled for the report's statistics.
     report_sample_size: int = 100_000

@@ -1,8 +1,9 @@
 """Provide `cluster`, which sorts vectors, images, distance matrices or a store into groups.
 
-It takes one of three routes. A store is clustered and keeps the result. Vectors that ELSC can hash
-are clustered directly. All other inputs are first indexed into a temporary store. The functions
-that fit and apply a model on vectors also serve the `ELSC` estimator and `lcmd assign`.
+It takes one of three routes. A store is clustered, and the result is saved in it. Vectors under a
+metric that ELSC (ensemble locality-sensitive clustering) supports are clustered directly. All other
+inputs are first indexed into a temporary store. The functions that fit and apply a model on vectors
+also serve the `ELSC` estimator and `lcmd assign`.
 """
 
 import tempfile
@@ -63,15 +64,16 @@ def cluster(
     ----------
     inputs : store, Index, or anything that `index` takes
         ELSC clusters vectors under the euclidean, cosine or correlation metric directly, and
-        several inputs then count equally. Other inputs are first indexed into a temporary store.
-        A store that is passed in keeps its clusters, in a new generation.
+        gives several such inputs equal weight. Other inputs are indexed into a temporary store.
+        The clusters of a store are saved in it as a new generation, if it can be written to.
     clusters : int, optional
-        The number of clusters. By default, a number is suggested.
+        The number of clusters. By default, it is chosen from the data.
     method : {"elsc", "graph", "affinity"}, default "elsc"
-        ELSC, a cut of the graph of the re-ranked lists, or affinity propagation on those lists.
-        On a store without diffused vectors, "elsc" runs the graph cut.
+        Ensemble locality-sensitive clustering (ELSC), a cut of the graph of re-ranked neighbours,
+        or affinity propagation on that graph. On a store without diffused vectors, such as one
+        made from a distance matrix, "elsc" runs the graph cut.
     min_size : int, default 1
-        The items of a smaller cluster get the label −1.
+        A cluster with fewer items than this is dropped, and its items get the label −1.
     preset : {"auto", "paper"}, default "auto"
         "paper" runs the method as published. It cannot be set for a store.
     consensus : {"cspa", "hgpa", "mcla"}, optional
@@ -137,7 +139,7 @@ def cluster(
                 raise LcmdError(
                     f"{snapshot.folder.url}: is a store, and `{name}` is only for inputs"
                 )
-        # An `Index` may show an older generation than the store's newest.
+        # An `Index` may show an old generation, so reopen the store to publish after its newest.
         newest = Snapshot.open(snapshot.folder) if isinstance(inputs, Index) else snapshot
         with resources.open_runner([snapshot.folder.url]) as runner:
             result = cluster_and_publish(runner, snapshot, newest, params)
@@ -199,7 +201,7 @@ def _cluster_in_temporary_store(
         # Planning raises an error if the build cannot fit, before any worker starts.
         make_plan(n_items, collection.measures, settings, available.capacity)
         runner = available.start(reads=collection.read_locations, writes=folder)
-        with build_generation(runner, collection, folder, settings, 0) as (draft, snapshot):
+        with build_generation(runner, collection, folder, settings, after=0) as (draft, snapshot):
             result = cluster_store(runner, snapshot, params, draft, origin)
             return clustering_of_store(result, snapshot, is_temporary=True)
 
@@ -209,7 +211,7 @@ def open_vector_inputs(
 ) -> Collection:
     """Open inputs for fitting or applying a model, and refuse images.
 
-    A `model` keeps no column names, so if one is given, the columns are matched by position.
+    With a `model`, columns are matched by position, because a model keeps no column names.
     """
     for value in name_inputs(inputs).values():
         if is_image_input(value):

@@ -1,8 +1,7 @@
 """Re-rank arrays of vectors for a retrieval experiment, without keeping a store.
 
-The gallery (the items to be ranked) and the queries are indexed together, in a temporary store
-whose first inputs are the gallery's rows and whose last are the queries'. Each query's list is then
-looked up, with a filter that passes only the gallery.
+The gallery (the items to be ranked) and the queries are indexed together, gallery first, in a
+temporary store. Each query's list is then looked up, with a filter that passes only the gallery.
 """
 
 import logging
@@ -38,8 +37,8 @@ from lcmd_dask.store import Snapshot, schema
 
 log = logging.getLogger(__name__)
 
-# The temporary store has a list for every item. Longer lists come from a search, which is needed
-# only for the queries.
+# The longest list that the temporary store keeps for every item. For a larger `top`, a search
+# extends the queries' lists only.
 _MAX_STORED_TOP = 1000
 # The searcher's cache of what it has read from the temporary store.
 _CACHE_BYTES = 128 * MIB
@@ -70,14 +69,14 @@ def rerank(
     Returns
     -------
     scores : ndarray of float32, shape (n_queries, top)
-        The scores of each query's matches, best first.
+        The scores of each query's matches, best (highest) first.
     rows : ndarray of int64, shape (n_queries, top)
         The gallery rows of those matches.
 
     Notes
     -----
     Memory grows with n_queries + n_gallery, and not with their product. Until the call returns, a
-    temporary folder holds about 3 kB and three copies of the vector for each item.
+    temporary folder holds three copies of the vectors, plus about 3 kB for each item.
 
     Examples
     --------
@@ -88,9 +87,9 @@ def rerank(
     [[1], [0]]
     """
     vectors, n_gallery, n_queries = _stack_vectors(queries, gallery, metric)
-    top = min(validate_integer("top", top, 1), n_gallery)
-    validate_integer("top", top, 1, MAX_TOP)
-    check_memory("queries", n_queries, 24 * top, "give a smaller `top`")
+    top = min(validate_integer("top", top, low=1), n_gallery)
+    validate_integer("top", top, low=1, high=MAX_TOP)
+    check_memory("queries", n_queries, row_bytes=24 * top, remedy="give a smaller `top`")
     with _temporary_store(vectors, metric, min(top, _MAX_STORED_TOP)) as snapshot:
         return _rank_gallery(snapshot, n_gallery, n_queries, top)
 
@@ -119,9 +118,10 @@ def rerank_distances(queries: Any, gallery: Any = None, metric: str = "cosine") 
 
     Notes
     -----
-    A row has three tiers. Below 1 are the 100 items that `rerank` lists. From 1 to 2 are the other
-    items whose walk (their diffusion over the neighbour graph) overlaps the query's, by the cosine
-    of the walks. From 3 to 5 are the rest, by the cosine of their diffused vectors.
+    A row has three tiers. Below 1 are the 100 items that `rerank` lists by default. From 1 to 2 are
+    the other items whose walk (their diffusion over the neighbour graph) overlaps the query's,
+    ordered by the cosine of the walks. From 3 to 5 are the rest, ordered by the cosine of their
+    diffused vectors (the weighted means of the vectors that the walks visit).
 
     Examples
     --------
@@ -208,7 +208,7 @@ def _temporary_store(vectors: np.ndarray, metric: str, top: int) -> Iterator[Sna
     settings = Settings(top=top)
     with tempfile.TemporaryDirectory(prefix="lcmd-") as path, open_thread_runner() as runner:
         folder = Folder.at(path)
-        with build_generation(runner, collection, folder, settings, 0) as (draft, snapshot):
+        with build_generation(runner, collection, folder, settings, after=0) as (draft, snapshot):
             publish_snapshot(runner, draft, snapshot)
         yield Snapshot.open(folder)
 
@@ -223,6 +223,7 @@ def _rank_gallery(
     gallery_only = RowFilter.from_mask(positions < n_gallery) if has_gallery else None
     searcher = Searcher(snapshot, _CACHE_BYTES)
     rows, scores, _ = searcher.rank_items(query_rows, top, gallery_only, with_distances=False)
+    # The scores are a view of an array that also holds the distances, so copy them to free it.
     return scores.copy(), positions[rows].astype(np.int64)
 
 
@@ -235,7 +236,7 @@ def _read_walks(snapshot: Snapshot) -> csr_array:
 
 
 def _break_ties(distances: np.ndarray) -> np.ndarray:
-    """Make ascending rows of positive float32 strictly ascending, so that any sort keeps them.
+    """Make sorted rows of positive float32 strictly ascending, so no sort can reorder ties.
 
     Column j is raised by j units in the last place, which is integer addition on a float's bits.
     """

@@ -26,7 +26,7 @@ MAX_PIXELS = 64_000_000
 # A JPEG may be larger, because it is decoded at a fraction of its size. There is still a limit,
 # because a progressive JPEG needs 3 bytes for each pixel of its full size.
 MAX_JPEG_PIXELS = 120_000_000
-# Photographs are shrunk to this longer side, so a large one costs no more than its decoding.
+# Photographs are shrunk to this longer side, so only their decoding costs more when they are large.
 MAX_PHOTO_SIDE = 512
 # Pillow knows more formats, but some of them start other programs (EPS) or are hardly tested.
 PILLOW_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM")
@@ -59,7 +59,7 @@ class DecodedImage(NamedTuple):
 def decode_image(data: bytes | Image.Image, side: int | None = None) -> DecodedImage:
     """Decode a file's bytes or a Pillow image, or raise `UnusableImageError` with the reason.
 
-    An image with a side longer than `side` is shrunk to fit, which saves most of a JPEG's decoding.
+    An image with a side longer than `side` is shrunk to fit. A JPEG then decodes much faster.
     """
     if data == b"":
         raise UnusableImageError("the file is empty")
@@ -158,8 +158,8 @@ def _decode(data: bytes | Image.Image, side: int | None) -> DecodedImage:
 def _decode_unterminated_jpeg(data: bytes, side: int | None) -> DecodedImage:
     """Decode a JPEG that lacks its end marker, as some cameras write them.
 
-    The file is completed twice, with different padding. If any image data is missing as well, the
-    padding shows in the pixels, and the two results differ.
+    It is decoded twice, with different padding before an added end marker. If any image data is
+    missing as well, the padding shows in the pixels, and the two results differ.
     """
     first = _decode(data + b"\0" * 64 + _JPEG_END_MARKER, side)
     second = _decode(data + b"\xaa" * 64 + _JPEG_END_MARKER, side)
@@ -201,7 +201,7 @@ def _request_reduced_jpeg(image: Image.Image, side: int | None) -> None:
         scale = 0.49  # Just under a half, so that the decoder halves odd sizes too.
     else:
         scale = 1
-    image.draft(None, (ceil(width * scale), ceil(height * scale)))
+    image.draft(mode=None, size=(ceil(width * scale), ceil(height * scale)))
 
 
 def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
@@ -221,8 +221,8 @@ def _to_rgba(image: Image.Image) -> Image.Image:
 def _deep_grey_to_rgba(image: Image.Image) -> Image.Image:
     """Rescale a greyscale image of more than 8 bits, which Pillow would clip at 255.
 
-    White is 1 for floats. For integers, it is the largest value of 8, 10, 12, ... bits, whichever
-    is the fewest that the image's values fit in.
+    For floats, white is 1, or the largest value if that is higher. For integers, it is 2ⁿ − 1 for
+    the smallest n of 8, 10, 12, ... at which all values fit.
     """
     values = np.asarray(image)
     if image.mode == "F":

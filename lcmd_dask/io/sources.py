@@ -29,7 +29,7 @@ from lcmd_dask.ranges import split_batches, split_range
 
 # The memory to allow for each row of a sparse matrix, however few entries it has.
 _BYTES_PER_SPARSE_ROW = 64
-# The most that one read of a chunked array returns, unless a single chunk is larger.
+# The most bytes that one read of a chunked array returns, unless a single chunk is larger.
 _MAX_BYTES_PER_READ = 64 << 20
 
 
@@ -47,12 +47,12 @@ class Source:
     origin
         The file or argument that the rows come from, for messages.
     stamps
-        The state of its files before they were opened.
+        The state of its files before they were opened, by which a later change is detected.
     mapping
         Which columns or arrays were read as the ids and the vectors.
     table, id_position
         The table that describes the same items, if any, and the position of its column of ids.
-        Attributes are read from it too. It is not sent to the workers.
+        The table's other columns can supply item metadata. It is not sent to the workers.
     """
 
     origin: str
@@ -75,7 +75,7 @@ class Source:
         return (block for run in runs for block in split_batches(run, size))
 
     def peek(self, count: int) -> np.ndarray:
-        """Return up to `count` of the first rows, only to judge what kind of input this is."""
+        """Return the first `count` rows, to judge the kind of input. Checks may be skipped."""
         return self.read(range(min(self.shape[0], count)))
 
     def head(self, count: int) -> np.ndarray:
@@ -84,7 +84,7 @@ class Source:
 
     @property
     def stride(self) -> int:
-        """How many rows one task should read, where starting in the middle is costly."""
+        """How many rows to read together, such as a chunk or row group that is decoded whole."""
         return 1
 
     @property
@@ -118,9 +118,10 @@ class Source:
 
 @dataclass(frozen=True)
 class ArrayInput:
-    """A source as one measure of a collection.
+    """A source, with the measure (the way of comparing items) that it gives a collection.
 
-    `item_rows` has each item's row in the source, or −1. It is None if the rows are in order.
+    `item_rows` has each item's row in the source, or −1 if the item has no row there. It is None if
+    item i is in row i.
     """
 
     measure: Measure
@@ -159,7 +160,7 @@ class ArraySource(Source):
 
 @dataclass(frozen=True)
 class SparseSource(ArraySource):
-    """A SciPy matrix in CSR form. As vectors, its missing entries are zeros."""
+    """A SciPy matrix in CSR form. `read` returns its missing entries as zeros."""
 
     @property
     def in_memory(self) -> bool:
@@ -211,7 +212,7 @@ def chunk_stride(array: Any) -> int:
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Drop the axes of length 1 that a network leaves: (n, d, 1, 1) becomes (n, d)."""
+    """Drop the axes of length 1 that a neural network leaves: (n, d, 1, 1) becomes (n, d)."""
     has_one_long_axis = len(shape) > 2 and prod(shape[1:]) == max(shape[1:])
     return (shape[0], max(shape[1:])) if has_one_long_axis else shape
 
@@ -242,7 +243,7 @@ def _wrap_sparse(matrix: Any, origin: str) -> Source:
     check_matrix_shape(origin, matrix.shape, matrix.dtype)
     check_memory(origin, matrix.shape[0], _BYTES_PER_SPARSE_ROW, "is its shape right?")
     try:
-        # SciPy trusts the indices, and would read past the end of its arrays.
+        # Check the indices, as SciPy would follow bad ones past the end of its arrays.
         if hasattr(matrix, "check_format"):
             matrix.check_format(full_check=True)
     except ValueError as error:

@@ -22,7 +22,8 @@ from lcmd_dask.kernels.simd import (
 )
 from lcmd_dask.kernels.vector_metrics import FORMULAS, VECTOR_METRICS
 
-# Kinds that code refers to by name. HALF_SQUARED is half the squared Euclidean distance.
+# Kinds that code refers to by name. HALF_SQUARED is half the squared Euclidean distance, which is
+# the cosine distance between unit vectors.
 EUCLIDEAN = VECTOR_METRICS["euclidean"].kind
 HALF_SQUARED = VECTOR_METRICS["cosine"].kind
 CITYBLOCK = VECTOR_METRICS["cityblock"].kind
@@ -33,18 +34,18 @@ PREFETCH_ROWS = 8
 _PREFETCH_COLUMNS = 256
 # Rows that stay in the processor's cache while all rows of the other matrix are compared with them.
 _ROWS_PER_TILE = 64
-# Below this share of the squared norms, |a|² + |b|² − 2ab has lost too many digits.
+# Below this fraction of the squared norms, |a|² + |b|² − 2ab has lost too many digits.
 _CANCELLATION = np.float32(1e-2)
 
-# A distance of more than this many medians is taken to lead to an outlier.
+# A distance above this many times the median is taken to be a distance to an outlier.
 _OUTLIER_MEDIANS = 4
 # That median is estimated from at most this many distances.
 _MEDIAN_SAMPLE_SIZE = 9973
 
 _SCALAR = ir.FloatType()
 _VECTOR = ir.VectorType(_SCALAR, 32)
-# Lets a product and a sum fuse, but not be reordered. Numba gives an instruction without flags the
-# kernel's own, which would allow that.
+# These flags let a product and a sum fuse, but not be reordered. An instruction without flags would
+# inherit the kernel's fastmath flags, which allow reordering.
 _FUSE_ONLY = ["contract"]
 
 
@@ -126,7 +127,7 @@ def _emit_partial_sum(
 
 
 def _emit_sum(builder: Any, term: Callable[..., Any], rows: list[Any], width: Any) -> _Symbol:
-    """Emit the sum of `term` over two rows: in whole vectors, and then over the columns left."""
+    """Emit the sum of `term` over two rows: in SIMD vectors, and then over the columns left."""
     lanes = width.type(_VECTOR.count)
     n_vectors = builder.udiv(width, lanes)
     lane_sums = _emit_partial_sum(builder, term, rows, _VECTOR, None, n_vectors)
@@ -139,7 +140,7 @@ def _emit_sum(builder: Any, term: Callable[..., Any], rows: list[Any], width: An
 def row_distance(_: Any, kind: Any, a: Any, i: Any, b: Any, j: Any) -> Any:
     """Return the distance from a[i] to b[j], for two C-contiguous float32 matrices of one width.
 
-    Only kernels can call this. The order of the sum is fixed, so a pair always has one distance.
+    Only kernels can call this. The order of the sum is fixed, so a pair always rounds the same.
 
     It takes row numbers and not rows, because numba counts the references to a view atomically,
     which takes ten times as long as comparing 128 columns.
@@ -155,6 +156,7 @@ def row_distance(_: Any, kind: Any, a: Any, i: Any, b: Any, j: Any) -> Any:
             rows.append(builder.gep(array.data, [builder.mul(row, width)]))
         end = builder.append_basic_block()
         switch = builder.switch(kind, end)
+        # Each formula is d(x, y) = finish(Σⱼ term(xⱼ, yⱼ)).
         for number, (term, finish) in enumerate(FORMULAS):
             case = builder.append_basic_block()
             switch.add_case(number, case)
@@ -197,7 +199,7 @@ def direct_pairwise_distances(kind: int, a: np.ndarray, b: np.ndarray) -> np.nda
 
 
 def compute_pairwise_distances(kind: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Return all distances, of shape (len(a), len(b)), by a matrix product where there is one.
+    """Return all distances, of shape (len(a), len(b)), by a matrix product if the metric allows.
 
     Equal rows are at exactly zero.
     """
@@ -245,7 +247,7 @@ def _products_to_distances(kind: int, products: np.ndarray, a: np.ndarray, b: np
 
 
 def without_outliers(distances: np.ndarray) -> np.ndarray:
-    """Return the distances that are neither NaN nor to outliers. At least one must be positive."""
+    """Drop NaNs and distances to outliers. `distances` must contain a positive value."""
     positive = distances[distances > 0]
     step = len(positive) // _MEDIAN_SAMPLE_SIZE + 1
     median = np.median(positive[::step].astype(np.float64))

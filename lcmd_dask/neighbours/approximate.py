@@ -1,8 +1,8 @@
 """Find approximate neighbour lists for a build or an update, and calibrate that search.
 
-Each item is compared with the rows of the cells nearest to it (see neighbours/ivf.py), by one
-matrix product for each cell. Under an expensive metric, such as contour matching, the scan compares
-embeddings instead, and the metric itself then orders a shortlist.
+Each item *probes* the cells (groups of similar rows, see neighbours/ivf.py) nearest to it: it is
+compared with their rows, by one matrix product for each cell. Under an expensive metric, such as
+contour matching, this scan compares embeddings instead, and the metric then orders a shortlist.
 
 The exact neighbours of a sample decide how many cells must be probed to reach `TARGET_RECALL`. A
 separate sample then measures the recall that was reached.
@@ -29,9 +29,11 @@ from lcmd_dask.tuning import TUNING
 
 log = logging.getLogger(__name__)
 
-# The share of the true neighbours that the search aims to find, and below which it warns.
+# The fraction of the true neighbours that the search aims to find.
 TARGET_RECALL = 0.97
+# A measured recall below this is logged as a warning.
 _POOR_RECALL = 0.9
+# Calibration never chooses fewer probes than this.
 _MIN_PROBES = 16
 # A collection of up to this many items probes every cell.
 _MAX_EXHAUSTIVE_ITEMS = 5000
@@ -40,21 +42,21 @@ _MAX_EXHAUSTIVE_ITEMS = 5000
 _BUILD_SAMPLE_SIZE = 512
 # The size of each of an update's three samples.
 _UPDATE_SAMPLE_SIZE = 64
-# Under an expensive metric, the recall is measured on fewer items, and on their nearest only: the
-# far end of a list is then a matter of chance, and makes no edges in the graph.
+# Under an expensive metric, the recall is measured on fewer items, and only up to this rank. The
+# far end of such a list is a matter of chance, and makes no edges in the graph.
 _EXPENSIVE_SAMPLE_SIZE = 16
 _EXPENSIVE_RECALL_RANK = 20
 # The relative rounding error that is forgiven when a distance is compared with the exact one.
 _DISTANCE_TOLERANCE = 2e-5
-# The exact search aims at this many tasks, and the client merges this many results at a time.
+# The exact search aims for this many tasks, and merges the results of this many at a time.
 _EXACT_TASKS = 64
-_EXACT_ROWS_PER_PRODUCT = 1024
 
 # Limits on one step of a scan.
 _BYTES_PER_READ = 8 << 20
 _DISTANCES_PER_PRODUCT = 1 << 17
 _MIN_QUERIES_PER_PRODUCT = 64
 _UPDATE_ROWS_PER_PRODUCT = 512
+_EXACT_ROWS_PER_PRODUCT = 1024
 _LOCAL_DISTANCES_PER_BATCH = 1 << 20
 
 
@@ -69,8 +71,8 @@ class _Tile(NamedTuple):
 class IvfIndex:
     """The search for the neighbours of a snapshot's own items.
 
-    It uses the joint distance, or the one measure with the number `measure_index`, and holds up to
-    `budget` bytes of features.
+    It uses the joint distance of all measures, or only the measure at `measure_index` if that is
+    set. It holds up to `budget` bytes of features.
     """
 
     snapshot: Snapshot
@@ -153,10 +155,10 @@ class IvfIndex:
                     tiles.append(_Tile(tile_rows, [queries]))
             self._scan(accumulator, features, tiles)
         neighbours, distances = accumulator.result()
-        # The search for queries takes over wherever that scan was skipped or found too few.
+        # Where that scan was skipped or found too few rows, search as for a user's query.
         is_short = neighbours[:, -1] < 0
         if is_short.any():
-            batch = QueryBatch(features, {}, rows).select(is_short)
+            batch = QueryBatch(features, precomputed={}, own_rows=rows).select(is_short)
             search = FeatureSearch(self.snapshot, self.budget)
             neighbours[is_short], distances[is_short] = search.nearest(batch, width)
         return neighbours, distances
@@ -169,7 +171,7 @@ class IvfIndex:
         size = members.shape[1]
         first, second = np.triu_indices(size, 1)
         step = max(_LOCAL_DISTANCES_PER_BATCH // size**2, 1)
-        for part, halo, positions in iter_halo_batches(members, self._max_halo_rows, 1):
+        for part, halo, positions in iter_halo_batches(members, self._max_halo_rows, step=1):
             features = self.features.take(halo)
             for span in split_range(len(positions), step):
                 batch = positions[span.start : span.stop].astype(np.int64)
@@ -184,7 +186,7 @@ class IvfIndex:
 
     @property
     def _max_halo_rows(self) -> int:
-        """The number of other items whose features may be held at once."""
+        """The most rows in a halo: the listed items whose features are held at once."""
         # Half of the budget, because each measure's columns are copied out to be compared.
         return self.budget // (2 * self.features.row_bytes)
 
@@ -208,7 +210,7 @@ class IvfIndex:
         """Return the `width` nearest of each item's shortlist, under the metric itself."""
         length = shortlists.shape[1]
         distances = np.empty(shortlists.shape, np.float32)
-        for part, halo, positions in iter_halo_batches(shortlists, self._max_halo_rows, 1):
+        for part, halo, positions in iter_halo_batches(shortlists, self._max_halo_rows, step=1):
             pair_queries = np.repeat(np.arange(part.start, part.stop), length)
             pair_positions = positions.ravel().astype(np.int64)
             distances[part] = self.metric.paired_distances(
@@ -245,7 +247,8 @@ def _search_exactly(
     """Find the k nearest of each sampled row, by one pass over all rows from `first_row` on.
 
     With `in_scan_space`, distances are those that a scan would use. Each task searches a segment of
-    the rows and writes its own lists, which this process then merges.
+    the rows and writes its own lists to temporary arrays, whose names start with `name`. This
+    process then merges those lists.
     """
     size = len(sample)
     blocks_per_task = np.clip(
@@ -255,12 +258,12 @@ def _search_exactly(
     segment_rows = int(blocks_per_task) * context.block_size
     segments = split_range(range(first_row, context.n_rows), segment_rows)
 
-    # The sample's features are gathered only once, as each of its rows lies in another chunk.
+    # Gather the sample's features once for all tasks, as each row costs the read of a chunk.
     shape = (size, index.features.shape[1])
     queries = context.draft.create_tiled_array(f"{name}_queries", shape, shape)
     context.run_once("calibrate", _write_features, index, queries, sample, part=f"{name}_queries")
 
-    # Each task writes one shard, whose height must be a multiple of its chunks': a power of two.
+    # Each task writes one shard. Round its height up to a power of two, so it holds whole chunks.
     height = 1 << (size - 1).bit_length()
     out = replace(context, n_rows=len(segments) * height, block_size=height).create_lists(name, k)
     search = partial(_search_segment, index, in_scan_space, sample, queries, out)
@@ -290,7 +293,7 @@ def _search_segment(
     out: ListTable,
     task: tuple[int, range],
 ) -> None:
-    """Write the sample's nearest among one segment of rows. `task` is (row of `out`, segment)."""
+    """Write the sample's neighbours within one segment. `task` is (row of `out`, segment)."""
     out_row, segment = task
     metric = index.scan_metric if in_scan_space else index.metric
     convert = index.to_scan_space if in_scan_space else np.asarray
@@ -307,7 +310,7 @@ def _search_segment(
 def _measure_recall(
     context: BuildContext, name: str, index: IvfIndex, list_distances: TableLike, exact: _ExactLists
 ) -> tuple[float, int]:
-    """Return the share of a sample's first k neighbours that are truly among its k nearest, and k.
+    """Return a sample's recall at k (the fraction of its true k nearest that are listed), and k.
 
     `list_distances` has the distances of the lists under test. The `exact` lists are in scan space,
     so an expensive metric needs another exact search.
@@ -327,7 +330,7 @@ def _measure_recall(
 def _share_within(
     list_distances: TableLike, sample: np.ndarray, k: int, radii: np.ndarray
 ) -> float:
-    """Return the share of each sampled list's first k distances that are within its radius."""
+    """Return the fraction of each sampled list's first k distances that are within its radius."""
     # Distances are compared, and not rows, so that any of several tied neighbours counts.
     return float(np.mean(list_distances.take(sample)[:, :k] <= radii * (1 + _DISTANCE_TOLERANCE)))
 
@@ -345,25 +348,25 @@ def find_neighbours(
 ) -> tuple[dict[str, Any], float]:
     """Calibrate the search, and fill `out` with every item's nearest neighbours.
 
-    `index` must start out probing every cell. Return the store's record of the search, which has
-    the recall of the first k neighbours, and the largest distance in any list.
+    `index` must start out probing every cell. Return two values: the store's record of the search
+    (including the recall at k), and the largest distance in any list.
     """
     rng = np.random.default_rng(context.settings.seed)
     sample = rng.choice(context.n_rows, min(_BUILD_SAMPLE_SIZE, context.n_rows), replace=False)
     exact = _search_exactly(context, f"{name}_exact", index, sample, k, in_scan_space=True)
     half = len(sample) // 2
-    tuning, checking = exact.select(np.s_[:half]), exact.select(np.s_[half:])
+    for_probes, for_recall = exact.select(np.s_[:half]), exact.select(np.s_[half:])
 
     probes = n_cells = index.snapshot.record["search"]["probes"]
     if context.n_rows > max(_MAX_EXHAUSTIVE_ITEMS, 4 * out.width):
         probes = context.run_once(
-            "calibrate", _probes_needed, index, *tuning, part=f"{name}_probes"
+            "calibrate", _probes_needed, index, *for_probes, part=f"{name}_probes"
         )
     effort = search_effort(probes, n_cells)
     index = replace(index, snapshot=index.snapshot.with_changes(search=effort))
     max_distance = max(context.map_blocks("neighbours", _write_block_lists, index, out, part=name))
 
-    recall, k = _measure_recall(context, name, index, out.values, checking)
+    recall, k = _measure_recall(context, name, index, out.values, for_recall)
     _log_recall(recall, k, f"{recall:.3f} on a sample, from {probes} of {n_cells} cells a query")
     return {**effort, "recall": recall, "recall_at": k}, max_distance
 
@@ -375,7 +378,7 @@ def _probes_needed(
     min_probes = max(_MIN_PROBES, 4 * neighbours.shape[1] // ROWS_PER_CELL)
     max_probes = max(TUNING.max_probes, min_probes)
     ranks = _cell_ranks(index, sample, neighbours, max_probes)
-    # Where items tie for the last places, any of them will do, wherever these ones lie.
+    # Any item at the last distance will do, so neighbours at that distance need no more probes.
     ranks[distances == distances[:, -1:]] = 0
     needed = int(np.quantile(ranks, TARGET_RECALL)) + 1
     return int(np.clip(needed, min_probes, max_probes))
@@ -384,7 +387,7 @@ def _probes_needed(
 def _cell_ranks(
     index: IvfIndex, sample: np.ndarray, neighbours: np.ndarray, max_rank: int
 ) -> np.ndarray:
-    """Return how many cells sample[i] probes before that of neighbours[i, j], up to `max_rank`."""
+    """Return the rank of neighbours[i, j]'s cell among sample[i]'s probes, up to `max_rank`."""
     cells = index.cells.centroids.nearest_cells(index.embed(index.features.take(sample)), max_rank)
     ranks = np.empty(neighbours.shape, int)
     for i in range(len(sample)):
@@ -409,10 +412,10 @@ def _write_block_lists(index: IvfIndex, out: ListTable, rows: range) -> float:
 class UpdateCalibrator:
     """The calibration of an update's search, and the measurement of its recall.
 
-    The cells were cut for the items of the build. Items of a new kind are about as far from one
+    The cells were fitted to the items of the build. Items of a new kind are about as far from one
     centroid as from another, so they scatter, and must be looked for in many more cells. A sample
-    of the new rows decides how many. A second sample of them, and one of the whole collection,
-    measure the recall.
+    of this update's rows decides how many of the *added* rows (all those since the build) to scan.
+    A second such sample, and a sample of the whole collection, measure the recall.
 
     `snapshot` has the features of its last `n_added` rows, but not yet their lists. If `quick`, and
     the metric is not expensive, no pass is made over the build's rows and no recall is measured.
@@ -448,7 +451,7 @@ class UpdateCalibrator:
         return [exact.select(slice(start, stop)) for start, stop in pairwise(ends)]
 
     def tune(self) -> Snapshot:
-        """Return the snapshot, set to scan as many added rows as needed. That never falls."""
+        """Return the snapshot, set to scan enough added rows, and never fewer than before."""
         index = self._index
         if index.cells.scans_all_added:
             return index.snapshot
@@ -460,14 +463,14 @@ class UpdateCalibrator:
             # Built rows, which the exact pass skipped, may push some added rows out of the lists.
             searched_radii = self._context.run_once("calibrate", _list_radii, index, sample)
             radii = np.minimum(radii, searched_radii)
-        # Where items tie for the last places, any of them will do.
+        # Any item at the last distance will do, so only nearer neighbours must be reached.
         needed[distances >= radii[:, None]] = 0
         n_scanned = min(int(np.quantile(needed, TARGET_RECALL)), TUNING.max_probes * ROWS_PER_CELL)
         effort = {"added_scanned": max(n_scanned, index.cells.max_added_scanned)}
         return index.snapshot.with_changes(search=index.snapshot.record["search"] | effort)
 
     def measure_recall(self, snapshot: Snapshot) -> Snapshot:
-        """Return the finished snapshot with the recall of all its lists, and of the new ones."""
+        """Return the finished snapshot, recording the recall of all lists and of the new lists."""
         if self._quick:
             return snapshot
         _, of_new_rows, of_any_rows = self._exact

@@ -34,7 +34,7 @@ EXIT_CODES = {
 }
 # The exit code after Ctrl-C.
 _SIGINT_EXIT_CODE = 130
-# An error gets the status of the first class that it belongs to. All but "invalid" invite a retry.
+# An error gets the status of the first of these classes that it belongs to.
 _STATUS_BY_ERROR_CLASS = {
     JobFileError: "invalid",
     BusyError: "busy",
@@ -81,7 +81,7 @@ class JobSummary:
     pruned: list[int] = field(default_factory=list)
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    # Rewords an error's message for the caller, such as the command. It is not part of the summary.
+    # Applied to an error's message, so that `lcmd run` can name its flags. Not part of the summary.
     reword: InitVar[Callable[[str], str]] = str
 
     def __post_init__(self, reword: Callable[[str], str]) -> None:
@@ -122,7 +122,7 @@ class JobSummary:
         for error_class, status in _STATUS_BY_ERROR_CLASS.items():
             if isinstance(error, error_class):
                 return status
-        # The action is recorded once the index is up to date.
+        # If `action` is set, the index is up to date and only a later step has failed.
         return "partial" if self.action else "failed"
 
     def save(self, file: str | None) -> None:

@@ -3,7 +3,7 @@
 On a disk, the writer holds a file lock. Object storage has no locks, so there the writer holds a
 *lease*: a small object that it keeps rewriting, and that another writer may take over once the
 rewriting stops. A writer that only stalled can thus lose its lease, but it still cannot publish
-over its successor, because a generation's record is never overwritten.
+over its successor, because the record that publishes a generation is never overwritten.
 """
 
 import errno
@@ -87,9 +87,9 @@ class _Lease:
     """A lock in object storage, which its holder renews by conditional writes.
 
     Each write succeeds only if the object still has the ETag that the writer last saw. The object's
-    `seconds` is the term of the lease, or 0 if it is free. A rival watches it for one term: any
-    change shows that the holder is alive, and none shows that it has died. No two clocks are ever
-    compared.
+    `seconds` is the term of the lease, or 0 if it is free. A rival watches the object for one term.
+    If it changes, the holder is alive, and otherwise the holder is taken to have died. No two
+    clocks are ever compared.
     """
 
     def __init__(self, folder: Folder) -> None:
@@ -117,7 +117,7 @@ class _Lease:
             if renewer.is_alive():
                 renewer.join()
             with suppress(LcmdError):
-                self._write(0)
+                self._write(seconds=0)
 
     def _acquire(self) -> None:
         """Take the lease if it is free or its holder has died, and otherwise raise `BusyError`."""
@@ -150,14 +150,14 @@ class _Lease:
 
     def _renew_until(self, done: threading.Event) -> None:
         while not done.wait(TUNING.lease_seconds / TUNING.renewals_per_lease):
-            # An outage may pass, and a lost lease is reported when the writer next confirms it.
+            # Ignore errors: an outage may pass, and the writer's next check reports a lost lease.
             with suppress(LcmdError):
                 self._write(TUNING.lease_seconds)
 
     def _write(self, seconds: float) -> None:
         """Claim the lease for `seconds`, or raise `BusyError` if another writer has taken it.
 
-        A term of 0 frees the lease. We do not delete it, because a delete cannot be conditional.
+        A term of 0 frees the lease. The object stays, because a delete cannot be conditional.
         """
         with self._write_lock:
             while True:
@@ -172,7 +172,7 @@ class _Lease:
                     self._etag = tag
 
     def _put(self, seconds: float, expected_tag: str | None) -> str | None:
-        """Write the object if it has `expected_tag`, or is absent for None. Return its new ETag."""
+        """Write the object if its ETag is `expected_tag` (None: absent). Return the new ETag."""
         # The count makes each write differ, and with it the ETag.
         self._n_writes += 1
         state = {
@@ -187,7 +187,7 @@ class _Lease:
             return reply["e_tag"]
 
     def _read(self) -> tuple[dict[str, Any], str | None]:
-        """Return the object's contents and ETag. One that cannot be parsed counts as held."""
+        """Return the object's contents and ETag. Unparsable contents count as a held lease."""
         try:
             with self._folder.translate_errors("read", LOCK_FILE):
                 reply = self._folder.object_store.get(LOCK_FILE)
