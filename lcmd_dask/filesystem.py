@@ -2,8 +2,8 @@
 
 A `Folder` holds files by *key*, which is a relative path with forward slashes. Every write is
 atomic, and every failure of the disk or the service becomes an `LcmdError` with a one-line message.
-Buckets are reached through obstore: s3:// for reading and writing, and gs:// and az:// for reading.
-The store, the inputs and the files of results all go through this module.
+Buckets are reached through the obstore library. s3:// can be read and written, while gs:// and
+az:// can only be read. The store, the inputs and the result files all go through this module.
 """
 
 import errno
@@ -48,24 +48,23 @@ T = TypeVar("T")
 # A local path or a URL.
 Location = str | os.PathLike[str]
 
-# Begins the names of the short-lived files that test whether workers share a folder.
+# The prefix of the short-lived files that test whether workers share a folder.
 PROBE_PREFIX = ".probe-"
 # The clouds that are only read from, and the prefix of the variables that hold their credentials.
 _READ_ONLY_SCHEMES = {"gs://": "GOOGLE_", "az://": "AZURE_"}
 _REMOTE_SCHEMES = ("s3://", *_READ_ONLY_SCHEMES)
-# Ends the name of a local file that is being written, until it is renamed.
+# The suffix that a local file has while it is being written.
 _TEMPORARY_SUFFIX = re.compile(r"#[0-9a-f]{32}$")
 
-# Requests that `thread_map` has in flight, and those that it queues. The queue is short, so that
-# Ctrl-C does not have to wait for all of them.
 _MAX_THREADS = 32
+# `thread_map` queues only this many calls at a time, so that Ctrl-C need not wait for all calls.
 _MAX_QUEUED_CALLS = 16 * _MAX_THREADS
 # Bytes that an open object fetches with one request.
 _READ_AHEAD_BYTES = 1 << 20
 # Objects in one page of a listing, which is also the most that S3 deletes with one request.
 _KEYS_PER_PAGE = 1000
 
-# The errors of file systems that cannot flush a folder, and of those that have no hard links.
+# The errors of file systems that cannot flush a folder.
 _NO_FOLDER_FSYNC_ERRNOS = (
     errno.EINVAL,
     errno.ENOTSUP,
@@ -75,7 +74,7 @@ _NO_FOLDER_FSYNC_ERRNOS = (
     errno.EPERM,
 )
 _NO_HARD_LINK_ERRNOS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
-# The errors of a network file system whose server is away.
+# The errors of a network file system whose server is unreachable.
 _OUTAGE_ERRNOS = (
     errno.ESTALE,
     errno.ETIMEDOUT,
@@ -105,7 +104,7 @@ class WriteConflictError(LcmdError):
 
 
 class FileInfo(NamedTuple):
-    """A file's key, its size, and a stamp that changes when it does: its mtime or its ETag."""
+    """A file's key and size, and a stamp (mtime or ETag) that changes when the file changes."""
 
     key: str
     size: int
@@ -117,8 +116,8 @@ def thread_map(
 ) -> list[T]:
     """Return `function(*call)` for each call, with many calls running on threads at once.
 
-    Threads help only if a call `waits` for storage. Otherwise the calls run one after another. Each
-    call sees the caller's context variables.
+    Threads help only if the calls wait for storage. Without `use_threads`, the calls run one after
+    another. Each call sees the caller's context variables.
     """
     calls = list(calls)
     if not use_threads or len(calls) < 2:
@@ -234,7 +233,7 @@ class Folder:
             return False
         try:
             folder, key = Folder.parent_and_key(self.url)
-            # Some tools mark a folder with an empty object of the same name.
+            # An empty object does not count, because some tools mark a folder with one.
             return folder.size(key) > 0
         except (MissingFileError, AccessDeniedError):
             return False
@@ -256,7 +255,7 @@ class Folder:
         return self.info(key).size
 
     def list_names(self, prefix: str = "") -> list[str]:
-        """Return the sorted names of the files and folders directly under a prefix, if any."""
+        """Return the sorted names of the files and folders directly under a prefix."""
         with self.translate_errors("list", prefix):
             if self.local_path:
                 try:
@@ -269,7 +268,7 @@ class Folder:
                 paths = [*listing["common_prefixes"], *objects]
             except InvalidPathError:
                 paths = [file.key for file in self.list_files(prefix)]
-            # S3's console marks a folder with an object, whose relative path is empty.
+            # Skip an empty relative path: it is the object with which S3's console marks a folder.
             relative_paths = (path[len(prefix) :].lstrip("/") for path in paths)
             return sorted({path.partition("/")[0] for path in relative_paths if path})
 
@@ -287,7 +286,7 @@ class Folder:
 
     def _list_objects(self, prefix: str) -> Iterator[FileInfo]:
         """Yield the objects under a prefix. If obstore rejects a key, botocore lists the rest."""
-        # Hashes take far less memory than the keys.
+        # Remember the listed keys by their hashes, which take far less memory.
         key_hashes = array("q")
         try:
             for page in self.object_store.list(prefix or None, chunk_size=_KEYS_PER_PAGE):
@@ -330,7 +329,8 @@ class Folder:
     def get_spans(self, key: str, spans: Sequence[range]) -> list[memoryview]:
         """Read byte ranges of any lengths. A range stops at the file's end.
 
-        Unlike `get_ranges`, this makes one request per range and never fetches the gaps.
+        This makes one request per range, whereas `get_ranges` merges nearby ranges into one request
+        and so fetches the gaps between them.
         """
 
         def fetch(span: range) -> memoryview:
@@ -364,14 +364,14 @@ class Folder:
         `durable` write reaches the disk before the file appears.
 
         Subfolders are created, but a local folder itself must exist. Otherwise a worker that lacks
-        a shared disk would silently write to its own.
+        a shared disk would silently write to its local disk.
         """
         with self.translate_errors("write", key):
             if not self.local_path:
                 mode: Any = "create" if exclusive else "overwrite"
                 self.object_store.put(key, data, mode=mode, use_multipart=False)
                 return
-            with self._write_atomically(key, exclusive, durable or exclusive) as temporary:
+            with self._write_atomically(key, exclusive, durable=durable or exclusive) as temporary:
                 temporary.write_bytes(data)
 
     def put_json(self, key: str, value: Any, **options: bool) -> None:
@@ -479,7 +479,7 @@ class _ObjectFile(io.RawIOBase):
 def _get_read_only_client(url: str) -> Any:
     """Return the obstore client for a gs:// or az:// URL."""
     variable_prefix = _READ_ONLY_SCHEMES[url.partition("//")[0] + "//"]
-    # Without credentials, the client would ask the cloud's metadata address, and hang elsewhere.
+    # Without credentials, the client would ask the metadata service, which hangs outside its cloud.
     if not any(name.startswith(variable_prefix) for name in os.environ):
         raise LcmdError(f"{url}: no credentials: set the {variable_prefix}* variables")
     try:
@@ -524,7 +524,8 @@ def _link_exclusively(temporary: Path, path: Path) -> None:
     except OSError as error:
         if error.errno not in _NO_HARD_LINK_ERRNOS:
             raise
-        # exFAT and some shares have no hard links. There, only the store's lock prevents a race.
+        # exFAT and some network drives have no hard links. There, only the store's lock prevents
+        # a race.
         if path.exists():
             raise FileExistsError(path) from None
         temporary.replace(path)
@@ -535,7 +536,7 @@ def _fsync_path(path: Location) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        # SMB, FUSE and the shared folders of virtual machines flush files, but not folders.
+        # Ignore a folder that cannot be flushed, as on SMB, FUSE and virtual machines' mounts.
         if error.errno not in _NO_FOLDER_FSYNC_ERRNOS or not Path(path).is_dir():
             raise
     finally:

@@ -37,7 +37,7 @@ from lcmd_dask.tuning import TUNING
 _BELIEF_CLASSES = 8
 # The number of entries at the start of a list that vote.
 _VOTERS = 40
-# After the minimum, rounds go on for as long as they reach items that had no belief.
+# Rounds of voting. After the minimum, they go on while they reach items that had no belief.
 _MIN_ROUNDS = 6
 _MAX_ROUNDS = 60
 
@@ -80,7 +80,7 @@ def read_row_classes(snapshot: Snapshot, labels: Any) -> tuple[np.ndarray, list[
 def propagate_beliefs(
     voters: np.ndarray, weights: np.ndarray, classes: np.ndarray, masses: np.ndarray, n_classes: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Sum the beliefs of each row's voters, and keep the k heaviest classes, heaviest first.
+    """Sum the beliefs of each row's voters, and keep the heaviest classes, heaviest first.
 
     new_mass[i, c] = Σ_v weights[i, v] × (the mass of class c in belief voters[i, v])
 
@@ -126,11 +126,12 @@ def _vote(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the classes and masses that each row's list votes for.
 
-    A voter's weight grows with its score, and falls with its rank. A row does not vote for itself.
+    A voter's weight grows with its score, and falls with its rank. No row is in its own list.
     """
     voters, scores = (array[:, :_VOTERS] for array in snapshot.lists(schema.RANKS).read(rows))
-    # A copy scores far above all other voters, so scores are capped at twice the third best.
+    # A duplicate of the item would outweigh all others, so cap scores at twice the third best.
     third_best = np.maximum(scores[:, min(2, scores.shape[1] - 1), None], np.float32(1e-30))
+    # The second term gives a small weight to voters that score 0, unless they have been removed.
     weights = np.minimum(scores / third_best, 2) ** 2 + np.float32(1e-6) * snapshot.is_live(voters)
     weights /= np.arange(voters.shape[1]) + 2
     weights /= weights.sum(axis=1, keepdims=True).clip(1e-30)
@@ -147,10 +148,10 @@ def _update_beliefs(
     output: ListTable,
     rows: range,
 ) -> tuple[int, np.ndarray, np.ndarray]:
-    """Write one round's beliefs for a block of rows. The first round has no `previous` beliefs.
+    """Write one round's beliefs for a block of rows. Without `previous`, write the labels only.
 
     Return the number of items that still have no belief, the classes that occur in the block, and
-    the total mass of each of those.
+    each class's total mass in the block.
     """
     if previous:
         classes, masses = _vote(snapshot, previous, n_classes, rows)
@@ -160,7 +161,7 @@ def _update_beliefs(
     labels = given_classes.read(rows)
     is_labelled = labels != UNLABELLED
     classes[is_labelled, 0] = labels[is_labelled]
-    masses[is_labelled] = np.eye(1, _BELIEF_CLASSES)
+    masses[is_labelled] = np.eye(1, _BELIEF_CLASSES)  # All mass is on the first class.
     output.write(rows.start, classes, masses)
     block_classes, inverse = np.unique(classes, return_inverse=True)
     n_unreached = np.count_nonzero((masses[:, 0] == 0) & snapshot.is_live(np.asarray(rows)))
@@ -206,8 +207,8 @@ def _suggest_labels(
     confidence = shares.max(axis=1)
 
     labels = given_classes.read(rows)
-    without_votes = np.where(labels == UNLABELLED, commonest_class, labels)
-    suggested = np.where(confidence > 0, winners, without_votes)
+    fallback_classes = np.where(labels == UNLABELLED, commonest_class, labels)
+    suggested = np.where(confidence > 0, winners, fallback_classes)
     agrees = classes == labels[:, None]
     doubt = (1 + (shares * ~agrees).max(axis=1) - (shares * agrees).sum(axis=1)) / 2
     doubt[labels == UNLABELLED] = np.nan
@@ -218,8 +219,8 @@ def _suggest_labels(
 def _scratch_context(runner: Runner, snapshot: Snapshot) -> Iterator[BuildContext]:
     """Yield a context for temporary tables, which are deleted on exit.
 
-    On a cluster they are written in the store, which may be all that the workers share. On threads
-    they go to a temporary folder, so the store may be read-only.
+    On a cluster they are written in the store, as the workers may have no other storage in common.
+    On threads they go to a temporary folder, so that a read-only store can be used.
     """
     with tempfile.TemporaryDirectory(prefix="lcmd-") as path:
         folder = snapshot.folder if runner.client else Folder.at(path)

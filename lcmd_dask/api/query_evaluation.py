@@ -5,7 +5,7 @@ The items that are ranked for the queries are the *gallery*. Evaluation has thre
 1. Results in any form become `_Results`: a ranked list, or a row of a matrix, for each query.
 2. The ground truth, or else labels and cameras, become `_Judgements`, which say whether an item is
    relevant to a query or is to be ignored.
-3. `_score_results` marks the lists, and averages the figures of `analysis.evaluation`.
+3. `_score_results` judges each list's entries, and averages the figures of `analysis.evaluation`.
 
 Ids are encoded as integers, with −1 for one that is missing. Several lookup arrays end in an extra
 element, so that indexing them with −1 gives "missing" again.
@@ -52,7 +52,8 @@ _PROTOCOL_GRADES = {
     "medium": (RelevanceGrade.RELEVANT, RelevanceGrade.EASY, RelevanceGrade.HARD),
     "hard": (RelevanceGrade.HARD,),
 }
-# A *view* is a class as one camera sees it. These stand for no view, and differ so as not to match.
+# A *view* is a pair of a class and a camera, encoded as one integer. A missing view has different
+# codes for queries and for items, so that two missing views do not match.
 _NO_QUERY_VIEW = -2
 _NO_ITEM_VIEW = -1
 
@@ -141,7 +142,7 @@ def evaluate_queries(
         those labelled −1. Recall@k is then called CMC@k.
     metric : {"precomputed", "similarity", "neighbours"}, optional
         Whether an array of results holds distances, similarities or lists of gallery rows. By
-        default, floats are distances and integers are lists.
+        default, floats are distances, and integers are lists if they can be.
 
     Returns
     -------
@@ -174,16 +175,16 @@ def evaluate_queries(
 
     if labels is not None:
         query_labels, gallery_labels = map(resolve_packed_labels, _split_pair(labels, LABEL_ROLE))
-        opened = _open_results(results, metric, gallery_labels)
-        judgements = _judge_by_labels(opened, query_labels, gallery_labels, cameras)
-        return _score_results(opened, judgements, "Recall" if cameras is None else "CMC")
+        parsed_results = _open_results(results, metric, gallery_labels)
+        judgements = _judge_by_labels(parsed_results, query_labels, gallery_labels, cameras)
+        return _score_results(parsed_results, judgements, "Recall" if cameras is None else "CMC")
 
-    opened = _open_results(results, metric, None)
-    protocols = _judge_by_truth(opened, read_ground_truth(truth))
-    scores = _score_results(opened, protocols["medium"], "Recall")
+    parsed_results = _open_results(results, metric, None)
+    protocols = _judge_by_truth(parsed_results, read_ground_truth(truth))
+    scores = _score_results(parsed_results, protocols["medium"], "Recall")
     if len(protocols) > 1:
         scores["protocols"] = {
-            name: _score_results(opened, judgements, "Recall", check=False)
+            name: _score_results(parsed_results, judgements, "Recall", check=False)
             for name, judgements in protocols.items()
         }
     return scores
@@ -211,7 +212,7 @@ def _open_results(results: Any, metric: str | None, gallery_labels: Any) -> _Res
 def _open_array_results(
     origin: str, data: Any, metric: str | None, gallery_labels: Any
 ) -> _Results:
-    """Read results that are one array, or a pair of arrays of scores and of rows, in any order."""
+    """Read results that are one array, or a pair (scores, rows) or (rows, scores)."""
     if isinstance(data, tuple) and len(data) == 2:
         first, second = (to_array(array, origin) for array in data)
         rows_come_first = first.dtype.kind in "iu" and second.dtype.kind == "f"
@@ -240,20 +241,20 @@ def _open_array_results(
 def _infer_metric(origin: str, values: np.ndarray, gallery_labels: Any) -> str:
     """Tell whether an array holds distances or lists of rows, or refuse it if that is unclear.
 
-    Floats are distances. Integers are lists, unless a list would repeat a row or name one that the
-    gallery lacks. They are then distances if there is a column for each item of the gallery.
+    Floats are distances. Integers are lists if no list would repeat a row, or name a row that the
+    gallery lacks. Other integers are distances if there is a column for each item of the gallery.
     """
     if values.dtype.kind == "f":
         return "precomputed"
     head = values[:_ROWS_TO_EXAMINE]
     gallery_size = None if gallery_labels is None else len(read_label_column(gallery_labels, None))
-    spans_gallery = values.shape[1] == gallery_size
+    has_column_per_item = values.shape[1] == gallery_size
     repeats_rows = has_repeats(head)
-    exceeds_gallery = spans_gallery and head.max() >= values.shape[1]
+    exceeds_gallery = has_column_per_item and head.max() >= values.shape[1]
     if not repeats_rows and not exceeds_gallery:
         return LIST_METRIC
     may_count_from_one = head.min() == 1 and head.max() == gallery_size and not repeats_rows
-    if spans_gallery and head.min() >= 0 and not may_count_from_one:
+    if has_column_per_item and head.min() >= 0 and not may_count_from_one:
         return "precomputed"
     raise LcmdError(
         f"{origin}: its integers could be distances or lists of rows: "
@@ -282,6 +283,7 @@ def _judge_by_truth(results: _Results, truth: GroundTruth) -> dict[str, _Judgeme
     # Each pair gets one integer key. The stride leaves a key free for items with the code −1.
     stride = len(items.dictionary) + 1
     keys = queries.indices.to_numpy().astype(np.int64) * stride + items.indices.to_numpy()
+    # Relevant items have positive grades, and ignored items have a negative grade.
     is_contradicted = (truth.grades > 0) & np.isin(keys, keys[truth.grades < 0])
     if is_contradicted.any():
         first = int(is_contradicted.argmax())
@@ -316,11 +318,12 @@ def _split_pair(pair: Any, role: ColumnRole) -> tuple[Any, Any]:
 
 
 def _read_query_column(values: Any, results: _Results, role: ColumnRole) -> Column:
-    """Read the queries' labels or cameras, keyed by id. Some may be of queries without results."""
+    """Read the queries' labels or cameras, keyed by id. The results may lack some ids."""
     column = read_label_column(values, results.queries, role)
     if column.keys is not None and not column.index_keys:
         return deduplicate_keys(column, role)
-    # Values without ids follow the order of the results, unless the queries' ids are row numbers.
+    # If the queries' ids are row numbers, they index the values. Otherwise the values are taken to
+    # be in the order of the results.
     row_numbers = row_number_ids(len(results.queries))
     are_row_numbers = pc.is_in(results.queries, row_numbers).false_count == 0
     ids = row_numbers if are_row_numbers else results.queries
@@ -346,7 +349,7 @@ def _key_gallery_column(column: Column, results: _Results, role: ColumnRole) -> 
 
 
 def _align_cameras(labels: Column, cameras: Column) -> pa.Array:
-    """Return the camera of each id in `labels`. Only junk and unlabelled items may lack one."""
+    """Return the camera of each id in `labels`. Only junk (−1) or unlabelled ids may lack one."""
     assert labels.keys is not None
     aligned = align_column_to_ids(replace(cameras, index_keys=False), labels.keys, CAMERA_ROLE)
     lacks_camera = pc.and_(aligned.values.is_null(), pc.not_equal(labels.values, JUNK_LABEL))
@@ -381,7 +384,8 @@ def _judge_by_labels(
 ) -> _Judgements:
     """Judge the items with a query's label to be relevant.
 
-    With `cameras`, ignore those that also share the query's camera, and those labelled as junk.
+    Items labelled −1 are *junk*, and are never relevant. With `cameras`, junk is ignored, and so
+    are the items that have both the query's label and its camera.
     """
     gallery = read_label_column(gallery_labels, results.items, all_ids=False)
     queries = _read_query_column(query_labels, results, LABEL_ROLE)
@@ -414,7 +418,7 @@ def _judge_by_labels(
         if not n_relevant.any():
             raise LcmdError("no query has a relevant item: every match is from its own camera")
 
-    # The same, for the items of the results in place of the gallery.
+    # Reindex the gallery's arrays by position in `results.items`, which is what the lists hold.
     item_classes = np.r_[gallery_classes, -1][gallery_positions]
     item_views = np.r_[gallery_views, _NO_ITEM_VIEW][gallery_positions]
     is_ignored_junk = np.r_[is_junk, False][gallery_positions] & (cameras is not None)
@@ -460,9 +464,9 @@ def _check_coverage(
 def _score_results(
     results: _Results, judgements: _Judgements, recall_name: str, check: bool = True
 ) -> dict[str, Any]:
-    """Average the figures over the queries that have relevant items, as `evaluate_queries` returns.
+    """Average the figures over the queries that have relevant items, and return the scores.
 
-    `recall_name` is as for `score_query_lists`. With `check`, warn of gaps in the results.
+    `recall_name` is "Recall" or "CMC". With `check`, warn of gaps in the results.
     """
     result_rows = _find_positions(judgements.queries, results.queries, results.origin)
     has_relevant = judgements.n_relevant > 0

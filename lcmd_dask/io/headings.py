@@ -1,8 +1,9 @@
 """Tell from the heading of a column what it holds: ids, labels, vectors and so on.
 
-A heading is the name of one column, and a header is the row of all headings. These tests look at
-the text alone; `column_mapping` combines them with the column's type and values. A "numbered
-series" is a set of headings that differ only in their digits, such as f0, f1 and f2.
+A *heading* is the name of one column. The functions here look at that name alone, and
+`column_mapping` combines their answers with the column's type and values. A *key* is any
+identifier, whether or not it is the items' id. A *numbered series* is a set of headings that differ
+only in their digits, such as f0, f1 and f2.
 """
 
 import re
@@ -21,7 +22,7 @@ LABEL_HEADINGS = ("label", "class", "category", "target", "labels", "classname")
 CAMERA_HEADINGS = ("camera", "cam", "cameraid", "camid")
 QUERY_HEADINGS = ("query", "queryid", "qid", "source")
 
-# What pandas calls an index that it saves, or has read back.
+# The names that pandas gives to an unnamed index when it writes or reads a table.
 _INDEX = re.compile(r"index|unnamed:0(\.\d+)?|indexlevel\d+|level0")
 # Headings such as `photo_id`.
 _ID_ENDING = re.compile(r"[\s_-]id$", re.I)
@@ -38,7 +39,7 @@ _MAX_NAMES_SHOWN = 6
 
 @dataclass(frozen=True)
 class ColumnRole:
-    """What some values are for: a `noun` for messages, and the `headings` that they may have."""
+    """The purpose of a column: a `noun` for messages, and the `headings` that it may have."""
 
     noun: str
     headings: Sequence[str]
@@ -48,15 +49,16 @@ ID_ROLE = ColumnRole("id", ID_HEADINGS)
 
 
 def normalise_heading(heading: str) -> str:
-    """Lower the case and drop separators, so that `In Stock` and `in_stock` are equal."""
+    """Convert to lower case and drop separators, so that `In Stock` and `in_stock` are equal."""
     return re.sub(r"[\s_#-]", "", heading.lower())
 
 
 def find_headings(names: Iterable[str], headings: Sequence[str]) -> dict[str, int]:
     """Return the position of each name that is a heading. An exact spelling is preferred."""
-    numbered = list(enumerate(headings))[::-1]
-    exact = {heading: position for position, heading in numbered}
-    loose = {normalise_heading(heading): position for position, heading in numbered}
+    # Reversed, so that the first of equal headings wins.
+    backwards = list(enumerate(headings))[::-1]
+    exact = {heading: position for position, heading in backwards}
+    loose = {normalise_heading(heading): position for position, heading in backwards}
     positions = {name: exact.get(name, loose.get(normalise_heading(name))) for name in names}
     return {name: position for name, position in positions.items() if position is not None}
 

@@ -1,7 +1,7 @@
 """Read MATLAB's .mat files, as arrays by their variables' names.
 
-Files before version 7.3 are loaded whole by SciPy. Later ones are HDF5, and an array is copied to a
-temporary file when it is needed.
+Files before version 7.3 are loaded whole by SciPy. Version 7.3 is HDF5, and each array is copied to
+a temporary file when it is needed.
 """
 
 import zlib
@@ -19,13 +19,14 @@ from lcmd_dask.io.hdf5 import hdf5_file, list_hdf5_datasets
 from lcmd_dask.io.sources import LazyFileArray, spool_blocks
 from lcmd_dask.ranges import split_range
 
-_CELLS_PER_READ = 1 << 22
+_VALUES_PER_READ = 1 << 22
 
 
 def _arrays_before_7_3(path: Path) -> dict[str, LazyFileArray]:
     """Load the variables of a file from before version 7.3.
 
-    A cell array of text becomes one vector. Any other cell array gives X{1}, X{2} and so on.
+    A cell array of text becomes one vector. Any other cell array X is split into arrays with the
+    names X{1}, X{2} and so on.
     """
     from scipy.io import loadmat
 
@@ -49,7 +50,7 @@ def _arrays_before_7_3(path: Path) -> dict[str, LazyFileArray]:
 def _transposed(dataset: Any) -> np.ndarray:
     """Copy the transpose of an HDF5 dataset to a temporary file, a block at a time."""
     width, count = dataset.shape
-    blocks = split_range(count, max(_CELLS_PER_READ // width, 1))
+    blocks = split_range(count, max(_VALUES_PER_READ // width, 1))
     return spool_blocks(dataset[:, rows.start : rows.stop].T for rows in blocks)
 
 
@@ -60,10 +61,11 @@ def open_mat(location: Location) -> Iterator[dict[str, LazyFileArray]]:
 
     damage = MatReadError, zlib.error, TypeError, KeyError, IndexError
     with local_path(location) as path, translate_damage_errors(location, "a .mat file", *damage):
-        if matfile_version(str(path), appendmat=False)[0] < 2:
+        is_before_7_3 = matfile_version(str(path), appendmat=False)[0] < 2
+        if is_before_7_3:
             yield _arrays_before_7_3(path)
             return
-        # Version 7.3 is HDF5, with every array transposed.
+        # HDF5 holds every array transposed. Text, cell arrays and nested datasets are skipped.
         with hdf5_file(path) as file:
             yield {
                 name: LazyFileArray(data.shape[::-1], data.dtype.kind, partial(_transposed, data))

@@ -1,8 +1,8 @@
 """Recognise the Python objects that users pass in, and convert them to NumPy or Arrow arrays.
 
 Tensors, DataFrames and the like are recognised by their attributes, so that torch, pandas and other
-optional libraries are never imported. `array_to_arrow` is the one conversion of a column of values,
-and `materialise` makes an argument safe to read more than once.
+optional libraries are never imported. `array_to_arrow` converts any column of values, and
+`materialise` makes an argument safe to read more than once.
 """
 
 import datetime
@@ -25,7 +25,7 @@ MAX_FILE_BYTES = 1 << 30
 
 _MAX_NESTING_DEPTH = 32
 
-# Values of one family can share a column. A bool is an int to Python, so it comes first.
+# Values of one family can share a column. bool precedes int, of which it is a subclass.
 _FAMILIES: dict[str, Any] = {
     "truth value": bool,
     "number": int | float | Decimal,
@@ -51,7 +51,7 @@ def is_pandas(value: Any) -> bool:
 def is_frame(value: Any) -> bool:
     """Return whether a value is a DataFrame, an Arrow table or the like, or a column of one."""
     is_arrow = any(hasattr(type(value), f"__arrow_c_{kind}__") for kind in ("stream", "array"))
-    # xarray's arrays offer themselves to Arrow too, with a row for each value.
+    # Exclude xarray's arrays, which have `dims`. Arrow would give them a row for each value.
     return (is_pandas(value) or is_arrow) and not hasattr(type(value), "dims")
 
 
@@ -61,7 +61,7 @@ def has_columns(value: Any) -> bool:
 
 
 def reject_code_object(value: Any, origin: str) -> None:
-    """Refuse a class, a module or a function, which can have the attributes that data have."""
+    """Refuse a class, a module or a function, whose attributes could make it look like data."""
     if isinstance(value, type | ModuleType | FunctionType | BuiltinFunctionType):
         raise LcmdError(f"{origin}: has {value!r} in the place of data")
 
@@ -115,7 +115,7 @@ def _to_builtin(value: Any, origin: str) -> Any:
     if isinstance(value, np.datetime64):
         value = value.astype("datetime64[us]")
     if isinstance(value, np.float32 | np.float16):
-        value = float(str(value))  # The digits that it was written with.
+        value = float(str(value))  # So that 0.1 does not become 0.10000000149.
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     elif isinstance(value, pa.Scalar):
@@ -176,7 +176,7 @@ def _mappings_to_arrow(values: Sequence[dict | None], origin: str) -> pa.Array:
 
 
 def _sequence_to_arrow(values: Sequence[Any], origin: str) -> tuple[pa.Array, int | None]:
-    """Convert a sequence of Python values, with the same result as `array_to_arrow`."""
+    """Implement `array_to_arrow` for a sequence of Python values."""
     value_types = set(map(type, values)) - {type(None)}
     if value_types <= {str}:
         return pa.array(values, ARROW_TEXT if value_types else pa.null()), None
@@ -192,29 +192,29 @@ def _sequence_to_arrow(values: Sequence[Any], origin: str) -> tuple[pa.Array, in
             rarest = min(present[::-1], key=families.count)
             return _as_texts(values), families.index(rarest)
         if datetime.date in value_types and len(set(map(type, values)) - {type(None)}) > 1:
-            # Arrow would cut the times to whole days.
-            day = datetime.date
+            # Turn dates into datetimes, or Arrow would cut the other values to whole days.
             values = [
-                datetime.datetime(*v.timetuple()[:3]) if type(v) is day else v for v in values
+                datetime.datetime(*value.timetuple()[:3]) if type(value) is datetime.date else value
+                for value in values
             ]
     try:
         return clean_array(pa.array(values, from_pandas=True)), None
     except (pa.ArrowException, OverflowError, TypeError):
-        # No type of Arrow's holds these numbers exactly.
+        # No Arrow type holds these numbers exactly, so they become text.
         return _as_texts([None if value != value else value for value in values]), None
 
 
 def holds_intervals(values: Any) -> bool:
-    """Return whether these are pandas' intervals or periods, which are read as their text."""
+    """Return whether the values are pandas intervals or periods, which are read as their text."""
     dtype = getattr(values, "dtype", None)
     dtype = getattr(getattr(dtype, "categories", None), "dtype", dtype)
     return str(dtype).startswith(("interval[", "period["))
 
 
 def array_to_arrow(values: Any, origin: str) -> tuple[pa.Array, int | None]:
-    """Convert a sequence, an array, a tensor or a Series to an Arrow array, as `clean_array` does.
+    """Convert a sequence, an array, a tensor or a Series to an Arrow array.
 
-    The rows of a two-dimensional array become lists.
+    NaN becomes null, and bytes become text. The rows of a two-dimensional array become lists.
 
     Returns
     -------

@@ -1,7 +1,7 @@
 """List and read the members of zip files, without unpacking them.
 
-The client lists an archive once, and records each member's offset, sizes, compression and checksum
-as its address. With that, a worker reads a member without parsing the archive's directory.
+An archive is listed once, which gives each member an *address*: its offset, sizes, compression and
+checksum. From the address, a worker reads a member without parsing the archive's directory.
 """
 
 import struct
@@ -20,15 +20,14 @@ from lcmd_dask.io.tar import ArchiveMember
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 # A member's local header, which ends in the lengths of its name and its extra field.
 _LOCAL_HEADER = struct.Struct("<4s22x2H")
-# The errors that a damaged archive causes.
-_DAMAGE = zipfile.BadZipFile, zlib.error, LZMAError, NotImplementedError, struct.error
+_DAMAGE_ERRORS = zipfile.BadZipFile, zlib.error, LZMAError, NotImplementedError, struct.error
 
 
 def utf8_name(name: str) -> str:
     """Repair a name that is UTF-8 but was read as code page 437.
 
-    The standard says that names without a flag are in that code page, but macOS and Info-ZIP write
-    UTF-8 there.
+    The standard says that a name without the UTF-8 flag is in that code page, but macOS and
+    Info-ZIP write UTF-8 without setting the flag.
     """
     try:
         return name.encode("cp437").decode()
@@ -37,9 +36,9 @@ def utf8_name(name: str) -> str:
 
 
 def list_zip(file: str, is_wanted: Callable[[str], bool]) -> list[ArchiveMember]:
-    """List the wanted members by name, refusing any that is encrypted."""
+    """Return the wanted members, sorted by name. Raise an error if any is encrypted."""
     folder, key = Folder.parent_and_key(file)
-    with translate_damage_errors(file, "a zip file", *_DAMAGE), folder.open(key) as data:
+    with translate_damage_errors(file, "a zip file", *_DAMAGE_ERRORS), folder.open(key) as data:
         entries = zipfile.ZipFile(data).infolist()
     members = []
     for entry in entries:
@@ -59,10 +58,10 @@ def read_zip(file: str, address: tuple[int, ...]) -> bytes:
     folder, key = Folder.parent_and_key(file)
     entry = zipfile.ZipInfo(key)
     start, entry.file_size, entry.compress_size, entry.compress_type, entry.CRC = address
-    with translate_damage_errors(file, "a zip file", *_DAMAGE):
+    with translate_damage_errors(file, "a zip file", *_DAMAGE_ERRORS):
         header = folder.get_ranges(key, [start], _LOCAL_HEADER.size)
         _, name_length, extra_length = _LOCAL_HEADER.unpack(header)
         start += _LOCAL_HEADER.size + name_length + extra_length
         data = folder.get_ranges(key, [start], entry.compress_size)
-        # The read is bounded, whatever the data would unpack to.
+        # Limit the read by the declared size, as the data could unpack to far more.
         return zipfile.ZipExtFile(BytesIO(data), "r", entry).read(entry.file_size + 1)

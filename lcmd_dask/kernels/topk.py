@@ -1,9 +1,9 @@
-"""Select the k best values: of each row, of each column of a panel, or of a stream of distances.
+"""Select the k best values: of each row or column of a matrix, or of a stream of distances.
 
-Most of this works on *sort keys*. A non-negative float32 orders as its bits do, so a value and a
-tie-breaking index pack into one uint64: the value's bits in the high half, and the index in the
-low half. Keys are distinct, which makes every selection deterministic. The sign bit is dropped, so
-values must not be negative.
+Most functions work on *sort keys*. Non-negative floats sort in the same order as their bits, so a
+float32 and a tie-breaking index pack into one uint64: the value's bits in the high half, and the
+index in the low half. Keys are distinct, which makes every selection deterministic. The sign bit is
+dropped, so values must not be negative.
 """
 
 import numpy as np
@@ -188,7 +188,10 @@ def argpartition_smallest(scores: np.ndarray, count: int) -> np.ndarray:
 
 
 def first_true_columns(mask: np.ndarray, count: int) -> np.ndarray:
-    """Return the columns of each row's first `count` true entries, padded with false ones."""
+    """Return the columns of each row's first `count` true entries.
+
+    A row with too few is padded with the columns of its false entries.
+    """
     return np.argsort(~mask, axis=1, kind="stable")[:, :count]
 
 
@@ -204,18 +207,18 @@ def take_along_rows(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
 
 @kernel
 def put_along_rows(out: np.ndarray, columns: np.ndarray, values: np.ndarray) -> None:
-    """Set out[i, columns[i, j]] = values[i, j]. `columns` may be larger than `values`."""
+    """Set out[i, columns[i, j]] = values[i, j]. `columns` may have the larger shape."""
     for i in range(len(values)):
         for j in range(values.shape[1]):
             out[i, np.uint32(columns[i, j])] = values[i, j]
 
 
-# --- The best of each column of a panel, which is a float32 matrix with `LANES` columns
+# --- The best of each column of a *panel*: a float32 matrix as wide as one SIMD vector (`LANES`)
 
 
 @kernel
 def _column_thresholds(bits: np.ndarray, k: int) -> np.ndarray:
-    """Return for each column the bits of a value that at least k entries reach, and few more."""
+    """Return for each column the bits of a close lower bound on its k-th largest entry."""
     thresholds = np.zeros(LANES, np.int32)
     trial = np.empty(LANES, np.int32)
     counts = np.empty(LANES, np.int32)
@@ -235,10 +238,10 @@ def _column_thresholds(bits: np.ndarray, k: int) -> np.ndarray:
 
 @kernel
 def top_k_per_column(panel: np.ndarray, n_columns: int, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows and values of the k largest entries in each of a panel's first columns.
+    """Return the rows and values of the k largest entries in each column of a panel.
 
-    Both have shape (n_columns, k), in no particular order. Each column needs at least k entries
-    that are not negative. Of equal entries, the first is taken.
+    Only the first `n_columns` are used, and each needs at least k entries that are not negative.
+    Both results have shape (n_columns, k), in no particular order. Ties go to the earlier row.
     """
     bits = panel.view(np.int32)
     thresholds = _column_thresholds(bits, k).view(np.float32)
@@ -263,8 +266,8 @@ def top_k_per_column(panel: np.ndarray, n_columns: int, k: int) -> tuple[np.ndar
 class KnnAccumulator:
     """The k nearest rows for each of a batch of queries, among the rows pushed so far.
 
-    Query i never lists `own_rows[i]`, which is −1 for a query that is not an item. A row may be
-    pushed only once for each query.
+    Query i never lists `own_rows[i]`, which is −1 for a query that has no row of its own. A row may
+    be pushed only once for each query.
 
     Each query has a buffer of sort keys and a *bound*, the key that a row must beat to enter it.
     A full buffer is cut to its k best keys, and the worst of those becomes the bound.
@@ -314,7 +317,7 @@ class KnnAccumulator:
         """
         keys = _smallest_keys(self._keys, self._counts, self._k)
         keys.sort(axis=1)
-        return unpack_keys(keys, self._k, False)
+        return unpack_keys(keys, self._k, descending=False)
 
 
 @kernel
@@ -402,7 +405,7 @@ def _push_pairs(
 
 @kernel
 def _smallest_keys(keys: np.ndarray, counts: np.ndarray, k: int) -> np.ndarray:
-    """Return the k smallest of each keys[i, :counts[i]], unsorted and padded with the maximum."""
+    """Return the k smallest of each keys[i, :counts[i]], unsorted, padded with `MAX_SORT_KEY`."""
     smallest = np.full((len(keys), k), MAX_SORT_KEY)
     for i in range(len(keys)):
         if counts[i] > k:

@@ -1,10 +1,12 @@
 """The items that the neighbour search starts from, and the alignment of their measures.
 
-Ingestion copies each input into the store as one array, in that input's own row order.
-`PendingItems` gathers those arrays while the inputs are read, and becomes `IngestedItems` once
-workers can read all of it. An input may order the items differently from the others, or lack some,
-so `align_features` lines the arrays up as the items' *features*: the rows of all measures side by
-side, with NaN where an item lacks one.
+Each input provides a *measure*, which is one way of comparing the items. Ingestion copies it into
+the store as one array. `PendingItems` collects the arrays while the inputs are read, and becomes
+`IngestedItems` once workers can read all the data.
+
+The items are numbered in *input order*, but an array may have another order, or lack some items.
+`align_features` therefore lines the arrays up as the items' *features*: the rows of all measures
+side by side, with NaN where an item lacks a measure.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,7 +23,7 @@ from lcmd_dask.runtime.sort import SortColumns, sort_rows, write_columns
 from lcmd_dask.spill import TextSpool
 from lcmd_dask.store import Snapshot, StoreArray, schema
 
-# The most that a task reads as a sample, to fit the measures or the centroids.
+# The largest sample that a task reads to fit the measures or the centroids.
 MAX_FIT_SAMPLE_BYTES = 64 << 20
 
 
@@ -45,7 +47,7 @@ class ItemColumn(Protocol):
 
 @dataclass(frozen=True)
 class RowNumberColumn:
-    """The `ItemColumn` of each item's own number, converted to `dtype`."""
+    """An `ItemColumn` in which item i has the value i, converted to `dtype`."""
 
     dtype: str
 
@@ -70,8 +72,8 @@ class IngestedMeasure:
 class IngestedItems:
     """The items to be ranked, in input order, with all their data in the store.
 
-    `columns` has, by table name, the values that must follow the items into store order.
-    `snapshot` has the tables and the record that do not depend on the ranking.
+    `columns` holds, by table name, the values that must move with the items when the items are
+    reordered. `snapshot` holds the tables and metadata that do not depend on the ranking.
     """
 
     count: int
@@ -147,7 +149,7 @@ class AlignedFeatures:
 def align_features(
     context: BuildContext, inputs: Sequence[IngestedMeasure], name: str = "aligned"
 ) -> AlignedFeatures:
-    """Return the items' features, after copying each input that is not yet in item order."""
+    """Return the items' features, after copying each array that is not yet in input order."""
     arrays = []
     for number, ingested in enumerate(inputs):
         array = ingested.array
@@ -180,7 +182,7 @@ def gather_to_array(
 def _read_moved_rows(
     source: RowGatherable, moves: StoreArray, block: range
 ) -> tuple[np.ndarray, SortColumns]:
-    """Read the rows for a block of (target row, source row) pairs, keyed by their targets."""
+    """Read a block of (target, source) moves. Return the targets as sort keys, and the rows."""
     target_rows, source_rows = moves.read(block).T
     values = np.full((len(block), source.shape[1]), np.nan, np.float32)
     exists = source_rows >= 0
@@ -200,7 +202,7 @@ def write_in_input_order(
     columns: Mapping[str, ItemColumn],
     features: AlignedFeatures | None = None,
 ) -> dict[str, StoreArray]:
-    """Write the items' columns and features as tables without reordering them, and return those."""
+    """Write the items' columns and features as tables in input order, and return the tables."""
     out = {name: context.create_array(name) for name in columns}
     if features is not None:
         columns = {**columns, schema.FEATURES: features}

@@ -5,9 +5,9 @@
 search, and `AttributeFilter` tests the condition on one attribute.
 
 The values in a condition are its *operands*. They may come from Python or from the command line, so
-they are always turned into text, and then parsed as the attribute's type. Text is compared with
-text exactly. To compare a text attribute with a range, a number or a time, its values are parsed,
-and the filter is refused if that fails.
+they are always turned into text, trimmed, and then parsed as the attribute's type. Two texts match
+if they are equal after Unicode normalisation. If a text attribute is compared with a range, a
+number or a time, the attribute's values are parsed too, and the filter is refused if that fails.
 """
 
 import threading
@@ -41,7 +41,6 @@ from lcmd_dask.neighbours.search import RowFilter
 from lcmd_dask.pipeline.item_attributes import read_stored_attribute
 from lcmd_dask.store import Snapshot
 
-# The operators of a range, and those that combine conditions.
 _COMPARISONS = {"<": pc.less, "<=": pc.less_equal, ">": pc.greater, ">=": pc.greater_equal}
 _COMBINATIONS = {"$or": np.logical_or, "$and": np.logical_and}
 # How deeply `$or` and `$and` may be nested.
@@ -54,7 +53,7 @@ _BOOLEANS = "true or false"
 _NUMBERS = "numbers"
 _TIMES = "times"
 _TEXT = "text"
-# The type that text is parsed like when it is compared with a family. Numbers keep their fractions.
+# The type that `_parse_like` is given for each family. It parses int64 as decimals, with fractions.
 _FAMILY_TYPES = {_BOOLEANS: pa.bool_(), _NUMBERS: pa.int64(), _TIMES: pa.timestamp("ns")}
 # The decimal places of a second in each of Arrow's units of time.
 _TIME_UNIT_DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
@@ -75,7 +74,7 @@ def _type_family(dtype: pa.DataType) -> str:
 
 
 def _to_decimals(numbers: Iterable[Any], exponent: int = 0) -> pa.Array:
-    """Return numbers, times 10 ** `exponent`, as decimals in which no integer is rounded."""
+    """Return numbers, times 10 ** `exponent`, as `EXACT_NUMBER_TYPE`, clipping huge values."""
 
     def convert(number: Any) -> Decimal:
         clipped = max(min(Decimal(number), _MAX_DECIMAL), _MAX_DECIMAL.copy_negate())
@@ -89,7 +88,8 @@ def _to_decimals(numbers: Iterable[Any], exponent: int = 0) -> pa.Array:
 def _normalise(values: pa.Array) -> pa.Array:
     """Return values in the form in which they are compared.
 
-    Integers become decimals, times become decimal counts of their unit, and text becomes NFD.
+    Integers become decimals, and times become decimal counts of their unit. Text is decomposed
+    (Unicode's NFD).
     """
     if types.is_date(values.type):
         values = values.cast(pa.timestamp("s"))
@@ -105,7 +105,7 @@ def _normalise(values: pa.Array) -> pa.Array:
 
 
 def _parse_like(texts: pa.Array, dtype: pa.DataType, origin: str) -> pa.Array:
-    """Parse texts into the form that `_normalise` gives to `dtype`. Those that fail become null."""
+    """Parse texts to compare with normalised values of `dtype`. Invalid texts become null."""
     family = _type_family(dtype)
     if family == _TEXT:
         return _normalise(texts)
@@ -116,6 +116,7 @@ def _parse_like(texts: pa.Array, dtype: pa.DataType, origin: str) -> pa.Array:
         unit = getattr(dtype, "unit", "s")  # Dates are compared in seconds.
         exponent = _TIME_UNIT_DIGITS[unit] - _TIME_UNIT_DIGITS[times.type.unit]
         return _to_decimals(times.cast(pa.int64()).to_pylist(), exponent)
+    # True and false count as 1 and 0.
     booleans_as_digits = parse_booleans(texts).cast(pa.int8()).cast(ARROW_TEXT)
     numbers = pc.coalesce(parse_numbers(texts, origin), booleans_as_digits)
     if types.is_floating(dtype):
@@ -133,7 +134,7 @@ class AttributeFilter:
 
     def __init__(self, name: str, attribute: Attribute) -> None:
         self._origin = f"`where` {name}"  # The prefix of error messages.
-        self._from_text = attribute.type.from_text
+        self._from_text = attribute.type.from_text  # Read from untyped text, such as a CSV file.
         encoded = nullify_words(pa.array(attribute.texts, ARROW_TEXT), ("",)).dictionary_encode()
         n_distinct = len(encoded.dictionary)
         self._n_codes = n_distinct + 1
@@ -156,7 +157,7 @@ class AttributeFilter:
             raise LcmdError(f"{self._origin}: give a range as {{'>=': low, '<': high}}")
         operations = condition if isinstance(condition, Mapping) else {"=": condition}
         code_mask = np.ones(self._n_codes, bool)
-        # Bounds are combined value by value, so that one element of a list must meet them all.
+        # Bounds are combined value by value: in a list, the same element must meet every bound.
         in_range = None
         for operator, operand in operations.items():
             if operator == "=":
@@ -174,7 +175,7 @@ class AttributeFilter:
         return code_mask.take(self._row_codes)
 
     def _codes_equal_to(self, operand: Any) -> np.ndarray:
-        """Mark the codes that equal an operand, or any of a list of them. None means no value."""
+        """Mark the codes that equal any of the operands. None matches a missing value."""
         operands, family = self._operands_as_text(operand)
         if self._from_text and self._dtype != pa.string():
             # Words such as NA in the attribute's file were read as no value, so do the same here.
@@ -188,7 +189,7 @@ class AttributeFilter:
         return self._to_code_mask(value_mask)
 
     def _texts_equal_to(self, operands: pa.Array, family: str) -> pa.Array:
-        """Mark the values of a text attribute that spell one of some booleans, numbers or times."""
+        """Mark a text attribute's values that equal an operand once both are parsed as `family`."""
         parsed_values = self._values_parsed_as(family)
         if family == _TIMES:
             self._require_parsable(family, "a time")
@@ -199,7 +200,7 @@ class AttributeFilter:
             )
         parsed_operands = _parse_like(operands, _FAMILY_TYPES[family], self._origin).drop_null()
         value_mask = pc.is_in(parsed_values, parsed_operands)
-        # Text such as "007" is an identifier, which the number 7 may not be meant to match.
+        # Text such as "007" is an identifier, so a match with the number 7 is refused as ambiguous.
         is_zero_padded = pc.match_substring_regex(self._normalised_values, r"^0\d+$")
         first_padded = first_true(pc.and_(value_mask, is_zero_padded))
         if first_padded is not None:
@@ -224,7 +225,7 @@ class AttributeFilter:
         raise LcmdError(f"{self._origin}: a range needs plain numbers or times like 2024-12-31")
 
     def _to_code_mask(self, value_mask: pa.Array, no_value: bool = False) -> np.ndarray:
-        """Mark the codes with a marked value or element, and with `no_value` the last code too."""
+        """Mark the codes that have a marked value or element. `no_value` marks the last code."""
         is_marked = value_mask.fill_null(False).to_numpy(zero_copy_only=False)
         code_mask = np.zeros(self._n_codes, bool)
         code_mask[self._value_codes[is_marked]] = True
@@ -283,7 +284,7 @@ class AttributeFilter:
 
 
 def _cache_key(value: Any) -> tuple | None:
-    """Return a key that only equal values of equal types share, or None if none is cheap."""
+    """Return a key that identifies a value and its type, or None if no key is cheap to make."""
     if value is None or type(value) in (str, int, float, bool):
         return type(value), value
     if type(value) is np.ndarray and not value.dtype.hasobject:
