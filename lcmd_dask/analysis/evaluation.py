@@ -158,7 +158,7 @@ def format_comparison_rows(before: dict[str, float], after: dict[str, float]) ->
     ]
 
 
-def is_clusters_file(results: str) -> bool:
+def is_results_file(results: str) -> bool:
     """Return whether a path names a table file, of clusters or query results, and not a store."""
     return has_manifest_format(results) and not is_store(Folder.at(results))
 

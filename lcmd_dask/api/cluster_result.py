@@ -39,6 +39,11 @@ _REPR_ATTRIBUTES = (
 class Clustering:
     """A cluster for each item, as returned by `cluster` and `Index.clusters`.
 
+    Parameters
+    ----------
+    result, frame_index, image_store
+        Internal. Get a clustering from one of those two functions, and do not construct it.
+
     Attributes
     ----------
     labels : ndarray of shape (n_items,)

@@ -21,7 +21,7 @@ from lcmd_dask.cli.curation_commands import duplicates, label, outliers, report
 from lcmd_dask.cli.display import show_progress
 from lcmd_dask.cli.index_commands import compact, demo, index, update
 from lcmd_dask.cli.job_commands import generations, prune, rollback, run, verify
-from lcmd_dask.cli.messages import name_flags, reword_for_job
+from lcmd_dask.cli.messages import arguments_to_flags, reword_for_job
 from lcmd_dask.cli.options import GroupedHelpCommand
 from lcmd_dask.cli.result_commands import evaluate, export, info
 from lcmd_dask.cli.search_commands import embed, query
@@ -88,7 +88,9 @@ def _reword(message: str) -> str:
         return reword_for_job(message)
     group: Any = typer.main.get_command(app)
     parameters = [parameter for command in group.commands.values() for parameter in command.params]
-    return name_flags(message, {flag for parameter in parameters for flag in parameter.opts})
+    return arguments_to_flags(
+        message, {flag for parameter in parameters for flag in parameter.opts}
+    )
 
 
 # The functions below change the whole process, which the command may do and a library must not.

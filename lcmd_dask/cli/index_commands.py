@@ -29,6 +29,7 @@ from lcmd_dask.cli.options import (
     add_settings_options,
     parse_named_values,
 )
+from lcmd_dask.errors import LcmdError
 
 
 def demo() -> None:
@@ -111,6 +112,9 @@ def index(
     describe the same items are fused.
     """
     start_time = time.perf_counter()
+    weights = parse_named_values("--weight", weight, float)
+    if "*" in weights:
+        raise LcmdError("--weight needs the name of a measure: give NAME=WEIGHT")
     arguments: dict[str, Any] = {
         "metric": parse_named_values("--metric", metric, str),
         "measures": measure,
@@ -119,7 +123,7 @@ def index(
         "id_column": id_column,
         "attributes": attribute,
         "first_row": first_row,
-        "weights": parse_named_values("--weight", weight, float),
+        "weights": weights,
         "client": scheduler,
         "workers": workers,
         "memory_limit": memory_limit,

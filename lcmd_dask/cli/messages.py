@@ -28,7 +28,7 @@ def _format_flag(flag: str, value: Any) -> str:
     return f"{flag} {value}"
 
 
-def name_flags(message: str, flags: Collection[str]) -> str:
+def arguments_to_flags(message: str, flags: Collection[str]) -> str:
     """Replace each Python argument in a message by its flag, if that is among `flags`."""
 
     def replace(argument: re.Match[str]) -> str:
@@ -52,4 +52,4 @@ def reword_for_job(message: str) -> str:
 
     Only `force` becomes a flag. The other arguments are keys of the job file, under the same names.
     """
-    return name_flags(message, ["--force"])
+    return arguments_to_flags(message, ["--force"])

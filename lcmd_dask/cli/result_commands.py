@@ -137,10 +137,10 @@ def evaluate(
     A store is scored before and after re-ranking. Without labels, the command shows how much its
     ranked lists differ from those of the input and of the previous generation.
     """
-    from lcmd_dask.analysis.evaluation import is_clusters_file
+    from lcmd_dask.analysis.evaluation import is_results_file
 
     # This is also true of a file of query results.
-    is_file = is_clusters_file(results)
+    is_file = is_results_file(results)
     needs_ground_truth = is_file or query_labels or cameras
     if (labels and truth) or (needs_ground_truth and not labels and not truth):
         raise LcmdError("give --labels for a store or clusters, or --truth for queries' results")

@@ -42,7 +42,7 @@ from lcmd_dask.kernels.simd import LANES
 from lcmd_dask.kernels.sparse_rows import weighted_sums
 from lcmd_dask.kernels.topk import KnnAccumulator
 from lcmd_dask.lcmd.affinity import compute_edge_weights, distance_ratios, local_scales
-from lcmd_dask.lcmd.reverse_distance import find_reverse_ranks
+from lcmd_dask.lcmd.reverse_distance import find_reverse_positions
 from lcmd_dask.lcmd.whitening import effective_dimension, fit_whitening_matrix, scatter_matrix
 from lcmd_dask.ranges import split_range, split_slices
 from lcmd_dask.runtime.executor import Runner
@@ -391,7 +391,7 @@ class TransitionMatrix:
         n_points, width = targets.shape
         scales = local_scales(distances)
         ratios = distance_ratios(distances, scales, scales[targets])
-        is_mutual = find_reverse_ranks(np.arange(n_points), targets, targets) < width
+        is_mutual = find_reverse_positions(np.arange(n_points), targets, targets) < width
         sizes = np.full(n_points, width)
         return cls(targets, compute_edge_weights(ratios, sizes, is_mutual, alpha, _LEAK)[0])
 

@@ -47,8 +47,9 @@ def to_image_loaders(value: Any) -> list[ImageLoader]:
     if is_location(value):
         files = open_images(value)
         return file_image_loaders(files.paths, files.stamps)
-    if isinstance(value, np.ndarray):
-        images = value if value.ndim > 3 else [value]
+    if hasattr(value, "ndim") and not isinstance(value, memoryview):
+        array = np.asarray(value)
+        images = array if array.ndim > 3 else [array]
         return [partial(_array_to_image, pixels) for pixels in images]
     if isinstance(value, bytes | bytearray | memoryview):
         return [partial(bytes, value)]

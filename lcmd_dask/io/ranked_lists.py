@@ -219,13 +219,17 @@ def _find_first_row(items: Source, block: int, options: ReadOptions) -> int | No
     return next((first_row for first_row in evidence if first_row is not None), None)
 
 
-def _self_similarity(highest: float) -> float:
-    """Estimate an item's similarity to itself, from the highest similarity in any list.
+def _self_similarity(lowest: float, highest: float) -> float:
+    """Estimate an item's similarity to itself, from the range of the similarities in all lists.
 
-    It is 0 if none is positive (negated distances), 1 if none exceeds 1 (cosines), and otherwise a
-    little above the highest.
+    It is 0 for negated distances, which are positive only by rounding, and 1 for cosines. For
+    similarities on a larger or a much smaller scale, it is a little above the highest.
     """
-    return next((best for best in (0, 1) if highest <= best + _ROUNDING), 1.05 * highest)
+    if highest <= 0 or highest <= min(_ROUNDING, -lowest):
+        return 0
+    if _ROUNDING < highest <= 1 + _ROUNDING:
+        return 1
+    return 1.05 * highest
 
 
 def open_lists(
@@ -276,11 +280,11 @@ def open_lists(
     if values is None:
         return replace(lists, largest=float(distances_from_ranks(np.array(width + 1))))
     if falls > 9 * rises or (similarities and rises <= 9 * falls):
-        zero = _self_similarity(highest)
+        zero = _self_similarity(lowest, highest)
         log.info(f"{origin}: its values are similarities, read as distances of {zero:.3g} − value")
         return replace(lists, sign=-1, zero=zero, largest=zero - lowest)
     # Negative distances, such as pgvector's negated inner products, are shifted to 0 or above.
-    zero = _self_similarity(-lowest) if -lowest > _ROUNDING * abs(highest) else 0
+    zero = _self_similarity(-highest, -lowest) if -lowest > _ROUNDING * abs(highest) else 0
     return replace(lists, zero=zero, largest=zero + highest)
 
 

@@ -108,7 +108,8 @@ def unpack_vectors(column: pa.Array, origin: str) -> tuple[np.ndarray, np.ndarra
         values = np.column_stack([_to_numpy(field) for field in column.flatten()])
         return np.full(len(values), values.shape[1]), values.ravel()
     if types.is_struct(column.type):
-        if "indices" in column.type.names and len(column):
+        is_spark = "indices" in column.type.names and is_list_type(column.type["indices"].type)
+        if is_spark and len(column):
             return _densify(column, origin)
         return unpack_vectors(pc.struct_field(column, vector_field(column.type)), origin)
     return _flatten(column)

@@ -16,7 +16,7 @@ import numpy as np
 
 from lcmd_dask.kernels.jit import kernel
 from lcmd_dask.lcmd.parameters import WalkParams
-from lcmd_dask.lcmd.reverse_distance import find_reverse_ranks
+from lcmd_dask.lcmd.reverse_distance import find_reverse_positions
 from lcmd_dask.lcmd.san import NeighbourhoodSizes
 from lcmd_dask.runtime.blocks import BuildContext, gather_values, iter_halo_batches
 from lcmd_dask.store import ListTable, StoreArray, TableLike
@@ -210,7 +210,7 @@ def compute_graph_block(
     is_mutual = np.empty(edges.shape, bool)
     for part, halo, slots in iter_halo_batches(edges, halo_bytes // lists.row_bytes):
         halo_edges = np.ascontiguousarray(lists.rows.take(halo)[:, : params.max_edges])
-        reverse_ranks = find_reverse_ranks(np.asarray(rows[part]), slots, halo_edges)
+        reverse_ranks = find_reverse_positions(np.asarray(rows[part]), slots, halo_edges)
         is_mutual[part] = reverse_ranks < sizes.take(halo)[slots]
     weights, degrees = compute_edge_weights(
         ratios, sizes.take(np.asarray(rows)), is_mutual, params.alpha, params.leak

@@ -19,7 +19,7 @@ _FULL_STRETCH_RANK = 100
 
 
 @kernel
-def find_reverse_ranks(items: np.ndarray, slots: np.ndarray, lists: np.ndarray) -> np.ndarray:
+def find_reverse_positions(items: np.ndarray, slots: np.ndarray, lists: np.ndarray) -> np.ndarray:
     """Return the position of each item in each neighbour's list, or the list's length if absent.
 
     `items` has shape (n,). `slots` and the result have shape (n, k), and lists[slots[i, j]] is the
@@ -83,7 +83,9 @@ def _read_reverse_positions(
     """Find each row in its neighbours' lists, which are read `halo_bytes` at a time."""
     positions = np.empty(neighbours.shape, np.float32)
     for part, halo, slots in iter_halo_batches(neighbours, halo_bytes // lists.rows.row_bytes):
-        positions[part] = find_reverse_ranks(np.asarray(rows[part]), slots, lists.rows.take(halo))
+        positions[part] = find_reverse_positions(
+            np.asarray(rows[part]), slots, lists.rows.take(halo)
+        )
     return positions
 
 

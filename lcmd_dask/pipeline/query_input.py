@@ -362,7 +362,7 @@ def _parse_hits(inputs: Any, ranks_only: bool) -> _Hits:
     if is_location(inputs) or has_columns(inputs):
         return _parse_hit_table(inputs)
     if isinstance(inputs, Mapping):
-        inputs = list(inputs), list(inputs.values())
+        return _parse_hit_mapping(inputs)
     if _is_list(inputs) and len(inputs) == 2 and all(map(_is_list, inputs)):
         first, second = map(_flatten_lists, inputs)
         hits = _parse_ids_and_distances(first, second, ranks_only)
@@ -374,6 +374,15 @@ def _parse_hits(inputs: Any, ranks_only: bool) -> _Hits:
             f"the store was made from neighbour lists, and has no vectors: {_HITS_ADVICE}"
         )
     return _Hits(_HITS_ORIGIN, None, queries, _to_ids(items), None)
+
+
+def _parse_hit_mapping(hits: Mapping[Any, Any]) -> _Hits:
+    """Parse one query's hits, given as a mapping from ids to distances."""
+    ids = _flatten_lists(list(hits))
+    distances = _flatten_lists(list(hits.values()))
+    if distances.entries.dtype.kind not in "iuf" or len(distances.entries) != len(hits):
+        raise LcmdError("a mapping of hits needs one distance for each id")
+    return _Hits(_HITS_ORIGIN, None, ids.queries, _to_ids(ids.entries), distances.entries)
 
 
 def _parse_hit_table(inputs: Any) -> _Hits:

@@ -119,7 +119,7 @@ def create_store(folder: Folder) -> None:
         write_zarr_group(folder, "", {_FORMAT_KEY: FORMAT_VERSION})
 
 
-def raise_format_version(folder: Folder) -> None:
+def upgrade_format_version(folder: Folder) -> None:
     """Mark an older store as having this release's format. Its generations stay as they are.
 
     That takes one atomic write, so a crash leaves a store of either format, and both open.

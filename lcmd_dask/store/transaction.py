@@ -39,7 +39,7 @@ from lcmd_dask.store.generations import (
     list_runs,
     newest_generation_number,
     publish_record,
-    raise_format_version,
+    upgrade_format_version,
     write_receipt,
     write_zarr_group,
 )
@@ -190,7 +190,7 @@ class Draft:
             "tables": {name: table.to_layout() for name, table in stacked.items()},
         }
         self._confirm_lock()
-        raise_format_version(self.folder)
+        upgrade_format_version(self.folder)
         generation = publish_record(self.folder, self.number, record | completion)
         _clean_up(self.folder, self.number, [self.path, *self._other_runs])
         return generation

@@ -58,6 +58,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(lcmd, tmp_path):
     [
         ("index nothing.npy --out store", "nothing.npy: no such file"),
         ("index a.npy --out store --weight a=much", "'much' is not a number"),
+        ("index a.npy --out store --weight 2", "give NAME=WEIGHT"),
         ("index a.npy --out labels.csv", "labels.csv: exists and is not a store"),
         ("index a.npy --out store --workers 2 --scheduler tcp://127.0.0.1:1", "--workers and"),
         ("info nowhere", "nowhere: not a store"),

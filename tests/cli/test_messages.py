@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lcmd_dask
-from lcmd_dask.cli.messages import name_flags
+from lcmd_dask.cli.messages import arguments_to_flags
 
 FLAGS = ["--top", "--force", "--metric", "--measure", "--id-column", "--alpha"]
 
@@ -27,7 +27,7 @@ FLAGS = ["--top", "--force", "--metric", "--measure", "--id-column", "--alpha"]
     ],
 )
 def test_arguments_become_flags(message, expected):
-    assert name_flags(message, FLAGS) == expected
+    assert arguments_to_flags(message, FLAGS) == expected
 
 
 def test_one_mistake_is_named_in_each_callers_terms(tmp_path, lcmd):

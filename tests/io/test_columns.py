@@ -96,6 +96,7 @@ VECTOR_TYPES = {
     "large": FIXED.cast(pa.large_list(pa.float32())),
     "decimals": [[Decimal(value) for value in row] for row in X],
     "struct": [{"type": 1, "values": row} for row in X.tolist()],
+    "struct with a number of indices": [{"indices": 3, "v": row} for row in X.tolist()],
     "record": pa.StructArray.from_arrays(list(X.T), list("abcdefgh")),
     "spark": [
         {"size": 8, "indices": [*range(7, -1, -1)], "values": row[::-1]}

@@ -2,6 +2,7 @@
 
 import io
 
+import dask.array as da
 import numpy as np
 import pytest
 from PIL import Image
@@ -45,6 +46,7 @@ FORMS = {
     "open file": lambda file: io.BytesIO(file.read_bytes()),
     "Pillow": lambda file: Image.open(io.BytesIO(file.read_bytes())),
     "pixels": lambda file: np.asarray(photo("green", 77)),
+    "lazy pixels": lambda file: da.from_array(np.asarray(photo("green", 77))),
     "floats": lambda file: np.asarray(photo("green", 77)) / 255,
     "a batch of pixels": lambda file: np.asarray(photo("green", 77))[None],
 }
@@ -178,6 +180,22 @@ def test_another_engines_hits_are_re_ranked(build, kind, tmp_path):
         ([hits[1][3], hits[1][4][:2]], [hits[0][3], hits[0][4][:2]]), allowed=range(9)
     )
     assert ragged.items.shape == (2, 9)
+
+
+def test_a_mapping_of_hits_has_ids_as_keys_whatever_its_distances(build):
+    index = build(engine(X[OLD], "distances", 60), metric="neighbours")
+    expected = index.query(([1, 2, 3], [5.0, 3.0, 4.0]))
+    for hits in ({1: 5, 2: 3, 3: 4}, {"1": 5, "2": 3, "3": 4}):
+        np.testing.assert_array_equal(index.query(hits).items, expected.items)
+        np.testing.assert_array_equal(index.query(hits).scores, expected.scores)
+
+
+@pytest.mark.parametrize("sign", [1, -1], ids=["similarities", "negated"])
+def test_tiny_similarities_rank_as_large_ones_do(build, sign):
+    similarities, rows = engine(X[OLD], "similarities", 60)
+    large = build((sign * 100 * similarities, rows), metric="neighbours")
+    tiny = build((sign * 1e-6 * similarities, rows), metric="neighbours")
+    assert overlap(tiny.ranks()[0][:, :20], large.ranks()[0][:, :20]) > 0.99
 
 
 @pytest.mark.parametrize(
