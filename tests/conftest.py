@@ -21,13 +21,15 @@ settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
-    """Mark the tests whose fixtures start an S3 server or a browser."""
+    """Mark the tests whose fixtures start an S3 server or a browser, or load PyTorch."""
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if "s3_environment" in item.fixturenames or parameters.get("place") == "s3":
             item.add_marker(pytest.mark.s3)
         if "browser" in item.fixturenames:
             item.add_marker(pytest.mark.browser)
+        if "transformers" in item.fixturenames:
+            item.add_marker(pytest.mark.torch)
 
 
 @pytest.fixture(scope="session")

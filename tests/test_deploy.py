@@ -114,6 +114,7 @@ def test_the_dockerfile_has_what_it_copies_and_installs():
     assert re.search(r"ARG EXTRAS=(\w+)", text)[1] in project["optional-dependencies"]
 
 
+@pytest.mark.slow
 def test_the_script_that_compiles_the_kernels_runs(tmp_path):
     runpy.run_path(str(DEPLOY / "compile_kernels.py"))["main"](tmp_path)
     assert len(list(tmp_path.glob("store-*/generations/000001"))) == 9

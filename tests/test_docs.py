@@ -86,6 +86,7 @@ def users_folder(tmp_path, monkeypatch):
     Path("labels.csv").write_text("\n".join(["item,label", *rows]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     [read("README.md"), read("docs/indexing.md"), search_guide()["embedding"]],

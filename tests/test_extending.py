@@ -96,6 +96,7 @@ def run(package, script):
     succeed([sys.executable, "-c", PRELUDE + script], cwd=package.parent, env=environment)
 
 
+@pytest.mark.slow
 def test_a_new_metric_is_one_function_and_one_entry(package):
     function, entry = example("A new metric")
     add_entry(package / "kernels/vector_metrics.py", "VECTOR_METRICS", entry, function)

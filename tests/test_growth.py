@@ -20,6 +20,8 @@ from tests.support.internals import snapshot_of, tuned
 from tests.support.samples import assert_well_formed
 from tests.support.stores import on_progress
 
+pytestmark = pytest.mark.slow
+
 SMALL, LARGE = 6000, 24_000
 
 

@@ -6,6 +6,8 @@ import signal
 import sys
 import tomllib
 
+import pytest
+
 from tests.support.services import ROOT, finish, succeed
 
 LARGEST = """
@@ -18,6 +20,7 @@ print(blend_lists(items[:, :1], ones[:, :1], items, ones, False, 1)[0].item())
 """
 
 
+@pytest.mark.slow
 def test_a_wheel_with_a_changed_kernel_gives_the_new_result(tmp_path):
     source, prefix = tmp_path / "source", tmp_path / "installed"
     shutil.copytree(ROOT / "lcmd_dask", source / "lcmd_dask", ignore=lambda *_: ["__pycache__"])

@@ -57,6 +57,7 @@ def test_wrong_labels_are_doubted_most(lcmd, tmp_path):
     assert found["suggested"].to_pylist()[:20] == NAMES[:20].tolist()
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_and_leave_the_store_as_it_was(tmp_path, tune):
     index, labels = lcmd_dask.index(X, tmp_path), dict(enumerate(NAMES[:12]))
     before, expected = files_under(tmp_path / "data"), index.label(labels)

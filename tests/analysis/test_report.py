@@ -150,6 +150,7 @@ def test_the_file_keeps_to_its_size(build, tmp_path, tune):
     assert file.stat().st_size <= 200_000 and data_in(file)["lists"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inputs", "options"),
     [

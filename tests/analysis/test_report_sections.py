@@ -55,6 +55,7 @@ def assert_fits(page):
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
+@pytest.mark.slow
 @widths
 def test_copies_have_whole_ids_sizes_and_one_to_keep(browser, photos, width):
     with opened(browser, photos, width) as page:
@@ -79,6 +80,7 @@ def test_a_deleted_file_is_marked_and_is_no_copy(browser, photos):
         expect(page.locator(".reranked .tile").first).to_contain_text("missing")
 
 
+@pytest.mark.slow
 @widths
 def test_long_lists_can_be_followed_to_their_ends(browser, vectors, width):
     index, file = vectors
@@ -112,6 +114,7 @@ def test_an_address_opens_its_own_item_or_says_that_there_is_none(browser, vecto
             expect(page.locator("main")).to_contain_text("no {} “{}”".format(*address.split("=")))
 
 
+@pytest.mark.slow
 @widths
 def test_quality_is_that_of_evaluate_and_can_be_read(browser, vectors, width):
     figures = vectors[0].evaluate(LABELS)
@@ -133,6 +136,7 @@ def test_quality_is_that_of_evaluate_and_can_be_read(browser, vectors, width):
         assert_fits(page)
 
 
+@pytest.mark.slow
 @widths
 def test_the_keyboard_keeps_its_focus_in_sight(browser, vectors, width):
     with opened(browser, vectors[1], width) as page:
@@ -150,6 +154,7 @@ def test_the_keyboard_keeps_its_focus_in_sight(browser, vectors, width):
         expect(page.locator("#matches")).to_be_hidden()
 
 
+@pytest.mark.slow
 @widths
 @pytest.mark.parametrize("room", [TUNING.max_report_bytes, 150_000])
 def test_long_urls_are_told_apart(browser, build, tmp_path, tune, width, room):

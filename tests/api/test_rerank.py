@@ -59,6 +59,7 @@ def test_no_file_is_left_and_no_cluster_is_used(tmp_path, monkeypatch):
         assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.torch
 def test_tensors_are_taken():
     torch = pytest.importorskip("torch")
     gallery = torch.tensor(GALLERY).bfloat16()

@@ -24,6 +24,7 @@ def separated(sizes, width, seed):
     return make_blobs(sizes, centers=kept[: len(sizes)], random_state=seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "width"),
     [
@@ -55,6 +56,7 @@ def test_curves_through_many_dimensions_are_followed():
     assert nmi(np.repeat(range(8), 150), cluster(vectors, 8).labels) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_digits_are_clustered_well_and_unseen_ones_too():
     pixels, digits = load_digits(return_X_y=True)
     fitted = ELSC(10).fit(pixels[::2])
@@ -106,6 +108,7 @@ def test_cosine_ignores_lengths():
     assert nmi(classes, cluster(stretched, 6, metric="cosine").labels) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_every_kind_of_array_and_of_worker_gives_the_same_clusters(tmp_path, build):
     vectors = blobs(17_000, spread=2)[0].astype(np.float32)
     np.save(file := tmp_path / "vectors.npy", vectors)
@@ -169,6 +172,7 @@ def test_a_batch_of_a_new_kind_takes_the_number_that_is_least_needed(caplog):
     assert "keep their number" in caplog.text
 
 
+@pytest.mark.slow
 def test_scikit_learns_conventions():
     results = check_estimator(ELSC(3), on_skip=None)
     assert {"check_clustering", "check_estimators_partial_fit_n_features"} <= {

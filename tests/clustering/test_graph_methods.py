@@ -29,6 +29,7 @@ def assert_whole(found, count):
     assert found.exemplars is None or np.array_equal(found.exemplars, found.representatives)
 
 
+@pytest.mark.slow
 @methods
 @pytest.mark.parametrize("mode", ["exact", "candidates"])
 @pytest.mark.parametrize("preset", ["auto", "paper"])
@@ -71,6 +72,7 @@ def test_not_converging_is_reported(store, monkeypatch, caplog):
     assert_whole(found, 6)
 
 
+@pytest.mark.slow
 @methods
 @pytest.mark.parametrize("mode", ["exact", "candidates"])
 def test_copies_share_a_cluster_and_count_as_one_point(build, mode, method):
@@ -121,6 +123,7 @@ def test_another_jobs_work_is_left_alone(store, caplog):
     assert replace(journal, resumed=True).read_results() == {0: "hours of work"}
 
 
+@pytest.mark.slow
 @methods
 @pytest.mark.parametrize("mode", ["exact", "candidates"])
 def test_an_updated_store_is_clustered(tmp_path, mode, method):

@@ -28,6 +28,7 @@ def clustered(folder, rows=X, count=6, method="elsc", **options):
     return cluster(folder, count, method=method)
 
 
+@pytest.mark.slow
 @methods
 @pytest.mark.parametrize(
     ("rows", "order"),
@@ -77,6 +78,7 @@ def test_an_item_that_has_moved_to_another_group_is_a_warning(tmp_path, caplog):
     assert "1 of 600 earlier items have another cluster number" in caplog.text
 
 
+@pytest.mark.slow
 @methods
 @pytest.mark.parametrize("mode", ["auto", "candidates"])
 @pytest.mark.parametrize("sizes", [(60, 0), (20, 40), (300, 150)], ids=str)
@@ -91,6 +93,7 @@ def test_each_far_new_group_is_a_cluster(tmp_path, caplog, sizes, mode, method):
         assert after.labels[after.exemplars].tolist() == list(range(groups.max() + 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "like"),
     [

@@ -32,6 +32,7 @@ def assert_represented(found):
     assert found.labels[found.representatives].tolist() == [*range(found.count)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("vectors", "classes"), [(FACES, OWNERS), (VECTORS, CLASSES)])
 def test_a_handful_or_hundreds_are_counted(given_as, vectors, classes):
     found, count = cluster(given := given_as(vectors)), len(set(classes))
@@ -100,6 +101,7 @@ def test_without_diffused_vectors_the_graph_is_cut(build, options):
     np.testing.assert_array_equal(found.labels, cluster(store, 6, method="graph").labels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("told", [True, False])
 @pytest.mark.parametrize(
     ("vectors", "classes", "stage"), [(FACES, OWNERS, "merge"), (VECTORS, CLASSES, "assign")]
@@ -114,6 +116,7 @@ def test_a_store_larger_than_its_sample(build, small_samples, vectors, classes, 
     assert_represented(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "stage"), [(6, "assign"), (300, "embed"), (300, "merge")])
 def test_an_interrupted_clustering_goes_on(tmp_path, small_samples, count, stage):
     for name in "ab":

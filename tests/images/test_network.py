@@ -51,6 +51,7 @@ def save_model(folder, kind="dinov2", seed=0):
     return model
 
 
+@pytest.mark.slow
 def test_photographs_get_dinov2_and_its_class_token(build, real_data, tmp_path, transformers):
     import torch
 

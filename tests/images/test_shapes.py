@@ -204,6 +204,7 @@ def test_the_inverted_rat(real_data):
     np.testing.assert_array_equal(foreground_mask(rgba), rgba[..., 0] < 128)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "least"),
     [("mpeg7", {}, 98), ("swedish_leaf", {"top": 150, "mode": "candidates"}, 97)],

@@ -64,6 +64,7 @@ EXTRAS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(
     writer=st.sampled_from(sorted(WRITERS)),

@@ -22,6 +22,8 @@ from lcmd_dask.pipeline.collection import open_collection
 from lcmd_dask.pipeline.item_attributes import attach_attributes, parse_build_attributes
 from tests.support.samples import blobs
 
+pytestmark = pytest.mark.torch
+
 COUNT = 12
 X = blobs(COUNT)[0]
 IDS = [f"p{number}.jpg" for number in range(COUNT)]

@@ -42,6 +42,7 @@ def saved(path, text):
     return path
 
 
+@pytest.mark.slow
 def test_zarr_dask_and_parquet_read_as_numpy_does(build, tmp_path):
     expected = build(X)
     on_disk = zarr.create_array(tmp_path / "x.zarr", data=X, chunks=(90, 3))

@@ -42,6 +42,7 @@ def copied(local, place):
     return f"{place}/copy"
 
 
+@pytest.mark.torch
 def test_hdf5_vecs_and_safetensors(local, place):
     import torch
     from safetensors.torch import save_file

@@ -3,6 +3,8 @@
 import os
 import sys
 
+import pytest
+
 from tests.support.services import succeed
 
 KERNEL = """
@@ -49,6 +51,7 @@ print("scipy.linalg" in sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_a_build_from_cached_kernels_does_not_wait_for_scipy(tmp_path):
     runs = [succeed([sys.executable, "-c", BUILD, tmp_path / name]) for name in "ab"]
     assert runs[1].split()[-1] == "False"

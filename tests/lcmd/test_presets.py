@@ -21,6 +21,7 @@ A, B = blobs(300, 8, spread=2)[0], blobs(300, 5, seed=1, spread=2)[0]
 OTHERS = ~np.eye(300, dtype=bool)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -69,6 +70,7 @@ def visits(index):
     return marks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["auto", "paper"])
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("second", [B, cdist(B, B)], ids=["vectors", "matrix"])
@@ -85,6 +87,7 @@ def test_candidates_mode_with_nothing_cut_equals_exact_mode(build, preset, rever
     assert overlap(whole.ranks()[0][:, :50], exact.ranks()[0][:, :50]) > 0.999
 
 
+@pytest.mark.slow
 def test_cut_candidates_stay_close_to_the_whole_graph(build, large):
     cut, whole = build(large), build(large, candidates=6000)
     info = cut.info()
@@ -94,6 +97,7 @@ def test_cut_candidates_stay_close_to_the_whole_graph(build, large):
     assert overlap(cut.ranks()[0], whole.ranks()[0]) > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["auto", "paper"])
 def test_the_memory_for_halos_does_not_change_the_result(build, large, tune, preset):
     options = {"preset": preset, "candidates": 300, "initial_neighbours": 12, "reverse": True}

@@ -7,6 +7,8 @@ from sklearn.metrics import normalized_mutual_info_score
 
 import lcmd_dask
 
+pytestmark = pytest.mark.slow
+
 LEAST_MAP = {
     "mpeg7_distances": 92.0,
     "swedish_leaf_distances": 92.4,

@@ -103,6 +103,7 @@ def test_views_that_agree_only_on_pairs_are_both_kept():
     assert learn_measure_weights([distances_of(view) for view in two_views(150, 2)]).min() > 0.4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [np.asarray, distances_of], ids=["vectors", "matrices"])
 def test_agreement_that_the_sample_cannot_show_is_found_in_the_collection(build, tune, form):
     tune(fusion_sample_size=200)

@@ -53,6 +53,7 @@ def test_cosines_and_diffused_vectors_match_the_reference(build):
     np.testing.assert_allclose(found @ found.T, expected @ expected.T, atol=5e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["exact", "candidates"])
 @pytest.mark.parametrize("width", [40, 600])
 def test_what_neighbours_differ_in_counts_less(build, monkeypatch, mode, width):

@@ -58,6 +58,7 @@ def test_copies_do_not_make_one_huge_cell(build, large):
     assert index.info()["search"]["recall"] > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [5, 30, 130])
 def test_neighbour_lists_stand_in_for_the_vectors(build, large, length):
     distances = cdist(large[:1000], large[:1000])

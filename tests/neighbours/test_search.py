@@ -48,6 +48,7 @@ def test_pairs_in_any_order_leave_the_nearest(seed, k):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["nearest_cells", "nearest_cells_per_query"])
 def test_the_tree_of_centres_leads_to_the_nearest(build, tune, method):
     tune(centre_tree_top_nodes=4, centre_tree_branches=5, centre_tree_beam=4)

@@ -61,6 +61,7 @@ def index(request, tmp_path_factory):
     return lcmd_dask.index(inputs, folder / "store", mode="candidates", **options)
 
 
+@pytest.mark.slow
 def test_attributes_are_no_part_of_the_vectors(index, build):
     assert index.info()["attributes"] == list(COLUMNS)
     assert_same_lists(index, build(X, mode="candidates"))
@@ -140,6 +141,7 @@ def any_store(request, tmp_path_factory):
     return lcmd_dask.index(inputs, tmp_path_factory.mktemp("any"), top=30, **options)
 
 
+@pytest.mark.slow
 @given(st.sets(st.integers(0, 299)), st.integers(1, 320), st.integers(0, 299))
 def test_a_lookup_is_full_and_begins_with_what_passes_of_the_stored_list(
     any_store, allowed, top, item
@@ -169,6 +171,7 @@ def updated(tmp_path_factory):
     return vectors, Index(store)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["all", "half", "few", "one side"])
 def test_a_search_finds_the_nearest_that_pass(updated, kind):
     vectors, index = updated
@@ -191,6 +194,7 @@ def test_a_search_finds_the_nearest_that_pass(updated, kind):
     np.testing.assert_array_equal(alone[0][0], found[0][7])
 
 
+@pytest.mark.slow
 def test_a_filter_that_passes_all_changes_nothing(index):
     everything = index.query(X[:9] + 0.3, allowed=IDS)
     np.testing.assert_array_equal(everything.items, index.query(X[:9] + 0.3).items)
@@ -224,6 +228,7 @@ def test_new_stock_ranks_nothing_again(tmp_path, lcmd, how, preset):
     assert "nothing has changed" in lcmd("update", store, "--attributes", file)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [280, 150], ids=["updated", "rebuilt"])
 @pytest.mark.parametrize("whole", [False, True])
 def test_attributes_follow_their_items_through_updates(tmp_path, first, whole):

@@ -300,6 +300,7 @@ def test_a_fault_of_the_disk_is_an_error_and_not_a_skipped_file(tmp_path):
     assert not isinstance(raised.value, UnusableImageError)
 
 
+@pytest.mark.slow
 def test_worker_processes_give_the_same_lists(build, tmp_path, small_dictionaries):
     folder = photos(tmp_path / "in", each=2)
     options = {"measures": ["colour", "bow", "vocabulary-tree"]}

@@ -122,6 +122,7 @@ def test_a_query_may_lack_measures(tmp_path, store, mode):
         assert (matches.scores > 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("each", "options", "rebuilt"),
     [(MANY, {}, False), (MANY, {"mode": "candidates"}, False), (FEW, {"preset": "paper"}, True)],
@@ -183,6 +184,7 @@ def test_a_manifest_that_points_at_another_file_of_the_same_stamp_is_a_change(tm
     assert counts(update(store, manifest)) == [0, 1, 0, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("each", [FEW, MANY])
 def test_added_files_get_the_ids_of_a_whole_update(lcmd, build, tmp_path, store, reads, each):
     folder = photos(tmp_path / "in", each)
@@ -236,6 +238,7 @@ def test_a_strict_update_refuses_new_and_known_faults(tmp_path, store):
         assert list(update(store, folder).skipped()) == ["bad.png"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["auto", "candidates", "exact"])
 def test_images_and_vectors_change_apart(build, tmp_path, store, reads, mode):
     folder = photos(tmp_path / "in", MANY)

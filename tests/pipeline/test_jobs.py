@@ -121,6 +121,7 @@ def test_labels_give_figures_and_ids_give_names(run, tmp_path):
     assert run(job)["action"] == "unchanged"
 
 
+@pytest.mark.slow
 def test_local_workers_can_serve_the_dashboard_and_save_a_performance_report(run, tmp_path):
     (port,), pages = free_ports(1), []
 
@@ -136,6 +137,7 @@ def test_local_workers_can_serve_the_dashboard_and_save_a_performance_report(run
     assert "Dask Performance Report" in (tmp_path / "p.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_job_file_in_a_bucket_has_its_paths_there(s3):
     save(f"{s3}/a.npy", X[:40])
     Folder.at(s3).put("job.toml", (PLAIN + SUMMARY).encode())
@@ -224,6 +226,7 @@ def test_every_example_has_a_test():
     assert [job.name for job in ROOT.glob("jobs/*.toml") if f"jobs/{job.name}" not in tests] == []
 
 
+@pytest.mark.slow
 def test_the_example_for_vectors(tmp_path):
     job = shutil.copy(ROOT / "jobs/vectors.toml", tmp_path)
     save(tmp_path / "colour.npy", X[:, :6]), save(tmp_path / "texture.npy", X[:, 6:])

@@ -23,6 +23,7 @@ from tests.support.pictures import (
 from tests.support.samples import assert_same_lists, assert_well_formed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["auto", "paper"])
 @pytest.mark.parametrize(("mode", "each"), [("exact", 12), ("candidates", 100)])
 def test_an_item_that_lacks_a_measure_is_ranked_by_the_others(lcmd, tmp_path, preset, mode, each):

@@ -29,6 +29,7 @@ def precision(items, labels):
     return np.mean(LABELS[items.astype(int)[:, :30]] == labels[:, None])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"mode": "candidates"}, {"reverse": True}, {"preset": "paper"}], ids=str
 )
@@ -40,6 +41,7 @@ def test_a_query_gains_about_as_much_as_an_indexed_item(build, options):
     assert precision(matches.items, LABELS[NEW]) > precision(indexed, LABELS[NEW]) - 0.03
 
 
+@pytest.mark.slow
 def test_a_query_agrees_with_the_list_that_indexing_gives(build, large):
     vectors, store = large
     found = Index(store).query(vectors[:100]).items.astype(int) + 100

@@ -110,6 +110,7 @@ def save_tokenizer(folder):
     PreTrainedTokenizerFast(tokenizer_object=words, **options).save_pretrained(folder)
 
 
+@pytest.mark.slow
 def test_a_network_takes_embeddings_and_text(album, build, tmp_path, lcmd):
     import torch
 

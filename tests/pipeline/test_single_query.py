@@ -29,6 +29,7 @@ def assert_both_paths_agree(snapshot, tops):
         assert not counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "correlation", "cityblock", "chi2"])
 @pytest.mark.parametrize("added", [0, 60, 1000])
 def test_both_paths_give_the_same_bits(tmp_path, metric, added):
@@ -47,6 +48,7 @@ def test_both_paths_follow_the_rules_of_quantised_and_old_stores(build):
     assert_both_paths_agree(format_1, tops=(100, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [1 << 18, 1 << 22, 1 << 28])
 def test_what_is_not_in_memory_is_left_to_the_general_path(build, budget):
     snapshot = snapshot_of(build(X[:6000]))

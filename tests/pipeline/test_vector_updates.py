@@ -38,6 +38,7 @@ def agreement(first, second, top=30):
     return overlap(first.ranks()[0][:, :top], second.ranks()[0][:, :top])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"mode": "candidates"}, {"reverse": True}], ids=str)
 def test_added_changed_and_removed_items_are_found(build, options):
     before = build(X[:1100], ids=IDS[:1100], **options)
@@ -67,6 +68,7 @@ def test_a_new_class_keeps_together(build):
     assert overlap(after.ranks()[0][1200:, :10] - 1200, build(strangers).ranks()[0][:, :10]) > 0.75
 
 
+@pytest.mark.slow
 @both_modes
 def test_lists_that_run_short_are_filled_again(build, mode):
     store = store_of(build(X, ids=IDS, **({"mode": mode} if mode != "exact" else {})))
@@ -87,6 +89,7 @@ def test_with_nothing_changed_nothing_is_written(build, tmp_path):
     assert files_under(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_small_update_shares_most_of_the_store(build, tmp_path):
     vectors = sheet(8001)
     store = store_of(build(vectors[:8000]))
@@ -97,6 +100,7 @@ def test_a_small_update_shares_most_of_the_store(build, tmp_path):
     assert not lcmd_dask.verify(store)["faults"]
 
 
+@pytest.mark.slow
 @both_modes
 @pytest.mark.parametrize("whole", [True, False])
 def test_much_change_is_a_rebuild(build, mode, whole):
@@ -195,6 +199,7 @@ def exact_recall(index, vectors, rows):
     return overlap(np.argsort(cdist(vectors[rows], vectors), axis=1)[:, 1:101], found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batches", [[300], [30] * 4, [2800]], ids=str)
 def test_a_new_class_that_scatters_over_the_cells_finds_itself(build, batches):
     random = np.random.default_rng(0)

@@ -17,6 +17,8 @@ from lcmd_dask.runtime.workers import Resources
 from tests.support.services import BIN, ROOT, kill_tree, succeed, wait_until
 from tests.support.stores import GROWN, X, assert_same_tables, assert_sound, keys, save, tables
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def sabotage(tmp_path):

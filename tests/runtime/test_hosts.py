@@ -22,6 +22,8 @@ from tests.support.services import (
 )
 from tests.support.stores import GROWN, X, save
 
+pytestmark = pytest.mark.slow
+
 ADDRESSES = {
     name: f"10.77.0.{number}"
     for number, name in enumerate(["storage", "scheduler", "first", "second", "client"], 1)

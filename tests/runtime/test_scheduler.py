@@ -20,6 +20,8 @@ from lcmd_dask.runtime.workers import Resources
 from tests.support.services import dask_scheduler, dask_worker, kill_tree, succeed, wait_until
 from tests.support.stores import X, assert_same_tables, at_stage, resumed_tasks, save, tables
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):

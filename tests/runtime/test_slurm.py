@@ -23,6 +23,8 @@ from tests.support.services import (
 )
 from tests.support.stores import X, assert_same_tables, save, tables
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)

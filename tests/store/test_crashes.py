@@ -118,6 +118,7 @@ def moments(phases):
     return [[phase, count // 2] for phase, count in phases.items() if not phase.startswith("after")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "harm"), [*((job, "kill") for job in JOBS), ("candidates", "full"), ("update", "full")]
 )

@@ -22,6 +22,8 @@ from lcmd_dask import Index, LcmdError
 from tests.support.stores import assert_sound, on_progress
 from tests.support.stores import numbers as published
 
+pytestmark = pytest.mark.slow
+
 GROUPS, SIZE, SHOWN = 8, 36, 10
 CENTRES = 40 * np.eye(GROUPS)
 seeds = st.integers(0, 1000)

@@ -107,12 +107,14 @@ def job_in(s3):
     return f"{s3}/job.toml"
 
 
+@pytest.mark.slow
 def test_throttling_is_sat_out(s3, relay):
     with at_stage("walks", lambda: relay.throttle(9)):
         assert lcmd_dask.run(job_in(s3))["status"] == "ok"
     assert relay.refused > 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["job.toml", "a.npy", "rank_rows", "r.csv"])
 def test_an_outage_that_lasts_is_a_reason_to_try_again(s3, relay, lcmd, name):
     job = job_in(s3)

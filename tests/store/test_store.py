@@ -148,6 +148,7 @@ def example(page):
     return text.split("```python\n")[1].split("```")[0]
 
 
+@pytest.mark.slow
 def test_the_manuals_examples_build_and_read_a_store(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("example.py").write_text(example("api.md"))

@@ -49,6 +49,7 @@ def run(tmp_path, lcmd):
     return run_text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["check", "read"])
 @pytest.mark.parametrize("other", REPLACEMENTS.values(), ids=REPLACEMENTS)
 @pytest.mark.parametrize("command", ["index", "update"])
@@ -110,6 +111,7 @@ def test_a_folder_of_shards_may_hold_the_store_and_gain_a_shard(tmp_path):
         assert len(lcmd_dask.index(tmp_path, tmp_path / "store")) == 400
 
 
+@pytest.mark.slow
 def test_an_object_that_is_replaced_is_a_reason_to_try_again(s3, run):
     file = save(f"{s3}/a.npy", X)
     with before_stage("check", lambda: save(file, X[::-1])):
