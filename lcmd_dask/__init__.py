@@ -1,8 +1,9 @@
 """Unsupervised re-ranking, fusion and clustering of large image collections.
 
 `index` finds the most similar items for every item of a collection, re-ranks those lists, and saves
-them in a folder called a store. `Index` opens a store for searching and curation, and `update`
-keeps it up to date. `rerank` re-ranks arrays without a store, and `cluster` groups items.
+them in a folder called a store. `Index` opens a store to search it, or to find duplicates and
+outliers. `update` adds, changes and removes items. `rerank` re-ranks arrays without a store, and
+`cluster` groups items.
 
 The examples in the docstrings assume these imports::
 

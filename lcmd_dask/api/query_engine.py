@@ -30,7 +30,7 @@ from lcmd_dask.pipeline.query_input import QueryStream, read_queries
 from lcmd_dask.settings import MAX_TOP
 from lcmd_dask.store import CachedTable, Snapshot, schema
 
-# A match has an id, a score, a distance and a ratio, and is held twice while blocks are joined.
+# A match has an id and three float32 values, and is held twice while blocks are joined.
 _BYTES_PER_MATCH = 40
 # The most examples that a recommendation takes in `like`, and also in `unlike`.
 _MAX_EXAMPLES = 1000
@@ -42,20 +42,20 @@ class QueryEngine:
     """The searches of one generation (version) of a store. Thread-safe.
 
     `cache_bytes` bounds the cache of what has been read. If it is None, the bound depends on the
-    store's size. A `row_filter` comes from `filters.evaluate`, or is None to allow every item.
+    store's size. A `row_filter` comes from `self.filters.evaluate`, or is None to allow every item.
     """
 
     def __init__(self, snapshot: Snapshot, cache_bytes: int | None) -> None:
         self._snapshot = snapshot
         self._searcher = Searcher(snapshot, cache_bytes)
         self.filters = FilterEvaluator(snapshot)
-        # This cache counts only the pointer to each id. The strings take about ten times as much,
-        # so it really uses about a twentieth of the budget.
+        # The ids get about 1/20 of the searcher's budget. The limit is ten times lower, because
+        # this cache counts only the pointers to the strings.
         self._id_cache = CachedTable(snapshot[schema.IDS], self._searcher.budget // 200)
         self._id_cache_lock = threading.Lock()
 
     def read_queries(self, inputs: Any, ids: Any = None, text: Any = None) -> QueryStream:
-        """Open new items, or `text`, as queries for this store."""
+        """Open new items, or `text`, as queries for this store. `ids` names the queries."""
         return read_queries(self._snapshot, inputs, ids, text, self._lacks_distances)
 
     def query(self, queries: QueryStream, top: int | None, row_filter: RowFilter | None) -> Matches:
@@ -66,7 +66,7 @@ class QueryEngine:
         blocks = list(self.query_blocks(queries, top, row_filter))
         if blocks:
             return concatenate_matches(blocks)
-        no_lists = RankedLists.empty(0, self._searcher.count_available(top, row_filter))
+        no_lists = RankedLists.empty(count=0, top=self._searcher.count_available(top, row_filter))
         return self._to_matches(np.empty(0, object), no_lists)
 
     def query_blocks(
@@ -119,6 +119,7 @@ class QueryEngine:
         if isinstance(item, str):
             known_ids, _ = self._find_items(item, skip_unknown=True)
             return len(known_ids) > 0
+        # Ids are text, so convert any other value first.
         try:
             ids = id_array(read_id_set([item], "the id"))
         except LcmdError:
@@ -157,7 +158,7 @@ class QueryEngine:
         return batches
 
     def _to_matches(self, query_ids: np.ndarray, ranked: RankedLists) -> Matches:
-        """Convert rows to ids, and stored distances to the input's units and to ratios."""
+        """Convert rows to ids, and stored distances to `Matches.distances` and `Matches.ratios`."""
         rows, scores, distances = ranked
         # A short list ends with padding of −1, so only the last column needs checking.
         has_padding = np.count_nonzero(rows[:, -1:] < 0)
@@ -175,7 +176,7 @@ class QueryEngine:
 
     @cached_property
     def _distance_factors(self) -> tuple[np.float32, np.float32]:
-        """The factors that turn a stored distance into `Matches.distances` and `Matches.ratios`."""
+        """The factors from a stored distance to input units, and to typical neighbour distances."""
         if self._lacks_distances:
             return np.float32("nan"), np.float32("nan")
         measures = self._snapshot.fused_metric.active_measures

@@ -74,7 +74,7 @@ class Dictionary:
         workers: int | None = None,
         memory_limit: int | str | None = None,
     ) -> "Dictionary":
-        """Learn a dictionary by k-means, starting from the clusters of a sample of descriptors.
+        """Learn a dictionary by k-means, initialised by clustering a sample of the descriptors.
 
         Parameters
         ----------

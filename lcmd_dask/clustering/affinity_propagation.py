@@ -33,7 +33,7 @@ MAX_PROPAGATION_ITERATIONS = 1000
 _STEADY_ITERATIONS = 25
 # The weight of a message's old value in each update.
 _DAMPING = 0.8
-# Stands for −∞, as the similarity of an item that has no exemplar to choose.
+# A finite stand-in for −∞, for an item that has no exemplar to choose.
 _NO_SIMILARITY = -1e30
 # The search for a preference ends after this many trials, or after this many in a row that fail to
 # reduce the number of exemplars.
@@ -47,7 +47,7 @@ _MAX_LIST_LENGTH = 100
 _EARLY_PREFERENCE = 20
 # The first round leaves at least this many exemplars for each requested cluster.
 _EXEMPLARS_PER_CLUSTER = 2
-# The weight of the links between a graph's components, relative to its real edges.
+# The weight of the links that are added to connect a disconnected graph, relative to its edges.
 _BRIDGE_WEIGHT = 1e-6
 
 
@@ -72,7 +72,7 @@ class ExemplarAssignment:
 def find_exemplars(
     nodes: StoreNodes, hierarchy: ParisHierarchy, count: int, seed: int
 ) -> ExemplarAssignment:
-    """Run rounds until `count` exemplars are left. Later rounds use the graph of `hierarchy`."""
+    """Assign each node to one of `count` exemplars. Later rounds use the graph of `hierarchy`."""
     assignment = _run_first_round(nodes, count, seed)
     while assignment.count > count:
         previous_count = assignment.count
@@ -165,7 +165,7 @@ def _run_later_round(
         assignment = similarities.reduce_exemplars(count)
     if is_dense and assignment.count > count:
         # No preference gave few enough, so choose all the exemplars greedily.
-        assignment = similarities.add_exemplars(None, count)
+        assignment = similarities.add_exemplars(start=None, count=count)
     converged = previous.converged and assignment.converged
     return ExemplarAssignment(exemplars[assignment.exemplars][groups], converged)
 
@@ -174,7 +174,8 @@ def _group_costs(hierarchy: ParisHierarchy, groups: np.ndarray, is_dense: bool) 
     """Return the costs between groups of nodes: for linked pairs, or if `is_dense` for all pairs.
 
     A link of weight w has the length 0.001 − log(w / √(v v')), where v and v' are the total edge
-    weights of its two groups. Dense costs are the lengths of shortest paths.
+    weights of its two groups. Dense costs are the lengths of shortest paths, and a pair with no
+    path costs more than twice the longest.
     """
     links = contract_graph(hierarchy.graph, groups)
     if connected_components(links)[0] > 1:
@@ -253,7 +254,7 @@ class SparseSimilarities:
         """
         if count >= len(self):
             return ExemplarAssignment(np.arange(len(self)), converged=True)
-        # The logarithm of the count falls about linearly with that of −preference.
+        # Search on logarithms, because log(count) falls about linearly with log(−preference).
         log_penalty = np.log(-self.median * max(len(self) / count / 8, 1))
         too_many: _Trial | None = None
         too_few: _Trial | None = None
@@ -287,6 +288,7 @@ class SparseSimilarities:
         is_exemplar = start.is_exemplar if start else np.zeros(len(self), bool)
         while is_exemplar.sum() < count:
             _, fits = _assign_to_exemplars(*self._arrays, is_exemplar)
+            # Replace −∞ by a value below every similarity, so that the gains stay comparable.
             fits = fits.clip(2 * self.values.min(initial=-1))
             gains = np.where(is_exemplar, -np.inf, _exemplar_gains(*self._arrays, fits))
             is_exemplar[gains.argmax()] = True

@@ -71,14 +71,14 @@ def list_files_under(
 ) -> list[str]:
     """List the files of some formats, with part-2 before part-10.
 
-    Hive's partitions are always entered. Other subfolders are entered if no such file lies beside
-    them, or with `everywhere`.
+    Hive's partitions are always entered. A folder's other subfolders are entered only if it holds
+    no such file itself, or with `everywhere`.
     """
     return list(_walk(str(folder).rstrip("/"), formats, _MAX_DEPTH, everywhere))
 
 
 def shard_files(folder: Location) -> list[str]:
-    """List a folder's shards, in the first of `SHARD_GROUPS` that has any. A file has none."""
+    """List a folder's shards, trying each group of formats in turn. A file gives an empty list."""
     return next(filter(None, (list_files_under(folder, group) for group in SHARD_GROUPS)), [])
 
 
@@ -159,8 +159,8 @@ class ShardedTable(InputTable):
         key = self.names[position]
         if key not in self.partition_keys:
             return column
-        # Writers pad numbers with zeros, as in month=07, so read a key as integers if all its
-        # values are distinct whole numbers. Any other key is untyped text.
+        # Writers pad numbers with zeros, as in month=07, so read a key as integers if its values
+        # are whole numbers, each spelt in only one way. Any other key is untyped text.
         texts = {partition[key] for partition in self._partitions if partition.get(key)}
         numbers = {int(text) for text in texts if text and re.fullmatch(r"[0-9]{1,15}", text)}
         if len(numbers) == len(texts):
@@ -261,7 +261,10 @@ def _split_metadata(
 
 
 def _check_subfolders(origin: str, files: list[str]) -> None:
-    """Refuse shards in several subfolders, which may be different measures. Warn of any skipped."""
+    """Refuse shards in several subfolders, which may be different measures.
+
+    Also warn if subfolders hold files of the same format that are not among `files`.
+    """
     folders = [PurePath(file.removeprefix(origin.rstrip("/"))).parts[1:-1] for file in files]
     subfolders = list(
         dict.fromkeys("/".join(n for n in names if "=" not in n) for names in folders)

@@ -32,7 +32,7 @@ CHI_SQUARED = VECTOR_METRICS["chi2"].kind
 # How many rows ahead a loop over scattered rows prefetches, and how much of each row.
 PREFETCH_ROWS = 8
 _PREFETCH_COLUMNS = 256
-# Rows that stay in the processor's cache while all rows of the other matrix are compared with them.
+# This many rows of one matrix stay in the processor's cache while the other matrix is scanned.
 _ROWS_PER_TILE = 64
 # Below this fraction of the squared norms, |a|² + |b|² − 2ab has lost too many digits.
 _CANCELLATION = np.float32(1e-2)
@@ -116,7 +116,7 @@ def _emit_partial_sum(
 ) -> Any:
     """Emit a loop that sums `term` over two rows, read as arrays of `value_type`."""
     total = cgutils.alloca_once_value(builder, value_type(None))
-    with cgutils.for_range(builder, stop, start) as loop:
+    with cgutils.for_range(builder, stop, start=start) as loop:
         operands = []
         for row in rows:
             pointer = builder.gep(builder.bitcast(row, value_type.as_pointer()), [loop.index])
@@ -130,8 +130,9 @@ def _emit_sum(builder: Any, term: Callable[..., Any], rows: list[Any], width: An
     """Emit the sum of `term` over two rows: in SIMD vectors, and then over the columns left."""
     lanes = width.type(_VECTOR.count)
     n_vectors = builder.udiv(width, lanes)
-    lane_sums = _emit_partial_sum(builder, term, rows, _VECTOR, None, n_vectors)
+    lane_sums = _emit_partial_sum(builder, term, rows, _VECTOR, start=None, stop=n_vectors)
     tail = _emit_partial_sum(builder, term, rows, _SCALAR, builder.mul(n_vectors, lanes), width)
+    # Only this last step may be reordered, which lets LLVM add the lanes as a tree.
     total = emit_llvm_call(builder, "vector.reduce.fadd", tail, lane_sums, fastmath=["reassoc"])
     return _Symbol(builder, total)
 
@@ -140,7 +141,7 @@ def _emit_sum(builder: Any, term: Callable[..., Any], rows: list[Any], width: An
 def row_distance(_: Any, kind: Any, a: Any, i: Any, b: Any, j: Any) -> Any:
     """Return the distance from a[i] to b[j], for two C-contiguous float32 matrices of one width.
 
-    Only kernels can call this. The order of the sum is fixed, so a pair always rounds the same.
+    Only numba code can call this. The order of the sum is fixed, so a pair's distance never varies.
 
     It takes row numbers and not rows, because numba counts the references to a view atomically,
     which takes ten times as long as comparing 128 columns.
@@ -188,7 +189,7 @@ def paired_distances(
 def direct_pairwise_distances(kind: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Return all distances, of shape (len(a), len(b)), computed pair by pair.
 
-    Unlike a BLAS product, it rounds a pair the same whatever other rows are given.
+    Unlike with a BLAS product, the rounding of a distance does not depend on the other rows.
     """
     distances = np.empty((len(a), len(b)), np.float32)
     for start in range(0, len(b), _ROWS_PER_TILE):

@@ -1,8 +1,8 @@
 """The reverse distance of LCMD (Luo et al., 2012): the mean of two items' ranks for each other.
 
-The `reverse` setting turns it on. It helps against hubs, the items that are near many others but
-rank most of them low. The `paper` preset uses it as a second measure. The `auto` preset instead
-stretches the original distance by up to a quarter where the reverse distance is large.
+The `reverse` setting turns it on. It helps against hubs, which come early in the lists of many
+items that come late in their own. The `paper` preset uses it as a second measure. The `auto` preset
+instead stretches the original distance by up to a quarter where the reverse distance is large.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ from lcmd_dask.neighbours.exact import FusedMatrix, symmetrise_matrix
 from lcmd_dask.runtime.blocks import BuildContext, iter_halo_batches
 from lcmd_dask.store import ListTable, StoreArray
 
-# The stretch grows linearly with the mean rank, and reaches this fraction at _FULL_STRETCH_RANK.
+# The stretch grows linearly with the reverse distance, up to this fraction at _FULL_STRETCH_RANK.
 _MAX_STRETCH = 0.25
 _FULL_STRETCH_RANK = 100
 
@@ -49,7 +49,7 @@ def mean_mutual_ranks(reverse_positions: np.ndarray) -> np.ndarray:
 
 
 def stretch_by_reverse_rank(distances: np.ndarray, mutual_ranks: np.ndarray) -> np.ndarray:
-    """Lengthen the distances between items that rank each other low."""
+    """Lengthen each pair's distance according to its reverse distance, in `mutual_ranks`."""
     return distances * (1 + _MAX_STRETCH * np.minimum(mutual_ranks / _FULL_STRETCH_RANK, 1))
 
 

@@ -1,8 +1,8 @@
 """Combine several measures into one joint distance, Σ weight · distance/scale.
 
 A *measure* is one way of comparing items, such as vectors with a metric. Its *scale* is its typical
-distance. An item's *features* are its vectors for all measures side by side, with NaN for a measure
-that it lacks.
+distance, and the weights sum to 1. An item's *features* are its vectors for all measures side by
+side, with NaN for a measure that it lacks. A measure that is given as distances has no features.
 
 `FusedMetric` compares such features, and the neighbour search runs on it. `WhitenedMetric` is the
 learnt metric of the `auto` preset, which first passes some of the measures through an affine map.
@@ -31,7 +31,7 @@ MAX_UNSKETCHED_WIDTH = 4096
 
 
 def fuse_distances(measures: Sequence[Measure], distances: Iterable[np.ndarray]) -> np.ndarray:
-    """Return Σ weight · distance/scale, from one array for each measure. It overwrites the arrays.
+    """Return Σ weight · distance/scale, overwriting the array of `distances` of each measure.
 
     NaN marks a measure that a pair lacks, and the weights of its other measures are scaled up to
     compensate. A pair with no measure in common is at the typical distance, 1.
@@ -106,7 +106,8 @@ class FusedMetric:
     def embed(self, a: np.ndarray) -> np.ndarray:
         """Return points whose Euclidean neighbours are roughly those of the joint distance.
 
-        Each measure's embedding is multiplied by √weight and divided by its `spread`.
+        Each measure's embedding is multiplied by √weight and divided by its typical distance there,
+        the measure's `spread`.
         """
         parts = [
             self.embed_measure(measure, a) * np.float32(sqrt(measure.weight) / measure.spread)
@@ -121,7 +122,7 @@ class FusedMetric:
         )
 
     def allow_missing(self) -> "FusedMetric":
-        """Return this metric for queries, which may lack any measure unless there is only one."""
+        """Return a copy for queries, in which every measure is optional if there are several."""
         missing = int(len(self.measures) > 1)
         return FusedMetric(tuple(replace(measure, missing=missing) for measure in self.measures))
 
@@ -181,7 +182,7 @@ class FusedMetric:
 
 
 def select_whitenable_measures(fused: FusedMetric) -> list[Measure]:
-    """Return the active measures that can be whitened: those with a Euclidean kind of metric.
+    """Return the active measures that can be whitened, such as Euclidean and cosine ones.
 
     The learnt metric computes every measure's distances again, so nothing is whitened if any
     measure is expensive to compare or has no features.

@@ -1,9 +1,9 @@
 """Plan a build: choose its mode and its sizes, and predict its memory and disk.
 
 The plan is made before any data is read, from the number of items, the settings and the *measures*
-(the inputs, each with its metric). *Exact* mode compares all pairs of items, and *candidates* mode
-approximates that for large collections. A task works on one *block* of consecutive items, and also
-reads its *halo*: the neighbours of those items that lie outside the block.
+(the inputs, each with its metric). *Exact* mode compares all pairs of items. *Candidates* mode
+confines each diffusion to some nearby items, the candidates. A task works on one *block* of
+consecutive items, and also reads its *halo*: the neighbours of those items that lie outside it.
 
 The workers' memory decides only how much of a halo a task holds at once. It never changes the
 mode or the block size, so the result is the same on any cluster. A job that cannot fit is refused,
@@ -40,9 +40,9 @@ _MIN_NEIGHBOURS = 100
 _DEFAULT_CANDIDATES = 2048
 # The smallest block, which is also the side of a tile of an n × n matrix.
 _MIN_BLOCK_SIZE = 256
-# A block grows beyond `TUNING.usual_block_rows` only if at least this many blocks remain.
+# A block is *large* if it exceeds the usual size. At least this many large blocks must remain.
 _MIN_LARGE_BLOCKS = 256
-# With such large blocks, a worker with one thread must still fit in this much memory.
+# With large blocks, a worker with one thread must still fit in this much memory.
 _MAX_LARGE_BLOCK_MEMORY = 1024 * MIB
 
 # The size of one item's stored walk, which is the result of diffusing from it.
@@ -151,7 +151,7 @@ class _CostModel:
         return 4 * sum(measure.width for measure in self.measures if measure.has_features)
 
     @property
-    def n_terms(self) -> int:
+    def n_graphs(self) -> int:
         """The number of affinity graphs that the preset mixes, or 0 if it mixes distances."""
         return get_preset(self.settings).count_mixture_terms(self.settings, len(self.measures))
 
@@ -159,12 +159,12 @@ class _CostModel:
     def block_size(self) -> int:
         """The number of items in a task. It affects results, so it must not depend on the workers.
 
-        A usual block is a sixteenth of the items, within 16 MiB and 8,192 rows. It grows to 16,384
-        rows at 4.2 million items and to 32,768 at 8.4 million, if a worker still fits in 1 GiB.
+        The usual size is a sixteenth of the items, but at most 16 MiB and 8,192 rows. It is then
+        doubled, up to 32,768 rows, as long as 256 blocks remain and a worker fits in 1 GiB.
         """
         if self.is_dense:
             return _MIN_BLOCK_SIZE
-        row_bytes = max(self.feature_bytes, 16 * self.list_width * max(self.n_terms, 1))
+        row_bytes = max(self.feature_bytes, 16 * self.list_width * max(self.n_graphs, 1))
         target = min(self.count / 16, 16 * MIB / row_bytes)
         size = floor_power_of_two(target, _MIN_BLOCK_SIZE, TUNING.usual_block_rows)
         while self._allows_large_block(2 * size):
@@ -179,10 +179,10 @@ class _CostModel:
 
     def task_bytes(self, block_size: int, halo_bytes: int) -> int:
         """Estimate the memory of one task, in the stage that needs the most."""
-        count, n_terms, feature_bytes = self.count, self.n_terms, self.feature_bytes
+        count, n_graphs, feature_bytes = self.count, self.n_graphs, self.feature_bytes
         n_rows = min(block_size, count)
         list_bytes = n_rows * self.list_width * 8  # A row number and a value in each entry.
-        graph_row_bytes = max(n_terms * self.list_width * 8, 256)
+        graph_row_bytes = max(n_graphs * self.list_width * 8, 256)
         n_sampled = min(count, 2048)
 
         # Fitting the weights: the distance matrices of a sample, and its features.
@@ -193,24 +193,26 @@ class _CostModel:
         # Searching: the queries, the index cells that they probe, their shortlists, and centroids.
         search = n_rows * (4 * feature_bytes + 6000) + 6 * list_bytes + _CENTROID_BYTES
         # Diffusing: the halo, the block's walks and lists, and the graph among the candidates.
-        diffuse = halo_bytes + 8 * n_rows * _WALK_BYTES + list_bytes * (4 + 7 * n_terms)
+        diffuse = halo_bytes + 8 * n_rows * _WALK_BYTES + list_bytes * (4 + 7 * n_graphs)
         diffuse += self.n_candidates * (1536 + 4 * graph_row_bytes)
-        if self.n_candidates == count and not n_terms:
+        if self.n_candidates == count and not n_graphs:
+            # Every item is scored, so the task holds all the walks.
             diffuse += 3 * count * _WALK_BYTES
 
         stages = [fit, read, search, diffuse]
         if any(measure.of_images for measure in self.measures):
             stages.append(_DECODING_BYTES + 2 * n_rows * feature_bytes)
         if not all(measure.has_features for measure in self.measures):
+            # Without features, the rows are put in order along the neighbour graph.
             stages.append(reordering_task_bytes(count) + 6 * list_bytes)
         if self.is_dense:
-            # A band is a block's rows of an n × n matrix. Add two to the last stage so far.
+            # A band is a block's rows of an n × n matrix. The last of `stages` gets two more bands.
             band_bytes = 4 * n_rows * count
             stages[-1] += 2 * band_bytes
             # SAN (self-adaptive neighbourhoods) holds the distances among each item's neighbours.
             san_size = (self.settings.initial_neighbours or 100) + 1
-            san_bytes = 4 * n_rows * san_size**2 if n_terms else 0
-            n_bands = max(8, n_terms + 4)
+            san_bytes = 4 * n_rows * san_size**2 if n_graphs else 0
+            n_bands = max(8, n_graphs + 4)
             stages.append(n_bands * band_bytes + max(san_bytes, 48 * MIB) + 6 * list_bytes)
         return max(stages)
 
@@ -231,14 +233,14 @@ class _CostModel:
     @property
     def disk_bytes(self) -> int:
         """The peak size of the build's files, including temporary ones."""
-        n_terms = self.n_terms
-        n_lists = 3 + (3 * n_terms or 1)
-        walk_bytes = 0 if n_terms else _WALK_BYTES + 512
+        n_graphs = self.n_graphs
+        n_lists = 3 + (3 * n_graphs or 1)
+        walk_bytes = 0 if n_graphs else _WALK_BYTES + 512
         row_bytes = 3 * self.feature_bytes + 8 * self.list_width * n_lists + walk_bytes + 64
         n_rows = math.ceil(self.count / self.block_size) * self.block_size
         if not self.is_dense:
             return n_rows * row_bytes
-        n_matrices = max(len(self.measures), n_terms) + (4 if self.mode == "exact" else 1)
+        n_matrices = max(len(self.measures), n_graphs) + (4 if self.mode == "exact" else 1)
         return n_rows * (2 * row_bytes + 4 * n_rows * n_matrices)
 
 

@@ -1,9 +1,11 @@
 """Rank a store's items for new vectors, for its own items, or for liked and unliked examples.
 
-A `Searcher` finds a query's nearest items, and the store's preset scores those and the items that
-they lead to (lcmd/scores.py). It runs in the calling process, and caches the chunks that it reads.
-An answer never depends on the cache, or on the other queries of its batch. Vectors without a filter
-may take the compiled fast path of single_query.py, once the rows that they need are cached.
+A `Searcher` finds a query's nearest items. The store's preset then scores the items that diffusion
+reaches from them (lcmd/scores.py). An item's *walk* is the stored result of diffusing from it.
+
+The searcher runs in the calling process, and caches the chunks that it reads. An answer never
+depends on the cache, or on the other queries of its batch. Vectors without a filter may take the
+compiled fast path of single_query.py, once the rows that they need are cached.
 
 A filter does not change how a query diffuses. A second search lists the nearest items that pass,
 and only items that pass are scored.
@@ -55,7 +57,8 @@ _FEATURE_BYTES_PER_BLOCK = 8 * MIB
 # its weight halved at this rank. Otherwise an example in a tight group, whose scores are all high,
 # would fill the result.
 _HALF_WEIGHT_RANK = 20
-# Matches count in full down to this rank. The best alone may be a copy, with a huge score.
+# Matches count in full down to this rank. The best match may be a copy of the example, and weights
+# relative to its huge score would be almost zero.
 _FULL_WEIGHT_RANK = 5
 # Added to every weight, so that matches that score zero keep their order, which is by distance.
 _MIN_WEIGHT = 1e-6
@@ -109,16 +112,16 @@ class Searcher:
         self.budget = budget or _default_cache_bytes(snapshot)
         self._lock = threading.Lock()
         self._has_answered = False
-        # What the search reads for an item. Without features it reads a list, about a walk's size.
         n_features = sum(measure.width for measure in snapshot.measures if measure.has_features)
+        # The search reads an item's features, or else its list, which is about as large as a walk.
         self._search_row_bytes = 4 * n_features if n_features else _WALK_BYTES
 
     @cached_property
     def _scorer_budget(self) -> int:
-        """The scorer's part of the budget, with which it caches as many rows as the search does.
+        """The scorer's part of the budget, which caches at least as many rows as the search's part.
 
-        Whitening a row costs far more than reading it, so the scorer may take up to half of the
-        budget in order to cache every row.
+        Whitening a row costs far more than reading it, so this part may grow to half of the budget
+        in order to cache every row.
         """
         row_bytes = _WALK_BYTES + whitened_row_bytes(self.snapshot)
         for_equal_rows = self.budget * row_bytes // (self._search_row_bytes + row_bytes)
@@ -172,7 +175,7 @@ class Searcher:
         """Rank the items for queries from outside the store."""
         top = self.count_available(top, row_filter)
         if not top:
-            return RankedLists.empty(len(queries.features), 0)
+            return RankedLists.empty(len(queries.features), top=0)
         with self._lock:
             # The first query finds nothing cached, so do not load the fast path's kernel for it.
             is_warm = self._has_answered
@@ -200,7 +203,6 @@ class Searcher:
         Without `with_distances`, the distances are left as NaN.
         """
         n_passing = self.count_available(self.snapshot.n_items, row_filter)
-        # An item that passes the filter itself has one item fewer to list.
         if row_filter is None:
             passes = np.ones(len(rows), bool)
             ranked = RankedLists.empty(len(rows), min(top, n_passing - 1))
@@ -211,6 +213,7 @@ class Searcher:
         store_order = np.argsort(rows)
         max_vectors = _FEATURE_BYTES_PER_BLOCK // self._search_row_bytes + 1
         batch_size = min(self.block_size(top), max_vectors)
+        # An item cannot list itself, so one that passes the filter has one item fewer to list.
         for in_group, n_listable in ((passes, n_passing - 1), (~passes, n_passing)):
             length = min(top, n_listable)
             if not length:
@@ -231,7 +234,7 @@ class Searcher:
         return ranked
 
     def embed(self, stream: QueryStream) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield the ids and diffused vectors of the usable queries, a block at a time."""
+        """Yield the queries' ids and diffused vectors in blocks, leaving out unusable images."""
         embedder = self.embedder
         scorer = self._scorer
         assert isinstance(scorer, WalkScorer)
@@ -356,7 +359,7 @@ def recommend_from_examples(
         is_eligible &= ~np.isin(rows, np.concatenate(example_rows))
     best = np.flatnonzero(is_eligible)[np.argsort(-totals[is_eligible], kind="stable")[:top]]
     if not len(best):
-        return RankedLists.empty(1, 0)
+        return RankedLists.empty(count=1, top=0)
 
     distances = [
         searcher.distances(batch, np.tile(rows[best], (len(batch.features), 1))) for batch in like
