@@ -40,6 +40,8 @@ from lcmd_dask.store import CachedListTable, CachedTable, ListTable, StoreArray,
 
 # A stored walk keeps this many items (1 KiB). Further items would mostly be of other classes.
 ENTRIES_PER_WALK = 128
+# Each entry of a stored walk is an int32 row number and a float32 weight.
+WALK_BYTES = 8 * ENTRIES_PER_WALK
 # Visits are divided by √(degree + this), so that outliers, of degree near zero, are not promoted.
 _DEGREE_FLOOR = np.float32(0.03)
 # The share of a new item's walk that stays on the item itself. Old walks never visit a new

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lcmd_dask.errors import LcmdError
+from lcmd_dask.lcmd.diffusion import WALK_BYTES
 from lcmd_dask.lcmd.presets import get_preset
 from lcmd_dask.limits import MIB, format_size
 from lcmd_dask.measures.measure import LIST_METRIC, Measure
@@ -45,8 +46,6 @@ _MIN_LARGE_BLOCKS = 256
 # With large blocks, a worker with one thread must still fit in this much memory.
 _MAX_LARGE_BLOCK_MEMORY = 1024 * MIB
 
-# The size of one item's stored walk, which is the result of diffusing from it.
-_WALK_BYTES = 1024
 # The memory that a task needs for the centroids of the search index.
 _CENTROID_BYTES = 48 * MIB
 # An idle worker: Python, Dask, NumPy, the compiled kernels, and freed memory that it has kept.
@@ -193,11 +192,16 @@ class _CostModel:
         # Searching: the queries, the index cells that they probe, their shortlists, and centroids.
         search = n_rows * (4 * feature_bytes + 6000) + 6 * list_bytes + _CENTROID_BYTES
         # Diffusing: the halo, the block's walks and lists, and the graph among the candidates.
-        diffuse = halo_bytes + 8 * n_rows * _WALK_BYTES + list_bytes * (4 + 7 * n_graphs)
+        diffuse = halo_bytes + 8 * n_rows * WALK_BYTES + list_bytes * (4 + 7 * n_graphs)
         diffuse += self.n_candidates * (1536 + 4 * graph_row_bytes)
         if self.n_candidates == count and not n_graphs:
             # Every item is scored, so the task holds all the walks.
-            diffuse += 3 * count * _WALK_BYTES
+            diffuse += 3 * count * WALK_BYTES
+
+        # A band is a block's rows of an n × n matrix.
+        band_bytes = 4 * n_rows * count
+        if self.is_dense:
+            diffuse += 2 * band_bytes
 
         stages = [fit, read, search, diffuse]
         if any(measure.of_images for measure in self.measures):
@@ -206,9 +210,6 @@ class _CostModel:
             # Without features, the rows are put in order along the neighbour graph.
             stages.append(reordering_task_bytes(count) + 6 * list_bytes)
         if self.is_dense:
-            # A band is a block's rows of an n × n matrix. The last of `stages` gets two more bands.
-            band_bytes = 4 * n_rows * count
-            stages[-1] += 2 * band_bytes
             # SAN (self-adaptive neighbourhoods) holds the distances among each item's neighbours.
             san_size = (self.settings.initial_neighbours or 100) + 1
             san_bytes = 4 * n_rows * san_size**2 if n_graphs else 0
@@ -235,7 +236,7 @@ class _CostModel:
         """The peak size of the build's files, including temporary ones."""
         n_graphs = self.n_graphs
         n_lists = 3 + (3 * n_graphs or 1)
-        walk_bytes = 0 if n_graphs else _WALK_BYTES + 512
+        walk_bytes = 0 if n_graphs else WALK_BYTES + 512
         row_bytes = 3 * self.feature_bytes + 8 * self.list_width * n_lists + walk_bytes + 64
         n_rows = math.ceil(self.count / self.block_size) * self.block_size
         if not self.is_dense:

@@ -22,6 +22,7 @@ import numpy as np
 
 from lcmd_dask.kernels.sparse_rows import mark_first_occurrences
 from lcmd_dask.kernels.topk import first_true_columns, take_along_rows
+from lcmd_dask.lcmd.diffusion import WALK_BYTES
 from lcmd_dask.lcmd.embedding import DiffusionEmbedder
 from lcmd_dask.lcmd.presets import get_preset
 from lcmd_dask.lcmd.scores import (
@@ -45,8 +46,6 @@ from lcmd_dask.store import Snapshot, schema
 _MIN_CACHE_BYTES = 224 * MIB
 # Enough to cache all that queries read about an item whose vector has up to 128 dimensions.
 _CACHE_BYTES_PER_ITEM = 2200
-# The size of one item's stored walk.
-_WALK_BYTES = 1024
 # Caches hold whole chunks, so holding every row takes room for a few more.
 _SPARE_CACHE_ROWS = 1024
 # Limits on a block of queries: the entries of all its lists, and the bytes of its vectors.
@@ -114,7 +113,7 @@ class Searcher:
         self._has_answered = False
         n_features = sum(measure.width for measure in snapshot.measures if measure.has_features)
         # The search reads an item's features, or else its list, which is about as large as a walk.
-        self._search_row_bytes = 4 * n_features if n_features else _WALK_BYTES
+        self._search_row_bytes = 4 * n_features if n_features else WALK_BYTES
 
     @cached_property
     def _scorer_budget(self) -> int:
@@ -123,7 +122,7 @@ class Searcher:
         Whitening a row costs far more than reading it, so this part may grow to half of the budget
         in order to cache every row.
         """
-        row_bytes = _WALK_BYTES + whitened_row_bytes(self.snapshot)
+        row_bytes = WALK_BYTES + whitened_row_bytes(self.snapshot)
         for_equal_rows = self.budget * row_bytes // (self._search_row_bytes + row_bytes)
         for_all_rows = row_bytes * (self.snapshot.n_rows + _SPARE_CACHE_ROWS)
         return max(for_equal_rows, min(for_all_rows, self.budget // 2))
