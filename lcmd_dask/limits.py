@@ -1,7 +1,7 @@
 """Checks of numeric arguments and input sizes, which fail before any work is done.
 
 In error messages, `name` is the Python argument that is being checked, and `origin` names the
-input, usually by its path. Even `lcmd --help` imports this module, so it must not import NumPy or
+input, usually by its path. Even printing help imports this module, so it must not import NumPy or
 Dask at the top.
 """
 

@@ -3,7 +3,7 @@
 `Settings` and `ClusterParams` hold what the user asked for. `Plan` holds the mode and the sizes
 that pipeline/plan.py derives from the settings and the inputs. Stores save their `Settings` and
 `Plan`, so a change to those fields may need a migration (see store/migrations.py). Even
-`lcmd --help` imports this module, so it must not import NumPy.
+the command's help imports this module, so it must not import NumPy.
 """
 
 import math

@@ -135,6 +135,7 @@ def test_systemd_accepts_the_units(tmp_path):
     assert verified.returncode == 0 and "lcmd@" not in verified.stderr, verified.stderr
 
 
+@pytest.mark.slow
 def test_the_cron_line_is_silent_unless_the_job_fails(tmp_path):
     *times, user, command = (DEPLOY / "lcmd.cron").read_text().splitlines()[-1].split(None, 6)
     assert (times, user) == (["30", "2", "*", "*", "*"], "lcmd") and "%" not in command

@@ -103,6 +103,7 @@ def test_a_new_metric_is_one_function_and_one_entry(package):
     run(package, USE_METRIC)
 
 
+@pytest.mark.slow
 def test_a_new_format_is_one_module_and_one_entry(package):
     module, entry = example("A new file format")
     (package / "io/mtx.py").write_text(module)

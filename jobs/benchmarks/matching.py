@@ -52,7 +52,7 @@ def main() -> None:
         metric.pairwise_distances(rows, rows)
         seconds = time.perf_counter() - described
         ratio = seconds / product_seconds(
-            unpack_contour_features(rows, metric.points, metric.features)
+            unpack_contour_features(rows, metric.point_count, metric.feature_count)
         )
         print(
             f"{name:7}  {1e3 * (described - start) / len(rows):8.1f}"

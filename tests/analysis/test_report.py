@@ -141,6 +141,7 @@ def test_a_large_store_is_sampled(browser, tmp_path, tune):
         expect(page.locator("main")).to_contain_text("Items that list it")
 
 
+@pytest.mark.slow
 def test_the_file_keeps_to_its_size(build, tmp_path, tune):
     file = tmp_path / "report.html"
     tune(max_report_bytes=200_000)

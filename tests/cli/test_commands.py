@@ -84,6 +84,7 @@ def imported_by(*arguments):
     return {line.rpartition("|")[2].strip() for line in log.splitlines()}
 
 
+@pytest.mark.slow
 def test_help_and_small_jobs_import_little():
     modules = imported_by("--help")
     assert "typer" in modules

@@ -150,6 +150,7 @@ def test_the_paper_preset_names_its_extra(monkeypatch):
         cluster(blobs()[0], 3, preset="paper")
 
 
+@pytest.mark.slow
 def test_batches_keep_the_clusters_numbers():
     vectors, classes = blobs(6000, spread=1.1)
     grown = ELSC(6).partial_fit(vectors[:500])

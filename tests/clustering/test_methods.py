@@ -59,6 +59,7 @@ def test_the_coarser_level_joins_classes_that_are_akin():
     assert homogeneity_score(classes % 4, cluster(vectors, found.coarser).labels) > 0.85
 
 
+@pytest.mark.slow
 def test_small_clusters_are_left_out_and_score_as_single_items(given_as):
     whole, found = (cluster(given_as(FACES), 300, min_size=least) for least in (1, 3))
     large = np.bincount(whole.labels)[whole.labels] >= 3

@@ -49,6 +49,7 @@ def test_a_large_photograph_has_the_colours_of_its_small_copy(tmp_path):
     assert colour_histogram(decode_rgba(data, 512)) @ colour_histogram(rgba(small)) > 0.95
 
 
+@pytest.mark.slow
 def test_bow_tells_textures_apart_without_colour(build, tmp_path):
     for path in photos(tmp_path / "in").rglob("*.png"):
         save(Image.open(path).convert("L"), path)
@@ -66,6 +67,7 @@ def test_the_pyramid_knows_where_a_texture_is():
     assert first.sum() == pytest.approx(1) and cells.sum() > 5 * whole.sum()
 
 
+@pytest.mark.slow
 def test_the_tree_finds_other_views_of_a_scene(build, tmp_path):
     for scene in range(6):
         image = photo("blue", scene, (200, 200))

@@ -57,6 +57,7 @@ def test_zarr_dask_and_parquet_read_as_numpy_does(build, tmp_path):
         assert_same_lists(build(same), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["exact", "candidates"])
 def test_the_same_ids_in_another_order_are_aligned(build, tmp_path, mode):
     order = np.random.default_rng(0).permutation(700)

@@ -70,6 +70,7 @@ def calls(index):
     }
 
 
+@pytest.mark.slow
 def test_no_argument_ends_in_another_error(store, monkeypatch):
     monkeypatch.chdir(store)
     failures = []

@@ -30,6 +30,7 @@ def test_a_similarity_matrix_is_its_largest_entry_minus_the_distance(build):
     assert_close(dense_scores(similarity), dense_scores(build(cdist(A, A))), 1e-3)
 
 
+@pytest.mark.slow
 def test_the_reported_recall_is_the_true_one(build, tune):
     tune(max_probes=16)
     noise = np.random.default_rng(0).normal(size=(6000, 30))
@@ -41,6 +42,7 @@ def test_the_reported_recall_is_the_true_one(build, tune):
     assert overlap(true, found) < 0.9
 
 
+@pytest.mark.slow
 def test_a_matrix_is_regrouped_so_that_queries_can_share_candidates(build, large):
     matrix = cdist(large[:2000], large[:2000])
     whole = build(matrix, mode="exact").ranks()[0][:, :50]

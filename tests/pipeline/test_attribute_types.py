@@ -44,6 +44,7 @@ def rows_passing(column, condition):
     return np.flatnonzero(AttributeFilter("a", attribute).evaluate(condition)).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "elements"), TYPES, ids=[str(dtype) for dtype, _ in TYPES])
 @given(data=st.data(), sign=st.sampled_from(sorted(SIGNS)))
 def test_a_filter_compares_as_python_does(dtype, elements, data, sign):

@@ -200,6 +200,7 @@ def test_a_filter_that_passes_all_changes_nothing(index):
     np.testing.assert_array_equal(everything.items, index.query(X[:9] + 0.3).items)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["whole", "add", "by id", "file"])
 @pytest.mark.parametrize("preset", ["auto", "paper"])
 def test_new_stock_ranks_nothing_again(tmp_path, lcmd, how, preset):

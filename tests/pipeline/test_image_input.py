@@ -208,6 +208,7 @@ MANIFESTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*MANIFESTS, "table.parquet"])
 def test_a_manifest_stands_in_for_a_folder(build, folder, tmp_path, name):
     whole = build(folder, measures="colour")
@@ -307,6 +308,7 @@ def test_worker_processes_give_the_same_lists(build, tmp_path, small_dictionarie
     assert_same_lists(build(folder, workers=1, **options), build(folder, **options))
 
 
+@pytest.mark.slow
 def test_paths_follow_their_items_into_cell_order(build, tmp_path):
     folder = photos(tmp_path / "in", each=100)
     (folder / "blue" / "00.png").touch()

@@ -284,6 +284,7 @@ def test_beside_a_matrix_a_changed_image_rebuilds(tmp_path, store, reads):
     assert_settled(store, inputs, reads)
 
 
+@pytest.mark.slow
 def test_dictionaries_stay_until_most_images_are_new(tmp_path, store, reads, small_dictionaries):
     folder, tables = photos(tmp_path / "in", 1), ("dictionary_bow", "dictionary_vocabulary-tree")
     first = lcmd_dask.index(folder, store, measures=["colour", "bow", "vocabulary-tree"])

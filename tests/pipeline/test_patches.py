@@ -101,6 +101,7 @@ def test_an_update_without_the_flag_leaves_no_patches(store, change):
     assert not [name for name in tables(store) if "patch" in name]
 
 
+@pytest.mark.slow
 def test_patches_are_compacted_when_due_and_small_parts_are_joined(store, tune):
     tune(max_patches=8)
     pending = [update(store, add=X[[BUILT + n]], patch=True).info()["patches"] for n in range(10)]
@@ -124,6 +125,7 @@ def test_a_whole_collection_is_not_copied_for_a_few_new_rows(store, monkeypatch)
     assert list(index.query(X[BUILT : BUILT + 3]).items[:, 0]) == list(index.ids[BUILT:])
 
 
+@pytest.mark.slow
 def test_the_recipes_for_zarr_alone(store, monkeypatch):
     monkeypatch.chdir(store.parent)
     plain, patching = re.findall(

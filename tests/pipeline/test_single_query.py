@@ -41,6 +41,7 @@ def test_both_paths_give_the_same_bits(tmp_path, metric, added):
     assert_both_paths_agree(snapshot, tops=(100, 3, 170))
 
 
+@pytest.mark.slow
 def test_both_paths_follow_the_rules_of_quantised_and_old_stores(build):
     snapshot = snapshot_of(build(X[:5800]))
     assert_both_paths_agree(snapshot.with_changes(anchor="nudge"), tops=(100, 3))

@@ -70,6 +70,7 @@ def test_a_bad_row_is_named_before_anything_is_written(build, tmp_path, metric, 
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["exact", "candidates"])
 @pytest.mark.parametrize(
     "form",
@@ -90,6 +91,7 @@ def test_the_form_of_the_numbers_does_not_matter(build, tmp_path, mode, form):
     assert_same_lists(build(tmp_path / "x.npy", mode=mode), build(whole_numbers, mode=mode))
 
 
+@pytest.mark.slow
 @every_path
 @pytest.mark.parametrize("far", [1e4, 1e30])
 def test_an_outlier_and_a_constant_column_do_no_harm(build, options, far):
@@ -121,6 +123,7 @@ def test_a_distance_matrix_is_recognised_unless_a_metric_is_given(build):
     assert build(cdist(X, X), metric="euclidean").info()["measures"][0]["metric"] == "euclidean"
 
 
+@pytest.mark.slow
 def test_very_wide_vectors_are_searched_through_a_sketch(build):
     wide = X @ np.random.default_rng(0).normal(size=(8, 3000))
     assert overlap(build(wide, mode="candidates").ranks()[0], build(wide).ranks()[0]) > 0.99
@@ -193,6 +196,7 @@ print(loaded("cv2", "PIL"))
 """
 
 
+@pytest.mark.slow
 def test_vectors_load_no_libraries_for_images_or_clustering(tmp_path):
     command = [sys.executable, "-c", IMPORT_CHECK, tmp_path / "store"]
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout

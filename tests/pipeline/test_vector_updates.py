@@ -115,6 +115,7 @@ def test_much_change_is_a_rebuild(build, mode, whole):
     assert change(update(store, remove=IDS[100:101])) == (0, 0, 1, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"preset": "paper"}, {"top": 10**4}, {"mode": "exact"}], ids=str
 )
@@ -165,6 +166,7 @@ def test_bad_updates_are_refused(build, arguments, message):
         update(store_of(build(X[:50], ids=IDS[:50])), **arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("added", [60, 300], ids=["update", "rebuild"])
 @pytest.mark.parametrize("method", ["elsc", "affinity"])
 def test_clusters_keep_their_numbers_and_take_new_items(build, added, method):
@@ -177,6 +179,7 @@ def test_clusters_keep_their_numbers_and_take_new_items(build, added, method):
         np.testing.assert_array_equal(after.exemplars, before.exemplars)
 
 
+@pytest.mark.slow
 def test_the_command_with_workers_matches_threads(lcmd, build, tmp_path):
     store = store_of(build(X[:900], mode="candidates"))
     shutil.copytree(store, tmp_path / "copy")
@@ -219,6 +222,7 @@ def test_a_new_class_that_scatters_over_the_cells_finds_itself(build, batches):
     assert str(nearest) in index.query(query).items[0]
 
 
+@pytest.mark.slow
 def test_a_poor_recall_of_new_items_is_shown(build, caplog, lcmd):
     vectors = np.random.default_rng(0).normal(size=(8200, 64)).astype(np.float32)
     vectors[:8000] += 20 * np.eye(64, dtype=np.float32)[np.arange(8000) % 64]
@@ -244,6 +248,7 @@ def test_an_empty_list_removes_nothing(build, tmp_path, name):
     assert change(update(store, add=X[50:52], remove=tmp_path / name))[:3] == (2, 0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["new.npy", "new.csv", "header.csv", "new.parquet"])
 def test_an_empty_list_adds_nothing(build, tmp_path, name):
     (tmp_path / name).write_text("id,a,b\n" if name == "header.csv" else "")

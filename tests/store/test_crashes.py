@@ -203,6 +203,7 @@ def test_other_inputs_or_settings_start_afresh(tmp_path, other):
     assert len(list(tmp_path.glob("data/0*"))) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["walk_rows/c.0.0", "features/c.0.0", "journal/walks-/0.json"])
 def test_files_that_a_power_cut_emptied_are_never_published(tmp_path, lost):
     store = tmp_path / "store"

@@ -90,6 +90,7 @@ def test_a_killed_writer_of_an_s3_store_blocks_no_one(s3, tmp_path, monkeypatch,
     assert_same_tables(store, tables(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("confirms", [True, False])
 def test_a_stalled_writer_cannot_harm_the_one_that_took_over(s3, monkeypatch, tune, confirms):
     """Not even if it stalls between confirming its lease and publishing."""

@@ -38,6 +38,7 @@ def test_a_store_lives_in_a_bucket_as_it_does_on_a_disk(s3, tmp_path, lcmd):
     np.testing.assert_equal(*results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fortran.npy", "a.parquet", "a.zarr", "a.csv", "a.npz", "shards"])
 def test_each_kind_of_input_reads_as_from_a_disk(s3, tmp_path, name):
     values, inputs = X[:300], tmp_path / "inputs"
@@ -171,6 +172,7 @@ def test_files_need_no_right_to_list(s3, relay, tmp_path, lcmd):
     assert "AccessDenied" in lcmd("index", f"{s3}/images", "--out", store)[2]
 
 
+@pytest.mark.slow
 def test_odd_keys_and_archived_images_are_skipped_and_listed(s3, relay, tmp_path):
     images, archived = save_images(f"{s3}/images", range(8)), "003 é#%41.png"
     relay.only_listed = {f"{images}/{key}" for key in ("a//b.png", "/c.png", "../d.png", "e//")}

@@ -129,6 +129,7 @@ def test_an_array_that_gives_other_values_when_read_again_is_refused(tmp_path):
         lcmd_dask.index(noisy, store)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "write",
     [
@@ -214,6 +215,7 @@ def test_a_file_with_the_date_in_its_name_is_an_update(run, tmp_path):
     assert [night(1, X), night(2, GROWN), night(3, GROWN)] == ["built", "updated", "unchanged"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("between", ["rollback", "cluster"])
 def test_an_interrupted_job_is_spared_by_what_makes_no_index(place, tmp_path, between):
     store = f"{place}/store"
