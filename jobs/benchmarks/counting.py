@@ -14,7 +14,7 @@ import numpy as np
 from clustering import aim, missed, must
 from commands import STORE, index, lcmd
 from datasets import WORK, labelled_set, moved_fashion
-from embedding_sets import EMBEDDINGS, store_of
+from embedding_sets import LABELLED, store_of
 from embedding_sets import embeddings as embedding_set
 from sklearn.neighbors import kneighbors_graph
 
@@ -24,7 +24,6 @@ from lcmd_dask.cli.display import format_table
 from lcmd_dask.clustering.partition import clustering_scores
 
 SEEDS = range(3)
-LABELLED = [name for name in EMBEDDINGS if name != "oxford"]
 # The mean NMI that is required, and the one that is aimed for.
 NMI_TARGETS = {
     "store, true k": (0.73, 0.76),

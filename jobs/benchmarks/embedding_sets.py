@@ -24,6 +24,7 @@ import lcmd_dask
 TUNING = ("oxford", "flowers5", "eth80", "banking77")
 HELD_OUT = ("office10", "caltech101", "omniglot")
 EMBEDDINGS = TUNING + HELD_OUT
+LABELLED = tuple(name for name in EMBEDDINGS if name != "oxford")
 MANY_CLASSES = ("eth80", "banking77", "caltech101", "omniglot")
 QUERIES = LIST_LENGTH = 1000
 
@@ -104,9 +105,9 @@ def embeddings(name: str) -> Embeddings:
 
 
 @contextmanager
-def store_of(vectors: np.ndarray, **options: Any) -> Iterator[lcmd_dask.Index]:
+def store_of(inputs: Any, **options: Any) -> Iterator[lcmd_dask.Index]:
     with tempfile.TemporaryDirectory() as folder:
-        yield lcmd_dask.index(vectors, Path(folder, "store"), **{"metric": "cosine"} | options)
+        yield lcmd_dask.index(inputs, Path(folder, "store"), **{"metric": "cosine"} | options)
 
 
 def reranked(data: Embeddings, **options: Any) -> Figures:

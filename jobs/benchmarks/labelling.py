@@ -4,7 +4,7 @@ python jobs/benchmarks/labelling.py
 """
 
 import numpy as np
-from embedding_sets import EMBEDDINGS, embeddings, store_of
+from embedding_sets import LABELLED, embeddings, store_of
 from sklearn.metrics import average_precision_score
 from sklearn.neighbors import NearestNeighbors
 from sklearn.semi_supervised import LabelSpreading
@@ -52,7 +52,7 @@ def figures(index, vectors, classes, nearest, seed):
 
 def main():
     found = {}
-    for name in (name for name in EMBEDDINGS if name != "oxford"):
+    for name in LABELLED:
         data = embeddings(name)
         classes = np.unique(data.labels, return_inverse=True)[1]
         nearest = NearestNeighbors(n_neighbors=10).fit(data.vectors).kneighbors()[1]
