@@ -6,7 +6,7 @@ number is checked where the number is used.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from numbers import Real
 from os import PathLike
@@ -81,6 +81,17 @@ def check_argument(name: str, value: Any) -> None:
     rule = _RULES[name]
     if not rule.accepts(value):
         raise LcmdError(f"`{name}` cannot be of type {type(value).__name__}: give {rule.expected}")
+
+
+def weights_by_name(weights: Any, names: Sequence[str]) -> Mapping[str, float]:
+    """Return the `weights` argument as a mapping from the measures' `names`."""
+    if weights is None:
+        return {}
+    if isinstance(weights, Mapping):
+        return weights
+    if len(weights) != len(names):
+        raise LcmdError(f"{len(weights)} weights were given for {len(names)} measures")
+    return dict(zip(names, weights, strict=True))
 
 
 def validate_arguments(function: Callable[P, T]) -> Callable[P, T]:
