@@ -1,18 +1,24 @@
 """Provide `cluster`, which sorts vectors, images, distance matrices or a store into groups.
 
-It takes one of three routes. A store is clustered, and the result is saved in it. Vectors under a
-metric that ELSC (ensemble locality-sensitive clustering) supports are clustered directly. All other
-inputs are first indexed into a temporary store. The functions that fit and apply a model on vectors
-also serve the `ELSC` estimator and `lcmd assign`.
+It takes one of four routes. A store is clustered, and the result is saved in it. Vectors under a
+metric that ELSC (ensemble locality-sensitive clustering) supports are clustered directly. ELSC as
+published hashes the descriptors of images, which are not ranked. All other inputs are first indexed
+into a temporary store. The functions that fit and apply a model on vectors also serve the `ELSC`
+estimator and `lcmd assign`.
 """
 
+import logging
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from lcmd_dask.api.arguments import validate_arguments
 from lcmd_dask.api.cluster_result import Clustering, clustering_of_store, clustering_of_vectors
 from lcmd_dask.api.index import Index
+from lcmd_dask.clustering.descriptor_vectors import check_measures_have_vectors, embed_descriptors
 from lcmd_dask.clustering.elsc import ElscFit, check_elsc_limits, fit_paper_elsc
 from lcmd_dask.clustering.elsc_inputs import fit_auto_model
 from lcmd_dask.clustering.incremental import cluster_and_publish
@@ -24,18 +30,26 @@ from lcmd_dask.filesystem import Folder, Location
 from lcmd_dask.images.catalogue import is_image_input
 from lcmd_dask.io.column_mapping import ColumnMapping
 from lcmd_dask.io.objects import is_location
+from lcmd_dask.measures.fusion import FusedMetric
+from lcmd_dask.neighbours.items import PendingItems, align_features
 from lcmd_dask.pipeline.collection import (
     Collection,
     ReadHistory,
     combine_id_arguments,
+    make_input_reader,
     name_inputs,
     open_collection,
 )
+from lcmd_dask.pipeline.ingest import ingest_inputs
 from lcmd_dask.pipeline.plan import make_plan
+from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.runtime.workers import ClientLike, Resources
 from lcmd_dask.settings import ClusterParams, Settings
-from lcmd_dask.store import Snapshot
+from lcmd_dask.store import Snapshot, schema
 from lcmd_dask.store.generations import is_store
+from lcmd_dask.store.transaction import open_draft
+
+log = logging.getLogger(__name__)
 
 
 @validate_arguments
@@ -75,7 +89,9 @@ def cluster(
     min_size : int, default 1
         A cluster with fewer items than this is dropped, and its items get the label −1.
     preset : {"auto", "paper"}, default "auto"
-        "paper" runs the method as published. It cannot be set for a store.
+        "paper" runs ELSC as published, on vectors or on the descriptors of images, and gives all
+        measures equal weight. The only stores that take it are those of images, and they do not
+        keep the result. With another `method`, it sets the preset of the temporary store.
     consensus : {"cspa", "hgpa", "mcla"}, optional
         Under `preset="paper"`, the one consensus function to use. By default all three run, and
         the result that agrees best with the other two is kept.
@@ -122,23 +138,28 @@ def cluster(
     """
     params = ClusterParams(clusters, method, preset, consensus, seed, min_size)
     resources = Resources(client, workers, memory_limit)
+    is_published_elsc = method == "elsc" and preset == "paper"
 
     snapshot = _find_store(inputs)
     if snapshot is not None:
+        has_images = any(measure.of_images for measure in snapshot.measures)
         input_options = {
             "metric": metric,
             "measures": measures,
             "strict": strict,
             "model": model,
-            "preset": preset != "auto",
+            "preset": preset != "auto" and not (is_published_elsc and has_images),
             "ids": ids is not None,
             "id_column": id_column,
         }
         for name, is_set in input_options.items():
             if is_set:
+                also = ", or for ELSC on a store of images" if name == "preset" else ""
                 raise LcmdError(
-                    f"{snapshot.folder.url}: is a store, and `{name}` is only for inputs"
+                    f"{snapshot.folder.url}: is a store, and `{name}` is only for inputs{also}"
                 )
+        if is_published_elsc:
+            return _hash_stored_descriptors(snapshot, params, resources)
         # An `Index` may show an old generation, so reopen the store to publish after its newest.
         newest = Snapshot.open(snapshot.folder) if isinstance(inputs, Index) else snapshot
         with resources.open_runner([snapshot.folder.url]) as runner:
@@ -156,11 +177,13 @@ def cluster(
             fit.model.save(model)
         return clustering_of_vectors(fit.clusters, collection)
 
-    if model is not None or consensus is not None:
+    if model is not None:
         raise LcmdError(
-            f"{collection.origin}: `model` and `consensus` need `method='elsc'` on vectors, under "
-            f"one of the metrics {', '.join(HASHABLE_METRICS)}"
+            f"{collection.origin}: `model` needs `method='elsc'` on vectors, under one of the "
+            f"metrics {', '.join(HASHABLE_METRICS)}"
         )
+    if is_published_elsc:
+        return _describe_and_hash(collection, params, resources)
     return _cluster_in_temporary_store(collection, params, resources)
 
 
@@ -181,6 +204,61 @@ def _is_hashable(collection: Collection) -> bool:
         measure.metric in HASHABLE_METRICS and not measure.of_images
         for measure in collection.measures
     )
+
+
+def _describe_and_hash(
+    collection: Collection, params: ClusterParams, resources: Resources
+) -> Clustering:
+    """Run ELSC as published on the inputs' features. Items that have no measure are left out."""
+    origin = collection.origin
+    check_measures_have_vectors(collection.measures, origin)
+    check_elsc_limits(params, collection.count, origin)
+    if not collection.count:
+        raise LcmdError(f"{origin}: has no rows")
+    settings = Settings(seed=params.seed)
+    with tempfile.TemporaryDirectory(prefix="lcmd-") as scratch, resources.connect() as available:
+        folder = Folder.at(scratch)
+        plan = make_plan(collection.count, collection.measures, settings, available.capacity)
+        runner = available.start(reads=collection.read_locations, writes=folder)
+        readers = [make_input_reader(input_) for input_ in collection.inputs]
+        readers = [reader.validate(runner, plan.block) for reader in readers]
+        with open_draft(folder, [reader.identity for reader in readers], 0) as draft:
+            context = BuildContext(runner, draft, settings, plan.count, plan.block, plan.halo_bytes)
+            items = PendingItems(plan.count, context.empty_snapshot.with_changes(digests=[]))
+            _, items = ingest_inputs(context, readers, items)
+            usable = np.flatnonzero(items.usable_mask())
+            features = align_features(context, items.inputs)
+            fused = FusedMetric(tuple(ingested.measure for ingested in items.inputs))
+            vectors = embed_descriptors(
+                fused, lambda numbers: features.take(usable[numbers]), len(usable), origin
+            )
+        result = fit_paper_elsc(runner, vectors, params).clusters
+    ids = collection.read_ids()
+    return Clustering(result, None if ids is None else ids[usable], collection.frame_index)
+
+
+def _hash_stored_descriptors(
+    snapshot: Snapshot, params: ClusterParams, resources: Resources
+) -> Clustering:
+    """Run ELSC as published on a store's features, in input order.
+
+    The result is not saved, because updates extend and renew clusters only by the `auto` preset.
+    """
+    origin = snapshot.folder.url
+    # The published method learns no weights, so only those that the user set to 0 have an effect.
+    weights = snapshot.settings.weights
+    fused = FusedMetric(tuple(replace(m, weight=weights.get(m.name, 1)) for m in snapshot.measures))
+    check_measures_have_vectors(fused.active_measures, origin)
+    check_elsc_limits(params, snapshot.n_items, origin)
+    order = snapshot.input_order()
+    features = snapshot[schema.FEATURES]
+    vectors = embed_descriptors(
+        fused, lambda numbers: features.take(order[numbers]), len(order), origin
+    )
+    with resources.open_runner([]) as runner:
+        result = fit_paper_elsc(runner, vectors, params).clusters
+    log.warning("the clusters are not kept in the store: updates cannot extend `preset='paper'`")
+    return Clustering(result, snapshot.rows_to_ids(order), snapshot.record["frame_index"], snapshot)
 
 
 def _cluster_in_temporary_store(
@@ -228,7 +306,7 @@ def fit_elsc(collection: Collection, params: ClusterParams, resources: Resources
     """Fit an ELSC model of the requested preset to a collection of vectors."""
     metrics = [array_input.measure.metric for array_input in collection.array_inputs]
     vectors = MultiViewVectors.from_inputs(collection.array_inputs, metrics)
-    check_elsc_limits(vectors, params)
+    check_elsc_limits(params, len(vectors), vectors.origin)
     with resources.open_runner(collection.read_locations) as runner:
         if params.preset == "paper":
             return fit_paper_elsc(runner, vectors, params)

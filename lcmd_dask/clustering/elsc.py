@@ -95,15 +95,15 @@ class ElscFit(NamedTuple):
     clusters: ClusterResult
 
 
-def check_elsc_limits(vectors: MultiViewVectors, params: ClusterParams) -> None:
-    """Raise `LcmdError`, before any work, if the preset cannot cluster these vectors."""
+def check_elsc_limits(params: ClusterParams, n_items: int, origin: str) -> None:
+    """Raise `LcmdError`, before any work, if the preset cannot cluster the items of `origin`."""
     count = params.clusters or 0
     if params.preset == "paper":
         if count > MAX_PAPER_CLUSTERS:
             raise LcmdError(
                 f"`clusters={count}`: the paper preset makes at most {MAX_PAPER_CLUSTERS}"
             )
-        check_consensus_limits(params.consensus_functions, len(vectors), vectors.origin)
+        check_consensus_limits(params.consensus_functions, n_items, origin)
     elif count > MAX_AUTO_CLUSTERS:
         raise LcmdError(
             f"`clusters={count}`: vectors make at most {MAX_AUTO_CLUSTERS:,} clusters; "

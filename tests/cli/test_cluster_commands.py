@@ -123,3 +123,12 @@ def test_mistakes_get_one_line_and_write_nothing(lcmd, tmp_path, command, messag
     code, _, said = lcmd(*command.split())
     assert code == 1 and message in said.splitlines()[-1] and "Traceback" not in said
     assert not (tmp_path / "out.csv").exists()
+
+
+def test_the_paper_preset_runs_elsc_on_images(lcmd, tmp_path):
+    photos(tmp_path / "photos", each=8)
+    command = "cluster photos --measure colour --preset paper --consensus cspa --out out.parquet"
+    code, printed, _ = lcmd(*command.split(), "--clusters", 3)
+    assert code == 0 and "method: elsc" in printed
+    found = columns("out.parquet")
+    assert nmi(list(map(kind_of, found["item"])), found["cluster"]) > 0.8
