@@ -98,9 +98,10 @@ def index(
     out : str or path
         The store's folder or S3 URL. If the store exists, it gains a new generation.
     metric : str or dict, optional
-        How to get distances, for all inputs or by name. Vectors take a metric such as "euclidean"
-        (the default), "cosine" or "chi2". A matrix takes "precomputed" or "similarity", and
-        neighbour lists take "neighbours".
+        How to get distances, for all inputs or by name. Vectors take a metric such as "euclidean",
+        "cosine" or "chi2". By default, embeddings whose lengths vary get "cosine", and other
+        vectors get "euclidean". A matrix takes "precomputed" or "similarity", and neighbour lists
+        take "neighbours".
     measures : str or list of str, optional
         How to compare images, such as "dinov2" or "colour". By default the best measures that are
         installed are chosen, for silhouettes or for photographs.

@@ -27,6 +27,7 @@ from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import Folder, Location
 from lcmd_dask.io.column_mapping import ColumnMismatchError, ReadOptions
 from lcmd_dask.io.files import outdated_stamps
+from lcmd_dask.io.sources import ArrayInput
 from lcmd_dask.measures.measure import Measure
 from lcmd_dask.pipeline.build import build_generation, publish_snapshot
 from lcmd_dask.pipeline.collection import (
@@ -36,6 +37,7 @@ from lcmd_dask.pipeline.collection import (
     open_collection,
 )
 from lcmd_dask.pipeline.diff import check_update_size, respell_ids_as_stored
+from lcmd_dask.pipeline.ingest import ImageInput
 from lcmd_dask.pipeline.item_attributes import attach_attributes, stored_attribute_types
 from lcmd_dask.pipeline.job_file import ClusteringSection, Job, JobFile
 from lcmd_dask.pipeline.job_summary import JobSummary, record_job_run, save_summary_on_exit
@@ -167,6 +169,8 @@ def _prepare_run(job: Job, force: bool) -> _PreparedRun:
     previous = Snapshot.open(folder) if newest_generation_number(folder) else None
     ids = combine_id_arguments(job.ids, job.id_column)
     collection, rebuild_reason = _open_inputs(job, ids, previous)
+    if previous:
+        collection = _keep_stored_metrics(job, collection, previous)
     weights = job.measures.weights or {}
     settings = Settings(weights=weights, **job.settings.model_dump(exclude_none=True))
     if previous and not rebuild_reason:
@@ -205,6 +209,32 @@ def _open_inputs(job: Job, ids: Any, previous: Snapshot | None) -> tuple[Collect
     except ColumnMismatchError:
         collection = open_with_history(replace(history, mappings={}))
         return collection, "the columns differ from the store's"
+
+
+def _keep_stored_metrics(job: Job, collection: Collection, previous: Snapshot) -> Collection:
+    """Give the store's metric to each input for which a build would otherwise choose one.
+
+    This does not apply if the width has changed, or if the job has stopped naming another metric.
+    """
+    stored_names = _match_measure_names(job, collection, previous)
+    stored_measures = {
+        (measure.name, measure.width): measure
+        for measure in previous.measures
+        if measure.is_default or measure.metric == "euclidean"
+    }
+    inputs: list[ArrayInput | ImageInput] = []
+    for input_ in collection.inputs:
+        if isinstance(input_, ArrayInput) and input_.measure.is_undecided:
+            measure = input_.measure
+            name = stored_names.get(measure.name, measure.name)
+            stored = stored_measures.get((name, measure.width))
+            if stored:
+                # A build fits the lengths again, but chooses a metric only if they are None.
+                measure = replace(measure, metric=stored.metric, lengths=[])
+            inputs.append(replace(input_, measure=measure))
+        else:
+            inputs.append(input_)
+    return replace(collection, inputs=inputs)
 
 
 def _find_rebuild_reason(

@@ -65,8 +65,9 @@ def index(
         Option(
             metavar="[NAME=]METRIC",
             help="How to get distances from all inputs, or from the file whose stem is NAME. "
-            "Vectors take a metric such as euclidean (the default), cosine or chi2. A matrix takes "
-            "precomputed or similarity, and neighbour lists take neighbours.",
+            "Vectors take a metric such as euclidean, cosine or chi2. A matrix takes precomputed "
+            "or similarity, and neighbour lists take neighbours. Default for vectors: cosine for "
+            "embeddings whose lengths vary, and otherwise euclidean.",
         ),
     ] = None,
     measure: MeasuresOption = None,

@@ -414,7 +414,10 @@ def _looks_like_packed_bits(source: Source) -> bool:
 
 
 def default_metric(source: Source) -> str:
-    """Return the metric of an input for which the user has named none."""
+    """Return the metric of an input for which the user has named none.
+
+    Vectors get "euclidean", which a build changes to "cosine" if they prove to be embeddings.
+    """
     count, width = source.shape
     if count == width and count >= _MIN_MATRIX_ROWS:
         rows = source.head(_HEAD_ROWS)

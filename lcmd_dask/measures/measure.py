@@ -15,6 +15,14 @@ import numpy as np
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.kernels.vector_metrics import VECTOR_METRICS
 from lcmd_dask.measures.contour_matching import CONTOUR_METRICS
+from lcmd_dask.measures.lengths import (
+    MIN_ROWS_TO_JUDGE,
+    are_on_another_scale,
+    differ_in_normalisation,
+    have_foreign_length,
+    have_unit_length,
+    row_lengths,
+)
 from lcmd_dask.measures.metrics import DENSE_METRICS, Metric, OverlapMetric
 
 # The "metrics" of inputs that already hold distances: n × n matrices, and neighbour lists.
@@ -123,6 +131,12 @@ class Measure:
     model, probe
         The neural network that embeds the images, and the start of its embedding of a fixed test
         pattern, by which a changed model is detected.
+    is_default
+        Whether the user left the metric of these vectors to the build. Rows are then adapted where
+        a metric that was asked for would refuse them: see `adapt_rows`.
+    lengths
+        The `length_range` of the input's rows. It is None until a build has seen the rows and
+        settled the metric, and is empty if rows of any length are taken as they are.
     """
 
     name: str
@@ -137,6 +151,8 @@ class Measure:
     of_images: bool = False
     model: str = ""
     probe: list[float] | None = None
+    is_default: bool = False
+    lengths: list[float] | None = None
 
     @property
     def has_features(self) -> bool:
@@ -170,17 +186,71 @@ class Measure:
         """Return whether input vectors of this width can be rows of this measure."""
         return width == self.width or (is_binary_metric(self.metric) and 8 * width == self.width)
 
+    @property
+    def is_undecided(self) -> bool:
+        """Whether a build has yet to choose between the Euclidean and the cosine metric."""
+        return self.is_default and self.lengths is None
+
+    def check_domain(self, values: np.ndarray, origin: str, first_row: int) -> None:
+        """Do as `check_metric_domain` does, but let a default metric take any finite row."""
+        metric = "euclidean" if self.is_default else self.metric
+        check_metric_domain(metric, values, origin, first_row)
+
+    def suspect_rows(self, values: np.ndarray) -> np.ndarray:
+        """Mark the rows that may make `check_scale` fail."""
+        if not self.lengths:
+            return np.zeros(len(values), bool)
+        is_foreign = have_foreign_length(values, self.lengths)
+        return is_foreign | differ_in_normalisation(values, self.lengths)
+
+    def check_scale(self, values: np.ndarray, origin: str) -> None:
+        """Raise `LcmdError` if most of these new rows are on another scale than the stored ones."""
+        if not self.lengths:
+            return
+        typical = self.lengths[1]
+        # Exact unit length shows that even a lone row is no outlier. A default metric adapts it.
+        is_normalised = not (self.is_default or have_unit_length(typical)) and 2 * np.count_nonzero(
+            differ_in_normalisation(values, self.lengths)
+        ) > len(values)
+        if is_normalised or (
+            len(values) >= MIN_ROWS_TO_JUDGE
+            and are_on_another_scale(self.adapt_rows(values), self.lengths, self.scale * self.unit)
+        ):
+            raise LcmdError(
+                f"{origin}: has vectors of length {np.median(row_lengths(values)):.3g}, but the "
+                f"store's have about {typical:.3g}: scale them alike, or if only their directions "
+                "matter, index the collection with `metric='cosine'`"
+            )
+
+    def adapt_rows(self, values: np.ndarray) -> np.ndarray:
+        """Return the rows as a default metric compares them. Other metrics leave them as they are.
+
+        Under the cosine, a zero row gets an arbitrary direction, which is unrelated to all others.
+        Under the Euclidean distance, a row that is normalised where the stored ones are not, or the
+        reverse, gets their typical length.
+        """
+        if self.is_default and self.metric == "cosine":
+            is_zero = ~values.any(axis=1, keepdims=True)
+            if np.count_nonzero(is_zero):
+                return np.where(is_zero, np.sin(np.arange(1.0, self.width + 1) ** 2), values)
+        elif self.is_default and self.lengths:
+            differs = differ_in_normalisation(values, self.lengths)
+            if np.count_nonzero(differs):
+                values = values.astype(np.float64)
+                values[differs] *= self.lengths[1] / row_lengths(values[differs])[:, None]
+        return values
+
     @cached_property
     def _centre(self) -> np.ndarray:
         return np.array(self.centre)
 
     def to_features(self, values: np.ndarray) -> np.ndarray:
-        """Convert input rows, which have passed `check_metric_domain`, to stored rows."""
+        """Convert input rows, which have passed `check_domain`, to stored rows."""
         if self.metric == LIST_METRIC:
             return values
         if is_binary_metric(self.metric):
             return self._to_bits(values).astype(np.float32)
-        rows = normalise_for_metric(self.metric, values)
+        rows = normalise_for_metric(self.metric, self.adapt_rows(values))
         rows -= self._centre
         rows /= self.unit
         np.maximum(rows, 0 if self.is_matrix else -_MAX_MAGNITUDE, out=rows)

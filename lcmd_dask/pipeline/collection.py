@@ -345,7 +345,11 @@ def _check_id_column(name: str, sources: Sequence[Source]) -> None:
 
 
 def _make_measure(name: str, source: Source, metric: str | None) -> Measure:
-    """Choose the metric of an input, and check that its shape suits that metric."""
+    """Choose the metric of an input, and check that its shape suits that metric.
+
+    For vectors the default is provisional: a build settles it when it has seen the values.
+    """
+    is_given = bool(source.metric or metric)
     metric = source.metric or metric or default_metric(source)
     count, width = source.shape
     if metric in MATRIX_METRICS and count != width:
@@ -360,7 +364,7 @@ def _make_measure(name: str, source: Source, metric: str | None) -> Measure:
         raise LcmdError(
             f"{source.origin}: has {width:,} dimensions; the limit is {MAX_DIMENSIONS:,}"
         )
-    return Measure(name, metric, width)
+    return Measure(name, metric, width, is_default=metric == "euclidean" and not is_given)
 
 
 def _read_source_ids(source: Source) -> IdList | None:

@@ -2,14 +2,16 @@
 
 An input is read twice, a block of rows at a time. The first pass checks the values and takes their
 digest. In a build it also fits the measure's *centre* and *unit*, because the store holds
-(value − centre) / unit in float32. In an update it compares a hash of each row with a hash of the
-stored row, to find the *fresh* items: those that are new or have changed. The second pass copies
-the rows into the store, and fails if the digest shows that the input has changed in between.
+(value − centre) / unit in float32, and it settles the default metric. In an update it compares a
+hash of each row with a hash of the stored row, to find the *fresh* items: those that are new or
+have changed. The second pass copies the rows into the store, and fails if the digest shows that the
+input has changed in between.
 
 Two arrays have an entry for each item that is given. `old_rows` has its row in the store, and
 `item_rows` its row in the input, with −1 for no row. If `item_rows` is None, item i is in row i.
 """
 
+import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -26,13 +28,19 @@ from lcmd_dask.io.shards import ShardedSource
 from lcmd_dask.io.sources import ArrayInput, Source
 from lcmd_dask.limits import check_memory
 from lcmd_dask.measures.fusion import FusedMetric
+from lcmd_dask.measures.lengths import (
+    MIN_EMBEDDING_WIDTH,
+    MIN_ROWS_TO_JUDGE,
+    are_embeddings,
+    keep_usual_normalisation,
+    length_range,
+)
 from lcmd_dask.measures.measure import (
     LIST_METRIC,
     MATRIX_METRICS,
     Measure,
     allows_centring,
     allows_rescaling,
-    check_metric_domain,
     normalise_for_metric,
 )
 from lcmd_dask.neighbours.items import IngestedMeasure, PendingItems, take_item_rows
@@ -49,8 +57,13 @@ from lcmd_dask.runtime.blocks import BuildContext, map_source_blocks
 from lcmd_dask.runtime.executor import Runner
 from lcmd_dask.store import Snapshot, StoreArray, StoreTable, schema
 
+log = logging.getLogger(__name__)
+
 # The centre and the spread of a block are estimated from at most this many of its rows.
 _SAMPLE_ROWS_PER_BLOCK = 128
+# The lengths of an input's vectors are judged on at most this many rows, and this many values.
+_LENGTH_SAMPLE_ROWS = 512
+_LENGTH_SAMPLE_VALUES = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -62,8 +75,11 @@ class VectorReader(InputReader):
 
     def validate(self, runner: Runner, block_size: int) -> "VectorReader":
         measure, source = self.array_input.measure, self.array_input.source
-        summarise = partial(_summarise_block, measure.metric, source.origin)
+        summarise = partial(_summarise_block, measure, source.origin, source.shape[0])
         summaries = map_source_blocks(runner, "check", summarise, source, block_size)
+        measure = _fit_metric_and_lengths(measure, source.origin, summaries)
+        if measure.metric == "cosine":
+            summaries = [summary.under_cosine or summary for summary in summaries]
         fitted = _fit_centre_and_unit(measure, source, summaries)
         digest = combine_block_digests(summary.digest for summary in summaries)
         return VectorReader(replace(self.array_input, measure=fitted), digest)
@@ -76,7 +92,7 @@ class VectorReader(InputReader):
         stored_shards = set(base.record["shards"])
         is_changed_shard = [digest not in stored_shards for digest in offered.shard_digests]
         if all(is_changed_shard):  # Also if the input has no shards.
-            return self._compare_rows(runner, base, offered.old_rows)
+            return self._compare_rows(runner, base, offered.old_rows, offered.is_whole_collection)
         return self._compare_shards(runner, base, offered.old_rows, is_changed_shard)
 
     @property
@@ -160,15 +176,19 @@ class VectorReader(InputReader):
         return reader, np.full(len(old_rows), not is_unchanged)
 
     def _compare_rows(
-        self, runner: Runner, base: Snapshot, old_rows: np.ndarray
+        self, runner: Runner, base: Snapshot, old_rows: np.ndarray, is_whole: bool = False
     ) -> tuple["VectorReader", np.ndarray]:
-        """Find the fresh items, by hashing their rows in the input and in the store."""
+        """Find the fresh items, by hashing their rows in the input and in the store.
+
+        `is_whole` says that the input is the whole collection.
+        """
         measure, source = self.array_input.measure, self.array_input.source
         item_rows = self.array_input.item_rows
         hash_block = partial(_hash_input_block, measure, source.origin)
         results = map_source_blocks(runner, "check", hash_block, source, base.plan.block)
-        hashes = np.concatenate([np.empty(0, np.uint64), *(part for part, _ in results)])
-        digest = combine_block_digests(part for _, part in results)
+        hashes = np.concatenate([np.empty(0, np.uint64), *(part for part, _, _ in results)])
+        is_suspect = np.concatenate([np.empty(0, bool), *(part for _, part, _ in results)])
+        digest = combine_block_digests(part for _, _, part in results)
         fresh_mask = old_rows < 0
         if item_rows is not None:
             fresh_mask &= item_rows >= 0
@@ -179,7 +199,28 @@ class VectorReader(InputReader):
         if len(known):
             stored_hashes = _hash_stored_rows(runner, base, measure, old_rows[known])
             fresh_mask[known] |= hashes[known] != stored_hashes
+        # Vectors that replace all the stored ones may be on any scale.
+        if not (is_whole and fresh_mask.all()):
+            rows = np.flatnonzero(fresh_mask) if item_rows is None else item_rows[fresh_mask]
+            self._check_fresh_scale(np.sort(rows[rows >= 0]), is_suspect, base.plan.block)
         return VectorReader(self.array_input, digest), fresh_mask
+
+    def _check_fresh_scale(self, rows: np.ndarray, is_suspect: np.ndarray, size: int) -> None:
+        """Refuse the input's fresh `rows` if most are on another scale than the stored vectors.
+
+        Rows are read again, `size` at a time, only if `is_suspect` marks most of them.
+        """
+        source = self.array_input.source
+        suspects = rows[is_suspect[rows]]
+        if 2 * len(suspects) <= len(rows):
+            return
+        suspects = suspects[: 2 * MIN_ROWS_TO_JUDGE]
+        parts = []
+        for start in np.unique(suspects - suspects % size).tolist():
+            stop = min(start + size, source.shape[0])
+            in_block = suspects[(start <= suspects) & (suspects < stop)]
+            parts.append(source.read(range(start, stop))[in_block - start])
+        self.array_input.measure.check_scale(np.vstack(parts), source.origin)
 
     def _compare_shards(
         self, runner: Runner, base: Snapshot, old_rows: np.ndarray, is_changed: Sequence[bool]
@@ -209,7 +250,8 @@ def to_feature_blocks(
     """Check consecutive blocks of query rows, and yield them as the store would hold them."""
     first_row = 0
     for values in blocks:
-        check_metric_domain(measure.metric, values, origin, first_row)
+        measure.check_domain(values, origin, first_row)
+        measure.check_scale(values, origin)
         first_row += len(values)
         yield {measure.name: measure.to_features(values)}
 
@@ -221,20 +263,42 @@ class _BlockSummary:
     For vectors, `centre` and `spread` are medians, so that an outlier does not move them. For a
     matrix, `centre` is the largest entry, `spread` is the median range of a row, and
     `n_large_diagonals` counts the rows whose diagonal entry exceeds at least half of the others.
+    `length_sample` has the block's share of the rows whose lengths are judged. If the metric is
+    undecided, `under_cosine` is the summary that applies if the cosine is chosen.
     """
 
     digest: bytes
     centre: np.ndarray | float
     spread: float
     n_large_diagonals: int = 0
+    length_sample: np.ndarray | None = None
+    under_cosine: "_BlockSummary | None" = None
 
 
-def _summarise_block(metric: str, origin: str, rows: range, values: np.ndarray) -> _BlockSummary:
-    """Check that the metric is defined on a block's values, and summarise them."""
-    check_metric_domain(metric, values, origin, rows.start)
-    digest = block_digest(values)
+def _summarise_block(
+    measure: Measure, origin: str, n_rows: int, rows: range, values: np.ndarray
+) -> _BlockSummary:
+    """Check that the metric is defined on a block of an input's `n_rows`, and summarise it."""
+    measure.check_domain(values, origin, rows.start)
+    summary = _summarise_values(measure, rows, values, block_digest(values))
+    if measure.metric != "euclidean" or measure.width < MIN_EMBEDDING_WIDTH:
+        return summary
+    size = min(_LENGTH_SAMPLE_ROWS, _LENGTH_SAMPLE_VALUES // measure.width)
+    # The sampled rows are evenly spaced over the whole input.
+    is_sampled = np.arange(rows.start, rows.stop) * size % n_rows < size
+    summary = replace(summary, length_sample=values[is_sampled].astype(np.float64))
+    if not measure.is_undecided:
+        return summary
+    cosine = replace(measure, metric="cosine")
+    return replace(summary, under_cosine=_summarise_values(cosine, rows, values, summary.digest))
+
+
+def _summarise_values(
+    measure: Measure, rows: range, values: np.ndarray, digest: bytes
+) -> _BlockSummary:
+    metric = measure.metric
     step = math.ceil(len(values) / _SAMPLE_ROWS_PER_BLOCK)
-    sample = normalise_for_metric(metric, values[::step])
+    sample = normalise_for_metric(metric, measure.adapt_rows(values[::step]))
     if metric in MATRIX_METRICS:
         diagonal = values[np.arange(len(rows)), rows]
         is_large = 2 * (values < diagonal[:, None]).sum(axis=1) >= values.shape[1] - 1
@@ -244,6 +308,23 @@ def _summarise_block(metric: str, origin: str, rows: range, values: np.ndarray) 
     offsets = np.abs(sample - centre).max(axis=1)
     spread = float(np.median(offsets[offsets > 0])) if offsets.any() else 0
     return _BlockSummary(digest, centre, spread)
+
+
+def _fit_metric_and_lengths(
+    measure: Measure, origin: str, summaries: Sequence[_BlockSummary]
+) -> Measure:
+    """Settle an undecided metric, and record the lengths of the rows if the metric needs them."""
+    parts = [summary.length_sample for summary in summaries if summary.length_sample is not None]
+    sample = np.vstack(parts) if parts else np.empty((0, measure.width))
+    if measure.is_undecided:
+        if are_embeddings(sample):
+            log.info(f"{origin}: chose `metric='cosine'`, as these look like embeddings")
+            return replace(measure, metric="cosine", lengths=[])
+        log.info(f"{origin}: chose `metric='euclidean'`")
+    if measure.is_default:
+        # If only some rows are normalised, the minority are adapted to the others.
+        sample = keep_usual_normalisation(sample)
+    return replace(measure, lengths=length_range(sample))
 
 
 def _fit_centre_and_unit(
@@ -312,10 +393,11 @@ def _hash_rows(features: np.ndarray) -> np.ndarray:
 
 def _hash_input_block(
     measure: Measure, origin: str, rows: range, values: np.ndarray
-) -> tuple[np.ndarray, bytes]:
-    """Check a block. Return the hashes of its rows as they would be stored, and its digest."""
-    check_metric_domain(measure.metric, values, origin, rows.start)
-    return _hash_rows(measure.to_features(values)), block_digest(values)
+) -> tuple[np.ndarray, np.ndarray, bytes]:
+    """Check a block, and return its rows' hashes as stored, its suspect rows, and its digest."""
+    measure.check_domain(values, origin, rows.start)
+    hashes = _hash_rows(measure.to_features(values))
+    return hashes, measure.suspect_rows(values), block_digest(values)
 
 
 def _hash_stored_block(
