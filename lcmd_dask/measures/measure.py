@@ -203,8 +203,13 @@ class Measure:
         is_foreign = have_foreign_length(values, self.lengths)
         return is_foreign | differ_in_normalisation(values, self.lengths)
 
-    def check_scale(self, values: np.ndarray, origin: str) -> None:
-        """Raise `LcmdError` if most of these new rows are on another scale than the stored ones."""
+    def check_scale(
+        self, values: np.ndarray, origin: str, min_rows: int = MIN_ROWS_TO_JUDGE
+    ) -> None:
+        """Raise `LcmdError` if most of these new rows are on another scale than the stored ones.
+
+        Fewer than `min_rows` rows are taken to be outliers.
+        """
         if not self.lengths:
             return
         typical = self.lengths[1]
@@ -213,7 +218,7 @@ class Measure:
             differ_in_normalisation(values, self.lengths)
         ) > len(values)
         if is_normalised or (
-            len(values) >= MIN_ROWS_TO_JUDGE
+            len(values) >= min_rows
             and are_on_another_scale(self.adapt_rows(values), self.lengths, self.scale * self.unit)
         ):
             raise LcmdError(

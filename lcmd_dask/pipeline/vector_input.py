@@ -64,6 +64,8 @@ _SAMPLE_ROWS_PER_BLOCK = 128
 # The lengths of an input's vectors are judged on at most this many rows, and this many values.
 _LENGTH_SAMPLE_ROWS = 512
 _LENGTH_SAMPLE_VALUES = 1 << 21
+# This many rows of an update are enough to show that they are on another scale.
+_MAX_ROWS_TO_JUDGE = 32
 
 
 @dataclass(frozen=True)
@@ -202,25 +204,27 @@ class VectorReader(InputReader):
         # Vectors that replace all the stored ones may be on any scale.
         if not (is_whole and fresh_mask.all()):
             rows = np.flatnonzero(fresh_mask) if item_rows is None else item_rows[fresh_mask]
-            self._check_fresh_scale(np.sort(rows[rows >= 0]), is_suspect, base.plan.block)
+            self._check_fresh_scale(np.sort(rows[rows >= 0]), is_suspect, base)
         return VectorReader(self.array_input, digest), fresh_mask
 
-    def _check_fresh_scale(self, rows: np.ndarray, is_suspect: np.ndarray, size: int) -> None:
+    def _check_fresh_scale(self, rows: np.ndarray, is_suspect: np.ndarray, base: Snapshot) -> None:
         """Refuse the input's fresh `rows` if most are on another scale than the stored vectors.
 
-        Rows are read again, `size` at a time, only if `is_suspect` marks most of them.
+        Rows are read again only if `is_suspect` marks most of them.
         """
-        source = self.array_input.source
+        source, size = self.array_input.source, base.plan.block
         suspects = rows[is_suspect[rows]]
         if 2 * len(suspects) <= len(rows):
             return
-        suspects = suspects[: 2 * MIN_ROWS_TO_JUDGE]
+        suspects = suspects[:_MAX_ROWS_TO_JUDGE]
         parts = []
         for start in np.unique(suspects - suspects % size).tolist():
             stop = min(start + size, source.shape[0])
             in_block = suspects[(start <= suspects) & (suspects < stop)]
             parts.append(source.read(range(start, stop))[in_block - start])
-        self.array_input.measure.check_scale(np.vstack(parts), source.origin)
+        # A few rows that are under 1% of the store may be outliers.
+        min_rows = min(max(base.n_items // 100, MIN_ROWS_TO_JUDGE), _MAX_ROWS_TO_JUDGE)
+        self.array_input.measure.check_scale(np.vstack(parts), source.origin, min_rows)
 
     def _compare_shards(
         self, runner: Runner, base: Snapshot, old_rows: np.ndarray, is_changed: Sequence[bool]
