@@ -10,12 +10,15 @@ compiled fast path of single_query.py, once the rows that they need are cached.
 A filter does not change how a query diffuses. A second search lists the nearest items that pass,
 and only items that pass are scored.
 
+A longer list draws on more candidates, which could change its beginning. So long lists are ranked
+in *rounds* of fixed lengths, each of which only appends to the last (`_rank_in_rounds`).
+
 Items are row numbers here. The API maps them to ids.
 """
 
 import threading
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +64,8 @@ _HALF_WEIGHT_RANK = 20
 _FULL_WEIGHT_RANK = 5
 # Added to every weight, so that matches that score zero keep their order, which is by distance.
 _MIN_WEIGHT = 1e-6
+# The length of a recommendation's first round.
+_FIRST_RECOMMENDATIONS = 50
 # Each example lists at least this many matches.
 _MIN_EXAMPLE_LIST_LENGTH = 100
 # An unliked example's list is this many times longer, so that it covers the items of its kind
@@ -91,6 +96,27 @@ class RankedLists(NamedTuple):
         return cls(np.full((count, top), -1, np.int32), scores, distances)
 
 
+def _rank_in_rounds(
+    rank: Callable[[int, int], RankedLists], first_length: int, top: int
+) -> RankedLists:
+    """Return lists of `top` items, whose first k are the same for every `top`.
+
+    `rank(length, count)` returns the first `count` of a ranking that was made to have `length`
+    items. The first round has `first_length`, and each later one doubles the lists.
+    """
+    length = first_length
+    ranked = rank(length, min(length, top))
+    while length < top:
+        length *= 2
+        longer = rank(length, min(length, top))
+        rows, scores, distances = map(np.hstack, zip(ranked, longer, strict=True))
+        columns = first_true_columns(mark_first_occurrences(rows), longer.rows.shape[1])
+        rows, scores, distances = (take_along_rows(a, columns) for a in (rows, scores, distances))
+        # A new entry may score higher than an earlier one, but a list's scores must never rise.
+        ranked = RankedLists(rows, np.minimum.accumulate(scores, axis=1), distances)
+    return ranked
+
+
 def _default_cache_bytes(snapshot: Snapshot) -> int:
     """Return a cache size that grows with the store, up to a quarter of the machine's memory."""
     wanted = _CACHE_BYTES_PER_ITEM * snapshot.n_rows
@@ -103,7 +129,8 @@ class Searcher:
     """A ranker of queries on one snapshot, which caches up to `budget` bytes of its chunks.
 
     It is thread-safe, but answers one call at a time. In its methods, `top` is the length of the
-    lists, and `row_filter` restricts the items in them.
+    lists, and `row_filter` restricts the items in them. `first_round` lengthens the first round
+    of ranking, which saves time if the lists need not agree with shorter ones.
     """
 
     def __init__(self, snapshot: Snapshot, budget: int | None = None) -> None:
@@ -169,7 +196,7 @@ class Searcher:
             return self._search_for(queries).distances(queries, rows)
 
     def rank_queries(
-        self, queries: QueryBatch, top: int, row_filter: RowFilter | None
+        self, queries: QueryBatch, top: int, row_filter: RowFilter | None, first_round: int = 0
     ) -> RankedLists:
         """Rank the items for queries from outside the store."""
         top = self.count_available(top, row_filter)
@@ -181,21 +208,16 @@ class Searcher:
             self._has_answered = True
             is_plain = not (row_filter or queries.hits or queries.is_text)
             fast_path = self._fast_path if is_warm and is_plain else None
-            snapshot = self.snapshot
-            width = stored_list_width(max(top, snapshot.plan.n_neighbours), snapshot.n_items)
-            if fast_path is None or width > fast_path.max_width:
-                return self._rank_by_general_path(queries, top, row_filter)
-
-            ranked = RankedLists.allocate(len(queries.features), top)
-            if not fast_path.answer(queries.features, width, ranked):
-                unanswered = ranked.rows[:, 0] < 0
-                answers = self._rank_by_general_path(queries.select(unanswered), top, None)
-                for out, values in zip(ranked, answers, strict=True):
-                    out[unanswered] = values
-            return ranked
+            rank = partial(self._rank_round, queries, row_filter, fast_path)
+            return _rank_in_rounds(rank, max(first_round, self.snapshot.plan.n_neighbours), top)
 
     def rank_items(
-        self, rows: np.ndarray, top: int, row_filter: RowFilter | None, with_distances: bool = True
+        self,
+        rows: np.ndarray,
+        top: int,
+        row_filter: RowFilter | None,
+        with_distances: bool = True,
+        first_round: int = 0,
     ) -> RankedLists:
         """Rank the items for some `rows` of the store. No item is in its own list.
 
@@ -224,7 +246,9 @@ class Searcher:
                 if self.snapshot.fused_metric.is_expensive:
                     known = self.snapshot.lists(schema.NEIGHBOURS).take(rows[batch])
                 with self._lock:
-                    best_rows, scores = self._extend_stored_lists(queries, length, row_filter)
+                    best_rows, scores = self._extend_stored_lists(
+                        queries, length, row_filter, first_round
+                    )
                     ranked.rows[batch, :length] = best_rows
                     ranked.scores[batch, :length] = scores
                     if with_distances:
@@ -239,7 +263,7 @@ class Searcher:
         assert isinstance(scorer, WalkScorer)
         for ids, queries in stream.blocks(self.block_size(top=0)):
             with self._lock:
-                neighbours = self._find_neighbours(queries, top=0, row_filter=None)
+                neighbours = self._find_neighbours(queries, length=0, row_filter=None)
                 batches = map(neighbours.select, scoring_batches(*neighbours.rows.shape))
                 vectors = np.vstack(
                     [embedder.embed_walks(*scorer.compute_walks(batch)) for batch in batches]
@@ -252,16 +276,17 @@ class Searcher:
         return self._hit_search if queries.hits else self._feature_search
 
     def _find_neighbours(
-        self, queries: QueryBatch, top: int, row_filter: RowFilter | None
+        self, queries: QueryBatch, length: int, row_filter: RowFilter | None
     ) -> Neighbours:
         """Search for each query's nearest items, and for its nearest that pass the filter.
 
+        There are enough of them for a list of this `length`.
         Queries that are items of the store must all pass the filter, or all fail it.
         """
         search = self._search_for(queries)
         own_rows = queries.own_rows
         n_neighbours = self.snapshot.plan.n_neighbours
-        n_wanted = max(top, n_neighbours)
+        n_wanted = max(length, n_neighbours)
         filtered = None
         if row_filter is not None:
             n_passing = len(row_filter.rows)
@@ -292,17 +317,44 @@ class Searcher:
             rows[batch], scores[batch] = self._scorer.score(neighbours.select(batch)).top_k(top)
         return rows, scores
 
+    def _rank_round(
+        self,
+        queries: QueryBatch,
+        row_filter: RowFilter | None,
+        fast_path: FastPath | None,
+        length: int,
+        top: int,
+    ) -> RankedLists:
+        """Return the first `top` of lists of this `length`, by the fast path where it can."""
+        width = stored_list_width(length, self.snapshot.n_items)
+        if fast_path is None or width > fast_path.max_width:
+            return self._rank_by_general_path(queries, row_filter, length, top)
+        ranked = RankedLists.allocate(len(queries.features), top)
+        if not fast_path.answer(queries.features, width, ranked):
+            unanswered = ranked.rows[:, 0] < 0
+            answers = self._rank_by_general_path(queries.select(unanswered), None, length, top)
+            for out, values in zip(ranked, answers, strict=True):
+                out[unanswered] = values
+        return ranked
+
     def _rank_by_general_path(
-        self, queries: QueryBatch, top: int, row_filter: RowFilter | None
+        self, queries: QueryBatch, row_filter: RowFilter | None, length: int, top: int
     ) -> RankedLists:
         """Find neighbours, scores and distances in separate steps, reading what each needs."""
-        neighbours = self._find_neighbours(queries, top, row_filter)
+        neighbours = self._find_neighbours(queries, length, row_filter)
         rows, scores = self._best_scores(neighbours, top)
         distances = self._search_for(queries).distances(queries, rows, neighbours.eligible)
         return RankedLists(rows, scores, distances)
 
+    def _rank_without_distances(
+        self, queries: QueryBatch, row_filter: RowFilter | None, length: int, top: int
+    ) -> RankedLists:
+        """Return the first `top` of lists of this `length`, with NaN for their distances."""
+        rows, scores = self._best_scores(self._find_neighbours(queries, length, row_filter), top)
+        return RankedLists(rows, scores, np.full_like(scores, np.nan))
+
     def _extend_stored_lists(
-        self, queries: QueryBatch, top: int, row_filter: RowFilter | None
+        self, queries: QueryBatch, top: int, row_filter: RowFilter | None, first_round: int
     ) -> RowsAndValues:
         """Return the items' stored lists after filtering, extended by a search where too short."""
         own_rows = queries.own_rows
@@ -316,9 +368,9 @@ class Searcher:
         if is_short.any():
             new_rows = np.zeros((len(rows), top), np.int32)
             new_scores = np.zeros((len(rows), top), np.float32)
-            new_rows[is_short], new_scores[is_short] = self._best_scores(
-                self._find_neighbours(queries.select(is_short), top, row_filter), top
-            )
+            rank = partial(self._rank_without_distances, queries.select(is_short), row_filter)
+            found = _rank_in_rounds(rank, max(first_round, self.snapshot.plan.n_neighbours), top)
+            new_rows[is_short], new_scores[is_short] = found.rows, found.scores
             rows = np.hstack([rows, new_rows])
             scores = np.hstack([scores, new_scores])
             is_usable = np.hstack([is_usable, np.ones(new_rows.shape, bool)])
@@ -342,8 +394,21 @@ def recommend_from_examples(
     the unliked examples' lists. The examples themselves are left out. An item's distance is that
     to the nearest liked example.
     """
+    rank = partial(_recommend_round, searcher, like, unlike, row_filter)
+    return _rank_in_rounds(rank, _FIRST_RECOMMENDATIONS, top)
+
+
+def _recommend_round(
+    searcher: Searcher,
+    like: Sequence[QueryBatch],
+    unlike: Sequence[QueryBatch],
+    row_filter: RowFilter | None,
+    round_length: int,
+    top: int,
+) -> RankedLists:
+    """Return the first `top` of a recommendation of `round_length` items."""
     example_rows = [batch.own_rows for batch in (*like, *unlike) if batch.own_rows is not None]
-    length = max(top + sum(map(len, example_rows)), _MIN_EXAMPLE_LIST_LENGTH)
+    length = max(round_length + sum(map(len, example_rows)), _MIN_EXAMPLE_LIST_LENGTH)
     if unlike:
         length *= 2
     liked_rows, gains, ranks = _weigh_matches(searcher, like, length, row_filter)
@@ -379,9 +444,11 @@ def _weigh_matches(
     all_ranks = [np.empty(0, int)]
     for batch in examples:
         if batch.own_rows is None:
-            ranked = searcher.rank_queries(batch, top, row_filter)
+            ranked = searcher.rank_queries(batch, top, row_filter, first_round=top)
         else:
-            ranked = searcher.rank_items(batch.own_rows, top, row_filter, with_distances=False)
+            ranked = searcher.rank_items(
+                batch.own_rows, top, row_filter, with_distances=False, first_round=top
+            )
         leading_scores = ranked.scores[:, :_FULL_WEIGHT_RANK]
         full_score = np.fmin.reduce(leading_scores, axis=1, keepdims=True, initial=np.inf)
         weights = np.minimum(ranked.scores, full_score) / np.maximum(full_score, np.float32(1e-35))
