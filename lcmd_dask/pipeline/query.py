@@ -54,6 +54,9 @@ _SPARE_CACHE_ROWS = 1024
 # Limits on a block of queries: the entries of all its lists, and the bytes of its vectors.
 _LIST_ENTRIES_PER_BLOCK = 1 << 17
 _FEATURE_BYTES_PER_BLOCK = 8 * MIB
+# From the third on, each round of ranking is this many times as long as the last. The second is only
+# twice as long as the first, so that the fast path can still serve it.
+_ROUND_GROWTH = 5
 
 # In a recommendation, the items in an example's list are its *matches*. A liked example's match has
 # its weight halved at this rank. Otherwise an example in a tight group, whose scores are all high,
@@ -102,12 +105,12 @@ def _rank_in_rounds(
     """Return lists of `top` items, whose first k are the same for every `top`.
 
     `rank(length, count)` returns the first `count` of a ranking that was made to have `length`
-    items. The first round has `first_length`, and each later one doubles the lists.
+    items. The first round has `first_length`, and the second twice that.
     """
     length = first_length
     ranked = rank(length, min(length, top))
     while length < top:
-        length *= 2
+        length *= 2 if length == first_length else _ROUND_GROWTH
         longer = rank(length, min(length, top))
         rows, scores, distances = map(np.hstack, zip(ranked, longer, strict=True))
         columns = first_true_columns(mark_first_occurrences(rows), longer.rows.shape[1])
