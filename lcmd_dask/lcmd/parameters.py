@@ -33,8 +33,14 @@ _MAX_EDGES = 20
 _LEAK = 0.02
 # A query's walk is not stored, so it can have more entries.
 _QUERY_FACTOR = 2
-# The anchor rules of ranking.py, by the names that stores save.
-_ANCHORS = {"first_page": FIRST_PAGE_ANCHOR, "nudge": INPUT_DISTANCE_ANCHOR, None: NO_ANCHOR}
+# The anchor rules of ranking.py, by the names that stores save. Under "fallback", far queries also
+# fall back towards the input's order (scores.py).
+_ANCHORS = {
+    "fallback": FIRST_PAGE_ANCHOR,
+    "first_page": FIRST_PAGE_ANCHOR,
+    "nudge": INPUT_DISTANCE_ANCHOR,
+    None: NO_ANCHOR,
+}
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class PaperParams:
 
 def saved_walk_constants() -> schema.GenerationRecord:
     """Return the constants that a build saves, so that a store keeps them if the code changes."""
-    return {"leak": _LEAK, "query_factor": _QUERY_FACTOR, "anchor": "first_page"}
+    return {"leak": _LEAK, "query_factor": _QUERY_FACTOR, "anchor": "fallback"}
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,8 @@ class WalkParams:
         A query's walk has this many times the entries of a stored walk.
     anchor : int
         The rule of `ranking.anchor_scores` that keeps the ranking close to the input's order.
+    falls_back : bool
+        Whether queries that lie far from the items fall back towards the input's order.
     """
 
     list_length: int
@@ -105,6 +113,7 @@ class WalkParams:
     leak: float
     query_walk_factor: int
     anchor: int
+    falls_back: bool
 
     @classmethod
     def from_snapshot(cls, snapshot: Snapshot) -> "WalkParams":
@@ -125,4 +134,5 @@ class WalkParams:
             leak=snapshot.record["leak"],
             query_walk_factor=snapshot.record["query_factor"],
             anchor=_ANCHORS[snapshot.record["anchor"]],
+            falls_back=snapshot.record["anchor"] == "fallback",
         )

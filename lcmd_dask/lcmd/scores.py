@@ -4,6 +4,7 @@ Under the `auto` preset, every item has a stored *walk*: a sparse unit vector ov
 diffusion from it reaches. An item's score is the cosine of its walk with the query's. The score is
 *boosted* if the item's *distance ratio*, its distance over the mean local scale of item and query,
 is below 1. The scores are then *anchored*, or pulled towards the order of the input's distances.
+A query that lies far from the items also *falls back* towards that order, the more so the farther.
 
 A build scores whole blocks of items by sparse products (`iter_cosine_panels`). Afterwards, queries,
 lookups and updates go through a `Scorer`, which starts from the query's nearest items. The scorer
@@ -11,7 +12,7 @@ of `auto` is three kernels, split where it must read more walks:
 
 1. `_blend_query_walks` averages the walks of the query's neighbours into a walk of its own.
 2. `_list_candidates` lists the items to score: the neighbours, and those that this walk visits.
-3. `_score_candidates` takes the cosines, and boosts and anchors them as a build does.
+3. `_score_candidates` takes the cosines, and applies the boost, the fallback and the anchor.
 
 `WalkScorer` loads rows from the store between these calls. `rank_from_cache` makes the same calls
 without leaving compiled code, if the rows are in memory. Under `paper`, `RankedListScorer` averages
@@ -65,6 +66,13 @@ from lcmd_dask.store import CachedListTable, CachedTable, ListTable, Snapshot, s
 
 # Caps the boost, which is 1 / ratio, for copies and near copies.
 _MIN_BOOSTED_RATIO = np.float32(1e-3)
+# A query's scale is compared with the largest among this many of its neighbours. A mean would be
+# lowered by piles of equal items, whose scales are zero.
+_FALLBACK_NEIGHBOURS = 20
+# The input's order gets half of the weight when the query's scale is larger by this fraction.
+_HALF_FALLBACK_EXCESS = 0.08
+# Caps that excess, so that diffusion can still order items at equal distances.
+_MAX_FALLBACK_EXCESS = 10.0
 # The neighbours, over all queries, that are scored in one call. Each needs its walk in memory.
 _NEIGHBOURS_PER_BATCH = 1 << 13
 # Tells `_list_candidates` that every row may be ranked.
@@ -89,6 +97,53 @@ def _apply_boosts(scores: np.ndarray, columns: np.ndarray, boosts: np.ndarray) -
     for i in range(len(boosts)):
         for j in range(boosts.shape[1]):
             scores[i, columns[i, j]] *= boosts[i, j]
+
+
+# The fallback, for queries from outside the store
+
+
+@kernel
+def _fallback_weights(distances: np.ndarray, neighbour_scales: np.ndarray) -> np.ndarray:
+    """Return the weight of the input's order for each query, from 0 to almost 1.
+
+    It is 0 unless the query has a larger scale than all of its nearest items. Such a query is not
+    like the items, as when it comes from another encoder or domain, or when only the items are
+    quantised. The learnt metric and the local scales then mislead.
+
+    Both arrays have a row for each query, and are in order of graph distance.
+    """
+    scales = local_scales(distances)
+    weights = np.empty(len(scales), np.float32)
+    for i in range(len(scales)):
+        largest = 1e-35
+        for scale in neighbour_scales[i, :_FALLBACK_NEIGHBOURS]:
+            largest = max(largest, scale)
+        excess = min(max(scales[i] / largest - 1, 0.0), _MAX_FALLBACK_EXCESS)
+        odds = (excess / _HALF_FALLBACK_EXCESS) ** 2
+        weights[i] = odds / (1 + odds)
+    return weights
+
+
+@kernel
+def _apply_fallback(scores: np.ndarray, distances: np.ndarray, weights: np.ndarray) -> None:
+    """Replace each score by (1 − w) score + w best / rank, where w is the query's weight.
+
+    `best` is the query's best score. The rank is by the input's `distances`, which belong to the
+    leading columns, and is infinite for the others. Equal distances share the last of their ranks.
+    """
+    width = distances.shape[1]
+    for i in range(len(scores)):
+        if weights[i] > 0:
+            row = scores[i]
+            best = row[0]
+            for j in range(len(row)):
+                best = max(best, row[j])
+                row[j] *= np.float32(1) - weights[i]
+            rank = width
+            for j in range(width - 1, -1, -1):
+                if distances[i, j] < distances[i, rank - 1]:
+                    rank = j + 1
+                row[j] += weights[i] * best / np.float32(rank)
 
 
 # Scoring in a build
@@ -250,12 +305,15 @@ class QueryParams(NamedTuple):
         The number of items that a query's walk keeps.
     anchor : int
         The rule for `ranking.anchor_scores`.
+    falls_back : bool
+        Whether far queries fall back towards the input's order.
     """
 
     n_edges: int
     max_edges: int
     walk_entries: int
     anchor: int
+    falls_back: bool
     edge: EdgeParams
 
 
@@ -323,6 +381,7 @@ def _score_candidates(
     boost_columns: np.ndarray,
     boosts: np.ndarray,
     distances: np.ndarray,
+    fallback_weights: np.ndarray,
     anchor: int,
 ) -> np.ndarray:
     """Return the boosted and anchored cosines of the queries' walks with their candidates' walks.
@@ -335,6 +394,7 @@ def _score_candidates(
     slots, stored_rows, stored_weights = candidate_walks
     scores = sparse_dot_products(visited, weights, is_valid, slots, stored_rows, stored_weights)
     _apply_boosts(scores, boost_columns, boosts)
+    _apply_fallback(scores, distances, fallback_weights)
     anchor_scores(scores, distances, anchor)
     return scores
 
@@ -394,8 +454,18 @@ def rank_from_cache(
     if not has_walks:
         return nearest, distances, False
     boosts = closeness_boosts(ratios)
+    fallback = np.zeros(1, np.float32)
+    if params.falls_back:
+        fallback = _fallback_weights(graph_distances, neighbour_scales)
     scores = _score_candidates(
-        (visited, weights), candidate_walks, is_valid, order, boosts, distances, params.anchor
+        (visited, weights),
+        candidate_walks,
+        is_valid,
+        order,
+        boosts,
+        distances,
+        fallback,
+        params.anchor,
     )
 
     promote_copies(scores, (distances[0, :top] == 0).reshape(1, -1))
@@ -470,6 +540,7 @@ class WalkScorer(Scorer):
             max_edges=params.max_edges,
             walk_entries=params.query_walk_factor * self._lists.width,
             anchor=params.anchor,
+            falls_back=params.falls_back,
             edge=edge_params(params.alpha, params.leak),
         )
         self.max_direct_width = 2 * self._lists.width
@@ -494,7 +565,7 @@ class WalkScorer(Scorer):
 
     def score(self, neighbours: Neighbours) -> CandidateScores:
         nearest, distances = neighbours.eligible
-        order, edges, ratios = self._find_edges(neighbours)
+        order, edges, ratios, fallback = self._find_edges(neighbours)
         visited, weights = self._load_or_blend_walks(neighbours, edges, ratios)
 
         reached = visited[:, : self._lists.width]
@@ -518,13 +589,20 @@ class WalkScorer(Scorer):
         candidate_walks = _LoadedWalks(*self._lists.locate(rows))
         anchor = self._params.anchor
         scores = _score_candidates(
-            (visited, weights), candidate_walks, is_valid, boost_columns, boosts, distances, anchor
+            (visited, weights),
+            candidate_walks,
+            is_valid,
+            boost_columns,
+            boosts,
+            distances,
+            fallback,
+            anchor,
         )
         return CandidateScores(rows, scores, distances == 0)
 
     def compute_walks(self, neighbours: Neighbours) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows that each query's walk visits, and their weights."""
-        _, edges, ratios = self._find_edges(neighbours)
+        _, edges, ratios, _ = self._find_edges(neighbours)
         return self._load_or_blend_walks(neighbours, edges, ratios)
 
     def sort_by_graph_distance(self, neighbours: Neighbours) -> tuple[np.ndarray, np.ndarray]:
@@ -578,11 +656,19 @@ class WalkScorer(Scorer):
         vectors, slots = metric.fused.compact_rows(*self.whitened_vectors.locate(rows))
         return metric.neighbour_distances(metric.whiten(neighbours.features), vectors, slots)
 
-    def _find_edges(self, neighbours: Neighbours) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the neighbours' columns, rows and distance ratios, in order of graph distance."""
+    def _find_edges(self, neighbours: Neighbours) -> tuple[np.ndarray, ...]:
+        """Return the neighbours' columns, rows and distance ratios, and the fallback weights.
+
+        The neighbours are in order of graph distance. Items of the store never fall back, and nor
+        does text, whose edges already follow the input's distances.
+        """
         order, distances = neighbours.by_graph_distance or self.sort_by_graph_distance(neighbours)
         edges = take_along_rows(neighbours.rows, order)
-        return order, edges, self.compute_ratios(edges, distances, neighbours.is_text)
+        fallback = np.zeros(len(edges), np.float32)
+        if self._params.falls_back and neighbours.own_rows is None and not neighbours.is_text:
+            neighbour_scales = self._scales.take(edges[:, :_FALLBACK_NEIGHBOURS])
+            fallback = _fallback_weights(distances, neighbour_scales)
+        return order, edges, self.compute_ratios(edges, distances, neighbours.is_text), fallback
 
     def _load_or_blend_walks(
         self, neighbours: Neighbours, edges: np.ndarray, ratios: np.ndarray

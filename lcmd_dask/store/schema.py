@@ -201,7 +201,7 @@ class GenerationRecord(TypedDict, total=False):
     neighbourhoods: dict[str, dict[str, Any]]
     leak: float
     query_factor: int
-    anchor: Literal["first_page", "nudge"] | None
+    anchor: Literal["fallback", "first_page", "nudge"] | None
     whitened: dict[str, dict[str, Any]]
     quantised: bool
     search: dict[str, Any]
