@@ -54,8 +54,8 @@ _SPARE_CACHE_ROWS = 1024
 # Limits on a block of queries: the entries of all its lists, and the bytes of its vectors.
 _LIST_ENTRIES_PER_BLOCK = 1 << 17
 _FEATURE_BYTES_PER_BLOCK = 8 * MIB
-# From the third on, each round of ranking is this many times as long as the last. The second is only
-# twice as long as the first, so that the fast path can still serve it.
+# From the third on, each round of ranking is this many times as long as the last. The second is
+# only twice as long as the first, so that the fast path can still serve it.
 _ROUND_GROWTH = 5
 
 # In a recommendation, the items in an example's list are its *matches*. A liked example's match has

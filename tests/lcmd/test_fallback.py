@@ -69,3 +69,11 @@ def test_exact_queries_to_rotated_and_quantised_vectors(build):
     gallery = np.hstack([centres[codes] for centres, codes in books]) @ rotation.T
     matches = build(gallery, metric="cosine").query(QUERIES, top=10)
     assert_as_good_as_the_cosine(matches, QUERIES, gallery)
+
+
+def test_a_pile_of_mean_rows_does_no_more_harm_than_under_the_cosine(build):
+    gallery, queries = unit(PIXELS[ORDER[:1400]] + 1), PIXELS[ORDER[1400:]] + 1
+    gallery[1100:] = gallery.mean(axis=0)
+    found = build(gallery, metric="cosine").query(queries, top=10).items.astype(int)
+    plain = np.argsort(-queries @ unit(gallery).T)[:, :10]
+    assert (found >= 1100).mean() <= (plain >= 1100).mean() + 0.005
