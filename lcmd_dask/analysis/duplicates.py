@@ -331,13 +331,19 @@ def _search_other_store(
 
 
 def _require_comparable_vectors(snapshot: Snapshot, other: Snapshot) -> None:
-    layout = [(measure.metric, measure.width) for measure in snapshot.measures]
+    # Vectors that got the Euclidean metric by default keep their lengths, and suit the cosine too.
+    metrics = {
+        mine.name: "cosine"
+        for mine, theirs in zip(snapshot.measures, other.measures, strict=False)
+        if mine.is_default and theirs.is_default and theirs.metric == "cosine"
+    }
+    layout = [(metrics.get(m.name, m.metric), m.width) for m in snapshot.measures]
     other_layout = [(measure.metric, measure.width) for measure in other.measures]
     has_images = any(measure.of_images for measure in (*snapshot.measures, *other.measures))
     if layout != other_layout or has_images or not snapshot.has_features:
         raise LcmdError(
             f"{snapshot.folder.url}: cannot be compared with {other.folder.url}: both must be of "
-            "images, or of vectors with the same widths and metrics"
+            "images, or of vectors with the same widths and metrics. Index both with one `metric`"
         )
 
 

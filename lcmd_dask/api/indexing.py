@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
-from lcmd_dask.api.arguments import validate_arguments
+from lcmd_dask.api.arguments import validate_arguments, weights_by_name
 from lcmd_dask.api.index import Index, open_published_index
 from lcmd_dask.errors import LcmdError
 from lcmd_dask.filesystem import Folder, Location
@@ -264,7 +264,8 @@ def _parse_index_arguments(arguments: Mapping[str, Any]) -> tuple[Collection, Se
         history=ReadHistory(known_images=known_images),
     )
     collection = attach_attributes(collection, attributes, ids)
-    weights = _weights_by_name(collection, arguments["weights"])
+    names = [measure.name for measure in collection.measures]
+    weights = weights_by_name(arguments["weights"], names)
     check_weights(collection, weights)
     settings = Settings(weights=weights, **{name: arguments[name] for name in SETTING_FIELDS})
     return collection, settings
@@ -274,18 +275,6 @@ def _iter_stored_images(store: Location) -> Iterator[tuple[str, str, str]]:
     """Yield the image files of the store that a build replaces, if it exists and can be read."""
     with suppress(LcmdError):
         yield from Snapshot.open(Folder.at(store)).iter_image_files()
-
-
-def _weights_by_name(collection: Collection, weights: Any) -> Mapping[str, float]:
-    """Return the `weights` argument as a mapping from the measures' names."""
-    if weights is None:
-        return {}
-    if isinstance(weights, Mapping):
-        return weights
-    names = [measure.name for measure in collection.measures]
-    if len(weights) != len(names):
-        raise LcmdError(f"{len(weights)} weights were given for {len(names)} measures")
-    return dict(zip(names, weights, strict=True))
 
 
 def check_weights(collection: Collection, weights: Mapping[str, float]) -> None:

@@ -26,7 +26,10 @@ SETTINGS = (
     "top weights"
 )
 PLAN = "block candidates count dense disk halo_bytes memory mode n_neighbours reason top width"
-MEASURE = "centre metric missing model name of_images probe scale spread unit weight width"
+MEASURE = (
+    "centre is_default lengths metric missing model name of_images probe scale spread unit weight "
+    "width"
+)
 CLUSTERING = "choices coarser confidence converged count finer method min_size ran seed suggested"
 TABLES = (
     "graph_rows graph_weights ids input_rows neighbour_distances neighbour_rows rank_rows "
