@@ -106,7 +106,7 @@ def peers() -> Iterator[Check]:
 
 
 def other_settings() -> Iterator[Check]:
-    """The Euclidean distance is the default, and candidates mode is that of large collections."""
+    """Try the Euclidean distance, and the candidates mode that large collections use."""
     for option, value in (("metric", "euclidean"), ("mode", "candidates")):
         found = mean(lambda name, o={option: value}: reranked(embeddings(name), **o), "mAP")
         yield Check(f"mean mAP, --{option} {value}", found, mean(default, "mAP"))

@@ -154,3 +154,11 @@ def test_outliers_zeros_and_distant_clusters_are_not_refused(tmp_path, metric):
     for rows in (*odd[:, None], odd, np.zeros((20, 96)), POSITIVE[:20] + 100):
         assert len(nearest(index, rows)) == len(rows)
     assert len(lcmd_dask.update(tmp_path, add=np.vstack([odd, POSITIVE[:20] + 100]))) == 424
+
+
+def test_a_euclidean_store_is_checked_for_leaks_against_one_that_chose_the_cosine(build):
+    train = build(EMBEDDINGS)
+    test = build(np.vstack([unit(EMBEDDINGS[:3]), unit(NOISE[:40, :96])]))
+    assert (metric_of(train), metric_of(test)) == ("cosine", "euclidean")
+    leaks = test.duplicates(against=train)
+    assert sorted(leaks["item"].to_pylist()) == sorted(leaks["copy"].to_pylist()) == ["0", "1", "2"]
