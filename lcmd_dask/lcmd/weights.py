@@ -7,7 +7,7 @@ measure cannot ruin the result:
 
 1. Measures that are copies of each other share one weight.
 2. Two measures agree if each ranks the other's nearest neighbours clearly better than chance.
-3. Only the best group of agreeing measures is kept.
+3. Noise is dropped. Of the other groups of agreeing measures, only the first is kept.
 4. Within it, a measure weighs more the better the others rank its neighbours. The mean rank that
    they give is its *distrust*.
 5. If a trusted measure separates clusters, it is the *leader*. The other weights are reduced until
@@ -24,10 +24,13 @@ embeddings, the vectors that stand for the items in the approximate neighbour se
 `fit_measures` runs all this as a stage of a build. `learn_measure_weights` is the method itself.
 """
 
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -43,6 +46,8 @@ from lcmd_dask.runtime.blocks import BuildContext
 from lcmd_dask.store import StoreArray
 from lcmd_dask.tuning import TUNING
 
+log = logging.getLogger(__name__)
+
 # The sample is smaller if a metric is expensive, as contour matching is.
 _EXPENSIVE_SAMPLE_SIZE = 400
 # Under `auto`, a single measure needs only a rough scale, because its scale changes no ranking.
@@ -54,10 +59,33 @@ _SEEDS = slice(None, None, 4)
 _MATRIX_ROWS_PER_READ = 256
 _MAX_BAND_TASKS = 128
 
-# With fewer items, the weights are equal.
+# With fewer items, real measures often look like noise, so none is dropped.
+_MIN_ITEMS_TO_DROP = 15
+# With fewer items, the measures that are kept have equal weights.
 _MIN_ITEMS_TO_WEIGH = 20
-# With fewer items, noise can look as structured as real data, so steps 2, 3 and 5 are skipped.
-_MIN_ITEMS_TO_DROP = 200
+# A sample of fewer items is small. Its neighbour lists say too little, so step 2 compares all its
+# pairs, and step 5 is skipped.
+_SMALL_SAMPLE_SIZE = 200
+# A statistic is significant if it is this many standard errors above what chance gives.
+_SIGNIFICANT = 3.0
+# Real measures of many small classes barely correlate in a very small sample. So the z-score that
+# they need grows with its size: it is 0 at the first of these sizes, and full at the second. Views
+# of 100 classes had at least 2.8 on 100 items, and 6.2 on 150.
+_Z_SCORE_SIZES = (60, 150)
+_FULL_Z_SCORE = 4.5
+# The test for noise looks at no more items than this.
+_NOISE_SAMPLE_SIZE = 1024
+# Noise has an anisotropy of 1. The real measures that were tried had at least 1.14 on 50 items.
+_MAX_NOISE_ANISOTROPY = 1.1
+# In a very small sample it may exceed 1 by this many standard errors instead.
+_ANISOTROPY_ERRORS = 2.0
+# Tails are heavy if squared lengths have this many times the variance that they have in a Gaussian.
+_HEAVY_TAILS = 1.5
+# The cosines of exponential noise have a skewness under 0.4. Whitened embeddings, which are also
+# isotropic and have heavy tails, had at least 0.68.
+_MAX_NOISE_SKEWNESS = 0.6
+# A measure is named in a warning if its weight is below this share of the largest.
+_NEGLIGIBLE_WEIGHT = 0.05
 # The length of the neighbour lists within the sample.
 _NEIGHBOURS = 20
 # About this many sampled items are probes. A distance from an item is ranked among that item's
@@ -144,7 +172,28 @@ def fit_measures(
             measures, result["scales"], result["spreads"], weights / weights.sum(), strict=True
         )
     )
+    if learn_weights:
+        _warn_of_dropped(fitted)
     return fitted, np.divide(result["largest"], result["scales"]).tolist()
+
+
+def _warn_of_dropped(measures: Sequence[Measure]) -> None:
+    """Name each measure whose learnt weight is 0 or negligible."""
+    heaviest = max(measures, key=lambda measure: measure.weight)
+    for measure in measures:
+        if measure.weight >= _NEGLIGIBLE_WEIGHT * heaviest.weight:
+            continue
+        if measure.weight:
+            verdict = f"has a weight of only {measure.weight:.1g}, because it is weaker than"
+        else:
+            verdict = "is not used, because it seems unrelated to"
+        log.warning(
+            "the measure %r %s %r. To override this, give `weights=%r`",
+            measure.name,
+            verdict,
+            heaviest.name,
+            {measure.name: 1},
+        )
 
 
 @dataclass(frozen=True)
@@ -265,8 +314,8 @@ def _nearest_band(bands: _Bands, n_measures: int, n_seeds: int) -> np.ndarray:
 def learn_measure_weights(samples: Sequence[np.ndarray], bands: _Bands = ()) -> np.ndarray:
     """Return a weight for each measure. The weights sum to 1.
 
-    Of two equally good measures that contradict each other, the first is kept, because nothing can
-    tell which one is right.
+    Of unrelated measures that are not noise, the first is kept, because nothing can tell which one
+    is right.
 
     Parameters
     ----------
@@ -280,14 +329,18 @@ def learn_measure_weights(samples: Sequence[np.ndarray], bands: _Bands = ()) -> 
     equal_weights = np.full(len(samples), 1 / len(samples))
     distances = _drop_repeated_items(samples)
     n_items = len(distances[0])
-    if n_items < _MIN_ITEMS_TO_WEIGH:
+    if n_items < _MIN_ITEMS_TO_DROP:
         return equal_weights
     views, copies = _merge_copies(distances)
     if not views:
         return equal_weights
 
-    chosen = np.arange(len(views))
-    if n_items >= _MIN_ITEMS_TO_DROP:
+    if n_items < _SMALL_SAMPLE_SIZE:
+        z_scores = _rank_correlations(views)
+        low, high = _Z_SCORE_SIZES
+        may_agree = z_scores >= _FULL_Z_SCORE * min((n_items - low) / (high - low), 1)
+        agree = may_agree & (z_scores >= _SIGNIFICANT)
+    else:
         ranks = _cross_ranks(views, [view.neighbours[:, :1] for view in views])
         # Measures with no items in common have a rank of NaN. The negated `>` lets them agree.
         agree = ~(ranks + ranks.T > 2 * _MAX_AGREEING_RANK)
@@ -295,7 +348,8 @@ def learn_measure_weights(samples: Sequence[np.ndarray], bands: _Bands = ()) -> 
             originals = [numbers[0] for numbers in copies]
             ranks = _cross_ranks_in_collection(samples, bands)[np.ix_(originals, originals)]
             agree |= ranks + ranks.T < 2 * _MAX_AGREEING_RANK
-        chosen = _best_group(views, _connected_groups(agree))
+        may_agree = agree
+    chosen = _choose_measures(views, agree, may_agree)
 
     weights = np.zeros(len(samples))
     for index, weight in zip(chosen, _weigh_group([views[i] for i in chosen]), strict=True):
@@ -453,6 +507,51 @@ def _cross_ranks_in_collection(samples: Sequence[np.ndarray], bands: _Bands) -> 
     return ranks
 
 
+def _rank_correlations(views: list[_View]) -> np.ndarray:
+    """Return, at [a, b], the z-score of the correlation between two measures' ranks of all pairs.
+
+    It is infinite on the diagonal, and for measures with too little in common to be compared.
+    """
+    z_scores = np.full((len(views), len(views)), np.inf)
+    for a, b in combinations(range(len(views)), 2):
+        pair = views[a].distances, views[b].distances
+        common = np.flatnonzero(~np.isnan(np.diagonal(pair[0]) + np.diagonal(pair[1])))
+        if len(common) < _MIN_ITEMS_TO_DROP:
+            continue
+        x, y = (_log_ranks(distances[np.ix_(common, common)]) for distances in pair)
+        degrees_of_freedom = len(common) * (len(common) - 3) / 2
+        standard_error = np.linalg.norm(x) * np.linalg.norm(y) / math.sqrt(degrees_of_freedom)
+        if standard_error:
+            z_scores[a, b] = z_scores[b, a] = (x * y).sum() / standard_error
+    return z_scores
+
+
+def _log_ranks(distances: np.ndarray) -> np.ndarray:
+    """Return the centred logarithms of the items' ranks in each other's lists. Ties share a rank.
+
+    The logarithm stresses the near pairs, which are all that some real measures agree on.
+    """
+    ranks = np.empty(distances.shape)
+    for i, row in enumerate(distances):
+        ordered = np.sort(row)
+        ranks[i] = (ordered.searchsorted(row, "left") + ordered.searchsorted(row, "right")) / 2
+    logarithms = np.log(ranks)
+    return _u_centre(logarithms + logarithms.T)
+
+
+def _u_centre(matrix: np.ndarray) -> np.ndarray:
+    """Return a symmetric matrix less the effects of its rows and columns, with a zero diagonal.
+
+    This is the U-centring of Székely and Rizzo (2014), in which the diagonal plays no part.
+    """
+    n_items = len(matrix)
+    sums = matrix.sum(axis=1) - np.diagonal(matrix)
+    effects = (sums - sums.sum() / (2 * n_items - 2)) / (n_items - 2)
+    centred = matrix - effects[:, None] - effects
+    np.fill_diagonal(centred, 0)
+    return centred
+
+
 @kernel
 def _mean_rank(distances: np.ndarray, probe_distances: np.ndarray) -> float:
     """Return the mean share of probe_distances[i] that lie below each of distances[i].
@@ -476,7 +575,7 @@ def _mean_rank(distances: np.ndarray, probe_distances: np.ndarray) -> float:
     return total / n_ranked if n_ranked else np.nan
 
 
-# Step 3: the best group
+# Step 3: noise and unrelated measures
 
 
 def _connected_groups(agree: np.ndarray) -> np.ndarray:
@@ -484,45 +583,121 @@ def _connected_groups(agree: np.ndarray) -> np.ndarray:
     return np.linalg.matrix_power(agree, len(agree))
 
 
-def _best_group(views: list[_View], groups: np.ndarray) -> np.ndarray:
-    """Return the measures of the largest group. Ties go to the least noisy, then to the first."""
-    list_length = int(np.clip(len(views[0].neighbours) // 40, 5, _NEIGHBOURS))
-    statistics = [
-        _reciprocity_and_closure(view.neighbours[:, :list_length].copy()) for view in views
-    ]
-    reciprocity, closure = np.array(statistics).T
-    ratio = closure / np.maximum(reciprocity, 1e-3) ** 2
-    # Low-dimensional noise has a ratio under 1, and high-dimensional noise a closure under 0.25.
-    # The real measures that were tried had at least 1.02 and 0.3. Both factors are capped, so that
-    # measures that are clearly not noise tie here, and are then compared by closure alone.
-    structure = np.minimum(ratio, 1.15) * np.minimum(closure / 0.3, 1)
-    group_sizes = groups.sum(axis=1)
-    is_eligible = group_sizes == group_sizes.max()
-    is_eligible &= _nearly_best(structure * is_eligible)
-    is_eligible &= _nearly_best(closure * is_eligible)
-    return np.flatnonzero(groups[is_eligible.argmax()])
+class _Evidence(IntEnum):
+    """How surely a measure is more than a cloud of independent random numbers."""
+
+    NONE = 0
+    WEAK = 1
+    CLEAR = 2
 
 
-@kernel
-def _reciprocity_and_closure(neighbours: np.ndarray) -> tuple[float, float]:
-    """Return two statistics of the graph whose lists are `neighbours`, of shape (m, k).
+def _choose_measures(views: list[_View], agree: np.ndarray, may_agree: np.ndarray) -> np.ndarray:
+    """Return the first measure that is least like noise, and those that agree with it.
 
-    Reciprocity is the share of edges that are mutual. Closure is the share of two-step paths that
-    end at their start or at one of its neighbours.
+    Measures that `agree` are not noise. For those that are not noise, `may_agree` is enough. A
+    later group never wins by its size or its clusters, because the place and the postcode of a shop
+    have both, and say nothing about what it sells.
     """
-    # listed_by[j] is the latest item whose list holds j. The extra entry is for the padding, −1.
-    listed_by = np.full(len(neighbours) + 1, -1)
-    n_edges = n_mutual = n_closed = 0
-    for i in range(len(neighbours)):
-        targets = neighbours[i][neighbours[i] >= 0]
-        listed_by[targets] = i
-        for j in targets:
-            n_edges += 1
-            for end in neighbours[j]:
-                n_mutual += end == i
-                n_closed += listed_by[end] == i
-    n_paths = n_edges * neighbours.shape[1]
-    return n_mutual / max(n_edges, 1), (n_closed + n_mutual) / max(n_paths, 1)
+    evidence = np.array(
+        [
+            _Evidence.CLEAR if n_agreeing > 1 else _evidence_of_structure(view.distances)
+            for view, n_agreeing in zip(views, agree.sum(axis=1), strict=True)
+        ]
+    )
+    best = np.flatnonzero(evidence == evidence.max())
+    return best[_connected_groups(may_agree[np.ix_(best, best)])[0]]
+
+
+def _evidence_of_structure(distances: np.ndarray) -> _Evidence:
+    """Judge from a measure's m × m distances how far it differs from noise.
+
+    Real data have gaps between clumps, or are *skewed*: some items are much more alike than any two
+    are opposite. No symmetric cloud is skewed, whatever its width and its columns' scales. Random
+    columns with one heavy tail are, but only mildly, and unlike most real data they are isotropic.
+    """
+    distances = _typical_items(distances)
+    n_items = len(distances)
+    # A few distinct values, or equal distances between all values, are categories.
+    is_categorical = n_items < _MIN_ITEMS_TO_DROP or np.ptp(distances[distances > 0]) == 0
+    if is_categorical or _has_gaps(distances):
+        return _Evidence.CLEAR
+
+    products = _inner_products(distances)
+    squared_lengths = np.diagonal(products).clip(1e-6 * np.diagonal(products).mean())
+    lengths = np.sqrt(squared_lengths)
+    cosines = products / lengths[:, None] / lengths
+    n_pairs = n_items * (n_items - 1)
+    cosines -= (cosines.sum() - np.trace(cosines)) / n_pairs
+    np.fill_diagonal(cosines, 0)
+    is_isotropic = _is_isotropic(cosines)
+
+    cubes = cosines * cosines * cosines
+    if cubes.sum() > _SIGNIFICANT * math.sqrt(2 * np.square(cubes).sum()):
+        gaussian_variance = 2 * np.square(_u_centre(products)).sum() / n_pairs
+        has_heavy_tails = squared_lengths.var() > _HEAVY_TAILS * gaussian_variance
+        is_mild = cubes.mean() < _MAX_NOISE_SKEWNESS * cosines.std() ** 3
+        return _Evidence.WEAK if has_heavy_tails and is_isotropic and is_mild else _Evidence.CLEAR
+    if is_isotropic:
+        return _Evidence.NONE
+    # A small sample may not show the skew of real data, but it does show their anisotropy.
+    return _Evidence.CLEAR if n_items < _SMALL_SAMPLE_SIZE else _Evidence.WEAK
+
+
+def _typical_items(distances: np.ndarray) -> np.ndarray:
+    """Return the distances among some distinct items that have the measure and are not outliers."""
+    rows = np.flatnonzero(~np.isnan(np.diagonal(distances)))
+    rows = rows[:: math.ceil(len(rows) / _NOISE_SAMPLE_SIZE)]
+    (distances,) = _drop_repeated_items([np.nan_to_num(distances[np.ix_(rows, rows)]).clip(0)])
+    np.fill_diagonal(distances, 0)
+    if len(distances) == 1:
+        return distances
+    limit = without_outliers(distances).max()
+    rows = np.flatnonzero(np.median(distances, axis=1) <= limit)
+    return distances[np.ix_(rows, rows)] / limit
+
+
+def _has_gaps(distances: np.ndarray) -> bool:
+    """Return whether the distance to the kth nearest item jumps, as it does at the edge of a clump.
+
+    Within one cloud, its logarithm grows at least as fast with log k for large k as for small k.
+    """
+    n_items = len(distances)
+    ranks = np.unique(np.geomspace(1, n_items // 2, int(math.log2(n_items))).round().astype(int))
+    log_radii = np.log(np.sort(distances, axis=1)[:, ranks] + 1e-3 * distances.mean()).mean(axis=0)
+    # log(k − ½) is about the expected logarithm of the volume that holds k random items.
+    slopes = np.diff(log_radii) / np.diff(np.log(ranks - 0.5))
+    # Noise stays below this factor, which allows for the chance gaps in a small sample.
+    return bool(slopes.max() > (1.2 + 3.5 / math.sqrt(n_items)) * slopes[-1])
+
+
+def _inner_products(distances: np.ndarray) -> np.ndarray:
+    """Return the inner products of centred points that have these distances (classical scaling).
+
+    Distances that no points can have are taken to be squared already, as cosine distances are.
+    """
+
+    def centre(squares: np.ndarray) -> np.ndarray:
+        means = squares.mean(axis=1)
+        return (means[:, None] + means - means.mean() - squares) / 2
+
+    eigenvalues = np.linalg.eigvalsh(centre(np.square(distances[:_PROBES, :_PROBES])))
+    is_euclidean = eigenvalues[0] > -_TOLERANCE * eigenvalues.mean()
+    return centre(np.square(distances) if is_euclidean else distances)
+
+
+def _is_isotropic(cosines: np.ndarray) -> bool:
+    """Return whether points spread equally in all their directions, given their centred cosines.
+
+    For a covariance C of unit trace, the anisotropy tr C³ / (tr C²)² is 1 if they do, and more if
+    they do not. The traces are the mean products of the cosines around pairs and around triangles.
+    """
+    n_items = len(cosines)
+    n_pairs = n_items * (n_items - 2)
+    second = np.square(cosines).sum() / n_pairs
+    third = (cosines @ cosines * cosines).sum() / (n_pairs * (n_items - 3))
+    standard_error = math.sqrt(6 * second**3 / n_items**3)
+    chance_limit = second**2 + _ANISOTROPY_ERRORS * standard_error
+    return bool(third < max(_MAX_NOISE_ANISOTROPY * second**2, chance_limit))
 
 
 # Step 4: trust
@@ -530,10 +705,12 @@ def _reciprocity_and_closure(neighbours: np.ndarray) -> tuple[float, float]:
 
 def _weigh_group(views: list[_View]) -> np.ndarray:
     """Return weights, not yet normalised, for distinct measures that agree with each other."""
+    if len(views[0].distances) < _MIN_ITEMS_TO_WEIGH:
+        return np.ones(len(views))
     distrust = _distrust(views)
     # A measure whose distances vary widely would otherwise decide the sum alone.
     weights = 1 / (distrust * np.sqrt(np.maximum([view.variation for view in views], 0.01)))
-    if len(views) > 1 and len(views[0].neighbours) >= _MIN_ITEMS_TO_DROP:
+    if len(views) > 1 and len(views[0].neighbours) >= _SMALL_SAMPLE_SIZE:
         return _protect_leader(views, distrust, weights)
     return weights
 

@@ -55,6 +55,98 @@ def test_two_kinds_of_noise_do_not_outvote_one_real_measure(sets):
     assert learn_measure_weights(inputs).tolist() == [0, 0, 1]
 
 
+def embeddings(count, seed=0):
+    """Overlapping classes of ten, which have far weaker clusters than `places`."""
+    rng, labels = np.random.default_rng(seed), np.arange(count) % max(count // 10, 3)
+    return rng.normal(size=(labels.max() + 1, 64))[labels] + 1.2 * rng.normal(size=(count, 64))
+
+
+def places(count, seed=1):
+    rng = np.random.default_rng(seed)
+    towns = 5 * rng.normal(size=(30, 2))
+    return towns[rng.integers(30, size=count)] + 0.3 * rng.normal(size=(count, 2))
+
+
+def cosine_distances_of(points):
+    return cdist(points, points, "cosine").clip(0).astype(np.float32)
+
+
+@pytest.mark.parametrize("form", [distances_of, cosine_distances_of])
+@pytest.mark.parametrize("width", [2, 8, 300])
+@pytest.mark.parametrize("count", [16, 30, 60, 150, 400])
+def test_noise_is_dropped_from_a_collection_of_any_size(count, width, form):
+    real = form(embeddings(count))
+    junk = form(np.random.default_rng(1).normal(size=(count, width)))
+    assert learn_measure_weights([junk, real]).tolist() == [0, 1]
+    assert learn_measure_weights([real, junk]).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("scales", [1, np.geomspace(1, 100, 8)], ids=["equal", "unequal"])
+@pytest.mark.parametrize("kind", ["uniform", "normal"])
+def test_noise_is_dropped_whatever_the_scales_of_its_columns(kind, scales):
+    junk = getattr(np.random.default_rng(1), kind)(size=(300, 8)) * scales
+    inputs = [distances_of(junk), distances_of(embeddings(300))]
+    assert learn_measure_weights(inputs).tolist() == [0, 1]
+
+
+def test_noise_with_a_heavy_tail_is_dropped():
+    junk = np.random.default_rng(1).exponential(size=(300, 8))
+    inputs = [distances_of(junk), distances_of(embeddings(300))]
+    assert learn_measure_weights(inputs).tolist() == [0, 1]
+
+
+def test_an_outlier_does_not_make_noise_look_real():
+    junk = np.random.default_rng(1).normal(size=(150, 8))
+    junk[0] = 1e6
+    inputs = [distances_of(junk), distances_of(embeddings(150))]
+    assert learn_measure_weights(inputs).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("form", [distances_of, cosine_distances_of])
+@pytest.mark.parametrize("count", [150, 1000])
+def test_the_first_of_two_unrelated_measures_is_kept(count, form):
+    inputs = [form(embeddings(count)), distances_of(places(count))]
+    assert learn_measure_weights(inputs).tolist() == [1, 0]
+    assert learn_measure_weights(inputs[::-1]).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("count", [150, 400])
+def test_later_measures_that_agree_do_not_outvote_the_first(count):
+    jitter = np.random.default_rng(2).normal(size=(2, count, 2))
+    inputs = [embeddings(count), places(count), *(places(count) + jitter)]
+    assert learn_measure_weights(list(map(distances_of, inputs))).tolist() == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("count", [30, 50, 80, 120, 190])
+def test_views_of_many_small_classes_are_all_kept_in_a_small_collection(sets, count):
+    for start in range(0, 800, 200):
+        rows = slice(start, start + count)
+        assert learn_measure_weights([view[rows, rows] for view in sets["leaves100"]]).min() > 0.1
+
+
+def test_a_dropped_measure_is_named_with_the_option_that_keeps_it(build, caplog):
+    inputs = {"photos": embeddings(150), "shops": places(150)}
+    build(inputs, steps=0)
+    (message,) = caplog.messages
+    assert "'shops' is not used" in message
+    assert "`weights={'shops': 1}`" in message
+
+
+@pytest.mark.parametrize("weights", [{"shops": 1}, {"shops": 0}])
+def test_given_weights_are_used_without_a_warning(build, caplog, weights):
+    index = build({"photos": embeddings(150), "shops": places(150)}, steps=0, weights=weights)
+    assert index.info()["measures"][1]["weight"] == weights["shops"] / 2
+    assert not caplog.messages
+
+
+def test_a_nearly_dropped_measure_is_named(build, caplog, monkeypatch):
+    shares = np.array([0.001, 0.999])
+    monkeypatch.setattr("lcmd_dask.lcmd.weights.learn_measure_weights", lambda *_: shares)
+    build({"shops": places(50), "photos": embeddings(50)}, steps=0)
+    (message,) = caplog.messages
+    assert "'shops' has a weight of only 0.001" in message
+
+
 def test_copies_of_a_measure_share_its_weight(sets):
     views = sets["leaves100"]
     *weights, copy = learn_measure_weights([*views, views[1] * 1000])
@@ -153,7 +245,7 @@ def test_a_constant_measure_is_dropped(value):
 
 @pytest.mark.filterwarnings("error")
 @given(
-    count=st.sampled_from([2, 3, 19, 20, 50, 260]),
+    count=st.sampled_from([2, 3, 14, 15, 19, 20, 50, 260]),
     measures=st.lists(
         st.tuples(st.sampled_from([1, 2, 5, 1000]), st.sampled_from([0, 0.3, 0.99, 1])),
         min_size=1,
