@@ -81,9 +81,9 @@ _MAX_NOISE_ANISOTROPY = 1.1
 _ANISOTROPY_ERRORS = 2.0
 # Tails are heavy if squared lengths have this many times the variance that they have in a Gaussian.
 _HEAVY_TAILS = 1.5
-# The cosines of exponential noise have a skewness under 0.4. Whitened embeddings, which are also
-# isotropic and have heavy tails, had at least 0.68.
-_MAX_NOISE_SKEWNESS = 0.6
+# Heavy tails explain a skew if E[cos³] / E[cos²] is below this share of the relative variance of
+# the squared lengths. Exponential and log-normal noise had at most 0.52.
+_MAX_TAIL_SKEW = 0.6
 # A measure is named in a warning if its weight is below this share of the largest.
 _NEGLIGIBLE_WEIGHT = 0.05
 # The length of the neighbour lists within the sample.
@@ -613,7 +613,7 @@ def _evidence_of_structure(distances: np.ndarray) -> _Evidence:
 
     Real data have gaps between clumps, or are *skewed*: some items are much more alike than any two
     are opposite. No symmetric cloud is skewed, whatever its width and its columns' scales. Random
-    columns with one heavy tail are, but only mildly, and unlike most real data they are isotropic.
+    columns with one heavy tail are, but unlike most real data they are isotropic.
     """
     distances = _typical_items(distances)
     n_items = len(distances)
@@ -635,8 +635,9 @@ def _evidence_of_structure(distances: np.ndarray) -> _Evidence:
     if cubes.sum() > _SIGNIFICANT * math.sqrt(2 * np.square(cubes).sum()):
         gaussian_variance = 2 * np.square(_u_centre(products)).sum() / n_pairs
         has_heavy_tails = squared_lengths.var() > _HEAVY_TAILS * gaussian_variance
-        is_mild = cubes.mean() < _MAX_NOISE_SKEWNESS * cosines.std() ** 3
-        return _Evidence.WEAK if has_heavy_tails and is_isotropic and is_mild else _Evidence.CLEAR
+        tail_skew = cosines.var() * squared_lengths.var() / squared_lengths.mean() ** 2
+        tails_explain_skew = has_heavy_tails and cubes.mean() < _MAX_TAIL_SKEW * tail_skew
+        return _Evidence.WEAK if tails_explain_skew and is_isotropic else _Evidence.CLEAR
     if is_isotropic:
         return _Evidence.NONE
     # A small sample may not show the skew of real data, but it does show their anisotropy.

@@ -89,8 +89,9 @@ def test_noise_is_dropped_whatever_the_scales_of_its_columns(kind, scales):
     assert learn_measure_weights(inputs).tolist() == [0, 1]
 
 
-def test_noise_with_a_heavy_tail_is_dropped():
-    junk = np.random.default_rng(1).exponential(size=(300, 8))
+@pytest.mark.parametrize(("kind", "width"), [("exponential", 8), ("lognormal", 32)])
+def test_noise_with_a_heavy_tail_is_dropped(kind, width):
+    junk = getattr(np.random.default_rng(1), kind)(size=(300, width))
     inputs = [distances_of(junk), distances_of(embeddings(300))]
     assert learn_measure_weights(inputs).tolist() == [0, 1]
 
