@@ -84,6 +84,15 @@ _HEAVY_TAILS = 1.5
 # Heavy tails explain a skew if E[cos³] / E[cos²] is below this share of the relative variance of
 # the squared lengths. Exponential and log-normal noise had at most 0.52.
 _MAX_TAIL_SKEW = 0.6
+# Noise has more if it is sparse (up to 1.2), or under chi-squared (1.15) or Manhattan (1.55).
+_MAX_SPARSE_ANISOTROPY = 1.25
+_MAX_SQUARED_ANISOTROPY = 1.18
+_MAX_MANHATTAN_ANISOTROPY = 1.65
+# Points of fewer dimensions have tied distances because they lie on a grid, not from sparsity.
+_MIN_SPARSE_DIMENSIONS = 5
+# A cloud of d dimensions has a closure below this over √d, with neighbour lists of these lengths.
+_MAX_CLOUD_CLOSURE = 1.3
+_CLOSURE_NEIGHBOURS = (8, 32)
 # A measure is named in a warning if its weight is below this share of the largest.
 _NEGLIGIBLE_WEIGHT = 0.05
 # The length of the neighbour lists within the sample.
@@ -613,24 +622,35 @@ def _evidence_of_structure(distances: np.ndarray) -> _Evidence:
 
     Real data have gaps between clumps, or are *skewed*: some items are much more alike than any two
     are opposite. No symmetric cloud is skewed, whatever its width and its columns' scales. Random
-    columns with one heavy tail are, but unlike most real data they are isotropic.
+    columns with one heavy tail are, but unlike most real data they are isotropic. Sparse
+    columns, and metrics that are not Euclidean, skew noise too, so each has a test of its own.
     """
+    is_small = len(distances) < _SMALL_SAMPLE_SIZE
     distances = _typical_items(distances)
     n_items = len(distances)
     # A few distinct values, or equal distances between all values, are categories.
     is_categorical = n_items < _MIN_ITEMS_TO_DROP or np.ptp(distances[distances > 0]) == 0
-    if is_categorical or _has_gaps(distances):
+    if is_categorical:
         return _Evidence.CLEAR
 
-    products = _inner_products(distances)
+    is_euclidean = _is_euclidean(distances)
+    # Distances that no points can have are taken to be squared already, as cosine distances are.
+    products = _inner_products(np.square(distances) if is_euclidean else distances)
     squared_lengths = np.diagonal(products).clip(1e-6 * np.diagonal(products).mean())
     lengths = np.sqrt(squared_lengths)
     cosines = products / lengths[:, None] / lengths
     n_pairs = n_items * (n_items - 1)
     cosines -= (cosines.sum() - np.trace(cosines)) / n_pairs
     np.fill_diagonal(cosines, 0)
-    is_isotropic = _is_isotropic(cosines)
 
+    if not is_small and _is_sparse_noise(distances, cosines):
+        return _Evidence.WEAK
+    if _has_gaps(distances):
+        return _Evidence.CLEAR
+    if not is_small and not is_euclidean and _is_bent_cloud(distances, cosines):
+        return _Evidence.WEAK
+
+    is_isotropic = _is_isotropic(cosines)
     cubes = cosines * cosines * cosines
     if cubes.sum() > _SIGNIFICANT * math.sqrt(2 * np.square(cubes).sum()):
         gaussian_variance = 2 * np.square(_u_centre(products)).sum() / n_pairs
@@ -671,22 +691,63 @@ def _has_gaps(distances: np.ndarray) -> bool:
     return bool(slopes.max() > (1.2 + 3.5 / math.sqrt(n_items)) * slopes[-1])
 
 
-def _inner_products(distances: np.ndarray) -> np.ndarray:
-    """Return the inner products of centred points that have these distances (classical scaling).
+def _inner_products(squares: np.ndarray) -> np.ndarray:
+    """Return the inner products of centred points with these squared distances."""
+    means = squares.mean(axis=1)
+    return (means[:, None] + means - means.mean() - squares) / 2
 
-    Distances that no points can have are taken to be squared already, as cosine distances are.
+
+def _is_euclidean(distances: np.ndarray) -> bool:
+    """Return whether any points can have these distances."""
+    eigenvalues = np.linalg.eigvalsh(_inner_products(np.square(distances[:_PROBES, :_PROBES])))
+    return bool(eigenvalues[0] > -_TOLERANCE * eigenvalues.mean())
+
+
+def _is_sparse_noise(distances: np.ndarray, cosines: np.ndarray) -> bool:
+    """Return whether most distances tie, among points that spread equally in many directions.
+
+    Sparse columns give ties. In real data they occur together, which makes the points anisotropic.
     """
-
-    def centre(squares: np.ndarray) -> np.ndarray:
-        means = squares.mean(axis=1)
-        return (means[:, None] + means - means.mean() - squares) / 2
-
-    eigenvalues = np.linalg.eigvalsh(centre(np.square(distances[:_PROBES, :_PROBES])))
-    is_euclidean = eigenvalues[0] > -_TOLERANCE * eigenvalues.mean()
-    return centre(np.square(distances) if is_euclidean else distances)
+    return bool(
+        (np.diff(np.sort(distances, axis=1)) == 0).mean() > 0.5
+        and cosines.var() < 1 / _MIN_SPARSE_DIMENSIONS
+        and _is_isotropic(cosines, _MAX_SPARSE_ANISOTROPY)
+    )
 
 
-def _is_isotropic(cosines: np.ndarray) -> bool:
+def _is_bent_cloud(distances: np.ndarray, cosines: np.ndarray) -> bool:
+    """Return whether points have no more structure than a metric such as Manhattan gives to noise.
+
+    Such a metric adds skew and some anisotropy, but closes no more triangles of neighbours than any
+    cloud of as many dimensions.
+    """
+    # Unlike Manhattan distances, squared ones such as cosine are often longer than a detour.
+    some = distances[:_PROBES, :_PROBES]
+    has_detours = (some > (1 + _TOLERANCE) * (some[:, :, None] + some).min(axis=1)).any()
+    limit = _MAX_SQUARED_ANISOTROPY if has_detours else _MAX_MANHATTAN_ANISOTROPY
+    if not _is_isotropic(cosines, limit):
+        return False
+    # In d dimensions, tr C³ / tr C² is 1 / d. See `_is_isotropic`.
+    share = (cosines @ cosines * cosines).sum() / np.square(cosines).sum() / len(cosines)
+    return all(
+        _closure(cosines, count) < _MAX_CLOUD_CLOSURE * math.sqrt(max(share, 0))
+        for count in _CLOSURE_NEIGHBOURS
+        if 2 * count < len(cosines)
+    )
+
+
+def _closure(cosines: np.ndarray, count: int) -> float:
+    """Return the share of the neighbours' neighbours that are neighbours too, beyond chance."""
+    neighbours = _nearest_neighbours(np.ascontiguousarray(-cosines, np.float32), count)
+    is_listed = np.zeros(cosines.shape, bool)
+    np.put_along_axis(is_listed, neighbours, True, axis=1)
+    ends = neighbours[neighbours].reshape(len(neighbours), -1)
+    share = np.take_along_axis(is_listed, ends, axis=1).mean() * count / (count - 1)
+    chance = count / len(neighbours)
+    return float((share - chance) / (1 - chance))
+
+
+def _is_isotropic(cosines: np.ndarray, limit: float = _MAX_NOISE_ANISOTROPY) -> bool:
     """Return whether points spread equally in all their directions, given their centred cosines.
 
     For a covariance C of unit trace, the anisotropy tr C³ / (tr C²)² is 1 if they do, and more if
@@ -698,7 +759,7 @@ def _is_isotropic(cosines: np.ndarray) -> bool:
     third = (cosines @ cosines * cosines).sum() / (n_pairs * (n_items - 3))
     standard_error = math.sqrt(6 * second**3 / n_items**3)
     chance_limit = second**2 + _ANISOTROPY_ERRORS * standard_error
-    return bool(third < max(_MAX_NOISE_ANISOTROPY * second**2, chance_limit))
+    return bool(third < max(limit * second**2, chance_limit))
 
 
 # Step 4: trust

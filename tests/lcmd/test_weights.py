@@ -96,6 +96,38 @@ def test_noise_with_a_heavy_tail_is_dropped(kind, width):
     assert learn_measure_weights(inputs).tolist() == [0, 1]
 
 
+def distances_under(metric, points):
+    if metric != "chi2":
+        return np.nan_to_num(cdist(points, points, metric), nan=1).clip(0).astype(np.float32)
+    shares = points / points.sum(axis=1, keepdims=True).clip(1e-9)
+    rows = [(np.square(shares - row) / (shares + row + 1e-12)).sum(axis=1) for row in shares]
+    return np.array(rows, np.float32)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cityblock", "hamming", "cosine", "chi2"])
+@pytest.mark.parametrize(("count", "width", "density"), [(200, 64, 0.1), (400, 300, 0.03)])
+def test_sparse_noise_is_dropped_when_given_first(count, width, density, metric):
+    junk = (np.random.default_rng(2).random((count, width)) < density).astype(float)
+    inputs = [distances_under(metric, junk), distances_of(embeddings(count))]
+    assert learn_measure_weights(inputs).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("metric", ["cityblock", "cosine", "chi2"])
+@pytest.mark.parametrize("kind", ["uniform", "exponential"])
+@pytest.mark.parametrize(("count", "width"), [(200, 8), (400, 3), (400, 100)])
+def test_noise_is_dropped_under_any_metric(count, width, kind, metric):
+    junk = getattr(np.random.default_rng(1), kind)(size=(count, width))
+    inputs = [distances_under(metric, junk), distances_of(embeddings(count))]
+    assert learn_measure_weights(inputs).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("metric", ["cityblock", "hamming", "cosine", "chi2"])
+def test_real_binary_data_are_kept_under_any_metric(real_data, metric):
+    ink = (np.load(real_data / "digits" / "pixels.npy")[:400] > 8).astype(float)
+    inputs = [distances_under(metric, ink), distances_of(places(400))]
+    assert learn_measure_weights(inputs).tolist() == [1, 0]
+
+
 def test_an_outlier_does_not_make_noise_look_real():
     junk = np.random.default_rng(1).normal(size=(150, 8))
     junk[0] = 1e6
