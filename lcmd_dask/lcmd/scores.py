@@ -351,6 +351,15 @@ def _blend_query_walks(
 
 
 @kernel
+def _count_reached(n_nearest: int, query_entries: int, stored_entries: int) -> int:
+    """Return how many of the heaviest items in a query's walk are candidates.
+
+    A short list needs only as many as a stored walk has. A list longer than that needs them all.
+    """
+    return query_entries if n_nearest > stored_entries else stored_entries
+
+
+@kernel
 def _list_candidates(
     nearest: np.ndarray, reached: np.ndarray, mask: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -448,8 +457,8 @@ def rank_from_cache(
     ratios = distance_ratios(graph_distances, local_scales(graph_distances), neighbour_scales)
     visited, weights = _blend_query_walks(ratios, neighbour_walks, params)
 
-    stored_entries = cache.walk_weights.shape[1]
-    rows, is_valid = _list_candidates(nearest, visited[:, :stored_entries], cache.is_live)
+    n_reached = _count_reached(nearest.shape[1], visited.shape[1], cache.walk_weights.shape[1])
+    rows, is_valid = _list_candidates(nearest, visited[:, :n_reached], cache.is_live)
     candidate_walks, has_walks = _find_cached_walks(cache, rows[0])
     if not has_walks:
         return nearest, distances, False
@@ -568,7 +577,8 @@ class WalkScorer(Scorer):
         order, edges, ratios, fallback = self._find_edges(neighbours)
         visited, weights = self._load_or_blend_walks(neighbours, edges, ratios)
 
-        reached = visited[:, : self._lists.width]
+        n_reached = _count_reached(nearest.shape[1], visited.shape[1], self._lists.width)
+        reached = visited[:, :n_reached]
         n_indirect = nearest.shape[1] - self.max_direct_width
         if n_indirect > 0 and self._params.anchor != NO_ANCHOR:
             # A long list also has room for items whose walks only overlap the query's. Stores of
