@@ -209,7 +209,11 @@ def with_nan():
         (np.zeros((50_001, 1)), {"preset": "paper", "consensus": "hgpa"}, "at most 50,000"),
         (blobs()[0], {"measures": "colour"}, "`measures` is for images"),
         (blobs()[0], {"model": "no/such/folder"}, "folder that exists"),
-        (blobs()[0], {"model": "m", "method": "affinity"}, "need `method='elsc'` on vectors"),
+        (
+            blobs()[0],
+            {"model": "m", "method": "affinity"},
+            "`model` needs `method='elsc'` on vectors",
+        ),
     ],
 )
 def test_bad_requests_get_one_line(vectors, options, message):
