@@ -89,7 +89,10 @@ def test_help_and_small_jobs_import_little():
     modules = imported_by("--help")
     assert "typer" in modules
     assert not modules & {"numpy", "dask", "distributed", "zarr", "numba", "faiss", "pyarrow"}
-    assert "rich" not in modules
+    # Older releases of Typer import Rich themselves.
+    probe = "import sys, typer; print('rich' in sys.modules)"
+    typer_imports_rich = subprocess.check_output([sys.executable, "-c", probe]).strip() == b"True"
+    assert typer_imports_rich or "rich" not in modules
     modules = imported_by("index", "a.npy", "--out", "store")
     assert "numba" in modules
     assert not modules & {"sklearn", "torch", "cv2", "dask.array"}
