@@ -158,6 +158,7 @@ def test_views_of_many_small_classes_are_all_kept_in_a_small_collection(sets, co
 
 
 def test_a_dropped_measure_is_named_with_the_option_that_keeps_it(build, caplog):
+    caplog.set_level("WARNING", "lcmd_dask")
     inputs = {"photos": embeddings(150), "shops": places(150)}
     build(inputs, steps=0)
     (message,) = caplog.messages
@@ -167,12 +168,14 @@ def test_a_dropped_measure_is_named_with_the_option_that_keeps_it(build, caplog)
 
 @pytest.mark.parametrize("weights", [{"shops": 1}, {"shops": 0}])
 def test_given_weights_are_used_without_a_warning(build, caplog, weights):
+    caplog.set_level("WARNING", "lcmd_dask")
     index = build({"photos": embeddings(150), "shops": places(150)}, steps=0, weights=weights)
     assert index.info()["measures"][1]["weight"] == weights["shops"] / 2
     assert not caplog.messages
 
 
 def test_a_nearly_dropped_measure_is_named(build, caplog, monkeypatch):
+    caplog.set_level("WARNING", "lcmd_dask")
     shares = np.array([0.001, 0.999])
     monkeypatch.setattr("lcmd_dask.lcmd.weights.learn_measure_weights", lambda *_: shares)
     build({"shops": places(50), "photos": embeddings(50)}, steps=0)
